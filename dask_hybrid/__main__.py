@@ -1,0 +1,4 @@
+from dask_hybrid.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="dask-hybrid")

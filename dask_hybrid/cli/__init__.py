@@ -1,0 +1,28 @@
+"""The ``dask-hybrid`` command."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+import click
+
+# Each is the module of that name here, which defines a click command of that name.
+_COMMANDS = ("cache", "demo", "history")
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that runs, so that ``cache`` starts without ``distributed``."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+
+
+@click.group("hybrid", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dask-hybrid")
+def main() -> None:
+    """CPU/GPU scheduling, a local-SSD file cache and a graph optimizer for Dask."""

@@ -1,0 +1,144 @@
+"""Settings under ``hybrid.*`` in ``dask.config``, and their checks."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import platformdirs
+import yaml
+from dask.utils import parse_bytes, parse_timedelta
+
+dask.config.update_defaults(yaml.safe_load(Path(__file__).with_name("hybrid.yaml").read_text()))
+
+Parser = Callable[[Any], Any]
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError
+    return word in ("true", "yes", "on", "1")
+
+
+def _number(value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not low <= float(value) <= high:
+        raise ValueError
+    return float(value)
+
+
+def _whole(value: Any, low: int) -> int:
+    if not _number(value, low).is_integer():
+        raise ValueError
+    return int(float(value))
+
+
+def _with_digit(value: Any) -> Any:
+    # Dask reads a bare unit, and even "", as one of that unit.
+    if isinstance(value, bool) or not any(c.isdigit() for c in str(value)):
+        raise ValueError
+    return value.strip() if isinstance(value, str) else value
+
+
+def _size(value: Any) -> int:
+    return _whole(parse_bytes(str(_with_digit(value))), 0)
+
+
+def _seconds(value: Any) -> float:
+    if isinstance(value, timedelta):
+        return _number(value.total_seconds())
+    return _number(parse_timedelta(_with_digit(value)))
+
+
+def _folder(value: Any) -> Path:
+    if not os.fspath(value).strip():
+        raise ValueError
+    return Path(os.path.expandvars(value)).expanduser().absolute()
+
+
+def _word(*words: str) -> tuple[Parser, str]:
+    return lambda value: words[words.index(str(value).strip().lower())], " or ".join(words)
+
+
+def _freshness(value: Any) -> str | float:
+    word = str(value).strip().lower()
+    return word if word in ("once", "always", "never") else _seconds(value)
+
+
+def _optional(parser: Parser) -> Parser:
+    return lambda value: None if value is None else parser(value)
+
+
+_FLAG = _flag, "true or false"
+_SIZE = _size, 'a size such as "10 GB"'
+_DURATION = _seconds, 'a duration such as "30s"'
+_FOLDER = _optional(_folder), "the path of a folder"
+_SETTINGS: dict[str, tuple[Parser, str]] = {
+    "directory": _FOLDER,
+    "history": _FLAG,
+    "emulate-gpu": _FLAG,
+    "scheduler.queue": _word("tqdp", "fifo"),
+    "scheduler.ageing": (lambda value: _number(value, 1e-9, 1), "a number above 0 and up to 1"),
+    "scheduler.plain": _word("any", "cpu", "gpu"),
+    "cache.directory": _FOLDER,
+    "cache.max-size": (_optional(_size), _SIZE[1]),
+    "cache.min-free": _SIZE,
+    "cache.check": (_freshness, 'once, always, never or a duration such as "5 minutes"'),
+    "cache.connections": (lambda value: _whole(value, 1), "a whole number from 1"),
+    "cache.retries": (lambda value: _whole(value, 0), "a whole number from 0"),
+    "cache.timeout": _DURATION,
+    "optimizer.reorder": _FLAG,
+    "optimizer.cache": _FLAG,
+    "optimizer.fuse": _FLAG,
+    "optimizer.profile-budget": _DURATION,
+    "stream.memory-limit": _SIZE,
+}
+
+
+def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
+    """The checked value of ``hybrid.<key>``, or of `override` if that is not None.
+
+    Sizes come back in bytes, durations in seconds and folders as absolute paths. A bad value
+    raises ValueError naming the setting, or the `argument` through which it was overridden.
+    """
+    parser, expected = _SETTINGS[key]
+    value = dask.config.get(f"hybrid.{key}") if override is None else override
+    try:
+        return parser(value)
+    except (ValueError, TypeError, KeyError, IndexError, OverflowError):
+        name = argument if argument and override is not None else f"hybrid.{key}"
+        raise ValueError(f"{name} is {value!r}; it must be {expected}.") from None
+
+
+def directory() -> Path:
+    """Home of the history and the profiles. It may not exist yet."""
+    return get("directory") or platformdirs.user_cache_path("dask-hybrid")
+
+
+def cache_directory() -> Path:
+    """Home of the file cache and the result cache on this node. It may not exist yet."""
+    return get("cache.directory") or directory() / "cache"
+
+
+def check() -> None:
+    """Raise ValueError for a misspelt ``hybrid.*`` key or a bad value."""
+    for key in _keys(dask.config.get("hybrid")):
+        if key not in _SETTINGS:
+            (nearest,) = difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0)
+            raise ValueError(f"hybrid.{key} is not a setting. Did you mean hybrid.{nearest}?")
+        get(key)
+
+
+def _keys(tree: Mapping[str, Any], above: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        key = above + str(name).replace("_", "-")
+        if isinstance(value, Mapping) and key not in _SETTINGS:
+            yield from _keys(value, f"{key}.")
+        else:
+            yield key

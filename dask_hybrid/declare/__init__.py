@@ -1,0 +1,1 @@
+"""What users write (hybrid, step), and finding it again inside a task."""

@@ -1,0 +1,1 @@
+"""Which device a worker has, moving arrays to it, and timing a call."""
