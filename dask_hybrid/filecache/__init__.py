@@ -1,0 +1,1 @@
+"""The ``ssdcache::`` filesystem, and the disk store that it shares with the result cache."""

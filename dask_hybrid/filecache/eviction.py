@@ -1,0 +1,82 @@
+"""Which copies make way for a new one.
+
+An object that is new to the cache displaces the least recently used, so a new data set replaces an
+old one in a single pass. An object that was evicted and has come back is a sign of passes over
+more than fits, where that rule would evict each file just before its turn. It displaces the *most*
+recently used instead, which keeps the rest of the cache still, except that it first takes copies
+which have lain unused since its own last stay but one. That time is its *horizon*, worked out from
+the *ghost* that eviction leaves behind.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from sqlite3 import Connection
+
+_FORGOTTEN = 24 * 3600  # seconds without a read after which any copy gives way
+_ABANDONED = 600  # seconds without a reader after which a prefetch gives way to reads
+_WINDOW = 0.1  # the part of the cache that a prefetch may take from its own later files
+
+Victim = tuple[int, int]  # id and bytes
+
+
+def history(db: Connection, key: bytes) -> tuple[float, float]:
+    """When `key` was used in its last stay, and its horizon."""
+    ghost = db.execute("SELECT used, prior FROM ghosts WHERE key = ?", (key,)).fetchone()
+    return ghost or (0.0, math.inf)
+
+
+def leave_ghost(db: Connection, entry_id: int) -> None:
+    db.execute(
+        "INSERT OR REPLACE INTO ghosts (key, used, prior)"
+        " SELECT key, used, prior FROM entries WHERE id = ? AND key IS NOT NULL",
+        (entry_id,),
+    )
+    db.execute(
+        "DELETE FROM ghosts WHERE id <"
+        " (SELECT max(id) FROM ghosts) - (SELECT max(4096, 16 * entries) FROM totals)"
+    )
+
+
+def victims(
+    db: Connection, horizon: float, now: float, owner: int | None
+) -> Generator[Victim, None, None]:
+    """Candidates, best first, to make room for a read or for the prefetch of `owner`."""
+    horizon = max(horizon, now - _FORGOTTEN)
+    spare = "SELECT id, charged FROM entries WHERE wanted = 0 AND held = 0"
+    yield from _rows(db, f"{spare} AND used < ? ORDER BY used", horizon)
+    yield from _rows(db, f"{spare} AND used >= ? ORDER BY used DESC", horizon)
+
+    wanted = (
+        "SELECT id, charged FROM wants AS w CROSS JOIN entries USING (key)"
+        " WHERE owner = ? AND held = 0"
+    )
+    if owner is None:
+        for (idle,) in db.execute(
+            "SELECT id FROM owners WHERE active < ?", (now - _ABANDONED,)
+        ).fetchall():
+            yield from _rows(db, f"{wanted} ORDER BY rank DESC", idle)
+    elif _window_is_narrow(db, owner):
+        # The cache is full of files from the far end of this very pass.
+        unreached = "NOT EXISTS (SELECT 1 FROM wants WHERE key = w.key AND ready)"
+        yield from _rows(db, f"{wanted} AND {unreached} ORDER BY rank DESC", owner)
+
+
+def _window_is_narrow(db: Connection, owner: int) -> bool:
+    (left,) = db.execute("SELECT bytes * ? FROM totals", (_WINDOW,)).fetchone()
+    sql = (
+        "SELECT ready, coalesce(charged, 0) FROM wants LEFT JOIN entries USING (key)"
+        " WHERE owner = ? ORDER BY rank"
+    )
+    for ready, charged in _rows(db, sql, owner):
+        left -= charged if ready else 0
+        if not ready or left <= 0:
+            break
+    return left > 0
+
+
+def _rows(db: Connection, sql: str, value: float) -> Iterator[tuple[int, int]]:
+    with closing(db.execute(sql, (value,))) as rows:
+        yield from rows
