@@ -1,0 +1,140 @@
+"""Which device a worker has."""
+
+from __future__ import annotations
+
+import logging
+import platform
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from dask_hybrid import config
+from dask_hybrid.devices.libraries import LIBRARIES
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+logger = logging.getLogger(__name__)
+
+EVERY_LIBRARY = frozenset(LIBRARIES)
+
+
+@dataclass(frozen=True)
+class Device:
+    """What a worker computes on."""
+
+    pool: str  # "cpu" or "gpu"
+    model: str
+    libraries: frozenset[str | None] = frozenset()  # those that can use its GPU
+    emulated: bool = False
+    problem: str | None = None  # why an advertised GPU is of no or little use
+
+
+_lock = threading.Lock()
+_devices: weakref.WeakKeyDictionary[Worker, Device] = weakref.WeakKeyDictionary()
+
+
+def device() -> str:
+    """The device of the calling task, spelt as PyTorch does: ``"cuda"`` or ``"cpu"``.
+
+    It is ``"cuda"`` in a task on a worker with a usable GPU, unless a hybrid function is running
+    its CPU body there. An emulated GPU computes on the host, so it is ``"cpu"``.
+
+    Examples
+    --------
+    >>> dh.device()
+    'cpu'
+    """
+    if running.device is not None:
+        return running.device
+    here = worker_device(current_worker())
+    return "cuda" if here.pool == "gpu" and not here.emulated else "cpu"
+
+
+class _Running(threading.local):
+    device: str | None = None  # of the hybrid body or setup that this thread is in
+    resident = False  # whether results stay on the device
+
+
+running = _Running()
+
+
+def current_worker() -> Worker | None:
+    """The worker whose task this is. Several may share a process."""
+    if module := sys.modules.get("distributed.worker"):
+        with suppress(ValueError):
+            return module.get_worker()
+    return None
+
+
+def worker_device(worker: Worker | None) -> Device:
+    """What `worker` computes on. The first call for a GPU worker tries the GPU, which is slow."""
+    if worker is None:
+        return Device("cpu", _cpu_model())
+    if worker not in _devices:
+        with _lock:
+            if worker not in _devices:
+                _devices[worker] = found = _examine(worker)
+                if found.problem:
+                    logger.warning("Worker %s %s", worker.address, found.problem)
+    return _devices[worker]
+
+
+@cache
+def local_gpu() -> Device:
+    """This process's GPU, for functions that insist on one where there is no worker."""
+    return _probe()
+
+
+def is_gpu_resource(name: str) -> bool:
+    return str(name).lower() == "gpu"
+
+
+def _examine(worker: Worker) -> Device:
+    emulated = config.get("emulate-gpu")
+    resources = worker.state.total_resources
+    # dask-cuda sets no resource, but always installs plugins of its own.
+    if not any(is_gpu_resource(name) and amount > 0 for name, amount in resources.items()):
+        if not any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
+            return Device("cpu", _cpu_model(), emulated=emulated)
+    return Device("gpu", "emulated GPU", EVERY_LIBRARY, True) if emulated else _probe()
+
+
+def _probe() -> Device:
+    models: dict[str | None, str] = {}
+    faults: dict[str | None, str] = {}
+    for name, library in LIBRARIES.items():
+        if name and name not in sys.modules and find_spec(name) is None:
+            continue
+        try:
+            models[name] = library.probe()
+        except Exception as error:
+            faults[name] = f"{name or 'driver'}: {type(error).__name__}: {error}"
+    reasons = [fault for name, fault in faults.items() if name or not models]
+    if "cupy" not in models and "cupy" not in faults:
+        reasons.insert(0, "CuPy is not installed")
+    remedy = "Check nvidia-smi there, and install dask-hybrid's cuda12 or cuda13 extra."
+    if not models or (faults.keys() - {None} and not models.keys() - {None}):
+        problem = f"advertises a GPU but cannot use it ({'; '.join(reasons)}), so it counts as "
+        return Device("cpu", _cpu_model(), problem=f"{problem}a CPU worker. {remedy}")
+    partly = None
+    if "cupy" in faults or list(models) == [None]:
+        partly = (
+            f"cannot use its GPU with CuPy ({'; '.join(reasons)}), so it counts as a CPU worker "
+            f"for functions that need CuPy. {remedy}"
+        )
+    return Device("gpu", next(iter(models.values())), frozenset({None, *models}), problem=partly)
+
+
+@cache
+def _cpu_model() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

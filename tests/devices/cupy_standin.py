@@ -1,0 +1,200 @@
+"""A strict stand-in for CuPy, which computes with NumPy.
+
+Its rules follow CuPy 15's source:
+
+- ``ndarray.__array__`` raises TypeError (cupy/_core/core.pyx).
+- A NumPy array among a kernel's operands raises TypeError; NumPy scalars pass
+  (cupy/_core/_kernel.pyx).
+- NumPy's functions dispatch to it, and reductions give 0-d device arrays.
+- Only booleans and numbers can be uploaded (cupy/_core/_dtype.pyx).
+- ``OutOfMemoryError`` is a MemoryError (cupy/cuda/memory.pyx).
+- Each thread has its own stack of current streams (cupy/cuda/stream.pyx).
+
+``with installed() as gpu`` makes it ``cupy`` in this process; `install` does so for good.
+"""
+
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+
+class Ledger:
+    """What the device was asked to do, and how it answers."""
+
+    def __init__(self, bandwidth=None, capacity=None, broken=False):
+        self.bandwidth = bandwidth  # bytes a second that transfers are charged at
+        self.capacity = capacity  # the largest array that fits, in bytes
+        self.broken = broken
+        self.uploads, self.downloads = [], []  # the bytes of each
+        self.frees = 0
+        self.synchronized = []
+
+    def transfer(self, log, nbytes):
+        log.append(nbytes)
+        if self.bandwidth:
+            time.sleep(nbytes / self.bandwidth)
+
+
+ledger = Ledger()
+_thread = threading.local()
+
+
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size, total=0, limit=0):
+        super().__init__(f"Out of memory allocating {size:,} bytes")
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def _unwrap(value):
+    if isinstance(value, ndarray):
+        return value._host
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"Unsupported type {type(value)}")
+    if isinstance(value, list | tuple):
+        return type(value)(map(_unwrap, value))
+    return {k: _unwrap(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+
+def _wrap(value):
+    if isinstance(value, np.ndarray | np.generic):
+        return ndarray(np.asarray(value))
+    return type(value)(map(_wrap, value)) if type(value) in (list, tuple) else value
+
+
+def _kernel(function):
+    return lambda *args, **kwargs: _wrap(function(*_unwrap(args), **_unwrap(kwargs)))
+
+
+class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
+    __module__ = "cupy"
+    __array_priority__ = 100
+
+    def __init__(self, host):
+        if ledger.broken:
+            raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+        if host.dtype.char not in "?bhilqBHILQefdFD":
+            raise ValueError(f"Unsupported dtype {host.dtype}")
+        if ledger.capacity is not None and host.nbytes > ledger.capacity:
+            raise OutOfMemoryError(host.nbytes)
+        self._host = host
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed; use .get()")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        return _kernel(getattr(ufunc, method))(*inputs, **kwargs)
+
+    def __array_function__(self, func, types, args, kwargs):
+        return _kernel(func)(*args, **kwargs)
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._host, name)
+        return _kernel(value) if callable(value) else _wrap(value)
+
+    def __getitem__(self, index):
+        return _wrap(self._host[_unwrap(index)])
+
+    def __setitem__(self, index, value):
+        self._host[_unwrap(index)] = _unwrap(value)
+
+    def __len__(self):
+        return len(self._host)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __reduce__(self):
+        return asarray, (self.get(),)
+
+    def get(self):
+        ledger.transfer(ledger.downloads, self._host.nbytes)
+        return self._host.copy()
+
+
+def asarray(value, dtype=None):
+    if isinstance(value, ndarray):
+        return value if dtype is None else value.astype(dtype)
+    array = ndarray(np.array(value, dtype=dtype))
+    ledger.transfer(ledger.uploads, array.nbytes)
+    return array
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr = 0 if null else id(self)
+
+    def __enter__(self):
+        vars(_thread).setdefault("streams", []).append(self)
+        return self
+
+    def __exit__(self, *exc_info):
+        _thread.streams.pop()
+
+    def synchronize(self):
+        ledger.synchronized.append(self.ptr)
+
+
+def _free_all_blocks():
+    ledger.frees += 1
+
+
+def _from_numpy(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    value = getattr(np, name)
+    return _kernel(value) if callable(value) and not isinstance(value, type) else value
+
+
+def install(**behaviour):
+    """Become ``cupy`` in this process; the `Ledger`, made from `behaviour`."""
+    global ledger
+    ledger = Ledger(**behaviour)
+    cupy = sys.modules["cupy"] = ModuleType("cupy")
+    vars(cupy).update(
+        __spec__=ModuleSpec("cupy", None),
+        __getattr__=_from_numpy,
+        ndarray=ndarray,
+        array=asarray,
+        asarray=asarray,
+        asnumpy=lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a),
+        get_array_module=lambda *xs: cupy if any(isinstance(x, ndarray) for x in xs) else np,
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=_free_all_blocks),
+        cuda=SimpleNamespace(
+            Stream=Stream,
+            get_current_stream=lambda: (getattr(_thread, "streams", 0) or [Stream(null=True)])[-1],
+            memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+            runtime=SimpleNamespace(
+                getDevice=lambda: 0,
+                getDeviceProperties=lambda device: {"name": b"stand-in GPU"},
+                deviceSynchronize=lambda: None,
+            ),
+        ),
+    )
+    return ledger
+
+
+@contextmanager
+def installed(**behaviour):
+    real = sys.modules.get("cupy")
+    try:
+        yield install(**behaviour)
+    finally:
+        del sys.modules["cupy"]
+        if real is not None:
+            sys.modules["cupy"] = real
