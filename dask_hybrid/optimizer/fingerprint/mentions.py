@@ -1,0 +1,48 @@
+"""What a walk finds besides a digest: the things that may point outside the objects."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dask_hybrid.optimizer.fingerprint.bindings import Binding
+    from dask_hybrid.optimizer.fingerprint.loaders import SetupUse
+
+#: The code lists folders, so "." and "*" are meant as paths.
+LISTS_FOLDERS = "lists folders"
+#: The code reads the environment, so any string may name a variable.
+READS_ENVIRONMENT = "reads the environment"
+
+
+class Mentions:
+    """The finds in one object. Shared, by identity, by everything that holds that object."""
+
+    def __init__(self) -> None:
+        self.strings: set[str] = set()  # each may name a file
+        self.places: list[tuple[Any, str]] = []  # each does: (filesystem or None, path)
+        self.filesystems: list[Any] = []  # on which the strings may be paths
+        self.options: list[dict[str, Any]] = []  # `storage_options` for the URLs among them
+        self.habits: set[str] = set()
+        self.bindings: list[Binding] = []
+        self.loads = False  # whether the code evidently reads files
+        self.setups: list[SetupUse] = []
+        self.memos: list[Any] = []  # functions under `lru_cache` that read files
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    @property
+    def sets_context(self) -> bool:
+        """Whether this changes the meaning of strings that other objects mention."""
+        return bool(self.filesystems or self.options or self.habits)
+
+    def absorb(self, other: Mentions) -> None:
+        self.strings |= other.strings
+        self.places += other.places
+        self.filesystems += other.filesystems
+        self.options += other.options
+        self.habits |= other.habits
+        self.bindings += other.bindings
+        self.loads |= other.loads
+        self.setups += other.setups
+        self.memos += other.memos

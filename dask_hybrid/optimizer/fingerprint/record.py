@@ -1,0 +1,49 @@
+"""The fingerprint itself: a digest, and the state of the world in which it is true."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from dask_hybrid.optimizer.fingerprint.inputs import Input, first_change
+from dask_hybrid.optimizer.fingerprint.mentions import Mentions
+
+
+class Guard(Protocol):
+    """An assumption, other than a file's version, that can fail after planning."""
+
+    def change(self) -> str | None:
+        """What is no longer as it was, if anything."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """The identity of a result.
+
+    Attributes
+    ----------
+    digest : str
+        Covers the objects and the versions of `inputs`.
+    inputs : tuple of Input
+        The files and folders that the objects name and that exist.
+    """
+
+    digest: str
+    inputs: tuple[Input, ...] = ()
+    guards: tuple[Guard, ...] = field(default=(), repr=False, compare=False)
+    # For chaining: one fingerprint may hold a filesystem, and another the paths on it.
+    mentions: tuple[Mentions, ...] = field(default=(), repr=False, compare=False)
+    surveyed: bool = field(default=True, repr=False, compare=False)
+
+    def change(self) -> str | None:
+        """What differs here and now from what the digest describes, or None if nothing does."""
+        for guard in self.guards:
+            if reason := guard.change():
+                return reason
+        return first_change(self.inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fingerprint, (self.digest, self.inputs, self.guards)
+
+    def __dask_tokenize__(self) -> str:
+        return self.digest
