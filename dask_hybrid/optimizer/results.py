@@ -77,7 +77,7 @@ def load_or_compute(
     change = fingerprint.change()
     if change is None:
         try:
-            return load(fingerprint.digest, directory=directory, max_size=max_size)
+            return load(fingerprint.local_digest, directory=directory, max_size=max_size)
         except KeyError:
             pass
     value = compute()
@@ -97,11 +97,13 @@ def _store(fingerprint: Fingerprint, value: Any, blobs: Blobs) -> str | None:
         return "it is an iterator, which has yet to read its inputs"
     buffers: list[pickle.PickleBuffer] = []
     payload = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    entry = _entry([memoryview(payload), *(each.raw() for each in buffers)], fingerprint.digest)
+    entry = _entry(
+        [memoryview(payload), *(each.raw() for each in buffers)], fingerprint.local_digest
+    )
     # Only now, since a lazy image or a mapped array reads its file as it is pickled and summed.
     if change := fingerprint.change():
         return change
-    if not blobs.put(_key(fingerprint.digest), entry):
+    if not blobs.put(_key(fingerprint.local_digest), entry):
         return "it does not fit; see hybrid.cache.max-size and hybrid.cache.min-free"
     return None
 

@@ -76,6 +76,22 @@ class Bindings:
         return Bindings, (importable, self.change())
 
 
+@dataclasses.dataclass(frozen=True)
+class Uninstalled:
+    """Packages that the code imports and the client lacks, such as CuPy."""
+
+    packages: tuple[str, ...]
+
+    def versions_here(self) -> list[str]:
+        return [f"{name} {found}" for name in self.packages if (found := libraries.version(name))]
+
+    def change(self) -> str | None:
+        for name in self.packages:
+            if libraries.location(name) and not libraries.version(name):
+                return f"the module {name} is not on the client, so edits to it would go unnoticed"
+        return None
+
+
 def _is_imported(binding: Binding) -> bool:
     return getattr(sys.modules.get(binding.module), "__dict__", None) is binding.namespace
 
@@ -109,8 +125,8 @@ def _outline(value: Any, depth: int) -> Any:
         return inner(value.__func__)
     if isinstance(value, type):
         return _class(value, depth - 1)
-    if type(value).__module__ == "numpy" and getattr(value, "nbytes", 1e9) <= 1 << 16:
-        return None if value.dtype.hasobject else (value.shape, value.tobytes())
+    if type(value).__module__ == "numpy" and hasattr(value, "flat"):
+        return value.shape, inner(value.flat[:: value.size // _ITEMS + 1].tolist())
     state = getattr(value, "__dict__", {})
     if isinstance(value, SimpleNamespace):
         return inner(state)
@@ -143,7 +159,8 @@ def _function(function: FunctionType, depth: int) -> Any:
 
 
 def _class(cls: type, depth: int) -> Any:
-    members, mutated = [], set()
+    members: list[tuple[str, Any]] = []
+    mutated: set[str] = set()
     for base in cls.__mro__:
         if libraries.version(base.__module__) is None:
             members += vars(base).items()

@@ -12,13 +12,20 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+from dask_hybrid.optimizer.fingerprint import templates
+
 _PADDING = frozenset({"NOP", "EXTENDED_ARG", "CACHE", "NOT_TAKEN"})
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NAMED = frozenset(dis.hasname + dis.haslocal + dis.hasfree)
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_VARIABLE = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_CLASSDEREF")
-_FORMAT = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+_VARIABLE = (
+    "LOAD_FAST",
+    "LOAD_FAST_CHECK",
+    "LOAD_DEREF",
+    "LOAD_CLASSDEREF",
+    "LOAD_FROM_DICT_OR_DEREF",
+)
 _MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "setdefault", "update"}
 )
@@ -39,6 +46,7 @@ class Import(NamedTuple):
 class _Op(NamedTuple):
     name: str
     value: Any
+    effect: int = 0  # on the height of the stack
 
 
 @dataclass
@@ -51,10 +59,18 @@ class Analysis:
     imports: list[Import] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
+    joined: set[templates.Template] = field(default_factory=set)
+    #: Names that it uses as files to append to, as in `open(LOG, "a")`, and in any other way.
+    appended: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
     #: Global and enclosing names that the code assigns to, or whose values it alters.
     mutated: set[str] = field(default_factory=set)
     #: Global names that it tests, as in `if model is None` or `if path not in loaded`.
     tested: set[str] = field(default_factory=set)
+
+    @property
+    def logs(self) -> set[str]:
+        return self.appended - self.read
 
     def absorb(self, inner: Analysis) -> None:
         self.globals |= inner.globals
@@ -62,6 +78,9 @@ class Analysis:
         self.imports += inner.imports
         self.attributes |= inner.attributes
         self.strings |= inner.strings
+        self.joined |= inner.joined
+        self.appended |= inner.appended
+        self.read |= inner.read
         self.mutated |= inner.mutated
         self.tested |= inner.tested
 
@@ -74,9 +93,9 @@ def analyse(code: CodeType) -> Analysis:
     offsets = [each.offset for each in instructions for _ in _split(each)]
     for each in instructions:
         if each.opcode in _JUMPS:
-            ops.append(_Op(each.opname, bisect_left(offsets, each.argval)))
+            ops.append(_Op(each.opname, bisect_left(offsets, each.argval), _effect(each)))
         elif each.opcode in dis.hasconst:
-            ops.append(_Op(each.opname, code.co_consts[each.arg or 0]))
+            ops.append(_Op(each.opname, code.co_consts[each.arg or 0], _effect(each)))
         else:
             ops += _split(each)
     handlers = [
@@ -85,7 +104,7 @@ def analyse(code: CodeType) -> Analysis:
     ]
     text = []
     for op, following in zip(ops, [*ops[1:], None], strict=True):
-        if following != ("STORE_NAME", "__firstlineno__"):
+        if not following or following[:2] != ("STORE_NAME", "__firstlineno__"):
             text.append((op.name, _constant(op.value, analysis)))
     signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     # Left out: CO_NESTED, and the flags for docstrings and `from __future__`.
@@ -101,11 +120,15 @@ def _split(instruction: dis.Instruction) -> list[_Op]:
     name = instruction.opname.replace("_BORROW", "")
     if instruction.opcode not in _NAMED:
         named = instruction.opname == "LOAD_SMALL_INT"
-        return [_Op("LOAD_CONST" if named else name, instruction.arg)]
+        return [_Op("LOAD_CONST" if named else name, instruction.arg, _effect(instruction))]
     if isinstance(instruction.argval, tuple):
-        first, second = name.replace("FAST_", "FAST ").split()
-        return [_Op(first, instruction.argval[0]), _Op(second, instruction.argval[1])]
-    return [_Op(name, instruction.argval)]
+        halves = zip(name.replace("FAST_", "FAST ").split(), instruction.argval, strict=True)
+        return [_Op(half, value, 1 if half == "LOAD_FAST" else -1) for half, value in halves]
+    return [_Op(name, instruction.argval, _effect(instruction))]
+
+
+def _effect(instruction: dis.Instruction) -> int:
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
 
 
 def _constant(value: Any, analysis: Analysis) -> Any:
@@ -121,11 +144,14 @@ def _constant(value: Any, analysis: Analysis) -> Any:
 
 
 def _find_references(ops: list[_Op], analysis: Analysis) -> None:
-    for at, (name, value) in enumerate(ops):
+    joined, continuing = templates.find(ops)
+    analysis.joined |= joined
+    for at, (name, value, _) in enumerate(ops):
         if name in _GLOBAL or name in _VARIABLE:
             end = _skip(ops, at + 1, _ATTRIBUTE)
             chain = tuple(op.value for op in ops[at:end])
             (analysis.globals if name in _GLOBAL else analysis.variables).add(chain)
+            (analysis.appended if _is_log(ops, at) else analysis.read).add(value)
             if name != "LOAD_FAST" and _alters(ops, chain, end):
                 analysis.mutated.update(chain)
             if name in _GLOBAL and (chain[1:] == ("get",) or _TEST.match(ops[end].name)):
@@ -136,7 +162,8 @@ def _find_references(ops: list[_Op], analysis: Analysis) -> None:
             analysis.mutated.add(value)
         elif name in ("LOAD_CONST", "RETURN_CONST"):
             for text in _strings(value):
-                analysis.strings.update(_as_names(text, ops, at))
+                if text not in continuing and not _is_log(ops, at):
+                    analysis.strings.add(text)
                 # pandas reads `@name` in a query from the caller's globals.
                 analysis.globals.update((found,) for found in _QUERY_VARIABLE.findall(text))
 
@@ -154,6 +181,14 @@ def _alters(ops: list[_Op], chain: Chain, end: int) -> bool:
     return after < len(ops) and ops[after].name in ("STORE_SUBSCR", "STORE_ATTR", "COPY")
 
 
+def _is_log(ops: list[_Op], at: int) -> bool:
+    before = [op[:2] for op in ops[max(at - 2, 0) : at] if op.name != "PUSH_NULL"][-1:]
+    after = ops[at + 1 : at + 2]
+    if before != [("LOAD_GLOBAL", "open")] or not after or after[0].name != "LOAD_CONST":
+        return False
+    return isinstance(after[0].value, str) and after[0].value in ("a", "ab", "at")
+
+
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -162,24 +197,8 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _as_names(text: str, ops: list[_Op], at: int) -> list[str]:
-    """The start of an f-string or a sum stands for every path that begins so."""
-    if ops[at].value is not text or at + 1 == len(ops):
-        return [text]
-    continues = False
-    if ops[at + 1].name in (*_VARIABLE, *_GLOBAL, "PUSH_NULL"):
-        for op in ops[at + 2 : at + 14]:
-            if op.name in _FORMAT or op == ("BINARY_OP", 0):
-                continues = True
-            if continues or op.name.startswith(("STORE", "RETURN", "POP", "BUILD_STRING")):
-                break
-    if ops[at - 1].name in _FORMAT and text.startswith("/"):
-        return []  # the rest of a path, whose start is tracked
-    return [text, f"{text}*"] if continues and len(text) > 2 else [text]
-
-
 def _find_imports(ops: list[_Op]) -> Iterator[Import]:
-    for at, (name, module) in enumerate(ops):
+    for at, (name, module, _) in enumerate(ops):
         if name != "IMPORT_NAME":
             continue
         level, members = ops[at - 2].value, ops[at - 1].value

@@ -9,6 +9,9 @@ from dask_hybrid.optimizer.fingerprint.loaders import SetupUse
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 from dask_hybrid.optimizer.fingerprint.walker import Walker
 
+# Libraries that only GPU nodes tend to have. Each worker adds its own version to the digest.
+_GPU_ONLY = {"cupy", "cupyx", "cudf", "cuml", "cucim", "numba", "torch", "torchvision", "triton"}
+
 
 def add_step(walker: Walker, step: Any) -> None:
     # Where a step may move, and whether it is cached, does not change what it returns.
@@ -34,7 +37,7 @@ def _add_named_body(walker: Walker, name: str) -> None:
     walker.tag(name)
     module = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
     top = module.partition(".")[0]
-    if top not in modules.GPU_ONLY and not libraries.version(top) and not modules.find(top):
+    if top not in _GPU_ONLY and not libraries.version(top) and not modules.find(top):
         raise Unfingerprintable(
             f"the GPU body {name!r} is not on the client, so an edit to it would go unnoticed; put"
             " its source on the client's path (it is read, not imported)"

@@ -34,8 +34,11 @@ class Fingerprinter:
         structure, own, chained = self._walker.walk(objects)
         digest = hashlib.sha256(_SCHEME + structure)
         mentions = tuple(dict.fromkeys([*own, *(m for link in chained for m in link.mentions)]))
+        subject = objects[0] if len(objects) == 1 else None
         if not files:
-            return Fingerprint(digest.hexdigest(), mentions=mentions, surveyed=False)
+            return Fingerprint(
+                digest.hexdigest(), mentions=mentions, surveyed=False, subject=subject
+            )
 
         inputs: dict[Input, None] = {}
         guards: dict[int, Guard] = {}
@@ -57,7 +60,9 @@ class Fingerprinter:
         if versions or environment:
             digest.update(ascii((versions, sorted(environment))).encode())
         ordered = tuple(sorted(inputs, key=lambda each: each.url))
-        return Fingerprint(digest.hexdigest(), ordered, tuple(guards.values()), mentions)
+        return Fingerprint(
+            digest.hexdigest(), ordered, tuple(guards.values()), mentions, subject=subject
+        )
 
     def look_ahead(self, objects: Iterable[Any]) -> None:
         """Look up concurrently the remote files that `objects` name, for later calls of `of`.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from contextlib import suppress
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.optimizer.fingerprint import libraries, modules
+from dask_hybrid.optimizer.fingerprint import libraries, modules, names, templates
 from dask_hybrid.optimizer.fingerprint.bindings import MUTATED, Binding
 from dask_hybrid.optimizer.fingerprint.bytecode import Analysis, Chain, Import, analyse
 from dask_hybrid.optimizer.fingerprint.loaders import evidently_loads
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 
 _LISTING = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir"}
 _ENVIRONMENT = {"environ", "environb", "getenv"}
+_EXTENSIBLE = {"pandas": ("DataFrame", "Series", "Index"), "xarray": ("DataArray", "Dataset")}
 # These reach code by a name that is known only at run time.
 _DYNAMIC_BUILTINS = {"eval", "exec", "globals", "__import__"}
 _DYNAMIC = {
@@ -49,19 +53,21 @@ def add_function(walker: Walker, function: FunctionType) -> None:
     walker.add(function.__defaults__)
     walker.add(function.__kwdefaults__)
     walker.add(vars(function) or None)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            value = cell.cell_contents
-        except ValueError:
-            walker.tag("empty cell")
-            continue
-        chains = sorted(chain for chain in analysis.variables if chain[0] == name)
-        for chain in chains if isinstance(value, ModuleType) and chains else [(name,)]:
+    for name, value in _enclosing(function).items():
+        for chain in sorted(chain for chain in analysis.variables if chain[0] == name) or [(name,)]:
             _add_reference(walker, function, chain, value)
     if library:
         modules.guard_library(walker, namespace["__name__"], library)
     else:
         _add_surroundings(walker, function, analysis)
+
+
+def _enclosing(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            values[name] = cell.cell_contents
+    return values
 
 
 def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis) -> None:
@@ -75,7 +81,7 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
             f"{function.__qualname__} uses {min(dynamic, default='sys.modules')}, so the code that"
             " it runs cannot be followed; refer to that code by name, or pass it as an argument"
         )
-    mentions.strings |= analysis.strings
+    mentions.strings |= _paths(function, analysis, used)
     mentions.loads |= evidently_loads(used | analysis.strings & {"pretrained"})
     if used & _LISTING:
         mentions.habits.add(LISTS_FOLDERS)
@@ -85,6 +91,7 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
         walker.add(function.__doc__)
     mentions.bindings += [Binding("", name, MUTATED) for name in analysis.mutated]
     modules.guard_definition(walker, function)
+    _add_extensions_of_libraries(walker, analysis.attributes)
 
     for chain in sorted(analysis.globals):
         if chain[0] in namespace:
@@ -100,6 +107,37 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
             f"{function.__qualname__} keeps what it loads in the global {min(kept)}, which would"
             " outlive a change to the file; use functools.cache or dh.hybrid's setup= instead"
         )
+
+
+def _paths(function: FunctionType, analysis: Analysis, used: set[str]) -> set[str]:
+    """The strings in the code, also as paths from the folders that it may join them to."""
+    strings = set(analysis.strings)
+    if analysis.joined:
+        strings.update(
+            templates.patterns(analysis.joined, function.__globals__ | _enclosing(function))
+        )
+    folders = []
+    if "__file__" in used and (file := function.__globals__.get("__file__")):
+        folders += map(str, Path(file).absolute().parents[:3])
+    if "home" in used or "~" in strings:
+        folders.append(os.path.expanduser("~"))
+    if ".." in strings or "pardir" in used:
+        folders += ["..", "../.."]
+    relative = [text for text in strings if names.has_word(text) and not names.is_url(text)]
+    return strings.union(os.path.join(folder, text) for folder in folders for text in relative)
+
+
+def _add_extensions_of_libraries(walker: Walker, attributes: set[str]) -> None:
+    """The user's accessors and patches, which the code reaches as `frame.mine`."""
+    for module, kinds in _EXTENSIBLE.items():
+        for kind in kinds if module in sys.modules else ():
+            members = vars(getattr(sys.modules[module], kind, object))
+            for name in sorted(attributes & members.keys()):
+                member = getattr(members[name], "_accessor", members[name])
+                if isinstance(member, type | FunctionType):
+                    home = getattr(member, "__globals__", {}).get("__name__", member.__module__)
+                    if home in sys.modules and not libraries.version(home):
+                        walker.add(member)
 
 
 def _add_import(
@@ -120,6 +158,8 @@ def _add_import(
 def _add_reference(walker: Walker, function: FunctionType, chain: Chain, value: Any) -> None:
     """Add what `chain` leads to, given the value of its first name."""
     walker.tag(".".join(chain))
+    if type(value) is list and chain[1:] == ("append",):
+        return  # what a log already holds does not reach the result
     try:
         for at, attribute in enumerate(chain[1:], 1):
             if not isinstance(value, ModuleType):
@@ -134,8 +174,8 @@ def _add_reference(walker: Walker, function: FunctionType, chain: Chain, value: 
             if not isinstance(vars(value).get(attribute, value), ModuleType):
                 walker.mentions.bindings.append(Binding.of(vars(value), attribute))
             value = getattr(value, attribute, None)
-        if chain[-1] == "__file__":
-            # The source is covered as code. As a file, it would change with every comment.
+        # The source is covered as code. As a file, it would change with every comment.
+        if chain[-1] == "__file__" or chain[0] in analyse(function.__code__).logs:
             walker.add_quietly(value)
         elif chain != ("__name__",):  # "__mp_main__" in a child process
             walker.add(value)

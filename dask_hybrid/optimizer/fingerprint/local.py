@@ -14,7 +14,7 @@ from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 
 MOST_FILES = 200_000
 # Running the code changes these, and no step reads them.
-_BYPRODUCTS = frozenset({"__pycache__", ".ipynb_checkpoints", "dask-scratch-space"})
+_BYPRODUCTS = frozenset({"__pycache__", ".git", ".ipynb_checkpoints", "dask-scratch-space"})
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES)
 _TICK_NS = 12_000_000  # Linux stamps files from a clock that ticks every 1 to 10 ms
 _COARSE_TICK_NS = 1_000_000_000 + _TICK_NS  # Lustre and some NFS servers keep whole seconds

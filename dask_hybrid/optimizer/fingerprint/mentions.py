@@ -24,6 +24,7 @@ class Mentions:
         self.options: list[dict[str, Any]] = []  # `storage_options` for the URLs among them
         self.habits: set[str] = set()
         self.bindings: list[Binding] = []
+        self.uninstalled: set[str] = set()
         self.loads = False  # whether the code evidently reads files
         self.setups: list[SetupUse] = []
         self.memos: list[Any] = []  # functions under `lru_cache` that read files
@@ -43,6 +44,7 @@ class Mentions:
         self.options += other.options
         self.habits |= other.habits
         self.bindings += other.bindings
+        self.uninstalled |= other.uninstalled
         self.loads |= other.loads
         self.setups += other.setups
         self.memos += other.memos

@@ -9,7 +9,7 @@ import sys
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.optimizer.fingerprint import libraries
+from dask_hybrid.optimizer.fingerprint import libraries, templates
 from dask_hybrid.optimizer.fingerprint.bindings import LIBRARY, Binding
 from dask_hybrid.optimizer.fingerprint.bytecode import Chain, Import, analyse
 from dask_hybrid.optimizer.fingerprint.mentions import READS_ENVIRONMENT
@@ -18,8 +18,6 @@ from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.fingerprint.walker import Walker
 
-# Only GPU nodes tend to have these. Refusing them would leave no GPU step cacheable.
-GPU_ONLY = {"cupy", "cupyx", "cudf", "cuml", "cucim", "numba", "torch", "torchvision", "triton"}
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 # Positions in the source, and what Python and libraries derive from the rest as they go.
 _DERIVED = (
@@ -164,7 +162,7 @@ def add_source(
         analysis = analyse(code)
         walker.tag(f"source {each}")
         walker.raw(analysis.digest)
-        walker.mentions.strings |= analysis.strings
+        walker.mentions.strings |= analysis.strings | {*templates.patterns(analysis.joined, {})}
         if {"environ", "getenv"} & analysis.attributes:
             walker.mentions.habits.add(READS_ENVIRONMENT)
         for statement in analysis.imports:
@@ -190,8 +188,7 @@ def _add_if_foreign(walker: Walker, name: str) -> bool:
         add_library_name(walker, name, "", library)
     elif top not in sys.modules and find(top) is None:
         walker.tag(f"missing {name}")
-        if top not in GPU_ONLY:
-            walker.mentions.bindings.append(Binding(top, LIBRARY, "missing"))
+        walker.mentions.uninstalled.add(top)
     else:
         return False
     return True

@@ -20,6 +20,10 @@ def is_url(text: str) -> bool:
     return ":" in text and _URL.match(text) is not None and not text.startswith(_LOCAL)
 
 
+def has_word(text: str) -> bool:
+    return _WORD.search(text) is not None
+
+
 def looks_like_path(text: str) -> bool:
     return "/" in text or _SUFFIX.search(text) is not None
 
@@ -33,7 +37,7 @@ def local_paths(text: str, *, lists_folders: bool) -> list[str]:
     """The paths and globs that `text` may mean on this machine."""
     if "\n" in text or "\0" in text:
         return []
-    if not _WORD.search(text):
+    if not has_word(text):
         # In most code "/", "." and "*" are separators and wildcards for text.
         return [text] if lists_folders and text in (".", "./", "..", "../", "*", "./*") else []
     for prefix in _LOCAL:
@@ -41,11 +45,13 @@ def local_paths(text: str, *, lists_folders: bool) -> list[str]:
     paths = [text]
     if text.startswith("~") or "$" in text:
         paths.append(os.path.expanduser(os.path.expandvars(text)))
-    if looks_like_path(text) and _WORD.search(pattern := without_fields(paths[-1])):
+    if looks_like_path(text) and has_word(pattern := without_fields(paths[-1])):
         paths.append(pattern)
     return list(dict.fromkeys(paths))
 
 
 def is_pattern(path: str) -> bool:
     """Whether `path` reads as a glob, and not as a regular expression or a question."""
-    return glob.has_magic(path) and ("/" in path or not (" " in path or _REGEX.search(path)))
+    return glob.has_magic(path) and (
+        looks_like_path(path) or not (" " in path or _REGEX.search(path))
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from dask_hybrid.optimizer.fingerprint.bindings import Uninstalled
 from dask_hybrid.optimizer.fingerprint.inputs import Input, first_change
 from dask_hybrid.optimizer.fingerprint.mentions import Mentions
 
@@ -34,6 +36,17 @@ class Fingerprint:
     # For chaining: one fingerprint may hold a filesystem, and another the paths on it.
     mentions: tuple[Mentions, ...] = field(default=(), repr=False, compare=False)
     surveyed: bool = field(default=True, repr=False, compare=False)
+    # Of a single object: a task that slices it then need not watch all of it.
+    subject: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def local_digest(self) -> str:
+        """`digest`, and the versions in this process of the libraries that the client lacks."""
+        lacking = (guard for guard in self.guards if isinstance(guard, Uninstalled))
+        versions = sorted({version for guard in lacking for version in guard.versions_here()})
+        if not versions:
+            return self.digest
+        return hashlib.sha256(ascii((self.digest, versions)).encode()).hexdigest()
 
     def change(self) -> str | None:
         """What differs here and now from what the digest describes, or None if nothing does."""

@@ -96,7 +96,7 @@ def place_on(filesystem: Any, url: str) -> Place:
 def guess(filesystem: Any, text: str) -> Place | None:
     """`text` as a path on `filesystem`, if it could be one."""
     origin = _origin(filesystem)
-    if _is_web(origin) or "\n" in text or not re.search(r"[^\W_]", text):
+    if _is_web(origin) or "\n" in text or not names.has_word(text):
         return None
     if protocols(origin) & _HAVE_BUCKETS and not re.match(r"/?[\w.-]{3,}/", text):
         return None
@@ -194,7 +194,7 @@ def _files(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
         found = {path: filesystem.info(path)}
     except FileNotFoundError:
         found = filesystem.glob(path, detail=True) if glob.has_magic(path) else {}
-    files = {}
+    files: dict[str, dict[str, Any]] = {}
     for name, entry in found.items():
         is_folder = entry["type"] == "directory"
         files.update(filesystem.find(name, detail=True) if is_folder else {name: entry})

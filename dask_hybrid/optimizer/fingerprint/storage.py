@@ -53,6 +53,12 @@ def add_zarr_node(walker: Walker, node: Any) -> None:
     add_zarr_store(walker, node.store_path.store, node.store_path.path)
 
 
+def add_zarr_chunks(walker: Walker, array: Any, keys: list[str]) -> None:
+    """Watch some of an array's chunks. Its metadata is in the object, and is not read again."""
+    for key in keys:
+        add_zarr_store(walker, array.store, f"{array.path}/{key}".lstrip("/"))
+
+
 def add_zarr_path(walker: Walker, path: Any) -> None:
     add_zarr_store(walker, path.store, path.path)
 
@@ -71,7 +77,8 @@ def add_zarr_store(walker: Walker, store: Any, inside: str = "") -> None:
     elif isinstance(store, storage.ZipStore):
         _add_place(walker, None, str(store.path))
     elif isinstance(store, storage.MemoryStore):
-        for key in sorted(key for key in store._store_dict if key.startswith(inside)):
+        held = store._store_dict
+        for key in [inside] if inside in held else sorted(k for k in held if k.startswith(inside)):
             walker.tag(key)
             walker.raw(store._store_dict[key].to_bytes())
     else:

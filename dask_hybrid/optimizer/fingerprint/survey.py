@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from dask_hybrid import config
 from dask_hybrid.optimizer.fingerprint import local, names, remote
-from dask_hybrid.optimizer.fingerprint.bindings import Bindings
+from dask_hybrid.optimizer.fingerprint.bindings import Bindings, Uninstalled
 from dask_hybrid.optimizer.fingerprint.inputs import Absent, Input, concurrently
 from dask_hybrid.optimizer.fingerprint.loaders import FreshMemo, FreshSetup, SetupUse
 from dask_hybrid.optimizer.fingerprint.mentions import LISTS_FOLDERS, READS_ENVIRONMENT, Mentions
@@ -90,6 +90,8 @@ class Survey:
     def _survey(self, mentions: Mentions, context: Context) -> Findings:
         strings = mentions.strings
         guards: list[Guard] = [Bindings(mentions.bindings)] if mentions.bindings else []
+        if mentions.uninstalled:
+            guards.append(Uninstalled(tuple(mentions.uninstalled)))
         guards += [FreshMemo(function, self._run) for function in mentions.memos]
         guards += [self._setup_guard(use, context) for use in mentions.setups]
         environment: tuple[tuple[str, str], ...] = ()
@@ -105,7 +107,7 @@ class Survey:
         for path in paths + self._local_paths(strings, context):
             if found := self._local_input(path):
                 inputs.append(found)
-            elif names.looks_like_path(path):
+            elif names.looks_like_path(path) or names.is_pattern(path):
                 absent.append(path)
             elif path.replace("-", "_").isidentifier():
                 words.append(path)

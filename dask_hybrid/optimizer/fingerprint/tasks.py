@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from dask._task_spec import GraphNode, _execute_subgraph
+from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, TaskRef, _execute_subgraph
 
-from dask_hybrid.optimizer.fingerprint import objects
+from dask_hybrid.optimizer.fingerprint import chunks, objects, storage
+from dask_hybrid.optimizer.fingerprint.record import Fingerprint
 from dask_hybrid.optimizer.fingerprint.walker import Walker
 
 
@@ -16,7 +20,7 @@ def add_task(walker: Walker, task: Any) -> None:
         return
     walker.tag(f"task {len(task.args)} {len(task.kwargs)}")
     walker.add(task.func)
-    for argument in task.args:
+    for argument in task.args[_add_chunks(walker, task) :]:
         walker.add(argument)
     for name, value in task.kwargs.items():
         walker.tag(name)
@@ -36,30 +40,78 @@ def add_reference(walker: Walker, reference: Any) -> None:
     _add_key(walker, reference.key)
 
 
+def _add_chunks(walker: Walker, task: Any) -> bool:
+    """If `task` slices a zarr array, add its first argument, and watch only that slice."""
+    if len(task.args) < 2 or getattr(task.func, "__module__", None) != "dask.array.core":
+        return False
+    if getattr(task.func, "__name__", None) not in ("getter", "getter_inline", "getter_nofancy"):
+        return False
+    view = _known(walker, task.args[0])
+    array = chunks.zarr_behind(view)
+    keys = None if array is None else chunks.keys(array, _known(walker, task.args[1]))
+    if keys is None:
+        return False
+    walker.add_quietly(view)
+    storage.add_zarr_chunks(walker, array, keys)
+    return True
+
+
+def _known(walker: Walker, value: Any) -> Any:
+    """The value of an argument, where that takes no computing."""
+    if isinstance(value, TaskRef | Alias):
+        inner = walker.scope.get(value.key if isinstance(value, TaskRef) else value.target)
+        if inner is None:
+            return None
+        with _within(walker, inner.scope):
+            return _known(walker, inner.node)
+    if isinstance(value, NestedContainer):
+        return tuple(_known(walker, each) for each in value.args)
+    if isinstance(value, Fingerprint):
+        return _known(walker, value.subject)
+    return _known(walker, value.value) if isinstance(value, DataNode) else value
+
+
+@dataclass
+class _Inner:
+    """What a key inside a fused task stands for, and the scope in which to read that."""
+
+    node: Any
+    scope: dict[Any, Any]
+    digest: bytes | None = None
+
+
 def _add_key(walker: Walker, key: Any) -> None:
     if key not in walker.scope:
         walker.tag(f"key {key!r}")
         return
-    if not isinstance(walker.scope[key], bytes):
-        walker.scope[key] = walker.digest_of(Walker.add, walker.scope[key][0])
-    walker.raw(walker.scope[key])
+    inner = walker.scope[key]
+    if inner.digest is None:
+        with _within(walker, inner.scope):
+            inner.digest = walker.digest_of(Walker.add, inner.node)
+    walker.raw(inner.digest)
 
 
 def _add_subgraph(
     walker: Walker, inner: dict[Any, Any], output: Any, keys: tuple[Any, ...], *values: Any
 ) -> None:
     """The names inside a fused task, and the order of its inputs, differ from run to run."""
-    scope: dict[Any, Any] = {key: [node] for key, node in inner.items()}
-    for key, value in zip(keys, values, strict=True):
-        scope[key] = walker.digest_of(Walker.add, value)
-    outer, walker.scope = walker.scope, scope
-    try:
+    scope: dict[Any, Any] = {}
+    scope.update((key, _Inner(node, scope)) for key, node in inner.items())
+    scope.update((k, _Inner(value, walker.scope)) for k, value in zip(keys, values, strict=True))
+    with _within(walker, scope):
         walker.tag("subgraph")
         _add_key(walker, output)
+
+
+@contextmanager
+def _within(walker: Walker, scope: dict[Any, Any]) -> Iterator[None]:
+    outer, walker.scope = walker.scope, scope
+    try:
+        yield
     finally:
         walker.scope = outer
 
 
 def _literal(value: Any) -> Any:
     """Dask wraps the dicts among a task's arguments in tasks that build them."""
-    return value() if isinstance(value, GraphNode) and not value.dependencies else value
+    return value({}) if isinstance(value, GraphNode) and not value.dependencies else value

@@ -70,7 +70,7 @@ class Walker:
         self._refused: dict[int, tuple[str, Any]] = {}
         self._open: dict[int, tuple[int, Any]] = {}
         self._frame = _Frame(0)
-        #: While inside a fused task: the digests of its inner keys.
+        #: While inside a fused task: what its inner keys stand for.
         self.scope: dict[Any, Any] = {}
 
     @property
