@@ -16,6 +16,7 @@ def add_ndarray(walker: Walker, array: Any) -> None:
     walker.add((type(array), array.dtype))
     # Layout shows in a result through `order="K"`, views and the order of summation.
     walker.tag(f"{array.shape} {array.strides}")
+    walker.watch_if_argument(array)
     plain = np.ndarray.view(array, np.ndarray)
     if isinstance(array, np.ma.MaskedArray):
         # `fill_value` would set the default on first use, changing the caller's array.

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.optimizer.fingerprint import libraries, modules, names, templates
-from dask_hybrid.optimizer.fingerprint.bindings import MUTATED, Binding
+from dask_hybrid.optimizer.fingerprint.bindings import MUTATED, Binding, Snapshot
 from dask_hybrid.optimizer.fingerprint.bytecode import Analysis, Chain, Import, analyse
 from dask_hybrid.optimizer.fingerprint.loaders import evidently_loads
 from dask_hybrid.optimizer.fingerprint.mentions import LISTS_FOLDERS, READS_ENVIRONMENT
@@ -91,6 +91,9 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
         walker.add(function.__doc__)
     mentions.bindings += [Binding("", name, MUTATED) for name in analysis.mutated]
     modules.guard_definition(walker, function)
+    if enclosing := function.__code__.co_freevars:
+        label = f"what {function.__qualname__} closes over ({', '.join(enclosing)})"
+        mentions.snapshots.append(Snapshot(label, function))
     _add_extensions_of_libraries(walker, analysis.attributes)
 
     for chain in sorted(analysis.globals):

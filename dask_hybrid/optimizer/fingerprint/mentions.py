@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dask_hybrid.optimizer.fingerprint.bindings import Binding
+    from dask_hybrid.optimizer.fingerprint.bindings import Binding, Snapshot
     from dask_hybrid.optimizer.fingerprint.loaders import SetupUse
 
 #: The code lists folders, so "." and "*" are meant as paths.
@@ -24,6 +24,7 @@ class Mentions:
         self.options: list[dict[str, Any]] = []  # `storage_options` for the URLs among them
         self.habits: set[str] = set()
         self.bindings: list[Binding] = []
+        self.snapshots: list[Snapshot] = []
         self.uninstalled: set[str] = set()
         self.loads = False  # whether the code evidently reads files
         self.setups: list[SetupUse] = []
@@ -45,6 +46,7 @@ class Mentions:
         self.habits |= other.habits
         self.bindings += other.bindings
         self.uninstalled |= other.uninstalled
+        self.snapshots += other.snapshots
         self.loads |= other.loads
         self.setups += other.setups
         self.memos += other.memos

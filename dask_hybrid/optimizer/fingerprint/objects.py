@@ -30,6 +30,8 @@ def add_sequence(walker: Walker, items: Collection[Any]) -> None:
 def add_mapping(walker: Walker, mapping: Mapping[Any, Any]) -> None:
     # In order, since a function may iterate over it.
     walker.tag(f"{type(mapping).__name__} {len(mapping)}")
+    if mapping:
+        walker.watch_if_argument(mapping)
     for key, value in list(mapping.items()):
         walker.add(key)
         add_keyword(walker, key, value)
@@ -82,6 +84,7 @@ def add_field(walker: Walker, field: dataclasses.Field[Any]) -> None:
 
 def add_partial(walker: Walker, call: Any) -> None:
     walker.add((type(call), call.func, call.args))
+    walker.watch_if_argument(call.args)
     add_mapping(walker, call.keywords or {})
     if type(call) is not functools.partial and not libraries.version(type(call).__module__):
         walker.add(vars(call))
@@ -90,6 +93,7 @@ def add_partial(walker: Walker, call: Any) -> None:
 def add_method(walker: Walker, method: MethodType) -> None:
     if not modules.add_by_name(walker, method):
         walker.add(("method", method.__func__, method.__self__))
+        walker.watch_if_argument(method.__self__)
 
 
 def add_builtin(walker: Walker, function: BuiltinFunctionType) -> None:
@@ -143,6 +147,8 @@ def add_object(walker: Walker, value: Any) -> None:
     if callable(value) and library and _add_library_callable(walker, value):
         return
     walker.add(cls)
+    if not library:
+        walker.watch_if_argument(value)
     reducer = copyreg.dispatch_table.get(cls)
     try:
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)

@@ -90,6 +90,7 @@ class Survey:
     def _survey(self, mentions: Mentions, context: Context) -> Findings:
         strings = mentions.strings
         guards: list[Guard] = [Bindings(mentions.bindings)] if mentions.bindings else []
+        guards += mentions.snapshots
         if mentions.uninstalled:
             guards.append(Uninstalled(tuple(mentions.uninstalled)))
         guards += [FreshMemo(function, self._run) for function in mentions.memos]

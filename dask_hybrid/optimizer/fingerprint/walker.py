@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dask_hybrid.optimizer.fingerprint.bindings import Snapshot
 from dask_hybrid.optimizer.fingerprint.mentions import Mentions
 from dask_hybrid.optimizer.fingerprint.names import LONGEST
 from dask_hybrid.optimizer.fingerprint.record import Fingerprint
@@ -76,6 +77,11 @@ class Walker:
     @property
     def mentions(self) -> Mentions:
         return self._frame.mentions
+
+    def watch_if_argument(self, value: Any) -> None:
+        """Notice if an argument is altered later. What code holds is watched with the code."""
+        if self._frame.position == 1:
+            self.mentions.snapshots.append(Snapshot(f"a {kind_of(value)} argument", value))
 
     @property
     def has_seen_loading(self) -> bool:

@@ -126,7 +126,7 @@ IMPORTS = {
     "local alias": "def step(x):\n import pkg.lib as L\n return [L.helper(y) for y in x]",
     "local submodule": "def step(x):\n from pkg import lib\n return lib.helper(x)",
     "local relative": "from pkg.front import step",
-    "enclosing": "def make():\n from pkg import lib\n return lambda x: lib.helper(x)\nstep = make()",
+    "enclosing": "def f():\n from pkg import lib\n return lambda x: lib.helper(x)\nstep = f()",
     "lazy package": "import pkg\ndef step(x): return pkg.lazy(x)",
     "unimportable": "def step(x):\n from pkg.device import f\n return f(x)",
     "named GPU body": "import dask_hybrid as dh\nstep = dh.hybrid(abs, 'pkg.device:f')",
