@@ -15,7 +15,8 @@ import platformdirs
 import yaml
 from dask.utils import parse_bytes, parse_timedelta
 
-dask.config.update_defaults(yaml.safe_load(Path(__file__).with_name("hybrid.yaml").read_text()))
+_DEFAULTS = yaml.safe_load(Path(__file__).with_name("hybrid.yaml").read_text())
+dask.config.update_defaults(_DEFAULTS)
 
 Parser = Callable[[Any], Any]
 
@@ -108,7 +109,9 @@ def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
     raises ValueError naming the setting, or the `argument` through which it was overridden.
     """
     parser, expected = _SETTINGS[key]
-    value = dask.config.get(f"hybrid.{key}") if override is None else override
+    # If we were first imported inside dask.config.set, leaving it took the defaults away.
+    default = dask.config.get(f"hybrid.{key}", config=_DEFAULTS)
+    value = dask.config.get(f"hybrid.{key}", default) if override is None else override
     try:
         return parser(value)
     except (ValueError, TypeError, KeyError, IndexError, OverflowError):
@@ -128,7 +131,7 @@ def cache_directory() -> Path:
 
 def check() -> None:
     """Raise ValueError for a misspelt ``hybrid.*`` key or a bad value."""
-    for key in _keys(dask.config.get("hybrid")):
+    for key in _keys(dask.config.get("hybrid", {})):
         if key not in _SETTINGS:
             (nearest,) = difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0)
             raise ValueError(f"hybrid.{key} is not a setting. Did you mean hybrid.{nearest}?")

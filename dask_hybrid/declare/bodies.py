@@ -60,6 +60,11 @@ class Home:
     def __init__(self, module: str, qualname: str, role: str) -> None:
         self.where = module, qualname, role
 
+    @classmethod
+    def of(cls, body: Any, role: str) -> Home | None:
+        module, qualname = getattr(body, "__module__", None), getattr(body, "__qualname__", None)
+        return cls(module, qualname, role) if module and qualname else None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _fetch, self.where
 

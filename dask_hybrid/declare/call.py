@@ -79,7 +79,8 @@ def _infer(function: Hybrid, arguments: Arguments) -> Any:
             return _run(function, "gpu", "cuda", arguments)
         raise RuntimeError(
             f"The type of {function.__name__}'s result cannot be inferred without a GPU, since it "
-            f"has no CPU body and its GPU body fails on host arrays ({error}). Pass dtype= or meta=."
+            f"has no CPU body and its GPU body fails on host arrays ({error}). "
+            "Pass dtype= or meta=."
         ) from error
 
 

@@ -7,7 +7,8 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, ClassVar, overload
+from weakref import WeakSet
 
 from dask.tokenize import tokenize
 from dask.utils import funcname
@@ -26,6 +27,14 @@ _UNSET: Any = object()
 
 class Hybrid:
     """A function with a body for the CPU, the GPU or both. Made by `hybrid`."""
+
+    # Those in this process. A scheduler that has none need not search its tasks.
+    alive: ClassVar[WeakSet[Hybrid]] = WeakSet()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Hybrid:
+        function = super().__new__(cls)
+        cls.alive.add(function)
+        return function
 
     def __init__(
         self,
@@ -63,7 +72,7 @@ class Hybrid:
                 raise ValueError(f'gpu={body!r} names no function; write it as "module:function".')
         elif not callable(body):
             raise TypeError(f'The GPU body must be a function or "module:function", not {body!r}.')
-        self._gpu = Sealed(body, Home(self.__module__, self.__qualname__, "gpu"))
+        self._gpu = Sealed(body, Home.of(body, "gpu"))
         self.code = code_digest(self.cpu_body, body, self.arrays)
         return self
 
@@ -135,13 +144,13 @@ class Hybrid:
         return self if instance is None else partial(self, instance)
 
     def __copy__(self) -> Hybrid:
-        twin = object.__new__(Hybrid)
+        twin = Hybrid.__new__(Hybrid)
         vars(twin).update(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        home = Home(self.__module__, self.__qualname__, "cpu") if self.cpu_body else None
-        return vars(self) | {"cpu_body": by_reference(self.cpu_body, home)}
+        cpu = by_reference(self.cpu_body, Home.of(self.cpu_body, "cpu"))
+        return vars(self) | {"cpu_body": cpu}
 
     def __dask_tokenize__(self) -> Any:
         gpu = self._gpu and self._gpu.portable()

@@ -98,10 +98,11 @@ def is_gpu_resource(name: str) -> bool:
 def _examine(worker: Worker) -> Device:
     emulated = config.get("emulate-gpu")
     resources = worker.state.total_resources
+    advertised = any(is_gpu_resource(name) and amount > 0 for name, amount in resources.items())
     # dask-cuda sets no resource, but always installs plugins of its own.
-    if not any(is_gpu_resource(name) and amount > 0 for name, amount in resources.items()):
-        if not any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values()):
-            return Device("cpu", _cpu_model(), emulated=emulated)
+    dask_cuda = any(type(p).__module__.startswith("dask_cuda") for p in worker.plugins.values())
+    if not (advertised or dask_cuda):
+        return Device("cpu", _cpu_model(), emulated=emulated)
     return Device("gpu", "emulated GPU", EVERY_LIBRARY, True) if emulated else _probe()
 
 

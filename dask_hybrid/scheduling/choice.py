@@ -1,0 +1,213 @@
+"""Which ready task, if any, a worker should take."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from dask_hybrid.scheduling.outlook import Group, Outlook
+from dask_hybrid.scheduling.window import Window
+from dask_hybrid.scheduling.work import Job, Lot, Task
+from dask_hybrid.scheduling.workers import Worker
+
+PATIENCE = 0.1  # seconds that a new job's first measurements are worth waiting for
+
+
+class Reason(IntEnum):
+    """Why a task went to a worker. Among a job's tasks, the lowest reason goes first."""
+
+    TRIAL = 0
+    PROBE = 1
+    LAST_CHANCE = 2
+    PLANNED = 3
+    LOCAL = 4
+    SHARED = 5
+    SPARE = 6
+
+
+class Choice(NamedTuple):
+    task: Task
+    reason: Reason
+    seconds: float  # in the slot, setup aside
+    transfer: float = 0.0
+    loading: float | None = None
+
+
+class Chooser:
+    """Decides for one round of dispatch."""
+
+    def __init__(self, outlook: Outlook, window: Window, now: float) -> None:
+        self.outlook = outlook
+        self.cluster = outlook.cluster
+        self.window = window
+        self.now = now
+        self.age = now - outlook.at
+
+    def choose(self, worker: Worker, wait: float, *, local: bool) -> Choice | None:
+        """The best task for `worker`; with `local`, only among those whose input it has."""
+        best: tuple[tuple[object, ...], Choice] | None = None
+        for rank, job in enumerate(self.outlook.jobs):
+            if not job.ready:
+                continue
+            for lot in self.outlook.lots[job]:
+                if lot.ready and (choice := self._offer(lot, worker, wait)):
+                    priority, reason = choice.task.priority, choice.reason
+                    key = (
+                        priority[0],
+                        reason is Reason.SPARE,
+                        rank,
+                        Reason.PLANNED if reason is Reason.LOCAL else reason,
+                        -choice.seconds if reason is Reason.LAST_CHANCE else 0,
+                        priority,
+                    )
+                    if best is None or key < best[0]:
+                        best = key, choice
+            if best and best[1].reason is not Reason.SPARE:
+                break
+        if best is None:
+            return None
+        choice = best[1]
+        at_home = worker.address in choice.task.homes or worker.host in choice.task.homes
+        return choice if at_home or not local else None
+
+    def experiment(self, lot: Lot, worker: Worker, reason: Reason) -> Choice | None:
+        """A task to run on `worker` whatever the plan says, unless it would cost a known setup."""
+        if not self.cluster.allows(lot.kind, worker) or self._loading(lot, worker):
+            return None
+        task, seconds = (
+            self._head(lot, worker),
+            self.outlook.seconds(lot, self.outlook.groups[worker]),
+        )
+        transfer = self.cluster.transfer(task, worker) if task.homes else 0.0
+        if transfer > max(PATIENCE, self.outlook.overall.split.horizon / 2):
+            return None
+        return Choice(task, reason, seconds, transfer, self._loading(lot, worker))
+
+    def _head(self, lot: Lot, worker: Worker) -> Task:
+        """The lot's first task, preferring one whose input the worker has."""
+        first = lot.peek()
+        assert first is not None
+        near = lot.peek(worker.address) or lot.peek(worker.host)
+        return near if near and near.priority[0] <= first.priority[0] else first
+
+    def _loading(self, lot: Lot, worker: Worker) -> float | None:
+        """Seconds of setup that `worker` would pay first; None if it has loaded already."""
+        if not lot.kind.setups or self.cluster.has_loaded(lot.kind, worker):
+            return None
+        return self.outlook.setup(lot.kind, worker.hardware) or 0.0
+
+    def _offer(self, lot: Lot, worker: Worker, wait: float) -> Choice | None:
+        outlook, group = self.outlook, self.outlook.groups[worker]
+        if not self._may_run(lot, worker, group):
+            return None
+        task = self._head(lot, worker)
+        if self._runs_ahead(task, worker) or self._awaits_trials(lot, group):
+            return None
+        seconds = outlook.seconds(lot, group)
+        loading = self._loading(lot, worker)
+        at_home = worker.address in task.homes or worker.host in task.homes
+        transfer = self.cluster.transfer(task, worker) if task.homes else 0.0
+        finish = max(wait, transfer) + (loading or 0.0) + seconds
+        if loading is not None and not self._worth_loading(lot, worker, finish):
+            return None
+        if task.homes and not at_home and self._better_at_home(task, worker, transfer, finish):
+            return None
+        saved = self.cluster.transfer(task, None) - transfer if at_home else 0.0
+        reason = self._reason(task, worker, seconds, finish, saved)
+        return None if reason is None else Choice(task, reason, seconds, transfer, loading)
+
+    def _reason(
+        self, task: Task, worker: Worker, seconds: float, finish: float, saved: float
+    ) -> Reason | None:
+        """`saved` is the transfer that the task would need to run anywhere else."""
+        outlook, lot, pool = self.outlook, task.lot, worker.pool
+        assert lot is not None
+        plan = outlook.plan(task.batch.job)
+        end = self.age + finish
+        if (share := plan.share(lot, pool)) > 0:
+            after = (task.height - task.batch.least_height) * outlook.fastest(lot)
+            horizon = plan.split.horizon
+            # Far from the end there is nothing to protect, and no need to ask the rivals.
+            if 2 * (end + after) <= horizon or end + after - saved <= outlook.drain(
+                lot, seconds, plan
+            ):
+                if share >= 0.5 and end + seconds >= horizon:
+                    return Reason.LAST_CHANCE
+                # Work that both pools share goes last, where it can even out their finish.
+                both = all((lot, p) in plan.split.share for p in ("cpu", "gpu"))
+                return Reason.SHARED if both else Reason.PLANNED
+        if saved >= seconds:
+            return Reason.LOCAL
+        # Work meant for this pool may be about to become ready. Waiting as long as this task
+        # would take at most doubles the loss, whichever was right.
+        coming = any(
+            other.batch.waiting and plan.share(other, pool) >= 1
+            for other in outlook.lots[task.batch.job]
+            if other is not lot
+        )
+        if coming and self.now - max(worker.planned_until, task.batch.job.arrived) < seconds:
+            return None
+        return Reason.SPARE if end - saved <= outlook.drain(lot, seconds, None) else None
+
+    def _may_run(self, lot: Lot, worker: Worker, group: Group) -> bool:
+        return any(crew.group == group for crew in self.outlook.crews(lot)) and self.cluster.allows(
+            lot.kind, worker
+        )
+
+    def _runs_ahead(self, task: Task, worker: Worker) -> bool:
+        if not self.window.is_full(task, self.cluster.slots.total()):
+            return False
+        # With nothing earlier to wait for, the results in memory are waiting for this one.
+        return not worker.idle or any(
+            (first := lot.peek()) and first.priority < task.priority
+            for lot in self.outlook.lots[task.batch.job]
+            if lot.batch is not task.batch
+        )
+
+    def _awaits_trials(self, lot: Lot, group: Group) -> bool:
+        """Whether to wait a moment rather than guess which of several new kinds belongs here."""
+        job: Job = lot.batch.job
+        return (
+            self.now - job.arrived < PATIENCE
+            and len(self.outlook.demands[lot].cost) > 1
+            and bool(lot.kind.model.functions)
+            and not self.outlook.is_measured(lot, group.hardware)
+            and sum(other.ready > 0 for other in self.outlook.lots[job]) > 1
+        )
+
+    def _worth_loading(self, lot: Lot, worker: Worker, finish: float) -> bool:
+        outlook, cluster = self.outlook, self.cluster
+        if worker.pool == "cpu" and outlook.setup(lot.kind, worker.hardware) is None:
+            # Its cost is unknown, so risk it on a few workers only.
+            few = max(1, sum(w.pool == "cpu" for w in cluster.workers.values()) // 4)
+            return not cluster.slots["gpu"] or cluster.cpu_copies(lot.kind) < few
+        plan = outlook.plan(lot.batch.job)
+        loaded = {crew.group.hardware.pool for crew in outlook.crews(lot, loaded=True)}
+        if worker.pool == "cpu" and "gpu" not in loaded and plan.share(lot, "gpu") >= 1:
+            return False  # until a GPU has it, every CPU would seem to be needed
+        return self.age + finish <= outlook.drain(lot, math.inf, plan)
+
+    def _better_at_home(self, task: Task, worker: Worker, transfer: float, finish: float) -> bool:
+        """Whether the workers that have the task's input would get through their backlog sooner."""
+        if (
+            worker.idle
+            and self.now - max(worker.progress_at, task.batch.job.arrived) > 2 * transfer
+        ):
+            return False  # they are evidently busy with something else
+        lot = task.lot
+        assert lot is not None
+        for home in task.homes[:4]:
+            holders = [
+                (holder, self.outlook.seconds(lot, group))
+                for holder in self.cluster.places.get(home, ())
+                if (group := self.outlook.groups.get(holder))
+                and self._may_run(lot, holder, group)
+                and self._loading(lot, holder) is None
+            ]
+            if holders:
+                rate = sum(holder.threads / seconds for holder, seconds in holders)
+                first = min(holder.wait(self.now) + seconds for holder, seconds in holders)
+                if first + (lot.ready_at[home] - 1) / rate <= finish:
+                    return True
+        return False

@@ -1,0 +1,70 @@
+"""What the policy knows: the workers, the jobs, and what it has learned."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from dask_hybrid.scheduling.durations import Durations, Hardware
+from dask_hybrid.scheduling.queue import JobQueue
+from dask_hybrid.scheduling.work import Kind, Task
+from dask_hybrid.scheduling.workers import Worker
+
+
+@dataclass(eq=False)
+class Cluster:
+    queue: JobQueue
+    durations: Durations
+    # Whether a user's restriction allows a worker, and seconds for a task's inputs to reach one
+    # (None: one that has none of them).
+    permits: Callable[[Hashable, Worker], bool]
+    transfer: Callable[[Task, Worker | None], float]
+    workers: dict[str, Worker] = field(default_factory=dict)
+    places: dict[str, list[Worker]] = field(default_factory=dict)  # by address and by host
+    slots: Counter[str] = field(default_factory=Counter)
+    # The processes, with their pool, that have or are loading each setup.
+    loaded: dict[str, set[tuple[Hashable, str]]] = field(default_factory=dict)
+    unplaced: float = 0.0  # seconds of plain work in Dask's own queue
+    clock: float = 0.0  # seconds for which there has been work
+
+    @property
+    def plain_pool(self) -> str:
+        """The pool that should serve Dask's own queue."""
+        return "cpu" if self.slots["cpu"] else "gpu"
+
+    def suits(self, kind: Kind, hardware: Hardware) -> bool:
+        """Whether that class of device may run `kind`."""
+        if kind.pool == "gpu":
+            return hardware.pool == "gpu" and kind.libraries <= hardware.libraries
+        if kind.pool != "cpu" or hardware.pool == "cpu":
+            return True
+        if kind.restriction is None:
+            return not self.slots["cpu"]
+        return not any(
+            worker.pool == "cpu" and self.permits(kind.restriction, worker)
+            for worker in self.workers.values()
+        )
+
+    def allows(self, kind: Kind, worker: Worker) -> bool:
+        """Whether the user's restrictions and cap on copies let `worker` run `kind`."""
+        if kind.restriction is not None and not self.permits(kind.restriction, worker):
+            return False
+        if kind.cpu_copies is None or worker.pool != "cpu" or self.has_loaded(kind, worker):
+            return True
+        return self.cpu_copies(kind) < kind.cpu_copies
+
+    def can_run(self, kind: Kind, pool: str | None = None) -> bool:
+        """Whether any worker, or any in `pool`, may run `kind`."""
+        return any(
+            pool in (None, worker.pool)
+            and self.suits(kind, worker.hardware)
+            and self.allows(kind, worker)
+            for worker in self.workers.values()
+        )
+
+    def has_loaded(self, kind: Kind, worker: Worker) -> bool:
+        return all((worker.process, worker.pool) in self.loaded.get(s, ()) for s in kind.setups)
+
+    def cpu_copies(self, kind: Kind) -> int:
+        return max(sum(pool == "cpu" for _, pool in self.loaded.get(s, ())) for s in kind.setups)

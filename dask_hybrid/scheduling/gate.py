@@ -1,0 +1,183 @@
+"""Holds managed tasks back, and lets each through to the worker that the policy chose.
+
+A task with a restriction skips Dask's queue and goes to a worker at once. So managed tasks ask for
+a resource that nobody has, wait in ``no-worker``, and get their real restrictions only on release.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from itertools import count, islice, takewhile
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from dask.typing import Key
+from distributed.metrics import monotonic as dask_monotonic
+
+from dask_hybrid.devices.notes import TOPIC
+from dask_hybrid.scheduling.durations import Durations
+from dask_hybrid.scheduling.policy import Policy
+from dask_hybrid.scheduling.queue import JobQueue
+from dask_hybrid.scheduling.restrictions import Restriction, restore
+from dask_hybrid.scheduling.survey import Record
+from dask_hybrid.scheduling.work import Task
+from dask_hybrid.scheduling.workers import Worker
+
+if TYPE_CHECKING:
+    from distributed import Scheduler
+    from distributed.scheduler import TaskState
+
+HOLD = {"held-by-dask-hybrid": 1.0}
+PORTABLE = 64 * 1024  # bytes of input that are not worth keeping a task near
+# On a worker, managed tasks run in the order sent, after any that Dask placed there: those
+# usually free memory, and would otherwise starve behind a queue that is always topped up.
+LAST_GENERATION = 2**31
+
+
+class Gate:
+    def __init__(self, scheduler: Scheduler, queue: JobQueue, durations: Durations) -> None:
+        self.scheduler = scheduler
+        self.policy = Policy(queue, durations, permits=self._permits, transfer=self._transfer)
+        self.records: dict[Key, Record] = {}
+        self.allowed: dict[Hashable, frozenset[str]] = {}  # by restriction; clear it when stale
+        self._sent = count()
+
+    def _permits(self, restriction: Hashable, worker: Worker) -> bool:
+        if restriction not in self.allowed:
+            assert isinstance(restriction, Restriction)
+            self.allowed[restriction] = restriction.addresses(self.scheduler)
+        return worker.address in self.allowed[restriction]
+
+    def _transfer(self, task: Task, worker: Worker | None) -> float:
+        scheduler = self.scheduler
+        ts = scheduler.tasks[task.key]  # type: ignore[index]
+        if worker is not None:
+            return scheduler.get_comm_cost(ts, scheduler.workers[worker.address])
+        # An input that many tasks share crosses once for all of them.
+        shares = (dep.get_nbytes() / len(dep.waiters or (ts,)) for dep in ts.dependencies)
+        return sum(shares) / scheduler.bandwidth
+
+    def follow(self, ts: TaskState, record: Record, state: str) -> None:
+        """Bring the hold and the policy's books in line with a managed task's new state.
+
+        A task that Dask already runs is left as it is until it leaves the worker: rewriting
+        it would unbalance the worker's resources.
+        """
+        if state == "processing":
+            if record.task and record.task.worker is None:
+                self.drop(record, "released")  # another plugin let it through
+        elif state in ("waiting", "no-worker"):
+            if record.task is None:
+                self._hold(ts, record)
+            if state == "no-worker" and record.task and record.task.lot is None:
+                self._ready(ts, record.task)
+        else:
+            self.drop(record, {"erred": "failed", "memory": "finished"}.get(state, "released"))
+            if record.rewritten:
+                restore(ts, record.saved)
+                record.rewritten = False
+
+    def drop(self, record: Record, outcome: str) -> None:
+        if record.task is not None:
+            task, record.task = record.task, None
+            self.policy.remove(task, monotonic(), outcome)
+
+    def _hold(self, ts: TaskState, record: Record) -> None:
+        ts.resource_restrictions, ts.loose_restrictions = HOLD, False
+        ts.worker_restrictions = ts.host_restrictions = None
+        record.rewritten = True
+        barrier = None if record.barrier is None else self.scheduler.tasks.get(record.barrier)
+        assert record.job is not None and ts.priority is not None
+        record.task = self.policy.add(
+            ts.key,
+            record.kind,
+            record.job,
+            ts.priority,
+            height=record.height,
+            feeds=bool(ts.dependents) and not ts.who_wants,
+            barrier=barrier.key if barrier and barrier.state != "memory" else None,
+        )
+
+    def _ready(self, ts: TaskState, task: Task) -> None:
+        if not ts.dependencies:
+            self.policy.ready(task)
+            return
+        nbytes = ts.get_nbytes_deps()
+        homes: tuple[str, ...] = ()
+        if nbytes > PORTABLE:
+            own = max(ts.dependencies, key=lambda dep: dep.get_nbytes() / len(dep.waiters or (ts,)))
+            homes = tuple(worker.address for worker in islice(own.who_has or (), 8))
+        consumes = self.policy.window.consumed_by(dep.key for dep in ts.dependencies)
+        self.policy.ready(task, nbytes, homes, consumes)
+
+    def dispatch(self) -> None:
+        """Release what the policy chooses. Never call this from inside a transition."""
+        scheduler = self.scheduler
+        placed = self.policy.dispatch(monotonic())
+        borrowed: list[tuple[TaskState, Any, Any]] = []
+        movable: dict[Hashable, bool] = {}
+        for task, worker in placed:
+            ts, kind = scheduler.tasks[task.key], task.batch.kind  # type: ignore[index]
+            saved = self.records[ts.key].saved
+            # Only allow_other_workers= leads to a worker that lacks the resources.
+            supplied = saved and saved.is_supplied_by(scheduler.workers[worker.address])
+            ts.resource_restrictions = dict(saved.resources) or None if saved and supplied else None
+            ts.worker_restrictions = {worker.address}
+            borrowed.append((ts, ts.priority, ts.annotations))
+            ts.priority = task.priority[0], LAST_GENERATION, next(self._sent)
+            if worker.pool == "gpu" and kind.pool is None and kind.model.functions:
+                if kind not in movable:
+                    movable[kind] = self.policy.cluster.can_run(kind, "cpu")
+                if movable[kind]:
+                    ts.annotations = {**(ts.annotations or {}), TOPIC: "movable"}
+        try:
+            if placed:
+                self._transition([ts for ts, _, _ in borrowed], "processing")
+        finally:
+            for ts, priority, notes in borrowed:
+                ts.priority, ts.annotations = priority, notes
+        for ts, _, _ in borrowed:
+            if ts.state == "no-worker":  # its worker stopped running a moment ago
+                self.drop(self.records[ts.key], "released")
+                self.follow(ts, self.records[ts.key], ts.state)
+
+    def postpone_timeouts(self) -> None:
+        """Keep ``no-workers-timeout`` from failing tasks that wait only for their turn."""
+        scheduler, cluster = self.scheduler, self.policy.cluster
+        if not scheduler.no_workers_timeout:
+            return
+        now, waiting = dask_monotonic(), scheduler.unrunnable
+        # Dask looks at them in order, so those at the front are the ones in danger.
+        limit = now - max(scheduler.no_workers_timeout / 2 - 0.5, 0)
+        runnable: dict[Hashable, bool] = {}
+        for ts in list(islice(takewhile(lambda ts: waiting[ts] < limit, waiting), 20_000)):
+            if (record := self.records.get(ts.key)) and record.task:
+                if record.kind not in runnable:
+                    runnable[record.kind] = cluster.can_run(record.kind)
+                if runnable[record.kind]:
+                    del waiting[ts]
+                    waiting[ts] = now
+
+    def open(self, *, release: bool = True) -> None:
+        """Give every task its own restrictions back, and with `release` hand them to Dask."""
+        held = []
+        for key, record in self.records.items():
+            if record.rewritten and (ts := self.scheduler.tasks.get(key)):
+                resources = ts.resource_restrictions
+                restore(ts, record.saved)
+                if ts.state == "processing":
+                    ts.resource_restrictions = resources
+                elif ts.state == "no-worker":
+                    held.append(ts)
+        self.records.clear()
+        if release:
+            self.requeue(held)
+
+    def requeue(self, tasks: Iterable[TaskState]) -> None:
+        """Make Dask place ready tasks afresh."""
+        self._transition(sorted(tasks, key=lambda ts: ts.priority or ()), "released")
+
+    def _transition(self, tasks: list[TaskState], state: Any) -> None:
+        # Dask works through recommendations from the last to the first.
+        recommendations = {ts.key: state for ts in reversed(tasks)}
+        self.scheduler.transitions(recommendations, f"hybrid-{monotonic()}")

@@ -1,0 +1,100 @@
+"""Splitting work between two pools so that they finish together: a fractional knapsack."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+POOLS = ("cpu", "gpu")
+
+
+class Capacity:
+    """Slots that become free at given times, in seconds from now."""
+
+    def __init__(self, free_in: Iterable[float]) -> None:
+        self.free_in = sorted(free_in)
+        self.slots = len(self.free_in)
+        self._sums = [0.0, *accumulate(self.free_in)]
+
+    def room(self, until: float) -> float:
+        """Slot-seconds available before `until`."""
+        free = bisect_right(self.free_in, until)
+        return free * until - self._sums[free]
+
+    def time_for(self, work: float) -> float:
+        """When `work` slot-seconds of divisible work would be done."""
+        used = bisect_right(self.free_in, work, key=self.room)
+        return (work + self._sums[used]) / used if used else math.inf
+
+
+class Demand(NamedTuple):
+    """Equal tasks. A pool that cannot run them is missing from `cost`."""
+
+    name: Hashable
+    tasks: float
+    cost: Mapping[str, float]  # slot-seconds for one task
+    soonest: Mapping[str, float]  # when the pool could first have finished one
+
+
+@dataclass
+class Split:
+    horizon: float  # seconds until all is done
+    share: dict[tuple[Hashable, str], float]  # tasks, by demand and pool
+    load: dict[str, float]  # slot-seconds, by pool
+
+
+def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
+    """The earliest finish. GPUs take the work with the highest speedup first.
+
+    A pool takes no work of which it could not finish even one task by then.
+    """
+    ordered = sorted(demands, key=lambda d: d.cost.get("gpu", 1) / d.cost.get("cpu", 1))
+
+    def split(horizon: float) -> Split | None:
+        room = {pool: pools[pool].room(horizon) for pool in POOLS}
+        result = Split(horizon, {}, dict.fromkeys(POOLS, 0.0))
+
+        def give(demand: Demand, pool: str, tasks: float) -> None:
+            if tasks > 0:
+                result.share[demand.name, pool] = tasks
+                result.load[pool] += tasks * demand.cost[pool]
+
+        flexible = []
+        for demand in ordered:
+            fitting = [pool for pool in demand.cost if demand.soonest[pool] <= horizon]
+            if not fitting:
+                return None
+            if len(fitting) == 1:
+                give(demand, fitting[0], demand.tasks)
+            else:
+                flexible.append(demand)
+        if result.load["gpu"] > room["gpu"]:
+            return None
+        for demand in flexible:
+            spare = room["gpu"] - result.load["gpu"]
+            tasks = min(demand.tasks, spare / demand.cost["gpu"]) if spare > 1e-9 else 0.0
+            give(demand, "gpu", tasks)
+            give(demand, "cpu", demand.tasks - tasks)
+        return result if result.load["cpu"] <= room["cpu"] else None
+
+    low = max((min(demand.soonest.values()) for demand in demands), default=0.0)
+    result = split(earliest(lambda horizon: split(horizon) is not None, low))
+    assert result is not None
+    return result
+
+
+def earliest(enough: Callable[[float], bool], low: float, precision: float = 1e-3) -> float:
+    """The first time from `low` on at which `enough` holds, as it must from some time on."""
+    if enough(low):
+        return low
+    high = max(4 * low, 1e-3)
+    while not enough(high):
+        low, high = high, 8 * high
+    while high - low > precision * high:
+        middle = (low + high) / 2
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return high

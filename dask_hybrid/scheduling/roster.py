@@ -1,0 +1,161 @@
+"""Keeps the policy's workers in step with the scheduler's."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import pickle
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from distributed.protocol import deserialize
+
+from dask_hybrid.devices.probe import describe
+from dask_hybrid.scheduling.durations import MOST_MODELS, Hardware
+from dask_hybrid.scheduling.policy import Policy
+from dask_hybrid.scheduling.workers import Worker
+
+if TYPE_CHECKING:
+    from distributed import Scheduler
+
+logger = logging.getLogger(__name__)
+
+RETRY = 2.0  # seconds until a worker that could not answer is asked again
+
+
+class Roster:
+    """A worker gets managed tasks once it has said what device it has, and while it is running."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        policy: Policy,
+        changed: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.scheduler = scheduler
+        self.policy = policy
+        self.workers: dict[str, Worker] = {}
+        self.problems: dict[str, str] = {}
+        self.probes: dict[str, asyncio.Task[None]] = {}
+        self.touched: set[str] = set()  # workers whose tasks have changed
+        self._changed = changed
+        self._warn = warn
+        self._seconds: dict[tuple[str, str], float] = {}  # of unmanaged tasks, by prefix and pool
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every worker has answered, or failed to."""
+        return self.probes.keys() <= self.problems.keys()
+
+    def add(self, address: str) -> None:
+        if address not in self.probes and address not in self.workers:
+            self.probes[address] = asyncio.create_task(self._probe(address))
+
+    def remove(self, address: str) -> None:
+        if probe := self.probes.pop(address, None):
+            probe.cancel()
+        self.problems.pop(address, None)
+        if worker := self.workers.pop(address, None):
+            self.policy.remove_worker(worker)
+
+    def close(self) -> None:
+        for probe in self.probes.values():
+            probe.cancel()
+
+    def pool(self, name: str) -> set[str]:
+        return {address for address, worker in self.workers.items() if worker.pool == name}
+
+    async def _probe(self, address: str) -> None:
+        while (device := await self._ask(address)) is None:
+            await asyncio.sleep(RETRY)
+        del self.probes[address]
+        self.problems.pop(address, None)
+        if (state := self.scheduler.workers.get(address)) is None:
+            return
+        if device["problem"]:
+            self._report(address, device["problem"])
+        libraries = frozenset(device["libraries"])
+        hardware = Hardware(device["pool"], device["model"], device["emulated"], libraries)
+        process = state.host, state.pid
+        self.workers[address] = Worker(address, hardware, state.nthreads, state.host, process)
+        self.touched.add(address)
+        self._changed()
+
+    async def _ask(self, address: str) -> dict[str, Any] | None:
+        message = {"op": "run", "function": pickle.dumps(describe)}
+        try:
+            reply = (await self.scheduler.broadcast(msg=message, workers=[address]))[address]
+        except OSError:
+            return None
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+        else:
+            if reply["status"] == "OK":
+                return deserialize(reply["result"].header, reply["result"].frames)
+            reason = reply["exception_text"]
+        if address not in self.problems:
+            self._report(
+                address,
+                f"gets no hybrid tasks, as it could not say what device it has ({reason}). "
+                "Check that dask-hybrid is installed there and its settings are valid.",
+            )
+        return None
+
+    def _report(self, address: str, problem: str) -> None:
+        self.problems[address] = problem
+        self._warn(f"Worker {address} {problem}")
+
+    def learn(self, prefix: str, pool: str, seconds: float) -> None:
+        """Note the duration of a task that Dask placed."""
+        if len(self._seconds) > MOST_MODELS:
+            self._seconds.clear()
+        old = self._seconds.get((prefix, pool), seconds)
+        self._seconds[prefix, pool] = old + (seconds - old) / 4
+
+    def refresh(self) -> None:
+        """Read, for each touched worker, whether it runs and what Dask has given it."""
+        scheduler, policy, now = self.scheduler, self.policy, monotonic()
+        for address in self.touched:
+            worker, state = self.workers.get(address), scheduler.workers.get(address)
+            if worker is None or state is None:
+                continue
+            if (state in scheduler.running) != (address in policy.cluster.workers):
+                if state in scheduler.running:
+                    policy.add_worker(worker, now)
+                else:
+                    policy.remove_worker(worker, gone=False)
+            if state.long_running:
+                seceded = {ts.key for ts in state.long_running}
+                for task in [t for t in (*worker.running, *worker.queued) if t.key in seceded]:
+                    policy.seceded(task, now)
+            others = len(state.processing) - len(state.long_running) - worker.tasks
+            seconds = 0.0
+            if others > 0:
+                counts = Counter(state.task_prefix_count)
+                counts.subtract(
+                    t.batch.kind.model.prefix for t in (*worker.running, *worker.queued)
+                )
+                seconds = sum(
+                    n * self._duration(p, worker.pool) for p, n in counts.items() if n > 0
+                )
+            policy.set_others(worker, max(others, 0), seconds, now)
+        self.touched.clear()
+        cluster, queued = policy.cluster, scheduler.queued
+        was = cluster.unplaced
+        cluster.unplaced = 0.0
+        if queued:
+            seconds = self._duration(queued.peek().prefix.name, cluster.plain_pool)
+            cluster.unplaced = len(queued) * max(seconds, 1e-3)
+        if bool(was) != bool(cluster.unplaced):
+            for worker in cluster.workers.values():
+                policy.dispatcher.attend(worker)
+
+    def _duration(self, prefix: str, pool: str) -> float:
+        if (seconds := self._seconds.get((prefix, pool))) is not None:
+            return seconds
+        # An overdue task's estimate grows by itself, so a low guess does no lasting harm.
+        known = self.scheduler.task_prefixes.get(prefix)
+        return known.duration_average if known and known.duration_average > 0 else 0.02

@@ -1,0 +1,143 @@
+"""Reading a graph: which tasks to manage, and what the policy must know of their place in it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dask.typing import Key
+
+from dask_hybrid.declare.find import Finder
+from dask_hybrid.declare.hybrid import Hybrid
+from dask_hybrid.scheduling.durations import Model
+from dask_hybrid.scheduling.restrictions import Restriction
+from dask_hybrid.scheduling.work import Job, Kind, Task
+
+if TYPE_CHECKING:
+    from distributed.scheduler import TaskState
+
+NEAR = 3  # a task with more inputs than this gathers unrelated work
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """A task of interest, for as long as the scheduler knows its key."""
+
+    kind: Kind
+    saved: Restriction | None
+    managed: bool = True
+    height: int = 0
+    barrier: Key | None = None
+    job: Job | None = None
+    task: Task | None = None  # the attempt under way
+    rewritten: bool = False  # whether its restrictions are ours at present
+
+
+def survey(
+    tasks: Iterable[TaskState],
+    *,
+    plain: str,
+    on_device: Container[Key],
+    is_rootish: Callable[[TaskState], bool],
+) -> Iterator[tuple[TaskState, Record]]:
+    """The hybrid tasks, the producers that feed them, and plain tasks that must keep to a pool."""
+    tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
+    finder = Finder()
+    found = {ts: inside for ts in tasks if Hybrid.alive and (inside := finder.search(ts.run_spec))}
+    pools = {ts: plain for ts in tasks if ts not in found} if plain != "any" else {}
+    if on_device:
+        pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
+    if not found and not pools:
+        return
+    tasks.sort(key=lambda ts: ts.priority[1:])  # type: ignore[index]  # Dask's order is topological
+    barriers = _barriers(tasks)
+    heights = _heights(tasks, found, barriers)
+    kinds: dict[object, Kind] = {}
+    for ts in tasks:
+        saved = Restriction.of(ts)
+        if ts not in found:
+            is_producer = ts in heights and (not ts.dependencies or is_rootish(ts))
+            if saved or not (ts in pools or (is_producer and not is_unmanageable(ts))):
+                continue
+        key = ts.prefix.name, found.get(ts, ()), pools.get(ts), saved
+        if key not in kinds:
+            kinds[key] = kind_of(*key)
+        managed = not (is_unmanageable(ts) or (saved and saved.pins))
+        barrier = barriers.get(ts)
+        yield ts, Record(kinds[key], saved, managed, heights.get(ts, 0), barrier and barrier.key)
+
+
+def kind_of(
+    prefix: str, functions: tuple[Hybrid, ...], pool: str | None, saved: Restriction | None
+) -> Kind:
+    pools = {function.pool for function in functions} | {pool}
+    caps = [function.cpu_copies for function in functions if function.cpu_copies is not None]
+    return Kind(
+        Model(prefix, tuple(sorted({f"{f.__name__}:{f.code}" for f in functions}))),
+        pool="gpu" if "gpu" in pools else "cpu" if "cpu" in pools else None,
+        libraries=frozenset(f.arrays for f in functions if f.pool == "gpu"),
+        setups=tuple(sorted({f.setup.token for f in functions if f.setup})),
+        cpu_copies=min(caps, default=None),
+        restriction=saved,
+    )
+
+
+def is_unmanageable(ts: TaskState) -> bool:
+    """Actors cannot wait in no-worker, and a P2P shuffle sets its outputs' restrictions itself."""
+    return bool(ts.actor or _is_shuffle_barrier(ts) or shuffle_barriers(ts))
+
+
+def shuffle_barriers(ts: TaskState) -> list[TaskState]:
+    return [dep for dep in ts.dependencies if _is_shuffle_barrier(dep)]
+
+
+def _is_shuffle_barrier(ts: TaskState) -> bool:
+    return isinstance(ts.key, str) and ts.key.startswith("shuffle-barrier")
+
+
+def _barriers(ordered: list[TaskState]) -> dict[TaskState, TaskState]:
+    """For each task, the last unfinished one that it and many others wait for.
+
+    An iteration's new centres are an example. Work behind one cannot fill slots that are idle now.
+    """
+    siblings = Counter(ts.prefix for ts in ordered)
+    position = {ts: i for i, ts in enumerate(ordered)}
+    last: dict[TaskState, TaskState] = {}
+    passed_on: dict[TaskState, TaskState] = {}
+    for ts in ordered:
+        if passed_on and (above := [passed_on[d] for d in ts.dependencies if d in passed_on]):
+            last[ts] = passed_on[ts] = max(above, key=position.__getitem__)
+        fan = len(ts.dependents)
+        # With many like it, each feeds only its own part of the graph.
+        if (
+            fan >= 4
+            and ts.state != "memory"
+            and fan > (len(ts.group) if fan >= 16 else siblings[ts.prefix])
+        ):
+            passed_on[ts] = ts
+    return last
+
+
+def _heights(
+    ordered: list[TaskState], hybrid: Container[TaskState], barriers: dict[TaskState, TaskState]
+) -> dict[TaskState, int]:
+    """For each task whose result meets hybrid work, the hybrid tasks after it in its stage."""
+    # A plain task's result may also lie waiting beside a hybrid task's, as y does in f(x) + y.
+    near = set()
+    for ts in ordered:
+        if ts in hybrid or (len(ts.dependencies) <= NEAR and not near.isdisjoint(ts.dependencies)):
+            near.add(ts)
+    heights: dict[TaskState, int] = {}
+    for ts in reversed(ordered):
+        after = [
+            heights.get(later, 0) + (later in hybrid)
+            if barriers.get(later) is barriers.get(ts)
+            else 0
+            for later in ts.dependents
+            if later in heights or later in near
+        ]
+        if after:
+            heights[ts] = max(after)
+    return heights

@@ -1,0 +1,60 @@
+"""Keeping producers from running ahead of the tasks that consume their results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from dask_hybrid.scheduling.work import Batch, Task
+
+TRIFLE = 2 * 2**20  # bytes that are never worth holding a task back for
+PIECES_A_SLOT = 1.5  # one in use, and enough in hand to hide a transfer
+GROWTH = 4  # a task whose result is this many times its input is a producer in its own right
+
+
+@dataclass(eq=False)
+class Stock:
+    """The intermediates in memory that descend from one batch."""
+
+    nbytes: float = 0.0
+    piece: float = 0.0  # about the largest of them
+
+
+class Window:
+    def __init__(self) -> None:
+        self.pieces: dict[Hashable, tuple[Stock, float]] = {}
+        self._stocks: WeakKeyDictionary[Batch, Stock] = WeakKeyDictionary()
+        self._output: WeakKeyDictionary[Batch, float] = WeakKeyDictionary()
+
+    def consumed_by(self, inputs: Iterable[Hashable]) -> float:
+        return sum(self.pieces[key][1] for key in inputs if key in self.pieces)
+
+    def stored(
+        self, key: Hashable, nbytes: float, inputs: Iterable[Hashable], batch: Batch | None
+    ) -> None:
+        """Count an intermediate against the producer that it descends from, if any."""
+        owned = [self.pieces[name] for name in inputs if name in self.pieces]
+        stock, largest = max(owned, key=lambda piece: piece[1], default=(None, 0.0))
+        if batch is not None:
+            self._output[batch] = nbytes
+            if nbytes > GROWTH * largest:
+                stock = self._stocks.get(batch) or self._stocks.setdefault(batch, Stock())
+        if stock is not None:
+            self.freed(key)
+            self.pieces[key] = stock, nbytes
+            stock.nbytes += nbytes
+            stock.piece = max(nbytes, 0.99 * stock.piece)
+
+    def freed(self, key: Hashable) -> None:
+        if piece := self.pieces.pop(key, None):
+            piece[0].nbytes -= piece[1]
+
+    def is_full(self, task: Task, slots: int) -> bool:
+        """Whether `task` is a producer whose earlier results already fill the window."""
+        stock = self._stocks.get(task.batch) if task.feeds else None
+        if stock is None or (output := self._output[task.batch]) <= GROWTH * task.consumes:
+            return False
+        limit = max(TRIFLE, (math.ceil(PIECES_A_SLOT * slots) + 1) * stock.piece)
+        return stock.nbytes + task.batch.sent * max(output, stock.piece) >= limit

@@ -1,0 +1,139 @@
+"""The work that is left: jobs, made of batches of one kind, made of lots of one size."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
+
+from dask_hybrid.scheduling.durations import Model, size_class
+
+if TYPE_CHECKING:
+    from dask_hybrid.scheduling.workers import Worker
+
+Priority = tuple[float, ...]  # as Dask's: the negated user's priority first, and lower runs sooner
+_ties = count()
+
+
+class Kind(NamedTuple):
+    """Tasks that are alike in all that placement depends on, size aside."""
+
+    model: Model
+    # "gpu" waits for a GPU worker; "cpu" uses GPU workers only while there is no CPU worker.
+    pool: str | None = None
+    libraries: frozenset[str | None] = frozenset()
+    setups: tuple[str, ...] = ()
+    cpu_copies: int | None = None
+    restriction: Hashable = None  # the user's, which only the policy's `permits` can read
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One attempt to run a key: waiting, then ready, then sent to a worker."""
+
+    key: Hashable
+    priority: Priority
+    batch: Batch
+    height: int = 0  # hybrid tasks on the longest path after it
+    feeds: bool = False  # whether its result is an intermediate
+    barrier: Hashable = None  # the key that its whole stage waits for
+    lot: Lot | None = None
+    held: bool = False  # ready, and not yet sent
+    nbytes: float = 0.0  # of its inputs
+    consumes: float = 0.0  # bytes of intermediates that it will free
+    homes: tuple[str, ...] = ()  # the workers or hosts that have its input
+    worker: Worker | None = None
+    start: float = 0.0  # when its slot is thought to have begun on it
+    expected: float = 0.0  # seconds in the slot, as predicted when it was sent
+    loading: float | None = None  # of which setup, if it is the task that loads
+
+
+class Lot:
+    """A batch's tasks of one size class."""
+
+    def __init__(self, batch: Batch, nbytes: float) -> None:
+        self.batch = batch
+        self.kind = batch.kind
+        self.nbytes = nbytes
+        self.size = size_class(nbytes)
+        self.seen = 0
+        self.ready = 0
+        self.ready_at: Counter[str] = Counter()
+        self._heaps: dict[str | None, list[tuple[Priority, int, Task]]] = {}
+
+    def push(self, task: Task) -> None:
+        self.seen += 1
+        self.ready += 1
+        self.nbytes += (task.nbytes - self.nbytes) / self.seen
+        task.lot, task.held = self, True
+        entry = task.priority, next(_ties), task
+        heapq.heappush(self._heaps.setdefault(None, []), entry)
+        for home in task.homes:
+            self.ready_at[home] += 1
+            heapq.heappush(self._heaps.setdefault(home, []), entry)
+
+    def peek(self, home: str | None = None) -> Task | None:
+        """The first ready task in Dask's order: of all, or of those whose input is at `home`."""
+        heap = self._heaps.get(home)
+        while heap and not heap[0][2].held:
+            heapq.heappop(heap)
+        return heap[0][2] if heap else None
+
+    def take(self, task: Task) -> None:
+        task.held = False
+        self.ready -= 1
+        for home in task.homes:
+            self.ready_at[home] -= 1
+            self.peek(home)
+        if not self.ready:
+            self._heaps.clear()
+            self.ready_at.clear()
+
+
+@dataclass(eq=False)
+class Batch:
+    """A job's tasks of one kind."""
+
+    job: Job
+    kind: Kind
+    lots: dict[int, Lot] = field(default_factory=dict)
+    total: int = 0
+    left: int = 0  # not finished
+    sent: int = 0
+    waiting: int = 0  # for inputs, in the stage that is running
+    parked: int = 0  # in later stages
+    least_height: int = 1 << 30
+
+    def lot(self, nbytes: float) -> Lot:
+        size = size_class(nbytes)
+        return self.lots.get(size) or self.lots.setdefault(size, Lot(self, nbytes))
+
+    def demand(self) -> Iterator[tuple[Lot, float]]:
+        """Unsent tasks of the running stage by lot, supposing that sizes stay as they were."""
+        seen = sum(lot.seen for lot in self.lots.values())
+        for lot in self.lots.values():
+            if tasks := lot.ready + self.waiting * (lot.seen / seen if seen else 1):
+                yield lot, tasks
+
+
+@dataclass(eq=False)
+class Job:
+    """Submissions from one client, each within a moment of the last."""
+
+    client: str
+    arrived: float
+    extended: float  # the last submission
+    announced: float  # the last time that it counted as an arrival
+    batches: dict[Kind, Batch] = field(default_factory=dict)
+    arrivals_seen: int = 0  # the queue's count when it arrived or last started a task
+    waiting_since: float = 0.0
+    total: int = 0
+    left: int = 0
+    ready: int = 0
+
+    def lots(self) -> list[Lot]:
+        """Those with a ready task."""
+        return [lot for batch in self.batches.values() for lot in batch.lots.values() if lot.ready]
