@@ -1,0 +1,176 @@
+"""The cache pass: one load-or-compute task for each partition of each cache point.
+
+Such a task holds the upstream tasks that only it needs, since a pruned graph could not recompute
+a miss. Those that are shared, or that belong on another device or worker, stay in the graph,
+unless the entry is known to exist: then they travel along as a recipe, and a hit runs nothing.
+"""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from dask._task_spec import DataNode, GraphNode, Task, TaskRef
+
+from dask_hybrid.optimizer.cached import Cached, Location, Recipe, fingerprint_task, present
+from dask_hybrid.optimizer.draft import Draft
+from dask_hybrid.optimizer.fingerprint import Fingerprint, Fingerprinter, Unfingerprintable
+from dask_hybrid.optimizer.graph import placement_of
+from dask_hybrid.optimizer.program import in_order
+from dask_hybrid.optimizer.stages import Stage
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+logger = logging.getLogger(__name__)
+
+Key = Hashable
+
+
+class Fingerprints:
+    """Those of a draft's results as of now, each taken once."""
+
+    def __init__(self, tasks: Mapping[Key, GraphNode], fingerprinter: Fingerprinter) -> None:
+        self._tasks = dict(tasks)
+        self._fingerprinter = fingerprinter
+        self._found: dict[Key, Fingerprint] = {}
+
+    def of(self, key: Key) -> Fingerprint:
+        def unknown(key: Key) -> list[Key]:
+            if key not in self._tasks:
+                raise Unfingerprintable("an input is held by the cluster")
+            return [need for need in self._tasks[key].dependencies if need not in self._found]
+
+        for each in () if key in self._found else in_order([key], unknown):
+            self._found[each] = fingerprint_task(
+                self._tasks[each], self._found, self._fingerprinter
+            )
+        return self._found[key]
+
+
+class Caching:
+    """Rewrites `draft` so that the results of the stages in `points` go through the cache.
+
+    `device` says what a stage runs on; tasks are joined only where that is equal.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        points: Collection[Stage],
+        device: Callable[[Stage], str | None],
+        fingerprinter: Fingerprinter,
+    ) -> None:
+        self.draft = draft
+        self.fingerprints = Fingerprints(draft.tasks, fingerprinter)
+        self.keys: list[Key] = []
+        self._device = device
+        self._location = Location()
+        self._users = {key: set(users) for key, users in draft.dependents().items()}
+        for key in [key for key in draft.tasks if draft.stage[key] in points]:
+            try:
+                self._cache(key)
+            except Unfingerprintable as refusal:  # of this partition; the first one had passed
+                logger.info("%s is not cached: %s", key, refusal)
+
+    def _cache(self, key: Key) -> None:
+        draft = self.draft
+        device, notes = self._device(draft.stage[key]), draft.annotations.get(key)
+
+        def belongs(other: Key) -> bool:
+            alike = self._device(draft.stage[other]) in (device, None)
+            return self._is_data(other) or (alike and draft.annotations.get(other) == notes)
+
+        inside = self._private([key], key, belongs)
+        program = draft.program(inside, on_device=device == "gpu")
+        known = {k: self.fingerprints.of(k) for k in program.inputs if not self._is_data(k)}
+        cached = Cached(program.hybrids, program, known, self._location)
+        for each in inside[:-1]:
+            del draft.tasks[each]
+        for need in program.inputs:
+            self._users[need].difference_update(inside)
+            self._users[need].add(key)
+        draft.tasks[key] = Task(key, cached, *map(TaskRef, program.inputs))  # type: ignore[arg-type]
+        draft.changed.add(key)
+        self.keys.append(key)
+
+    def _is_data(self, key: Key) -> bool:
+        return isinstance(self.draft.tasks.get(key), DataNode)
+
+    def _private(self, start: list[Key], owner: Key, belongs: Callable[[Key], bool]) -> list[Key]:
+        """`start`, and the tasks upstream that nothing but they and `owner` needs, in order."""
+        tasks, inside = self.draft.tasks, {owner, *start}
+        waiting: dict[Key, int] = {}
+        queue = list(start)
+        for key in queue:
+            for need in tasks[key].dependencies:
+                waiting[need] = waiting.get(need, len(self._users[need])) - 1
+                free = not waiting[need] and need in tasks and need not in self.draft.requested
+                if free and belongs(need):
+                    inside.add(need)
+                    queue.append(need)
+        return in_order(start, lambda key: [k for k in tasks[key].dependencies if k in inside])
+
+    def skip_upstream_of_hits(self, client: Client | None) -> None:
+        """Take out of the graph what only a miss would need, for entries that some node has."""
+        draft = self.draft
+        digests = {}
+        for key in self.keys:
+            if key in draft.tasks and draft.tasks[key].func.known:  # type: ignore[attr-defined]
+                try:
+                    digests[key] = self.fingerprints.of(key).digest
+                except Unfingerprintable:
+                    continue
+        hits = self._present(digests.values(), client)
+        before = dict(draft.tasks)
+        shared: dict[Stage, tuple[Key, Recipe, set[Stage]]] = {}
+        for key, digest in digests.items():
+            if digest in hits:
+                if draft.stage[key] not in shared:
+                    shared[draft.stage[key]] = f"recipe-{uuid.uuid4().hex}", Recipe({}), set()
+                self._expect_hit(key, before, *shared[draft.stage[key]])
+        for stage, (name, recipe, _) in shared.items():
+            draft.tasks[name] = DataNode(name, recipe)
+            draft.stage[name] = replace(stage, key=name, task=draft.tasks[name], annotations=None)
+        draft.cull()
+
+    def _expect_hit(
+        self, key: Key, tasks: dict[Key, GraphNode], name: Key, shared: Recipe, seen: set[Stage]
+    ) -> None:
+        draft = self.draft
+        cached: Cached = tasks[key].func  # type: ignore[attr-defined]
+        own = {key}
+
+        def needs(each: Key) -> Iterable[Key]:
+            return [need for need in tasks[each].dependencies if need not in shared.tasks]
+
+        upstream = in_order([k for k in cached.known if k not in shared.tasks], needs)
+        for each in reversed(upstream):
+            if self._users[each] <= own:
+                own.add(each)
+        seen.update(draft.stage[each] for each in upstream)
+        stages = in_order(seen, lambda stage: stage.inputs)
+        # A miss must be able to do all of it on one worker.
+        notes = [draft.annotations.get(key), *(stage.annotations for stage in stages)]
+        hybrids = [*cached.hybrids, *(each for stage in stages for each in stage.traits.hybrids)]
+        pinned = tuple(dict.fromkeys(each for each in hybrids if each.pool))
+        placement = placement_of(notes)
+        if placement is None or len({each.pool for each in pinned}) > 1:
+            return
+        if placement:
+            draft.annotations[key] = {**draft.annotations.get(key, {}), **placement}
+        shared.tasks.update((each, tasks[each]) for each in upstream if each not in own)
+        recipe = Recipe({each: tasks[each] for each in upstream if each in own})
+        cached = replace(cached, recipe=recipe, hybrids=(*cached.hybrids, *pinned))
+        draft.tasks[key] = Task(key, cached, *map(TaskRef, [*cached.arguments, name]))  # type: ignore[arg-type]
+
+    def _present(self, digests: Iterable[str], client: Client | None) -> set[str]:
+        wanted = list(digests)
+        found = set(present(wanted, self._location))
+        if client and (wanted := [digest for digest in wanted if digest not in found]):
+            answers = client.run(present, wanted, self._location, on_error="ignore")
+            found.update(*answers.values())
+        return found

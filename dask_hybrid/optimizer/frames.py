@@ -1,0 +1,124 @@
+"""Dataframes: the part of their expressions up to the last step becomes tasks, and back.
+
+Dask simplifies the whole expression first, so readers keep their column and row pushdown, and
+what follows the last step stays an expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from dask._expr import _ExprSequence, optimize_until
+from dask._task_spec import GraphNode
+from dask.dataframe.dask_expr import new_collection
+from dask.dataframe.dask_expr._expr import Expr, _DelayedExpr, is_valid_blockwise_op
+from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
+from dask.dataframe.dask_expr.io.io import FromGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_hybrid.optimizer.graph import Elementwise
+from dask_hybrid.optimizer.planner import Reason
+from dask_hybrid.optimizer.program import in_order
+from dask_hybrid.optimizer.trust import Scanner
+
+Key = Hashable
+
+
+class Optimized(FromGraph):
+    """Finished tasks, which have this expression's own keys."""
+
+    def _layer(self) -> dict[Any, Any]:
+        return dict(self.operand("layer"))
+
+    def _operands_for_repr(self) -> list[str]:
+        return [self.operand("name_prefix")]
+
+
+class Frames:
+    """The dataframes of one call. `graph` is None if none of them has a step to work on."""
+
+    def __init__(self, collections: Sequence[Any], scanner: Scanner) -> None:
+        self.graph: HighLevelGraph | None = None
+        self.keys: list[Key] = []
+        self.reasons: list[Reason] = []
+        self._collections, self._scanner = collections, scanner
+        if not self._last_steps([each.expr for each in collections]):
+            return
+        whole = optimize_until(_ExprSequence(*(each.expr for each in collections)), "tuned-logical")
+        self._roots = list(whole.operands)
+        self.reasons.clear()
+        region = {expr._name for expr in _upstream(self._last_steps(self._roots))}
+        outside = (expr for expr in _upstream(self._roots) if expr._name not in region)
+        used = [*self._roots, *(need for expr in outside for need in expr.dependencies())]
+        self._outputs = list({each._name: each for each in used if each._name in region}.values())
+        if not self._outputs:
+            return
+        self._lowered = _ExprSequence(*self._outputs).lower_completely().simplify().operands
+        layers, below = {}, {}
+        for expr in _upstream(self._lowered):
+            kind = Elementwise if is_valid_blockwise_op(expr) else MaterializedLayer
+            layers[expr._name] = kind(expr._layer())
+            layers[expr._name].annotations = None
+            below[expr._name] = {need._name for need in expr.dependencies()}
+        self.graph = HighLevelGraph(layers, below)
+        self.keys = [key for expr in self._lowered for key in expr.__dask_keys__()]
+
+    def _last_steps(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The expressions that call a step or a hybrid function, and can be made into tasks now."""
+        found = []
+        users_code: set[str] = set()  # runs at or upstream of these
+        sorted_late: set[str] = set()
+        for expr in _upstream(roots):
+            traits = self._scanner.scan(*(x for x in expr.operands if not isinstance(x, Expr)))
+            above = {need._name for need in expr.dependencies()}
+            if any(traits[:3]) or isinstance(expr, _DelayedExpr) or above & users_code:
+                users_code.add(expr._name)
+            # To make the tasks of a sort, Dask computes its input.
+            sorts = isinstance(expr, BaseSetIndexSortValues) and above & users_code
+            if sorts or above & sorted_late:
+                sorted_late.add(expr._name)
+            if expr._name not in sorted_late:
+                found += [expr] if traits.steps or traits.hybrids else []
+            elif traits.steps:
+                text = (
+                    f"{traits.steps[0].__name__} is left as it is: it follows a sort, which Dask "
+                    "cannot plan without running your functions"
+                )
+                self.reasons.append(Reason("profile", False, text))
+        return found
+
+    def rebuild(self, tasks: Mapping[Key, GraphNode], renames: Mapping[Key, Key]) -> list[Any]:
+        new: dict[str, Expr] = {}
+        for output, lowered in zip(self._outputs, self._lowered, strict=True):
+            if isinstance(output, _DelayedExpr):
+                continue
+            keys = [renames[key] for key in lowered.__dask_keys__()]
+            needed = in_order(keys, lambda key: tasks[key].dependencies if key in tasks else ())
+            prefix, _, token = keys[0][0].rpartition("-")  # type: ignore[index]
+            layer = {key: tasks[key] for key in needed if key in tasks}
+            new[output._name] = Optimized(
+                layer, output._meta, lowered.divisions, keys, prefix, _determ_token=token
+            )
+        for expr in _upstream(self._roots):
+            if expr._name not in new and any(x._name in new for x in expr.dependencies()):
+                operands = (
+                    new.get(x._name, x) if isinstance(x, Expr) else x for x in expr.operands
+                )
+                new[expr._name] = type(expr)(*operands)
+        return [
+            new_collection(new[root._name]) if root._name in new else collection
+            for root, collection in zip(self._roots, self._collections, strict=True)
+        ]
+
+
+def _upstream(roots: Sequence[Expr]) -> list[Expr]:
+    """`roots` and all behind them, each after its inputs. Expressions overload ``==``."""
+    exprs = {expr._name: expr for expr in roots}
+
+    def needs(name: str) -> list[str]:
+        found = {need._name: need for need in exprs[name].dependencies()}
+        exprs.update(found)
+        return list(found)
+
+    return [exprs[name] for name in in_order(list(exprs), needs)]

@@ -1,0 +1,132 @@
+"""What follows for a stage from all that is upstream of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from dask._task_spec import DataNode
+
+from dask_hybrid.declare.bodies import code_digest
+from dask_hybrid.optimizer.ops import Op, cache_obstacle
+from dask_hybrid.optimizer.program import in_order
+from dask_hybrid.optimizer.reading import Block, rewired
+from dask_hybrid.optimizer.stages import Stage, Stages
+
+if TYPE_CHECKING:
+    from dask_hybrid.optimizer.fingerprint import Fingerprinter
+
+HELD = "its input is held by the cluster, and so has no fingerprint"
+
+
+class Lineage:
+    """Answers for any stage, each worked out once and only when asked."""
+
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._names: dict[Stage, str] = {}
+        self._rough: dict[Stage, str] = {}
+        self._obstacles: dict[Stage, str | None] = {}
+        #: Obstacles to caching that only a fingerprint or a sample shows.
+        self.discovered: dict[Stage, str] = {}
+
+    @cached_property
+    def fingerprinter(self) -> Fingerprinter:
+        from dask_hybrid.optimizer.fingerprint import Fingerprinter
+
+        return Fingerprinter()
+
+    @cached_property
+    def _tainted(self) -> set[Stage]:
+        found: set[Stage] = set()
+        for stage in self._stages.all:
+            if not stage.op.trusted or stage.rigid or not found.isdisjoint(stage.inputs):
+                found.add(stage)
+        return found
+
+    @cached_property
+    def _before_shuffle(self) -> set[Stage]:
+        found: set[Stage] = set()
+        for stage in reversed(self._stages.all):
+            if stage.is_shuffle or stage in found:
+                found.update(stage.inputs)
+        return found
+
+    def can_rerun(self, stage: Stage) -> bool:
+        """Whether `stage` and all upstream of it may be run an extra time."""
+        return stage not in self._tainted
+
+    def feeds_shuffle(self, stage: Stage) -> bool:
+        return stage in self._before_shuffle
+
+    def obstacle(self, stage: Stage) -> str | None:
+        """Why the results of `stage` cannot be cached. Ask once those upstream are planned."""
+        for each in self._unknown(stage, self._obstacles):
+            self._obstacles[each] = self.obstacle_above(each) or self.own_obstacle(each)
+        return self._obstacles[stage]
+
+    def obstacle_above(self, stage: Stage) -> str | None:
+        found = next(filter(None, map(self.obstacle, stage.inputs)), None)
+        return found or (HELD if stage.external else None)
+
+    def own_obstacle(self, stage: Stage) -> str | None:
+        op = stage.op
+        return cache_obstacle(op.name, op.trusted, op.inner) or self.discovered.get(stage)
+
+    def name(self, stage: Stage) -> str:
+        """The stage's name in the ledger. It changes with its code, its arguments and its input."""
+        if not stage.op.trusted:
+            return self._rough_name(stage)
+        for each in self._unknown(stage, self._names, stop_at_strangers=True):
+            above = sorted(map(self.name, each.inputs))
+            digest, refusal = self._digest(each.op, each.task)
+            if refusal:
+                self.discovered[each] = f"{each.op.name} cannot be fingerprinted: {refusal}"
+            self._names[each] = _hash(digest, above)
+        return self._names[stage]
+
+    def names_after(self, stage: Stage | None, ops: Sequence[Op]) -> list[str]:
+        """Names for `ops` that follow `stage` and are not in the graph."""
+        names = [self.name(stage) if stage else ""]
+        for op in ops:
+            subject = op.call.task if isinstance(op.call, Block) else (op.kind, op.call)
+            digest = self._digest(op, subject)[0] if op.trusted else code_digest(op.function)
+            names.append(_hash(digest, names[-1]))
+        return names[1:]
+
+    def _digest(self, op: Op, subject: Any) -> tuple[str, str | None]:
+        from dask_hybrid.optimizer.fingerprint import Unfingerprintable
+
+        if needs := getattr(subject, "dependencies", None):
+            subject = rewired(subject, None, dict.fromkeys(needs, DataNode("", None)))
+        try:
+            return self.fingerprinter.of(subject, files=False).digest, None
+        except Unfingerprintable as refusal:
+            return op.name + code_digest(*op.inner), str(refusal)
+
+    def _rough_name(self, stage: Stage) -> str:
+        """An undeclared function's state may change with every call, so only its code counts."""
+        for each in self._unknown(stage, self._rough):
+            code = code_digest(*each.traits.strangers, *each.traits.steps)
+            self._rough[each] = _hash(each.op.name, code, sorted(map(self._rough.get, each.inputs)))  # type: ignore[type-var]
+        return self._rough[stage]
+
+    def _unknown(
+        self, stage: Stage, known: dict[Stage, Any], *, stop_at_strangers: bool = False
+    ) -> list[Stage]:
+        if stage in known:
+            return []
+        return in_order(
+            [stage],
+            lambda each: [
+                above
+                for above in each.inputs
+                if above not in known and (above.op.trusted or not stop_at_strangers)
+            ],
+        )
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()

@@ -1,0 +1,262 @@
+"""Grouping tasks into stages, so that each decision is made once for all partitions."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import iscoroutinefunction
+from typing import Any, NamedTuple
+
+from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask.blockwise import Blockwise
+
+from dask_hybrid.optimizer.graph import Annotations, Graph
+from dask_hybrid.optimizer.ops import Op, order_error
+from dask_hybrid.optimizer.program import in_order
+from dask_hybrid.optimizer.reading import read_op
+from dask_hybrid.optimizer.trust import Traits
+
+Key = Hashable
+
+
+@dataclass(eq=False)
+class Stage:
+    """Tasks that call the same functions on like inputs: a layer, or one link of many chains."""
+
+    key: Key  # of the task that stands for them all
+    task: GraphNode
+    traits: Traits
+    annotations: Annotations | None
+    layer: Blockwise | None = None  # if they are unbuilt
+    members: list[Key] = field(default_factory=list)  # if they are built
+    inputs: dict[Stage, None] = field(default_factory=dict)
+    consumers: dict[Stage, None] = field(default_factory=dict)
+    requested: bool = False
+    external: bool = False  # some read data that a cluster holds
+    previous: Stage | None = None  # the stage that feeds it one to one, and feeds nothing else
+
+    @cached_property
+    def op(self) -> Op:
+        return read_op(self.key, self.task, self.traits)
+
+    @property
+    def size(self) -> int:
+        return len(self.layer if self.layer is not None else self.members)
+
+    @property
+    def is_data(self) -> bool:
+        return isinstance(self.task, DataNode | Alias)
+
+    @cached_property
+    def is_shuffle(self) -> bool:
+        """Whether it is part of a P2P shuffle, which the scheduler knows by its keys."""
+        callees = getattr(self.task, "func", None), *self.traits.strangers
+        modules = (str(getattr(each, "__module__", None)) for each in callees)
+        return any(module.startswith("distributed.shuffle") for module in modules)
+
+    @cached_property
+    def rigid(self) -> bool:
+        """Whether the scheduler or the worker treats the task in a way of its own."""
+        task = self.task
+        if not isinstance(task, Task) or isinstance(task, NestedContainer):
+            return False
+        return type(task) is not Task or iscoroutinefunction(task.func) or self.is_shuffle
+
+    def keys(self) -> Sequence[Key]:
+        return self.members if self.layer is None else sorted(self.layer.get_output_keys())
+
+
+def spread(keys: Sequence[Key], most: int) -> list[Key]:
+    """Some of `keys`, from all over: the first, the last, and then those between."""
+    shares = (0, 1, *(i * 0.618 % 1 for i in range(1, 2 * most)))
+    return list(dict.fromkeys(keys[round(share * (len(keys) - 1))] for share in shares))[:most]
+
+
+class _Unbuilt(NamedTuple):
+    layer: str
+    kind: type = Blockwise  # so that it equals no key
+
+
+class Stages:
+    """The stages of a graph, each after its inputs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._families: dict[Any, list[Key]] | None = None
+        self._needs: dict[Any, Sequence[Any]] = {}
+        roots = dict.fromkeys(map(self._node, sorted(graph.requested, key=str)))
+        nodes = in_order([root for root in roots if root is not None], self._find_needs)
+        if not self._group(nodes, by_name=True):
+            self._group(nodes, by_name=False)
+        for root in roots:
+            if root is not None:
+                self._of[root].requested = True
+        uses = Counter(need for needs in self._needs.values() for need in needs)
+        for stage in self.all:
+            if self._is_linked(stage, uses):
+                (stage.previous,) = stage.inputs
+
+    def of(self, key: Key) -> Stage:
+        return self._of.get(key) or self._of[self._node(key)]
+
+    def runs(self) -> list[list[Stage]]:
+        """The longest one-to-one chains. Every stage is in one."""
+        ends: dict[Stage, list[Stage]] = {}
+        for stage in self.all:
+            run = ends.pop(stage.previous) if stage.previous else []
+            run.append(stage)
+            ends[stage] = run
+        return list(ends.values())
+
+    def _node(self, key: Any) -> Any:
+        if self.graph.layer_of(key) is not None:
+            return _Unbuilt(key[0])
+        return key if key in self.graph.tasks else None
+
+    def _find_needs(self, node: Any) -> Sequence[Any]:
+        if type(node) is not _Unbuilt:
+            needs = list(map(self._node, self.graph.tasks[node].dependencies))
+        else:
+            layer, needs = self.graph.unbuilt[node.layer], []
+            for value, index in layer.indices:
+                if isinstance(value, TaskRef):
+                    needs.append(self._node(value.key))
+                elif index is not None and value not in layer.io_deps:
+                    needs += self._family(value)  # type: ignore[arg-type]
+        self._needs[node] = needs
+        return [need for need in needs if need is not None]
+
+    def _family(self, name: str) -> Sequence[Any]:
+        if name in self.graph.unbuilt:
+            return [_Unbuilt(name)]
+        if self._families is None:
+            self._families = defaultdict(list)
+            for key in itertools.chain(self.graph.tasks, self.graph.futures):
+                if type(key) is tuple and key:
+                    self._families[key[0]].append(self._node(key))
+        return self._families.get(name) or [None]
+
+    def _group(self, nodes: list[Any], *, by_name: bool) -> bool:
+        """False if the stages would form a cycle."""
+        graph = self.graph
+        numbers: dict[Any, int] = {}
+        likeness: dict[Any, Any] = {None: -1}
+        traits: dict[Any, Traits] = {}
+        for node in nodes:
+            signature: Any = node
+            if type(node) is not _Unbuilt:
+                task = graph.tasks[node]
+                found = traits[node] = graph.scanner.scan(task)
+                family = node[0] if type(node) is tuple and node else None
+                # The partitions of one collection must all get one order, whatever feeds them.
+                whole = by_name and family is not None and found.steps
+                inputs = None if whole else frozenset(likeness[n] for n in self._needs[node])
+                notes = graph.annotations.get(node)
+                signature = family, inputs, _callees(task, found), notes and _placement(notes)
+            likeness[node] = numbers.setdefault(signature, len(numbers))
+
+        # Delayed chains that start alike and go different ways are separate from the start.
+        futures: dict[Any, set[int]] = defaultdict(set)
+        for node in reversed(nodes):
+            if not isinstance(node, tuple):
+                signature = (
+                    likeness[node],
+                    frozenset(futures.pop(node, ())),
+                    node in graph.requested,
+                )
+                likeness[node] = numbers.setdefault(signature, len(numbers))
+            for need in self._needs[node]:
+                if not isinstance(need, tuple):
+                    futures[need].add(likeness[node])
+
+        stages: dict[int, Stage] = {}
+        self._of: dict[Any, Stage] = {}
+        for node in nodes:
+            if (stage := stages.get(likeness[node])) is None:
+                stage = stages[likeness[node]] = self._new_stage(node, traits.get(node))
+            self._of[node] = stage
+            if stage.layer is None:
+                stage.members.append(node)
+            for need in self._needs[node]:
+                if need is None:
+                    stage.external = True
+                else:
+                    stage.inputs[self._of[need]] = self._of[need].consumers[stage] = None
+        self.all: list[Stage] = in_order(stages.values(), lambda stage: stage.inputs)
+        place = {stage: i for i, stage in enumerate(self.all)}
+        return all(place[each] < place[stage] for stage in self.all for each in stage.inputs)
+
+    def _new_stage(self, node: Any, traits: Traits | None) -> Stage:
+        graph, layer, key = self.graph, None, node
+        if type(node) is _Unbuilt:
+            layer = graph.unbuilt[node.layer]
+            key = (node.layer, *[0] * len(layer.output_indices))
+        task = graph.task(key)
+        assert task is not None
+        traits = traits or graph.scanner.scan(task)
+        return Stage(key, task, traits, graph.annotations_of(key), layer)
+
+    def _is_linked(self, stage: Stage, uses: Counter[Any]) -> bool:
+        if len(stage.inputs) != 1 or stage.external or len(stage.task.dependencies) != 1:
+            return False
+        (source,) = stage.inputs
+        if source.requested or len(source.consumers) != 1 or source.size != stage.size:
+            return False
+        needs = [self.graph.tasks[key].dependencies for key in stage.members]
+        if any(len(each) != 1 for each in needs) or len(set(needs)) != len(needs):
+            return False
+        return all(uses[key] == 1 for key in source.members)
+
+
+def _callees(task: GraphNode, traits: Traits) -> tuple[Any, ...]:
+    """Equal for tasks that may be treated alike. A closure made in a loop counts by its code."""
+    function = getattr(task, "func", None)
+    return (
+        type(task),
+        id(getattr(function, "__code__", function)),
+        min(len(task.dependencies), 2),
+        traits.steps,
+        traits.hybrids,
+        *(id(getattr(each, "__code__", each)) for each in traits.strangers),
+        bool(traits.library),
+        traits.one_shot,
+    )
+
+
+def _placement(annotations: Annotations) -> str:
+    # A priority may differ for each task, and says nothing about what the task is.
+    return repr([item for item in annotations.items() if item[0] != "priority"])
+
+
+def check_after(stages: Sequence[Stage]) -> None:
+    """Raise ValueError if a step is upstream of one that it must follow, and downstream of none."""
+    if not any(step.after for stage in stages for step in stage.traits.steps):
+        return
+    functions = [
+        stage.op.function if stage.op.step or not stage.traits.steps else stage.traits.steps[0]
+        for stage in stages
+    ]
+    found: dict[int, set[Stage]] = {}
+    for stage, function in zip(stages, functions, strict=True):
+        for predecessor in (each for step in stage.traits.steps[:1] for each in step.after):
+            if id(predecessor) not in found:
+                found[id(predecessor)] = {stages[i] for i in predecessor.find(functions)}
+            named = found[id(predecessor)]
+            if named and not _nearest(stage.inputs, "inputs", named):
+                if late := _nearest([stage], "consumers", named):
+                    raise order_error(function, functions[stages.index(late)], functions)
+
+
+def _nearest(start: Iterable[Stage], direction: str, wanted: set[Stage]) -> Stage | None:
+    queue = list(start)
+    seen = set(queue)
+    for stage in queue:
+        if stage in wanted:
+            return stage
+        further = [each for each in getattr(stage, direction) if each not in seen]
+        seen.update(further)
+        queue += further
+    return None
