@@ -7,7 +7,6 @@ unless the entry is known to exist: then they travel along as a recipe, and a hi
 
 from __future__ import annotations
 
-import logging
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -24,8 +23,6 @@ from dask_hybrid.optimizer.stages import Stage
 
 if TYPE_CHECKING:
     from distributed import Client
-
-logger = logging.getLogger(__name__)
 
 Key = Hashable
 
@@ -67,6 +64,7 @@ class Caching:
         self.draft = draft
         self.fingerprints = Fingerprints(draft.tasks, fingerprinter)
         self.keys: list[Key] = []
+        self.refusals: list[str] = []
         self._device = device
         self._location = Location()
         self._users = {key: set(users) for key, users in draft.dependents().items()}
@@ -74,7 +72,7 @@ class Caching:
             try:
                 self._cache(key)
             except Unfingerprintable as refusal:  # of this partition; the first one had passed
-                logger.info("%s is not cached: %s", key, refusal)
+                self.refusals.append(str(refusal))
 
     def _cache(self, key: Key) -> None:
         draft = self.draft

@@ -16,9 +16,10 @@ from dask.dataframe.dask_expr._expr import Expr, _DelayedExpr, is_valid_blockwis
 from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
 from dask.dataframe.dask_expr.io.io import FromGraph
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.utils import key_split
 
+from dask_hybrid.optimizer.chain_planner import Reason
 from dask_hybrid.optimizer.graph import Elementwise
-from dask_hybrid.optimizer.planner import Reason
 from dask_hybrid.optimizer.program import in_order
 from dask_hybrid.optimizer.trust import Scanner
 
@@ -31,8 +32,11 @@ class Optimized(FromGraph):
     def _layer(self) -> dict[Any, Any]:
         return dict(self.operand("layer"))
 
-    def _operands_for_repr(self) -> list[str]:
-        return [self.operand("name_prefix")]
+    def _tree_repr_lines(self, indent: int = 0, recursive: bool = True) -> list[str]:
+        return [f"{' ' * indent}{self}"]
+
+    def __str__(self) -> str:
+        return f"Optimized({key_split(self._name)})"
 
 
 class Frames:

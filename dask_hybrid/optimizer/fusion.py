@@ -8,9 +8,9 @@ from typing import Any
 
 from dask._task_spec import Alias, DataNode, Task, TaskRef
 
+from dask_hybrid.optimizer.chain_planner import Reason, duration
 from dask_hybrid.optimizer.draft import Draft
 from dask_hybrid.optimizer.graph import BLOCKWISE, Graph
-from dask_hybrid.optimizer.planner import Reason, duration
 from dask_hybrid.optimizer.program import Unfusable
 from dask_hybrid.optimizer.stages import Stage
 
@@ -61,6 +61,12 @@ class Fusion:
                 return f"each takes over {duration(LONG)}, so there is nothing to gain"
         return None
 
+    def dask_fuses(self, first: Stage, second: Stage) -> bool:
+        """Whether these neighbours would be one task without this pass."""
+        if first.rigid or second.rigid:
+            return False
+        return second not in self._loose or self._restores(first.key, [second.key])
+
     def gains(self, stages: Collection[Stage], *, keeps_annotations: bool) -> bool:
         """Whether this pass would do anything that Dask would not."""
         for stage in stages:
@@ -73,10 +79,7 @@ class Fusion:
                 if source.is_data or stage.is_data or source.rigid or stage.rigid:
                     continue
                 devices = {self._device(source), self._device(stage)}
-                origin = self._graph.origin(stage.key)
-                fused = not loose or (
-                    origin not in (None, BLOCKWISE) and origin == self._graph.origin(source.key)
-                )
+                fused = self.dask_fuses(source, stage)
                 if devices == {"gpu"} or (fused and devices != {"cpu"}):
                     return True
                 others = [each for each in stage.inputs if each is not source]

@@ -160,7 +160,7 @@ def specimens(name: Any, layer: Layer) -> Iterable[Any]:
     return map(_as_node, _one_of_each(name, mapping))
 
 
-def _one_of_each(name: Any, mapping: Mapping[Key, Any]) -> Iterator[Any]:
+def _one_of_each(name: Any, mapping: Mapping[Any, Any]) -> Iterator[Any]:
     first = list(islice(mapping, 1))
     if isinstance(mapping, dict) and first:
         ends = first[0], next(reversed(mapping))

@@ -11,7 +11,6 @@ Run a step as ``with Seeded(seed, epoch, *sample, position_as_written): op.call(
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -22,11 +21,11 @@ from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
+from dask_hybrid.optimizer.chain_planner import Plan
 from dask_hybrid.optimizer.draft import Draft, TooLarge
 from dask_hybrid.optimizer.graph import Graph, placement_of
 from dask_hybrid.optimizer.lineage import HELD, Lineage
 from dask_hybrid.optimizer.ops import Op, rules_for
-from dask_hybrid.optimizer.planner import Plan
 from dask_hybrid.optimizer.reading import read_op
 from dask_hybrid.optimizer.sampling import LARGEST_SAMPLE, Source
 from dask_hybrid.optimizer.stages import Stages, spread
@@ -113,7 +112,7 @@ def plan_for(chain: Linear, **options: Any) -> tuple[Plan, Findings]:
 
 def _last_layer(
     graph: HighLevelGraph, keys: list[Any], known: set[Any]
-) -> tuple[GraphNode, list[Hashable]] | None:
+) -> tuple[GraphNode, list[Any]] | None:
     """The first task of the layer that makes `keys`, and their inputs, if it is one-to-one."""
     name = keys[0][0]
     layer, below = graph.layers.get(name), graph.dependencies.get(name, ())

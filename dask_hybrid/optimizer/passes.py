@@ -61,7 +61,7 @@ class Passes:
         graph = HighLevelGraph.merge(*graphs)
         ours = [collections[i] for i in places]
         delayed = {each.key: None for each in ours if isinstance(each, Delayed)}
-        framed = self.frames.keys if self.frames else []
+        framed: list[Key] = self.frames.keys if self.frames else []
         if not (thorough or framed or may_gain(graph, delayed, scanner, fuse=self.on["fuse"])):
             return
         others = [each for each in ours if not isinstance(each, Delayed)]
@@ -96,7 +96,7 @@ class Passes:
         self.stages = stages = Stages(graph)
         check_after(stages.all)
         surveyor = Surveyor()
-        self.device = Preference(surveyor.client).device
+        self.device = Preference().device
         self.planning = Planning(
             stages,
             self.device,

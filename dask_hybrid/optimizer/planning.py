@@ -10,12 +10,12 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any
 
+from dask_hybrid.optimizer.chain_planner import Plan
 from dask_hybrid.optimizer.costs import Prices, Rule
 from dask_hybrid.optimizer.draft import Draft, TooLarge
 from dask_hybrid.optimizer.graph import placement_of
 from dask_hybrid.optimizer.lineage import Lineage
 from dask_hybrid.optimizer.ops import rules_for
-from dask_hybrid.optimizer.planner import Plan
 from dask_hybrid.optimizer.reordering import reorder
 from dask_hybrid.optimizer.sampling import LARGEST_SAMPLE, Job, Source
 from dask_hybrid.optimizer.search import segments
@@ -64,7 +64,7 @@ class Planning:
         self.lineage = Lineage(stages)
         self.decisions: list[Decision] = []
         self._device = device
-        self._options = {"reorder": reorder, "cache": cache}
+        self._options: dict[str, Any] = {"reorder": reorder, "cache": cache}
         self._thorough = thorough
         self._by_end: dict[Stage, Decision] = {}
         chains = {chain[-1]: chain for run in stages.runs() for chain in _chains(run)}
@@ -145,7 +145,8 @@ class Planning:
             sum(stage.size for stage in stages) * len(keys) / first.size / (len(draft.tasks) or 1)
         )
         placement = placement_of(stage.annotations for stage in (*stages, *chain[start:]))
-        if points := self.reorder(draft, head and Decision(chain[:start], head, Findings([]))):
+        so_far = Decision(chain[:start], head, Findings([])) if head else None
+        if points := self.reorder(draft, so_far):
             from dask_hybrid.optimizer.caching import Caching
 
             Caching(draft, points, lambda stage: None, self.lineage.fingerprinter)

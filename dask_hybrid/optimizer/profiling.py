@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -188,8 +188,13 @@ def _fill_behind_filter(
 
 
 def _scaled(profile: Profile, by: float) -> Profile:
-    amounts = {name: getattr(profile, name) * by for name in ("seconds", "size_in", "size_out")}
-    return Profile(**vars(profile) | amounts | {"items": profile.items * by})
+    return replace(
+        profile,
+        seconds=profile.seconds * by,
+        size_in=profile.size_in * by,
+        size_out=profile.size_out * by,
+        items=profile.items * by,
+    )
 
 
 def _copy(value: Any) -> Any:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -133,7 +133,7 @@ class Job:
 
     def run(self, partitions: Iterable[Any], budget: float, **how: Any) -> dict[str, Record]:
         try:
-            ops = [Op(**vars(op) | {"call": _copy(op.call, self.hybrids)}) for op in self.ops]
+            ops = [replace(op, call=_copy(op.call, self.hybrids)) for op in self.ops]
             findings = survey(
                 ops,
                 self.rules,

@@ -34,7 +34,7 @@ def _may_have_chain(graph: HighLevelGraph, requested: Collection[object]) -> boo
             for name in names
             if uses[name] == 1
             and name not in requested
-            and not isinstance(layers.get(name, {}).get(name), DataNode)
+            and not (name in layers and isinstance(layers[name].get(name), DataNode))
         ]
         if len(private) == 1:
             return True

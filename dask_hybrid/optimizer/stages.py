@@ -245,9 +245,10 @@ def check_after(stages: Sequence[Stage]) -> None:
             if id(predecessor) not in found:
                 found[id(predecessor)] = {stages[i] for i in predecessor.find(functions)}
             named = found[id(predecessor)]
-            if named and not _nearest(stage.inputs, "inputs", named):
-                if late := _nearest([stage], "consumers", named):
-                    raise order_error(function, functions[stages.index(late)], functions)
+            if not named or _nearest(stage.inputs, "inputs", named):
+                continue
+            if late := _nearest([stage], "consumers", named):
+                raise order_error(function, functions[stages.index(late)], functions)
 
 
 def _nearest(start: Iterable[Stage], direction: str, wanted: set[Stage]) -> Stage | None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
+from dask_hybrid.optimizer.chain_planner import Plan, Reason, plan_chain
 from dask_hybrid.optimizer.costs import Profile, Rule
 from dask_hybrid.optimizer.ops import Op
-from dask_hybrid.optimizer.planner import Plan, Reason, plan_chain
 from dask_hybrid.optimizer.profiling import Measurement, measure, try_order
 from dask_hybrid.optimizer.search import segments
 
@@ -91,7 +91,8 @@ def decide(
     """The best plan whose order passed its trial.
 
     A run of movable steps whose new order fails falls back to the order as written. So does one
-    that is not in ``findings.trials``, unless `trial` can try it now. `options` are those of `plan_chain`.
+    that is not in ``findings.trials``, unless `trial` can try it now.
+    `options` are those of `plan_chain`.
     """
 
     def fault(order: Order) -> str | None:
@@ -101,7 +102,7 @@ def decide(
 
     options.setdefault("source_seconds", findings.source_seconds)
     pinned: set[int] = set()
-    refusals = []
+    refusals: list[Reason] = []
     while True:
         plan = plan_chain(rules, findings.profiles, pinned=pinned, **options)
         if not plan.moved or not (whole := fault(plan.order)):

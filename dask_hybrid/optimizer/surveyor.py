@@ -15,10 +15,10 @@ from dask.base import get_scheduler
 
 from dask_hybrid import config
 from dask_hybrid.declare.find import hybrids_in
+from dask_hybrid.optimizer.chain_planner import Plan
 from dask_hybrid.optimizer.costs import Rule
 from dask_hybrid.optimizer.ledger import Ledger, Record, part_of
 from dask_hybrid.optimizer.ops import Op
-from dask_hybrid.optimizer.planner import Plan
 from dask_hybrid.optimizer.sampling import Job, Source
 from dask_hybrid.optimizer.search import segments
 from dask_hybrid.optimizer.surveying import UNTRIED, Findings, Order, decide

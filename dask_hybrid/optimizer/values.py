@@ -76,8 +76,8 @@ def flaws_in(value: Any, depth: int = _DEPTH) -> tuple[int, int]:
         value = np.asarray(value)
     if getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c"):
         value = value.data if hasattr(value, "nnz") else value
-        nan, infinite = (np.ma.filled(test(value).sum(), 0) for test in (np.isnan, np.isinf))
-        return int(nan), int(infinite)
+        counts = [int(np.ma.filled(test(value).sum(), 0)) for test in (np.isnan, np.isinf)]
+        return counts[0], counts[1]
     found = [flaws_in(part, depth - 1) for part in (_parts(value) if depth else None) or ()]
     return sum(nan for nan, _ in found), sum(infinite for _, infinite in found)
 
