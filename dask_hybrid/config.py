@@ -72,6 +72,10 @@ def _freshness(value: Any) -> str | float:
     return word if word in ("once", "always", "never") else _seconds(value)
 
 
+def _pool(value: Any) -> int | dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else _whole(value, 0)
+
+
 def _optional(parser: Parser) -> Parser:
     return lambda value: None if value is None else parser(value)
 
@@ -80,6 +84,7 @@ _FLAG = _flag, "true or false"
 _SIZE = _size, 'a size such as "10 GB"'
 _DURATION = _seconds, 'a duration such as "30s"'
 _FOLDER = _optional(_folder), "the path of a folder"
+_POOL = _optional(_pool), "a number of workers, or a mapping of options"
 _SETTINGS: dict[str, tuple[Parser, str]] = {
     "directory": _FOLDER,
     "history": _FLAG,
@@ -98,6 +103,8 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "optimizer.cache": _FLAG,
     "optimizer.fuse": _FLAG,
     "optimizer.profile-budget": _DURATION,
+    "cluster.cpu": _POOL,
+    "cluster.gpu": _POOL,
     "stream.memory-limit": _SIZE,
 }
 

@@ -25,5 +25,9 @@ hybrid:
     fuse: true
     profile-budget: 2s # Time that one call may spend measuring steps.
 
+  cluster:             # What dh.HybridCluster() starts when it is given no pools.
+    cpu: null          # Each is what cpu= and gpu= take.
+    gpu: null
+
   stream:
     memory-limit: 1 GB # Samples that one stream prepares ahead.

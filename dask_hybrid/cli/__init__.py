@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 # Each is the module of that name here, which defines a click command of that name.
-_COMMANDS = ("cache", "demo", "history")
+_COMMANDS = ("cache", "demo", "doctor", "history", "worker")
 
 
 class _LazyGroup(click.Group):
