@@ -74,6 +74,16 @@ def add_dtype(walker: Walker, dtype: Any) -> None:
     walker.add(dtype.metadata)
 
 
+def add_random_state(walker: Walker, state: Any) -> None:
+    import numpy as np
+
+    # Every frozen SciPy distribution holds the global one, which each process seeds anew.
+    if state is np.random.mtrand._rand:
+        objects.add_kind(walker, state)
+    else:
+        objects.add_object(walker, state)
+
+
 def add_vectorized(walker: Walker, function: Any) -> None:
     settings = function.otypes, function.excluded, function.signature, function.cache
     walker.add((type(function), function.pyfunc, settings))

@@ -59,6 +59,7 @@ class Analysis:
     imports: list[Import] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
+    keywords: set[str] = field(default_factory=set)  # of its calls, and other strings like them
     joined: set[templates.Template] = field(default_factory=set)
     #: Names that it uses as files to append to, as in `open(LOG, "a")`, and in any other way.
     appended: set[str] = field(default_factory=set)
@@ -78,6 +79,7 @@ class Analysis:
         self.imports += inner.imports
         self.attributes |= inner.attributes
         self.strings |= inner.strings
+        self.keywords |= inner.keywords
         self.joined |= inner.joined
         self.appended |= inner.appended
         self.read |= inner.read
@@ -160,7 +162,10 @@ def _find_references(ops: list[_Op], analysis: Analysis) -> None:
             analysis.attributes.add(value)
         elif name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
             analysis.mutated.add(value)
+        elif name == "KW_NAMES":
+            analysis.keywords.update(value)
         elif name in ("LOAD_CONST", "RETURN_CONST"):
+            analysis.keywords.update(_strings(value))
             for text in _strings(value):
                 if text not in continuing and not _is_log(ops, at):
                     analysis.strings.add(text)

@@ -25,6 +25,9 @@ def add_hybrid(walker: Walker, hybrid: Any) -> None:
     walker.add_quietly(settings)
     if isinstance(gpu, str):
         _add_named_body(walker, gpu)
+    elif isinstance(gpu, bytes):
+        # As it reaches a worker. The pickle may hold no more than the body's name.
+        walker.add(hybrid.gpu_body)
     else:
         walker.add(gpu)
     if load is not None:

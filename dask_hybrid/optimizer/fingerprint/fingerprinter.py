@@ -6,9 +6,12 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
+from dask._task_spec import DataNode
+
 from dask_hybrid.optimizer.fingerprint import libraries
+from dask_hybrid.optimizer.fingerprint.chunks import zarr_behind
 from dask_hybrid.optimizer.fingerprint.inputs import Input
-from dask_hybrid.optimizer.fingerprint.record import Fingerprint, Guard
+from dask_hybrid.optimizer.fingerprint.record import Deferred, Fingerprint, Guard
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 from dask_hybrid.optimizer.fingerprint.rules import rule_for
 from dask_hybrid.optimizer.fingerprint.survey import Context, Survey
@@ -30,7 +33,13 @@ class Fingerprinter:
         self._survey = Survey()
 
     def of(self, *objects: Any, files: bool = True) -> Fingerprint:
-        """See `fingerprint`."""
+        """See `fingerprint`. A `DataNode` of a zarr array is examined only once it is needed."""
+        node = objects[0] if len(objects) == 1 else None
+        if files and isinstance(node, DataNode) and zarr_behind(node.value) is not None:
+            return Deferred(node, lambda: self._take(objects, files))
+        return self._take(objects, files)
+
+    def _take(self, objects: tuple[Any, ...], files: bool) -> Fingerprint:
         structure, own, chained = self._walker.walk(objects)
         digest = hashlib.sha256(_SCHEME + structure)
         mentions = tuple(dict.fromkeys([*own, *(m for link in chained for m in link.mentions)]))
@@ -102,4 +111,4 @@ def fingerprint(*objects: Any, files: bool = True) -> Fingerprint:
     >>> fingerprint(lambda x: x + 1).digest == fingerprint(lambda x: x + 2).digest
     False
     """
-    return Fingerprinter().of(*objects, files=files)
+    return Fingerprinter()._take(objects, files)

@@ -13,7 +13,12 @@ from dask_hybrid.optimizer.fingerprint import libraries, modules, names, templat
 from dask_hybrid.optimizer.fingerprint.bindings import MUTATED, Binding, Snapshot
 from dask_hybrid.optimizer.fingerprint.bytecode import Analysis, Chain, Import, analyse
 from dask_hybrid.optimizer.fingerprint.loaders import evidently_loads
-from dask_hybrid.optimizer.fingerprint.mentions import LISTS_FOLDERS, READS_ENVIRONMENT
+from dask_hybrid.optimizer.fingerprint.mentions import (
+    CONFIGURES_STORAGE,
+    LISTS_FOLDERS,
+    READS_ENVIRONMENT,
+    STORAGE_SETTINGS,
+)
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 
 if TYPE_CHECKING:
@@ -37,7 +42,7 @@ _DYNAMIC = {
 
 def add_function(walker: Walker, function: FunctionType) -> None:
     namespace = function.__globals__
-    library = libraries.version(namespace.get("__name__"))
+    library = libraries.version_of_namespace(namespace)
     # `functools.wraps` gives a library's wrapper the name of the user's function, and the
     # user's wrapper that of a library's, so the name alone does not say whose code this is.
     if library and modules.add_by_name(walker, function):
@@ -82,11 +87,13 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
             " it runs cannot be followed; refer to that code by name, or pass it as an argument"
         )
     mentions.strings |= _paths(function, analysis, used)
-    mentions.loads |= evidently_loads(used | analysis.strings & {"pretrained"})
+    mentions.loads |= evidently_loads(used | analysis.keywords & {"pretrained"})
     if used & _LISTING:
         mentions.habits.add(LISTS_FOLDERS)
     if used & _ENVIRONMENT:
         mentions.habits.add(READS_ENVIRONMENT)
+    if analysis.keywords & STORAGE_SETTINGS:
+        mentions.habits.add(CONFIGURES_STORAGE)
     if "__doc__" in used:
         walker.add(function.__doc__)
     mentions.bindings += [Binding("", name, MUTATED) for name in analysis.mutated]
@@ -119,6 +126,8 @@ def _paths(function: FunctionType, analysis: Analysis, used: set[str]) -> set[st
         strings.update(
             templates.patterns(analysis.joined, function.__globals__ | _enclosing(function))
         )
+    if used & {"cwd", "getcwd"}:
+        strings.add(".")
     folders = []
     if "__file__" in used and (file := function.__globals__.get("__file__")):
         folders += map(str, Path(file).absolute().parents[:3])
@@ -169,7 +178,7 @@ def _add_reference(walker: Walker, function: FunctionType, chain: Chain, value: 
                 if attribute == "__doc__":
                     walker.add(value.__doc__)
                 break
-            if library := libraries.version(value.__name__):
+            if library := libraries.version_of_namespace(vars(value)):
                 modules.guard_library(walker, value.__name__, library)
                 walker.tag(f"{value.__name__} {library}")
                 walker.add(_beyond_version(value, chain[at:]))

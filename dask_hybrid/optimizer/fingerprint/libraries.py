@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -24,7 +25,6 @@ _OWN = Path(dask_hybrid.__file__).parent
 _STANDARD = os.path.realpath(sysconfig.get_path("stdlib"))
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(.*)$", re.MULTILINE)
 _FOR_DEVELOPERS = re.compile(r"""extra *== *['"][\w-]*(test|dev|doc|lint|typ|bench|all|complete)""")
-_origins: dict[tuple[str, str | None], str | None] = {}
 
 
 def version(module: str | None) -> str | None:
@@ -35,10 +35,16 @@ def version(module: str | None) -> str | None:
     top = (module or "").partition(".")[0]
     if not top or top in ("__main__", "__mp_main__"):
         return None
-    key = top, location(module or top)
-    if key not in _origins:
-        _origins[key] = _version(*key)
-    return _origins[key]
+    return _version(top, location(module or top))
+
+
+def version_of_namespace(namespace: dict[str, Any]) -> str | None:
+    """As `version`. Code that was loaded from a path may bear a library's name by chance."""
+    name = str(namespace.get("__name__"))
+    if getattr(sys.modules.get(name), "__dict__", None) is namespace:
+        return version(name)
+    file = namespace.get("__file__")
+    return _version(name.partition(".")[0], file) if isinstance(file, str) else None
 
 
 def location(module: str) -> str | None:
@@ -56,6 +62,7 @@ def location(module: str) -> str | None:
     return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
 
 
+@cache
 def _version(top: str, file: str | None) -> str | None:
     if top == "dask_hybrid":
         return _own_version()

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import re
 import sys
 import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dask_hybrid.optimizer.fingerprint.inputs import Input
 from dask_hybrid.optimizer.fingerprint.mentions import Mentions
 
 _LOADING = re.compile(
@@ -55,28 +60,42 @@ class FreshSetup:
 
 @dataclass(frozen=True)
 class FreshMemo:
-    """Empties an ``lru_cache`` that loads files, once in each process for each planning run."""
+    """Empties an ``lru_cache`` that loads files, if it may hold an older version of an input."""
 
     function: Any  # or its name
-    run: str
 
     def change(self) -> None:
-        function = self.function
-        if isinstance(function, str):
-            if function.partition(":")[0] not in sys.modules:
-                return
-            try:
-                function = pkgutil.resolve_name(function)
-            except (AttributeError, ValueError):
-                return
+        """Nothing: it needs the inputs, and gets them through `refresh`."""
+
+    def refresh(self, inputs: Sequence[Input]) -> None:
+        function = self._here()
+        if not hasattr(function, "cache_clear"):
+            return
         with _lock:
-            runs = _loaded_for.setdefault(function, set())
-            if self.run not in runs and hasattr(function, "cache_clear"):
+            emptied, seen = _loaded_for.get(function, (None, {}))
+            if emptied is None or any(_is_newer(each, seen, emptied) for each in inputs):
+                emptied, seen = time.time(), {}
                 function.cache_clear()
-                runs.add(self.run)
+            seen.update((each.url, each.version) for each in inputs)
+            _loaded_for[function] = emptied, seen
+
+    def _here(self) -> Any:
+        if not isinstance(self.function, str):
+            return self.function
+        if self.function.partition(":")[0] in sys.modules:
+            with suppress(AttributeError, ValueError):
+                return pkgutil.resolve_name(self.function)
+        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = self.function
         if not isinstance(name, str):
             name = f"{name.__module__}:{name.__qualname__}"
-        return FreshMemo, (name, self.run)
+        return FreshMemo, (name,)
+
+
+def _is_newer(each: Input, seen: dict[str, str | None], emptied: float) -> bool:
+    if each.url in seen:
+        return seen[each.url] != each.version
+    # A call from outside the optimizer may have loaded it since.
+    return os.path.isfile(each.url) and os.path.getctime(each.url) >= emptied

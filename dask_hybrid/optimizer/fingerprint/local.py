@@ -95,7 +95,7 @@ def _tree(root: str, skip: Collection[str]) -> Iterator[tuple[str, os.stat_resul
             yield path, status
             continue
         real = os.path.realpath(path)
-        if os.path.basename(real) in _BYPRODUCTS or real in skip:
+        if path != root and (os.path.basename(real) in _BYPRODUCTS or real in skip):
             continue
         yield f"{path}\0{real}", status
         if real not in visited:  # links may form a loop

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 LISTS_FOLDERS = "lists folders"
 #: The code reads the environment, so any string may name a variable.
 READS_ENVIRONMENT = "reads the environment"
+#: The code gives a filesystem options of its own, so a URL alone does not say where it points.
+CONFIGURES_STORAGE = "configures storage"
+STORAGE_SETTINGS = frozenset(
+    {"storage_options", "endpoint_url", "client_kwargs", "account_name", "anon"}
+)
 
 
 class Mentions:

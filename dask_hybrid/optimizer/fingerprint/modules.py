@@ -81,7 +81,7 @@ def add_class(walker: Walker, cls: type) -> None:
         return
     walker.tag(f"class {cls.__module__.replace('__mp_main__', '__main__')}:{cls.__qualname__}")
     walker.add((library and libraries.PYTHON, type(cls), cls.__bases__))
-    for name, member in vars(cls).items():
+    for name, member in sorted(vars(cls).items()):
         slot = isinstance(member, GetSetDescriptorType | MemberDescriptorType)
         if not slot and not name.startswith(_DERIVED):
             walker.tag(name)
@@ -112,7 +112,7 @@ def add_compiled(walker: Walker, module: str, name: str) -> None:
 def add_module(walker: Walker, module: ModuleType) -> None:
     """A module that is passed around whole, so that any part of it may be used."""
     name = module.__name__
-    if library := libraries.version(name):
+    if library := libraries.version_of_namespace(vars(module)):
         add_library_name(walker, name, "", library)
         return
     walker.tag(f"module {name}")

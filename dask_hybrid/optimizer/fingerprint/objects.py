@@ -15,10 +15,16 @@ from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleT
 from typing import Any
 
 from dask_hybrid.optimizer.fingerprint import libraries, modules
-from dask_hybrid.optimizer.fingerprint.mentions import LISTS_FOLDERS, READS_ENVIRONMENT
+from dask_hybrid.optimizer.fingerprint.mentions import (
+    LISTS_FOLDERS,
+    READS_ENVIRONMENT,
+    STORAGE_SETTINGS,
+)
 from dask_hybrid.optimizer.fingerprint.names import LONGEST
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable, kind_of
 from dask_hybrid.optimizer.fingerprint.walker import Walker
+
+_OPTIONS = STORAGE_SETTINGS - {"storage_options"}
 
 
 def add_sequence(walker: Walker, items: Collection[Any]) -> None:
@@ -30,6 +36,8 @@ def add_sequence(walker: Walker, items: Collection[Any]) -> None:
 def add_mapping(walker: Walker, mapping: Mapping[Any, Any]) -> None:
     # In order, since a function may iterate over it.
     walker.tag(f"{type(mapping).__name__} {len(mapping)}")
+    if type(mapping) is dict and any(name in mapping for name in _OPTIONS):
+        walker.mentions.options.append(mapping)
     if mapping:
         walker.watch_if_argument(mapping)
     for key, value in list(mapping.items()):
@@ -38,9 +46,12 @@ def add_mapping(walker: Walker, mapping: Mapping[Any, Any]) -> None:
 
 
 def add_keyword(walker: Walker, name: Any, value: Any) -> None:
-    if type(name) is str and name == "storage_options" and isinstance(value, dict) and value:
+    if type(name) is not str or name not in ("storage_options", "endpoint_url", "secret"):
+        walker.add(value)
+        return
+    walker.add_quietly(value)  # these say where the inputs are, and are none themselves
+    if name == "storage_options" and isinstance(value, dict) and value:
         walker.mentions.options.append(value)
-    walker.add(value)
 
 
 def add_set(walker: Walker, items: Collection[Any]) -> None:
@@ -144,7 +155,7 @@ def add_kind(walker: Walker, value: Any) -> None:
 def add_object(walker: Walker, value: Any) -> None:
     cls = type(value)
     library = libraries.version(cls.__module__)
-    if callable(value) and library and _add_library_callable(walker, value):
+    if callable(value) and _add_library_callable(walker, value):
         return
     walker.add(cls)
     if not library:

@@ -70,7 +70,7 @@ def _outline(value: Any, depth: int) -> Any:
 
 def _function(function: FunctionType, depth: int) -> Any:
     code = function.__code__
-    if libraries.version(function.__globals__.get("__name__")):
+    if libraries.version_of_namespace(function.__globals__):
         return code.co_name, _outline(vars(function).get("__wrapped__"), depth)
     analysis, cells = analyse(code), []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

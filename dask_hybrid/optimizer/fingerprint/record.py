@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol
 
 from dask_hybrid.optimizer.fingerprint.bindings import Uninstalled
 from dask_hybrid.optimizer.fingerprint.inputs import Input, first_change
+from dask_hybrid.optimizer.fingerprint.loaders import FreshMemo
 from dask_hybrid.optimizer.fingerprint.mentions import Mentions
 
 
@@ -51,7 +54,9 @@ class Fingerprint:
     def change(self) -> str | None:
         """What differs here and now from what the digest describes, or None if nothing does."""
         for guard in self.guards:
-            if reason := guard.change():
+            if isinstance(guard, FreshMemo):
+                guard.refresh(self.inputs)
+            elif reason := guard.change():
                 return reason
         return first_change(self.inputs)
 
@@ -60,3 +65,15 @@ class Fingerprint:
 
     def __dask_tokenize__(self) -> str:
         return self.digest
+
+
+class Deferred(Fingerprint):
+    """Taken on first use, which never comes if tasks use only slices of `subject`."""
+
+    def __init__(self, subject: Any, take: Callable[[], Fingerprint]) -> None:
+        vars(self).update(subject=subject, _take=cache(take))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("digest", "inputs", "guards", "mentions"):
+            return getattr(self._take(), name)
+        return super().__getattribute__(name)

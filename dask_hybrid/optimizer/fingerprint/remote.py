@@ -163,6 +163,9 @@ def _version(place: Place, *, refresh_cache: bool) -> str | None:
             return _web_version(place)
         origin.invalidate_cache()
         files = _files(origin, path)
+        if not (files or place.guessed or refresh_cache) and protocols(origin) & _HAVE_BUCKETS:
+            # Without its bucket, this is probably not the server that the step reads from.
+            origin.info(path.partition("/")[0])
         if refresh_cache and origin is not filesystem:
             _refresh(filesystem, list(files))
     except Unfingerprintable:
@@ -203,7 +206,6 @@ def _files(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
 
 def _refresh(cache: Any, paths: list[str]) -> None:
     from dask_hybrid.filecache.versions import version_on
-
     from dask_hybrid.optimizer.fingerprint.inputs import concurrently
 
     concurrently(lambda path: version_on(cache, path), paths)

@@ -129,6 +129,7 @@ _INHERITED: dict[type | str, Rule | Inline] = {
     "numpy.ndarray": arrays.add_ndarray,
     "numpy.generic": arrays.add_scalar,
     "numpy.dtype": arrays.add_dtype,
+    "numpy.RandomState": arrays.add_random_state,
     "numpy.vectorize": arrays.add_vectorized,
     "pyarrow.Array": arrays.add_arrow_array,
     "pyarrow.Buffer": arrays.add_arrow_buffer,

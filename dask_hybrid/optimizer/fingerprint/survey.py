@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import hashlib
 import os
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,12 +16,18 @@ from dask_hybrid.optimizer.fingerprint import local, names, remote
 from dask_hybrid.optimizer.fingerprint.bindings import Bindings, Uninstalled
 from dask_hybrid.optimizer.fingerprint.inputs import Absent, Input, concurrently
 from dask_hybrid.optimizer.fingerprint.loaders import FreshMemo, FreshSetup, SetupUse
-from dask_hybrid.optimizer.fingerprint.mentions import LISTS_FOLDERS, READS_ENVIRONMENT, Mentions
+from dask_hybrid.optimizer.fingerprint.mentions import (
+    CONFIGURES_STORAGE,
+    LISTS_FOLDERS,
+    READS_ENVIRONMENT,
+    Mentions,
+)
 from dask_hybrid.optimizer.fingerprint.record import Guard
-from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
+from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable, redact
 
 # Any word may become the name of a file, but the words of a text are too many to watch.
 _MOST_ABSENT_WORDS = 64
+_LIST_FROM = 500  # names looked up, after which one listing of the working directory is quicker
 
 
 class Context:
@@ -31,7 +37,9 @@ class Context:
         setting = [each for each in mentions if each.sets_context]
         self.habits = frozenset(habit for each in setting for habit in each.habits)
         self.filesystems = {id(fs): fs for each in setting for fs in each.filesystems}
-        self.options = {repr(found): found for each in setting for found in each.options}
+        options = {repr(found): found for each in setting for found in each.options}
+        # One that stands inside another, as `client_kwargs` does, is not a whole set.
+        self.options = {k: v for k, v in options.items() if sum(k in text for text in options) == 1}
         self.key = (self.habits, *self.filesystems, *self.options) if setting else None
 
 
@@ -61,7 +69,6 @@ class Survey:
         self._findings: dict[tuple[Mentions, Any], Findings | Unfingerprintable] = {}
         self._local: dict[str, Input | None] = {}
         self._remote = remote.Lookups()
-        self._run = uuid.uuid4().hex
 
     def findings(self, mentions: Mentions, context: Context) -> Findings:
         key = mentions, context.key
@@ -88,12 +95,12 @@ class Survey:
         concurrently(self._remote.prepare, self._remote.unknown(places))
 
     def _survey(self, mentions: Mentions, context: Context) -> Findings:
-        strings = mentions.strings
+        strings = mentions.strings | {text.strip() for text in mentions.strings}  # as from a list
         guards: list[Guard] = [Bindings(mentions.bindings)] if mentions.bindings else []
         guards += mentions.snapshots
         if mentions.uninstalled:
             guards.append(Uninstalled(tuple(mentions.uninstalled)))
-        guards += [FreshMemo(function, self._run) for function in mentions.memos]
+        guards += [FreshMemo(function) for function in mentions.memos]
         guards += [self._setup_guard(use, context) for use in mentions.setups]
         environment: tuple[tuple[str, str], ...] = ()
         if READS_ENVIRONMENT in context.habits:
@@ -159,6 +166,8 @@ class Survey:
 
     def _may_exist(self, path: str) -> bool:
         """Settles most strings without a system call."""
+        if len(self._local) < _LIST_FROM:
+            return not glob.has_magic(path) or names.is_pattern(path) or os.path.lexists(path)
         first = path.partition("/")[0]
         if first in ("", ".", "..") or first in self._here:
             return True
@@ -198,6 +207,12 @@ class Survey:
             # A URL is read with the filesystem or the options that come with it, if any do.
             owners = [fs for fs in filesystems if remote.serves(fs, text)]
             yield from (remote.place_on(fs, text) for fs in owners)
+            unknown = CONFIGURES_STORAGE in context.habits and not (owners or context.options)
+            if unknown and not text.startswith("http"):
+                raise Unfingerprintable(
+                    f"the code builds its own storage options, so {redact(text)} cannot be looked"
+                    " up; pass them as storage_options=, or pass the filesystem"
+                )
             for options in context.options.values() or ([] if owners else [{}]):
                 yield remote.place_at(text, options)
 

@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, TaskRef, _execute_subgraph
+from dask._task_spec import (
+    Alias,
+    DataNode,
+    Dict,
+    NestedContainer,
+    TaskRef,
+    _execute_subgraph,
+)
 
 from dask_hybrid.optimizer.fingerprint import chunks, objects, storage
 from dask_hybrid.optimizer.fingerprint.record import Fingerprint
@@ -18,13 +25,17 @@ def add_task(walker: Walker, task: Any) -> None:
     if task.func is _execute_subgraph:
         _add_subgraph(walker, *task.args)
         return
-    walker.tag(f"task {len(task.args)} {len(task.kwargs)}")
+    arguments, keywords = task.args, list(task.kwargs.items())
+    if isinstance(task, Dict):
+        arguments, keywords = (), list(zip(arguments[::2], arguments[1::2], strict=True))
+    walker.tag(f"task {isinstance(task, Dict)} {len(arguments)} {len(keywords)}")
     walker.add(task.func)
-    for argument in task.args[_add_chunks(walker, task) :]:
+    for argument in arguments[_add_chunks(walker, task) :]:
         walker.add(argument)
-    for name, value in task.kwargs.items():
-        walker.tag(name)
-        objects.add_keyword(walker, name, _literal(value) if name == "storage_options" else value)
+    for name, value in keywords:
+        walker.add(name)
+        is_options = isinstance(name, str) and name == "storage_options"
+        objects.add_keyword(walker, name, _literal(value) if is_options else value)
 
 
 def add_data(walker: Walker, node: Any) -> None:
@@ -114,4 +125,6 @@ def _within(walker: Walker, scope: dict[Any, Any]) -> Iterator[None]:
 
 def _literal(value: Any) -> Any:
     """Dask wraps the dicts among a task's arguments in tasks that build them."""
-    return value({}) if isinstance(value, GraphNode) and not value.dependencies else value
+    if isinstance(value, Dict):
+        return dict(zip(value.args[::2], map(_literal, value.args[1::2]), strict=True))
+    return value.value if isinstance(value, DataNode) else value

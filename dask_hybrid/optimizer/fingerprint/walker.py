@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dask_hybrid.optimizer.fingerprint.bindings import Snapshot
 from dask_hybrid.optimizer.fingerprint.mentions import Mentions
 from dask_hybrid.optimizer.fingerprint.names import LONGEST
-from dask_hybrid.optimizer.fingerprint.record import Fingerprint
+from dask_hybrid.optimizer.fingerprint.record import Deferred, Fingerprint
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable, kind_of, redact
 
 #: Describes one object to the walker, by calling its `add`, `tag` and `raw`.
@@ -130,7 +130,7 @@ class Walker:
             for item in value:
                 self.add(item)
             frame.depth -= 1
-        elif cls is Fingerprint:
+        elif cls is Fingerprint or cls is Deferred:
             frame.parts.append(b"F%b;" % value.digest.encode())
             frame.chained.append(value)
         else:

@@ -25,11 +25,11 @@ class Project:
         file.write_text(file.read_text().replace(old, new))
 
     def forget(self):
-        for name, module in list(sys.modules.items()):
-            spec = getattr(module, "__dict__", {}).get("__spec__")
-            if str(self.root) in str(spec):
-                del sys.modules[name]
-        importlib.invalidate_caches()
+        mine = {entry.stem for entry in self.root.iterdir()}
+        for name in [name for name in sys.modules if name.partition(".")[0] in mine]:
+            del sys.modules[name]
+        for folder in [key for key in sys.path_importer_cache if key.startswith(str(self.root))]:
+            del sys.path_importer_cache[folder]
 
     def load(self, name="job"):
         """The module as a new process would import it."""
@@ -46,7 +46,7 @@ def project(tmp_path, monkeypatch):
     for folder in ("code", "work"):
         (tmp_path / folder).mkdir()
     monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.syspath_prepend(tmp_path / "code")
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "code"), *sys.path])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     made = Project(tmp_path / "code")
     yield made

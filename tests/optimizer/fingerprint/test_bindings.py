@@ -31,6 +31,17 @@ def test_a_worker_that_imported_other_code_is_noticed(project, source):
     assert "restart any process" in pickle.loads(sent).change()
 
 
+def test_a_gpu_body_that_reached_a_worker_by_name_is_followed(project):
+    project.write(
+        job="import dask_hybrid as dh\ndef body(x): return 111\nstep = dh.hybrid(abs, body)"
+    )
+    sent, before = cloudpickle.dumps(project.load().step), project.digest()
+    assert fingerprint(pickle.loads(sent)).digest == before
+    project.edit("111", "222")
+    project.forget()
+    assert fingerprint(pickle.loads(sent)).digest != before
+
+
 def test_a_constant_that_is_assigned_after_planning_is_noticed():
     notebook = {"__name__": "__main__"}
     exec("K = 1\ndef step(): return K", notebook)
@@ -112,8 +123,9 @@ def test_what_was_loaded_from_an_older_file_is_loaded_again(project, source, sen
         assert results.load_or_compute(planned, task) == results.load(planned.digest) == text
 
 
-def test_an_unchanged_model_is_loaded_once(project):
-    project.write(job=KEEPERS["setup"].replace(".read()", ".read().split()"))
+@pytest.mark.parametrize("source", KEEPERS.values(), ids=KEEPERS)
+def test_an_unchanged_model_is_loaded_once(project, source):
+    project.write(job=source.replace(".read()", ".read().split()"))
     Path("weights.txt").write_text("one")
     step = project.load().step
     first, second = (results.load_or_compute(fingerprint(step, i), step) for i in range(2))

@@ -16,7 +16,13 @@ import zarr
 from dask._task_spec import DataNode, Task, convert_legacy_graph
 from dask.array.core import getter
 
-from dask_hybrid.optimizer.fingerprint import Unfingerprintable, fingerprint, local, revalidate
+from dask_hybrid.optimizer.fingerprint import (
+    Fingerprinter,
+    Unfingerprintable,
+    fingerprint,
+    local,
+    revalidate,
+)
 
 
 def rewrite(path):
@@ -41,6 +47,7 @@ def assert_watches(make, file):
 NAMINGS = {
     "relative": lambda: "data/a1.txt",
     "absolute": lambda: os.path.abspath("data/a1.txt"),
+    "line of a list": lambda: "data/a1.txt\r\n",
     "Path": lambda: Path("data/a1.txt"),
     "this folder": lambda: Path(),
     "bytes": lambda: b"data/a1.txt",
@@ -151,6 +158,11 @@ def test_a_relative_path_means_another_file_in_another_folder(monkeypatch):
     assert not revalidate(planned.inputs)
 
 
+def test_data_in_the_folder_of_the_cache_is_still_watched(hybrid_directory):
+    (hybrid_directory / "a").write_text("one")
+    assert_watches(lambda: [hybrid_directory], hybrid_directory / "a")
+
+
 def test_files_can_be_left_out():
     Path("a.txt").write_text("one")
     before = fingerprint("a.txt", files=False)
@@ -220,8 +232,17 @@ def test_the_file_behind_a_reader_is_watched(kind, read):
     assert_watches(lambda: [task], f"a.{kind}")
 
 
+def node(array):
+    return Fingerprinter().of(DataNode("", array))
+
+
+def test_a_zarr_array_that_is_used_whole_is_watched_whole():
+    array = zarr.create_array("a.zarr", data=np.ones(4), chunks=(2,))
+    assert_watches(lambda: [Task(None, len, DataNode("", node(array)))], "a.zarr/c/1")
+
+
 @pytest.mark.parametrize("layout", [{}, {"zarr_format": 2}, {"shards": (4, 2)}], ids=str)
-@pytest.mark.parametrize("given", [lambda array: array, lambda a: DataNode(None, fingerprint(a))])
+@pytest.mark.parametrize("given", [lambda array: array, lambda array: DataNode("", node(array))])
 def test_a_slice_of_a_zarr_array_watches_the_chunks_that_it_reads(layout, given):
     array = zarr.create_array("a.zarr", name="v", shape=(8, 2), chunks=(2, 2), dtype=int, **layout)
 

@@ -216,6 +216,14 @@ def test_a_notebook_cell_that_is_run_again_changes_the_digest():
     assert fingerprint(notebook["step"]).digest != before
 
 
+def test_code_that_bears_the_name_of_a_library_is_still_followed():
+    script = {"__name__": "json", "__file__": "json.py"}
+    exec(HELPER + CALL, script)
+    before = fingerprint(script["step"]).digest
+    exec(HELPER.replace("111", "222"), script)
+    assert fingerprint(script["step"]).digest != before
+
+
 def test_a_digest_does_not_depend_on_what_was_fingerprinted_before(project):
     calls = " + ".join(f"f{i}()" for i in range(25))
     project.write(job="".join(f"def f{i}(): return {calls} + {i}\n" for i in range(25)))

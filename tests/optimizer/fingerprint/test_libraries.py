@@ -22,10 +22,11 @@ def install(project):
         (info / "METADATA").write_text("".join(f"Requires-Dist: {r}\n" for r in requires))
         if not running:
             os.utime(info, (0, 0))
+        project.forget()
         forget()
 
     def forget():
-        libraries._origins.clear()
+        libraries._version.cache_clear()
         for function in (
             "_installed",
             "_owners",

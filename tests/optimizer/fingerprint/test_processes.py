@@ -11,6 +11,7 @@ import dataclasses, functools, json
 import numpy as np, pandas as pd
 from PIL import Image, ImageFilter
 from scipy.ndimage import gaussian_filter
+from scipy.fft import fft
 from scipy.special import erf
 
 import dask_hybrid as dh, helpers
@@ -27,7 +28,7 @@ class Blur:
         return np.asarray(Image.new("L", (2, 2)).filter(self.kernel))
 
 def closure(weights, function=np.mean):
-    return lambda: function(erf(weights)) + np.random.default_rng(0).random()
+    return lambda: function(fft(erf(weights))) + np.random.default_rng(0).random()
 
 steps = {
     "sets": lambda: ("beta" in WORDS, "a" in {"a", "b", "c", "d"}),
