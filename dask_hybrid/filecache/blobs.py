@@ -13,7 +13,7 @@ from dask_hybrid.filecache.errors import Unavailable
 from dask_hybrid.filecache.index import HIT
 from dask_hybrid.filecache.schema import BLOB
 from dask_hybrid.filecache.space import Room
-from dask_hybrid.filecache.store import store_at
+from dask_hybrid.filecache.stores import store_at
 
 
 class Blobs:
@@ -42,12 +42,13 @@ class Blobs:
         return Blobs, self._arguments  # The defaults are those of the node where it lands.
 
     def open(self, key: str) -> BinaryIO | None:
-        """A real file that holds just the value, or None. It is not evicted while open or mapped."""
+        """A real file of just the value, or None. It is not evicted while open or mapped."""
         if (copy := self._open(key)) is None:
             return None
         self._store.index.note(_digest(key), HIT)
         self._store.index.catch_up()
-        return open(copy.fd, "rb")
+        fd, copy.fd = copy.fd, -1
+        return open(fd, "rb")
 
     def put(self, key: str, buffers: Sequence[bytes | memoryview]) -> bool:
         """Store the buffers, joined, in place of any earlier value. Whether they were stored."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import fcntl
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from dask_hybrid.filecache.errors import Damaged, Unavailable
@@ -106,6 +106,8 @@ class Copy:
         if fd >= 0:
             os.close(fd)
 
+    __del__ = close
+
 
 def _read(fd: int, start: int, count: int) -> bytes:
     try:
@@ -138,6 +140,9 @@ def create(path: str, length: int, data: Buffer = b"") -> None:
         write(fd, 0, [data])
         if length > len(data):
             os.ftruncate(fd, length)
+    except BaseException:
+        os.unlink(path)
+        raise
     finally:
         os.close(fd)
 
@@ -148,21 +153,26 @@ def allocate(fd: int, start: int, stop: int) -> None:
         os.posix_fallocate(fd, start, stop - start)
 
 
+def hide(path: str) -> None:
+    """Keep a copy that is in use from being opened again by those who remember its name."""
+    with suppress(FileNotFoundError):
+        os.rename(path, f"{path}.old")
+
+
 def idle(path: str, *, delete: bool = False) -> bool:
     """Whether nobody has the copy open; if so, and with `delete`, delete it."""
-    try:
-        fd = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        fd = -1
-    try:
-        if fd >= 0:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        for name in (path, f"{path}.map") if delete else ():
+    with ExitStack() as stack:
+        for found in (path, f"{path}.old"):
+            try:
+                fd = os.open(found, os.O_RDONLY)
+                stack.callback(os.close, fd)
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except FileNotFoundError:
+                continue
+            except BlockingIOError:
+                return False
+        for name in (found, f"{path}.map") if delete else ():
             with suppress(FileNotFoundError):
                 os.unlink(name)
-    except BlockingIOError:
-        return False
-    finally:
-        if fd >= 0:
-            os.close(fd)
     return True

@@ -82,6 +82,9 @@ class Index:
         except OSError:
             pass
 
+    def count_fetched(self, size: int) -> None:
+        self.note(b"", 0, size)
+
     def journal_length(self) -> int:
         """A number that moves whenever a process on the node finishes a read."""
         return os.fstat(self._journal).st_size if self._journal >= 0 else 0

@@ -11,7 +11,7 @@ FILE, BLOB = range(2)
 
 SCHEMA = f"""
 CREATE TABLE totals (
-    boot TEXT, seen REAL DEFAULT 0,     -- the boot in which, and the time at which, it was last used
+    boot TEXT, seen REAL DEFAULT 0,     -- the boot and the time of its last use
     applied INTEGER DEFAULT 0,          -- bytes of the journal of reads that have been applied
     bytes INTEGER DEFAULT 0, entries INTEGER DEFAULT 0, evictions INTEGER DEFAULT 0,
     hits INTEGER DEFAULT 0, misses INTEGER DEFAULT 0, fetched INTEGER DEFAULT 0

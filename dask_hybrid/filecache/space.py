@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dask.utils import format_bytes
 
 from dask_hybrid.filecache import eviction, owners, wants
-from dask_hybrid.filecache.entry import idle
+from dask_hybrid.filecache.entry import hide, idle
 from dask_hybrid.filecache.errors import Crowded, Unavailable
 from dask_hybrid.filecache.index import Index
 from dask_hybrid.filecache.schema import DOOMED, PARTIAL, WRITING
@@ -23,8 +23,7 @@ class Room(NamedTuple):
     max_size: int | None
     min_free: int
     want: tuple[int, int] | None = None  # owner and rank, for a prefetch; None for a read
-    evict: bool = True
-    headroom: int = 0  # bytes that must be left over
+    headroom: int = 0  # bytes that must be left over without evicting anything
 
     def check_fits(self, size: int) -> None:
         if self.max_size is not None and size > self.max_size:
@@ -41,7 +40,7 @@ def make_room(index: Index, db: Connection, size: int, room: Room, horizon: floa
     """
     if _shortfall(index, db, size + room.headroom, room)[0] <= 0:
         return True
-    if not room.evict:
+    if room.headroom:
         return False
     sweep(index, db)
     wants.drop_skipped(db)
@@ -92,6 +91,7 @@ def remove(index: Index, db: Connection, entry_id: int) -> bool:
     if not row[0] and idle(index.path(entry_id), delete=True):
         db.execute("DELETE FROM entries WHERE id = ?", (entry_id,))
         return True
+    hide(index.path(entry_id))
     db.execute(
         "UPDATE entries SET key = NULL, wanted = 0, state = ? WHERE id = ?", (DOOMED, entry_id)
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from contextlib import suppress
 from sqlite3 import Connection
@@ -21,6 +20,7 @@ from dask_hybrid.filecache.entry import (
     allocate,
     blocks_in,
     create,
+    idle,
 )
 from dask_hybrid.filecache.errors import Crowded, Damaged, Unavailable, warn_once
 from dask_hybrid.filecache.index import Index
@@ -52,12 +52,12 @@ class Store:
                 return None
             return Entry(row[0], self.index.path(row[0]), *row[1:])
 
-    def open(self, key: bytes, entry: Entry | None, *, write: bool = False) -> Copy | None:
+    def open(self, key: bytes, entry: Entry | None) -> Copy | None:
         """Open `entry`. None if it has gone; if it is damaged, it goes."""
         if entry is None:
             return None
         try:
-            return Copy(entry, write=write and entry.state == PARTIAL)
+            return Copy(entry)
         except Damaged:
             now = self.lookup(key)
             if now and now.id == entry.id and now.state != entry.state:
@@ -67,7 +67,7 @@ class Store:
 
     def add(
         self, key: bytes, size: int, tag: str | None, checked: float, head: Buffer, room: Room
-    ) -> Entry:
+    ) -> Copy:
         """Enter an object of which `head` is all, or the first whole blocks.
 
         A prefetch is given room for the whole object, and a read for `head` alone.
@@ -82,9 +82,7 @@ class Store:
                     states = PRESENT * (len(head) // BLOCK)
                     states = states.ljust(blocks_in(size), RESERVED if room.want else ABSENT)
                     create(f"{entry.path}.map", len(states), states)
-                    with open(entry.path, "r+b", buffering=0) as file:
-                        allocate(file.fileno(), len(head), charged)
-                return entry
+                return _open_new(entry, len(head), charged)
         raise space.crowded()
 
     def begin(self, key: bytes, kind: int, size: int, room: Room) -> Copy:
@@ -92,13 +90,7 @@ class Store:
         with self.index.transaction() as db:
             if entry := self._insert(db, key, kind, WRITING, size, size, None, 0, room):
                 create(entry.path, size)
-                copy = Copy(entry, write=True)
-                try:
-                    allocate(copy.fd, 0, size)
-                except BaseException:
-                    copy.close()
-                    raise
-                return copy
+                return _open_new(entry, 0, size)
         raise space.crowded()
 
     def extend(self, copy: Copy, start: int, stop: int, room: Room) -> None:
@@ -131,13 +123,21 @@ class Store:
                 return
         raise space.crowded()
 
+    def clear_room(self, size: int, room: Room) -> None:
+        """Evict for an object of about `size` that has yet to be asked for."""
+        with self.index.transaction() as db:
+            if space.make_room(self.index, db, size, room, 0):
+                return
+        raise space.crowded()
+
     def finish(self, entry: Entry) -> Entry:
         """Record that all of `entry` is on the disk."""
         with self.index.transaction() as db:
             db.execute(
-                "UPDATE entries SET state = ?, size = ?, charged = ?, tag = ?, written = ?,"
-                " checked = max(checked, ?) WHERE id = ? AND key IS NOT NULL",
-                (COMPLETE, entry.size, entry.size, entry.tag, time.time(), entry.checked, entry.id),
+                "UPDATE entries SET state = :state, size = :size, charged = :size, tag = :tag,"
+                " written = :now, used = :now, checked = max(checked, :checked)"
+                " WHERE id = :id AND key IS NOT NULL",
+                {**entry._asdict(), "state": COMPLETE, "now": time.time()},
             )
         with suppress(OSError):
             os.unlink(f"{entry.path}.map")
@@ -164,7 +164,7 @@ class Store:
         path = os.path.join(self.owner.folder, f"{entry.id:x}", name)
         with self.index.transaction() as db:
             self.owner.appear()
-            wants.announce(db, self.owner.id, [])
+            wants.announce(db, self.owner.id, [], 0)
             db.execute("INSERT OR IGNORE INTO holds VALUES (?, ?)", (self.owner.id, entry.id))
             if not os.path.exists(path):
                 os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
@@ -230,9 +230,9 @@ class Store:
             return None
         now = time.time()
         entry_id = db.execute(
-            "INSERT INTO entries"
-            " (key, kind, state, size, charged, tag, checked, written, used, prior, horizon, wanted)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, (SELECT count(*) FROM wants WHERE key = ?))",
+            "INSERT INTO entries (key, kind, state, size, charged, tag, checked, written, used,"
+            " prior, horizon, wanted) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,"
+            " (SELECT count(*) FROM wants WHERE key = ?))",
             (key, kind, state, size, charged, tag, checked, now, now, prior, horizon, key),
         ).lastrowid
         assert entry_id is not None
@@ -250,41 +250,12 @@ class Store:
         return True
 
 
-_stores: dict[str, Store] = {}
-_stores_lock = threading.Lock()
-
-
-def store_at(directory: str | os.PathLike[str]) -> Store:
-    """This process's one `Store` for `directory`. Nothing is made on the disk until it is used."""
-    real = os.path.realpath(directory)
-    with _stores_lock:
-        if real not in _stores:
-            # Let go of the books of folders that have been deleted, such as temporary ones.
-            for old in _stores.values():
-                old.index.release_if_deleted()
-            _stores[real] = Store(real)
-        return _stores[real]
-
-
-def _before_fork() -> None:
-    # An SQLite connection must not cross a fork. Each side reconnects when it next needs to.
-    _stores_lock.acquire()
-    for store in _stores.values():
-        store.index.lock.acquire()
-        store.index.disconnect()
-
-
-def _after_fork(*, child: bool) -> None:
-    for store in _stores.values():
-        if child:
-            store.owner.close()
-            store.owner = Owner(store.index.root)
-        store.index.lock.release()
-    _stores_lock.release()
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(child=False),
-    after_in_child=lambda: _after_fork(child=True),
-)
+def _open_new(entry: Entry, start: int, stop: int) -> Copy:
+    copy = Copy(entry, write=True)
+    try:
+        allocate(copy.fd, start, stop)
+    except BaseException:
+        copy.close()
+        idle(entry.path, delete=True)
+        raise
+    return copy

@@ -15,15 +15,17 @@ from sqlite3 import Connection
 _OVERTAKEN = 8
 
 
-def announce(db: Connection, owner: int, ranked: Iterable[tuple[int, bytes]]) -> None:
+def announce(db: Connection, owner: int, ranked: Iterable[tuple[int, bytes]], asked: float) -> None:
+    """Add wants, except for objects that a quick reader has had since they were `asked` for."""
     db.execute(
         "INSERT INTO owners (id, active) VALUES (?, ?)"
         " ON CONFLICT (id) DO UPDATE SET active = excluded.active",
         (owner, time.time()),
     )
     db.executemany(
-        "INSERT INTO wants (owner, rank, key) VALUES (?, ?, ?)",
-        ((owner, rank, key) for rank, key in ranked),
+        "INSERT INTO wants (owner, rank, key) SELECT ?, ?, ? WHERE NOT EXISTS"
+        " (SELECT 1 FROM entries WHERE key = ? AND used > ? AND used != written)",
+        ((owner, rank, key, key, asked) for rank, key in ranked),
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from dask_hybrid.filecache import folder
 from dask_hybrid.filecache.blobs import Blobs
-from dask_hybrid.filecache.store import store_at
+from dask_hybrid.filecache.stores import store_at
 
 
 def value(blobs, key):

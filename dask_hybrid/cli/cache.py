@@ -1,0 +1,145 @@
+"""``dask-hybrid cache``: fill, inspect and empty this node's cache."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import click
+import fsspec
+from dask.utils import format_bytes
+from tqdm import tqdm
+
+from dask_hybrid import config
+from dask_hybrid.filecache import SSDCacheFileSystem
+from dask_hybrid.filecache.errors import Unavailable
+from dask_hybrid.filecache.passthrough import bare
+from dask_hybrid.filecache.prefetch import Prefetch
+from dask_hybrid.filecache.stores import store_at
+
+_directory = click.option(
+    "--directory", metavar="PATH", help="The cache's folder, in place of hybrid.cache.directory."
+)
+
+
+@click.group()
+def cache() -> None:
+    """Fill, inspect and empty this node's cache of files and results."""
+
+
+@cache.command()
+@click.argument("urls", nargs=-1, required=True)
+@_directory
+@click.option("--max-size", metavar="SIZE", help="The limit, in place of hybrid.cache.max-size.")
+@click.option(
+    "-o",
+    "--option",
+    "options",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="An option of the source, such as anon=true. VALUE is JSON, or else text.",
+)
+def fetch(
+    urls: tuple[str, ...], directory: str | None, max_size: str | None, options: tuple[str, ...]
+) -> None:
+    """Copy files, folders or quoted globs into the cache."""
+    with _plain_errors():
+        given = dict(map(_option, options))
+        config.get("cache.max-size", max_size, argument="--max-size")
+        arguments = {"cache_storage": _folder(directory), "max_size": max_size, **given}
+        sources = [fsspec.core.url_to_fs(f"ssdcache::{bare(url)}", **arguments)[0] for url in urls]
+    handles = [fs.prefetch(url) for fs, url in zip(sources, urls, strict=True)]
+    try:
+        done, total, copied = _follow(handles)
+    finally:
+        for handle in handles:
+            handle.cancel()
+    errors = {path: error for handle in handles for path, error in handle.errors.items()}
+    for path, error in errors.items():
+        reason = "no such file" if isinstance(error, FileNotFoundError) else str(error)
+        click.echo(f"{path}: {reason or type(error).__name__}", err=True)
+    click.echo(f"{done - len(errors)} of {total} files are cached; copied {format_bytes(copied)}.")
+    if done < total:
+        raise click.ClickException(
+            "The rest do not fit. Raise --max-size, or give a larger disk as --directory."
+        )
+    if errors:
+        raise SystemExit(1)
+
+
+@cache.command()
+@_directory
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
+def stats(directory: str | None, as_json: bool) -> None:
+    """Show what the cache holds, and how often it has been hit."""
+    with _plain_errors():
+        figures = SSDCacheFileSystem("file", cache_storage=_folder(directory)).stats()
+    if as_json:
+        return click.echo(json.dumps(figures, indent=2))
+    limit, reads = figures["max_size"], figures["hits"] + figures["misses"]
+    rows = {
+        "Directory": figures["directory"],
+        "Size": format_bytes(figures["bytes"])
+        + ("" if limit is None else f" of {format_bytes(limit)}"),
+        "Files": f"{figures['files']} whole, {figures['partial_files']} in part",
+        "Results": f"{figures['results']} ({format_bytes(figures['result_bytes'])})",
+        "Hits": f"{figures['hits']} of {reads} reads",
+        "Fetched": format_bytes(figures["bytes_fetched"]),
+        "Evictions": figures["evictions"],
+    }
+    for name, value in rows.items():
+        click.echo(f"{name:10} {value}")
+
+
+@cache.command()
+@_directory
+def clear(directory: str | None) -> None:
+    """Delete the cached files and results, and nothing else."""
+    with _plain_errors():
+        freed, in_use = store_at(_folder(directory)).clear()
+    click.echo(f"Freed {format_bytes(freed)}.")
+    if in_use:
+        click.echo(f"{format_bytes(in_use)} is in use, and goes once its readers have finished.")
+
+
+def _follow(handles: list[Prefetch]) -> tuple[int, int, int]:
+    """Show progress until all is done or the cache is full: files done, files in all, bytes."""
+    paused = 0
+    with tqdm(unit="file", disable=None, leave=False) as bar:
+        while True:
+            finished = all(handle.wait(0.1) for handle in handles)
+            done, total, copied, waiting = map(
+                sum, zip(*(h.progress() for h in handles), strict=True)
+            )
+            paused = paused + 1 if waiting else 0
+            if finished or paused >= 5:
+                return done, total, copied
+            bar.total = total
+            bar.set_postfix_str(format_bytes(copied), refresh=False)
+            bar.update(done - bar.n)
+
+
+def _folder(directory: str | None) -> str:
+    chosen = config.get("cache.directory", directory, argument="--directory")
+    return str(chosen or config.cache_directory())
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--option is {text!r}; it must be NAME=VALUE.")
+    with suppress(ValueError):
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    return name, value
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as problem:
+        raise click.ClickException(f"The cache cannot be used: {problem}") from None
+    except (ValueError, TypeError, ImportError, OSError) as error:
+        raise click.ClickException(str(error)) from None
