@@ -1,7 +1,7 @@
 """Digests that change whenever a result could, and that outlive the process.
 
 A fingerprint is taken in two stages. `walker` reduces objects to a digest and collects the
-strings that they mention; `survey` finds which of those name files, and their versions.
+strings that they mention; `discovery` finds which of those name files, and their versions.
 See docs/result-cache.md for what is covered and what is refused.
 """
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dask_hybrid.optimizer.fingerprint import libraries
+from dask_hybrid.optimizer.fingerprint import distributions
 from dask_hybrid.optimizer.fingerprint.outlines import outline
 
 #: Stands for a name's value when the whole module is meant: the version of a library.
@@ -37,7 +37,7 @@ class Binding(NamedTuple):
                 return None
             namespace = vars(sys.modules[self.module])
         if self.name == LIBRARY:
-            if str(libraries.version(self.module)) != self.outline:
+            if str(distributions.version(self.module)) != self.outline:
                 return f"{self.module} is not installed here as it is on the client"
         elif _outline_of(namespace, self.name) != self.outline:
             return (
@@ -91,11 +91,13 @@ class Uninstalled:
     packages: tuple[str, ...]
 
     def versions_here(self) -> list[str]:
-        return [f"{name} {found}" for name in self.packages if (found := libraries.version(name))]
+        return [
+            f"{name} {found}" for name in self.packages if (found := distributions.version(name))
+        ]
 
     def change(self) -> str | None:
         for name in self.packages:
-            if libraries.location(name) and not libraries.version(name):
+            if distributions.location(name) and not distributions.version(name):
                 return f"the module {name} is not on the client, so edits to it would go unnoticed"
         return None
 

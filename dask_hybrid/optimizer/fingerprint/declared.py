@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_hybrid.optimizer.fingerprint import libraries, modules
+from dask_hybrid.optimizer.fingerprint import distributions, modules
 from dask_hybrid.optimizer.fingerprint.loaders import SetupUse
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 from dask_hybrid.optimizer.fingerprint.walker import Walker
@@ -40,7 +40,7 @@ def _add_named_body(walker: Walker, name: str) -> None:
     walker.tag(name)
     module = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
     top = module.partition(".")[0]
-    if top not in _GPU_ONLY and not libraries.version(top) and not modules.find(top):
+    if top not in _GPU_ONLY and not distributions.version(top) and not modules.find(top):
         raise Unfingerprintable(
             f"the GPU body {name!r} is not on the client, so an edit to it would go unnoticed; put"
             " its source on the client's path (it is read, not imported)"

@@ -8,17 +8,17 @@ from typing import Any
 
 from dask._task_spec import DataNode
 
-from dask_hybrid.optimizer.fingerprint import libraries
+from dask_hybrid.optimizer.fingerprint import distributions
 from dask_hybrid.optimizer.fingerprint.chunks import zarr_behind
+from dask_hybrid.optimizer.fingerprint.discovery import Context, Survey
 from dask_hybrid.optimizer.fingerprint.inputs import Input
 from dask_hybrid.optimizer.fingerprint.record import Deferred, Fingerprint, Guard
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable
 from dask_hybrid.optimizer.fingerprint.rules import rule_for
-from dask_hybrid.optimizer.fingerprint.survey import Context, Survey
 from dask_hybrid.optimizer.fingerprint.walker import Walker
 
 # Raise this when equal digests stop meaning what they meant.
-_SCHEME = f"1 {libraries.PYTHON}".encode()
+_SCHEME = f"1 {distributions.PYTHON}".encode()
 
 
 class Fingerprinter:

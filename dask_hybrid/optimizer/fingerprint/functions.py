@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.optimizer.fingerprint import libraries, modules, names, templates
+from dask_hybrid.optimizer.fingerprint import distributions, modules, names, templates
 from dask_hybrid.optimizer.fingerprint.bindings import MUTATED, Binding, Snapshot
 from dask_hybrid.optimizer.fingerprint.bytecode import Analysis, Chain, Import, analyse
 from dask_hybrid.optimizer.fingerprint.loaders import evidently_loads
@@ -42,7 +42,7 @@ _DYNAMIC = {
 
 def add_function(walker: Walker, function: FunctionType) -> None:
     namespace = function.__globals__
-    library = libraries.version_of_namespace(namespace)
+    library = distributions.version_of_namespace(namespace)
     # `functools.wraps` gives a library's wrapper the name of the user's function, and the
     # user's wrapper that of a library's, so the name alone does not say whose code this is.
     if library and modules.add_by_name(walker, function):
@@ -128,7 +128,7 @@ def _paths(function: FunctionType, analysis: Analysis, used: set[str]) -> set[st
         )
     if used & {"cwd", "getcwd"}:
         strings.add(".")
-    folders = []
+    folders: list[str] = []
     if "__file__" in used and (file := function.__globals__.get("__file__")):
         folders += map(str, Path(file).absolute().parents[:3])
     if "home" in used or "~" in strings:
@@ -148,7 +148,7 @@ def _add_extensions_of_libraries(walker: Walker, attributes: set[str]) -> None:
                 member = getattr(members[name], "_accessor", members[name])
                 if isinstance(member, type | FunctionType):
                     home = getattr(member, "__globals__", {}).get("__name__", member.__module__)
-                    if home in sys.modules and not libraries.version(home):
+                    if home in sys.modules and not distributions.version(home):
                         walker.add(member)
 
 
@@ -178,7 +178,7 @@ def _add_reference(walker: Walker, function: FunctionType, chain: Chain, value: 
                 if attribute == "__doc__":
                     walker.add(value.__doc__)
                 break
-            if library := libraries.version_of_namespace(vars(value)):
+            if library := distributions.version_of_namespace(vars(value)):
                 modules.guard_library(walker, value.__name__, library)
                 walker.tag(f"{value.__name__} {library}")
                 walker.add(_beyond_version(value, chain[at:]))
@@ -204,5 +204,5 @@ def _beyond_version(value: Any, attributes: Chain) -> Any:
             return value[1:]
     if isinstance(value, FunctionType):
         owner = value.__globals__.get("__name__")
-        return value if owner in sys.modules and not libraries.version(owner) else None
+        return value if owner in sys.modules and not distributions.version(owner) else None
     return None

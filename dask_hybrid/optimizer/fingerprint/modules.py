@@ -9,7 +9,7 @@ import sys
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.optimizer.fingerprint import libraries, templates
+from dask_hybrid.optimizer.fingerprint import distributions, templates
 from dask_hybrid.optimizer.fingerprint.bindings import LIBRARY, Binding
 from dask_hybrid.optimizer.fingerprint.bytecode import Chain, Import, analyse
 from dask_hybrid.optimizer.fingerprint.mentions import READS_ENVIRONMENT
@@ -46,7 +46,7 @@ def add_by_name(walker: Walker, value: Any) -> bool:
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not (isinstance(module, str) and isinstance(name, str) and _look_up(module, name) is value):
         return False
-    library = libraries.version(module)
+    library = distributions.version(module)
     if library:
         add_library_name(walker, module, name, library)
     return library is not None
@@ -58,9 +58,9 @@ def add_library_name(walker: Walker, module: str, name: str, library: str) -> No
 
 
 def guard_library(walker: Walker, module: str, library: str | None) -> None:
-    if library != libraries.PYTHON:
+    if library != distributions.PYTHON:
         top = module.partition(".")[0]
-        name = top if libraries.version(top) == library else module
+        name = top if distributions.version(top) == library else module
         walker.mentions.bindings.append(Binding(name, LIBRARY, str(library)))
 
 
@@ -75,12 +75,12 @@ def guard_definition(walker: Walker, value: Any) -> None:
 def add_class(walker: Walker, cls: type) -> None:
     if add_by_name(walker, cls):
         return
-    library = libraries.version(cls.__module__)
+    library = distributions.version(cls.__module__)
     if cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE:
         add_compiled(walker, cls.__module__, cls.__qualname__)
         return
     walker.tag(f"class {cls.__module__.replace('__mp_main__', '__main__')}:{cls.__qualname__}")
-    walker.add((library and libraries.PYTHON, type(cls), cls.__bases__))
+    walker.add((library and distributions.PYTHON, type(cls), cls.__bases__))
     for name, member in sorted(vars(cls).items()):
         slot = isinstance(member, GetSetDescriptorType | MemberDescriptorType)
         if not slot and not name.startswith(_DERIVED):
@@ -98,7 +98,7 @@ def add_class(walker: Walker, cls: type) -> None:
 
 def add_compiled(walker: Walker, module: str, name: str) -> None:
     """Add something that has no bytecode."""
-    if library := libraries.version(module):
+    if library := distributions.version(module):
         add_library_name(walker, module, name, library)
     elif _add_extension(walker, module):
         walker.tag(name)
@@ -112,7 +112,7 @@ def add_compiled(walker: Walker, module: str, name: str) -> None:
 def add_module(walker: Walker, module: ModuleType) -> None:
     """A module that is passed around whole, so that any part of it may be used."""
     name = module.__name__
-    if library := libraries.version_of_namespace(vars(module)):
+    if library := distributions.version_of_namespace(vars(module)):
         add_library_name(walker, name, "", library)
         return
     walker.tag(f"module {name}")
@@ -184,7 +184,7 @@ def find(name: str) -> importlib.machinery.ModuleSpec | None:
 
 def _add_if_foreign(walker: Walker, name: str) -> bool:
     top = name.partition(".")[0]
-    if library := libraries.version(name):
+    if library := distributions.version(name):
         add_library_name(walker, name, "", library)
     elif top not in sys.modules and find(top) is None:
         walker.tag(f"missing {name}")
@@ -196,10 +196,10 @@ def _add_if_foreign(walker: Walker, name: str) -> bool:
 
 def _add_extension(walker: Walker, module: str) -> bool:
     """Add the binary of a module that the user compiled in place."""
-    file = libraries.location(module) or ""
+    file = distributions.location(module) or ""
     if not file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
         return False
-    walker.tag(libraries.binary_version(file))
+    walker.tag(distributions.binary_version(file))
     return True
 
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from dask_hybrid.optimizer.fingerprint import libraries, modules
+from dask_hybrid.optimizer.fingerprint import distributions, modules
 from dask_hybrid.optimizer.fingerprint.mentions import (
     LISTS_FOLDERS,
     READS_ENVIRONMENT,
@@ -97,7 +97,7 @@ def add_partial(walker: Walker, call: Any) -> None:
     walker.add((type(call), call.func, call.args))
     walker.watch_if_argument(call.args)
     add_mapping(walker, call.keywords or {})
-    if type(call) is not functools.partial and not libraries.version(type(call).__module__):
+    if type(call) is not functools.partial and not distributions.version(type(call).__module__):
         walker.add(vars(call))
 
 
@@ -154,7 +154,7 @@ def add_kind(walker: Walker, value: Any) -> None:
 
 def add_object(walker: Walker, value: Any) -> None:
     cls = type(value)
-    library = libraries.version(cls.__module__)
+    library = distributions.version(cls.__module__)
     if callable(value) and _add_library_callable(walker, value):
         return
     walker.add(cls)
@@ -190,7 +190,7 @@ def add_object(walker: Walker, value: Any) -> None:
 def _add_attributes(walker: Walker, value: Any) -> None:
     attributes = dict(getattr(value, "__dict__", {}))
     for base in type(value).__mro__:
-        if not libraries.version(base.__module__):
+        if not distributions.version(base.__module__):
             slots = (n for n, slot in vars(base).items() if isinstance(slot, MemberDescriptorType))
             attributes.update((name, getattr(value, name, None)) for name in slots)
     for name, attribute in attributes.items():
@@ -208,7 +208,7 @@ def _add_library_callable(walker: Walker, value: Any) -> bool:
     is_ufunc = kind_of(value) == "numpy.ufunc"
     homes = ("numpy", "scipy.special._ufuncs") if is_ufunc else (type(value).__module__,)
     for home in homes:
-        library = libraries.version(home) if home in sys.modules else None
+        library = distributions.version(home) if home in sys.modules else None
         for name, member in list(vars(sys.modules[home]).items()) if library else ():
             if member is value and library:
                 modules.add_library_name(walker, home, name, library)

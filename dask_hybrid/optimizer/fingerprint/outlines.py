@@ -13,7 +13,7 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from dask_hybrid.optimizer.fingerprint import libraries
+from dask_hybrid.optimizer.fingerprint import distributions
 from dask_hybrid.optimizer.fingerprint.bytecode import analyse
 from dask_hybrid.optimizer.fingerprint.refusal import kind_of
 
@@ -60,7 +60,7 @@ def _outline(value: Any, depth: int) -> Any:
         return [inner(part) for part in value.parts()]
     if "__wrapped__" in state:
         return inner(state["__wrapped__"])
-    if libraries.version(type(value).__module__):
+    if distributions.version(type(value).__module__):
         return type(value).__qualname__
     # Private attributes are where objects keep what they load or count as they work.
     changing = _self_assigned(type(value))
@@ -70,7 +70,7 @@ def _outline(value: Any, depth: int) -> Any:
 
 def _function(function: FunctionType, depth: int) -> Any:
     code = function.__code__
-    if libraries.version_of_namespace(function.__globals__):
+    if distributions.version_of_namespace(function.__globals__):
         return code.co_name, _outline(vars(function).get("__wrapped__"), depth)
     analysis, cells = analyse(code), []
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -94,7 +94,7 @@ def _class(cls: type, depth: int) -> Any:
 
 
 def _members(cls: type) -> list[tuple[str, Any]]:
-    bases = [base for base in cls.__mro__ if libraries.version(base.__module__) is None]
+    bases = [base for base in cls.__mro__ if distributions.version(base.__module__) is None]
     return [member for base in bases for member in vars(base).items()]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -13,8 +12,7 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from dask_hybrid.optimizer.fingerprint import names
-from dask_hybrid.optimizer.fingerprint.local import MOST_FILES
+from dask_hybrid.optimizer.fingerprint import local, names
 from dask_hybrid.optimizer.fingerprint.refusal import Unfingerprintable, redact
 
 _LIST_FROM = 8  # files asked of one folder, after which listing it is likely to be quicker
@@ -22,6 +20,7 @@ _NEVER_FRESH = {"blockcache", "cached", "filecache", "simplecache"}
 _HAVE_BUCKETS = {"s3", "gs", "gcs", "abfs", "az", "oss"}
 _TAGS = ("ETag", "etag", "generation", "md5Hash", "sha", "blob_id")
 _TIMES = ("LastModified", "last_modified", "mtime", "updated", "modificationTime", "created")
+_members: dict[str, set[str]] = {}  # of each folder behind ssdcache::, when last listed
 
 
 class Place(NamedTuple):
@@ -167,7 +166,7 @@ def _version(place: Place, *, refresh_cache: bool) -> str | None:
             # Without its bucket, this is probably not the server that the step reads from.
             origin.info(path.partition("/")[0])
         if refresh_cache and origin is not filesystem:
-            _refresh(filesystem, list(files))
+            _refresh(place, set(files))
     except Unfingerprintable:
         raise
     except Exception as error:
@@ -179,9 +178,9 @@ def _version(place: Place, *, refresh_cache: bool) -> str | None:
         raise _unversioned(place)
     if list(stamps) == [path]:
         return stamps[path]
-    if len(stamps) > MOST_FILES:
+    if len(stamps) > local.MOST_FILES:
         raise Unfingerprintable(
-            f"{place.url} holds more than {MOST_FILES:,} files, too many to watch; pass the step"
+            f"{place.url} holds more than {local.MOST_FILES:,} files, too many to watch; pass the step"
             " the files that it reads"
         )
     return hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest() if stamps else None
@@ -204,11 +203,19 @@ def _files(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
     return files
 
 
-def _refresh(cache: Any, paths: list[str]) -> None:
+def _refresh(place: Place, paths: set[str]) -> None:
+    """Tell ``ssdcache::`` of these files, and of those that are gone: zarr deletes empty chunks."""
     from dask_hybrid.filecache.versions import version_on
     from dask_hybrid.optimizer.fingerprint.inputs import concurrently
 
-    concurrently(lambda path: version_on(cache, path), paths)
+    def ask(path: str) -> None:
+        with suppress(FileNotFoundError):
+            version_on(place.filesystem, path)
+
+    earlier = _members.get(place.url, set())
+    concurrently(ask, list(paths | earlier) or [place.path])
+    if earlier or paths - {place.path}:
+        _members[place.url] = paths
 
 
 def _web_version(place: Place) -> str:
@@ -237,7 +244,7 @@ def _stamp(entry: dict[str, Any]) -> str | None:
     if hasattr(time, "timestamp"):
         time = time.timestamp()  # type: ignore[union-attr]
     if time and "ino" in entry:  # the local filesystem, behind ssdcache::
-        time = time, os.stat(entry["name"]).st_ctime_ns
+        return local.version(entry["name"])
     return f"{time} {entry.get('size')}" if time else None
 
 

@@ -150,11 +150,18 @@ def test_a_rewritten_chunk_on_s3_is_read_again(s3, prefix):
     writer = zarr.create_array(url, shape=(2,), dtype=int, storage_options=options)
     options = {"s3": options} if prefix else options
     reader = zarr.open_array(prefix + url, mode="r", storage_options=options)
-    for value in (1, 2):
+    for value in (1, 2, 0):  # the last deletes the chunk
         writer[:] = value
         planned = fingerprint(reader)
         results.load_or_compute(planned, lambda: reader[0])
         assert results.load(planned.digest) == value
+
+
+def test_a_local_file_behind_ssdcache_is_read_again(tmp_path):
+    url = f"ssdcache::file://{tmp_path}/a"
+    for body in (b"old", b"new"):
+        (tmp_path / "a").write_bytes(body)
+        assert results.load_or_compute(fingerprint(url), partial(read, url)) == body
 
 
 def test_a_url_whose_server_only_the_code_knows_is_refused(project):

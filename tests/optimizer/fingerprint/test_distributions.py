@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dask_hybrid.optimizer.fingerprint import fingerprint, libraries
+from dask_hybrid.optimizer.fingerprint import distributions, fingerprint
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def install(project):
         forget()
 
     def forget():
-        libraries._version.cache_clear()
+        distributions._version.cache_clear()
         for function in (
             "_installed",
             "_owners",
@@ -34,7 +34,7 @@ def install(project):
             "_requirements",
             "_release",
         ):
-            getattr(libraries, function).cache_clear()
+            getattr(distributions, function).cache_clear()
 
     yield install
     forget()
@@ -86,6 +86,7 @@ def test_a_worker_with_another_release_is_noticed(project, install):
     sent = pickle.dumps(fingerprint(project.load().step))
     assert pickle.loads(sent).change() is None
     install("lib", "2.0")
+    project.load()
     assert "lib is not installed here as it is on the client" in pickle.loads(sent).change()
 
 
