@@ -180,8 +180,8 @@ def _version(place: Place, *, refresh_cache: bool) -> str | None:
         return stamps[path]
     if len(stamps) > local.MOST_FILES:
         raise Unfingerprintable(
-            f"{place.url} holds more than {local.MOST_FILES:,} files, too many to watch; pass the step"
-            " the files that it reads"
+            f"{place.url} holds more than {local.MOST_FILES:,} files, too many to watch; pass"
+            " the step the files that it reads"
         )
     return hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest() if stamps else None
 
