@@ -15,7 +15,9 @@ def add_ndarray(walker: Walker, array: Any) -> None:
 
     walker.add((type(array), array.dtype))
     # Layout shows in a result through `order="K"`, views and the order of summation.
-    walker.tag(f"{array.shape} {array.strides}")
+    # A stride that is never taken is arbitrary, and changes when the array is pickled.
+    axes = zip(array.shape, array.strides, strict=True)
+    walker.tag(f"{array.shape} {[stride for length, stride in axes if length > 1 and array.size]}")
     walker.watch_if_argument(array)
     plain = np.ndarray.view(array, np.ndarray)
     if isinstance(array, np.ma.MaskedArray):

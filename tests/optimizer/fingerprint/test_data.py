@@ -62,6 +62,11 @@ def test_unlike_values_differ_and_equal_ones_agree():
     assert [i for i, digest in enumerate(first) if second[i] != digest] == []
 
 
+@pytest.mark.parametrize("array", [np.empty((1, 0)), np.ones((3, 2))[::5], np.ones((2, 3)).T])
+def test_an_array_has_the_same_digest_on_a_worker(array):
+    assert fingerprint(pickle.loads(pickle.dumps(array, 5))) == fingerprint(array)
+
+
 def test_one_changed_element_of_a_large_array_counts():
     array = np.zeros(1_000_000)
     before = fingerprint(array)
