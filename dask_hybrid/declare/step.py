@@ -138,9 +138,11 @@ def step_of(function: Any) -> Step | None:
 
 def name_of(function: Any) -> str:
     """The name by which the user knows `function`."""
-    names = (getattr(each, "__name__", None) for each in wrappers(function))
-    name = next((name for name in names if isinstance(name, str)), None)
-    return name or type([*wrappers(function)][-1]).__name__
+    each = function
+    for each in wrappers(function):
+        if isinstance(name := getattr(each, "__name__", None), str):
+            return name
+    return type(each).__name__
 
 
 @overload

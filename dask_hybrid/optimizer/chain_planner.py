@@ -130,7 +130,7 @@ def _cache_points(
         spent = model.source_seconds
         for n, (seconds, size) in enumerate(steps[: cached - 1], 1):
             spent += seconds
-            if points[order[n - 1]] and spent > whole / 2 and model.prices.write(size) < spent / 10:
+            if points[order[n - 1]] and spent > whole / 2 and model.prices.write(size) < spent / 4:
                 stops.add(n)
                 break
     return tuple(sorted(stops))

@@ -15,7 +15,7 @@ MOST_CHAINS, MOST_ROWS, MOST_FILES = 12, 40, 20
 
 
 class Row(NamedTuple):
-    """One operation in one plan. Its costs are a partition's: measured, or predicted if it moved."""
+    """One operation in one plan, with its costs for one partition."""
 
     name: str
     written: int  # its position as written

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from dask._expr import _ExprSequence, optimize_until
-from dask._task_spec import GraphNode
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import Expr, _DelayedExpr, is_valid_blockwise_op
 from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
@@ -92,13 +91,13 @@ class Frames:
                 self.reasons.append(Reason("profile", False, text))
         return found
 
-    def rebuild(self, tasks: Mapping[Key, GraphNode], renames: Mapping[Key, Key]) -> list[Any]:
+    def rebuild(self, tasks: Mapping[Key, Any], renames: Mapping[Key, Key]) -> list[Any]:
         new: dict[str, Expr] = {}
         for output, lowered in zip(self._outputs, self._lowered, strict=True):
             if isinstance(output, _DelayedExpr):
                 continue
             keys = [renames[key] for key in lowered.__dask_keys__()]
-            needed = in_order(keys, lambda key: tasks[key].dependencies if key in tasks else ())
+            needed = in_order(keys, lambda key: getattr(tasks.get(key), "dependencies", ()))
             prefix, _, token = keys[0][0].rpartition("-")  # type: ignore[index]
             layer = {key: tasks[key] for key in needed if key in tasks}
             new[output._name] = Optimized(

@@ -11,7 +11,7 @@ from dask.blockwise import Blockwise, optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_hybrid.optimizer.trust import NOTHING, Scanner
-from dask_hybrid.optimizer.unfusing import is_fused, unfuse, unwrapped
+from dask_hybrid.optimizer.unfusing import is_fused, split_input, unfuse, unwrapped
 
 Key = Hashable
 Annotations = Mapping[str, Any]
@@ -71,6 +71,9 @@ class Graph:
         parts = [(key, task)]
         if is_fused(task) and any(self.scanner.scan(task)[:2]):
             parts = list(unfuse(key, task))
+        elif not task.dependencies and type(key) is not tuple:
+            parts = list(split_input(key, task))
+        if len(parts) > 1:
             self.origins.update((part, key) for part, _ in parts)
         self.tasks.update(parts)
         if layer.annotations:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from dask._task_spec import DataNode
+import numpy as np
+from dask._task_spec import DataNode, GraphNode, Task
 
 from dask_hybrid.declare.bodies import code_digest
 from dask_hybrid.optimizer.ops import Op, cache_obstacle
@@ -81,7 +84,7 @@ class Lineage:
             return self._rough_name(stage)
         for each in self._unknown(stage, self._names, stop_at_strangers=True):
             above = sorted(map(self.name, each.inputs))
-            digest, refusal = self._digest(each.op, each.task)
+            digest, refusal = self._digest(each.op, self._representative(each))
             if refusal:
                 self.discovered[each] = f"{each.op.name} cannot be fingerprinted: {refusal}"
             self._names[each] = _hash(digest, above)
@@ -95,6 +98,16 @@ class Lineage:
             digest = self._digest(op, subject)[0] if op.trusted else code_digest(op.function)
             names.append(_hash(digest, names[-1]))
         return names[1:]
+
+    def _representative(self, stage: Stage) -> GraphNode:
+        """The same task of the stage in every process, though keys and their order are random."""
+        tasks = self._stages.graph.tasks
+        if len(stage.members) < 2:
+            return stage.task
+        keys: list[Any] = stage.members
+        if all(type(key) is tuple and all(type(i) is int for i in key[1:]) for key in keys):
+            return tasks[min(keys, key=lambda key: key[1:])]
+        return min((tasks[key] for key in stage.members), key=_outline)
 
     def _digest(self, op: Op, subject: Any) -> tuple[str, str | None]:
         from dask_hybrid.optimizer.fingerprint import Unfingerprintable
@@ -126,6 +139,27 @@ class Lineage:
                 if above not in known and (above.op.trusted or not stop_at_strangers)
             ],
         )
+
+
+def _outline(value: Any, depth: int = 4) -> str:
+    """A quick description of a task's arguments, which mostly tells it from its like."""
+    if isinstance(value, str | bytes):
+        return repr(value[:200])
+    if isinstance(value, int | float | PurePath | slice):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return repr((value.shape, value.flat[:: max(1, value.size // 16)].tobytes()))
+    if isinstance(value, Task):
+        value = [*value.args, *value.kwargs.values()]
+    elif isinstance(value, dict):
+        value = list(islice(value.values(), 8))
+    elif hasattr(type(value), "iloc"):
+        return repr(np.asarray(value.iloc[:1]).tolist())
+    elif isinstance(value, DataNode):
+        value = [value.value]
+    elif not isinstance(value, list | tuple):
+        value = [] if callable(value) else list(getattr(value, "__dict__", {}).values())
+    return ",".join(_outline(part, depth - 1) for part in value[:8]) if depth else ""
 
 
 def _hash(*parts: Any) -> str:

@@ -14,7 +14,7 @@ _LINK = 12e9  # bytes a second between host and device
 
 
 class Preference:
-    """A hybrid function prefers the GPU unless it is kept off it, or was seen to be slower there."""
+    """A hybrid function prefers the GPU unless it is kept off it or has been slower there."""
 
     def __init__(self) -> None:
         self._known: dict[Stage, str | None] = {}

@@ -25,7 +25,7 @@ from dask_hybrid.optimizer.ops import Kind, Op
 from dask_hybrid.optimizer.trust import Traits
 
 Key = Hashable
-_BUILDERS = (_identity_cast, list, tuple, set, dict)
+_BUILDERS = (NestedContainer.to_container, _identity_cast, list, tuple, set, dict)
 
 
 class _NotPlain(Exception):
@@ -172,7 +172,7 @@ def _is_plain(value: Any) -> bool:
     """Whether evaluating this argument calls nothing."""
     if not isinstance(value, Task):
         return True
-    builds = isinstance(value, NestedContainer) or any(value.func is f for f in _BUILDERS)
+    builds = any(value.func is each for each in _BUILDERS)
     return builds and all(map(_is_plain, value.args))
 
 

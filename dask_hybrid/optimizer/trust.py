@@ -129,6 +129,8 @@ def _some_of(data: Any) -> Iterable[Any]:
 
 def _identify(function: Any) -> tuple[str, str]:
     """The package that a callable really comes from, and its name there."""
+    if hasattr(type(function), "__dask_graph__"):  # a delayed object, which may compute anything
+        return "", ""
     if isinstance(function, methodcaller):
         return "pandas", function.method  # type: ignore[attr-defined]
     if isinstance(function, MethodType):
@@ -174,12 +176,10 @@ def _held_by(function: Any) -> list[Any]:
     if isinstance(function, type | Dispatch) or type(function).__name__ in _COMPILED:
         return []
     owner = function.__self__ if isinstance(function, MethodType) else function
-    if isinstance(owner, type):
+    if isinstance(owner, type | methodcaller):
         return []
-    slots = [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
-    # The last are those of toolz's compiled combinators.
-    names = [*slots, "func", "args", "keywords", "first", "funcs"]
+    names = [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
+    if "toolz" in type(owner).__module__:  # its compiled combinators have neither slots nor dict
+        names += ["func", "args", "keywords", "first", "funcs"]
     held = [getattr(owner, name, None) for name in names if not name.startswith("__")]
-    if isinstance(owner, methodcaller):
-        return []
     return [*getattr(owner, "__dict__", {}).values(), *held]

@@ -6,6 +6,7 @@ That is the state of a collection that was passed to `delayed`, as xarray's ``to
 from __future__ import annotations
 
 import hashlib
+import uuid
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from dask._task_spec import Alias, DataNode, GraphNode, Task, TaskRef, _execute_
 from dask.bag.core import reify
 from dask.utils import key_split
 
+from dask_hybrid.declare.step import step_of
 from dask_hybrid.optimizer.reading import by_element, rewired
 
 Key = Hashable
@@ -33,6 +35,17 @@ def unwrapped(task: GraphNode) -> GraphNode:
 
 def is_fused(task: GraphNode) -> bool:
     return type(task) is Task and task.func is _execute_subgraph
+
+
+def split_input(key: Key, task: Any) -> Iterator[tuple[Key, GraphNode]]:
+    """Give the first argument of ``delayed(step)(data)`` a key, so that the step can move."""
+    step = step_of(task.func) if type(task) is Task and task.args else None
+    if step and step.movable and not isinstance(task.args[0], GraphNode):
+        data, *others = task.args
+        name = f"input-{uuid.uuid4().hex}"
+        yield name, DataNode(name, data)
+        task = Task(key, task.func, TaskRef(name), *others, **task.kwargs)
+    yield key, task
 
 
 def unfuse(key: Key, task: Any) -> Iterator[tuple[Key, GraphNode]]:
