@@ -67,7 +67,7 @@ def save(fs: SSDCacheFileSystem, path: str, destination: Any, callback: Callback
         data = reader.read(0, _CHUNK)
         callback.set_size(reader.size)
         if not isfilelike(destination):
-            if os.path.exists(destination) and _same_file(fs._strip_protocol(path), destination):
+            if os.path.exists(destination) and _same_file(fs._locate(path).path, destination):
                 raise shutil.SameFileError(f"{path} and {destination} are the same file.")
             os.makedirs(os.path.dirname(os.path.abspath(destination)), exist_ok=True)
             destination = stack.enter_context(open(destination, "wb"))

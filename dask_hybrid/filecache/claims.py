@@ -10,6 +10,8 @@ from __future__ import annotations
 import fcntl
 import os
 
+from dask_hybrid.filecache.descriptor import Descriptor
+
 Span = tuple[int, int]  # offset and length in the file of claims
 
 
@@ -24,20 +26,8 @@ def of_blocks(entry_id: int, first: int, stop: int) -> Span:
 class Claims:
     """Claims against other processes. Threads of one process must agree among themselves."""
 
-    def __init__(self) -> None:
-        self._fd = -1
-
-    def attach(self, path: str) -> None:
-        fd = os.open(path, os.O_RDWR)
-        if self._fd < 0:
-            self._fd = fd
-        else:  # Keep the number, which another thread may be using.
-            os.dup2(fd, self._fd, inheritable=False)
-            os.close(fd)
-
-    def detach(self) -> None:
-        fd, self._fd = self._fd, -1
-        os.close(fd)
+    def __init__(self, path: str | None = None) -> None:
+        self._file = Descriptor(path, os.O_RDWR) if path else None
 
     def take(self, span: Span) -> bool:
         """False if another process has any of `span`."""
@@ -48,9 +38,10 @@ class Claims:
 
     def _lock(self, operation: int, span: Span) -> bool:
         try:
-            fcntl.lockf(self._fd, operation, span[1], span[0])
+            if self._file:
+                fcntl.lockf(self._file.number, operation, span[1], span[0])
         except (BlockingIOError, PermissionError):
             return False
-        except (OSError, ValueError):
-            pass  # There is no file of claims, or no locking: everyone fetches for themselves.
+        except OSError:
+            pass  # Without locking, everyone fetches for themselves.
         return True

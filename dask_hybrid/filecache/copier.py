@@ -21,6 +21,7 @@ POLL = 0.004  # seconds between looks at what another process is fetching
 _STRIDE = 8  # blocks passed over at a time while another process has them
 
 Run = tuple[int, int]  # blocks: the first, and one past the last
+Pace = tuple[int, int]  # connections, and bytes in each request
 _MISSING = bytes(state != PRESENT[0] for state in range(256))
 
 
@@ -39,7 +40,7 @@ class Copier:
         remote: Remote,
         blocks: Run,
         priority: Priority,
-        run_size: Callable[[], int],
+        pace: Callable[[], Pace],
         on_bytes: Callable[[int], None] | None = None,
     ) -> None:
         """Return when `blocks`, which have been reserved, are on the disk, whoever fetched them."""
@@ -58,10 +59,11 @@ class Copier:
                 # A process that is stopped or hung keeps its claims.
                 steal = 0 < remote.settings.timeout < time.monotonic() - since
                 if 1 in self._unstarted(blocks, missing):
-                    await self._gate.acquire(priority, remote.settings.connections)
+                    connections, run_size = pace()
+                    await self._gate.acquire(priority, connections)
                     run = None
                     try:
-                        run = self._claim(remote, blocks, max(1, run_size() // BLOCK), steal)
+                        run = self._claim(remote, blocks, max(1, run_size // BLOCK), steal)
                     finally:
                         if run is None:
                             self._gate.release()

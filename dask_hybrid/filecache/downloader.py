@@ -74,7 +74,8 @@ class Downloader:
         blocks = start // BLOCK, blocks_in(stop)
         with self.copier(entry) as copier:
             remote.settings.store.reserve(copier.copy, *blocks, remote.settings.room)
-            await copier.fill(remote, blocks, priority, lambda: _run_size(remote, stop - start))
+            pace = remote.settings.connections, _run_size(remote, stop - start)
+            await copier.fill(remote, blocks, priority, lambda: pace)
             copier.finish_if_full(remote)
 
     async def read_through(self, remote: Remote, version: Version, start: int, stop: int) -> bytes:

@@ -47,7 +47,7 @@ class Copy:
     def __init__(self, entry: Entry, *, write: bool = False) -> None:
         self.entry = entry
         self.fd = self._map = -1
-        self._pid = os.getpid() if write else 0
+        self._pid = os.getpid()
         mode = os.O_RDWR if write else os.O_RDONLY
         try:
             if entry.state == PARTIAL:
@@ -98,8 +98,8 @@ class Copy:
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            if self._pid and self._pid == os.getpid():
-                # A child that was forked meanwhile shares the lock, and will never close it.
+            if self._pid == os.getpid():
+                # A child that was forked meanwhile shares the lock, and may never close it.
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
         fd, self._map = self._map, -1

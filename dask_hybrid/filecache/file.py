@@ -151,7 +151,12 @@ def _reopen(
 def _overflow(pid: int) -> str:
     """A temporary folder, until this process exits, for local paths that the cache cannot hold."""
     path = tempfile.mkdtemp(prefix="ssdcache-")
-    atexit.register(lambda: os.getpid() == pid and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:
+            shutil.rmtree(path, ignore_errors=True)
+
     return path
 
 

@@ -140,7 +140,9 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         if isinstance(paths, bytes) or not isinstance(names, Iterable):
             raise TypeError(f"prefetch takes a path or a list of them, not {paths!r}.")
         planner = planner_for(self._settings.store)
-        return planner.submit(self._locate, list(map(os.fspath, names)), self._settings.timeout)
+        return planner.submit(
+            self._locate, [os.fspath(name) for name in names], self._settings.timeout
+        )
 
     def is_cached(self, path: str | os.PathLike[str]) -> bool:
         """Whether this node holds a whole copy. It does not ask the source if that is current."""
@@ -171,7 +173,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
-        if kwargs.get("version_id"):
+        if _selects(kwargs):
             return self.fs.cat_file(self._strip_protocol(path), start=start, end=end, **kwargs)
         with closing(Reader(self._locate, path)) as reader:
             return reader.read(start, end)
@@ -187,12 +189,16 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     ) -> list[Any]:
         if not isinstance(paths, list):
             raise TypeError("paths must be a list.")
+        if _selects(kwargs):
+            return self.fs.cat_ranges(bare(paths), starts, ends, on_error=on_error, **kwargs)
         starts, ends = (x if isinstance(x, Iterable) else [x] * len(paths) for x in (starts, ends))
         return read_ranges(self._locate, list(zip(paths, starts, ends, strict=True)), on_error)
 
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
     ) -> Any:
+        if _selects(kwargs):
+            return self.fs.cat(bare(path), recursive=recursive, on_error=on_error, **kwargs)
         paths = self.expand_path(path, recursive=recursive)
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], **kwargs)
@@ -216,7 +222,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         outfile: Any = None,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("version_id"):
+        if _selects(kwargs):
             return self.fs.get_file(self._strip_protocol(rpath), lpath, callback=callback, **kwargs)
         save(self, stringify_path(rpath), lpath if outfile is None else outfile, callback)
 
@@ -263,7 +269,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         """fsspec's hook for leaving ``open_files``. Closing them has done everything."""
 
     def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> Any:
-        if mode == "rb" and not kwargs.get("version_id"):
+        if mode == "rb" and not _selects(kwargs):
             return CachedFile(self, path)
         file = self.fs._open(path, mode=mode, **kwargs)
         return file if mode == "rb" else PassingFile(file, lambda: self._drop([path]))
@@ -284,3 +290,8 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         for key in keys:
             freshness.doubt(key)
         self._settings.store.discard(keys)
+
+
+def _selects(options: dict[str, Any]) -> bool:
+    """Whether the options of one call may choose other bytes than its path alone does."""
+    return any(map(options.get, ("version_id", "headers", "params", "auth", "cookies")))

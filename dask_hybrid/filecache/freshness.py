@@ -28,12 +28,12 @@ class Sighting(NamedTuple):
 
 
 _seen: dict[bytes, Sighting] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()  # A file that is collected while it is held may record a write.
 
 
 def record(key: bytes, sighting: Sighting) -> None:
     with _lock:
-        if key not in _seen or _seen[key].at <= sighting.at:
+        if key not in _seen or not sighting.at < _seen[key].at <= time.time():
             _seen[key] = sighting
         if len(_seen) > _REMEMBERED:
             for old in list(islice(_seen, _REMEMBERED // 100)):
@@ -76,7 +76,8 @@ def trusted_copy(remote: Remote, since: float) -> Copy | None:
 
 
 def _trusted(remote: Remote, entry: Entry, seen: Sighting | None, since: float) -> bool:
-    checked = entry.checked
+    # A time in the future is from before the clock was set back, and proves nothing.
+    checked = entry.checked if entry.checked <= time.time() else 0
     if seen and seen.at > checked:
         if not (seen.version and seen.version.matches(entry.tag, entry.size)):
             return False
@@ -85,9 +86,8 @@ def _trusted(remote: Remote, entry: Entry, seen: Sighting | None, since: float) 
     # A forked child checks for itself.
     if check == "once" and seen and seen.viewer == remote.source.viewer and seen.at >= _started:
         return True
-    if isinstance(check, float):
-        return checked >= since or 0 <= time.time() - checked < check
-    return checked >= since or check == "never"
+    limit = min(since, time.time() - check) if isinstance(check, float) else since
+    return limit <= checked <= time.time() or check == "never"
 
 
 def _checked_for_us(remote: Remote, entry: Entry, seen: Sighting | None) -> bool:
@@ -102,7 +102,7 @@ def _checked_for_us(remote: Remote, entry: Entry, seen: Sighting | None) -> bool
     ):
         return False
     sql = "SELECT 1 FROM wants WHERE key = ? LIMIT 1"
-    return bool(remote.settings.store.index.query(sql, remote.key))
+    return entry.checked <= time.time() and bool(remote.settings.store.index.query(sql, remote.key))
 
 
 def _start_of_process() -> float:
@@ -117,7 +117,7 @@ def _start_of_process() -> float:
 
 def _after_fork() -> None:
     global _lock, _started
-    _lock, _started = threading.Lock(), time.time()
+    _lock, _started = threading.RLock(), time.time()
 
 
 _started = _start_of_process()

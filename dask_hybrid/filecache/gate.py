@@ -22,6 +22,7 @@ class Gate:
         self._granting = False
 
     async def acquire(self, priority: Priority, connections: int) -> None:
+        """Wait for a place, of `connections` for a read, or of the background's share of them."""
         limit = connections if priority[0] == READ else background_share(connections)
         if not self._waiting and self._active < limit:
             self._active += 1

@@ -13,6 +13,7 @@ from typing import Any
 
 from dask_hybrid.filecache import folder, wants
 from dask_hybrid.filecache.claims import Claims
+from dask_hybrid.filecache.descriptor import Descriptor
 from dask_hybrid.filecache.errors import Unavailable
 from dask_hybrid.filecache.schema import COMPLETE, SCHEMA
 
@@ -37,7 +38,7 @@ class Index:
         self._current = os.path.join(root, "current", "index")
         self._db: sqlite3.Connection | None = None
         self._inode = 0
-        self._journal = -1
+        self._journal: Descriptor | None = None
         self._noted = 0
 
     def path(self, entry_id: int) -> str:
@@ -77,8 +78,9 @@ class Index:
     def note(self, key: bytes, flags: int, fetched: int = 0) -> None:
         """Record a use of `key`. It takes no lock, so a finalizer may call it."""
         self._noted += 1
-        try:  # noqa: SIM105, since this is on the path of every hit
-            os.write(self._journal, _RECORD.pack(key, time.time(), flags, fetched))
+        try:
+            if journal := self._journal:
+                os.write(journal.number, _RECORD.pack(key, time.time(), flags, fetched))
         except OSError:
             pass
 
@@ -87,7 +89,7 @@ class Index:
 
     def journal_length(self) -> int:
         """A number that moves whenever a process on the node finishes a read."""
-        return os.fstat(self._journal).st_size if self._journal >= 0 else 0
+        return os.fstat(journal.number).st_size if (journal := self._journal) else 0
 
     def catch_up(self) -> None:
         """Keep the journal short in a process that has nothing but hits."""
@@ -101,13 +103,12 @@ class Index:
             db, self._db = self._db, None
             db.close()
 
-    def release_if_deleted(self) -> None:
+    def release(self) -> None:
+        """Close every file. They are opened again when they are next needed."""
         with self.lock:
-            if self.home and not os.path.exists(self.home):
-                self.disconnect()
-                self.claims.detach()
-                journal, self._journal, self.home = self._journal, -1, ""
-                os.close(journal)
+            self.disconnect()
+            self.claims, self._journal, self.home = Claims(), None, ""
+            self._noted = _BACKLOG + 1
 
     def _replaced(self) -> bool:
         try:
@@ -125,26 +126,21 @@ class Index:
                 folder.make_current(home)
             self._inode = os.stat(self._current).st_ino
             if home != self.home:
-                journal = os.open(os.path.join(home, "reads"), os.O_RDWR | os.O_APPEND)
-                if self._journal < 0:
-                    self._journal = journal
-                else:  # Keep the number, which another thread may be writing to.
-                    os.dup2(journal, self._journal, inheritable=False)
-                    os.close(journal)
-                self.claims.attach(os.path.join(home, "claims"))
+                self._journal = Descriptor(os.path.join(home, "reads"), os.O_RDWR | os.O_APPEND)
+                self.claims = Claims(os.path.join(home, "claims"))
                 self.home = home
         return db
 
     def _apply_journal(self, db: sqlite3.Connection) -> None:
         self._noted = 0
         length = self.journal_length()
-        if not length:
+        if not length or not self._journal:
             return
         (start,) = db.execute("SELECT applied FROM totals").fetchone()
         if start == length:
             return
         start = start if start < length else 0
-        data = os.pread(self._journal, length - start, start)
+        data = os.pread(self._journal.number, length - start, start)
         hits = misses = fetched = 0
         # A full disk can leave a torn record, and then nothing after it can be parsed.
         if not (torn := len(data) % _RECORD.size):
@@ -158,7 +154,7 @@ class Index:
                     wants.consume(db, key, when)
         if torn or (length > _JOURNAL_LIMIT and self.journal_length() == length):
             # A record appended at this instant is lost, which can cost a hit but not a byte.
-            os.ftruncate(self._journal, 0)
+            os.ftruncate(self._journal.number, 0)
             length = 0
         db.execute(
             "UPDATE totals SET applied = ?, hits = hits + ?, misses = misses + ?,"

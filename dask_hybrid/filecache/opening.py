@@ -46,11 +46,13 @@ class Found(NamedTuple):
 
 async def existing(remote: Remote, since: float) -> Found | None:
     """The copy in the store, if it is trusted or the source confirms it."""
-    if copy := freshness.trusted_copy(remote, since):
-        return Found.of(copy)
     source, path, key, settings = remote
     with suppress(Unavailable):
-        if not (entry := settings.store.lookup(key)) or entry.tag is None:
+        if not (entry := settings.store.lookup(key)):
+            return None
+        if copy := freshness.trusted_copy(remote, since):
+            return Found.of(copy)
+        if entry.tag is None:
             return None
         asked = time.time()
         try:
@@ -62,6 +64,7 @@ async def existing(remote: Remote, since: float) -> Found | None:
             settings.store.remove(entry.id)
             return None
         settings.store.confirm(entry, asked)
+        entry = entry._replace(checked=asked)
         freshness.record_copy(remote, entry, asked)
         if copy := settings.store.open(key, entry):
             return Found.of(copy)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from dask_hybrid.filecache import freshness, wants
 from dask_hybrid.filecache.admission import Admission
+from dask_hybrid.filecache.copier import Pace
 from dask_hybrid.filecache.downloader import LONGEST_RUN, SHORTEST_RUN, downloader
 from dask_hybrid.filecache.entry import BLOCK, PRESENT, Copy, blocks_in
 from dask_hybrid.filecache.errors import Changed, Crowded, Damaged, Unavailable
@@ -28,6 +29,7 @@ from dask_hybrid.filecache.store import Store
 
 _BATCH = 256  # objects announced at a time, so that the loop is never held up for long
 _RESTARTS = 3
+_AT_FIRST = 14  # connections
 
 
 class _Order(NamedTuple):
@@ -58,7 +60,7 @@ class Planner:
         self._running: dict[asyncio.Task[None], _Job] = {}
         self._next_rank = 0
         self._filling = 0  # large objects that have their room and are arriving
-        self._copied = 0  # bytes since it was last idle
+        self._arrived = self._copied = 0  # files and bytes since it was last idle
 
     def submit(
         self, locate: Callable[[str], Remote], names: list[str], patience: float
@@ -127,7 +129,7 @@ class Planner:
 
     def _start_more(self) -> None:
         while self._queue:
-            if len(self._running) >= background_share(self._queue[0].remote.settings.connections):
+            if len(self._running) >= background_share(self._pace(self._queue[0].remote)[0]):
                 return
             job = self._queue.popleft()
             self._admission.join(job.rank)
@@ -135,10 +137,11 @@ class Planner:
             self._running[task] = job
             task.add_done_callback(self._ended)
         if not self._running:
-            self._copied, self._admission.tight = 0, False
+            self._arrived, self._copied, self._admission.tight = 0, 0, False
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._admission.leave(self._running.pop(task).rank)
+        self._arrived += 1
         self._start_more()
 
     def _cancel(self, handle: Prefetch, ranks: list[range]) -> None:
@@ -204,7 +207,9 @@ class Planner:
                     priority, count = (PREFETCH, job.rank), partial(self._count, job)
                     self._filling += 1
                     try:
-                        await copier.fill(remote, blocks, priority, self._run_size, count)
+                        await copier.fill(
+                            remote, blocks, priority, partial(self._pace, remote), count
+                        )
                     finally:
                         self._filling -= 1
                     copier.finish_if_full(remote)
@@ -216,16 +221,18 @@ class Planner:
         source, since = remote.source, job.order.asked
         # What cannot be paused in mid-body is asked for only when it seems to have room.
         cautious = self._admission.tight and source.all_or_nothing
+        size = source.typical_size
         while True:
             if cautious:
                 if copy := freshness.trusted_copy(remote, since):
                     return Found.of(copy)
-                await admit(source.typical_size, partial(self._clear_room, source.typical_size))
+                await admit(size, partial(self._clear_room, size))
             try:
                 return await self._engine.find(remote, since, (PREFETCH, job.rank), admit)
             except Crowded:
-                if cautious:
-                    await asyncio.sleep(0.1)
+                # Its length may be unknown, so each failure doubles the guess.
+                size = max(source.typical_size, 2 * size if cautious else 1)
+                size = min(size, remote.settings.room.max_size or size)
                 self._admission.tight = cautious = True
 
     def _clear_room(self, size: int, room: Room) -> None:
@@ -242,9 +249,12 @@ class Planner:
         job.order.handle._bytes += size
         self._copied += size
 
-    def _run_size(self) -> int:
-        # Short at first, so that the first file has the link to itself; then fewer round trips.
-        return min(max(self._copied // 128, SHORTEST_RUN), LONGEST_RUN)
+    def _pace(self, remote: Remote) -> Pace:
+        # Few and short requests at first, so that the files which a reader is already waiting for
+        # have the link and the processor to themselves. Each arrival opens it up.
+        connections = _AT_FIRST + self._arrived + self._copied // LONGEST_RUN
+        run_size = min(max(self._copied // 128, SHORTEST_RUN), LONGEST_RUN)
+        return min(connections, remote.settings.connections), run_size
 
 
 class _Overtaken(Exception):

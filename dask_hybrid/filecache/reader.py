@@ -19,6 +19,7 @@ from dask_hybrid.filecache.settings import Remote
 _FURTHEST_AHEAD = 64 << 20
 _LARGEST_BUFFER = 16 << 20  # read ahead into memory, where there is no copy
 _GLANCE = 512 << 10  # A read of less, such as a header or a footer, leaves the file yet to be read.
+_FOOTER = 64 << 10
 _SEQUENTIAL = 3  # adjacent reads; a buffered file makes two out of one
 _REOPENINGS = 3
 
@@ -33,7 +34,8 @@ class Reader:
     def __init__(self, locate: Callable[[str], Remote], path: str) -> None:
         self._locate, self._path = locate, path
         self.committed = self._missed = False
-        self._served = self._next = self._streak = self._streak_start = self._ahead = 0
+        self._served = self._reached = 0
+        self._next = self._streak = self._streak_start = self._ahead = 0
         self._open()
 
     @property
@@ -55,8 +57,7 @@ class Reader:
                 self.found.close()
                 self._open()
                 continue
-            self.committed = True
-            self._served += len(data)
+            self._count(first, len(data))
             return data
 
     def read_into(self, start: int, view: memoryview) -> int:
@@ -64,8 +65,7 @@ class Reader:
         if copy and count > 0 and copy.entry.state == COMPLETE:
             with suppress(Damaged):  # `read` deals with that.
                 copy.read_into(start, view[:count])
-                self.committed = True
-                self._served += count
+                self._count(start, count)
                 return count
         data = self.read(start, start + len(view))
         view[: len(data)] = data
@@ -85,6 +85,12 @@ class Reader:
         if self._served >= min(self.found.size // 2, _GLANCE):
             flags |= CONSUMED
         self._remote.settings.store.index.note(self._remote.key, flags)
+
+    def _count(self, start: int, count: int) -> None:
+        self.committed = True
+        if start != self._reached and start + count < self.found.size - _FOOTER:
+            self._served += _GLANCE  # It has picked something out, such as a column.
+        self._served, self._reached = self._served + count, start + count
 
     def _open(self) -> None:
         self._remote = remote = self._locate(self._path)

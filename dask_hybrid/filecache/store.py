@@ -146,9 +146,7 @@ class Store:
     def confirm(self, entry: Entry, when: float) -> None:
         """Record that the source still had this version at `when`."""
         with suppress(Unavailable), self.index.transaction() as db:
-            db.execute(
-                "UPDATE entries SET checked = max(checked, ?) WHERE id = ?", (when, entry.id)
-            )
+            db.execute("UPDATE entries SET checked = ? WHERE id = ?", (when, entry.id))
 
     def remove(self, entry_id: int) -> None:
         with suppress(Unavailable), self.index.transaction() as db:

@@ -8,6 +8,8 @@ import threading
 from dask_hybrid.filecache.owners import Owner
 from dask_hybrid.filecache.store import Store
 
+_KEPT_OPEN = 16
+
 _stores: dict[str, Store] = {}
 _stores_lock = threading.Lock()
 
@@ -17,9 +19,9 @@ def store_at(directory: str | os.PathLike[str]) -> Store:
     real = os.path.realpath(directory)
     with _stores_lock:
         if real not in _stores:
-            # Let go of the books of folders that have been deleted, such as temporary ones.
-            for old in _stores.values():
-                old.index.release_if_deleted()
+            # A process that goes through many temporary folders must not run out of descriptors.
+            for old in [store for store in _stores.values() if store.index.home][:-_KEPT_OPEN]:
+                old.index.release()
             _stores[real] = Store(real)
         return _stores[real]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 import fsspec
@@ -13,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from dask_hybrid import config
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.downloader import downloader
+from dask_hybrid.filecache.errors import Unavailable
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.sources import source_for
 from dask_hybrid.filecache.sources.base import Source, Version
@@ -25,9 +27,9 @@ def current_version(
 ) -> str | None:
     """A string that changes whenever the object does, asked of its source afresh.
 
-    None if the source offers nothing trustworthy, or for a folder; FileNotFoundError if there is
-    no such object. After a call for an ``ssdcache::`` URL, this process reads no older version,
-    whatever ``hybrid.cache.check`` says.
+    None if the source offers nothing trustworthy, or for a local folder; FileNotFoundError if
+    there is no such object. After a call for an ``ssdcache::`` URL, this process reads no older
+    version, whatever ``hybrid.cache.check`` says.
     """
     url = os.fspath(url_or_path)
     if "://" not in url and "::" not in url:
@@ -54,6 +56,10 @@ def version_on(fs: AbstractFileSystem, path: str) -> str | None:
         freshness.doubt(key)
         raise
     freshness.record(key, freshness.Sighting(asked, version, source.viewer))
+    with suppress(Unavailable):
+        entry = settings.store.lookup(key)
+        if entry and version.tag and not version.matches(entry.tag, entry.size):
+            settings.store.remove(entry.id)
     return _text(version)
 
 

@@ -154,3 +154,18 @@ def test_what_a_process_remembers_is_bounded(web, monkeypatch):
     for number in range(1000):
         freshness.doubt(bytes(number))
     assert len(freshness._seen) <= 200
+
+
+def test_a_clock_that_is_set_back_does_not_vouch_for_a_copy(web, cached, monkeypatch):
+    url, fs, now = web.put("a", b"old"), cached(check="always"), time.time
+    fs.cat_file(url)
+    web.put("a", b"new")
+    monkeypatch.setattr(time, "time", lambda: now() - 3600)
+    assert fs.cat_file(url) == b"new"
+
+
+def test_a_call_with_options_of_its_own_goes_to_the_source(web, cached):
+    url, fs = web.put("a", b"old"), cached()
+    fs.cat_file(url)
+    web.put("a", b"new")
+    assert fs.cat_file(url, params={"revision": 2}) == b"new"

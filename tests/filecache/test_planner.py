@@ -175,3 +175,22 @@ def test_an_object_that_can_never_fit_fails_without_blocking_the_rest(web, cache
     handle = cached(max_size=KB).prefetch([large, small])
     assert list(handle) == [small]
     assert "larger than max_size" in str(handle.errors[large])
+
+
+def test_reading_one_small_column_moves_the_window(web, cached, data_set):
+    urls, fs = data_set(2, MB), cached(max_size=MB, connections=1)
+    handle = fs.prefetch(urls)
+    until(lambda: handle.progress().paused)
+    fs.cat_file(urls[0], 5000, 6000)
+    assert handle.wait() and fs.is_cached(urls[1])
+
+
+def test_a_paused_prefetch_of_unknown_lengths_does_not_keep_asking(web, cached, data_set):
+    web.ranges = web.lengths = False
+    urls, fs = data_set(3, MB), cached(max_size=3 * MB // 2, connections=1)
+    handle = fs.prefetch(urls)
+    for url in urls[:2]:
+        until(lambda url=url: fs.is_cached(url) and handle.progress().paused)
+        fs.cat_file(url)
+    until(handle.done)
+    assert not handle.errors and len(web.requests) <= 7

@@ -222,3 +222,11 @@ def test_hits_leak_no_descriptors_and_keep_the_journal_short(web, cached, tmp_pa
     assert psutil.Process().num_fds() <= before
     assert next(tmp_path.glob("cache/*/g-*/reads")).stat().st_size < 100_000
     assert fs.stats()["hits"] == 5000
+
+
+def test_many_folders_do_not_exhaust_descriptors(tmp_path):
+    before = psutil.Process().num_fds()
+    for number in range(60):
+        Blobs(tmp_path / str(number)).put("k", [b"x"])
+    assert psutil.Process().num_fds() < before + 100
+    assert "k" in Blobs(tmp_path / "0")

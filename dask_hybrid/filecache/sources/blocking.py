@@ -131,8 +131,8 @@ class AnySource(Source):
         info = self.fs.info(path)
         if info.get("type") == "directory":
             return Version(None, None)
-        names = _TAGS + _TIMES
+        names = [*_TAGS, *_TIMES]
         if "memory" in self.fs.protocol:  # There, each write creates the file anew.
-            names += ("created",)
+            names.append("created")
         stamps = [f"{name}={info[name]}" for name in names if info.get(name)]
         return Version(",".join(stamps) or None, info.get("size"))

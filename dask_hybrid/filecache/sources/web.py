@@ -60,7 +60,7 @@ class WebSource(Source):
 
     def retry_after(self, error: Exception) -> float | None:
         if isinstance(error, aiohttp.ClientResponseError):
-            asked = (error.headers or {}).get("Retry-After", "")
+            asked = error.headers.get("Retry-After", "") if error.headers else ""
             return float(asked if asked.isdecimal() else 0) if is_transient(error.status) else None
         if isinstance(error, aiohttp.ClientSSLError):
             return None
