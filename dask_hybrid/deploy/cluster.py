@@ -1,0 +1,157 @@
+"""`HybridCluster`: what its arguments mean. `pooled` scales it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from distributed import Scheduler, Security
+
+from dask_hybrid import config
+from dask_hybrid.deploy.jobs import JobPool, job_pools
+from dask_hybrid.deploy.layout import divide
+from dask_hybrid.deploy.machine import find_machine
+from dask_hybrid.deploy.options import Options
+from dask_hybrid.deploy.pooled import Pool, PooledCluster
+from dask_hybrid.scheduling.plugin import HybridScheduler
+
+LOOPBACK = "127.0.0.1"
+
+
+class HybridCluster(PooledCluster):
+    """A Dask cluster with a CPU pool, a GPU pool, and `HybridScheduler` installed.
+
+    On one machine it starts a worker for each GPU (dask-cuda's, if that is installed) and CPU
+    workers on the cores that remain. On a batch system each pool is a dask-jobqueue job.
+
+    Parameters
+    ----------
+    cpu, gpu : int or mapping, optional
+        A number of worker processes, or the pool's options. If neither is given, they are
+        ``hybrid.cluster.cpu`` and ``hybrid.cluster.gpu``, or else what the machine has.
+
+        On one machine: ``n_workers``, ``threads_per_worker``, ``memory_limit``, and whatever
+        `distributed.Nanny` takes. For GPUs also ``devices``, and dask-cuda's options.
+
+        On a batch system: ``system``, ``jobs`` (to submit at once), ``cache_directory``,
+        ``handover``, and whatever that system's dask-jobqueue cluster takes for a job. For GPUs
+        also ``gpus`` (in one job), and dask-cuda's options.
+    system : str or class, optional
+        The batch system of both pools: "slurm", "pbs", "lsf", "sge", "htcondor", "oar", "moab",
+        or a dask-jobqueue cluster or job class.
+    plugin : HybridScheduler or bool
+        The plugin to install. With False, Dask schedules every task itself.
+    host, interface : str, optional
+        Where the scheduler listens. On one machine the default is loopback.
+    dashboard_address : str or None
+        On loopback unless it names a host. None turns the dashboard off.
+    scheduler_options : mapping, optional
+        Further arguments for `distributed.Scheduler`.
+    protocol, security, silence_logs, name, asynchronous, loop
+        As for `distributed.LocalCluster`.
+
+    Examples
+    --------
+    >>> cluster = dh.HybridCluster(gpu={"rmm_pool_size": "20 GB"})
+    >>> client = cluster.get_client()
+
+    >>> cluster = dh.HybridCluster(
+    ...     system="slurm",
+    ...     cpu={"cores": 32, "memory": "120 GB"},
+    ...     gpu={"cores": 16, "memory": "120 GB", "gpus": 2, "queue": "gpu"},
+    ... )
+    >>> cluster.adapt(cpu=(0, 10), gpu=(0, 2))
+    """
+
+    def __init__(
+        self,
+        cpu: int | Mapping[str, Any] | None = None,
+        gpu: int | Mapping[str, Any] | None = None,
+        *,
+        system: str | type | None = None,
+        plugin: HybridScheduler | bool = True,
+        host: str | None = None,
+        interface: str | None = None,
+        dashboard_address: str | int | None = ":8787",
+        scheduler_options: Mapping[str, Any] | None = None,
+        protocol: str | None = None,
+        security: Security | bool | None = None,
+        silence_logs: int | str = logging.WARNING,
+        name: str | None = None,
+        asynchronous: bool = False,
+        loop: Any = None,
+    ) -> None:
+        config.check()
+        if not isinstance(plugin, HybridScheduler | bool):
+            raise TypeError(f"plugin is {plugin!r}; it must be a dh.HybridScheduler() or False.")
+        security = Security.temporary() if security is True else security or None
+        link = _given(protocol=protocol or (security and "tls://"), security=security)
+        place = _given(host=host, interface=interface)
+        options = dict(scheduler_options or {})
+        place |= {key: options.pop(key) for key in ("host", "interface") if options.get(key)}
+
+        cpus, gpus = _pool_options(cpu, gpu)
+        pools: Mapping[str, Pool]
+        if jobs := job_pools(cpus, gpus, system, link | _given(interface=interface)):
+            pools = jobs
+            options = next(iter(jobs.values())).scheduler_options(place) | options
+        else:
+            place = place or {"host": LOOPBACK}
+            quiet = {"silence_logs": silence_logs, "dashboard_address": f"{LOOPBACK}:0"}
+            pools = divide(find_machine(), cpus, gpus, link | place | quiet)
+
+        options = link | place | options
+        options |= _dashboard(options.get("dashboard_address", dashboard_address))
+        if plugin:
+            installed = HybridScheduler() if plugin is True else plugin
+            options["plugins"] = [*options.get("plugins", ()), installed]
+        super().__init__(
+            pools,
+            scheduler={"cls": Scheduler, "options": options},
+            security=security,
+            silence_logs=silence_logs,
+            name=name,
+            asynchronous=asynchronous,
+            loop=loop,
+        )
+
+    def job_script(self, pool: str | None = None) -> str:
+        """The script that a job of the pool "cpu" or "gpu" runs; by default, both in turn."""
+        jobs = {name: found for name, found in self.pools.items() if isinstance(found, JobPool)}
+        if not jobs:
+            raise ValueError('This cluster submits no jobs. Give it system="slurm" or the like.')
+        address = self.scheduler_contact or "tcp://SCHEDULER:8786"
+        if pool is None:
+            scripts = (f"# {n.upper()} pool\n{job.script(address)}" for n, job in jobs.items())
+            return "\n".join(scripts)
+        if str(pool).lower() not in jobs:
+            raise ValueError(f"pool is {pool!r}; it must be {' or '.join(map(repr, jobs))}.")
+        return jobs[pool.lower()].script(address)
+
+
+def _pool_options(cpu: Any, gpu: Any) -> tuple[Options, Options]:
+    def read(pool: str, value: Any) -> Options:
+        if cpu is None and gpu is None:
+            given = config.get(f"cluster.{pool}")
+            return Options(pool if given is None else f"hybrid.cluster.{pool}", given)
+        if value is None:
+            return Options(pool, None)
+        return Options(pool, config.get(f"cluster.{pool}", value, argument=pool))
+
+    return read("cpu", cpu), read("gpu", gpu)
+
+
+def _dashboard(address: str | int | None) -> dict[str, Any]:
+    """Dask would serve ":8787" on every interface, and some routes even with no dashboard."""
+    if address is None:
+        return {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
+    port = str(address).removeprefix(":")
+    return {
+        "dashboard": True,
+        "dashboard_address": f"{LOOPBACK}:{port}" if port.isdecimal() else address,
+    }
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}

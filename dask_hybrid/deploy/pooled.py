@@ -1,0 +1,297 @@
+"""A `SpecCluster` whose units, worker processes or batch jobs, belong to pools."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Coroutine, Mapping
+from itertools import count
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import SchedulerPlugin, SpecCluster
+from distributed.core import Status
+from distributed.deploy.cluster import Cluster
+from distributed.utils import NoOpAwaitable
+
+from dask_hybrid.deploy.adaptive import PoolAdaptive, read_ranges
+from dask_hybrid.deploy.jobs import JobPool
+from dask_hybrid.deploy.layout import LocalPool, too_few_gpus
+from dask_hybrid.deploy.options import size, whole
+from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
+
+if TYPE_CHECKING:
+    from distributed.scheduler import WorkerState
+
+logger = logging.getLogger(__name__)
+
+Pool = LocalPool | JobPool
+
+
+class Unit(NamedTuple):
+    pool: str
+    place: int  # in its pool; on one machine it chooses the GPU
+
+
+class PooledCluster(SpecCluster):
+    """A job called ``gpu-job-0`` has workers such as ``gpu-job-0-gpu-0`` and ``gpu-job-0-cpu-1``.
+
+    A unit that is leaving stays in `worker_spec`, but is no longer among its pool's `units`.
+    """
+
+    _supports_scaling = True
+
+    def __init__(self, pools: Mapping[str, Pool], **options: Any) -> None:
+        self.pools = dict(pools)
+        self.failed_at: dict[str, float] = {}  # when a unit of each pool last failed to start
+        self._units: dict[str, Unit] = {}
+        self._leaving: set[str] = set()
+        self._surplus: set[str] = set()  # leaving, once the units that scale() added have started
+        self._chores: set[asyncio.Future[None]] = set()
+        self._numbers: dict[str, count[int]] = defaultdict(count)
+        workers = dict(self._new(name) for name, pool in pools.items() for _ in range(pool.count))
+        scheduler = options["scheduler"]["options"]
+        scheduler["plugins"] = [*scheduler.get("plugins", ()), _Notices(self)]
+        super().__init__(workers=workers, **options)
+
+    def scale(  # type: ignore[override]
+        self,
+        n: int | None = None,
+        memory: str | int | None = None,
+        cores: int | None = None,
+        *,
+        cpu: int | None = None,
+        gpu: int | None = None,
+    ) -> Any:
+        """Set the size of each pool: in jobs on a batch system, otherwise in worker processes.
+
+        A pool that is not named keeps its size. Workers that leave hand their results over first.
+
+        Parameters
+        ----------
+        cpu, gpu : int, optional
+        n : int, optional
+            The size of both pools together. The CPU pool takes the change, as far as it can.
+        memory, cores : optional
+            What the CPU pool should have at least.
+
+        Examples
+        --------
+        >>> cluster.scale(cpu=4, gpu=1)
+        """
+        if self.status in (Status.closing, Status.closed):
+            self.worker_spec.clear()
+            self._units.clear()
+        else:
+            for pool, wanted in self._sizes(n, memory, cores, cpu, gpu).items():
+                self.resize(pool, wanted)
+        self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
+        return NoOpAwaitable() if self.asynchronous else None
+
+    scale_up = scale  # type: ignore[assignment]
+
+    def adapt(  # type: ignore[override]
+        self,
+        *,
+        cpu: int | tuple[int, float] | None = None,
+        gpu: int | tuple[int, float] | None = None,
+        minimum: int = 0,
+        maximum: float = math.inf,
+        **options: Any,
+    ) -> PoolAdaptive:
+        """Grow the pool that would shorten the work most, and give back what is idle.
+
+        Parameters
+        ----------
+        cpu, gpu : (minimum, maximum) or maximum, optional
+            Counted as for `scale`. If only one is given, the other pool keeps its size.
+        minimum, maximum : int, optional
+            For both pools together.
+        **options
+            ``target_duration``, ``interval`` and ``wait_count``, as for `distributed.Adaptive`.
+
+        Examples
+        --------
+        >>> cluster.adapt(cpu=(1, 10), gpu=(0, 2), target_duration="5 minutes")
+        """
+        ranges = read_ranges(self, {"cpu": cpu, "gpu": gpu}, minimum, maximum, options)
+        options |= {"ranges": ranges, "minimum": minimum, "maximum": maximum}
+        return Cluster.adapt(self, PoolAdaptive, **options)  # type: ignore[return-value]
+
+    def _sizes(self, n: Any, memory: Any, cores: Any, cpu: Any, gpu: Any) -> dict[str, int]:
+        given = {"cpu": cpu, "gpu": gpu}
+        sizes = {pool: whole(pool, value) for pool, value in given.items() if value is not None}
+        main = self.pools.get("cpu") or self.pools["gpu"]
+        if any(value is not None for value in (n, memory, cores)) == bool(sizes):
+            raise TypeError("scale() takes the pools' sizes, cpu= and gpu=, or else a total.")
+        if not sizes:
+            total = whole("n", n or 0)
+            if n is not None and main.name == "cpu" and "gpu" in self.pools:
+                sizes["gpu"] = min(len(self.units("gpu")), total)
+            sizes[main.name] = max(
+                total - sizes.get("gpu", 0),
+                math.ceil(whole("cores", cores or 0) / sum(main.slots.values())),
+                math.ceil(size("memory", memory or 0) / (main.memory or math.inf)),
+            )
+        for pool, wanted in sizes.items():
+            self.check_size(pool, wanted)
+        return {pool: wanted for pool, wanted in sizes.items() if pool in self.pools}
+
+    def check_size(self, pool: str, wanted: int) -> None:
+        if wanted and pool not in self.pools:
+            raise ValueError(f"This cluster has no {pool.upper()} jobs. Describe one with {pool}=.")
+        if wanted and wanted > self.pools[pool].limit:
+            raise too_few_gpus(wanted, self.pools[pool].limit)
+
+    def units(self, pool: str) -> list[str]:
+        """The pool's units that are not leaving, oldest first."""
+        units = list(self._units.items())
+        return [name for name, unit in units if unit.pool == pool and name not in self._leaving]
+
+    def members(self) -> dict[str, list[WorkerState]]:
+        """The connected workers of each unit."""
+        found: dict[str, list[WorkerState]] = {name: [] for name in list(self._units)}
+        for worker in list(self.scheduler.workers.values()) if self.scheduler else ():
+            found.get(self._unit_of(worker.name), []).append(worker)
+        return found
+
+    @property
+    def scheduler_contact(self) -> str | None:
+        return self.scheduler and (self.scheduler.contact_address or self.scheduler.address)
+
+    @property
+    def observed(self) -> set[str]:
+        return {self._unit_of(name) for name in super().observed}
+
+    def _unit_of(self, worker: Any) -> str:
+        return worker if worker in self._units else str(worker).rsplit("-", 2)[0]
+
+    def resize(self, pool: str, wanted: int) -> None:
+        """Change the plan; awaiting the cluster carries it out."""
+        units, members = self.units(pool), self.members()
+        for _ in range(wanted - len(units)):
+            self.worker_spec.update([self._new(pool)])
+
+        def worth(name: str) -> tuple[bool, int, int]:
+            workers = members[name]
+            tasks = sum(len(worker.processing) for worker in workers)
+            return bool(workers), tasks, sum(worker.nbytes for worker in workers)
+
+        for name in sorted(units, key=worth, reverse=True)[wanted:]:
+            self._leaving.add(name)
+            self._surplus.add(name)
+
+    def _new(self, pool: str) -> tuple[str, dict[str, Any]]:
+        taken = {self._units[name].place for name in self.units(pool)}
+        place = next(place for place in count() if place not in taken)
+        kind = "-job" if isinstance(self.pools[pool], JobPool) else ""
+        name = f"{pool}{kind}-{next(self._numbers[pool])}"
+        self._units[name] = Unit(pool, place)
+        return name, self.pools[pool].spec(place)
+
+    def _drop(self, name: str) -> None:
+        self._units.pop(name, None)
+        self.worker_spec.pop(name, None)
+        self._leaving.discard(name)
+        self._surplus.discard(name)
+
+    async def _correct_state_internal(self) -> None:
+        await self._start_and_stop()
+        # SpecCluster would close them with their results.
+        if surplus := set(self._surplus):
+            if self.status == Status.running:
+                await retire(self.scheduler, self._addresses(surplus))
+            for name in surplus:
+                self._drop(name)
+            await self._start_and_stop()
+
+    async def _start_and_stop(self) -> None:
+        try:
+            await super()._correct_state_internal()
+        except Exception:
+            for name, worker in list(self.workers.items()):
+                if worker.status != Status.running and name in self._units:
+                    self.failed_at[self._units[name].pool] = monotonic()
+                    self._drop(name)
+            raise
+
+    def _addresses(self, units: set[str]) -> list[str]:
+        return [w.address for name, found in self.members().items() if name in units for w in found]
+
+    async def scale_down(self, workers: Any) -> None:
+        """Give back the units of those workers, by name."""
+        names = {self._unit_of(name) for name in workers} & self._units.keys()
+        self._leaving |= names
+        self._surplus |= names
+        await self._correct_state()
+
+    def give_back(self, names: set[str]) -> None:
+        """Let those units go once their tasks have finished and their results are elsewhere."""
+
+        async def leave() -> None:
+            while addresses := self._addresses(names):
+                await retire(self.scheduler, addresses, patience=math.inf)
+                await asyncio.sleep(POLL)
+            await self.scale_down(names)
+
+        self._leaving |= names
+        self._begin(leave())
+
+    def _replace(self, name: str) -> None:
+        """Ask for a job's successor. The job itself stays until its workers have gone."""
+        if name in self._units and name not in self._leaving and self.status == Status.running:
+            logger.info("Submitting a job to replace %s", name)
+            self._leaving.add(name)
+            self.worker_spec.update([self._new(self._units[name].pool)])
+            self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        if op == "remove":
+            name = self._unit_of(self.scheduler_info["workers"][msg]["name"])
+            if name in self._units:
+                self._begin(self._watch_lost(name))
+        Cluster._update_worker_status(self, op, msg)
+
+    async def _watch_lost(self, name: str) -> None:
+        if name not in self._leaving:  # its nanny may be restarting it
+            timeout = dask.config.get("distributed.deploy.lost-worker-timeout")
+            await asyncio.sleep(parse_timedelta(timeout))
+        if name not in self._units or self._addresses({name}):
+            return
+        if isinstance(self.pools[self._units[name].pool], JobPool):
+            self._replace(name)
+        elif getattr(self.workers.get(name), "status", None) == Status.running:
+            return
+        await self.scale_down([name])
+
+    def _begin(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    async def _close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await super()._close()
+
+    def _scaling_status(self) -> str:
+        sizes = Counter(self._units[name].pool for pool in self.pools for name in self.units(pool))
+        pools = ", ".join(f"{sizes[pool]} {pool.upper()}" for pool in self.pools)
+        return f"{super()._scaling_status()}<p>Asked for: {pools}</p>"
+
+
+class _Notices(SchedulerPlugin):
+    """Hears a job say that its time is nearly up."""
+
+    name = TOPIC
+
+    def __init__(self, cluster: PooledCluster) -> None:
+        self.cluster = cluster
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == TOPIC:
+            self.cluster._replace(msg["job"])

@@ -1,0 +1,33 @@
+"""Taking workers out of a cluster without losing what they hold or are computing."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection
+from time import monotonic
+from typing import Any
+
+TOPIC = "hybrid-jobs"  # where a job announces that its time is nearly up
+POLL = 0.2
+
+
+async def retire(scheduler: Any, addresses: Collection[str], *, patience: float = 0.0) -> None:
+    """Move the workers' results to other workers, and close those that then hold none alone.
+
+    Running tasks have `patience` seconds to finish; any that do not run again elsewhere.
+    `scheduler` is a Scheduler or a connection to one.
+    """
+    workers = list(addresses)
+    if patience > 0:
+        deadline = monotonic() + patience
+        # They start no more tasks from here on, and are no home for each other's results.
+        await scheduler.retire_workers(workers=workers, remove=False, close_workers=False)
+        while monotonic() < deadline and await _is_computing(scheduler, workers):
+            await asyncio.sleep(POLL)
+        await asyncio.sleep(POLL)  # for word of the last results to reach the scheduler
+    await scheduler.retire_workers(workers=workers, remove=True, close_workers=True)
+
+
+async def _is_computing(scheduler: Any, workers: list[str]) -> bool:
+    stacks = await scheduler.broadcast(msg={"op": "call_stack"}, workers=workers, on_error="ignore")
+    return any(stacks.values())

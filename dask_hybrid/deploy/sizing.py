@@ -1,0 +1,88 @@
+"""How large each pool should be for the work that is left."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dask_hybrid.scheduling.plan import POOLS, Capacity, Demand, solve
+
+WORTH_A_GPU = 2.0  # the speedup below which a core does the same for less
+WORTH_GROWING = 0.01  # the part of the remaining time that a step must save
+
+
+class Work(NamedTuple):
+    """Equal tasks. A pool that cannot run them is missing from `seconds`."""
+
+    tasks: float
+    seconds: Mapping[str, float]
+
+
+class Offer(NamedTuple):
+    """What a pool can be: between `low` and `high` units, each with these slots."""
+
+    slots: Mapping[str, int]
+    low: int
+    high: float
+
+
+def sizes(
+    work: Sequence[Work], offers: Mapping[str, Offer], target: float, most: float = math.inf
+) -> dict[str, int]:
+    """Units for each pool: enough to finish in `target` seconds, if more units still help.
+
+    Each step goes to the pool in which a unit brings the plan's finish forward most.
+    """
+    chosen = {pool: offer.low for pool, offer in offers.items()}
+    possible = [pool for pool, offer in offers.items() if offer.high]
+    demands = _demands(work, possible)
+    for demand in sorted(demands, key=lambda demand: len(demand.cost)):
+        if not any(chosen[pool] for pool in demand.cost) and sum(chosen.values()) < most:
+            chosen["cpu" if "cpu" in demand.cost else "gpu"] = 1
+    demands = [demand for demand in demands if any(chosen[pool] for pool in demand.cost)]
+    spare = offers["gpu"].slots.get("cpu", 0) if "gpu" in offers else 0
+
+    def horizon(units: Mapping[str, int], lenders: int) -> float:
+        slots = {p: units[p] * offers[p].slots[p] if p in offers else 0 for p in POOLS}
+        slots["cpu"] += lenders * spare
+        usable = [
+            demand._replace(cost={p: s for p, s in demand.cost.items() if slots[p]})
+            for demand in demands
+        ]
+        return solve(usable, {pool: Capacity([0.0] * slots[pool]) for pool in POOLS}).horizon
+
+    while demands and (now := horizon(chosen, chosen.get("gpu", 0))) > target:
+        gains = []
+        # Where each pool has work of its own that ends last, only growing both helps.
+        for pools in [*([pool] for pool in possible), possible]:
+            steps = {p: min(max(chosen[p] // 8, 1), offers[p].high - chosen[p]) for p in pools}
+            room = most - sum(chosen.values())
+            steps = {pool: int(min(step, room)) for pool, step in steps.items()}
+            grown = {pool: units + steps.get(pool, 0) for pool, units in chosen.items()}
+            # A GPU job's spare cores count once it is there, but are no reason to ask for it.
+            saved = now - horizon(grown, chosen.get("gpu", 0))
+            if 0 < sum(steps.values()) <= room and saved > WORTH_GROWING * now:
+                gains.append((saved / sum(steps.values()), grown))
+        if not gains:
+            break
+        chosen = max(gains, key=lambda gain: gain[0])[1]
+    return chosen
+
+
+def needs_gpu(work: Work) -> bool:
+    """Whether a GPU is needed for it, or does it much faster than a core."""
+    seconds = work.seconds
+    return "gpu" in seconds and seconds.get("cpu", math.inf) >= WORTH_A_GPU * seconds["gpu"]
+
+
+def _demands(work: Sequence[Work], possible: Sequence[str]) -> list[Demand]:
+    demands = []
+    for name, part in enumerate(work):
+        wanted = {p: s for p, s in part.seconds.items() if p == "cpu" or needs_gpu(part)}
+        cost = {pool: seconds for pool, seconds in wanted.items() if pool in possible}
+        if not cost and "gpu" in possible:  # its workers take any task while they are alone
+            cost = {"gpu": min(part.seconds.values())}
+        if cost and part.tasks:
+            demands.append(Demand(name, part.tasks, cost, cost))
+    return demands
