@@ -1,0 +1,56 @@
+"""Putting a question to the scheduler, from a blocking or an asynchronous client."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from dask_hybrid.observe.snapshot import Absent
+
+if TYPE_CHECKING:
+    from distributed import Client, Scheduler
+
+
+def ask(
+    client: Client | None,
+    question: Callable[..., Awaitable[Any]],
+    *args: Any,
+    then: Callable[[Any], Any],
+) -> Any:
+    """``then(await question(scheduler, *args))``, or an awaitable of it if the client is one."""
+    from distributed import Client, default_client
+
+    client = default_client() if client is None else client
+    if not isinstance(client, Client):
+        raise TypeError(
+            f"The first argument must be a distributed.Client, not {type(client).__name__}."
+        )
+
+    async def answer() -> Any:
+        if client.status in ("closing", "closed"):
+            raise RuntimeError("This client is closed. Ask while its cluster is still running.")
+        try:
+            reply = await client.run_on_scheduler(_reply, question, args)
+        except ModuleNotFoundError as error:
+            raise RuntimeError(
+                f"The scheduler lacks this release of dask-hybrid ({error}). Install it there, "
+                "then call client.register_plugin(dh.HybridScheduler())."
+            ) from None
+        if isinstance(reply, Absent):
+            raise RuntimeError(*reply.args)
+        return reply
+
+    async def finish() -> Any:
+        return then(await answer())
+
+    # A blocking client's `then` stays off the event loop, which a local scheduler shares.
+    return finish() if client.asynchronous else then(client.sync(answer))
+
+
+async def _reply(
+    question: Callable[..., Awaitable[Any]], args: tuple[Any, ...], dask_scheduler: Scheduler
+) -> Any:
+    try:
+        return await question(dask_scheduler, *args)
+    except Absent as absent:
+        return absent  # raising it would put a traceback in the scheduler's log
