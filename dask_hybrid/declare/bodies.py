@@ -7,101 +7,112 @@ import inspect
 import pickle
 import pkgutil
 import sys
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from time import perf_counter
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
-_GPU_PACKAGES = ("cupy", "cupyx", "cudf", "cuml", "cucim", "rmm", "pycuda")
-_sealing = threading.local()
+from dask_hybrid.declare import pickling
+from dask_hybrid.devices.current import current_worker
+from dask_hybrid.devices.notes import note
+
+_sealing: ContextVar[tuple[Sealed, ...]] = ContextVar("dask_hybrid.sealing", default=())
+_unloadable: set[int] = set()  # hashes of pickles; trying again would import again
 
 
 class Sealed:
     """A callable, or the ``"module:name"`` of one, that is pickled apart and loaded on first use.
 
-    A worker that cannot import what a task refers to dies while unpickling it.
+    A worker that cannot import what a task refers to dies while unpickling it. Sealed, the fault
+    is the task's alone, and the scheduler imports nothing. `role` is "cpu", "gpu" or "setup".
     """
 
-    def __init__(self, source: Callable[..., Any] | str | bytes, home: Home | None = None) -> None:
+    def __init__(
+        self, source: Callable[..., Any] | str | bytes, role: str, spare: bytes | None = None
+    ) -> None:
         self.source = source
-        self.home = home
-        self._loaded: Callable[..., Any] | None = source if callable(source) else None
+        self.role = role
+        self._spare = spare  # for a process that lacks the GPU packages
+        self._loaded: Callable[..., Any] | None = None
 
     def load(self) -> Callable[..., Any]:
+        if callable(self.source):
+            return self.source
         if self._loaded is None:
-            if isinstance(self.source, bytes):
-                self._loaded = pickle.loads(self.source)
-            else:
-                self._loaded = _resolve(str(self.source))
+            modules, started = len(sys.modules), perf_counter()
+            source = self.source
+            self._loaded = _resolve(source) if isinstance(source, str) else self._unpickle(source)
+            if len(sys.modules) > modules:  # importing says nothing of the device's speed
+                note(current_worker(), setup=perf_counter() - started)
         return self._loaded
 
+    def _unpickle(self, source: bytes) -> Callable[..., Any]:
+        if self._spare is None:
+            return pickle.loads(source)
+        if hash(source) not in _unloadable:
+            try:
+                return pickle.loads(source)
+            except Exception:
+                _unloadable.add(hash(source))
+        return pickle.loads(self._spare)
+
+    @property
+    def is_being_sealed(self) -> bool:
+        return self in _sealing.get()
+
     def portable(self) -> str | bytes:
+        """Its name or its pickle, which are the same after it has travelled."""
         if not callable(self.source):
             return self.source
-        before, _sealing.active = getattr(_sealing, "active", False), True
+        return self._seal(pickling.dumps, _Home.of(self.source, self.role) or self.source)
+
+    def _seal(self, dumps: Callable[[Any], Any], value: Any) -> Any:
+        before = _sealing.set((*_sealing.get(), self))
         try:
-            return cloudpickle.dumps(by_reference(self.source, self.home))
+            return dumps(value)
         finally:
-            _sealing.active = before
+            _sealing.reset(before)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if getattr(_sealing, "active", False):
-            # Already inside a seal; another would never end for a function that calls itself.
-            return Sealed, ("",), {"source": self.source, "_loaded": self._loaded}
-        return Sealed, (self.portable(),)
+        if self.is_being_sealed:  # it calls itself, so another seal would never end
+            return Sealed, ("", self.role), {"source": self.source}
+        spare = self._spare
+        if callable(self.source) and self.role != "gpu":
+            spare = self._seal(pickling.dumps_without_gpu_packages, self.source)
+        return Sealed, (self.portable(), self.role, spare)
 
 
-class Home:
+class _Home:
     """Where a decorated function can be imported from: its name there now means the wrapper."""
 
-    def __init__(self, module: str, qualname: str, role: str) -> None:
-        self.where = module, qualname, role
+    def __init__(self, *where: str) -> None:
+        self.where = where
 
     @classmethod
-    def of(cls, body: Any, role: str) -> Home | None:
-        module, qualname = getattr(body, "__module__", None), getattr(body, "__qualname__", None)
-        return cls(module, qualname, role) if module and qualname else None
+    def of(cls, body: Any, role: str) -> _Home | None:
+        """Its home, if it is to go by reference as any importable function does."""
+        name, qualname = getattr(body, "__module__", None), getattr(body, "__qualname__", None)
+        if role == "setup" or not (name and qualname and pickling.is_importable(name)):
+            return None
+        if any(f"{name}.".startswith(f"{p}.") for p in cloudpickle.list_registry_pickle_by_value()):
+            return None
+        try:
+            return cls(name, qualname, role) if _fetch(name, qualname, role) is body else None
+        except (AttributeError, ValueError, ImportError):
+            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _fetch, self.where
-
-
-def by_reference(body: Any, home: Home | None) -> Any:
-    """What to pickle for `body`: its `home` where that is sound, as for any importable function."""
-    if home is None:
-        return body
-    name, _, role = home.where
-    module = sys.modules.get(name)
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    if (
-        name in ("__main__", "__mp_main__")
-        or getattr(module, "__spec__", None) is None
-        or any(f"{name}.".startswith(f"{package}.") for package in by_value)
-        or (role == "cpu" and _needs_gpu_packages(module))
-    ):
-        return body
-    try:
-        return home if _fetch(*home.where) is body else body
-    except (AttributeError, ValueError):
-        return body
 
 
 def _fetch(module: str, qualname: str, role: str) -> Any:
     found = pkgutil.resolve_name(f"{module}:{qualname}")
     found = inspect.unwrap(found, stop=lambda wrapper: hasattr(type(wrapper), "gpu_body"))
     return found.cpu_body if role == "cpu" else found.gpu_body
-
-
-def _needs_gpu_packages(module: Any) -> bool:
-    for value in list(vars(module).values()):
-        name = value.__name__ if isinstance(value, ModuleType) else None
-        name = name or (value.__module__ if isinstance(value, FunctionType | type) else None)
-        if (name or type(value).__module__).partition(".")[0] in _GPU_PACKAGES:
-            return True
-    return False
 
 
 def _resolve(name: str) -> Callable[..., Any]:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from functools import cache, partial
-from time import perf_counter
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dask_hybrid import config
-from dask_hybrid.devices.current import Device, current_worker, local_gpu, worker_device
+from dask_hybrid.devices.current import current_worker, local_gpu, running, worker_device
 from dask_hybrid.devices.libraries import LIBRARIES, is_out_of_memory
-from dask_hybrid.devices.nested import holds
+from dask_hybrid.devices.nested import holds, is_lazy
 from dask_hybrid.devices.notes import note, report_out_of_memory
-from dask_hybrid.devices.residence import Arguments, free_device_memory, run_on_gpu, run_on_host
+from dask_hybrid.devices.residence import Arguments, free_device_memory, run
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -31,47 +32,48 @@ _INFERRERS = {"compute_meta", "apply_infer_dtype", "emulate", "_emulate", "infer
 
 def call(function: Hybrid, arguments: Arguments) -> Any:
     worker = current_worker()
-    if worker is None:
-        return _call_locally(function, arguments)
-    here = worker_device(worker)
-    if function.pool != "cpu" and function.arrays in here.libraries:
-        return _call_on_gpu(function, arguments, here, worker)
-    if function.pool == "gpu":
-        if function.cpu_body is None and _inferrer():
-            return _infer(function, arguments)
-        trouble = (
-            f"{function.__name__} is for the GPU but landed on {worker.address}, which "
-            f"{here.problem or 'has none that it can use.'} Register dh.HybridScheduler(), which "
-            "keeps it on GPU workers."
-        )
-        if function.cpu_body is None:
-            raise RuntimeError(trouble)
-        _warn_once(f"{trouble} Its CPU body runs instead.")
-    return _run(function, "cpu", "cpu", arguments)
-
-
-def _call_locally(function: Hybrid, arguments: Arguments) -> Any:
-    inferrer = _inferrer() if function.setup or function.pool == "gpu" else None
-    if function.setup and inferrer == "compute_meta":
-        # Dask does without this answer, so it is not worth loading a model on the client.
-        raise NotImplementedError
-    if function.pool != "gpu" or (inferrer and function.cpu_body):
+    # One that is called by another's body follows it, unless it is kept to a pool itself.
+    pool = function.pool or running.pool
+    if (function.setup or pool == "gpu") and not running.pool and (inferrer := _inferrer()):
+        return _infer(function, arguments, inferrer)
+    if pool == "cpu" or (pool is None and worker is None):
         return _run(function, "cpu", "cpu", arguments)
-    if inferrer:
-        return _infer(function, arguments)
-    if config.get("emulate-gpu"):
+    if running.pool == "gpu" and running.device == "cpu":  # emulated, or inferring
         return _run(function, "gpu", "cpu", arguments)
-    if function.arrays in local_gpu().libraries:
-        return _call_on_gpu(function, arguments, local_gpu(), None)
-    if function.cpu_body is None:
-        raise RuntimeError(
-            f"{function.__name__} has only a GPU body, and this process has no GPU that it can "
-            "use. Run it on a cluster with a GPU worker, or give it a CPU body with cpu=."
-        )
+    if worker is None and config.get("emulate-gpu"):
+        return _run(function, "gpu", "cpu", arguments)
+    here = local_gpu() if worker is None else worker_device(worker)
+    if function.arrays in here.libraries:
+        return _call_on_gpu(function, arguments, "cpu" if here.emulated else "cuda", worker)
+    if function.pool == "gpu":
+        _object_to_cpu(function, worker)
     return _run(function, "cpu", "cpu", arguments)
 
 
-def _infer(function: Hybrid, arguments: Arguments) -> Any:
+def _object_to_cpu(function: Hybrid, worker: Worker | None) -> None:
+    name, needs = function.__name__, f" with {function.arrays}" if function.arrays else ""
+    if worker is None:
+        trouble = (
+            f"{name} is for the GPU, and this process has none that it can use{needs}. "
+            "Run it on a cluster with a GPU worker."
+        )
+    else:
+        trouble = (
+            f"{name} is for the GPU but landed on {worker.address}, which has none that it can "
+            f"use{needs}. Register dh.HybridScheduler(), which keeps it on GPU workers."
+        )
+    if not function.has_cpu_body:
+        raise RuntimeError(f"{trouble} Or give it a CPU body with cpu=.")
+    _warn_once(f"{trouble} Its CPU body runs instead.")
+
+
+def _infer(function: Hybrid, arguments: Arguments, inferrer: FrameType) -> Any:
+    """Answer Dask's question for the type of the result, if at all possible without a GPU."""
+    if function.setup and inferrer.f_locals.get("_dtype") is not None:
+        # Dask has the dtype and does without the rest, which is not worth loading a model for.
+        raise NotImplementedError
+    if function.has_cpu_body:
+        return _run(function, "cpu", "cpu", arguments)
     try:
         return _run(function, "gpu", "cpu", arguments)
     except Exception as error:
@@ -84,56 +86,59 @@ def _infer(function: Hybrid, arguments: Arguments) -> Any:
         ) from error
 
 
-def _call_on_gpu(
-    function: Hybrid, arguments: Arguments, here: Device, worker: Worker | None
-) -> Any:
-    can_leave = function.pool is None
-    # Uploading a masked array would silently drop its mask.
-    if can_leave and not here.emulated and holds(arguments, np.ma.isMaskedArray):
-        return _run(function, "cpu", "cpu", arguments)
-    started = perf_counter()
+def _call_on_gpu(function: Hybrid, arguments: Arguments, device: str, worker: Worker | None) -> Any:
+    if running.pool == "gpu":  # the outermost body decides what happens if memory runs out
+        return _run(function, "gpu", device, arguments)
+    can_leave, (args, kwargs) = function.pool is None, arguments
+    read: dict[int, list[Any]] = {}  # a bag's lazy partitions, kept for a second attempt
+
+    def attempt(pool: str, device: str) -> Any:
+        fresh = tuple(iter(read[i]) if i in read else arg for i, arg in enumerate(args))
+        return _run(function, pool, device, (fresh, kwargs))
+
+    if can_leave and device == "cuda" and function.arrays is not None:
+        read = {i: list(arg) for i, arg in enumerate(args) if is_lazy(arg)}
+        # Uploading a masked array would silently drop its mask.
+        if function.arrays == "cupy" and holds((arguments, read), np.ma.isMaskedArray):
+            return attempt("cpu", "cpu")
     try:
-        result = _run(function, "gpu", "cpu" if here.emulated else "cuda", arguments)
+        return attempt("gpu", device)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        traceback.clear_frames(error.__traceback__)  # they hold the failed call's arrays
+        free_device_memory()
         if not can_leave:
-            free_device_memory()
             raise
-    else:
-        if here.emulated:
-            note(worker, gpu_calls=1, fed_calls=1, gpu_seconds=perf_counter() - started)
-        return result
-    # Out here the traceback, and with it the failed call's arrays, are gone.
-    free_device_memory()
     if report_out_of_memory(worker):
         from distributed import Reschedule
 
         raise Reschedule
-    if holds(arguments, lambda leaf: isinstance(leaf, Iterator)):
+    unread = [arg for i, arg in enumerate(args) if i not in read], kwargs
+    if holds(unread, lambda leaf: isinstance(leaf, Iterator)):
         raise MemoryError(
             f"{function.__name__} ran out of GPU memory, and its input cannot be read twice. "
             "Use smaller partitions, or add a CPU worker and register dh.HybridScheduler()."
         )
     note(worker, fallback=1)
-    return _run(function, "cpu", "cpu", arguments)
+    return attempt("cpu", "cpu")
 
 
-def _run(function: Hybrid, role: str, device: str, arguments: Arguments) -> Any:
-    body = function.cpu_body if role == "cpu" else function.gpu_body
+def _run(function: Hybrid, pool: str, device: str, arguments: Arguments) -> Any:
+    body = function.cpu_body if pool == "cpu" else function.gpu_body
     assert body is not None
     if function.setup:
         body = partial(body, function.setup.value(device))
-    run = run_on_gpu if device == "cuda" else run_on_host
-    return run(body, LIBRARIES[function.arrays], arguments)
+    return run(body, arguments, LIBRARIES[function.arrays], pool, device)
 
 
-def _inferrer() -> str | None:
-    frame = sys._getframe()
-    while frame := frame.f_back:  # type: ignore[assignment]
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if frame.f_code.co_name in _INFERRERS and package in ("dask", "xarray"):
-            return frame.f_code.co_name
+def _inferrer() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name in _INFERRERS:
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package in ("dask", "xarray"):
+                return frame
     return None
 
 

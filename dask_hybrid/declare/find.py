@@ -5,14 +5,16 @@ Annotations do not survive Dask's optimisation, so the task itself is searched.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, Task, TaskRef, _execute_subgraph
+from tlz import curry
 
 from dask_hybrid.declare.bodies import closed_over
 from dask_hybrid.declare.hybrid import Hybrid
@@ -23,7 +25,10 @@ _INERT = frozenset(
     {int, float, bool, str, bytes, slice, type, type(None), TaskRef, Alias}
     | {BuiltinFunctionType, np.ndarray, np.ufunc}
 )
-_LIBRARY_CODE = ("dask.", "distributed.", "numpy", "pandas", "scipy", "xarray", "toolz", "torch")
+# Their globals hold no function of the user's.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("dask", "distributed", "numpy", "pandas", "scipy", "sklearn", "toolz", "torch", "xarray")
+}
 
 
 def hybrids_in(task: Any) -> tuple[Hybrid, ...]:
@@ -81,20 +86,53 @@ class _Parts(list[Any]):
 
 
 def _held_by(function: Any) -> _Parts:
-    if isinstance(function, partial):
-        return _Parts([function.func, *function.args, *function.keywords.values()])
+    if isinstance(function, partial | curry):
+        return _Parts([function.func, *function.args, *(function.keywords or {}).values()])
     if isinstance(function, MethodType):
-        return _Parts([function.__func__, *_attributes(function.__self__)])
-    parts = _Parts(_attributes(function))
+        return _Parts(_methods(function.__self__, function.__func__))
     if isinstance(function, FunctionType):
-        parts += [*closed_over(function), *(function.__defaults__ or ())]
-        if not (function.__module__ or "").startswith(_LIBRARY_CODE):
-            # A user's `lambda x: f(x, 2)` reaches f through its globals.
-            named = (function.__globals__.get(name) for name in function.__code__.co_names)
-            parts += [value for value in named if callable(value)]
-    elif isinstance(inner := getattr(function, "_partial", None), partial):  # toolz.curry
-        parts.append(inner)
-    return parts
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        held = [*_attributes(function), *closed_over(function), *defaults]
+        return _Parts([*held, *_named_by(function, held)])
+    return _Parts(_methods(function, type(function).__call__))
+
+
+def _is_users(module: Any) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _named_by(function: FunctionType, held: list[Any]) -> list[Any]:
+    """What a user's ``lambda x: f(x, 2)`` or ``lambda x: filters.f(x, 2)`` reaches by name."""
+    if not _is_users(function.__module__):
+        return []
+    names = dict.fromkeys(_names(function.__code__))
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    modules, seen = [*values, *held], set()
+    for module in modules:
+        if type(module) is ModuleType and module not in seen and _is_users(module.__name__):
+            seen.add(module)
+            inside = [vars(module)[name] for name in names if name in vars(module)]
+            values += inside
+            modules += inside
+    return values
+
+
+def _methods(instance: Any, method: Any) -> list[Any]:
+    """`method`, what `instance` holds, and the other methods that it calls."""
+    cls = instance if isinstance(instance, type) else type(instance)
+    members = {
+        k: v for c in cls.__mro__[-2::-1] if _is_users(c.__module__) for k, v in vars(c).items()
+    }
+    methods = [method]
+    for each in methods:
+        if members and isinstance(each := getattr(each, "__func__", each), FunctionType):
+            methods += [members.pop(name) for name in _names(each.__code__) if name in members]
+    return [*methods, *_attributes(instance)]
 
 
 def _attributes(value: Any) -> list[Any]:
@@ -103,5 +141,7 @@ def _attributes(value: Any) -> list[Any]:
     values = list(islice(getattr(value, "__dict__", {}).values(), _BREADTH))
     for cls in type(value).__mro__[:-1]:
         slots = vars(cls).get("__slots__", ())
-        values += [getattr(value, name, None) for name in slots if not name.startswith("__")]
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__"):
+                values.append(getattr(value, name, None))
     return values

@@ -14,7 +14,7 @@ from dask.tokenize import tokenize
 from dask.utils import funcname
 
 from dask_hybrid.declare import setups
-from dask_hybrid.declare.bodies import Home, Sealed, by_reference, code_digest
+from dask_hybrid.declare.bodies import Sealed, code_digest
 from dask_hybrid.declare.call import call
 from dask_hybrid.devices.libraries import LIBRARIES
 
@@ -44,23 +44,26 @@ class Hybrid:
         setup: Body | None,
         cpu_copies: int | None,
     ) -> None:
-        named = cpu or gpu
+        named = gpu if cpu is None else cpu
         name = re.split("[.:]", named)[-1] if isinstance(named, str) else funcname(named)
         self.__name__ = name
         self.__qualname__ = getattr(named, "__qualname__", name)
         self.__module__ = getattr(named, "__module__", None) or __name__
         self.__doc__ = None if isinstance(named, str) else named.__doc__
-        self.cpu_body = cpu
         self.arrays = arrays
-        self.setup = setups.Setup(Sealed(setup)) if setup else None
+        self.setup = None if setup is None else setups.Setup(Sealed(setup, "setup"))
         self.cpu_copies = cpu_copies
         self.pool: str | None = None  # the pool that it is kept to
-        self._gpu: Sealed | None = None  # None: the CPU body serves both, unless kept to the CPU
+        self._cpu = None if cpu is None else Sealed(cpu, "cpu")
+        self._gpu: Sealed | None = None  # None: the CPU body serves both
         self.code = code_digest(cpu, None, arrays)
         if gpu is not None:
             self.gpu(gpu)
         if cpu is None:
             self.pool = "gpu"
+        # Dask reads these to pass partition_info= and the like, also where no body can be loaded.
+        signature = _signature(named, skip_first=setup is not None)
+        self._parameters = tuple((p.name, int(p.kind)) for p in signature.parameters.values())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return call(self, (args, kwargs))
@@ -72,14 +75,15 @@ class Hybrid:
                 raise ValueError(f'gpu={body!r} names no function; write it as "module:function".')
         elif not callable(body):
             raise TypeError(f'The GPU body must be a function or "module:function", not {body!r}.')
-        self._gpu = Sealed(body, Home.of(body, "gpu"))
+        _check_plain(body)
+        self._gpu = Sealed(body, "gpu")
         self.code = code_digest(self.cpu_body, body, self.arrays)
         return self
 
     def on(self, pool: str) -> Hybrid:
         """This function, kept to the ``"cpu"`` or the ``"gpu"`` pool, also when Dask fuses it."""
         pool = _pool(pool)
-        if pool == "cpu" and self.cpu_body is None:
+        if pool == "cpu" and not self.has_cpu_body:
             raise ValueError(f"{self.__name__} has no CPU body; give it one with cpu=.")
         kept = copy.copy(self)
         kept.pool = pool
@@ -98,6 +102,7 @@ class Hybrid:
         if self.setup is None:
             raise ValueError(f"{self.__name__} has no setup=, so there is nothing to release.")
         devices = {None: ("cpu", "cuda"), "cpu": ("cpu",), "gpu": ("cuda",)}[pool and _pool(pool)]
+        setups.release_versions(self.setup.family, devices)
         self.setup.release(devices)
         from distributed import default_client
 
@@ -105,11 +110,16 @@ class Hybrid:
             client = client or default_client()
         except ValueError:
             return None
-        return client.run(setups.release, self.setup.token, devices)
+        return client.sync(setups.release_on_workers, client, self.setup.family, devices)
 
     @property
-    def has_gpu_body(self) -> bool:
-        return self.pool != "cpu"
+    def has_cpu_body(self) -> bool:
+        return self._cpu is not None
+
+    @property
+    def cpu_body(self) -> Body | None:
+        """Loaded on first use, which imports what it needs."""
+        return self._cpu.load() if self._cpu else None
 
     @property
     def gpu_body(self) -> Body:
@@ -126,19 +136,17 @@ class Hybrid:
 
     @property
     def __wrapped__(self) -> Body:
-        body = self.cpu_body or (self._gpu and self._gpu.source)
+        body = self.cpu_body if self._cpu else self._gpu and self._gpu.source
         if not callable(body):
             raise AttributeError("__wrapped__")
         return body
 
     @property
     def __signature__(self) -> inspect.Signature:
-        # Dask reads this to pass block_id= and the like.
-        try:
-            body = self.__wrapped__
-            return inspect.signature(partial(body, None) if self.setup else body)
-        except (AttributeError, ValueError):
-            return inspect.signature(lambda *args, **kwargs: None)
+        sealed = self._cpu or self._gpu
+        if sealed and callable(sealed.source):
+            return _signature(sealed.source, skip_first=self.setup is not None)
+        return inspect.Signature([inspect.Parameter(*each) for each in self._parameters])  # type: ignore[arg-type]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else partial(self, instance)
@@ -148,18 +156,30 @@ class Hybrid:
         vars(twin).update(vars(self))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        cpu = by_reference(self.cpu_body, Home.of(self.cpu_body, "cpu"))
-        return vars(self) | {"cpu_body": cpu}
+    def __deepcopy__(self, memo: dict[int, Any]) -> Hybrid:
+        return self  # as for any function; a copy would run its setup again
 
     def __dask_tokenize__(self) -> Any:
-        gpu = self._gpu and self._gpu.portable()
+        bodies = [sealed and sealed.portable() for sealed in (self._cpu, self._gpu)]
         setup = self.setup and self.setup.token
-        cpu = self.__getstate__()["cpu_body"]
-        return "hybrid", tokenize(cpu, gpu, setup), self.code, self.arrays, self.pool
+        return "hybrid", tokenize(*bodies), setup, self.arrays, self.pool, self.cpu_copies
 
     def __repr__(self) -> str:
         return f"<hybrid function {self.__name__}{f' on {self.pool}' if self.pool else ''}>"
+
+
+def _signature(body: Any, *, skip_first: bool) -> inspect.Signature:
+    try:
+        return inspect.signature(partial(body, None) if skip_first else body)
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _check_plain(body: Any) -> None:
+    if hasattr(type(body), "__dask_graph__"):
+        raise TypeError("dh.hybrid takes a plain function: write dask.delayed(dh.hybrid(f)).")
+    if inspect.iscoroutinefunction(body):
+        raise TypeError(f"{funcname(body)} is an async function, which cannot be hybrid.")
 
 
 def _pool(name: Any) -> str:
@@ -233,6 +253,8 @@ def hybrid(
         raise TypeError("A hybrid function needs a body: give cpu=, gpu= or both.")
     if cpu is not None and not callable(cpu):
         raise TypeError(
-            f'The CPU body must be a function, not {cpu!r}. For a pool use f.on("gpu").'
+            f"The CPU body must be a function, not {type(cpu).__name__}. For a function with a "
+            'GPU body only write dh.hybrid(cpu=None, gpu=...); to choose a pool, f.on("gpu").'
         )
+    _check_plain(cpu)
     return Hybrid(cpu, gpu, spelt, setup, cpu_copies)

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from dask_hybrid import config
-from dask_hybrid.devices.libraries import LIBRARIES
+from dask_hybrid.devices.libraries import LIBRARIES, Library
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -57,7 +57,11 @@ def device() -> str:
 
 
 class _Running(threading.local):
-    device: str | None = None  # of the hybrid body or setup that this thread is in
+    """The hybrid body or setup that this thread is in."""
+
+    device: str | None = None
+    pool: str | None = None  # of the body, which on an emulated GPU is not that of the device
+    library: Library | None = None
     resident = False  # whether results stay on the device
 
 
@@ -110,7 +114,7 @@ def _probe() -> Device:
     models: dict[str | None, str] = {}
     faults: dict[str | None, str] = {}
     for name, library in LIBRARIES.items():
-        if name and name not in sys.modules and find_spec(name) is None:
+        if name and not library.imported() and find_spec(name) is None:
             continue
         try:
             models[name] = library.probe()
@@ -120,7 +124,7 @@ def _probe() -> Device:
     if "cupy" not in models and "cupy" not in faults:
         reasons.insert(0, "CuPy is not installed")
     remedy = "Check nvidia-smi there, and install dask-hybrid's cuda12 or cuda13 extra."
-    if not models or (faults.keys() - {None} and not models.keys() - {None}):
+    if not models or ("cupy" in faults and list(models) == [None]):
         problem = f"advertises a GPU but cannot use it ({'; '.join(reasons)}), so it counts as "
         return Device("cpu", _cpu_model(), problem=f"{problem}a CPU worker. {remedy}")
     partly = None

@@ -6,11 +6,19 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable
+from itertools import chain
 from types import GeneratorType
 from typing import Any
 
+import numpy as np
+
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
-_LAZY: tuple[type, ...] = (GeneratorType, map, filter, type(iter([])))
+_LAZY: tuple[type, ...] = (GeneratorType, map, filter, zip, chain, type(iter([])))
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether `value` is a sequence that is made as it is read, as a bag's partitions are."""
+    return isinstance(value, _LAZY) or type(value).__name__ == "_MapChunk"
 
 
 def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = True) -> Any:
@@ -53,14 +61,16 @@ def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = True) -> An
             for name, new in changed.items():
                 object.__setattr__(item, name, new)
             return item
-        if isinstance(item, _LAZY) or type(item).__name__ == "_MapChunk":
+        if is_lazy(item):
             return iter([visit(part) for part in item]) if drain else leaf(item)
         if xarray := sys.modules.get("xarray"):
             if isinstance(item, xarray.Variable):
                 # An index must stay in pandas.
                 if isinstance(item, xarray.IndexVariable) or not changes([(0, data := item.data)]):
                     return item
-                return item.copy(deep=False, data=visit(data))
+                # xarray cannot hold a tensor.
+                fits = hasattr(new := visit(data), "__array_function__") or np.isscalar(new)
+                return item.copy(deep=False, data=new) if fits else item
             if isinstance(item, xarray.DataArray | xarray.Dataset):
                 if coords := changes(item.coords.variables.items()):
                     item = item.assign_coords(coords)

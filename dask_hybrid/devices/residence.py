@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from dask_hybrid.devices.current import current_worker, running, worker_device
 from dask_hybrid.devices.libraries.base import Library
 from dask_hybrid.devices.nested import convert, holds
 from dask_hybrid.devices.notes import note
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -26,61 +29,97 @@ def keep_on_device(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return to_host(func(*args, **kwargs))
 
 
-def to_host(value: Any, *, but: Library | None = None) -> Any:
-    """`value` with no device data in it, except that of the library `but`."""
-    present = [library for library in libraries.imported() if library is not but]
-
-    def download(leaf: Any) -> Any:
-        return next((lib.to_host(leaf) for lib in present if lib.on_device(leaf)), leaf)
-
-    return (
-        convert(value, download, drain=running.resident) if present or running.resident else value
-    )
+def to_host(value: Any) -> Any:
+    """`value` with no device data in it."""
+    if not (libraries.imported() or running.resident):
+        return value
+    return convert(value, _download, drain=running.resident)
 
 
-def run_on_host(body: Callable[..., Any], library: Library, arguments: Arguments) -> Any:
-    """Call a CPU body, or the GPU body of an emulated GPU."""
-    if library.name is not None:
-        arguments = to_host(arguments)
-    converts = type(library).for_cpu is not Library.for_cpu
-    nested = running.device is not None
-    args, kwargs = convert(arguments, library.for_cpu) if converts else arguments
-    with entered("cpu", resident=False):
-        result = body(*args, **kwargs)
-    # A body that passes its own tensors to another hybrid function expects tensors back.
-    if not converts or (nested and holds(arguments, lambda x: library.to_host(x) is not x)):
-        return result
-    return convert(result, library.to_host)
+def _download(leaf: Any) -> Any:
+    return next((lib.to_host(leaf) for lib in libraries.imported() if lib.on_device(leaf)), leaf)
 
 
-def run_on_gpu(body: Callable[..., Any], library: Library, arguments: Arguments) -> Any:
-    """Call a GPU body on this thread's stream, and wait for it."""
-    started = perf_counter()
-    # A cuDF collection's metadata promises cuDF partitions.
-    stays = running.resident or (library.name == "cudf" and holds(arguments, library.on_device))
-    with library.stream():
+def run(
+    body: Callable[..., Any], arguments: Arguments, library: Library, pool: str, device: str
+) -> Any:
+    """Call the body of `pool` with `library`'s arrays on `device`, and wait for the device.
+
+    The result is on the host, unless the caller is another body or `keep_on_device`.
+    """
+    started, on_gpu = perf_counter(), device == "cuda"
+    keeps_kind = library.keeps_kind and holds(arguments, library.on_device)
+    with library.stream() if on_gpu else nullcontext():
+        (args, kwargs), fed = _adopt(arguments, library, device)
+        with entered(device, pool, library, resident=on_gpu):
+            result = body(*args, **kwargs)
+            if library.name is not None and (on_gpu or library.converts_on_cpu):
+                result = convert(result, lambda leaf: leaf)  # a generator must run in here
         if library.name is not None:
-            arguments = convert(to_host(arguments, but=library), library.to_device)
-        fed = library.name is None or holds(arguments, library.on_device)
-        with entered("cuda", resident=True):
-            result = body(*arguments[0], **arguments[1])
-            if not stays and library.name is not None:
-                result = to_host(convert(result, library.to_host))
-    note(current_worker(), gpu_calls=1, fed_calls=fed, gpu_seconds=perf_counter() - started)
+            result = _hand_back(result, library, on_gpu, keeps_kind)
+    if pool == "gpu" and running.pool is None:
+        note(current_worker(), gpu_calls=1, fed_calls=fed, gpu_seconds=perf_counter() - started)
     return result
+
+
+def _hand_back(result: Any, library: Library, on_gpu: bool, keeps_kind: bool) -> Any:
+    if running.library is not None:  # the caller is a body, which expects its own kind of array
+        result = result if running.library is library else _settle(result, library)
+        return _adopt(result, running.library, str(running.device))[0]
+    if keeps_kind:
+        return convert(result, library.to_device)
+    if on_gpu and running.resident:
+        return convert(result, lambda x: x if library.on_device(x) else library.to_host(x))
+    return _settle(result, library) if on_gpu or library.converts_on_cpu else result
+
+
+def _settle(value: Any, library: Library) -> Any:
+    """What a body of `library` returned, as NumPy and pandas objects."""
+    return convert(value, lambda leaf: _download(library.to_host(leaf)))
+
+
+def _adopt(value: Any, library: Library, device: str) -> tuple[Any, bool]:
+    """`value` in the form that a body expects, and whether any of it is on the body's device."""
+    fed = device != "cuda" or library.name is None
+
+    def upload(leaf: Any) -> Any:
+        nonlocal fed
+        leaf = leaf if library.on_device(leaf) else library.to_device(_download(leaf))
+        fed = fed or library.on_device(leaf)
+        return leaf
+
+    if library.name is None:
+        return value, fed
+    if device == "cuda":
+        value = convert(value, upload)
+    elif library.converts_on_cpu:
+        value = convert(value, lambda leaf: library.for_cpu(_download(leaf)))
+    elif any(each.is_active() for each in libraries.imported()):  # seldom, on a CPU worker
+        value = to_host(value)
+    return value, fed
 
 
 def free_device_memory() -> None:
     for library in libraries.imported():
-        library.free()
+        try:
+            library.free()
+        except Exception as error:  # it may be one that cannot use this GPU
+            logger.debug("%s could not free its memory: %s", library.name, error)
 
 
 @contextmanager
-def entered(device: str | None, *, resident: bool) -> Iterator[None]:
-    """Set, for this thread, what `dh.device` answers and whether results stay on the GPU."""
-    before = running.device, running.resident
-    running.device, running.resident = device, resident
+def entered(
+    device: str | None,
+    pool: str | None = None,
+    library: Library | None = None,
+    *,
+    resident: bool = False,
+) -> Iterator[None]:
+    """Set, for this thread, what `dh.device` answers and what hybrid calls are made from."""
+    before = dict(vars(running))
+    vars(running).update(device=device, pool=pool, library=library, resident=resident)
     try:
         yield
     finally:
-        running.device, running.resident = before
+        vars(running).clear()
+        vars(running).update(before)

@@ -3,12 +3,16 @@
 Its rules follow CuPy 15's source:
 
 - ``ndarray.__array__`` raises TypeError (cupy/_core/core.pyx).
-- A NumPy array among a kernel's operands raises TypeError; NumPy scalars pass
-  (cupy/_core/_kernel.pyx).
+- A NumPy array among a kernel's operands raises TypeError, and so does a list; NumPy scalars pass
+  (``__array_ufunc__``, and cupy/_core/_kernel.pyx). An index may be a NumPy array.
 - NumPy's functions dispatch to it, and reductions give 0-d device arrays.
+- Converting to a Python number and pickling download the array.
 - Only booleans and numbers can be uploaded (cupy/_core/_dtype.pyx).
 - ``OutOfMemoryError`` is a MemoryError (cupy/cuda/memory.pyx).
 - Each thread has its own stack of current streams (cupy/cuda/stream.pyx).
+
+It is more generous than CuPy in one way: it has all of NumPy's functions, and as
+``cupyx.scipy.ndimage`` all of SciPy's filters.
 
 ``with installed() as gpu`` makes it ``cupy`` in this process; `install` does so for good.
 """
@@ -17,10 +21,13 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+
+from dask_hybrid.devices.current import local_gpu
 
 
 class Ledger:
@@ -63,6 +70,12 @@ def _unwrap(value):
     return {k: _unwrap(v) for k, v in value.items()} if isinstance(value, dict) else value
 
 
+def _index(index):
+    if isinstance(index, tuple):
+        return tuple(map(_index, index))
+    return index._host if isinstance(index, ndarray) else index
+
+
 def _wrap(value):
     if isinstance(value, np.ndarray | np.generic):
         return ndarray(np.asarray(value))
@@ -90,10 +103,16 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         raise TypeError("Implicit conversion to a NumPy array is not allowed; use .get()")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        if any(isinstance(operand, list | tuple) for operand in inputs):
+            return NotImplemented
         return _kernel(getattr(ufunc, method))(*inputs, **kwargs)
 
     def __array_function__(self, func, types, args, kwargs):
         return _kernel(func)(*args, **kwargs)
+
+    @property
+    def __cuda_array_interface__(self):
+        raise NotImplementedError("there is no device pointer")  # Dask then pickles it
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -102,10 +121,13 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return _kernel(value) if callable(value) else _wrap(value)
 
     def __getitem__(self, index):
-        return _wrap(self._host[_unwrap(index)])
+        return _wrap(self._host[_index(index)])
 
     def __setitem__(self, index, value):
-        self._host[_unwrap(index)] = _unwrap(value)
+        self._host[_index(index)] = _unwrap(value)
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
 
     def __len__(self):
         return len(self._host)
@@ -154,21 +176,41 @@ def _free_all_blocks():
     ledger.frees += 1
 
 
-def _from_numpy(name):
-    if name.startswith("__"):
-        raise AttributeError(name)
-    value = getattr(np, name)
-    return _kernel(value) if callable(value) and not isinstance(value, type) else value
+def _module(name, like):
+    """A module whose functions are those of the module named `like`, on device arrays."""
+
+    def lookup(attribute):
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        value = getattr(import_module(like), attribute)
+        if isinstance(value, ModuleType):
+            return _module(f"{name}.{attribute}", value.__name__)
+        return _kernel(value) if callable(value) and not isinstance(value, type) else value
+
+    module = ModuleType(name)
+    vars(module).update(__spec__=ModuleSpec(name, None), __getattr__=lookup)
+    return module
+
+
+_MODULES = {
+    "cupy": "numpy",
+    "cupyx": "scipy",
+    "cupyx.scipy": "scipy",
+    "cupyx.scipy.ndimage": "scipy.ndimage",
+}
 
 
 def install(**behaviour):
     """Become ``cupy`` in this process; the `Ledger`, made from `behaviour`."""
     global ledger
     ledger = Ledger(**behaviour)
-    cupy = sys.modules["cupy"] = ModuleType("cupy")
+    for name, like in _MODULES.items():
+        sys.modules[name] = _module(name, like)
+        if "." in name:
+            parent, _, child = name.rpartition(".")
+            vars(sys.modules[parent]).update({child: sys.modules[name], "__path__": []})
+    cupy = sys.modules["cupy"]
     vars(cupy).update(
-        __spec__=ModuleSpec("cupy", None),
-        __getattr__=_from_numpy,
         ndarray=ndarray,
         array=asarray,
         asarray=asarray,
@@ -191,10 +233,12 @@ def install(**behaviour):
 
 @contextmanager
 def installed(**behaviour):
-    real = sys.modules.get("cupy")
+    real = {name: sys.modules[name] for name in _MODULES if name in sys.modules}
+    local_gpu.cache_clear()
     try:
         yield install(**behaviour)
     finally:
-        del sys.modules["cupy"]
-        if real is not None:
-            sys.modules["cupy"] = real
+        for name in _MODULES:
+            del sys.modules[name]
+        sys.modules.update(real)
+        local_gpu.cache_clear()

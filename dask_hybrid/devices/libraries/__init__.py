@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from dask_hybrid.devices.libraries.base import Library
@@ -12,6 +13,12 @@ from dask_hybrid.devices.libraries.torch import Torch
 LIBRARIES: dict[str | None, Library] = {
     library.name: library for library in (CuPy(), Torch(), CuDF(), Library())
 }
+# CUDA's own libraries give only the name of a status; RMM raises a plain MemoryError.
+_CUDA = re.compile(
+    r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUDA (error: )?out of memory"
+    r"|CU[A-Z_]+_ALLOC(ATION)?_FAILED"
+)
+_RMM = re.compile(f"bad_alloc|out_of_memory|{_CUDA.pattern}")
 
 
 def imported() -> list[Library]:
@@ -23,15 +30,11 @@ def on_device(value: Any) -> bool:
     return any(library.on_device(value) for library in imported())
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that the GPU's memory ran out, whichever library raised it."""
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether `error`, or its cause, says that the GPU's memory ran out."""
+    if error is None:
+        return False
     if type(error).__name__ == "OutOfMemoryError":  # CuPy's and PyTorch's
         return True
-    # RMM raises a plain MemoryError; CUDA's own libraries give only a status name.
-    signs = ("out of memory", "out_of_memory", "alloc_failed", "cudaerrormemoryallocation")
-    text = str(error).lower()
-    if isinstance(error, MemoryError):
-        signs += ("bad_alloc",)  # type: ignore[assignment]
-    elif not (isinstance(error, RuntimeError) and "cu" in text):
-        return False
-    return any(sign in text for sign in signs)
+    signs = _RMM if isinstance(error, MemoryError) else _CUDA
+    return bool(signs.search(str(error))) or is_out_of_memory(error.__cause__)

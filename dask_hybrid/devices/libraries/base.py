@@ -18,6 +18,8 @@ class Library:
     """
 
     name: str | None = None
+    converts_on_cpu = False  # whether a CPU body also gets this library's arrays
+    keeps_kind = False  # whether device arguments make for a device result
 
     def probe(self) -> str:
         """The GPU's model, or any exception if this library cannot use one."""
@@ -46,6 +48,10 @@ class Library:
 
     def free(self) -> None:
         """Give cached device memory back."""
+
+    def is_active(self) -> bool:
+        """Whether this process may hold device data of the library, which is imported."""
+        return True
 
     def imported(self) -> Any:
         """The library's module if something has imported it, else None."""

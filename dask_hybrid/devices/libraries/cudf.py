@@ -7,22 +7,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from dask_hybrid.devices.libraries.base import Library
+from dask_hybrid.devices.libraries.cupy import CuPy
 
 
 class CuDF(Library):
     name = "cudf"
+    keeps_kind = True  # a collection of cuDF partitions must stay one
 
     def probe(self) -> str:
-        import cudf
-
-        cudf.Series([1.0]).to_pandas()
-        return _runtime().getDeviceProperties(_runtime().getDevice())["name"].decode()
+        # Importing cuDF would replace CuPy's allocator, also for those who never use cuDF.
+        return CuPy().probe()
 
     @contextmanager
     def stream(self) -> Iterator[None]:
+        import cupy  # cuDF requires it
+
         # cuDF's Python interface takes no stream.
         yield
-        _runtime().deviceSynchronize()
+        cupy.cuda.runtime.deviceSynchronize()
 
     def to_device(self, value: Any) -> Any:
         import cudf
@@ -38,9 +40,3 @@ class CuDF(Library):
         cudf = self.imported()
         kinds = ("DataFrame", "Series", "Index", "MultiIndex")
         return isinstance(value, tuple(getattr(cudf, kind, ()) for kind in kinds))
-
-
-def _runtime() -> Any:
-    import cupy  # cuDF requires it
-
-    return cupy.cuda.runtime

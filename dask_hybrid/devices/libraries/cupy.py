@@ -49,9 +49,11 @@ class CuPy(Library):
         return host[()] if getattr(host, "ndim", None) == 0 else host
 
     def on_device(self, value: Any) -> bool:
-        return isinstance(value, getattr(self.imported(), "ndarray", ())) or type(
-            value
-        ).__module__.startswith("cupyx.scipy.sparse")
+        if isinstance(value, getattr(self.imported(), "ndarray", ())):
+            return True
+        return str(type(value).__module__).startswith("cupyx.scipy.sparse") and hasattr(
+            value, "get"
+        )
 
     def free(self) -> None:
         self.imported().get_default_memory_pool().free_all_blocks()

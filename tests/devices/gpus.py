@@ -1,0 +1,67 @@
+"""The same test on the stand-in for CuPy and, under the ``gpu`` marker, on the real one."""
+
+import sys
+from contextlib import contextmanager
+
+import dask.config
+import pytest
+from distributed import Client, Scheduler, SpecCluster, Worker
+
+import dask_hybrid as dh
+from tests.clusters import LOCAL
+from tests.devices import cupy_standin
+
+KINDS = ["stand-in", pytest.param("real", marks=pytest.mark.gpu)]
+
+
+@contextmanager
+def cupy_of(kind):
+    if kind == "stand-in":
+        with cupy_standin.installed():
+            yield sys.modules["cupy"]
+        return
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("no CUDA device")
+    yield cupy
+
+
+@contextmanager
+def memory_limit(cupy, nbytes):
+    """No array larger than `nbytes` fits on the device."""
+    if cupy.ndarray is cupy_standin.ndarray:
+        cupy_standin.ledger.capacity = nbytes
+        yield
+        cupy_standin.ledger.capacity = None
+        return
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(size=pool.total_bytes() + nbytes)
+    try:
+        yield
+    finally:
+        pool.set_limit(size=0)
+
+
+@contextmanager
+def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False):
+    """A blocking client of a validating cluster with the plugin, for many tests to share."""
+    options = {**LOCAL, "nthreads": nthreads, "memory_limit": 0}
+    workers = {f"cpu-{i}": {"cls": Worker, "options": options} for i in range(cpus)}
+    for i in range(gpus):
+        workers[f"gpu-{i}"] = {"cls": Worker, "options": {**options, "resources": {"GPU": 1}}}
+    scheduler = {"cls": Scheduler, "options": {**LOCAL, "dashboard": False, "validate": True}}
+    settings = {
+        "hybrid.history": False,
+        "hybrid.emulate-gpu": emulate,
+        "distributed.worker.profile.enabled": False,
+    }
+    with dask.config.set(settings), SpecCluster(workers, scheduler) as made, Client(made) as client:
+        client.register_plugin(dh.HybridScheduler())
+        yield client
+        client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.plugins["hybrid"].validate())
+
+
+def on_gpu(client, function, *args, **kwargs):
+    """The result of one call on the GPU worker of a `shared_cluster`."""
+    return client.submit(lambda: function(*args, **kwargs), workers="gpu-0", pure=False).result()
