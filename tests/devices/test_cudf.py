@@ -1,0 +1,66 @@
+import sys
+from contextlib import nullcontext
+
+import dask.dataframe as dd
+import pandas as pd
+import pytest
+
+import dask_hybrid as dh
+from tests.devices import cudf_standin
+from tests.devices.gpus import KINDS, cupy_of, memory_limit, on_gpu, shared_cluster
+
+TABLE = pd.DataFrame({"a": [1.0, 2.0, 3.0, 4.0], "word": list("wxyz")}, index=[3, 4, 5, 6])
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def cudf(request):
+    real = request.param == "real"
+    chosen = nullcontext(pytest.importorskip("cudf")) if real else cudf_standin.installed()
+    with cupy_of(request.param), chosen as module:
+        yield module
+
+
+@pytest.fixture(scope="module")
+def client(cudf):
+    with shared_cluster(cpus=1) as client:
+        yield client
+
+
+@dh.hybrid(arrays="cudf")
+def double(df):
+    return df.assign(a=df["a"] * 2, on_device=not isinstance(df, pd.DataFrame))
+
+
+def doubled(on_device):
+    return TABLE.assign(a=TABLE.a * 2, on_device=on_device)
+
+
+def through_cudf(function):
+    return function(sys.modules["cudf"].from_pandas(TABLE)).to_pandas()
+
+
+@pytest.mark.parametrize("pool", ["cpu", "gpu"])
+def test_pandas_partitions_become_cudf_on_the_gpu_and_come_back_as_pandas(client, pool):
+    result = dd.from_pandas(TABLE, 2).map_partitions(double.on(pool)).compute()
+    pd.testing.assert_frame_equal(result, doubled(pool == "gpu"), check_dtype=False)
+
+
+@pytest.mark.parametrize("pool", ["cpu", "gpu"])
+def test_cudf_that_comes_in_goes_out_whichever_body_runs(client, pool):
+    result = on_gpu(client, through_cudf, double.on(pool))
+    pd.testing.assert_frame_equal(result, doubled(pool == "gpu"), check_dtype=False)
+
+
+def test_series_indexes_and_their_cupy_values_come_back_too(client):
+    parts = dh.hybrid(lambda s, note: (s + 1, s.index, s.values, note), arrays="cudf")
+    series, index, values, note = on_gpu(client, parts, TABLE.a, "text")
+    pd.testing.assert_series_equal(series, TABLE.a + 1)
+    assert (index.tolist(), values.tolist(), note) == ([3, 4, 5, 6], [1, 2, 3, 4], "text")
+    assert type(values).__module__ == "numpy"
+
+
+def test_rmm_running_out_falls_back_to_pandas(client, cudf):
+    if cudf.DataFrame is not cudf_standin.DataFrame:
+        pytest.skip("RMM has no limit that a test can set and lift")
+    with memory_limit(sys.modules["cupy"], 16):
+        pd.testing.assert_frame_equal(on_gpu(client, double, TABLE), doubled(False))

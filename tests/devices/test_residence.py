@@ -1,0 +1,162 @@
+"""What a body is given on a GPU worker, and what comes back."""
+
+import sys
+import threading
+
+import dask.bag as db
+import numpy as np
+import pytest
+import xarray as xr
+
+import dask_hybrid as dh
+from dask_hybrid.devices.residence import keep_on_device
+from tests.devices import cupy_standin
+from tests.devices.gpus import KINDS, cupy_of, on_gpu, shared_cluster
+
+MEETING = threading.Barrier(2)
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def cupy(request):
+    with cupy_of(request.param) as module:
+        yield module
+
+
+@pytest.fixture(scope="module")
+def client(cupy):
+    with shared_cluster(cpus=1, nthreads=2) as client:
+        yield client
+
+
+@pytest.fixture
+def ledger(cupy, client):
+    if cupy.ndarray is not cupy_standin.ndarray:
+        pytest.skip("only the stand-in counts transfers")
+    for log in cupy_standin.ledger.uploads, cupy_standin.ledger.downloads:
+        log.clear()
+    return cupy_standin.ledger
+
+
+def package(value):
+    return type(value).__module__.partition(".")[0]
+
+
+def test_the_device_refuses_implicit_conversion_and_mixing(cupy):
+    x = cupy.asarray([1.0, 2.0])
+    for mistake in np.asarray, lambda x: x + np.ones(2), lambda x: x + [1, 2]:  # noqa: RUF005
+        with pytest.raises(TypeError):
+            mistake(x)
+    assert isinstance(total := np.sum(x * np.float64(2)), cupy.ndarray) and float(total) == 6
+    assert cupy.asnumpy(x[np.array([1])]).tolist() == [2]
+
+
+def test_arrays_move_inside_containers_and_the_rest_is_left(client):
+    @dh.hybrid
+    def packages(pair, *, named):
+        return [package(x) for x in (pair[0], pair[1][0], *named.values())]
+
+    x = np.ones(2)
+    named = {"x": x, "words": np.array(["a"]), "times": np.zeros(1, "M8[s]"), "n": 3}
+    found = on_gpu(client, packages, (x, [x]), named=named)
+    assert found == ["cupy", "cupy", "cupy", "numpy", "numpy", "builtins"]
+
+
+def test_results_come_back_as_numpy_would_give_them(client):
+    function = dh.hybrid(lambda x: {"all": [x + 1], "sum": x.sum(), "on": dh.device()})
+    result = on_gpu(client, function, np.arange(3, dtype=">f4"))
+    assert type(result["all"][0]) is np.ndarray and result["all"][0].tolist() == [1, 2, 3]
+    assert (type(result["sum"]), result["sum"], result["on"]) == (np.float32, 3, "cuda")
+
+
+def test_xarray_objects_move_and_come_back_whole(client):
+    @dh.hybrid
+    def weigh(dataset):
+        assert package(dataset.a.data) == package(dataset.weight.data) == "cupy"
+        return dataset.a * dataset.weight, dataset.a.sum(skipna=False)
+
+    dataset = xr.Dataset({"a": ("x", [1.0, 2.0])}, {"x": [7, 8], "weight": ("x", [3.0, 4.0])})
+    weighed, total = on_gpu(client, weigh, dataset)
+    xr.testing.assert_identical(weighed, dataset.a * dataset.weight)
+    assert type(weighed.data) is type(weighed.weight.data) is np.ndarray
+    assert total.item() == 3
+
+
+def test_a_generator_runs_on_the_device_and_yields_host_arrays(client):
+    @dh.hybrid
+    def described(partition):
+        for x in partition:
+            yield package(x), dh.device(), x + 1
+
+    bag = db.from_sequence([np.ones(1)] * 2, npartitions=1).map(np.negative)
+    for given, device, result in bag.map_partitions(described.on("gpu")).compute():
+        assert (given, device, type(result), result[0]) == ("cupy", "cuda", np.ndarray, 0)
+
+
+def test_a_masked_array_keeps_its_mask(client):
+    masked = np.ma.array([1.0, 100.0], mask=[False, True])
+    assert on_gpu(client, dh.hybrid(lambda x: x.sum()), masked) == 1
+
+
+def test_with_arrays_none_nothing_moves(client):
+    function = dh.hybrid(cpu=abs, gpu=lambda x: (package(x), dh.device()), arrays=None)
+    assert on_gpu(client, function, np.ones(2)) == ("numpy", "cuda")
+
+
+def test_a_cpu_body_gets_host_arrays_and_its_nested_calls_stay_on_the_cpu(client):
+    inner = dh.hybrid(lambda x: (package(x), dh.device()))
+    outer = dh.hybrid(lambda x: inner(x)).on("cpu")
+    assert on_gpu(client, lambda: outer(sys.modules["cupy"].ones(2))) == ("numpy", "cpu")
+
+
+def test_a_gpu_body_gets_device_arrays_back_from_a_call_kept_to_the_cpu(client):
+    inner = dh.hybrid(lambda x: np.asarray(x) * 2).on("cpu")
+    assert on_gpu(client, dh.hybrid(lambda x: x + inner(x)), np.ones(1)).tolist() == [3]
+
+
+def test_kept_to_the_gpu_it_uses_this_process_s_own(cupy):
+    inner = dh.hybrid(package)
+    assert dh.hybrid(lambda x: inner(x)).on("gpu")(np.ones(2)) == "cupy"
+
+
+def test_nested_and_chained_calls_cross_the_bus_once(client, ledger):
+    inner = dh.hybrid(lambda x: x + 1)
+    outer = dh.hybrid(lambda x: inner(inner(x)))
+    result = on_gpu(client, keep_on_device, lambda x: inner(outer(x)), np.zeros(4))
+    assert result.tolist() == [3] * 4
+    assert ledger.uploads == ledger.downloads == [32]
+
+
+def meet(x):
+    MEETING.wait(30)
+    return sys.modules["cupy"].cuda.get_current_stream().ptr
+
+
+def test_each_thread_runs_on_a_stream_of_its_own_and_keeps_it(client):
+    def streams():
+        calls = client.map(dh.hybrid(meet), [np.ones(1)] * 2, workers="gpu-0", pure=False)
+        return set(client.gather(calls))
+
+    first = streams()
+    assert len(first - {0}) == 2
+    assert streams() == first
+
+
+def test_a_call_returns_only_after_its_stream_has_finished(client, ledger):
+    stream = dh.hybrid(lambda: sys.modules["cupy"].cuda.get_current_stream().ptr)
+    ledger.synchronized.clear()
+    assert [on_gpu(client, stream)] == ledger.synchronized
+
+
+def test_the_scheduler_hears_of_transfers_and_of_bodies_that_got_no_device_data(
+    client, ledger, monkeypatch
+):
+    def notes(*arguments):
+        future = client.submit(dh.hybrid(lambda x: x), *arguments, workers="gpu-0", pure=False)
+        future.result()
+        key = future.key
+        return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.tasks[key].metadata)
+
+    monkeypatch.setattr(ledger, "bandwidth", 8 / 0.02)
+    fed, unfed = notes(np.ones(1))["dask-hybrid"], notes("a path")["dask-hybrid"]
+    assert (fed["gpu_calls"], fed["fed_calls"], unfed["fed_calls"]) == (1, 1, 0)
+    assert fed["gpu_seconds"] >= 0.04

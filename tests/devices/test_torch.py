@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import dask_hybrid as dh
+from tests.clusters import cluster
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return request.param
+
+
+@pytest.fixture
+def hybrid(device):
+    return lambda body, **options: dh.hybrid(body, arrays="torch", **options).on(device)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(4.0),
+        np.arange(4.0)[::-1],
+        np.arange(4, dtype=">i4"),
+        np.arange(4, dtype=np.ulonglong),
+        np.zeros(4, "i1, f4")["f1"],
+        np.broadcast_to(np.float16(1), (2, 2)),
+        read_only(np.arange(4) > 1),
+        np.empty((0, 3), "complex64"),
+    ],
+)
+def test_any_numeric_array_becomes_a_tensor_and_comes_back_equal(hybrid, device, array):
+    where, result = hybrid(lambda x: (x.device.type, x.clone()))(array)
+    assert where == device and type(result) is np.ndarray
+    np.testing.assert_array_equal(result, array.astype(array.dtype.name), strict=True)
+
+
+def test_strings_and_other_objects_pass_untouched(hybrid):
+    others = ["text", np.array(["a"]), np.array([None]), {"n": 3}, torch.nn.ReLU()]
+    others.append(xr.DataArray([1.0]))
+    result = hybrid(lambda x, *rest: rest)(np.ones(1), *others)
+    assert all(after is before for after, before in zip(result, others, strict=True))
+
+
+def test_gradients_are_dropped_and_bfloat16_comes_back_as_float32(hybrid):
+    def load(device):
+        return torch.nn.Linear(2, 1, device=device)
+
+    def forward(model, x):
+        return {"graph": model(x), "short": (x * 1.5).bfloat16(), "scalar": x.sum()}
+
+    result = hybrid(forward, setup=load)(np.ones((3, 2), "float32"))
+    assert type(result["graph"]) is np.ndarray and result["graph"].shape == (3, 1)
+    np.testing.assert_array_equal(result["short"], np.full((3, 2), 1.5, "float32"), strict=True)
+    assert type(result["scalar"]) is np.float32
+
+
+def test_a_body_gets_tensors_from_the_hybrid_functions_that_it_calls(hybrid):
+    with_torch = dh.hybrid(lambda x: x.relu(), arrays="torch")
+    with_numpy = dh.hybrid(lambda n: np.ones(n)).on("cpu")
+    assert hybrid(lambda x: with_torch(x).add(with_numpy(2)))(np.array([-1.0, 2])).tolist() == [
+        1,
+        3,
+    ]
+
+
+async def test_pytorch_running_out_falls_back_to_the_cpu_body():
+    def too_large(x):
+        raise torch.cuda.OutOfMemoryError("Tried to allocate 2.00 GiB")
+
+    function = dh.hybrid(cpu=lambda x: x.neg(), gpu=too_large, arrays="torch")
+    async with cluster(cpus=0) as c:
+        assert (await c.client.submit(function, np.ones(2))).tolist() == [-1, -1]
+
+
+async def test_only_tensors_and_models_on_a_gpu_tie_their_consumers_to_it(cupy, device):
+    def make():
+        return [torch.ones(1, device=device)], torch.nn.Linear(1, 1, device=device)
+
+    async with cluster(cpus=0, emulate=False) as c:
+        futures = [c.client.submit(lambda i: make()[i], i) for i in (0, 1)]
+        await c.client.gather(futures)
+        assert len(c.plugin.manager.on_device) == (2 if device == "cuda" else 0)
