@@ -90,6 +90,10 @@ class PoolAdaptive(Adaptive):
             fixed = len(cluster.units(name))
             offers[name] = Offer(pool.slots, *self.ranges.get(name, (fixed, fixed)))
         wanted = sizes(work, self._with_floors(offers), self.target_duration, self.maximum)
+        if not any(wanted.values()) and any(w.has_what for w in cluster.scheduler.workers.values()):
+            # Results need a home, and the cheapest is a CPU worker.
+            homes = [pool for pool in sorted(offers) if offers[pool].high]
+            wanted |= dict.fromkeys(homes[:1], 1)
 
         spare = self._spare(wanted, gpus_are_useless=not any(map(needs_gpu, work)))
         self._unwanted = Counter({name: self._unwanted[name] + 1 for name in spare})
@@ -110,14 +114,13 @@ class PoolAdaptive(Adaptive):
         workers = self.cluster.scheduler.workers.values()
         used, limit = sum(w.nbytes for w in workers), sum(w.memory_limit or 0 for w in workers)
         members = self.cluster.members()
-        holds = any(worker.has_what for worker in workers)
+        is_full = used > FULL * limit > 0
         for pool in sorted(offers):  # CPUs first
             offer = offers[pool]
             floor = self.minimum - sum(other.low for p, other in offers.items() if p != pool)
-            if holds and offer.high:
+            if is_full and offer.high:
                 connected = sum(bool(members[name]) for name in self.cluster.units(pool))
-                floor = max(floor, 1, 2 * connected if used > FULL * limit > 0 else 0)
-                holds = False
+                floor, is_full = max(floor, 1, 2 * connected), False
             offers[pool] = offer._replace(low=int(min(max(offer.low, floor), offer.high)))
         return offers
 

@@ -37,11 +37,16 @@ def sizes(
     chosen = {pool: offer.low for pool, offer in offers.items()}
     possible = [pool for pool, offer in offers.items() if offer.high]
     demands = _demands(work, possible)
-    for demand in sorted(demands, key=lambda demand: len(demand.cost)):
-        if not any(chosen[pool] for pool in demand.cost) and sum(chosen.values()) < most:
-            chosen["cpu" if "cpu" in demand.cost else "gpu"] = 1
-    demands = [demand for demand in demands if any(chosen[pool] for pool in demand.cost)]
     spare = offers["gpu"].slots.get("cpu", 0) if "gpu" in offers else 0
+
+    def has_a_slot(demand: Demand) -> bool:
+        lent = "cpu" in demand.cost and spare * chosen.get("gpu", 0)
+        return bool(lent) or any(chosen[pool] for pool in demand.cost)
+
+    for demand in sorted(demands, key=lambda demand: "cpu" in demand.cost):
+        if not has_a_slot(demand) and sum(chosen.values()) < most:
+            chosen["cpu" if "cpu" in demand.cost else "gpu"] = 1
+    demands = list(filter(has_a_slot, demands))
 
     def horizon(units: Mapping[str, int], lenders: int) -> float:
         slots = {p: units[p] * offers[p].slots[p] if p in offers else 0 for p in POOLS}

@@ -1,0 +1,92 @@
+"""Finding a node's own disk for its cache."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from pathlib import Path
+
+import dask.config
+
+from dask_hybrid import config
+from dask_hybrid.filecache import folder
+
+logger = logging.getLogger(__name__)
+
+_JOB_IDS = "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "OAR_JOB_ID", "_CONDOR_SCRATCH_DIR"
+_SCRATCH = "SLURM_TMPDIR", "PBS_JOBFS", "_CONDOR_SCRATCH_DIR", "LOCAL_SCRATCH", "TMPDIR"
+IN_MEMORY = "tmpfs", "ramfs"
+
+
+def place_cache(local_directory: str | None = None) -> None:
+    """Point ``hybrid.cache.directory`` at this node's scratch, unless it names a folder already.
+
+    Outside a batch job, a default folder that is on a local disk stays in use.
+    """
+    if configured := config.get("cache.directory"):
+        if not (missing := unset_variable(configured)):
+            return
+        # The job may have queued for hours, and a cache elsewhere is as correct.
+        logger.warning(
+            "hybrid.cache.directory uses $%s, which is not set on this node; "
+            "the cache goes to the node's scratch folder.",
+            missing,
+        )
+    elif not (local_directory or _is_job() or is_network(config.cache_directory())):
+        return
+    dask.config.set({"hybrid.cache.directory": str(scratch(local_directory) / _own_name())})
+
+
+def scratch(first: str | None = None) -> Path:
+    """The first of the usual scratch folders that is a local disk, or else is local at all."""
+    named = [first, *map(os.environ.get, _SCRATCH), "/tmp", "/var/tmp"]
+    paths = [Path(name).absolute() for name in named if name and not unset_variable(name)]
+    return min(
+        paths,
+        key=lambda path: (not is_writable(path), is_network(path), filesystem(path) in IN_MEMORY),
+    )
+
+
+def expand(folder: str) -> str | None:
+    """`folder` with this node's variables filled in; None, with a warning, if it lacks one."""
+    expanded = os.path.expanduser(os.path.expandvars(folder))
+    if missing := unset_variable(expanded):
+        logger.warning("Ignoring the folder %s, as $%s is not set on this node.", folder, missing)
+        return None
+    return expanded
+
+
+def unset_variable(expanded: str | Path) -> str | None:
+    match = re.search(r"\$\{?([A-Za-z_]\w*)", str(expanded))
+    return match[1] if match else None
+
+
+def filesystem(path: Path) -> str:
+    """The type of the filesystem that has or would have `path`; "" if it is unknown."""
+    real = path.resolve()
+    above = [mount for mount in folder.mounts() if real.is_relative_to(mount[0])]
+    # Of two mounts on one point, the later hides the earlier.
+    return max(reversed(above), key=lambda mount: len(mount[0]), default=("", ""))[1]
+
+
+def is_network(path: Path) -> bool:
+    return bool(folder._NETWORK.fullmatch(filesystem(path)))
+
+
+def is_writable(path: Path) -> bool:
+    """Whether `path` is a folder that we can write to, or could be made one."""
+    existing = nearest_existing(path)
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(part for part in (path, *path.parents) if os.path.exists(part))
+
+
+def _is_job() -> bool:
+    return any(name in os.environ for name in _JOB_IDS)
+
+
+def _own_name() -> str:
+    return f"dask-hybrid-{os.getuid()}"  # /tmp is everyone's
