@@ -3,27 +3,47 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from enum import IntEnum
 from typing import NamedTuple
 
-from dask_hybrid.scheduling.outlook import Group, Outlook
+from dask_hybrid.scheduling.outlook import Group, Outlook, Plan
 from dask_hybrid.scheduling.window import Window
 from dask_hybrid.scheduling.work import Job, Lot, Task
 from dask_hybrid.scheduling.workers import Worker
 
+REPAY = 0.5  # a further worker loads only if it then has work for this part of the setup's time
 PATIENCE = 0.1  # seconds that a new job's first measurements are worth waiting for
 
 
 class Reason(IntEnum):
     """Why a task went to a worker. Among a job's tasks, the lowest reason goes first."""
 
+    def __str__(self) -> str:
+        return _WORDS[self]
+
     TRIAL = 0
     PROBE = 1
     LAST_CHANCE = 2
-    PLANNED = 3
-    LOCAL = 4
-    SHARED = 5
-    SPARE = 6
+    FEEDS = 3
+    PLANNED = 4
+    LOCAL = 5
+    SHARED = 6
+    GUESSED = 7
+    SPARE = 8
+
+
+_WORDS = {
+    Reason.TRIAL: "to measure it on this device",
+    Reason.PROBE: "to check that its duration on this device still holds",
+    Reason.LAST_CHANCE: "the plan gives it to this pool, and a later start would end too late",
+    Reason.FEEDS: "the plan gives it to this pool, and the other pool waits for what it feeds",
+    Reason.PLANNED: "the plan gives its kind to this pool",
+    Reason.LOCAL: "its input is here, and moving that would take longer than running it",
+    Reason.SHARED: "the plan shares its kind between the pools, so that they finish together",
+    Reason.GUESSED: "the slot was free, and the first measurement on this device had not come in",
+    Reason.SPARE: "the slot had no planned work, and no faster one would have finished it sooner",
+}
 
 
 class Choice(NamedTuple):
@@ -43,6 +63,7 @@ class Chooser:
         self.window = window
         self.now = now
         self.age = now - outlook.at
+        self.homed = [lot for lots in outlook.lots.values() for lot in lots if lot.ready_at]
 
     def choose(self, worker: Worker, wait: float, *, local: bool) -> Choice | None:
         """The best task for `worker`; with `local`, only among those whose input it has."""
@@ -70,6 +91,20 @@ class Chooser:
         choice = best[1]
         at_home = worker.address in choice.task.homes or worker.host in choice.task.homes
         return choice if at_home or not local else None
+
+    def has_inputs(self, worker: Worker) -> bool:
+        """Whether some ready task's input is on `worker` or its host."""
+        return any(lot.ready_at[worker.address] or lot.ready_at[worker.host] for lot in self.homed)
+
+    def likeness(self, worker: Worker) -> Hashable:
+        """Equal for workers that differ only in when they are free."""
+        if self.has_inputs(worker):
+            return worker
+        cluster, outlook = self.cluster, self.outlook
+        rights = [
+            (cluster.allows(k, worker), cluster.has_loaded(k, worker)) for k in outlook.choosy
+        ]
+        return outlook.groups[worker], *rights
 
     def experiment(self, lot: Lot, worker: Worker, reason: Reason) -> Choice | None:
         """A task to run on `worker` whatever the plan says, unless it would cost a known setup."""
@@ -123,32 +158,45 @@ class Chooser:
         """`saved` is the transfer that the task would need to run anywhere else."""
         outlook, lot, pool = self.outlook, task.lot, worker.pool
         assert lot is not None
-        plan = outlook.plan(task.batch.job)
+        job = task.batch.job
+        plan = outlook.plan(job)
         end = self.age + finish
-        if (share := plan.share(lot, pool)) > 0:
+        if plan.share(lot, pool) > 0:
             after = (task.height - task.batch.least_height) * outlook.fastest(lot)
-            horizon = plan.split.horizon
             # Far from the end there is nothing to protect, and no need to ask the rivals.
-            if 2 * (end + after) <= horizon or end + after - saved <= outlook.drain(
-                lot, seconds, plan
-            ):
-                if share >= 0.5 and end + seconds >= horizon:
-                    return Reason.LAST_CHANCE
-                # Work that both pools share goes last, where it can even out their finish.
-                both = all((lot, p) in plan.split.share for p in ("cpu", "gpu"))
-                return Reason.SHARED if both else Reason.PLANNED
+            far = 2 * (end + after) <= plan.split.horizon
+            if far or outlook.is_in_time(lot, end + after - saved, seconds, plan):
+                return self._rank(task, worker, plan, end + seconds)
         if saved >= seconds:
             return Reason.LOCAL
         # Work meant for this pool may be about to become ready. Waiting as long as this task
         # would take at most doubles the loss, whichever was right.
-        coming = any(
-            other.batch.waiting and plan.share(other, pool) >= 1
-            for other in outlook.lots[task.batch.job]
-            if other is not lot
-        )
-        if coming and self.now - max(worker.planned_until, task.batch.job.arrived) < seconds:
+        waited = self.now - max(worker.planned_until, job.arrived)
+        if waited < seconds and self._expects_work(pool, lot, plan):
             return None
-        return Reason.SPARE if end - saved <= outlook.drain(lot, seconds, None) else None
+        return Reason.SPARE if outlook.is_in_time(lot, end - saved, seconds, None) else None
+
+    def _rank(self, task: Task, worker: Worker, plan: Plan, next_end: float) -> Reason:
+        """How urgent a task is that the plan gives to this pool."""
+        lot, pool = task.lot, worker.pool
+        assert lot is not None
+        if not self.outlook.is_measured(lot, worker.hardware):
+            return Reason.GUESSED
+        if next_end >= plan.split.horizon and plan.share(lot, pool) >= 0.5:
+            return Reason.LAST_CHANCE
+        other = "cpu" if pool == "gpu" else "gpu"
+        if task.height and self.window.is_light(task) and self._expects_work(other, lot, plan):
+            return Reason.FEEDS
+        # Work that both pools share goes last, where it can even out their finish.
+        return Reason.SHARED if (lot, other) in plan.split.share else Reason.PLANNED
+
+    def _expects_work(self, pool: str, besides: Lot, plan: Plan) -> bool:
+        """Whether the plan gives `pool` tasks of the same job that still wait for their inputs."""
+        return any(
+            lot.batch.waiting and plan.share(lot, pool) >= 1
+            for lot in self.outlook.lots[besides.batch.job]
+            if lot is not besides
+        )
 
     def _may_run(self, lot: Lot, worker: Worker, group: Group) -> bool:
         return any(crew.group == group for crew in self.outlook.crews(lot)) and self.cluster.allows(
@@ -180,13 +228,15 @@ class Chooser:
         outlook, cluster = self.outlook, self.cluster
         if worker.pool == "cpu" and outlook.setup(lot.kind, worker.hardware) is None:
             # Its cost is unknown, so risk it on a few workers only.
-            few = max(1, sum(w.pool == "cpu" for w in cluster.workers.values()) // 4)
+            cpus = sum(len(c.workers) for c in outlook.everyone if c.group.hardware.pool == "cpu")
+            few = max(1, cpus // 4)
             return not cluster.slots["gpu"] or cluster.cpu_copies(lot.kind) < few
         plan = outlook.plan(lot.batch.job)
         loaded = {crew.group.hardware.pool for crew in outlook.crews(lot, loaded=True)}
         if worker.pool == "cpu" and "gpu" not in loaded and plan.share(lot, "gpu") >= 1:
             return False  # until a GPU has it, every CPU would seem to be needed
-        return self.age + finish <= outlook.drain(lot, math.inf, plan)
+        repaid = finish + REPAY * (outlook.setup(lot.kind, worker.hardware) or 0.0)
+        return outlook.is_in_time(lot, self.age + repaid, math.inf, plan)
 
     def _better_at_home(self, task: Task, worker: Worker, transfer: float, finish: float) -> bool:
         """Whether the workers that have the task's input would get through their backlog sooner."""

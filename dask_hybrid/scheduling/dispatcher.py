@@ -23,6 +23,10 @@ ROUND = 128  # placements in one call, which bounds how long it holds the event 
 SECOND_LOOK = 0.02  # seconds after which a worker that took nothing is asked again, at least
 PLAN_COST = 2e-4  # seconds between two plans, for each worker and lot that they cover
 
+# The first to be free goes first, and CPUs before GPUs: a slower slot declines what a faster one
+# should have, but nothing would make a GPU leave plain work to an idle CPU.
+Place = tuple[float, bool, int, Worker]
+
 
 class Dispatcher:
     def __init__(self, cluster: Cluster, window: Window, journal: Journal) -> None:
@@ -120,26 +124,31 @@ class Dispatcher:
         if chooser.outlook.at == now or chooser.outlook.has_guesses:
             yield from self._experiment(chooser, now)
             line = self._line_up(now)
-        homes = any(lot.ready_at for lots in chooser.outlook.lots.values() for lot in lots)
         # Whoever has a task's input gets the first chance at it.
-        for local in (True, False) if homes else (False,):
-            line = line if local or not homes else self._line_up(now)
-            refused = set()
-            while line:
-                wait, _, _, worker = heapq.heappop(line)
-                if self.outlook is not chooser.outlook:
-                    chooser = Chooser(self.look(now), self.window, now)
-                if not any(job.ready for job in chooser.outlook.jobs):
-                    return
-                group = chooser.outlook.groups[worker]
-                if group in refused:
-                    continue
-                if choice := chooser.choose(worker, wait, local=local):
-                    yield choice, worker
-                    if place := self._place_in_line(worker, now):
-                        heapq.heappush(line, place)
-                elif not homes and chooser.outlook.is_uniform:
-                    refused.add(group)  # its equals further back would answer the same
+        if holders := [place for place in line if chooser.homed and chooser.has_inputs(place[-1])]:
+            yield from self._serve(holders, chooser, local=True)
+            line = self._line_up(now)
+        yield from self._serve(line, chooser, local=False)
+
+    def _serve(
+        self, line: list[Place], chooser: Chooser, *, local: bool
+    ) -> Iterator[tuple[Choice, Worker]]:
+        now, refused = chooser.now, set()
+        heapq.heapify(line)
+        while line:
+            wait, _, _, worker = heapq.heappop(line)
+            if self.outlook is not chooser.outlook:
+                chooser = Chooser(self.look(now), self.window, now)
+            if not any(job.ready for job in chooser.outlook.jobs):
+                return
+            if refused and chooser.likeness(worker) in refused:
+                continue
+            if choice := chooser.choose(worker, wait, local=local):
+                yield choice, worker
+                if place := self._place_in_line(worker, now):
+                    heapq.heappush(line, place)
+            else:
+                refused.add(chooser.likeness(worker))  # those behind it would answer the same
 
     def _experiment(self, chooser: Chooser, now: float) -> Iterator[tuple[Choice, Worker]]:
         outlook = chooser.outlook
@@ -151,13 +160,11 @@ class Dispatcher:
                     self._experiments.began(choice.task, worker, reason, self.cluster.clock)
                     yield choice, worker
 
-    def _line_up(self, now: float) -> list[tuple[float, bool, int, Worker]]:
-        """The workers that want a task, the first to be free first."""
-        line = [place for w in list(self._hungry) if (place := self._place_in_line(w, now))]
-        heapq.heapify(line)
-        return line
+    def _line_up(self, now: float) -> list[Place]:
+        """The workers that want a task."""
+        return [place for w in list(self._hungry) if (place := self._place_in_line(w, now))]
 
-    def _place_in_line(self, worker: Worker, now: float) -> tuple[float, bool, int, Worker] | None:
+    def _place_in_line(self, worker: Worker, now: float) -> Place | None:
         """None, after noting when to ask again, if `worker` has enough to do."""
         cluster = self.cluster
         if cluster.workers.get(worker.address) is not worker:
@@ -172,6 +179,8 @@ class Dispatcher:
                 early = 0.0 if worker.tasks < worker.threads else math.inf
             elif worker.tasks <= math.ceil(1.1 * worker.threads):
                 early = 0.0
+        if not worker.idle and all(task.guessed for task in worker.running) and worker.running:
+            early = math.inf  # nothing should wait behind a task that might take any time
         if early <= 0:
             return wait, worker.pool == "gpu", next(self._ties), worker
         self._hungry.pop(worker, None)
@@ -190,6 +199,7 @@ class Dispatcher:
         job.ready -= 1
         task.batch.sent += 1
         task.loading = choice.loading
+        task.guessed = not outlook.is_measured(lot, worker.hardware)
         task.expected = max(choice.seconds, choice.transfer) + (choice.loading or 0.0)
         if choice.reason is not Reason.SPARE:
             worker.planned_until = now + worker.wait(now) + task.expected

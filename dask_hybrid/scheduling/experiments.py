@@ -56,13 +56,16 @@ class Experiments:
         if point is None:
             return None
         warmed = [worker for worker in crew.workers if model in worker.warmed]
-        # A GPU's first calls include compilation; a much faster last call may be a recovery.
-        if (hardware.pool == "gpu" and len(point.warm) < 2) or (
-            point.warm and 2 * point.warm[-1] + 0.01 < point.seconds * min(pace, 1)
-        ):
+        if point.warm and 2 * point.warm[-1] + 0.01 < point.seconds * min(pace, 1):
+            return warmed, Reason.TRIAL  # it may have recovered
+        slots = cluster.slots[hardware.pool]
+        cost = seconds / slots + max(0.0, seconds - horizon)
+        # A GPU's first calls include compilation, so they are checked as soon as that is cheap.
+        unsure = hardware.pool == "gpu" and not point.warm
+        has_time = 2 * outlook.overall.split.load["gpu"] < slots * horizon
+        if unsure and (has_time or cost <= BUDGET_AFTER_DRIFT * horizon):
             return warmed, Reason.TRIAL
-        cost = seconds / cluster.slots[hardware.pool] + max(0.0, seconds - horizon)
-        drifted = point.seconds * pace > 2 * point.best
+        drifted = unsure or point.seconds * pace > 2 * point.best
         sampled_at = point.at if pace == 1 else max(worker.sampled_at for worker in crew.workers)
         saved_up = cluster.clock - max(sampled_at, self._probed_at)
         if saved_up * (BUDGET_AFTER_DRIFT if drifted else BUDGET_AT_REST) < cost:

@@ -16,6 +16,7 @@ from dask_hybrid.scheduling.durations import Durations, Model
 from dask_hybrid.scheduling.gate import Gate
 from dask_hybrid.scheduling.journal import Span
 from dask_hybrid.scheduling.queue import JobQueue
+from dask_hybrid.scheduling.recall import recall
 from dask_hybrid.scheduling.roster import Roster
 from dask_hybrid.scheduling.survey import Record, shuffle_barriers, survey
 from dask_hybrid.scheduling.work import Job, Kind
@@ -198,6 +199,8 @@ class Manager:
             self.roster.touched.update(self.roster.workers)
             self.dispatch()
             self.gate.postpone_timeouts()
+            for task in self.policy.recalls(self.roster.workers.values(), monotonic()):
+                recall(self.scheduler, self.scheduler.tasks[task.key])  # type: ignore[index]
             if self.roster.is_settled:
                 stranded = self._find_stranded(jobs)
         self.stranded = stranded

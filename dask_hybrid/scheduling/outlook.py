@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dask_hybrid.scheduling.cluster import Cluster
 from dask_hybrid.scheduling.durations import Hardware, Model, size_class
-from dask_hybrid.scheduling.plan import POOLS, Capacity, Demand, Split, earliest, solve
+from dask_hybrid.scheduling.plan import POOLS, Capacity, Demand, Split, solve
 from dask_hybrid.scheduling.work import Job, Kind, Lot
 from dask_hybrid.scheduling.workers import OVERHEAD, Worker
 
@@ -76,9 +76,9 @@ class Outlook:
             if len(self.demands) < MOST_LOTS * (2 if job.ready else 1):
                 self._add(job)
         self.overall = self._plan(self.demands)
-        kinds = [lot.kind for lots in self.lots.values() for lot in lots]
-        # Whether a group's workers differ only in when they are free.
-        self.is_uniform = not any(kind.restriction is not None or kind.setups for kind in kinds)
+        kinds = {lot.kind for lots in self.lots.values() for lot in lots}
+        # The kinds that tell a group's workers apart.
+        self.choosy = [kind for kind in kinds if kind.restriction is not None or kind.setups]
 
     def _survey_workers(self, now: float) -> None:
         running = [task for worker in self.cluster.workers.values() for task in worker.running]
@@ -273,47 +273,29 @@ class Outlook:
                 total += (lot.ready + later) / rate if rate else 0.0
         return total
 
-    def drain(self, lot: Lot, slower_than: float, plan: Plan | None) -> float:
-        """When devices that beat `slower_than` seconds a task would have finished `lot` alone.
+    def is_in_time(self, lot: Lot, end: float, seconds: float, plan: Plan | None) -> bool:
+        """Whether, at `end`, the devices that beat `seconds` a task would still be at `lot`.
 
-        With a plan, that is all of the lot, behind the other work planned for them; without one,
-        only the tasks that are ready. Infinite if there is no such device.
+        If they would be done by then, a task ending at `end` would only delay the job. With a
+        plan, that is all of the lot, behind their other work; without, only what is ready.
         """
-        rivals = [
-            (crew, seconds)
-            for crew in self.crews(lot, loaded=True)
-            if (seconds := self.seconds(lot, crew.group)) < FASTER * slower_than
-            and (plan is None or crew.group.hardware.pool in plan.demands[lot].cost)
-        ]
-        if not rivals:
-            return math.inf
         sent = self._sent[lot]
-        tasks: float = sum(sent[crew.group] for crew, _ in rivals)
-        tasks += lot.ready if plan is None else plan.demands[lot].tasks - sent.total()
-        ahead = dict.fromkeys(POOLS, 0.0)
-        if plan is not None:
-            for pool, cost in plan.demands[lot].cost.items():
-                own = plan.split.share.get((lot, pool), 0.0) * cost
-                ahead[pool] = (plan.split.load[pool] - own) / self.pools[pool].slots
-        shifted = [(c.capacity, ahead[c.group.hardware.pool], seconds) for c, seconds in rivals]
-        return _finish_of(max(tasks, 1.0), shifted)
+        left = lot.ready if plan is None else plan.demands[lot].tasks - sent.total()
+        for crew in self.crews(lot, loaded=True):
+            pool, theirs = crew.group.hardware.pool, self.seconds(lot, crew.group)
+            if theirs >= FASTER * seconds or (plan and pool not in plan.demands[lot].cost):
+                continue
+            ahead = 0.0
+            if plan is not None:
+                own = plan.split.share.get((lot, pool), 0.0) * plan.demands[lot].cost[pool]
+                ahead = (plan.split.load[pool] - own) / self.pools[pool].slots
+            left -= max(0.0, crew.capacity.whole_tasks(end - ahead, theirs) - sent[crew.group])
+            if left <= 0:
+                return False
+        return True
 
     def record(self, lot: Lot, group: Group) -> None:
         """Count a task that was sent after `at`."""
         self._sent[lot][group] += 1
         for plan in {id(plan): plan for plan in (self.overall, *self._plans.values())}.values():
             plan.sent[lot, group.hardware.pool] += 1
-
-
-def _finish_of(tasks: float, crews: list[tuple[Capacity, float, float]]) -> float:
-    """When `tasks` would be done by slots given as (capacity, delay, seconds a task)."""
-    first = min(slots.free_in[0] + delay + seconds for slots, delay, seconds in crews)
-    if len(crews) == 1:
-        slots, delay, seconds = crews[0]
-        fluid = slots.time_for(tasks * seconds) + delay
-    else:
-        fluid = earliest(lambda t: sum(c.room(t - d) / s for c, d, s in crews) >= tasks, first)
-    # Whole tasks leave each slot, on average, half a task short at the end.
-    slots_in_all = sum(slots.slots for slots, _, _ in crews)
-    rate = sum(slots.slots / seconds for slots, _, seconds in crews)
-    return max(first, fluid + 0.5 * (min(slots_in_all, tasks) - 1) / rate)

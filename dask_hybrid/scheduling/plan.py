@@ -30,6 +30,13 @@ class Capacity:
         used = bisect_right(self.free_in, work, key=self.room)
         return (work + self._sums[used]) / used if used else math.inf
 
+    def whole_tasks(self, until: float, seconds: float) -> float:
+        """How many tasks of `seconds` each would be done by `until`."""
+        rounds = int((until - self.free_in[0]) / seconds)
+        if rounds > 16:
+            return self.room(until - seconds / 2) / seconds
+        return sum(bisect_right(self.free_in, until - (i + 1) * seconds) for i in range(rounds))
+
 
 class Demand(NamedTuple):
     """Equal tasks. A pool that cannot run them is missing from `cost`."""
@@ -53,9 +60,15 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
     A pool takes no work of which it could not finish even one task by then.
     """
     ordered = sorted(demands, key=lambda d: d.cost.get("gpu", 1) / d.cost.get("cpu", 1))
+    # Tasks are whole, so a pool ends about half of one later than divisible work would.
+    ragged = dict.fromkeys(POOLS, 0.0)
+    for pool, favourites in (("gpu", ordered), ("cpu", reversed(ordered))):
+        if favourite := next((demand for demand in favourites if pool in demand.cost), None):
+            used = min(pools[pool].slots, max(favourite.tasks, 1))
+            ragged[pool] = favourite.cost[pool] * (used - 1) / pools[pool].slots / 2
 
     def split(horizon: float) -> Split | None:
-        room = {pool: pools[pool].room(horizon) for pool in POOLS}
+        room = {pool: pools[pool].room(horizon - ragged[pool]) for pool in POOLS}
         result = Split(horizon, {}, dict.fromkeys(POOLS, 0.0))
 
         def give(demand: Demand, pool: str, tasks: float) -> None:
@@ -82,19 +95,19 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
         return result if result.load["cpu"] <= room["cpu"] else None
 
     low = max((min(demand.soonest.values()) for demand in demands), default=0.0)
-    result = split(earliest(lambda horizon: split(horizon) is not None, low))
+    result = split(_earliest(lambda horizon: split(horizon) is not None, low))
     assert result is not None
     return result
 
 
-def earliest(enough: Callable[[float], bool], low: float, precision: float = 1e-3) -> float:
+def _earliest(enough: Callable[[float], bool], low: float) -> float:
     """The first time from `low` on at which `enough` holds, as it must from some time on."""
     if enough(low):
         return low
     high = max(4 * low, 1e-3)
     while not enough(high):
         low, high = high, 8 * high
-    while high - low > precision * high:
+    while high - low > 1e-3 * high:
         middle = (low + high) / 2
         low, high = (low, middle) if enough(middle) else (middle, high)
     return high

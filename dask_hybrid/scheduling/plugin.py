@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
+from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +71,7 @@ class HybridScheduler(SchedulerPlugin):
         self.failure: BaseException | None = None
         self._keeps_history = config.get("history")
         self._started = False
+        self._unheard: deque[dict[str, Any]] = deque(maxlen=100_000)  # said while it started
         self._alarm: asyncio.Handle | None = None
         self._waking = False
         self._saving: asyncio.Task[None] | None = None
@@ -76,13 +79,19 @@ class HybridScheduler(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         manager = self._prepare(scheduler)
-        probes = list(manager.roster.probes.values())
-        await self._load_history(manager.policy.cluster.durations)
-        deadline = monotonic() + PROBE_WAIT
-        while probes and not manager.roster.is_settled and monotonic() < deadline:
-            await asyncio.wait(probes, timeout=TICK)
-        # No await from here on: the scheduler's next step is to send us its events.
-        self._take_over(manager)
+        # Dask lists a plugin only after this, but we must hear what the workers tell our probes,
+        # and see the transitions that taking tasks out of its queue causes.
+        alias = f"{TOPIC}-{id(self)}"
+        if self not in scheduler.plugins.values():
+            scheduler.plugins[alias] = self
+        try:
+            await self._load_history(manager.policy.cluster.durations)
+            deadline = monotonic() + PROBE_WAIT
+            while not manager.roster.is_settled and monotonic() < deadline:
+                await asyncio.wait(manager.roster.probes.values(), timeout=TICK)
+            self._take_over(manager)
+        finally:
+            scheduler.plugins.pop(alias, None)
 
     def _prepare(self, scheduler: Scheduler) -> Manager:
         _check_internals(scheduler)
@@ -111,16 +120,12 @@ class HybridScheduler(SchedulerPlugin):
             manager.roster.add(address)
         self._ticker = PeriodicCallback(self._tick, TICK * 1000)
         self._ticker.start()
-        # Taking tasks out of Dask's queue causes transitions, which we must see.
-        registered = self in scheduler.plugins.values()
-        if not registered:
-            scheduler.plugins[TOPIC] = self
-        try:
-            self._guarded(manager.adopt, scheduler.tasks.values(), "")
-            self._guarded(manager.release_unmanaged)
-        finally:
-            if not registered:
-                del scheduler.plugins[TOPIC]
+        # By name, as the page is built on this package and may not be imported from it.
+        import_module("dask_hybrid.observe.dashboard").install(scheduler)
+        while self._unheard:
+            self._guarded(manager.worker_said, self._unheard.popleft())
+        self._guarded(manager.adopt, scheduler.tasks.values(), "")
+        self._guarded(manager.release_unmanaged)
 
     def _stop(self, *, release: bool = True) -> None:
         if (manager := self.manager) is None:
@@ -201,9 +206,12 @@ class HybridScheduler(SchedulerPlugin):
             self.manager.policy.cluster.queue.forget(client)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if not (self.manager and isinstance(msg, dict)):
+        if not isinstance(msg, dict):
             return
-        if topic == TOPIC:
+        if self.manager is None:
+            if topic == TOPIC:
+                self._unheard.append(msg)
+        elif topic == TOPIC:
             self._guarded(self.manager.worker_said, msg)
         elif msg.get("action") == "worker-status-change":
             self.manager.roster.touched.add(topic)

@@ -137,6 +137,7 @@ class Policy:
     ) -> None:
         """It computed for `seconds`, after `setup` seconds of loading."""
         worker, kind = task.worker, task.batch.kind
+        task.recalled = False
         stall = min(transfer, max(0.0, now - task.start - seconds - setup))
         if worker and (point := self.observed(kind, worker, task.nbytes, seconds, task.start, now)):
             point.stall += (stall - point.stall) / 4
@@ -172,6 +173,17 @@ class Policy:
             curve = cluster.durations.curve(model, task.worker.hardware)
             curve.overflowed(task.nbytes, cluster.clock)
             self.dispatcher.invalidate()
+
+    def recalls(self, workers: Iterable[Worker], now: float) -> list[Task]:
+        """Sent tasks to ask back, each once: their worker is stuck or paused."""
+        tasks = []
+        for worker in workers:
+            running = worker.address in self.cluster.workers
+            for task in worker.stuck(now) if running else (*worker.running, *worker.queued):
+                if not task.recalled:
+                    task.recalled = True
+                    tasks.append(task)
+        return tasks
 
     def seceded(self, task: Task, now: float) -> None:
         """It runs on, but has given up its slot."""

@@ -51,6 +51,11 @@ class Window:
         if piece := self.pieces.pop(key, None):
             piece[0].nbytes -= piece[1]
 
+    def is_light(self, task: Task) -> bool:
+        """Whether the results of `task`'s batch take no memory worth saving."""
+        output = self._output.get(task.batch)
+        return output is not None and output * task.batch.total < TRIFLE
+
     def is_full(self, task: Task, slots: int) -> bool:
         """Whether `task` is a producer whose earlier results already fill the window."""
         stock = self._stocks.get(task.batch) if task.feeds else None

@@ -48,6 +48,8 @@ class Task:
     worker: Worker | None = None
     start: float = 0.0  # when its slot is thought to have begun on it
     expected: float = 0.0  # seconds in the slot, as predicted when it was sent
+    recalled: bool = False
+    guessed: bool = False  # whether that prediction rested on no measurement
     loading: float | None = None  # of which setup, if it is the task that loads
 
 

@@ -11,6 +11,7 @@ from dask_hybrid.scheduling.durations import Hardware, Model, Point
 from dask_hybrid.scheduling.work import Task
 
 OVERHEAD = 0.001  # seconds that a worker spends between two tasks
+PATIENCE = 0.25  # seconds that a task may wait behind an overdue one
 DEVIANT = 1.3  # a worker is learned apart once three tasks in a row differ by this factor
 
 
@@ -79,8 +80,19 @@ class Worker:
             self.others_seconds, (now - self.progress_at) * width
         )
 
+    def stuck(self, now: float) -> list[Task]:
+        """The tasks that may be waiting here behind something that takes far too long."""
+        if self.tasks + self.others <= self.threads:
+            return []
+        foreseen = min((task.expected for task in self.running), default=0.0)
+        if now - self.progress_at < PATIENCE + 2 * foreseen:
+            return []
+        return [*self.queued, *(self.running if self.others else ())]
+
     def add(self, task: Task, now: float) -> None:
         task.worker, task.start = self, now
+        if not (self.running or self.others):
+            self.progress_at = now
         if len(self.running) < self.threads:
             self.running.append(task)
         else:
@@ -89,7 +101,8 @@ class Worker:
 
     def remove(self, task: Task, now: float) -> None:
         task.worker = None
-        self.progress_at = now
+        if not task.recalled:
+            self.progress_at = now
         if task not in self.queued:
             self.running.remove(task)
             if not self.queued:
