@@ -1,6 +1,5 @@
 """What the cache costs when it holds many entries, or copies a huge one."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -64,9 +63,11 @@ def growth():
             path.unlink()
         rounds = [
             [run(HITS, folder, *paths) for folder in folders.values()]
-            for _ in range(1 if QUICK else 7)
+            for _ in range(1 if QUICK else 11)
         ]
-    return [statistics.median(many[i] / few[i] for few, many in rounds) for i in range(2)]
+    few, many = zip(*rounds, strict=True)
+    # The best of each, since one slice of the scheduler outweighs what is measured.
+    return [min(times[i] for times in many) / min(times[i] for times in few) for i in range(2)]
 
 
 def peak_memory():

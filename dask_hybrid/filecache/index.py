@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from dask_hybrid.filecache import folder, wants
@@ -193,11 +193,13 @@ def _create(home: str) -> sqlite3.Connection:
 def _resume(home: str) -> sqlite3.Connection | None:
     """Connect to an existing index; None if it is beyond use."""
     try:
-        with closing(_open(home)) as db:
+        with ExitStack() as stack:
+            db = stack.enter_context(closing(_open(home)))
             boot, seen = db.execute("SELECT boot, seen FROM totals").fetchone()
             if boot != folder.boot_id() and not _recover(db, home, seen):
                 return None
-            return _open(home)
+            stack.pop_all()
+            return db
     except sqlite3.DatabaseError as error:
         # SQLITE_ERROR is "no such table", from an index that was truncated to nothing.
         if error.sqlite_errorcode & 0xFF in (*_CORRUPT, sqlite3.SQLITE_ERROR):

@@ -33,9 +33,10 @@ def _forward_and_drop(name: str) -> Callable[..., Any]:
 
 def bare(path: Any) -> Any:
     """`path` without the cache's prefix. A trailing slash, which has a meaning, stays."""
-    if isinstance(path, list | tuple):
-        return [bare(item) for item in path]
-    path = stringify_path(path)
+    if type(path) is not str:
+        if isinstance(path, list | tuple):
+            return [bare(item) for item in path]
+        path = stringify_path(path)
     return path.removeprefix(PREFIXES[0]).removeprefix(PREFIXES[1])
 
 

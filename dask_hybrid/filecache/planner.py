@@ -27,9 +27,10 @@ from dask_hybrid.filecache.sources.blocking import in_thread
 from dask_hybrid.filecache.space import Room
 from dask_hybrid.filecache.store import Store
 
-_BATCH = 256  # objects announced at a time, so that the loop is never held up for long
+# Objects are announced in batches, with seconds between them for the loop to serve requests.
+_FIRST_BATCH, _BATCH, _BREATH = 64, 256, 0.004
 _RESTARTS = 3
-_AT_FIRST = 14  # connections
+_FIRST_FILES, _FIRST_CONNECTIONS = 6, 14  # see `_pace`
 
 
 class _Order(NamedTuple):
@@ -99,9 +100,9 @@ class Planner:
                 order.handle._total += len(found) - 1
                 for pair in found:
                     batch.append(pair)
-                    if len(batch) == _BATCH:
+                    if len(batch) == (_BATCH if self._running else _FIRST_BATCH):
                         batch = self._announce(order, batch)
-                        await asyncio.sleep(0)
+                        await asyncio.sleep(_BREATH)
             self._announce(order, batch)
             await asyncio.sleep(0)
             self._orders.popleft()
@@ -129,7 +130,8 @@ class Planner:
 
     def _start_more(self) -> None:
         while self._queue:
-            if len(self._running) >= background_share(self._pace(self._queue[0].remote)[0]):
+            share = background_share(self._queue[0].remote.settings.connections)
+            if len(self._running) >= min(share, _FIRST_FILES + 2 * self._arrived):
                 return
             job = self._queue.popleft()
             self._admission.join(job.rank)
@@ -252,7 +254,7 @@ class Planner:
     def _pace(self, remote: Remote) -> Pace:
         # Few and short requests at first, so that the files which a reader is already waiting for
         # have the link and the processor to themselves. Each arrival opens it up.
-        connections = _AT_FIRST + self._arrived + self._copied // LONGEST_RUN
+        connections = _FIRST_CONNECTIONS + self._arrived + self._copied // LONGEST_RUN
         run_size = min(max(self._copied // 128, SHORTEST_RUN), LONGEST_RUN)
         return min(connections, remote.settings.connections), run_size
 

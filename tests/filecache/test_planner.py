@@ -3,9 +3,16 @@ import random
 
 import pytest
 
+from dask_hybrid.filecache import admission
 from tests.servers import until
 
 KB, MB = 1000, 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def strict_order(monkeypatch):
+    """On a busy machine, a file could otherwise lose its turn for being slow."""
+    monkeypatch.setattr(admission, "_GRACE", 600)
 
 
 @pytest.fixture
@@ -194,3 +201,16 @@ def test_a_paused_prefetch_of_unknown_lengths_does_not_keep_asking(web, cached, 
         fs.cat_file(url)
     until(handle.done)
     assert not handle.errors and len(web.requests) <= 7
+
+
+def test_a_slow_file_does_not_hold_up_the_others_in_a_full_cache(
+    web, cached, data_set, monkeypatch
+):
+    monkeypatch.setattr(admission, "_GRACE", 0.05)
+    fs = cached(max_size=4 * KB)
+    fs.cat(data_set(4, KB, "old"))
+    urls, hold = data_set(4, KB), web.hold("d/000")
+    arrivals = iter(fs.prefetch(urls))
+    assert {next(arrivals) for _ in range(3)} == set(urls[1:])
+    hold.release.set()
+    assert list(arrivals) == urls[:1]
