@@ -1,0 +1,92 @@
+"""Choosing where a stream runs: on the current client, or on a pool of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import dask.config
+
+from dask_hybrid.loader.dataset import Dataset
+from dask_hybrid.loader.local_pool import LocalPool
+from dask_hybrid.loader.options import Options
+from dask_hybrid.loader.ranks import own_cores
+from dask_hybrid.loader.supply import Pool
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_SERIAL = ("sync", "synchronous", "single-threaded")
+_PROCESSES = ("processes", "multiprocessing")
+_THREADS = ("threads", "threading")
+
+
+class Pools:
+    """Chooses anew for each epoch, and keeps a pool for as long as the choice stays the same."""
+
+    def __init__(self, dataset: Dataset, options: Options) -> None:
+        self._dataset, self._options = dataset, options
+        self._pool: Pool | None = None
+        self._choice: Client | tuple[int, bool] | None = None
+
+    def current(self) -> Pool:
+        choice = self._client() or self._local()
+        if self._pool is None or choice != self._choice:
+            self.close()
+            if isinstance(choice, tuple):
+                self._pool = LocalPool(choice[0], processes=choice[1])
+            else:
+                from dask_hybrid.loader.cluster_pool import ClusterPool
+
+                self._pool = ClusterPool(choice)
+            self._choice = choice
+        return self._pool
+
+    def speed(self) -> float:
+        """As `Pool.speed`, without starting one."""
+        if self._pool:
+            return self._pool.speed
+        return 0.5e9 if self._client() or self._local()[1] else math.inf
+
+    def refuse_to_block_client(self) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            return
+        if (client := self._client()) and loop is client.loop.asyncio_loop:  # type: ignore[union-attr]
+            raise RuntimeError("With an asynchronous client, write: async for batch in loader.")
+
+    def close(self) -> None:
+        pool, self._pool, self._choice = self._pool, None, None
+        if pool:
+            pool.close()
+
+    def _client(self) -> Client | None:
+        for future in self._dataset.upstream.futures.values():
+            return future.client
+        distributed, chosen = sys.modules.get("distributed"), dask.config.get("scheduler", None)
+        if distributed is None or _scheduler() in (*_SERIAL, *_PROCESSES, *_THREADS):
+            return None
+        if isinstance(chosen := getattr(chosen, "__self__", chosen), distributed.Client):
+            return chosen
+        with suppress(ValueError):
+            return distributed.get_client()
+        return None
+
+    def _local(self) -> tuple[int, bool]:
+        """How many workers, and whether they are processes. Bags get those, as in Dask."""
+        dataset, name = self._dataset, _scheduler()
+        if name in _SERIAL:
+            return 1, False
+        workers = dask.config.get("num_workers", None) or own_cores(self._options.world_size)
+        if name in (*_PROCESSES, *_THREADS):
+            return workers, name in _PROCESSES
+        return workers, dataset.kind == "bag" and (bool(dataset.ops) or dataset.elements is None)
+
+
+def _scheduler() -> str | None:
+    name = dask.config.get("scheduler", None)
+    return name.lower() if isinstance(name, str) else None

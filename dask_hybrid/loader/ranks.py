@@ -1,0 +1,60 @@
+"""This process's place in a data-parallel job."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from dask.system import CPU_COUNT
+
+# Rank, ranks in all, and ranks on this node: torchrun, Open MPI, MPICH and srun. A Slurm batch
+# script has SLURM_NTASKS too, though it is one process, so only a step's count will do.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+)
+
+
+def launched_as() -> tuple[int, int] | None:
+    """The rank and the world size, if anything says what they are."""
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        return group.get_rank(), group.get_world_size()
+    for rank, size, _ in _LAUNCHERS:
+        if os.environ.get(rank) and os.environ.get(size):
+            return _number(rank), _number(size)
+    return None
+
+
+def own_cores(world_size: int) -> int:
+    """This rank's part of the node's cores."""
+    if not os.environ.get("LOCAL_WORLD_SIZE") and os.environ.get("SLURM_STEP_NUM_TASKS"):
+        given = os.environ.get("SLURM_CPUS_PER_TASK", "")
+        if given.isdigit():
+            return max(1, min(int(given), CPU_COUNT))
+    # Slurm writes "4(x2),3".
+    counts = (re.match(r"\s*(\d+)", os.environ.get(name, "")) for _, _, name in _LAUNCHERS)
+    here = next((int(count[1]) for count in counts if count), world_size)
+    return max(1, CPU_COUNT // max(1, here))
+
+
+def refuse_in_torch_worker() -> None:
+    data = sys.modules.get("torch.utils.data")
+    if data and data.get_worker_info() is not None:
+        raise RuntimeError(
+            "dh.stream cannot run inside a DataLoader's worker processes: each would yield every "
+            "sample. It has workers of its own, so loop over it directly, or use num_workers=0."
+        )
+
+
+def _number(name: str) -> int:
+    try:
+        return int(os.environ[name])
+    except ValueError:
+        raise ValueError(
+            f"The environment has {name}={os.environ[name]!r}, which is not a whole number. "
+            "Correct it, or pass rank= and world_size=."
+        ) from None
