@@ -31,6 +31,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def abridged(items: Sequence[str], most: int = 8) -> str:
+    return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
+
 def printable(text: str) -> str:
     """`text` without the control characters that a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

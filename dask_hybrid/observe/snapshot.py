@@ -142,12 +142,15 @@ def _learned(manager: Manager, models: Iterable[Model]) -> dict[Model, dict[str,
     present = {worker.hardware for worker in manager.roster.workers.values()}
     found = {}
     for model in models:
-        nbytes, seconds = durations.typical_size(model), dict.fromkeys(POOLS, None)
+        nbytes = durations.typical_size(model)
+        seconds: dict[str, float | None] = dict.fromkeys(POOLS)
         for hardware in present:
             curve = durations.find(model, hardware)
             if curve and curve.knows(size_class(nbytes)):
                 both = seconds[hardware.pool], curve.predict(nbytes)
-                seconds[hardware.pool] = min(s for s in both if s is not None)  # type: ignore[assignment]
+                seconds[hardware.pool] = min(s for s in both if s is not None)
+        if not model.functions and (tally := manager.policy.journal.tallies.get(model)):
+            seconds |= {pool: tally.seconds[pool] / tasks for pool, tasks in tally.tasks.items()}
         cpu, gpu = seconds["cpu"], seconds["gpu"]
         found[model] = {
             "prefix": model.prefix,
@@ -218,10 +221,10 @@ def attempts(scheduler: Scheduler, keys: Collection[Hashable]) -> dict[Hashable,
     return found
 
 
-def facts(scheduler: Scheduler, key: Hashable, entries: list[Entry]) -> dict[str, Any]:
+def facts(scheduler: Scheduler, key: Any, entries: list[Entry]) -> dict[str, Any]:
     """All that is known of one task."""
     manager, now = manager_of(scheduler), monotonic()
-    ts, record = scheduler.tasks.get(key), manager.records.get(key)  # type: ignore[arg-type]
+    ts, record = scheduler.tasks.get(key), manager.records.get(key)
     task = record.task if record else None
     workers = [ts.processing_on] if ts and ts.processing_on else (ts and ts.who_has) or ()
     return {
@@ -237,6 +240,7 @@ def facts(scheduler: Scheduler, key: Hashable, entries: list[Entry]) -> dict[str
                 "worker": entry.worker,
                 "pool": entry.pool,
                 "reason": entry.reason.name.lower(),
+                "why": str(entry.reason),
                 "ago": now - entry.sent,
                 "hybrid": bool(entry.model.functions),
                 "estimates": dict(entry.estimates),

@@ -65,7 +65,7 @@ class Status:
     def __repr__(self) -> str:
         state = self._state
         parts = [EMULATED] if state["emulated"] else []
-        parts += [table(*rows, text_columns=text) for text, *rows in self._tables()]
+        parts += [table(header, rows, text_columns=text) for text, header, rows in self._tables()]
         for heading, lines in self._remarks().items():
             items = (
                 textwrap.fill(printable(line), 96, initial_indent="- ", subsequent_indent="  ")

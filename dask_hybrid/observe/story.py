@@ -24,15 +24,6 @@ VERSION = 1
 MOST_SHOWN = 50
 BATCH = 100  # tasks read in one turn of the scheduler's event loop
 
-_REASONS = {
-    "trial": "as a trial, to measure this kind of task there",
-    "probe": "as a probe, to check that the duration learned there still holds",
-    "last_chance": "because the plan gave that pool this work, and any later would be too late",
-    "planned": "because the plan gave that pool this kind of task",
-    "local": "because its input was there, and moving it would cost more than the task",
-    "shared": "because the plan splits this kind of task, so that both pools finish together",
-    "spare": "because that slot was spare, and no faster one would have finished it sooner",
-}
 _OUTCOMES = {
     "failed": "It raised an error.",
     "released": "It left unfinished: it was cancelled, ran out of GPU memory, or lost its worker.",
@@ -115,7 +106,9 @@ class Story:
     """What happened to some tasks, and why."""
 
     def __init__(self, tasks: list[dict[str, Any]]) -> None:
-        self._tasks = [task | {"explanation": list(_explain(task))} for task in tasks]
+        self._tasks: list[dict[str, Any]] = [
+            task | {"explanation": list(_explain(task))} for task in tasks
+        ]
         self._emulated = any(task["emulated"] for task in tasks)
 
     def to_dict(self) -> dict[str, Any]:
@@ -167,10 +160,9 @@ def _explain(task: dict[str, Any]) -> Iterator[str]:
 
 
 def _placement(attempt: dict[str, Any]) -> str:
-    reason = _REASONS.get(attempt["reason"], f"for the reason {attempt['reason']!r}")
     sentences = [
         f"Sent to {attempt['pool'].upper()} worker {attempt['worker']} "
-        f"{duration(attempt['ago'])} ago, {reason}.",
+        f"{duration(attempt['ago'])} ago: {attempt['why']}.",
         _estimates(attempt["estimates"]),
         f"The plan had {duration(attempt['horizon'])} to go.",
     ]

@@ -1,0 +1,95 @@
+"""K-means: the hybrid function that the demo schedules, and the plain NumPy that checks it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_hybrid.declare.hybrid import hybrid
+from dask_hybrid.devices.current import current_worker, worker_device
+
+# Shirahata et al. (SWoPP 2010) timed a K-means map at 65 s on a core and 12 to 17 s on a GPU.
+EMULATED_SECONDS = {"cpu": 65 / 200, "gpu": 14 / 200}
+BLOCK = 2_000_000  # differences that plain NumPy holds at once
+
+
+class Part(NamedTuple):
+    """What one task found, and where and when."""
+
+    sums: np.ndarray
+    counts: np.ndarray
+    pool: str
+    ended: float
+    overran: bool  # whether the real work took longer than the emulated device would
+
+
+@hybrid
+def assign(points: Any, centres: Any, at_least: float = 0.0) -> tuple[Any, Any]:
+    """The sum and the number of the points nearest to each centre, in NumPy or in CuPy.
+
+    To emulate a device, it is drawn out to `at_least` seconds.
+    """
+    deadline = time.monotonic() + at_least
+    closest = ((points[:, None, :] - centres) ** 2).sum(axis=2).argmin(axis=1)
+    members = (closest[:, None] == np.arange(len(centres), like=points)).astype(points.dtype)
+    found = members.T @ points, members.sum(axis=0)
+    time.sleep(max(0.0, deadline - time.monotonic()))
+    return found
+
+
+def run_chunk(path: str, rows: slice, centres: np.ndarray) -> Part:
+    """Every worker can map the file, so no way of scheduling is favoured by where the data is."""
+    here, started = worker_device(current_worker()), time.monotonic()
+    emulated = EMULATED_SECONDS[here.pool] if here.emulated else 0.0
+    sums, counts = assign(np.array(np.load(path, mmap_mode="r")[rows]), centres, emulated)
+    overran = 0 < 1.25 * emulated < time.monotonic() - started
+    return Part(sums, counts, here.pool, time.time(), overran)
+
+
+def update(centres: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
+    """The next centres. One that has lost all its points stays where it is."""
+    sums = np.sum([part.sums for part in parts], axis=0)
+    counts = np.sum([part.counts for part in parts], axis=0)[:, None]
+    return np.where(counts > 0, sums / np.maximum(counts, 1), centres)
+
+
+def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """The index of each point's nearest centre."""
+    labels = np.empty(len(points), np.int32)
+    step = max(1, BLOCK // centres.size)
+    for start in range(0, len(points), step):
+        block = points[start : start + step, None, :]
+        labels[start : start + step] = ((block - centres) ** 2).sum(axis=2).argmin(axis=1)
+    return labels
+
+
+def plain_kmeans(points: np.ndarray, centres: np.ndarray, iterations: int) -> np.ndarray:
+    """Lloyd's algorithm, with neither Dask nor hybrid functions."""
+    centres = centres.copy()
+    for _ in range(iterations):
+        labels = nearest(points, centres)
+        for cluster in np.unique(labels):
+            centres[cluster] = points[labels == cluster].mean(axis=0)
+    return centres
+
+
+def first_centres(points: np.ndarray, clusters: int, rng: np.random.Generator) -> np.ndarray:
+    """Greedy k-means++. It gives fewer centres if there are fewer distinct points."""
+    centres = [points[rng.integers(len(points))]]
+    distances = ((points - centres[0]) ** 2).sum(axis=1)
+    while len(centres) < clusters and (total := distances.sum()) > 0:
+        candidates = points[rng.choice(len(points), 4, p=distances / total)]
+        options = [np.minimum(distances, ((points - c) ** 2).sum(axis=1)) for c in candidates]
+        best = int(np.argmin([option.sum() for option in options]))
+        centres.append(candidates[best])
+        distances = options[best]
+    return np.array(centres)
+
+
+def blobs(rows: int, columns: int, clusters: int, rng: np.random.Generator) -> np.ndarray:
+    """Points scattered around random centres."""
+    centres = rng.uniform(-10, 10, (clusters, columns))
+    return centres[rng.integers(clusters, size=rows)] + rng.normal(size=(rows, columns))

@@ -1,0 +1,203 @@
+"""The demo from start to end, and what it says."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import numpy as np
+from distributed import Client
+
+from dask_hybrid import config
+from dask_hybrid.demo import kmeans
+from dask_hybrid.demo.inputs import Data, read
+from dask_hybrid.demo.race import Course, Result, race, warm_up
+from dask_hybrid.demo.refusal import Refusal
+from dask_hybrid.deploy import HybridCluster
+from dask_hybrid.devices.current import local_gpu
+from dask_hybrid.observe.figures import counted, duration, printable, ratio, table
+from dask_hybrid.observe.report import report
+from dask_hybrid.observe.status import status
+
+Say = Callable[[str], None]
+
+CHUNKS_A_WORKER = 6
+EMULATED_POOLS = {"cpu": 6, "gpu": 2}
+# Points times columns times clusters in one iteration. Emulated workers share the real cores, so
+# their real work must stay well under the durations that they emulate.
+BUDGET = {"emulated": 12_000_000, "real": 400_000_000}
+SEED_SAMPLE = 20_000  # points among which the first centres are chosen
+
+
+def run_demo(
+    file: Path | None,
+    output: Path,
+    *,
+    clusters: int,
+    iterations: int,
+    pools: dict[str, int],
+    say: Say,
+) -> None:
+    """Raises `Refusal` for a file that cannot be read or written, before any worker starts."""
+    data = read(file) if file else None
+    _check_writable(output)
+    emulated = config.get("emulate-gpu") or "cupy" not in local_gpu().libraries
+    rng = np.random.default_rng(0)
+    points = _points(data, clusters, BUDGET["emulated" if emulated else "real"], rng, say)
+    centres = kmeans.first_centres(_sample(points, SEED_SAMPLE, rng), clusters, rng)
+    if len(centres) < clusters:
+        say(f"There are only {counted(len(centres), 'distinct point')}, so as many clusters.")
+    if emulated:
+        cpu, gpu = map(duration, kmeans.EMULATED_SECONDS.values())
+        why = "hybrid.emulate-gpu is set" if config.get("emulate-gpu") else "CuPy finds no GPU here"
+        say(
+            f"{why}, so the devices are EMULATED: the result is real, but each task is\n"
+            f"drawn out to {cpu} on a CPU worker and {gpu} on a GPU worker."
+        )
+    say("Starting worker processes...")
+    with (
+        tempfile.TemporaryDirectory(prefix="dask-hybrid-") as scratch,
+        _cluster(emulated, EMULATED_POOLS | pools if emulated else pools) as client,
+    ):
+        np.save(path := Path(scratch, "points.npy"), points)
+        count = min(len(points), CHUNKS_A_WORKER * len(client.nthreads()))
+        edges = np.linspace(0, len(points), count + 1).astype(int).tolist()
+        course = Course(path, [slice(*ends) for ends in pairwise(edges)], centres, iterations)
+        devices = client.run(warm_up, course)
+        gpus = [address for address, device in devices.items() if "cupy" in device.libraries]
+        if not gpus:
+            raise Refusal("No worker can use a GPU. Run `dask-hybrid doctor` to find out why.")
+        say(
+            f"{counted(iterations, 'iteration')} of {counted(count, 'task')}, on "
+            f"{len(devices) - len(gpus)} CPU and {len(gpus)} GPU workers "
+            f"({devices[gpus[0]].model}):\n"
+        )
+        results = race(client, course, gpus)
+        learned = status(client).to_dict()
+        written = [report(client, output / "report.html")]
+    say(summary(results, learned, emulated))
+    check(results, kmeans.plain_kmeans(points, centres, iterations), points)
+    say("\nThe centres of all three ways match plain NumPy.")
+    if data:
+        written += _write(data, results[-1].centres, points, output, say)
+    for path in written:
+        say(f"Wrote {printable(str(path))}")
+
+
+def _check_writable(output: Path) -> None:
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    except OSError as error:
+        raise Refusal(
+            f"Cannot write to the folder {output}: {error.strerror}. Choose another with --output."
+        ) from None
+
+
+def _points(
+    data: Data | None, clusters: int, budget: int, rng: np.random.Generator, say: Say
+) -> np.ndarray:
+    columns = data.points.shape[1] if data else 16
+    most = max(budget // (columns * clusters), 4 * clusters)
+    points = _sample(data.points, most, rng) if data else kmeans.blobs(most, columns, clusters, rng)
+    what = data.description if data else f"{most:,} random points with {columns} coordinates"
+    say(f"K-means with {counted(clusters, 'cluster')} on {printable(what)}.")
+    for note in data.notes if data else ():
+        say(printable(note))
+    if data and len(points) < len(data.points):
+        say(f"The centres are fitted to {most:,} of them, drawn at random; all get a label.")
+    return points
+
+
+def _sample(points: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    if len(points) > most:
+        points = points[np.sort(rng.choice(len(points), most, replace=False))]
+    return np.ascontiguousarray(points, dtype=np.float64)
+
+
+@contextmanager
+def _cluster(emulated: bool, pools: dict[str, int]) -> Iterator[Client]:
+    settings = {
+        "hybrid.emulate-gpu": emulated,
+        # The user's own pools may be jobs on a batch system.
+        "hybrid.cluster": {"cpu": None, "gpu": None},
+        "distributed.worker.profile.enabled": False,
+    }
+    options: dict[str, Any] = {"dashboard_address": None, "silence_logs": logging.ERROR}
+    with dask.config.set(settings):
+        try:
+            cluster = HybridCluster(pools.get("cpu"), pools.get("gpu"), plugin=False, **options)
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+        with cluster, Client(cluster) as client:
+            client.wait_for_workers(len(cluster.worker_spec), timeout=120)
+            yield client
+
+
+def summary(results: list[Result], learned: dict[str, Any], emulated: bool) -> str:
+    *others, ours = results
+    note = " (emulated)" * emulated
+    rows = [
+        [
+            result.name,
+            duration(result.seconds),
+            *(
+                cell
+                for pool in ("cpu", "gpu")
+                for cell in (result.tasks[pool], duration(result.finish.get(pool)))
+            ),
+        ]
+        for result in results
+    ]
+    header = [f"Scheduling{note}", "Time", "CPU tasks", "done at", "GPU tasks", "done at"]
+    lines = ["", table(header, rows), ""]
+    row = next(row for row in learned["prefixes"] if row["functions"])
+    if row["speedup"]:
+        cpu, gpu = map(duration, row["seconds"].values())
+        lines.append(
+            f"Learned speedup{note}: {ratio(row['speedup'])}, from {cpu} a task on a CPU "
+            f"and {gpu} on a GPU."
+        )
+    else:
+        lines.append("No speedup was learned, as only one pool ran tasks.")
+    for other in others:
+        gain = other.seconds / ours.seconds
+        verdict = (
+            "" if gain > 1.03 else ", which is no gain" if gain > 0.97 else ", which is a loss"
+        )
+        lines.append(f"Gain over {other.name}{note}: {ratio(gain)}{verdict}.")
+    if any(10 * result.overruns > sum(result.tasks.values()) for result in results):
+        lines.append(
+            "This machine was too busy to keep the emulated durations; the times are rough."
+        )
+    return "\n".join(lines)
+
+
+def check(results: list[Result], expected: np.ndarray, points: np.ndarray) -> None:
+    """Sums are added in another order, so allow for rounding, in each column's own scale."""
+    allowed = 1e-9 * np.abs(points).max(axis=0)
+    for result in results:
+        error = np.abs(result.centres - expected)
+        if not (error <= allowed).all():
+            raise Refusal(
+                f"The centres from '{result.name}' differ from plain NumPy's by up to "
+                f"{error.max():.3g}, so no result was written."
+            )
+
+
+def _write(
+    data: Data, centres: np.ndarray, fitted: np.ndarray, output: Path, say: Say
+) -> list[Path]:
+    further = kmeans.plain_kmeans(fitted, centres, 1)
+    if np.abs(further - centres).max() > 0.01 * np.ptp(fitted, axis=0).max():
+        say("They have not settled yet; more --iterations would refine them.")
+    try:
+        return data.write(output, centres, kmeans.nearest(data.points, centres))
+    except OSError as error:
+        raise Refusal(f"Cannot write the result: {error}. Try another --output.") from None

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from dask_hybrid.demo import kmeans
+from dask_hybrid.demo.race import PINNED, PLUGIN, STOCK, Result
+from dask_hybrid.demo.refusal import Refusal
+from dask_hybrid.demo.run import check, summary
+from tests.clusters import cluster
+from tests.devices import cupy_standin
+
+POINTS = np.array([[0.0, 0], [0, 2], [10, 0], [10, 4]])
+CENTRES = np.array([[1.0, 0], [9, 0], [99, 99]])
+NEXT = [[0, 1], [10, 2], [99, 99]]
+
+
+async def test_an_iteration_is_the_same_on_a_gpu_on_a_cpu_and_in_plain_numpy(tmp_path):
+    np.save(path := tmp_path / "points.npy", POINTS)
+    with cupy_standin.installed() as gpu:
+        async with cluster(1, 1, emulate=False, plugin=False) as made:
+            parts = [
+                await made.client.submit(kmeans.run_chunk, path, rows, CENTRES, workers=w.address)
+                for rows, w in [(slice(3), made.gpus[0]), (slice(3, 4), made.cpus[0])]
+            ]
+    assert [part.pool for part in parts] == ["gpu", "cpu"] and POINTS[:3].nbytes in gpu.uploads
+    assert kmeans.update(CENTRES, parts).tolist() == NEXT
+    assert kmeans.plain_kmeans(POINTS, CENTRES, 1).tolist() == NEXT
+
+
+def test_there_are_no_more_centres_than_distinct_points():
+    centres = kmeans.first_centres(np.tile(POINTS, (5, 1)), 8, np.random.default_rng(0))
+    assert sorted(centres.tolist()) == POINTS.tolist()
+
+
+def result(name, seconds, centres=CENTRES, overruns=0):
+    return Result(name, seconds, centres, {"cpu": 5, "gpu": 5}, {"gpu": seconds}, overruns)
+
+
+@pytest.mark.parametrize("error", [1e-6, np.nan])
+def test_wrong_centres_fail_the_demo(error):
+    check([result(PLUGIN, 1, CENTRES + 1e-12)], CENTRES, POINTS)
+    with pytest.raises(Refusal, match="differ from plain NumPy"):
+        check([result(PLUGIN, 1, CENTRES + error)], CENTRES, POINTS)
+
+
+def test_a_loss_is_called_a_loss_and_a_busy_machine_is_admitted():
+    results = [result(PINNED, 2), result(STOCK, 1, overruns=5), result(PLUGIN, 2)]
+    text = summary(results, {"prefixes": [{"functions": ["f"], "speedup": None}]}, emulated=True)
+    assert "1.00x, which is no gain" in text and "0.50x, which is a loss" in text
+    assert "too busy" in text
