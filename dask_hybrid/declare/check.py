@@ -122,7 +122,8 @@ def check(
             ) from None
         arguments = [_computed(value) for value in sample]
         keywords = {name: _computed(value) for name, value in keywords.items()}
-        return judge(*(_attempt(body, arguments, keywords) for body in bodies), emulated)
+        cpu, gpu = (_attempt(body, arguments, keywords) for body in bodies)
+        return judge(cpu, gpu, emulated)
     return client.sync(_on_cluster, client, hybrid, bodies, sample, keywords, judge)
 
 

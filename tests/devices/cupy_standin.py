@@ -211,6 +211,7 @@ def install(**behaviour):
             vars(sys.modules[parent]).update({child: sys.modules[name], "__path__": []})
     cupy = sys.modules["cupy"]
     vars(cupy).update(
+        __version__="15.0.0",
         ndarray=ndarray,
         array=asarray,
         asarray=asarray,

@@ -44,7 +44,7 @@ def memory_limit(cupy, nbytes):
 
 
 @contextmanager
-def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False):
+def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False, plugin=True):
     """A blocking client of a validating cluster with the plugin, for many tests to share."""
     options = {**LOCAL, "nthreads": nthreads, "memory_limit": 0}
     workers = {f"cpu-{i}": {"cls": Worker, "options": options} for i in range(cpus)}
@@ -57,7 +57,8 @@ def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False):
         "distributed.worker.profile.enabled": False,
     }
     with dask.config.set(settings), SpecCluster(workers, scheduler) as made, Client(made) as client:
-        client.register_plugin(dh.HybridScheduler())
+        if plugin:
+            client.register_plugin(dh.HybridScheduler())
         yield client
         client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.plugins["hybrid"].validate())
 
