@@ -25,7 +25,7 @@ LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 CHAINS, LINKS = 30 if QUICK else 600, 10
 
-CHUNKS, CHUNK_LENGTH = 4 if QUICK else 64, 1_000_000  # 8 MB
+CHUNKS, CHUNK_LENGTH = 4 if QUICK else 96, 1_000_000  # 8 MB
 CPUS, GPUS, LINK = 8, 1, 12e9
 READ, HOST_STEP, ON_CPU, ON_GPU = 0.1, 0.1, 0.4, 0.01  # seconds a chunk
 

@@ -17,7 +17,7 @@ from dask_hybrid.optimizer.costs import Profile, Rule
 
 from .scale import QUICK
 
-REPEATS = 1 if QUICK else 3
+REPEATS = 1 if QUICK else 2
 TASKS = 200 if QUICK else 2000
 SMALL, LARGE = (200, 2000) if QUICK else (10_000, 100_000)
 
@@ -45,7 +45,11 @@ NOTHING_TO_GAIN = {
         da.ones(TASKS * 10, chunks=10).map_blocks(cheap, meta=META).sum()
     ],
     "bag": lambda: [db.range(TASKS * 10, npartitions=TASKS).map(increment).sum()],
+    "bag with a step": lambda: [db.range(TASKS * 10, npartitions=TASKS).map(cheap).sum()],
     "dataframe": frame,
+    "delayed array": lambda: [dask.delayed(len)(da.ones(TASKS * 10, chunks=10) + 1)],
+    "delayed steps": lambda: [dask.delayed(cheap)(n) for n in range(TASKS)],
+    "delayed sum": lambda: [dask.delayed(sum)([dask.delayed(increment)(n) for n in range(TASKS)])],
     "delayed": lambda: [dask.delayed(increment)(n) for n in range(TASKS)],
 }
 

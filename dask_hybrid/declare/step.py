@@ -13,6 +13,7 @@ from typing import Any, overload
 
 import cloudpickle
 import numpy as np
+from dask.tokenize import normalize_token
 
 from dask_hybrid.declare.hybrid import Hybrid
 
@@ -67,6 +68,11 @@ class Step:
                 f"{self.__name__}.{method}() needs a hybrid function; add @dh.hybrid to it."
             )
         return self.__wrapped__
+
+    def __dask_tokenize__(self) -> Any:
+        body = (self.__module__, self.__qualname__) if self._is_importable() else self.__wrapped__
+        after = [each.name for each in self.after]
+        return "step", normalize_token(body), self.movable, self.random, self.cache, after
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Step:
         return self

@@ -141,7 +141,9 @@ def _profile_reasons(
         pairs = zip(decision.stages, decision.findings.profiles, strict=True)
         if names := [stage.op.name for stage, profile in pairs if profile is None]:
             why = decision.findings.problem or "no sample can be had ahead of the run"
-            later = "; the first real run measures it" if decision.owed else ""
+            later = (
+                "; the first real run measures it" if decision.owed or decision.wants_times else ""
+            )
             yield Reason("profile", False, f"{_listing(names)}: not measured, as {why}{later}")
 
 

@@ -73,6 +73,10 @@ class Caching:
                 self._cache(key)
             except Unfingerprintable as refusal:  # of this partition; the first one had passed
                 self.refusals.append(str(refusal))
+        # Under its old key, a result persisted before a file changed would be stored as new.
+        tasks = draft.tasks
+        points_left = (key for key in self.keys if key in tasks)
+        draft.changed.update(in_order(points_left, lambda key: tasks[key].dependencies))
 
     def _cache(self, key: Key) -> None:
         draft = self.draft
@@ -92,7 +96,6 @@ class Caching:
             self._users[need].difference_update(inside)
             self._users[need].add(key)
         draft.tasks[key] = Task(key, cached, *map(TaskRef, program.inputs))  # type: ignore[arg-type]
-        draft.changed.add(key)
         self.keys.append(key)
 
     def _is_data(self, key: Key) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dask._task_spec import Alias, GraphNode
 
+from dask_hybrid.declare.hybrid import Hybrid
 from dask_hybrid.optimizer.graph import Annotations
 from dask_hybrid.optimizer.program import Program, in_order
 from dask_hybrid.optimizer.reading import form_of_task, rewired
@@ -78,12 +79,16 @@ class Draft:
             fed = (need for key in flows for need in tasks[key].dependencies)
             lazy = [key for key in fed if key in flows and needs.count(key) == 1]
         hybrids = {each: None for stage in stages for each in stage.traits.hybrids}
+        for task in tasks.values():  # a cache point holds those of the tasks that it took in
+            if isinstance(held := getattr(getattr(task, "func", None), "hybrids", None), tuple):
+                hybrids.update((each, None) for each in held if isinstance(each, Hybrid))
         return Program(
             tasks,
             tuple(dict.fromkeys(need for need in needs if need not in tasks)),
             [stage.op.name for stage in stages],
             lazy=frozenset(lazy),
-            on_device=on_device,
+            # A function with arrays=None takes its arguments as they are, so they must not change.
+            on_device=on_device and all(each.arrays for each in hybrids),
             hybrids=tuple(hybrids),
         )
 
@@ -94,7 +99,7 @@ class Draft:
         """
         if not self.changed:
             return {}
-        stale = set(self.changed)
+        stale = {key for key in self.changed if key in self.tasks or key in self.requested}
         for key, task in self.tasks.items():
             # A shuffle is known to the scheduler by its keys.
             if not stale.isdisjoint(task.dependencies) and not self.stage[key].is_shuffle:

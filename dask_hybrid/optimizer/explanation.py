@@ -95,16 +95,14 @@ class Explanation:
             return ["Nothing to gain: dh.optimize returns this graph as it is."]
         written, first, later = self.seconds
         total, stored = self.entries
-        gain = f"Predicted gain: {_times(written, first)} ({duration(written)} of work to "
+        gain = f"Predicted gain: {_times(written, first)}"
+        work = f"Work: {duration(written)} as written, {duration(first)} as planned"
+        facts = f"Tasks: {self.tasks[0]:,} as written, {self.tasks[1]:,} as planned."
         if total:
-            gain += f"{duration(first)}) while the cache fills, then {_times(written, later)} "
-            gain += f"({duration(later)})."
-        else:
-            gain += f"{duration(first)})."
-        facts = f"Tasks: {self.tasks[0]:,} to {self.tasks[1]:,}."
-        if total:
+            gain += f" while the cache fills, then {_times(written, later)}"
+            work += f", {duration(later)} from the cache"
             facts += f" Cache entries: {total:,}, of which this node holds {stored:,}."
-        return [gain, facts]
+        return [f"{gain}.", f"{work}.", facts]
 
     def __str__(self) -> str:
         lines = list(self.summary)
@@ -152,7 +150,7 @@ def _table(chain: Chain) -> Iterator[str]:
 
 def _column(heading: str, rows: Sequence[Row]) -> list[str]:
     rows = rows[:MOST_ROWS]
-    brackets = []
+    brackets: list[str] = []
     for _, group in groupby(rows, lambda row: row.task):
         length = len(list(group))
         brackets += ["-"] if length == 1 else ["/", *"|" * (length - 2), "\\"]

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import dask.config
 from dask._expr import _ExprSequence, optimize_until
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import Expr, _DelayedExpr, is_valid_blockwise_op
 from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
 from dask.dataframe.dask_expr.io.io import FromGraph
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.utils import key_split
+from dask.utils import get_default_shuffle_method, key_split
 
 from dask_hybrid.optimizer.chain_planner import Reason
 from dask_hybrid.optimizer.graph import Elementwise
@@ -57,7 +58,10 @@ class Frames:
         self._outputs = list({each._name: each for each in used if each._name in region}.values())
         if not self._outputs:
             return
-        self._lowered = _ExprSequence(*self._outputs).lower_completely().simplify().operands
+        method = get_default_shuffle_method()
+        # A shuffle through the local disk would lose rows if a cluster were started later.
+        with dask.config.set({"dataframe.shuffle.method": method.replace("disk", "tasks")}):
+            self._lowered = _ExprSequence(*self._outputs).lower_completely().simplify().operands
         layers, below = {}, {}
         for expr in _upstream(self._lowered):
             kind = Elementwise if is_valid_blockwise_op(expr) else MaterializedLayer

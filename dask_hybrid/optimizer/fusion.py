@@ -11,12 +11,15 @@ from dask._task_spec import Alias, DataNode, Task, TaskRef
 from dask_hybrid.optimizer.chain_planner import Reason, duration
 from dask_hybrid.optimizer.draft import Draft
 from dask_hybrid.optimizer.graph import BLOCKWISE, Graph
+from dask_hybrid.optimizer.hints import BRIEF, host_marker
 from dask_hybrid.optimizer.program import Unfusable
 from dask_hybrid.optimizer.stages import Stage
 
 Key = Hashable
 #: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.
 LONG = 0.1
+#: The share of all tasks that fusing must save to pay for rewriting the graph.
+LEAST_SAVED = 0.05
 _HONOURED = {"resources", "workers", "allow_other_workers", "retries", "priority"}
 
 
@@ -69,6 +72,7 @@ class Fusion:
 
     def gains(self, stages: Collection[Stage], *, keeps_annotations: bool) -> bool:
         """Whether this pass would do anything that Dask would not."""
+        saved = 0
         for stage in stages:
             loose = stage in self._loose
             if keeps_annotations and not loose and _HONOURED & set(stage.annotations or ()):
@@ -86,8 +90,8 @@ class Fusion:
                 linear = all(each.is_data or each in source.inputs for each in others)
                 alike = source.annotations == stage.annotations
                 if not fused and linear and alike and not self.refusal(source, stage):
-                    return True
-        return False
+                    saved += source.size
+        return saved > LEAST_SAVED * sum(stage.size for stage in stages)
 
     def reason(self, first: Stage, second: Stage) -> Reason | None:
         """Why neighbours stay apart, if they do."""
@@ -98,45 +102,65 @@ class Fusion:
             return Reason("fuse", False, f"{first.op.name} and {second.op.name} stay apart: {why}")
         return None
 
-    def apply(self, draft: Draft, *, only_restore: bool = False) -> None:
-        """Fuse `draft`. With `only_restore`, just put together what Dask had fused before."""
+    def apply(self, draft: Draft, *, only_restore: bool = False) -> dict[Key, list[Stage]]:
+        """Fuse `draft`, and say what each task is made of.
+
+        With `only_restore`, just put together what Dask had fused before.
+        """
         users = draft.dependents()
         head: dict[Key, Key] = {}
         members: dict[Key, list[Key]] = defaultdict(list)
         leader: dict[Key, Stage] = {}  # a group's member that is not data, if it has one
-        cut = set()
+        cut: dict[Key, Key] = {}  # the groups that feed only one other
         for key in reversed(draft.tasks):
             stage, group = draft.stage[key], key
             mine = users.get(key)
             if mine and key not in draft.requested and len({head[user] for user in mine}) == 1:
                 joined = head[mine[0]]
-                if (
-                    self._restores(key, mine)
-                    if only_restore
-                    else self._joins(draft, key, mine, users, leader[joined])
-                ):
+                if only_restore:
+                    joins = self._restores(key, mine)
+                else:
+                    joins = self._joins(draft, key, mine, users, leader[joined])
+                if joins:
                     group = joined
                 else:
-                    cut.add(key)
+                    cut[key] = joined
             head[key] = group
             members[group].append(key)
             if group not in leader or (leader[group].is_data and not stage.is_data):
                 leader[group] = stage
 
+        devices = {key: "cpu" if only_restore else self._device(leader[key]) for key in members}
+        beside_gpu = {
+            key
+            for pair in cut.items()
+            if {devices[end] for end in pair} in ({"cpu", "gpu"}, {"cpu", "mixed"})
+            for key in pair
+            if devices[key] == "cpu"
+        }
+        stages = {key: [draft.stage[each] for each in keys] for key, keys in members.items()}
         fused: dict[Key, Any] = {}
         for key in reversed(members):
             task, stage = draft.tasks[key], leader[key]
-            device = "cpu" if only_restore else self._device(stage)
-            kind = Unfusable if device in ("gpu", "mixed") else Task
+            kind = Unfusable if devices[key] in ("gpu", "mixed") else Task
+            marked = key in beside_gpu and not self._is_brief(stages[key])
             may_be_lazy = key in cut and type(key) is tuple and stage.op.kind == "block"
-            if len(members[key]) > 1 or (may_be_lazy and not stage.rigid and not stage.is_data):
-                program = draft.program(members[key][::-1], on_device=device == "gpu")
+            if len(members[key]) > 1 or (
+                (marked or may_be_lazy) and not stage.rigid and not stage.is_data
+            ):
+                program = draft.program(members[key][::-1], on_device=devices[key] == "gpu")
+                if marked and not program.hybrids:
+                    program.hybrids = (host_marker(),)
                 produces = any(each.data_producer for each in program.tasks.values())
                 task = kind(key, program, *map(TaskRef, program.inputs), _data_producer=produces)  # type: ignore[arg-type]
             elif kind is Unfusable and type(task) is Task:
                 task = Unfusable(key, task.func, *task.args, **task.kwargs)
             fused[key] = task
         draft.tasks = fused
+        return stages
+
+    def _is_brief(self, stages: Collection[Stage]) -> bool:
+        return sum(self._seconds.get(stage, BRIEF) for stage in stages if not stage.is_data) < BRIEF
 
     def _restores(self, key: Key, users: list[Key]) -> bool:
         origin = self._graph.origin(key)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.optimizer.costs import Profile, Rule
+from dask_hybrid.optimizer.profiling import OUT_OF_BUDGET
 from dask_hybrid.optimizer.search import segments
 from dask_hybrid.optimizer.surveying import Findings, Order
 
@@ -39,6 +40,8 @@ class Record:
 
     def encode(self) -> str:
         fields = asdict(self) | {"trials": list(self.trials.items())}
+        if self.problem != OUT_OF_BUDGET:  # Any other cause, such as a missing file, may pass.
+            fields["problem"] = None
         return json.dumps({"version": _VERSION, **fields})
 
     @classmethod
@@ -136,7 +139,7 @@ def to_records(findings: Findings, rules: Sequence[Rule], *, first: bool) -> lis
     if None in findings.profiles:
         gap = findings.profiles.index(None)
         # If the first run of steps was finished, the next sample can start behind it.
-        if gap in runs[0] or not str(findings.problem).endswith("budget ran out"):
+        if gap in runs[0] or findings.problem != OUT_OF_BUDGET:
             start = next(run.start for run in runs if gap in run)
             records[start] = replace(records[start], problem=findings.problem)
     return records

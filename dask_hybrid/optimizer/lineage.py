@@ -21,6 +21,7 @@ from dask_hybrid.optimizer.stages import Stage, Stages
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.fingerprint import Fingerprinter
 
+_SCALARS = frozenset({int, float, str})
 HELD = "its input is held by the cluster, and so has no fingerprint"
 
 
@@ -107,7 +108,7 @@ class Lineage:
         keys: list[Any] = stage.members
         if all(type(key) is tuple and all(type(i) is int for i in key[1:]) for key in keys):
             return tasks[min(keys, key=lambda key: key[1:])]
-        return min((tasks[key] for key in stage.members), key=_outline)
+        return min(map(tasks.__getitem__, keys), key=_outline)
 
     def _digest(self, op: Op, subject: Any) -> tuple[str, str | None]:
         from dask_hybrid.optimizer.fingerprint import Unfingerprintable
@@ -143,6 +144,8 @@ class Lineage:
 
 def _outline(value: Any, depth: int = 4) -> str:
     """A quick description of a task's arguments, which mostly tells it from its like."""
+    if type(value) is Task and _SCALARS.issuperset(map(type, value.args)) and not value.kwargs:
+        return repr(value.args)
     if isinstance(value, str | bytes):
         return repr(value[:200])
     if isinstance(value, int | float | PurePath | slice):

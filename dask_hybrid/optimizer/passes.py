@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dask._expr import Expr
@@ -17,12 +16,13 @@ from dask_hybrid import config
 from dask_hybrid.optimizer.draft import Draft
 from dask_hybrid.optimizer.fusion import Fusion
 from dask_hybrid.optimizer.graph import Graph
+from dask_hybrid.optimizer.hints import skip_the_queue
 from dask_hybrid.optimizer.planning import Planning
 from dask_hybrid.optimizer.preference import Preference
 from dask_hybrid.optimizer.program import in_order
 from dask_hybrid.optimizer.rebuilding import Rebuilder
 from dask_hybrid.optimizer.sampling import Observed
-from dask_hybrid.optimizer.screening import may_gain
+from dask_hybrid.optimizer.screening import may_gain, miniature
 from dask_hybrid.optimizer.stages import Stage, Stages, check_after
 from dask_hybrid.optimizer.surveyor import Surveyor
 from dask_hybrid.optimizer.trust import Scanner
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dask_hybrid.optimizer.frames import Frames
 
 Key = Hashable
-_MOST_WATCHED = 64  # undeclared stages whose times are kept: those with the most tasks
+_MOST_WATCHED = 64  # stages that measure themselves in one run: those with the most tasks
 
 
 class Passes:
@@ -64,6 +64,11 @@ class Passes:
         framed: list[Key] = self.frames.keys if self.frames else []
         if not (thorough or framed or may_gain(graph, delayed, scanner, fuse=self.on["fuse"])):
             return
+        self._surveyor = Surveyor()
+        if not (thorough or framed or delayed) and (small := miniature(graph, scanner)):
+            self._plan(Graph(*small, scanner), [], thorough)
+            if not self._is_worthwhile(keeps_annotations=False):
+                return
         others = [each for each in ours if not isinstance(each, Delayed)]
         requested = [*delayed, *flatten([each.__dask_keys__() for each in others]), *framed]
         self._plan(Graph(graph, requested, scanner), list(delayed), thorough)
@@ -95,23 +100,23 @@ class Passes:
     def _plan(self, graph: Graph, delayed: Sequence[Key], thorough: bool) -> None:
         self.stages = stages = Stages(graph)
         check_after(stages.all)
-        surveyor = Surveyor()
         self.device = Preference().device
         self.planning = Planning(
             stages,
             self.device,
-            surveyor,
+            self._surveyor,
             reorder=self.on["reorder"],
             cache=self.on["cache"],
             thorough=thorough,
         )
         roots = [stages.of(key) for key in delayed if graph.task(key) is not None]
         self.loose = set(in_order(roots, lambda stage: stage.inputs))
-        seconds = {stage: profile.seconds for stage, profile in self.profiles.items()}
-        self.fusion = Fusion(graph, self.device, self.loose, seconds)
+        self._watched = self._stages_to_watch()
+        self.profiles = self._known_profiles()
+        self._seconds = {stage: profile.seconds for stage, profile in self.profiles.items()}
+        self.fusion = Fusion(graph, self.device, self.loose, self._seconds)
 
-    @cached_property
-    def _watched(self) -> dict[Stage, str]:
+    def _stages_to_watch(self) -> dict[Stage, str]:
         """The stages that only a real run can measure, with their names in the ledger."""
         assert self.planning
         lineage = self.planning.lineage
@@ -120,13 +125,12 @@ class Passes:
             stage
             for decision in self.planning.decisions
             for stage, profile in zip(decision.stages, decision.findings.profiles, strict=True)
-            if profile is None and not decision.owed and not lineage.can_rerun(stage)
+            if profile is None and not decision.owed
         ]
         stages.sort(key=lambda stage: -stage.size)
         return {stage: lineage.name(stage) for stage in stages[:_MOST_WATCHED]}
 
-    @cached_property
-    def profiles(self) -> dict[Stage, Profile]:
+    def _known_profiles(self) -> dict[Stage, Profile]:
         assert self.planning
         ledger = self.planning.surveyor.ledger
         found = {stage: ledger.get(name).profile for stage, name in self._watched.items()}
@@ -137,7 +141,8 @@ class Passes:
 
     def _is_worthwhile(self, *, keeps_annotations: bool) -> bool:
         assert self.planning
-        if any(d.plan.moved or d.plan.cached or d.owed for d in self.planning.decisions):
+        decisions = self.planning.decisions
+        if any(d.plan.moved or d.plan.cached or d.owed or d.wants_times for d in decisions):
             return True
         return self.on["fuse"] and self.fusion.gains(
             self.stages.all, keeps_annotations=keeps_annotations
@@ -153,7 +158,10 @@ class Passes:
             self.caching = Caching(draft, points, self.device, planning.lineage.fingerprinter)
             self.caching.skip_upstream_of_hits(planning.surveyor.client)
         self._observe(draft)
-        self.fusion.apply(draft, only_restore=not self.on["fuse"])
+        groups = self.fusion.apply(draft, only_restore=not self.on["fuse"])
+        if self.on["fuse"] and planning.surveyor.client:
+            delayed = {k: stages for k, stages in groups.items() if stages[0] in self.loose}
+            skip_the_queue(draft, delayed, self._seconds, planning.surveyor.client)
         token = uuid.uuid4().hex
         if self.frames:
             draft.changed.update(self.frames.keys)
@@ -171,7 +179,8 @@ class Passes:
         """Have one task of each stage that could not be measured ahead measure itself."""
         assert self.planning
         surveyor = self.planning.surveyor
-        jobs = dict(decision.owed for decision in self.planning.decisions if decision.owed)
+        owed = [decision.owed for decision in self.planning.decisions if decision.owed]
+        jobs = dict(sorted(owed, key=lambda each: -each[0].size)[:_MOST_WATCHED])
         names = {stage: name for stage, name in self._watched.items() if stage not in self.profiles}
         if not surveyor.budget or not (jobs or names):
             return

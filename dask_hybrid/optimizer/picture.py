@@ -19,7 +19,7 @@ from dask_hybrid.optimizer.explanation import (
 
 _INK, _MUTED, _LINE, _PANEL = "#1c2430", "#5d6878", "#c5ccd6", "#f1f3f6"
 _CPU, _GPU, _MOVED, _CACHE = "#3f7fd0", "#2b9a62", "#d9730d", "#7a4fd0"
-_COLUMN, _GUTTER, _ROW, _TOP, _GAP, _PAD = 320, 90, 42, 26, 14, 5
+_COLUMN, _GUTTER, _ROW, _TOP, _GAP, _PAD = 320, 90, 42, 26, 18, 5
 _FONT = "font-family:system-ui,'Segoe UI','DejaVu Sans',sans-serif"
 
 
@@ -81,7 +81,7 @@ def to_svg(chain: Chain) -> str:
         shapes.append(_text(0, height - 8, f"... and {len(chain.before) - MOST_ROWS:,} more"))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {x + _COLUMN} {height}" role="img" '
-        f'width="{x + _COLUMN}" height="{height}" style="{_FONT};max-width:100%;height:auto">'
+        f'width="{x + _COLUMN}" height="{height}" style="{_FONT};max-width:100%">'
         f"<title>{escape(chain.title)}</title>{''.join(shapes)}</svg>"
     )
 

@@ -26,7 +26,7 @@ from dask_hybrid.optimizer.surveyor import Surveyor
 logger = logging.getLogger(__name__)
 
 _LONGEST = 256  # steps that are planned together
-_NOTICEABLE = 0.02  # seconds for a fingerprint, beyond what `Prices` allows for
+_NOTICEABLE = 0.05  # seconds for a fingerprint, beyond what `Prices` allows for
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Decision:
     findings: Findings
     #: A survey for the real run to take, and the stage whose input it needs.
     owed: tuple[Stage, Job] | None = None
+    wants_times: bool = False  # from the real run, to place a cache point next time
 
     @property
     def points(self) -> list[Stage]:
@@ -90,7 +91,7 @@ class Planning:
         lineage, options = self.lineage, dict(self._options)
         rules = self._rules(chain)
         findings = Findings([None] * len(chain))
-        owed = None
+        owed, wants_times = None, False
         if self._thorough or _has_choice(rules, **options):
             names = [lineage.name(stage) for stage in chain]
             rules = self._rules(chain)  # naming shows what has no fingerprint
@@ -101,9 +102,15 @@ class Planning:
                 lambda start, head: self._source(chain, start, head),
                 options,
             )
-            if self.surveyor.owed and _has_choice(rules, **options):
-                owed = chain[self.surveyor.owed[0]], self.surveyor.owed[1]
-        decision = Decision(chain, decide(rules, findings, **options), findings, owed)
+            if self.surveyor.owed and self.surveyor.budget:
+                start, job = self.surveyor.owed
+                if _has_choice(rules[start:], options["reorder"], cache=False):
+                    owed = chain[start], job
+                else:  # Timing the real tasks will do, and repeats nothing.
+                    wants_times = options["cache"] and not any(
+                        rule.blocks_cache for rule in rules[: start + 1]
+                    )
+        decision = Decision(chain, decide(rules, findings, **options), findings, owed, wants_times)
         if decision.plan.cached:
             decision.plan = self._check_cache(decision, rules)
         for stage, profile in zip(chain, findings.profiles, strict=True):

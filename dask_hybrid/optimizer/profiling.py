@@ -19,6 +19,7 @@ from dask_hybrid.optimizer.costs import Profile
 from dask_hybrid.optimizer.ops import Op
 from dask_hybrid.optimizer.values import flaws_in, form_of, size_of
 
+OUT_OF_BUDGET = "the profile budget ran out"
 _ENOUGH, _ENOUGH_TO_FILTER = 5, 256  # elements; whole partitions need only two
 _BRIEF = 0.05  # seconds after which a sample of the least useful size will do
 
@@ -66,7 +67,9 @@ def measure(
     began = clock()
     by_element = all(op.kind != "block" for op in ops)
     filters = by_element and any(op.kind == "filter" for op in ops)
-    least, most = (3, _ENOUGH_TO_FILTER if filters else _ENOUGH) if by_element else (1, 2)
+    least, most = 3, _ENOUGH_TO_FILTER if filters else _ENOUGH
+    if not by_element:  # The last chunk often has another shape, on which an order may fail.
+        least, most = 1 + any(op.step and op.step.movable for op in ops), 2
     calls: list[list[_Call]] = [[] for _ in ops]
     weights: list[float] = []
     try:
@@ -184,7 +187,7 @@ def _fill_behind_filter(
         found.profiles[gap:] = [p and _scaled(p, scale) for p in rest.profiles[gap - 1 :]]
         found.problem = rest.problem and f"{ops[gap - 1].name} kept nothing of the sample"
     else:
-        found.problem = "the sample was empty" if budget > 0 else "the profile budget ran out"
+        found.problem = "the sample was empty" if budget > 0 else OUT_OF_BUDGET
 
 
 def _scaled(profile: Profile, by: float) -> Profile:

@@ -10,6 +10,7 @@ from dask._task_spec import GraphNode, Task
 
 from dask_hybrid.declare.hybrid import Hybrid
 from dask_hybrid.devices.residence import keep_on_device
+from dask_hybrid.optimizer.reading import drained
 
 Key = Hashable
 _NOTE = "Raised by the step "
@@ -52,7 +53,10 @@ class Program:
         return "-".join(self.names if len(self.names) < 4 else (self.names[0], self.names[-1]))
 
     def __call__(self, *values: Any) -> Any:
-        return keep_on_device(self._run, values) if self.on_device else self._run(values)
+        # The partitions of a cuDF collection are on the device, and must stay there.
+        if self.on_device and not any(type(v).__module__.startswith("cudf") for v in values):
+            return keep_on_device(self._run, values)
+        return self._run(values)
 
     def _run(self, arguments: Sequence[Any]) -> Any:
         values = dict(zip(self.inputs, arguments, strict=True))
@@ -69,9 +73,7 @@ class Program:
             for need in task.dependencies:
                 if last_use[need] == key:
                     del values[need]
-        result = values[key]
-        # A lazy partition could not travel to the task that Dask would have fused it with.
-        return list(result) if type(key) is tuple and isinstance(result, Iterator) else result
+        return drained(key, values[key])
 
     def __repr__(self) -> str:
         return f"<fused {', '.join(self.names)}>"

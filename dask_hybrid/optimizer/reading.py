@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,7 +64,13 @@ class Block:
 
     def __call__(self, value: Any) -> Any:
         inputs = self.task.dependencies
-        return self.task(dict.fromkeys(inputs, value) if len(inputs) == 1 else value)
+        result = self.task(dict.fromkeys(inputs, value) if len(inputs) == 1 else value)
+        return drained(self.task.key, result)
+
+
+def drained(key: Key, result: Any) -> Any:
+    """A bag's partition may be lazy, and could then be neither measured, stored nor sent."""
+    return list(result) if type(key) is tuple and isinstance(result, Iterator) else result
 
 
 class Form(NamedTuple):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import logging
+import secrets
 import sys
 import threading
 from collections import ChainMap
@@ -16,10 +18,11 @@ from typing import Any
 from dask._task_spec import DataNode, GraphNode
 
 from dask_hybrid.declare.hybrid import Hybrid
+from dask_hybrid.declare.step import Seeded
 from dask_hybrid.optimizer.costs import Profile, Rule
 from dask_hybrid.optimizer.ledger import Record, publish, to_records
 from dask_hybrid.optimizer.ops import Op
-from dask_hybrid.optimizer.profiling import Measurement
+from dask_hybrid.optimizer.profiling import OUT_OF_BUDGET, Measurement
 from dask_hybrid.optimizer.program import evaluate
 from dask_hybrid.optimizer.surveying import Findings, Order, survey
 from dask_hybrid.optimizer.values import size_of
@@ -103,19 +106,22 @@ class Job:
         progress = Measurement([None] * len(self.ops))
         done: list[dict[str, Record]] = []
         abandoned = threading.Event()
-        task_state = getattr(sys.modules.get("distributed.utils"), "thread_state", None)
-        state = dict(vars(task_state)) if task_state else {}
+        # A step finds its worker through one or the other, depending on Dask's version.
+        context = contextvars.copy_context()
+        local = getattr(sys.modules.get("distributed.utils"), "thread_state", threading.local())
+        state = dict(vars(local))
 
         def work() -> None:
-            if task_state:  # so that a hybrid step finds its worker
-                vars(task_state).update(state)
+            vars(local).update(state)
             partitions = source.partitions(dict(zip(source.held, held, strict=True)))
             done.append(self.run(partitions, budget, progress=progress, source_share=source.share))
             if abandoned.is_set():
                 publish(done[0], self.folder)
 
         began = perf_counter()
-        thread = threading.Thread(target=work, name="dask-hybrid-profile", daemon=True)
+        thread = threading.Thread(
+            target=context.run, args=[work], name="dask-hybrid-profile", daemon=True
+        )
         thread.start()
         thread.join(budget * (1 + _GRACE))
         abandoned.set()
@@ -128,7 +134,7 @@ class Job:
             profiles[index] = Profile(perf_counter() - start, size, size, finished=False)
         elif not any(profiles):  # still reading
             profiles[0], seconds = Profile(0, 1, 1, finished=False), perf_counter() - began
-        findings = Findings(profiles, seconds * source.share, {}, "the profile budget ran out")
+        findings = Findings(profiles, seconds * source.share, {}, OUT_OF_BUDGET)
         return self._records(findings)
 
     def run(self, partitions: Iterable[Any], budget: float, **how: Any) -> dict[str, Record]:
@@ -176,10 +182,12 @@ class Observed:
                 publish(self.job.run([sample], self.budget, finish_one=True), self.folder)
             return self.task(inputs)
         size = _size(values)
-        start = perf_counter()
-        result = self.task(inputs)
-        seconds = perf_counter() - start
-        profile = Profile(seconds, size, _size(result), storable=not isinstance(result, Iterator))
+        with Seeded(secrets.randbits(128)) as source:
+            start = perf_counter()
+            result = self.task(inputs)
+            seconds = perf_counter() - start
+        storable = not isinstance(result, Iterator)
+        profile = Profile(seconds, size, _size(result), drew=source.used, storable=storable)
         publish({self.name: Record(profile)}, self.folder)
         return result
 

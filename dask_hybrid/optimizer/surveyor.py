@@ -19,6 +19,7 @@ from dask_hybrid.optimizer.chain_planner import Plan
 from dask_hybrid.optimizer.costs import Rule
 from dask_hybrid.optimizer.ledger import Ledger, Record, part_of
 from dask_hybrid.optimizer.ops import Op
+from dask_hybrid.optimizer.profiling import OUT_OF_BUDGET
 from dask_hybrid.optimizer.sampling import Job, Source
 from dask_hybrid.optimizer.search import segments
 from dask_hybrid.optimizer.surveying import UNTRIED, Findings, Order, decide
@@ -81,7 +82,7 @@ class Surveyor:
             self.owed = start, job
             problem = self.ledger.get(names[start]).problem
             if not problem and self._left <= 0:
-                problem = "the profile budget ran out"
+                problem = OUT_OF_BUDGET
             if problem or (start, order) in asked:
                 return replace(findings, problem=problem or findings.problem)
             asked.append((start, order))
@@ -120,6 +121,10 @@ class Surveyor:
             decide(rules, findings, trial=trial, **options)
         for run in runs:
             profiles = findings.profiles[run.start : run.stop]
+            if any(profile and not profile.storable for profile in profiles):
+                if None in findings.profiles:
+                    findings.problem = "an earlier step returns an iterator"
+                break
             if None in profiles or (len(run) > 1 and not all(p and p.finished for p in profiles)):
                 return findings, min([run.start, *(start for start, _ in untried)]), None
         return (findings, *untried[0]) if untried else (findings, None, None)

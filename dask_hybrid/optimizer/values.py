@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def form_of(value: Any, depth: int = _DEPTH) -> tuple[Hashable, Hashable, Hashab
         return kind, None, None
     if isinstance(value, list | set | frozenset):
         parts = parts[:1]
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         if len(value) > _BREADTH:
             return kind, None, None
         parts = [value[key] for key in sorted(value, key=str)]
@@ -83,7 +83,7 @@ def flaws_in(value: Any, depth: int = _DEPTH) -> tuple[int, int]:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):  # any other mapping may read its values from storage
         return list(value.values())
     if isinstance(value, list | tuple | set | frozenset):
         return list(value)

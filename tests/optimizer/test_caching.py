@@ -248,10 +248,37 @@ def test_a_node_without_the_entry_recomputes_it(client, calls, tmp_path):
     assert calls["scaled"] == 4
 
 
+def test_a_result_persisted_before_a_file_changed_is_not_stored_as_new(client, tmp_path):
+    (tmp_path / "n").write_text("1")
+    source = chain(str(tmp_path / "n"), read)
+    old = source.persist()
+    assert old.compute() == 1
+    (tmp_path / "n").write_text("3")
+    assert run(*shapes(source)[1]) == (6, 8)
+
+
+def test_a_step_that_failed_on_the_sample_is_cached_once_it_works(calls, tmp_path):
+    value = chain(str(tmp_path / "n"), read, expensive)
+    dh.optimize(value)
+    (tmp_path / "n").write_text("1")
+    run(value)
+    calls.clear()
+    assert (run(value), calls) == ((2,), {})
+
+
+def test_a_step_that_cannot_be_sampled_is_timed_in_the_run_and_cached_later(calls):
+    wide = dask.delayed(sum)([dask.delayed(abs)(n) for n in range(1100)])
+    value = chain(wide, expensive)
+    run(value), run(value), run(value)
+    assert calls == {"expensive": 2}
+
+
 def test_a_lazy_partition_is_cached_as_its_elements(calls):
     lazily = kept(lambda part: (scaled(n) for n in part))
     bag = db.from_sequence([1, 2], npartitions=1).map_partitions(lazily).map(str)
-    assert run(bag) == run(bag) == (["2", "4"],)
+    assert run(bag) == (["2", "4"],)
+    calls.clear()
+    assert (run(bag), calls) == ((["2", "4"],), {})
 
 
 SCRIPT = """

@@ -11,6 +11,7 @@ from distributed import get_worker
 
 import dask_hybrid as dh
 from dask_hybrid.declare.find import hybrids_in
+from dask_hybrid.optimizer.hints import host_marker
 from dask_hybrid.scheduling import history
 from dask_hybrid.scheduling.durations import Curve, Hardware, Model, Point, size_class
 from tests.clusters import cluster, pool_here
@@ -30,7 +31,8 @@ def blocks(x, *functions):
 
 
 def hybrids_by_task(*collections):
-    return sorted(filter(None, (len(hybrids_in(task)) for task in tasks_of(*collections).values())))
+    found = (hybrids_in(task) for task in tasks_of(*collections).values())
+    return sorted(len(each) for each in found if each and each != (host_marker(),))
 
 
 def test_a_chain_of_delayed_tasks_becomes_one_and_keeps_its_key(calls):
@@ -178,6 +180,15 @@ def test_a_retry_does_not_run_an_undeclared_function_again(client, calls, tmp_pa
     assert calls["undeclared"] == 1
 
 
+def test_many_small_chains_are_not_queued_and_may_still_run_anywhere(client):
+    fast = dh.optimize(*(chain(n, undeclared, undeclared) for n in range(40)))
+    futures = client.compute(fast)
+    assert client.gather(futures) == list(range(2, 42))
+    scheduler = client.cluster.scheduler
+    assert all(scheduler.tasks[future.key].loose_restrictions for future in futures)
+    assert not any(entry.finish == "queued" for entry in scheduler.transition_log)
+
+
 def test_a_coroutine_is_still_awaited(client):
     async def later(x):
         await asyncio.sleep(0)
@@ -191,7 +202,7 @@ def test_gpu_steps_form_one_task_that_holds_nothing_else(calls):
     assert len(tasks_of(x)) < len(tasks_of(*dh.optimize(x))) == 6
     (fast,) = dh.optimize(x)
     for collection in (fast, (fast + 1).sum()):
-        gpu = [task for task in tasks_of(collection).values() if hybrids_in(task)]
+        gpu = [task for task in tasks_of(collection).values() if double in hybrids_in(task)]
         assert [len(task.func.tasks) for task in gpu] == [3, 3]
 
 
@@ -200,6 +211,12 @@ def test_a_step_kept_to_the_cpu_or_wrapped_in_host_code_splits_the_gpu_task(call
     assert hybrids_by_task(*dh.optimize(blocks(x, double, plus_one.on("cpu"), square))) == [1, 1, 1]
     wrapped = blocks(x, double, plus_one, lambda block: np.asarray(square(block)))
     assert hybrids_by_task(*dh.optimize(wrapped)) == [1, 2]
+
+
+def test_a_function_that_takes_its_arguments_as_they_are_gets_host_arrays(calls):
+    as_is = dh.hybrid(lambda x: x, arrays=None)
+    (task,) = tasks_of(*dh.optimize(chain(1, double, as_is))).values()
+    assert (len(task.func.tasks), task.func.on_device) == (2, False)
 
 
 def test_parallel_gpu_work_is_not_put_in_one_task(calls):
@@ -242,7 +259,7 @@ async def test_intermediates_stay_on_the_device(calls, kind):
     with dask.config.set({"hybrid.optimizer.profile-budget": 0}):
         (fast,) = dh.optimize(collection)
     with cupy_standin.installed() as gpu:
-        async with cluster(1, 1, emulate=False, plugin=dh.HybridScheduler(plain="cpu")) as made:
+        async with cluster(1, 1, emulate=False) as made:
             gpu.uploads.clear(), gpu.downloads.clear()  # the worker's test of its device
             result = await made.client.compute(fast)
             assert (len(gpu.uploads), len(gpu.downloads)) == (3, 3)

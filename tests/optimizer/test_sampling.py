@@ -153,7 +153,7 @@ def test_the_sample_is_taken_on_the_cluster_where_the_step_may_run(client, calls
     where = dh.step(lambda x: called(f"on {get_worker().name}") or x)
     with dask.annotate(resources={"LICENSE": 1}):
         value = chain(1, where)
-    print(dh.explain(value))
+    dh.explain(value)
     assert list(calls) == ["on 1"]
 
 
