@@ -121,7 +121,8 @@ def _resolve(name: str) -> Callable[..., Any]:
     except (ImportError, AttributeError) as error:
         raise ImportError(
             f"Cannot load the GPU body {name!r}: {error}. Check its spelling, and that its "
-            "package is installed on the GPU workers."
+            "package is installed on the GPU workers.",
+            name=getattr(error, "name", None),
         ) from error
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_hybrid import config
+from dask_hybrid.declare.pickling import GPU_PACKAGES
 from dask_hybrid.devices.current import current_worker, local_gpu, running, worker_device
 from dask_hybrid.devices.libraries import LIBRARIES, is_out_of_memory
 from dask_hybrid.devices.nested import holds, is_lazy
@@ -96,14 +97,26 @@ def _call_on_gpu(function: Hybrid, arguments: Arguments, device: str, worker: Wo
         fresh = tuple(iter(read[i]) if i in read else arg for i, arg in enumerate(args))
         return _run(function, pool, device, (fresh, kwargs))
 
-    if can_leave and device == "cuda" and function.arrays is not None:
+    def is_repeatable() -> bool:
+        unread = [arg for i, arg in enumerate(args) if i not in read], kwargs
+        return not holds(unread, lambda leaf: isinstance(leaf, Iterator))
+
+    if can_leave and function.arrays is not None:
         read = {i: list(arg) for i, arg in enumerate(args) if is_lazy(arg)}
         # Uploading a masked array would silently drop its mask.
-        if function.arrays == "cupy" and holds((arguments, read), np.ma.isMaskedArray):
+        if (function.arrays, device) == ("cupy", "cuda") and holds(
+            (arguments, read), np.ma.isMaskedArray
+        ):
             return attempt("cpu", "cpu")
     try:
         return attempt("gpu", device)
     except Exception as error:
+        if can_leave and device == "cpu" and _lacks_gpu_package(error) and is_repeatable():
+            _warn_once(
+                f"An emulated GPU cannot import what the GPU body of {function.__name__} needs, "
+                "so it runs the CPU body."
+            )
+            return attempt("cpu", "cpu")
         if not is_out_of_memory(error):
             raise
         traceback.clear_frames(error.__traceback__)  # they hold the failed call's arrays
@@ -114,14 +127,17 @@ def _call_on_gpu(function: Hybrid, arguments: Arguments, device: str, worker: Wo
         from distributed import Reschedule
 
         raise Reschedule
-    unread = [arg for i, arg in enumerate(args) if i not in read], kwargs
-    if holds(unread, lambda leaf: isinstance(leaf, Iterator)):
+    if not is_repeatable():
         raise MemoryError(
             f"{function.__name__} ran out of GPU memory, and its input cannot be read twice. "
             "Use smaller partitions, or add a CPU worker and register dh.HybridScheduler()."
         )
     note(worker, fallback=1)
     return attempt("cpu", "cpu")
+
+
+def _lacks_gpu_package(error: Exception) -> bool:
+    return isinstance(error, ImportError) and str(error.name).partition(".")[0] in GPU_PACKAGES
 
 
 def _run(function: Hybrid, pool: str, device: str, arguments: Arguments) -> Any:
