@@ -127,6 +127,7 @@ def _plan(address: str | None, given: dict[str, Any]) -> list[LocalPool]:
     passed = "scheduler_file", "host", "interface", "protocol", "death_timeout", "preload"
     shared = {name: given[name] for name in passed if given[name]}
     shared |= {"local_directory": local_directory, "resources": _resources(given["resources"])}
+    shared["dashboard_address"] = None  # Dask's default would serve HTTP on every interface
     if tls := {name: value for name, value in given.items() if name.startswith("tls") and value}:
         shared["security"] = Security(**tls)
     cpu = {"n_workers": given["cpu"], **given["cpu_option"]}

@@ -103,7 +103,7 @@ class PoolAdaptive(Adaptive):
         for name, count in wanted.items():
             room = self.maximum - sum(len(cluster.units(pool)) for pool in cluster.pools)
             have = len(cluster.units(name))
-            count = int(min(count, have + room))
+            count = int(min(count, have + room, have + cluster.room(name)))
             if count > have and monotonic() > cluster.failed_at.get(name, -math.inf) + BACK_OFF:
                 self.log.append((time(), {"status": "up", "pool": name, "n": count}))
                 cluster.resize(name, count)

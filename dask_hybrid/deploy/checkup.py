@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -53,18 +54,16 @@ async def examine_cluster(client: Client, timeout: float) -> dict[str, Findings]
 async def _answer(question: Callable[[], Any], timeout: float) -> dict[str, Any]:
     try:
         return await asyncio.wait_for(question(), timeout)
-    except ImportError as error:
-        finding = Finding(
-            PROBLEM,
-            f"dask-hybrid is not installed there, or is another release ({error}).",
-            f"In that environment: pip install dask-hybrid=={version('dask-hybrid')}",
-        )
     except TimeoutError:
         text = f"It did not answer within {timeout:g} s."
         finding = Finding(PROBLEM, text, "Look at its log, or try a longer --timeout.")
     except Exception as error:
         text = f"It could not be examined ({type(error).__name__}: {error})."
         finding = Finding(PROBLEM, text, "Look at its log.")
+        # Dask passes some errors on only as text.
+        if re.search(r"No module named \W*dask_hybrid", str(error)):
+            remedy = f"Install dask-hybrid {version('dask-hybrid')} in its environment."
+            finding = Finding(PROBLEM, "dask-hybrid is not installed there.", remedy)
     return {"findings": [finding]}
 
 

@@ -30,6 +30,10 @@ SYSTEMS = {
     "moab": "MoabJob",
     "local": "LocalJob",  # dask-jobqueue's subprocesses, for trying things out
 }
+_GPU_REQUEST = re.compile(
+    r"""gres\W+gpu|--gpus|['"]-(G|gpu)\b|gpu\w*=\d|request_?gpus""", re.IGNORECASE
+)
+_LISTS = "job_extra_directives", "job_script_prologue", "worker_extra_args"
 _OURS = {"scheduler", "name", "worker_command", "nanny"}
 
 
@@ -97,6 +101,9 @@ class JobPool:
         options.allow(keywords(*(c for c in job_class.__mro__ if c is not object)) - _OURS)
         self._options |= options.rest
         _check_security(self._options.get("security"))
+        for key in _LISTS:
+            if isinstance(text := self._setting(key), str):  # it would be read letter by letter
+                raise ValueError(f"{self._source}.{key} is {text!r}; it must be a list.")
 
         if name == "gpu":
             gpus = self._ask_for_gpus(gpus)
@@ -149,8 +156,7 @@ class JobPool:
     def _ask_for_gpus(self, gpus: int | None) -> int | None:
         """Add the system's request for GPUs, unless the user wrote one. None: as many as come."""
         directives, resources = map(self._setting, ("job_extra_directives", "resource_spec"))
-        request = r"gres\W+gpu|gpus|-G\b|-gpu\b|gpu\s*=\s*\d"
-        if re.search(request, f"{directives} {resources}", re.IGNORECASE):
+        if _GPU_REQUEST.search(f"{directives} {resources}"):
             return gpus
         gpus = gpus or 1
         line = {"slurm": f"--gres=gpu:{gpus}", "lsf": f'-gpu "num={gpus}"'}.get(self.system)

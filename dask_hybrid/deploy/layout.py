@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import dask.config
 from distributed import Nanny, Worker
 
 from dask_hybrid import config
@@ -77,6 +79,10 @@ def divide(
     limits = {"cpu": cpu.size("memory_limit"), "gpu": gpu.size("memory_limit")}
     memory = _divide_memory(machine.memory, counts, limits)
     _check_rest(cpu, gpu, needs_cuda=bool(gpus) and not emulated)
+    # Workers may start or restart after a `with dask.config.set(...)` has ended.
+    settings = {"hybrid": deepcopy(dask.config.get("hybrid", {}))}
+    for options in (cpu, gpu):
+        options.rest["config"] = dask.config.merge(settings, options.rest.get("config", {}))
     return {
         "cpu": LocalPool("cpu", len(threads), threads or (1,), memory["cpu"], shared | cpu.rest),
         "gpu": LocalPool(

@@ -85,7 +85,7 @@ async def _expire(
                 async with _connect(nannies[0]) as scheduler:
                     patience = end - handover / 8 - time()
                     await retire(scheduler, _addresses(running), patience=patience)
-        await asyncio.sleep(RETRY)
+        await asyncio.sleep(RETRY * max(handover / 100, 1))
 
 
 def _end_of_job(started: float, walltime: float | None) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Coroutine, Mapping
 from itertools import count
 from time import monotonic
@@ -51,6 +51,7 @@ class PooledCluster(SpecCluster):
         self._units: dict[str, Unit] = {}
         self._leaving: set[str] = set()
         self._surplus: set[str] = set()  # leaving, once the units that scale() added have started
+        self._correcting = asyncio.Lock()
         self._chores: set[asyncio.Future[None]] = set()
         self._numbers: dict[str, count[int]] = defaultdict(count)
         workers = dict(self._new(name) for name, pool in pools.items() for _ in range(pool.count))
@@ -84,8 +85,7 @@ class PooledCluster(SpecCluster):
         >>> cluster.scale(cpu=4, gpu=1)
         """
         if self.status in (Status.closing, Status.closed):
-            self.worker_spec.clear()
-            self._units.clear()
+            self._drop(*self.worker_spec)
         else:
             for pool, wanted in self._sizes(n, memory, cores, cpu, gpu).items():
                 self.resize(pool, wanted)
@@ -152,6 +152,10 @@ class PooledCluster(SpecCluster):
         units = list(self._units.items())
         return [name for name, unit in units if unit.pool == pool and name not in self._leaving]
 
+    def room(self, pool: str) -> float:
+        """How many more units fit beside those that the pool has, leaving or not."""
+        return self.pools[pool].limit - sum(unit.pool == pool for unit in self._units.values())
+
     def members(self) -> dict[str, list[WorkerState]]:
         """The connected workers of each unit."""
         found: dict[str, list[WorkerState]] = {name: [] for name in list(self._units)}
@@ -172,6 +176,9 @@ class PooledCluster(SpecCluster):
 
     def resize(self, pool: str, wanted: int) -> None:
         """Change the plan; awaiting the cluster carries it out."""
+        for name in [name for name in list(self._surplus) if self._units[name].pool == pool]:
+            self._surplus.discard(name)  # they have not begun to leave, so choose again
+            self._leaving.discard(name)
         units, members = self.units(pool), self.members()
         for _ in range(wanted - len(units)):
             self.worker_spec.update([self._new(pool)])
@@ -186,28 +193,32 @@ class PooledCluster(SpecCluster):
             self._surplus.add(name)
 
     def _new(self, pool: str) -> tuple[str, dict[str, Any]]:
-        taken = {self._units[name].place for name in self.units(pool)}
+        taken = {unit.place for unit in list(self._units.values()) if unit.pool == pool}
+        if len(taken) >= self.pools[pool].limit:  # it follows one that is leaving
+            taken = {self._units[name].place for name in self.units(pool)}
         place = next(place for place in count() if place not in taken)
         kind = "-job" if isinstance(self.pools[pool], JobPool) else ""
         name = f"{pool}{kind}-{next(self._numbers[pool])}"
         self._units[name] = Unit(pool, place)
         return name, self.pools[pool].spec(place)
 
-    def _drop(self, name: str) -> None:
-        self._units.pop(name, None)
-        self.worker_spec.pop(name, None)
-        self._leaving.discard(name)
-        self._surplus.discard(name)
+    def _drop(self, *names: str) -> None:
+        for name in names:
+            self._surplus.discard(name)
+            self._units.pop(name, None)
+            self.worker_spec.pop(name, None)
+            self._leaving.discard(name)
 
     async def _correct_state_internal(self) -> None:
-        await self._start_and_stop()
-        # SpecCluster would close them with their results.
-        if surplus := set(self._surplus):
-            if self.status == Status.running:
-                await retire(self.scheduler, self._addresses(surplus))
-            for name in surplus:
-                self._drop(name)
+        async with self._correcting:
             await self._start_and_stop()
+            surplus, self._surplus = self._surplus, set()
+            # SpecCluster would close them with their results.
+            if surplus and self.status == Status.running:
+                await retire(self.scheduler, self._addresses(surplus))
+            if surplus:
+                self._drop(*surplus)
+                await self._start_and_stop()
 
     async def _start_and_stop(self) -> None:
         try:
@@ -217,6 +228,7 @@ class PooledCluster(SpecCluster):
                 if worker.status != Status.running and name in self._units:
                     self.failed_at[self._units[name].pool] = monotonic()
                     self._drop(name)
+                    await self.workers.pop(name).close()
             raise
 
     def _addresses(self, units: set[str]) -> list[str]:
@@ -236,7 +248,7 @@ class PooledCluster(SpecCluster):
             while addresses := self._addresses(names):
                 await retire(self.scheduler, addresses, patience=math.inf)
                 await asyncio.sleep(POLL)
-            await self.scale_down(names)
+            await self._remove(*names)
 
         self._leaving |= names
         self._begin(leave())
@@ -266,7 +278,11 @@ class PooledCluster(SpecCluster):
             self._replace(name)
         elif getattr(self.workers.get(name), "status", None) == Status.running:
             return
-        await self.scale_down([name])
+        await self._remove(name)
+
+    async def _remove(self, *names: str) -> None:
+        self._drop(*names)
+        await self._correct_state()
 
     def _begin(self, chore: Coroutine[Any, Any, None]) -> None:
         task = asyncio.ensure_future(chore)
@@ -279,13 +295,12 @@ class PooledCluster(SpecCluster):
         await super()._close()
 
     def _scaling_status(self) -> str:
-        sizes = Counter(self._units[name].pool for pool in self.pools for name in self.units(pool))
-        pools = ", ".join(f"{sizes[pool]} {pool.upper()}" for pool in self.pools)
+        pools = ", ".join(f"{len(self.units(pool))} {pool.upper()}" for pool in self.pools)
         return f"{super()._scaling_status()}<p>Asked for: {pools}</p>"
 
 
 class _Notices(SchedulerPlugin):
-    """Hears a job say that its time is nearly up."""
+    """The cluster as its scheduler sees it. It hears a job say that its time is nearly up."""
 
     name = TOPIC
 
@@ -295,3 +310,10 @@ class _Notices(SchedulerPlugin):
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == TOPIC:
             self.cluster._replace(msg["job"])
+
+    def expects_gpu(self) -> bool:
+        """Whether a GPU worker is on its way, or would be sent for."""
+        adaptive, members = self.cluster._adaptive, self.cluster.members()
+        if adaptive and adaptive.state != "stopped" and adaptive.ranges.get("gpu", (0, 0))[1]:
+            return True
+        return any(not members[name] for name in self.cluster.units("gpu"))

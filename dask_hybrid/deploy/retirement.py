@@ -12,16 +12,19 @@ POLL = 0.2
 
 
 async def retire(scheduler: Any, addresses: Collection[str], *, patience: float = 0.0) -> None:
-    """Move the workers' results to other workers, and close those that then hold none alone.
+    """Move the workers' results to other workers, and close them.
 
-    Running tasks have `patience` seconds to finish; any that do not run again elsewhere.
+    Running tasks have `patience` seconds to finish, after which they run again elsewhere.
+    A worker stays if nobody can take its results.
     `scheduler` is a Scheduler or a connection to one.
     """
     workers = list(addresses)
     if patience > 0:
         deadline = monotonic() + patience
         # They start no more tasks from here on, and are no home for each other's results.
-        await scheduler.retire_workers(workers=workers, remove=False, close_workers=False)
+        retiring = await scheduler.retire_workers(workers=workers, remove=False)
+        if not (workers := list(retiring)):
+            return
         while monotonic() < deadline and await _is_computing(scheduler, workers):
             await asyncio.sleep(POLL)
         await asyncio.sleep(POLL)  # for word of the last results to reach the scheduler

@@ -51,6 +51,9 @@ def sizes(
     def horizon(units: Mapping[str, int], lenders: int) -> float:
         slots = {p: units[p] * offers[p].slots[p] if p in offers else 0 for p in POOLS}
         slots["cpu"] += lenders * spare
+        for pool in POOLS:
+            tasks = sum(demand.tasks for demand in demands if pool in demand.cost)
+            slots[pool] = min(slots[pool], math.ceil(tasks))
         usable = [
             demand._replace(cost={p: s for p, s in demand.cost.items() if slots[p]})
             for demand in demands
@@ -61,9 +64,11 @@ def sizes(
         gains = []
         # Where each pool has work of its own that ends last, only growing both helps.
         for pools in [*([pool] for pool in possible), possible]:
-            steps = {p: min(max(chosen[p] // 8, 1), offers[p].high - chosen[p]) for p in pools}
             room = most - sum(chosen.values())
-            steps = {pool: int(min(step, room)) for pool, step in steps.items()}
+            steps = {
+                pool: int(min(max(chosen[pool] // 8, 1), offers[pool].high - chosen[pool], room))
+                for pool in pools
+            }
             grown = {pool: units + steps.get(pool, 0) for pool, units in chosen.items()}
             # A GPU job's spare cores count once it is there, but are no reason to ask for it.
             saved = now - horizon(grown, chosen.get("gpu", 0))

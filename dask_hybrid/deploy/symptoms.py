@@ -59,8 +59,7 @@ def _examine_worker(worker: Worker) -> dict[str, Any]:
         device = worker_device(worker)
         findings = [*_cache(), *_allocator(dict(os.environ), allocator.tuned)]
         if device.problem:
-            text, _, remedy = device.problem.rpartition(". Check ")
-            findings.append(Finding(PROBLEM, f"It {text}.", f"Check {remedy}"))
+            findings.append(Finding(PROBLEM, f"It {device.problem}"))
         elif device.pool == "cpu":
             findings += _misnamed_resource(worker.state.total_resources)
         report |= {
@@ -122,8 +121,7 @@ def _gpus_here() -> Iterator[Finding]:
         yield Finding(NOTE, "No GPU is visible, so workers started here are CPU workers.", remedy)
         return
     if (device := local_gpu()).problem:
-        text, _, remedy = device.problem.rpartition(". Check ")
-        yield Finding(PROBLEM, f"A worker started here {text}.", f"Check {remedy}")
+        yield Finding(PROBLEM, f"A worker started here {device.problem}")
     else:
         libraries = ", ".join(sorted(filter(None, device.libraries)))
         yield Finding(OK, f"{len(gpus)} x {device.model}, usable with {libraries}.")
