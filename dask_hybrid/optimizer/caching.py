@@ -18,6 +18,7 @@ from dask_hybrid.optimizer.cached import Cached, Location, Recipe, fingerprint_t
 from dask_hybrid.optimizer.draft import Draft
 from dask_hybrid.optimizer.fingerprint import Fingerprint, Fingerprinter, Unfingerprintable
 from dask_hybrid.optimizer.graph import placement_of
+from dask_hybrid.optimizer.literals import Literals
 from dask_hybrid.optimizer.program import in_order
 from dask_hybrid.optimizer.stages import Stage
 
@@ -28,9 +29,15 @@ Key = Hashable
 
 
 class Fingerprints:
-    """Those of a draft's results as of now, each taken once."""
+    """Those of a draft's results as of now, each taken once.
 
-    def __init__(self, tasks: Mapping[Key, GraphNode], fingerprinter: Fingerprinter) -> None:
+    `guarded` ones also notice, when they are checked, an argument that was changed in place.
+    """
+
+    def __init__(
+        self, tasks: Mapping[Key, GraphNode], fingerprinter: Fingerprinter, *, guarded: bool = False
+    ) -> None:
+        self._guarded = guarded
         self._tasks = dict(tasks)
         self._fingerprinter = fingerprinter
         self._found: dict[Key, Fingerprint] = {}
@@ -42,9 +49,11 @@ class Fingerprints:
             return [need for need in self._tasks[key].dependencies if need not in self._found]
 
         for each in () if key in self._found else in_order([key], unknown):
-            self._found[each] = fingerprint_task(
-                self._tasks[each], self._found, self._fingerprinter
-            )
+            task = self._tasks[each]
+            found = fingerprint_task(task, self._found, self._fingerprinter)
+            if self._guarded and (guard := Literals.of(each, task)):
+                found = replace(found, guards=(*found.guards, guard))
+            self._found[each] = found
         return self._found[key]
 
 
@@ -62,7 +71,7 @@ class Caching:
         fingerprinter: Fingerprinter,
     ) -> None:
         self.draft = draft
-        self.fingerprints = Fingerprints(draft.tasks, fingerprinter)
+        self.fingerprints = Fingerprints(draft.tasks, fingerprinter, guarded=True)
         self.keys: list[Key] = []
         self.refusals: list[str] = []
         self._device = device

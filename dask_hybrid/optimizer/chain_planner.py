@@ -180,9 +180,9 @@ def _why_earlier(
     profile = profiles[i]
     assert profile
     if profile.selectivity is not None and profile.growth < 1:
-        return f"it keeps {profile.selectivity:.0%} of the elements"
+        return f"it keeps {share(profile.selectivity)} of the elements"
     if profile.growth < 1:
-        return f"it shrinks the data to {profile.growth:.0%}"
+        return f"it shrinks the data to {share(profile.growth)}"
     if into_cache:
         return "there its result can be cached"
     for j in passed:
@@ -254,6 +254,10 @@ def _cache_reasons(
                 )
             reasons.append(Reason("cache", False, f"{rule.name} is not cached: {why}"))
     return reasons
+
+
+def share(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.0095 else "under 1%"
 
 
 def duration(seconds: float) -> str:

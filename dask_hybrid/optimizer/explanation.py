@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_hybrid.optimizer.chain_planner import Reason, duration
+from dask_hybrid.optimizer.chain_planner import Reason, duration, share
 
 MOST_CHAINS, MOST_ROWS, MOST_FILES = 12, 40, 20
 
@@ -37,7 +37,7 @@ class Row(NamedTuple):
     @property
     def output(self) -> str:
         if self.selectivity is not None:
-            return f"keeps {self.selectivity:.0%}"
+            return f"keeps {share(self.selectivity)}"
         return "" if self.size is None or self.at_least else format_bytes(round(self.size))
 
 

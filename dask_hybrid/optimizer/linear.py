@@ -88,8 +88,8 @@ def plan_for(chain: Linear, **options: Any) -> tuple[Plan, Findings]:
     first = stages.of(keys[0]) if stages.graph.task(keys[0]) else None
     names = lineage.names_after(first, chain.ops)
     obstacle = lineage.obstacle(first) if first else HELD
-    if obstacle and rules:
-        rules[0] = replace(rules[0], blocks_cache=obstacle)
+    if obstacle:  # It binds whichever step ends up first.
+        rules = [replace(rule, blocks_cache=obstacle) for rule in rules]
     count = sum(1 for _ in takewhile(lambda op: op.trusted, chain.ops))
 
     def source(start: int, head: Plan | None) -> Source | None:

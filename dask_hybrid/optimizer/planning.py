@@ -125,8 +125,9 @@ class Planning:
     def _rules(self, chain: Sequence[Stage]) -> list[Rule]:
         lineage = self.lineage
         rules = rules_for([stage.op for stage in chain], check=False)
+        above = lineage.obstacle_above(chain[0])  # It binds whichever step ends up first.
         for i, stage in enumerate(chain):
-            obstacle = (None if i else lineage.obstacle_above(stage)) or lineage.own_obstacle(stage)
+            obstacle = above or lineage.own_obstacle(stage)
             fixed = rules[i].fixed_because
             if lineage.feeds_shuffle(stage):
                 fixed = "it feeds a P2P rechunk or shuffle, whose keys cannot change"

@@ -6,7 +6,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
@@ -214,6 +214,8 @@ class Stages:
 def _callees(task: GraphNode, traits: Traits) -> tuple[Any, ...]:
     """Equal for tasks that may be treated alike. A closure made in a loop counts by its code."""
     function = getattr(task, "func", None)
+    while type(function) is partial:
+        function = function.func
     return (
         type(task),
         id(getattr(function, "__code__", function)),

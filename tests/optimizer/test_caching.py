@@ -5,6 +5,7 @@ import sys
 import textwrap
 from functools import partial
 
+import cloudpickle
 import dask
 import dask.array as da
 import dask.bag as db
@@ -165,13 +166,33 @@ def test_a_graph_computed_again_sees_a_changed_constant_of_a_shared_step(monkeyp
 
 
 @pytest.mark.parametrize("shape", [0, 1])
-def test_a_graph_computed_again_sees_an_argument_that_was_changed_in_place(shape):
-    numbers = np.ones(3)
+@pytest.mark.parametrize("travels", [False, True])
+@pytest.mark.parametrize("make", [np.ones, lambda length: [1] * length])
+def test_a_graph_computed_again_sees_an_argument_changed_in_place(shape, travels, make):
+    numbers = make(5000)
     ends = shapes(chain(numbers, dh.step(np.sum)))[shape]
+    cold = dh.optimize(*ends)
     run(*ends)
-    fast = dh.optimize(*ends)
-    numbers[0] = 8
-    assert dask.compute(*fast)[0] == 20
+    warm = dh.optimize(*ends)
+    numbers[-2] = 8
+    for fast in cloudpickle.loads(cloudpickle.dumps((cold, warm))) if travels else (cold, warm):
+        assert dask.compute(*fast) == dask.compute(*ends)
+    numbers[-2] = 1
+    assert run(*ends) == dask.compute(*ends)
+
+
+@pytest.mark.parametrize("first", [undeclared, dh.step(np.copy, random=True)])
+def test_a_step_that_moves_to_the_front_is_still_not_cached_behind_an_obstacle(calls, first):
+    slow = dh.step(lambda x: called("slow", x.size * 2e-5) or x, movable=True)
+    crop = dh.step(lambda x: called("crop") or x[:5], movable=True, cache=True)
+    source = chain(np.ones(1000), first)
+    ends = chain(source, slow, crop), source
+    run(*ends)
+    assert dh.explain(*ends).entries == (0, 0)
+    run(*ends)
+    calls.clear()
+    run(*ends)
+    assert calls["crop"] == 1
 
 
 def test_only_the_partition_whose_file_changed_is_computed_again(calls, tmp_path):

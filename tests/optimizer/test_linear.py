@@ -5,6 +5,7 @@ import dask.bag as db
 import numpy as np
 import pytest
 
+import dask_hybrid as dh
 from dask_hybrid.optimizer.linear import extract, plan_for
 from tests.optimizer.steps import crop, expensive, smooth, undeclared
 
@@ -30,6 +31,13 @@ def test_the_chain_starts_behind_an_operation_that_differs_by_partition():
     chain = extract(x)
     assert [(op.name, op.trusted) for op in chain.ops] == [("mul", True), ("undeclared", False)]
     np.testing.assert_array_equal(np.concatenate(replay(chain)), x.compute())
+
+
+def test_nothing_is_cached_behind_a_source_that_has_no_fingerprint(client):
+    bag = db.from_sequence([DATA] * 2).persist()
+    bag = bag.map(dh.step(smooth, movable=True)).map(dh.step(crop, movable=True, cache=True))
+    plan, _ = plan_for(extract(bag))
+    assert (plan.order, plan.cached) == ((1, 0), ())
 
 
 def test_a_plan_covers_the_whole_chain_and_samples_only_its_trusted_start(calls):
