@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dask
 import numpy as np
@@ -55,40 +55,35 @@ def warm_up(course: Course, dask_worker: Worker) -> Device:
     return device
 
 
-def _graph(course: Course, gpus: list[str]) -> list[Delayed]:
-    """Every task that assigns points, and then the final centres."""
-    centres: Any = course.centres
-    parts: list[Delayed] = []
-    for _ in range(course.iterations):
-        token = uuid.uuid4().hex
-        for i, rows in enumerate(course.chunks):
-            # Dealt out evenly, as Dask would pile them on the GPU that has the centres.
-            with dask.annotate(**({"workers": gpus[i % len(gpus)]} if gpus else {})):
-                arguments = str(course.path), rows, centres
-                parts.append(
-                    dask.delayed(run_chunk)(*arguments, dask_key_name=(f"assign-{token}", i))
-                )
-        latest = parts[-len(course.chunks) :]
-        centres = dask.delayed(update)(centres, latest, dask_key_name=f"update-{token}")
-    return [*parts, centres]
+def _iteration(course: Course, centres: np.ndarray, gpus: list[str]) -> list[Delayed]:
+    name, tasks = f"assign-{uuid.uuid4().hex}", []
+    for i, rows in enumerate(course.chunks):
+        # Dealt out evenly, which is the best that pinning can do.
+        with dask.annotate(**({"workers": gpus[i % len(gpus)]} if gpus else {})):
+            arguments = str(course.path), rows, centres
+            tasks.append(dask.delayed(run_chunk)(*arguments, dask_key_name=(name, i)))
+    return tasks
 
 
 def _run(client: Client, course: Course, name: str, gpus: list[str]) -> Result:
-    graph = _graph(course, gpus)
-    started = time.time()
-    *futures, last = client.compute(graph, optimize_graph=False)
+    """One iteration at a time: given them all as one graph, stock Dask does much worse."""
     shape = "{desc:<23} {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt} tasks, {elapsed_s:.1f} s"
-    with tqdm(total=len(futures), desc=name, bar_format=shape, mininterval=0.25) as bar:
-        for _ in as_completed(futures):
-            bar.update()
-        found = last.result()
+    total, centres, started = course.iterations * len(course.chunks), course.centres, time.time()
+    done: list[Part] = []
+    with tqdm(total=total, desc=name, bar_format=shape, mininterval=0.25) as bar:
+        for _ in range(course.iterations):
+            futures = client.compute(_iteration(course, centres, gpus), optimize_graph=False)
+            for _ in as_completed(futures):
+                bar.update()
+            parts = client.gather(futures)
+            centres = update(centres, parts)
+            done += parts
         seconds = time.time() - started
-    done: list[Part] = client.gather(futures)
     ends = {pool: [p.ended - started for p in done if p.pool == pool] for pool in ("cpu", "gpu")}
     return Result(
         name,
         seconds,
-        found,
+        centres,
         tasks={pool: len(times) for pool, times in ends.items()},
         finish={pool: max(times) for pool, times in ends.items() if times},
         overruns=sum(part.overran for part in done),

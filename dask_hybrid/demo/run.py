@@ -27,7 +27,7 @@ from dask_hybrid.observe.status import status
 
 Say = Callable[[str], None]
 
-CHUNKS_A_WORKER = 6
+CHUNKS_A_SLOT = 6
 EMULATED_POOLS = {"cpu": 6, "gpu": 2}
 # Points times columns times clusters in one iteration. Emulated workers share the real cores, so
 # their real work must stay well under the durations that they emulate.
@@ -66,7 +66,7 @@ def run_demo(
         _cluster(emulated, EMULATED_POOLS | pools if emulated else pools) as client,
     ):
         np.save(path := Path(scratch, "points.npy"), points)
-        count = min(len(points), CHUNKS_A_WORKER * len(client.nthreads()))
+        count = min(len(points), CHUNKS_A_SLOT * sum(client.nthreads().values()))
         edges = np.linspace(0, len(points), count + 1).astype(int).tolist()
         course = Course(path, [slice(*ends) for ends in pairwise(edges)], centres, iterations)
         devices = client.run(warm_up, course)
@@ -130,9 +130,10 @@ def _cluster(emulated: bool, pools: dict[str, int]) -> Iterator[Client]:
         "distributed.worker.profile.enabled": False,
     }
     options: dict[str, Any] = {"dashboard_address": None, "silence_logs": logging.ERROR}
+    each = {pool: {"n_workers": count, "threads_per_worker": 1} for pool, count in pools.items()}
     with dask.config.set(settings):
         try:
-            cluster = HybridCluster(pools.get("cpu"), pools.get("gpu"), plugin=False, **options)
+            cluster = HybridCluster(each.get("cpu"), each.get("gpu"), plugin=False, **options)
         except ValueError as error:
             raise Refusal(str(error)) from None
         with cluster, Client(cluster) as client:

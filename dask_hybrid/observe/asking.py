@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import pickle
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.observe.snapshot import Absent
@@ -54,3 +57,16 @@ async def _reply(
         return await question(dask_scheduler, *args)
     except Absent as absent:
         return absent  # raising it would put a traceback in the scheduler's log
+
+
+async def pack(items: Iterable[Any], batch: int) -> bytes:
+    """A long reply, made a `batch` at a time. Dask would serialize it in one turn of its loop."""
+    batches, rest = [], iter(items)
+    while some := list(islice(rest, batch)):
+        batches.append(pickle.dumps(some))
+        await asyncio.sleep(0)
+    return pickle.dumps(batches)
+
+
+def unpack(reply: bytes) -> list[Any]:
+    return [item for some in pickle.loads(reply) for item in pickle.loads(some)]

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import re
 import sys
-from time import monotonic
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tornado.web import RequestHandler
 
-from dask_hybrid.observe.caches import Caches
-
 if TYPE_CHECKING:
     from distributed import Scheduler
 
-    from dask_hybrid.observe.timeline import Timeline
+    from dask_hybrid.observe.board import Board
 
 logger = logging.getLogger(__name__)
 
 PAGE = "hybrid"
-FRESH = 0.5  # seconds for which every viewer gets the same picture
-SHOWN_TASKS = 1000
 
 
 def install(scheduler: Scheduler) -> None:
@@ -31,12 +27,17 @@ def install(scheduler: Scheduler) -> None:
         application = scheduler.http_application
         if PAGE in application.settings:
             return
-        board = application.settings[PAGE] = _Board(scheduler)
-        root = _prefix(application) + PAGE
-        routes = {root: _Page, f"{root}/live": _Live, f"{root}/report": _Report}
-        application.add_handlers(
-            ".*", [(re.escape(url), handler, {"board": board}) for url, handler in routes.items()]
-        )
+        navigation = _join_navigation(scheduler)
+
+        @cache
+        def board() -> Board:
+            from dask_hybrid.observe.board import Board  # not until somebody looks
+
+            return Board(scheduler, navigation)
+
+        application.settings[PAGE] = board
+        route = re.escape(_prefix(application) + PAGE) + "(?:/(live|report))?"
+        application.add_handlers(".*", [(route, _Handler, {"board": board})])
     except Exception:
         # Scheduling does not depend on it.
         logger.warning("The dashboard has no Hybrid page", exc_info=True)
@@ -62,83 +63,12 @@ def _join_navigation(scheduler: Scheduler) -> dict[str, Any]:
     return variables
 
 
-class _Board:
-    """The page's content for one scheduler. Nothing is read or imported until somebody looks."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        self.navigation = _join_navigation(scheduler)
-        self._caches = Caches(scheduler)
-        self._colours: dict[str, str] = {}
-        self._lock = asyncio.Lock()
-        self._content, self._stale_at = "", 0.0
-
-    async def content(self) -> str:
-        from dask_hybrid.observe.pages import render
-        from dask_hybrid.observe.report import read_report
-        from dask_hybrid.observe.snapshot import Absent
-
-        async with self._lock:
-            if monotonic() >= self._stale_at:
-                try:
-                    state, run = await read_report(self.scheduler, most=SHOWN_TASKS)
-                except Absent as absent:
-                    return render("live.html", absent=str(absent))
-                caches = self._caches.latest()
-                self._content = await asyncio.to_thread(self._draw, state, run, caches)
-                self._stale_at = monotonic() + FRESH
-            return self._content
-
-    def _draw(self, state: dict[str, Any], run: Timeline | None, caches: list[Any]) -> str:
-        from dask_hybrid.observe import charts
-        from dask_hybrid.observe.pages import render
-        from dask_hybrid.observe.status import alarms
-
-        # A prefix keeps its colour for as long as it is in the picture.
-        self._colours = charts.colours(run.tasks if run else (), kept=self._colours)
-        return render(
-            "live.html",
-            state=state,
-            alarms=alarms(state),
-            run=run,
-            colours=self._colours,
-            slots=run and charts.slots_chart(run, self._colours),
-            caches=caches,
-        )
-
-
 class _Handler(RequestHandler):
-    def initialize(self, board: _Board) -> None:
+    def initialize(self, board: Callable[[], Board]) -> None:
         self.board = board
+
+    async def get(self, part: str | None) -> None:
+        board = self.board()
+        page = await {None: board.page, "live": board.live, "report": board.report}[part]()
         self.set_header("Cache-Control", "no-store")
-
-    def send(self, page: str) -> None:
         self.write(page.encode(errors="backslashreplace"))
-
-
-class _Page(_Handler):
-    async def get(self) -> None:
-        from dask_hybrid.observe.pages import render
-
-        content = await self.board.content()
-        self.send(render("dashboard.html", content=content, **self.board.navigation))
-
-
-class _Live(_Handler):
-    async def get(self) -> None:
-        self.send(await self.board.content())
-
-
-class _Report(_Handler):
-    async def get(self) -> None:
-        from dask_hybrid.observe.pages import render
-        from dask_hybrid.observe.report import read_report, report_page
-        from dask_hybrid.observe.snapshot import Absent
-
-        try:
-            state, run = await read_report(self.board.scheduler)
-        except Absent as absent:
-            self.set_status(404)
-            self.send(render("live.html", absent=str(absent)))
-        else:
-            self.send(await asyncio.to_thread(report_page, state, run))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import pickle
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 from dask.utils import parse_timedelta
 
 from dask_hybrid.observe import charts, snapshot
-from dask_hybrid.observe.asking import ask
+from dask_hybrid.observe.asking import ask, pack, unpack
 from dask_hybrid.observe.figures import label
 from dask_hybrid.observe.pages import render
 from dask_hybrid.observe.status import alarms, read_status
-from dask_hybrid.observe.timeline import Timeline, timeline
+from dask_hybrid.observe.timeline import Recording, timeline
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
+
+BATCH = 1000  # tasks sent in one turn of the scheduler's event loop
 
 
 def report(
@@ -58,13 +58,16 @@ def report(
             f"{target} is a folder. Name a file, such as {target / 'run.html'}."
         )
 
+    seconds = None if last is None else _seconds(last)
+
     def write(reply: bytes) -> Path:
-        page = report_page(*pickle.loads(reply))
+        state, recording, *spans = unpack(reply)
+        page = report_page(state, recording._replace(spans=spans), seconds)
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, encoding="utf-8", errors="backslashreplace")
         return target
 
-    return ask(client, _read_pickled, None if last is None else _seconds(last), then=write)
+    return ask(client, _read_report, then=write)
 
 
 def _seconds(last: str | float | timedelta) -> float:
@@ -76,18 +79,13 @@ def _seconds(last: str | float | timedelta) -> float:
     raise ValueError(f'last is {last!r}; it must be a duration such as "5 minutes".')
 
 
-async def read_report(
-    scheduler: Scheduler, last: float | None = None, most: int | None = None
-) -> tuple[dict[str, Any], Timeline | None]:
-    state, recording = await read_status(scheduler), snapshot.recording(scheduler, most)
-    return state, await asyncio.to_thread(timeline, recording, last)
+async def _read_report(scheduler: Scheduler) -> bytes:
+    state, recording = await read_status(scheduler), snapshot.recording(scheduler)
+    return await pack([state, recording._replace(spans=()), *recording.spans], BATCH)
 
 
-async def _read_pickled(scheduler: Scheduler, last: float | None) -> bytes:
-    return await asyncio.to_thread(pickle.dumps, await read_report(scheduler, last))
-
-
-def report_page(state: dict[str, Any], run: Timeline | None) -> str:
+def report_page(state: dict[str, Any], recording: Recording, last: float | None = None) -> str:
+    run = timeline(recording, last)
     colours = charts.colours(run.tasks if run else ())
     learned = {label(row["prefix"], row["functions"]): row for row in reversed(state["prefixes"])}
     return render(

@@ -228,6 +228,7 @@ def facts(scheduler: Scheduler, key: Any, entries: list[Entry]) -> dict[str, Any
     task = record.task if record else None
     workers = [ts.processing_on] if ts and ts.processing_on else (ts and ts.who_has) or ()
     return {
+        "key": key if isinstance(key, str) else repr(key),
         "state": ts.state if ts else None,
         "emulated": _is_emulated(manager),
         "workers": sorted(worker.address for worker in workers),

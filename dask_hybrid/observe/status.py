@@ -113,7 +113,7 @@ class Status:
                 f"{job['left']:,} of {job['tasks']:,}",
                 job["held"],
                 duration(job["age"]),
-                duration(job["seconds_left"]),
+                f"~{duration(job['seconds_left'])}",
             ]
             for rank, job in enumerate(state["queue"]["jobs"], 1)
         ]

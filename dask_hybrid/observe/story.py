@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import asyncio
 import copy
 import textwrap
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dask.base import is_dask_collection
 
 from dask_hybrid.observe import snapshot
-from dask_hybrid.observe.asking import ask
+from dask_hybrid.observe.asking import ask, pack, unpack
 from dask_hybrid.observe.figures import EMULATED, counted, duration, printable
 from dask_hybrid.observe.pages import render
 
@@ -64,7 +63,8 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
     >>> future = client.submit(assign, points, centres)
     >>> print(dh.story(client, future))
     """
-    return ask(client, _read_story, list(dict.fromkeys(_keys([key, *more]))), then=Story)
+    keys = list(dict.fromkeys(_keys([key, *more])))
+    return ask(client, _read_story, keys, then=lambda reply: Story(unpack(reply)))
 
 
 def _keys(given: Any) -> Iterator[Hashable]:
@@ -92,14 +92,9 @@ def _is_tuple_key(given: Any) -> bool:
     return isinstance(given, tuple) and bool(given) and isinstance(given[0], str | bytes | int)
 
 
-async def _read_story(scheduler: Scheduler, keys: list[Hashable]) -> list[dict[str, Any]]:
-    tasks = []
-    for key, entries in snapshot.attempts(scheduler, keys).items():
-        name = key if isinstance(key, str) else repr(key)
-        tasks.append({"key": name, **snapshot.facts(scheduler, key, entries)})
-        if len(tasks) % BATCH == 0:
-            await asyncio.sleep(0)
-    return tasks
+async def _read_story(scheduler: Scheduler, keys: list[Hashable]) -> bytes:
+    found = snapshot.attempts(scheduler, keys)
+    return await pack((snapshot.facts(scheduler, *task) for task in found.items()), BATCH)
 
 
 class Story:

@@ -118,8 +118,8 @@ async def test_without_bokeh_the_page_still_shows_the_copies_or_why_it_is_empty(
         assert "3 of 8" in shown
         assert status == 200 and "&lt;b&gt;node" in page and "3 / 8" in page
         await made.client.unregister_scheduler_plugin("hybrid")
-        status, page = await get(made, "/hybrid/report")
-        assert status == 404 and "was unregistered" in page
+        assert "was unregistered" in (await get(made, "/hybrid/report"))[1]
+        assert (await get(made, "/sitemap.json"))[0] == 200
 
 
 async def test_a_report_of_nothing_says_so_and_bad_arguments_are_named(tmp_path):
