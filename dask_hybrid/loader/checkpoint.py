@@ -15,7 +15,7 @@ from dask_hybrid.optimizer.search import segments
 
 VERSION = 1
 _DIFFERENCES = {
-    "kind": "is of a {old}, and this is of a {new}",
+    "kind": "is of a Dask {old}, and this is a Dask {new}",
     "samples": "is of {old} samples, and this has {new}",
     "pieces": "is of data that is partitioned differently",
     "steps": "is of the steps {old}, and this has {new}",

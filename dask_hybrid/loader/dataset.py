@@ -71,7 +71,7 @@ class Dataset:
         elif not np.isnan(collection.shape[0]):
             self.sizes = collection.chunks[0]
         kinds = {op.kind for op in self.ops}
-        if "flatten" in kinds:
+        if "flatten" in kinds or (self.kind == "bag" and "block" in kinds):
             self.sizes = None
         exact = self.sizes is not None and "filter" not in kinds and options.on_error == "raise"
         self.length = sum(self.sizes or ()) if exact else None
@@ -108,7 +108,8 @@ class Dataset:
         self.sizes = _held_sizes(upstream)
         partitions = [_at_hand(upstream.tasks.get(key)) for key in upstream.keys]
         known = [partition for partition in partitions if partition is not None]
-        if len(known) < len(partitions) or upstream.at_once:
+        whole = upstream.at_once or any(op.kind == "block" for op in self.ops)
+        if whole or len(known) < len(partitions):
             return
         self.elements = list(chain.from_iterable(known))
         self._starts = np.array([0, *accumulate(map(len, known))])

@@ -19,7 +19,7 @@ from dask_hybrid.loader.dataset import Dataset
 from dask_hybrid.loader.mixer import ROUNDS, Advance, Mixer
 from dask_hybrid.loader.offload import Route, legs_for
 from dask_hybrid.loader.options import Options
-from dask_hybrid.loader.parcels import COLLATE, Costs, Load
+from dask_hybrid.loader.parcels import COLLATE, Costs, Load, Parcel
 from dask_hybrid.loader.shares import Share, Ticket, shares_for
 from dask_hybrid.loader.supply import Pool, Supply
 from dask_hybrid.loader.throttle import Throttle
@@ -66,6 +66,7 @@ class Feeder:
         self._position, self._pool, self._throttle = position, pool, throttle
         self._made, self._wanted = position.batches, batches
         self._mixer = Mixer(options.shuffle, options.collate)
+        self._unmixed: list[Parcel] = []  # the rest of the latest load, last first
         self._supply: Supply | None = None
         self._blame: dict[int | str, float] = {}
         self._ready: deque[Batch] = deque()
@@ -111,8 +112,10 @@ class Feeder:
                     self._ready.append(batch)
                     self._changed.notify_all()
                 del batch
-                while len(self._ready) >= _AHEAD and self._made != self._wanted:
+                while self._made != self._wanted:
                     self._pump(needed=False)
+                    if len(self._ready) < _AHEAD:
+                        break
                     self._wait(None)
         except _Stopped:
             pass
@@ -124,7 +127,7 @@ class Feeder:
                     self._supply.close()
             finally:
                 self._supply = self._legs = None
-                self._mixer = Mixer(False, None)
+                self._mixer, self._unmixed = Mixer(False, None), []
                 self.held = self.running = 0
                 with self._changed:
                     self._ended = True
@@ -145,6 +148,7 @@ class Feeder:
             raise _Stopped
         with self._changed:
             held = self._mixer.nbytes + sum(batch.nbytes for batch in self._ready)
+        held += sum(parcel.nbytes for parcel in self._unmixed)
         self._supply.pump(held, needed=needed)
         self.held, self.running = int(held + self._supply.nbytes), self._supply.running
 
@@ -206,14 +210,15 @@ class Feeder:
                 mixer.release()
                 yield
                 continue
-            load.parcels.reverse()
-            while load.parcels:
-                self._check(load)
+            unmixed = self._unmixed = load.parcels[::-1]
+            del load
+            while unmixed:
+                self._check(unmixed[-1])
                 if options.ordered:  # Shares that an earlier run finished keep their turns.
-                    turn, turns = load.parcels[-1].ticket.number - lap * len(shares), len(shares)
+                    turn, turns = unmixed[-1].ticket.number - lap * len(shares), len(shares)
                 else:
                     turn, turns = next(arrivals), len(tickets)
-                mixer.add(load.parcels.pop(), turn, turns)
+                mixer.add(unmixed.pop(), turn, turns)
                 yield
         mixer.release()
         yield
@@ -239,8 +244,8 @@ class Feeder:
         self._warn_if_cramped(load)
         return load
 
-    def _check(self, load: Load) -> None:
-        for failure in load.parcels[-1].failures:
+    def _check(self, parcel: Parcel) -> None:
+        for failure in parcel.failures:
             if self._options.on_error == "raise":
                 raise failure.exception()
             logger.warning("Skipped: %s", failure.message)
@@ -256,8 +261,6 @@ class Feeder:
         self._made += 1
         blame, self._blame = self._blame, {}
         blame[COLLATE] = blame.get(COLLATE, 0.0) + seconds
-        if self._made != self._wanted:
-            self._pump(needed=False)
         return Batch(value, count, advance, nbytes, blame)
 
     def _warn_if_cramped(self, load: Load) -> None:

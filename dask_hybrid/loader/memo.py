@@ -18,7 +18,7 @@ from dask_hybrid.optimizer.fingerprint import Fingerprint, Fingerprinter, Unfing
 from dask_hybrid.optimizer.reading import Block
 
 if TYPE_CHECKING:
-    from dask_hybrid.loader.legs import Steps, Trip
+    from dask_hybrid.loader.trip import Steps, Trip
 
 logger = logging.getLogger(__name__)
 

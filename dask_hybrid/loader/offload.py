@@ -10,9 +10,10 @@ from dask_hybrid import config
 from dask_hybrid.declare.find import hybrids_in
 from dask_hybrid.declare.hybrid import Hybrid
 from dask_hybrid.loader.dataset import Dataset
-from dask_hybrid.loader.legs import Leg, Manner
+from dask_hybrid.loader.legs import Leg
 from dask_hybrid.loader.options import Options
 from dask_hybrid.loader.parcels import Costs
+from dask_hybrid.loader.trip import Manner
 from dask_hybrid.optimizer.linear import plan_for
 from dask_hybrid.optimizer.ops import Op, rules_for
 from dask_hybrid.optimizer.surveying import Findings, decide
@@ -43,7 +44,10 @@ def first_route(dataset: Dataset, options: Options, speed: float) -> Route:
         plan, findings = plan_for(
             dataset.for_profiling(), reorder=reorder, cache=config.get("optimizer.cache")
         )
-        route = Route(plan.order, plan.cached)
+        # Earlier points only guard against edits, at the price of a slower first epoch.
+        steps = [dataset.ops[index].step for index in plan.order]
+        forced = [n for n in plan.cached[:-1] if getattr(steps[n - 1], "cache", None)]
+        route = Route(plan.order, (*forced, *plan.cached[-1:]))
         measured = len(list(takewhile(bool, findings.profiles)))
         if measured == len(written) and (first := findings.profiles[0]):
             costs, size = Costs(), first.size_in
@@ -120,8 +124,8 @@ def legs_for(
 
     by_rows = dataset.kind != "bag"
     manner = Manner(by_rows, options.collate is None, options.on_error == "skip", dataset.retries)
-    flattens = [n + 1 for n, (_, op) in enumerate(steps) if op.kind == "flatten"]
-    select_at = None if by_rows else max([cached, *flattens])
+    regroups = [n + 1 for n, (_, op) in enumerate(steps) if op.kind in ("flatten", "block")]
+    select_at = None if by_rows else max([cached, *regroups])
     survey_at = _surveyed_from(route, ops) if route.next_order is None else ()
     legs = []
     for on_device, run in runs:

@@ -9,7 +9,7 @@ one key says how much of a piece has been consumed.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +54,9 @@ class Ticket:
         wanted = np.ones(len(codes), bool)
         if self.share.span:
             assert self.size is not None
-            turns = np.sort(self.keys(codes_for(self.size)))[slice(*self.share.span)]
-            wanted &= (turns[0] <= keys) & (keys <= turns[-1])
+            first_lap = replace(self, lap=0).keys  # A rank keeps its samples when it starts over.
+            turns = np.sort(first_lap(codes_for(self.size)))[slice(*self.share.span)]
+            wanted &= (turns[0] <= (theirs := first_lap(codes))) & (theirs <= turns[-1])
         if self.share.stripe:
             rank, ranks = self.share.stripe
             wanted &= ((codes >> SUB_BITS) + (codes & SUB_MASK)) % ranks == rank

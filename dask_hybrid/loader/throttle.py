@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _RESERVE = 4  # finished tasks to keep in hand, however slow the consumer
-_WORTHWHILE = 0.04  # seconds of work beside which a task's overhead is small
+_WORTHWHILE = 0.1  # seconds of work beside which a task's overhead is small
 _LARGEST_GROUP = 256
 
 
@@ -19,6 +19,7 @@ class Throttle:
     width: int = 0  # tasks that may be in flight
     share_bytes: float | None = None
     share_seconds: float | None = None
+    _stretch: list[tuple[int, int]] = field(default_factory=list)
 
     def fit(self, most: int, start: int) -> None:
         self.most = most
@@ -32,8 +33,23 @@ class Throttle:
         """A finished task was taken from the buffer, which has `in_hand` more."""
         if not in_hand:
             self.width = min(self.width + 1, self.most)
-        elif in_hand >= max(_RESERVE - 1, running):
-            self.width = max(self.width - 1, 1)
+        if running + in_hand >= self._depth:  # It is working off what a greater width left.
+            return
+        # Tasks often end in waves, so judge by the extremes of a stretch.
+        self._stretch.append((in_hand, running))
+        if len(self._stretch) >= max(_RESERVE, 2 * running):
+            fewest = min(in_hand for in_hand, _ in self._stretch)
+            busiest = max(running for _, running in self._stretch)
+            self._stretch.clear()
+            if fewest < self.width // 2:
+                self.width = min(self.width + 1, self.most)
+            elif fewest >= _RESERVE - 1:
+                self.width = min(self.width, max(busiest + 1, self.width // 2))
+
+    @property
+    def _depth(self) -> int:
+        """The most tasks in flight and in hand together."""
+        return self.width + max(_RESERVE, self.width)
 
     def measured(self, shares: int, nbytes: int, seconds: float | None = None) -> None:
         # Believe a larger size or time at once, and a smaller one slowly.
@@ -51,7 +67,7 @@ class Throttle:
 
     def admits(self, shares: int, running: int, in_hand: int, held: float) -> bool:
         """Whether to start a task, with `held` bytes in memory or expected."""
-        if running >= self.width or running + in_hand >= self.width + max(_RESERVE, self.width):
+        if running >= self.width or running + in_hand >= self._depth:
             return False
         if self.share_bytes is None:
             return running + in_hand < 2
