@@ -5,18 +5,15 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import site
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import dask.config
 import platformdirs
-import yaml
-from dask.utils import parse_bytes, parse_timedelta
-
-_DEFAULTS = yaml.safe_load(Path(__file__).with_name("hybrid.yaml").read_text())
-dask.config.update_defaults(_DEFAULTS)
 
 Parser = Callable[[Any], Any]
 
@@ -40,21 +37,27 @@ def _whole(value: Any, low: int) -> int:
     return int(float(value))
 
 
-def _with_digit(value: Any) -> Any:
+def _with_digit(value: str) -> str:
     # Dask reads a bare unit, and even "", as one of that unit.
-    if isinstance(value, bool) or not any(c.isdigit() for c in str(value)):
+    if not any(c.isdigit() for c in value):
         raise ValueError
-    return value.strip() if isinstance(value, str) else value
+    return value.strip()
 
 
 def _size(value: Any) -> int:
-    return _whole(parse_bytes(str(_with_digit(value))), 0)
+    if isinstance(value, str):
+        from dask.utils import parse_bytes
+
+        value = parse_bytes(_with_digit(value))
+    return int(_number(value))
 
 
 def _seconds(value: Any) -> float:
-    if isinstance(value, timedelta):
-        return _number(value.total_seconds())
-    return _number(parse_timedelta(_with_digit(value)))
+    if isinstance(value, str):
+        from dask.utils import parse_timedelta
+
+        value = parse_timedelta(_with_digit(value))
+    return _number(value.total_seconds() if isinstance(value, timedelta) else value)
 
 
 def _folder(value: Any) -> Path:
@@ -108,6 +111,63 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "stream.memory-limit": _SIZE,
 }
 
+# The defaults that the file cache needs, as hybrid.yaml has them, for `_is_untouched` processes.
+_CACHE_DEFAULTS = {
+    "directory": None,
+    "cache.directory": None,
+    "cache.max-size": None,
+    "cache.min-free": 2 * 10**9,
+    "cache.check": "once",
+    "cache.connections": 32,
+    "cache.retries": 5,
+    "cache.timeout": 30,
+}
+
+
+def _is_untouched() -> bool:
+    """Whether nothing can have changed a Dask setting in this process.
+
+    Importing Dask takes a quarter of a second, which a program that only reads ``ssdcache::``
+    URLs would otherwise wait before its first copy begins.
+    """
+    return "dask" not in sys.modules and not _has_dask_settings()
+
+
+@cache
+def _has_dask_settings() -> bool:
+    return any(name.startswith("DASK_") for name in os.environ) or any(
+        os.path.exists(folder) for folder in _dask_folders()
+    )
+
+
+def _dask_folders() -> list[str]:
+    prefixes = ["/", sys.prefix, *site.PREFIXES]
+    return [os.path.expanduser("~/.config/dask"), *(os.path.join(p, "etc/dask") for p in prefixes)]
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    import dask.config
+    import yaml
+
+    defaults = yaml.safe_load(Path(__file__).with_name("hybrid.yaml").read_text())
+    dask.config.update_defaults(defaults)
+    return defaults
+
+
+def _stated(key: str) -> Any:
+    if key in _CACHE_DEFAULTS and _is_untouched():
+        return _CACHE_DEFAULTS[key]
+    import dask.config
+
+    # If the defaults were registered inside dask.config.set, leaving it took them away.
+    return dask.config.get(f"hybrid.{key}", dask.config.get(f"hybrid.{key}", config=_defaults()))
+
+
+def cache_settings() -> list[Any]:
+    """All that configures the file cache, unchecked, to tell whether any of it has changed."""
+    return [_stated(key) for key in _CACHE_DEFAULTS]
+
 
 def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
     """The checked value of ``hybrid.<key>``, or of `override` if that is not None.
@@ -116,9 +176,7 @@ def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
     raises ValueError naming the setting, or the `argument` through which it was overridden.
     """
     parser, expected = _SETTINGS[key]
-    # If we were first imported inside dask.config.set, leaving it took the defaults away.
-    default = dask.config.get(f"hybrid.{key}", config=_DEFAULTS)
-    value = dask.config.get(f"hybrid.{key}", default) if override is None else override
+    value = _stated(key) if override is None else override
     try:
         return parser(value)
     except (ValueError, TypeError, KeyError, IndexError, OverflowError):
@@ -138,7 +196,9 @@ def cache_directory() -> Path:
 
 def check() -> None:
     """Raise ValueError for a misspelt ``hybrid.*`` key or a bad value."""
-    for key in _keys(dask.config.get("hybrid", {})):
+    import dask.config
+
+    for key in list(_keys(dask.config.get("hybrid", {}))):
         if key not in _SETTINGS:
             (nearest,) = difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0)
             raise ValueError(f"hybrid.{key} is not a setting. Did you mean hybrid.{nearest}?")
@@ -152,3 +212,7 @@ def _keys(tree: Mapping[str, Any], above: str = "") -> Iterator[str]:
             yield from _keys(value, f"{key}.")
         else:
             yield key
+
+
+if "dask" in sys.modules:
+    _defaults()  # so that dask.config shows them

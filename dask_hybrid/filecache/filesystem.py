@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from functools import cache
 from typing import Any
 
-import dask.config
 import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
@@ -38,7 +37,7 @@ class _Configured(type(AbstractFileSystem)):  # type: ignore[misc]
     @property
     def _defaults(cls) -> str:
         # fsspec reuses an instance whose token is the same, so the settings must be part of it.
-        return repr([dask.config.get("hybrid.directory"), dask.config.get("hybrid.cache")])
+        return repr(config.cache_settings())
 
 
 class SSDCacheFileSystem(PassThrough, metaclass=_Configured):

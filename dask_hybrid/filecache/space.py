@@ -8,8 +8,6 @@ from contextlib import closing
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from dask.utils import format_bytes
-
 from dask_hybrid.filecache import eviction, owners, wants
 from dask_hybrid.filecache.entry import hide, idle
 from dask_hybrid.filecache.errors import Crowded, Unavailable
@@ -28,8 +26,7 @@ class Room(NamedTuple):
     def check_fits(self, size: int) -> None:
         if self.max_size is not None and size > self.max_size:
             raise Unavailable(
-                f"an object of {format_bytes(size)} is larger than max_size, "
-                f"{format_bytes(self.max_size)}"
+                f"an object of {_spelt(size)} is larger than max_size, {_spelt(self.max_size)}"
             )
 
 
@@ -47,7 +44,7 @@ def make_room(index: Index, db: Connection, size: int, room: Room, horizon: floa
     needed, total = _shortfall(index, db, size, room)
     if needed > total:
         room.check_fits(size)
-        raise Unavailable(f"the disk would have less than min_free, {format_bytes(room.min_free)}")
+        raise Unavailable(f"the disk would have less than min_free, {_spelt(room.min_free)}")
 
     # Choose first, so that nothing is evicted in vain.
     chosen: dict[int, int] = {}
@@ -119,3 +116,9 @@ def sweep(index: Index, db: Connection) -> None:
     for (entry_id,) in leftovers:
         if idle(index.path(entry_id), delete=True):
             db.execute("DELETE FROM entries WHERE id = ?", (entry_id,))
+
+
+def _spelt(size: int) -> str:
+    from dask.utils import format_bytes  # slow to import, and only errors need it
+
+    return format_bytes(size)
