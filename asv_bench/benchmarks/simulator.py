@@ -96,7 +96,7 @@ class Simulation:
 
     def add_worker(self, pool: str, model: str = "", threads: int = 1) -> Worker:
         name = f"{pool}-{next(self._order)}"
-        worker = Worker(name, Hardware(pool, model), threads, host=name, process=name)
+        worker = Worker(name, Hardware(pool, model), threads, node=name, process=name)
         self.workers.append(worker)
         self._inboxes[worker], self._busy[worker] = deque(), 0
         self.policy.add_worker(worker, self.now)

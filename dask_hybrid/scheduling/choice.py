@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -54,10 +55,18 @@ class Choice(NamedTuple):
     loading: float | None = None
 
 
+@dataclass
+class Effort:
+    """Work done in one round, in units of about what it takes to weigh one task."""
+
+    spent: int = 0
+
+
 class Chooser:
     """Decides for one round of dispatch."""
 
-    def __init__(self, outlook: Outlook, window: Window, now: float) -> None:
+    def __init__(self, outlook: Outlook, window: Window, now: float, effort: Effort) -> None:
+        self.effort = effort
         self.outlook = outlook
         self.cluster = outlook.cluster
         self.window = window
@@ -71,7 +80,9 @@ class Chooser:
         for rank, job in enumerate(self.outlook.jobs):
             if not job.ready:
                 continue
-            for lot in self.outlook.lots[job]:
+            for lot, planned in self.outlook.plan(job).lots_for(job, worker.pool):
+                if best and not planned and not lot.ready_at and self._outranks(best[1], lot):
+                    continue
                 if lot.ready and (choice := self._offer(lot, worker, wait)):
                     priority, reason = choice.task.priority, choice.reason
                     key = (
@@ -89,12 +100,19 @@ class Chooser:
         if best is None:
             return None
         choice = best[1]
-        at_home = worker.address in choice.task.homes or worker.host in choice.task.homes
+        at_home = worker.address in choice.task.homes or worker.node in choice.task.homes
         return choice if at_home or not local else None
 
+    @staticmethod
+    def _outranks(choice: Choice, unplanned: Lot) -> bool:
+        first = unplanned.peek()
+        return choice.reason is not Reason.SPARE and not (
+            first and first.priority[0] < choice.task.priority[0]
+        )
+
     def has_inputs(self, worker: Worker) -> bool:
-        """Whether some ready task's input is on `worker` or its host."""
-        return any(lot.ready_at[worker.address] or lot.ready_at[worker.host] for lot in self.homed)
+        """Whether some ready task's input is on `worker` or its node."""
+        return any(lot.ready_at[worker.address] or lot.ready_at[worker.node] for lot in self.homed)
 
     def likeness(self, worker: Worker) -> Hashable:
         """Equal for workers that differ only in when they are free."""
@@ -123,7 +141,7 @@ class Chooser:
         """The lot's first task, preferring one whose input the worker has."""
         first = lot.peek()
         assert first is not None
-        near = lot.peek(worker.address) or lot.peek(worker.host)
+        near = lot.peek(worker.address) or lot.peek(worker.node)
         return near if near and near.priority[0] <= first.priority[0] else first
 
     def _loading(self, lot: Lot, worker: Worker) -> float | None:
@@ -134,6 +152,7 @@ class Chooser:
 
     def _offer(self, lot: Lot, worker: Worker, wait: float) -> Choice | None:
         outlook, group = self.outlook, self.outlook.groups[worker]
+        self.effort.spent += 1
         if not self._may_run(lot, worker, group):
             return None
         task = self._head(lot, worker)
@@ -141,7 +160,7 @@ class Chooser:
             return None
         seconds = outlook.seconds(lot, group)
         loading = self._loading(lot, worker)
-        at_home = worker.address in task.homes or worker.host in task.homes
+        at_home = worker.address in task.homes or worker.node in task.homes
         transfer = self.cluster.transfer(task, worker) if task.homes else 0.0
         finish = max(wait, transfer) + (loading or 0.0) + seconds
         if loading is not None and not self._worth_loading(lot, worker, finish):
@@ -162,7 +181,8 @@ class Chooser:
         plan = outlook.plan(job)
         end = self.age + finish
         if plan.share(lot, pool) > 0:
-            after = (task.height - task.batch.least_height) * outlook.fastest(lot)
+            steps = task.height - task.batch.least_height
+            after = steps * outlook.fastest(lot) if steps else 0.0
             # Far from the end there is nothing to protect, and no need to ask the rivals.
             far = 2 * (end + after) <= plan.split.horizon
             if far or outlook.is_in_time(lot, end + after - saved, seconds, plan):
@@ -199,9 +219,8 @@ class Chooser:
         )
 
     def _may_run(self, lot: Lot, worker: Worker, group: Group) -> bool:
-        return any(crew.group == group for crew in self.outlook.crews(lot)) and self.cluster.allows(
-            lot.kind, worker
-        )
+        groups = [crew.group for crew in self.outlook.crews(lot)]
+        return group in groups and self.cluster.allows(lot.kind, worker)
 
     def _runs_ahead(self, task: Task, worker: Worker) -> bool:
         if not self.window.is_full(task, self.cluster.slots.total()):
@@ -229,7 +248,7 @@ class Chooser:
         if worker.pool == "cpu" and outlook.setup(lot.kind, worker.hardware) is None:
             # Its cost is unknown, so risk it on a few workers only.
             cpus = sum(len(c.workers) for c in outlook.everyone if c.group.hardware.pool == "cpu")
-            few = max(1, cpus // 4)
+            few = max(4, cpus // 8)
             return not cluster.slots["gpu"] or cluster.cpu_copies(lot.kind) < few
         plan = outlook.plan(lot.batch.job)
         loaded = {crew.group.hardware.pool for crew in outlook.crews(lot, loaded=True)}

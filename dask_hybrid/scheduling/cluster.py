@@ -21,7 +21,7 @@ class Cluster:
     permits: Callable[[Hashable, Worker], bool]
     transfer: Callable[[Task, Worker | None], float]
     workers: dict[str, Worker] = field(default_factory=dict)
-    places: dict[str, list[Worker]] = field(default_factory=dict)  # by address and by host
+    places: dict[str, list[Worker]] = field(default_factory=dict)  # by address and by node
     slots: Counter[str] = field(default_factory=Counter)
     # The processes, with their pool, that have or are loading each setup.
     loaded: dict[str, set[tuple[Hashable, str]]] = field(default_factory=dict)

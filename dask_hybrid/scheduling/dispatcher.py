@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 
-from dask_hybrid.scheduling.choice import Choice, Chooser, Reason
+from dask_hybrid.scheduling.choice import Choice, Chooser, Effort, Reason
 from dask_hybrid.scheduling.cluster import Cluster
 from dask_hybrid.scheduling.experiments import Experiments
 from dask_hybrid.scheduling.journal import Entry, Journal
@@ -19,7 +19,8 @@ from dask_hybrid.scheduling.workers import Worker
 # A worker gets its next task this many seconds before it needs it. That hides the round trip,
 # makes queues as deep as short tasks need, and leaves long tasks unbound until the last moment.
 LEAD = 0.06
-ROUND = 128  # placements in one call, which bounds how long it holds the event loop
+ROUND = 600  # the `Effort` of one call, which bounds how long it holds the event loop
+SENDING = 6  # the effort of sending one task
 SECOND_LOOK = 0.02  # seconds after which a worker that took nothing is asked again, at least
 PLAN_COST = 2e-4  # seconds between two plans, for each worker and lot that they cover
 
@@ -36,6 +37,7 @@ class Dispatcher:
         self.wake_at: float | None = None
         self.outlook: Outlook | None = None
         self._outdated = False
+        self._effort = Effort()
         self._experiments = Experiments()
         self._hungry: dict[Worker, None] = {}
         self._later: list[tuple[float, int, Worker]] = []
@@ -85,10 +87,12 @@ class Dispatcher:
             if worker.due == due:
                 self.attend(worker)
         placed = []
+        self._effort.spent = 0
         for choice, worker in self._choices(now):
             self._send(choice, worker, now)
             placed.append((choice.task, worker))
-            if len(placed) == ROUND:
+            self._effort.spent += SENDING
+            if self._effort.spent >= ROUND:
                 self.wake_at = now
                 return placed
         wake_at = self._later[0][0] if self._later else math.inf
@@ -112,6 +116,7 @@ class Dispatcher:
                 return outlook
         outlook = self.outlook = Outlook(self.cluster, now)
         self._outdated = False
+        self._effort.spent += len(outlook.groups) // 2 + 2 * len(outlook.demands)
         self._estimates.clear()
         self.journal.project(now, {pool: now + t for pool, t in outlook.finishes().items()})
         return outlook
@@ -120,7 +125,7 @@ class Dispatcher:
         """Each choice is sent before the next is made."""
         if not (line := self._line_up(now)):
             return
-        chooser = Chooser(self.look(now), self.window, now)
+        chooser = Chooser(self.look(now), self.window, now, self._effort)
         if chooser.outlook.at == now or chooser.outlook.has_guesses:
             yield from self._experiment(chooser, now)
             line = self._line_up(now)
@@ -138,7 +143,7 @@ class Dispatcher:
         while line:
             wait, _, _, worker = heapq.heappop(line)
             if self.outlook is not chooser.outlook:
-                chooser = Chooser(self.look(now), self.window, now)
+                chooser = Chooser(self.look(now), self.window, now, self._effort)
             if not any(job.ready for job in chooser.outlook.jobs):
                 return
             if refused and chooser.likeness(worker) in refused:
@@ -153,8 +158,8 @@ class Dispatcher:
     def _experiment(self, chooser: Chooser, now: float) -> Iterator[tuple[Choice, Worker]]:
         outlook = chooser.outlook
         for lot, workers, reason in self._experiments.due(outlook):
-            willing = [w for w in workers if w in self._hungry and self._place_in_line(w, now)]
-            if willing:
+            hungry = (w for w in workers if w in self._hungry and self._place_in_line(w, now))
+            if willing := list(islice(hungry, 8)):
                 worker = min(willing, key=lambda w: w.wait(now))
                 if choice := chooser.experiment(lot, worker, reason):
                     self._experiments.began(choice.task, worker, reason, self.cluster.clock)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from dask_hybrid.scheduling.choice import Reason
 from dask_hybrid.scheduling.durations import Hardware, Model
@@ -76,9 +77,12 @@ class Experiments:
     def _gpus_suffice(outlook: Outlook, lot: Lot) -> bool:
         """Whether idle GPUs can take all of a lot that has not yet run often."""
         gpus = [crew for crew in outlook.crews(lot) if crew.group.hardware.pool == "gpu"]
-        free = sum(w.threads - w.tasks for crew in gpus for w in crew.workers if w.idle)
+        free = (
+            w for crew in gpus for w in crew.workers for _ in range(w.threads - w.tasks - w.others)
+        )
         curves = outlook.cluster.durations.models.get(lot.kind.model, {})
-        return lot.ready <= free and sum(curve.tasks for curve in curves.values()) < 3
+        is_new = sum(curve.tasks for curve in curves.values()) < 3
+        return is_new and len(list(islice(free, lot.ready))) == lot.ready
 
     def began(self, task: Task, worker: Worker, reason: Reason, clock: float) -> None:
         assert task.lot is not None

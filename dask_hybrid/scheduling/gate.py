@@ -6,7 +6,8 @@ a resource that nobody has, wait in ``no-worker``, and get their real restrictio
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from itertools import count, islice, takewhile
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from dask.typing import Key
 from distributed.metrics import monotonic as dask_monotonic
 
 from dask_hybrid.devices.notes import TOPIC
+from dask_hybrid.scheduling.copies import Copies
 from dask_hybrid.scheduling.durations import Durations
 from dask_hybrid.scheduling.policy import Policy
 from dask_hybrid.scheduling.queue import JobQueue
@@ -35,9 +37,12 @@ LAST_GENERATION = 2**31
 
 
 class Gate:
-    def __init__(self, scheduler: Scheduler, queue: JobQueue, durations: Durations) -> None:
+    def __init__(
+        self, scheduler: Scheduler, queue: JobQueue, durations: Durations, wake: Callable[[], None]
+    ) -> None:
         self.scheduler = scheduler
         self.policy = Policy(queue, durations, permits=self._permits, transfer=self._transfer)
+        self.copies = Copies(scheduler, self.policy.cluster, wake)
         self.records: dict[Key, Record] = {}
         self.allowed: dict[Hashable, frozenset[str]] = {}  # by restriction; clear it when stale
         self._sent = count()
@@ -51,11 +56,12 @@ class Gate:
     def _transfer(self, task: Task, worker: Worker | None) -> float:
         scheduler = self.scheduler
         ts = scheduler.tasks[task.key]  # type: ignore[index]
+        fetch = self.copies.transfer(task, worker)
         if worker is not None:
-            return scheduler.get_comm_cost(ts, scheduler.workers[worker.address])
+            return fetch + scheduler.get_comm_cost(ts, scheduler.workers[worker.address])
         # An input that many tasks share crosses once for all of them.
         shares = (dep.get_nbytes() / len(dep.waiters or (ts,)) for dep in ts.dependencies)
-        return sum(shares) / scheduler.bandwidth
+        return fetch + sum(shares) / scheduler.bandwidth
 
     def follow(self, ts: TaskState, record: Record, state: str) -> None:
         """Bring the hold and the policy's books in line with a managed task's new state.
@@ -69,8 +75,11 @@ class Gate:
         elif state in ("waiting", "no-worker"):
             if record.task is None:
                 self._hold(ts, record)
-            if state == "no-worker" and record.task and record.task.lot is None:
-                self._ready(ts, record.task)
+            if state == "no-worker" and (task := record.task) and task.lot is None:
+                if not record.reads:
+                    self._ready(ts, task)
+                elif task not in self.copies.readers:
+                    self.copies.add(task, record.reads, partial(self._ready, ts, task))
         else:
             self.drop(record, {"erred": "failed", "memory": "finished"}.get(state, "released"))
             if record.rewritten:
@@ -80,6 +89,7 @@ class Gate:
     def drop(self, record: Record, outcome: str) -> None:
         if record.task is not None:
             task, record.task = record.task, None
+            self.copies.remove(task)
             self.policy.remove(task, monotonic(), outcome)
 
     def _hold(self, ts: TaskState, record: Record) -> None:
@@ -98,13 +108,12 @@ class Gate:
             barrier=barrier.key if barrier and barrier.state != "memory" else None,
         )
 
-    def _ready(self, ts: TaskState, task: Task) -> None:
+    def _ready(self, ts: TaskState, task: Task, homes: tuple[str, ...] = ()) -> None:
         if not ts.dependencies:
-            self.policy.ready(task)
+            self.policy.ready(task, homes=homes)
             return
         nbytes = ts.get_nbytes_deps()
-        homes: tuple[str, ...] = ()
-        if nbytes > PORTABLE:
+        if nbytes > PORTABLE and not homes:
             own = max(ts.dependencies, key=lambda dep: dep.get_nbytes() / len(dep.waiters or (ts,)))
             homes = tuple(worker.address for worker in islice(own.who_has or (), 8))
         consumes = self.policy.window.consumed_by(dep.key for dep in ts.dependencies)
@@ -113,6 +122,7 @@ class Gate:
     def dispatch(self) -> None:
         """Release what the policy chooses. Never call this from inside a transition."""
         scheduler = self.scheduler
+        self.copies.advance()
         placed = self.policy.dispatch(monotonic())
         borrowed: list[tuple[TaskState, Any, Any]] = []
         movable: dict[Hashable, bool] = {}
@@ -170,6 +180,7 @@ class Gate:
                 elif ts.state == "no-worker":
                     held.append(ts)
         self.records.clear()
+        self.copies.close()
         if release:
             self.requeue(held)
 

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# A plugin that manages batch jobs may say that one is coming, which is nothing to warn of.
+AWAITED = "they need a GPU worker, and one has been asked for."
+
 
 class Manager:
     """Everything that a started plugin keeps. `wake` asks for `dispatch` to be called soon."""
@@ -41,8 +44,9 @@ class Manager:
     ) -> None:
         self.scheduler = scheduler
         self.plain = plain
-        self.gate = Gate(scheduler, queue, durations)
+        self.gate = Gate(scheduler, queue, durations, wake)
         self.policy = self.gate.policy
+        self.copies = self.gate.copies
         self.records = self.gate.records
         self.roster = Roster(scheduler, self.policy, self.workers_changed, self.warn)
         self.on_device: set[Key] = set()
@@ -59,8 +63,7 @@ class Manager:
         # Keys that are submitted again keep their record, but join the new job if they are idle.
         idle = [r for ts in tasks if (r := self.records.get(ts.key)) and r.task is None]
         new = [ts for ts in tasks if ts.key not in self.records] if self.records else tasks
-        options: dict[str, Any] = {"plain": self.plain, "on_device": self.on_device}
-        found = list(survey(new, is_rootish=self.scheduler.is_rootish, **options))
+        found = list(survey(new, self.scheduler, self.plain, self.on_device))
         if not (found or idle):
             return
         job = job or self.policy.job_for(client, monotonic())
@@ -145,6 +148,7 @@ class Manager:
         seconds = max(stop - start - setup, 0.0)
         if record and task and task.worker is worker and not notes.get("fallback"):
             record.task = None
+            self.copies.remove(task)
             moved = spans.get("transfer")
             transfer = moved["stop"] - moved["start"] if moved else 0.0
             policy.finished(task, seconds, now, setup=setup, transfer=transfer)
@@ -212,7 +216,10 @@ class Manager:
             for kind in {lot.kind for lot in job.lots()}:
                 if kind not in reasons:
                     reasons[kind] = self._why_stranded(kind)
-                if (reason := reasons[kind]) and (job.client, kind) not in self._told:
+                if (reason := reasons[kind]) not in (None, AWAITED) and (
+                    job.client,
+                    kind,
+                ) not in self._told:
                     self._told.add((job.client, kind))
                     self.warn(f"{kind.model.prefix!r} tasks are waiting: {reason}", job.client)
         return {kind: reason for kind, reason in reasons.items() if reason}
@@ -224,6 +231,8 @@ class Manager:
         if kind.pool == "gpu" and not any(
             cluster.suits(kind, worker.hardware) for worker in self.roster.workers.values()
         ):
+            if any(getattr(p, "expects_gpu", bool)() for p in self.scheduler.plugins.values()):
+                return AWAITED
             needs = "".join(f" with {name}" for name in kind.libraries if name)
             return (
                 f"they need a GPU worker{needs}, and the cluster has none. Start one with "
@@ -248,7 +257,8 @@ class Manager:
         for key, record in self.records.items():
             state, task = tasks[key].state, record.task
             if record.managed and state in ("waiting", "no-worker"):
-                assert task and task.held == (state == "no-worker"), (key, state, task)
+                ready = task and (task.held or task in self.copies.readers)
+                assert task and ready == (state == "no-worker"), (key, state, task)
             elif task:
                 assert state == "processing" and not task.held, (key, state)
             else:

@@ -45,8 +45,17 @@ class Plan:
     """A `Split`, and what has been sent since it was made."""
 
     split: Split
-    demands: dict[Hashable, Demand]
+    demands: dict[Lot, Demand]
     sent: Counter[tuple[Lot, str]] = field(default_factory=Counter)
+    _lots: dict[tuple[Job, str], list[tuple[Lot, bool]]] = field(default_factory=dict)
+
+    def lots_for(self, job: Job, pool: str) -> list[tuple[Lot, bool]]:
+        """The job's lots, each with whether `pool` has a share of it; those that it has first."""
+        if (job, pool) not in self._lots:
+            lots = [lot for lot in self.demands if lot.batch.job is job]
+            marked = [(lot, (lot, pool) in self.split.share) for lot in lots]
+            self._lots[job, pool] = sorted(marked, key=lambda pair: not pair[1])
+        return self._lots[job, pool]
 
     def share(self, lot: Lot, pool: str) -> float:
         return self.split.share.get((lot, pool), 0.0) - self.sent[lot, pool]
@@ -59,6 +68,7 @@ class Outlook:
         self.cluster = cluster
         self.at = now
         self._seconds: dict[tuple[Model, int, Hardware], tuple[float, bool]] = {}
+        self._occupies: dict[tuple[Lot, Group], float] = {}
         self._crews: dict[Hashable, list[Crew]] = {}
         self._rates: dict[tuple[Kind, int], float] = {}
         self._plans: dict[Job, Plan] = {}
@@ -71,7 +81,7 @@ class Outlook:
         self.pools = {pool: self._pool_capacity(pool) for pool in POOLS}
         self.jobs: list[Job] = []
         self.lots: dict[Job, list[Lot]] = {}
-        self.demands: dict[Hashable, Demand] = {}
+        self.demands: dict[Lot, Demand] = {}
         for job in cluster.queue.ranked(self.work_left):
             if len(self.demands) < MOST_LOTS * (2 if job.ready else 1):
                 self._add(job)
@@ -141,7 +151,7 @@ class Outlook:
         cost = {pool: self.pools[pool].slots / rate[pool] for pool in rate}
         return Demand(lot, tasks, cost, soonest) if cost else None
 
-    def _plan(self, demands: dict[Hashable, Demand]) -> Plan:
+    def _plan(self, demands: dict[Lot, Demand]) -> Plan:
         return Plan(solve(list(demands.values()), self.pools), demands)
 
     def plan(self, job: Job) -> Plan:
@@ -197,7 +207,10 @@ class Outlook:
 
     def seconds(self, lot: Lot, group: Group) -> float:
         """How long one of `lot`'s tasks occupies a slot."""
-        return self._estimate(lot, group.hardware)[0] * group.pace + OVERHEAD
+        if (seconds := self._occupies.get((lot, group))) is None:
+            seconds = self._estimate(lot, group.hardware)[0] * group.pace + OVERHEAD
+            self._occupies[lot, group] = seconds
+        return seconds
 
     @property
     def has_guesses(self) -> bool:

@@ -47,7 +47,7 @@ class Policy:
         cluster = self.cluster
         cluster.workers[worker.address] = worker
         cluster.slots[worker.pool] += worker.threads
-        for place in {worker.address, worker.host}:
+        for place in {worker.address, worker.node}:
             cluster.places.setdefault(place, []).append(worker)
         worker.progress_at = now
         self.dispatcher.attend(worker)
@@ -58,7 +58,7 @@ class Policy:
         cluster = self.cluster
         if cluster.workers.pop(worker.address, None):
             cluster.slots[worker.pool] -= worker.threads
-            for place in {worker.address, worker.host}:
+            for place in {worker.address, worker.node}:
                 cluster.places[place].remove(worker)
                 if not cluster.places[place]:
                     del cluster.places[place]

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import pickle
 from collections import Counter
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from distributed.protocol import deserialize
-
+from dask_hybrid import config
 from dask_hybrid.devices.probe import describe
 from dask_hybrid.scheduling.durations import MOST_MODELS, Hardware
 from dask_hybrid.scheduling.policy import Policy
+from dask_hybrid.scheduling.remote import WorkerError, run_on
 from dask_hybrid.scheduling.workers import Worker
 
 if TYPE_CHECKING:
@@ -80,22 +79,18 @@ class Roster:
         libraries = frozenset(device["libraries"])
         hardware = Hardware(device["pool"], device["model"], device["emulated"], libraries)
         process = state.host, state.pid
-        self.workers[address] = Worker(address, hardware, state.nthreads, state.host, process)
+        node = f"{state.host}:{device['cache']}"
+        self.workers[address] = Worker(address, hardware, state.nthreads, node, process)
         self.touched.add(address)
         self._changed()
 
     async def _ask(self, address: str) -> dict[str, Any] | None:
-        message = {"op": "run", "function": pickle.dumps(describe)}
         try:
-            reply = (await self.scheduler.broadcast(msg=message, workers=[address]))[address]
+            return await run_on(self.scheduler, address, _introduce)
         except OSError:
             return None
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-        else:
-            if reply["status"] == "OK":
-                return deserialize(reply["result"].header, reply["result"].frames)
-            reason = reply["exception_text"]
+        except WorkerError as error:
+            reason = str(error)
         if address not in self.problems:
             self._report(
                 address,
@@ -159,3 +154,7 @@ class Roster:
         # An overdue task's estimate grows by itself, so a low guess does no lasting harm.
         known = self.scheduler.task_prefixes.get(prefix)
         return known.duration_average if known and known.duration_average > 0 else 0.02
+
+
+async def _introduce(dask_worker: Any) -> dict[str, Any]:
+    return await describe(dask_worker) | {"cache": str(config.cache_directory())}

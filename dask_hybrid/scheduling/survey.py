@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,13 +11,16 @@ from dask.typing import Key
 
 from dask_hybrid.declare.find import Finder
 from dask_hybrid.declare.hybrid import Hybrid
+from dask_hybrid.filecache.urls import Read, reads_of
 from dask_hybrid.scheduling.durations import Model
 from dask_hybrid.scheduling.restrictions import Restriction
 from dask_hybrid.scheduling.work import Job, Kind, Task
 
 if TYPE_CHECKING:
+    from distributed import Scheduler
     from distributed.scheduler import TaskState
 
+SHARED_URL = 8
 NEAR = 3  # a task with more inputs than this gathers unrelated work
 
 
@@ -30,26 +33,24 @@ class Record:
     managed: bool = True
     height: int = 0
     barrier: Key | None = None
+    reads: list[Read] | None = None
     job: Job | None = None
     task: Task | None = None  # the attempt under way
     rewritten: bool = False  # whether its restrictions are ours at present
 
 
 def survey(
-    tasks: Iterable[TaskState],
-    *,
-    plain: str,
-    on_device: Container[Key],
-    is_rootish: Callable[[TaskState], bool],
+    tasks: Iterable[TaskState], scheduler: Scheduler, plain: str, on_device: Container[Key]
 ) -> Iterator[tuple[TaskState, Record]]:
-    """The hybrid tasks, the producers that feed them, and plain tasks that must keep to a pool."""
+    """Hybrid tasks, their producers, readers of the file cache, and tasks kept to a pool."""
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
     finder = Finder()
     found = {ts: inside for ts in tasks if Hybrid.alive and (inside := finder.search(ts.run_spec))}
     pools = {ts: plain for ts in tasks if ts not in found} if plain != "any" else {}
     if on_device:
         pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
-    if not found and not pools:
+    reads = _reads(tasks, scheduler)
+    if not (found or pools or reads):
         return
     tasks.sort(key=lambda ts: ts.priority[1:])  # type: ignore[index]  # Dask's order is topological
     barriers = _barriers(tasks)
@@ -58,15 +59,31 @@ def survey(
     for ts in tasks:
         saved = Restriction.of(ts)
         if ts not in found:
-            is_producer = ts in heights and (not ts.dependencies or is_rootish(ts))
-            if saved or not (ts in pools or (is_producer and not is_unmanageable(ts))):
+            is_producer = ts in heights and (not ts.dependencies or scheduler.is_rootish(ts))
+            wanted = (is_producer or ts in reads) and not is_unmanageable(ts)
+            if saved or not (wanted or ts in pools):
                 continue
         key = ts.prefix.name, found.get(ts, ()), pools.get(ts), saved
         if key not in kinds:
             kinds[key] = kind_of(*key)
         managed = not (is_unmanageable(ts) or (saved and saved.pins))
-        barrier = barriers.get(ts)
-        yield ts, Record(kinds[key], saved, managed, heights.get(ts, 0), barrier and barrier.key)
+        barrier = barriers[ts].key if ts in barriers else None
+        yield ts, Record(kinds[key], saved, managed, heights.get(ts, 0), barrier, reads.get(ts))
+
+
+def _reads(tasks: list[TaskState], scheduler: Scheduler) -> dict[TaskState, list[Read]]:
+    def lookup(key: Key) -> object:
+        return getattr(scheduler.tasks.get(key), "run_spec", None)
+
+    reads = {
+        ts: found
+        for ts in tasks
+        if len(ts.dependencies) <= NEAR and ts.run_spec and (found := reads_of(ts.run_spec, lookup))
+    }
+    # A URL that many tasks are given is a store or a huge file, of which each wants a part.
+    named = Counter(read.path for found in reads.values() for read in found if read.fs is None)
+    own = {ts: [r for r in found if named[r.path] <= SHARED_URL] for ts, found in reads.items()}
+    return {ts: found for ts, found in own.items() if found}
 
 
 def kind_of(

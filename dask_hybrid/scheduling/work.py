@@ -44,7 +44,7 @@ class Task:
     held: bool = False  # ready, and not yet sent
     nbytes: float = 0.0  # of its inputs
     consumes: float = 0.0  # bytes of intermediates that it will free
-    homes: tuple[str, ...] = ()  # the workers or hosts that have its input
+    homes: tuple[str, ...] = ()  # the workers or nodes that have its input
     worker: Worker | None = None
     start: float = 0.0  # when its slot is thought to have begun on it
     expected: float = 0.0  # seconds in the slot, as predicted when it was sent

@@ -25,7 +25,7 @@ class Worker:
     address: str
     hardware: Hardware
     threads: int = 1
-    host: str = ""
+    node: str = ""  # shared by the workers that share a file cache
     process: Hashable = None
     running: list[Task] = field(default_factory=list)
     queued: dict[Task, None] = field(default_factory=dict)
@@ -69,6 +69,8 @@ class Worker:
     def free_in(self, now: float) -> list[float]:
         """For each thread, seconds until it has done all that it has."""
         busy = [remaining(task.expected, now - task.start) for task in self.running]
+        if len(busy) == self.threads and not (self.queued or self.others):
+            return busy
         share = self._behind(now) / self.threads
         return [seconds + share for seconds in busy] + [share] * (self.threads - len(busy))
 

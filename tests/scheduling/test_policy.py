@@ -229,7 +229,7 @@ def test_a_long_setup_is_not_paid_on_many_cpus_for_a_short_job():
     simulation = Simulation(60, 1)
     cold = alike(200, cpu=1.0, gpu=0.05, setup=30)
     assert simulation.run(cold) < 41
-    assert len({item.worker for item in cold}) <= 1 + 60 // 4
+    assert len({item.worker for item in cold}) <= 1 + 60 // 8
     fresh = Simulation(60, 1)
     fresh.policy.cluster.durations = simulation.policy.cluster.durations
     assert fresh.run(known := alike(200, cpu=1.0, gpu=0.05, setup=30)) < 41

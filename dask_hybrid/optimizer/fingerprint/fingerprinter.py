@@ -8,8 +8,8 @@ from typing import Any
 
 from dask._task_spec import DataNode
 
+from dask_hybrid.filecache.zarr_chunks import zarr_behind
 from dask_hybrid.optimizer.fingerprint import distributions
-from dask_hybrid.optimizer.fingerprint.chunks import zarr_behind
 from dask_hybrid.optimizer.fingerprint.discovery import Context, Survey
 from dask_hybrid.optimizer.fingerprint.inputs import Input
 from dask_hybrid.optimizer.fingerprint.record import Deferred, Fingerprint, Guard

@@ -16,7 +16,8 @@ from dask._task_spec import (
     _execute_subgraph,
 )
 
-from dask_hybrid.optimizer.fingerprint import chunks, objects, storage
+from dask_hybrid.filecache import zarr_chunks
+from dask_hybrid.optimizer.fingerprint import objects, storage
 from dask_hybrid.optimizer.fingerprint.record import Fingerprint
 from dask_hybrid.optimizer.fingerprint.walker import Walker
 
@@ -58,8 +59,9 @@ def _add_chunks(walker: Walker, task: Any) -> bool:
     if getattr(task.func, "__name__", None) not in ("getter", "getter_inline", "getter_nofancy"):
         return False
     view = _known(walker, task.args[0])
-    array = chunks.zarr_behind(view)
-    keys = None if array is None else chunks.keys(array, _known(walker, task.args[1]))
+    # Were each task to watch the whole array, a run would take time quadratic in its chunks.
+    array = zarr_chunks.zarr_behind(view)
+    keys = None if array is None else zarr_chunks.keys(array, _known(walker, task.args[1]))
     if keys is None:
         return False
     walker.add_quietly(view)

@@ -1,14 +1,9 @@
-"""The chunks that one slice of a zarr array reads.
-
-Were each task to watch the whole array, a run would take time quadratic in its chunks.
-"""
+"""The chunks that one slice of a zarr array reads."""
 
 from __future__ import annotations
 
 import itertools
 from typing import Any
-
-from dask_hybrid.optimizer.fingerprint.refusal import kind_of
 
 _MOST_CHUNKS = 4096
 # xarray's lazy wrappers that map each element to itself.
@@ -25,7 +20,7 @@ _ELEMENTWISE = {
 
 def zarr_behind(value: Any) -> Any:
     """The zarr array of which `value` is an element-by-element view, or None."""
-    while kind_of(value).startswith("xarray."):
+    while type(value).__module__.startswith("xarray."):
         name = type(value).__name__
         if name == "ZarrArrayWrapper":
             value = value.get_array()
@@ -33,7 +28,8 @@ def zarr_behind(value: Any) -> Any:
             return None
         else:
             value = value.array
-    return value if kind_of(value) == "zarr.core.array.Array" else None
+    is_zarr = (type(value).__module__, type(value).__name__) == ("zarr.core.array", "Array")
+    return value if is_zarr else None
 
 
 def keys(array: Any, index: Any) -> list[str] | None:
