@@ -70,6 +70,7 @@ def doctor(address: str | None, scheduler_file: Path | None, timeout: float, as_
 
 
 async def _visit(address: str, timeout: float) -> dict[str, Findings]:
+    client = None
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -77,6 +78,8 @@ async def _visit(address: str, timeout: float) -> dict[str, Findings]:
                 client = Client(address, asynchronous=True, set_as_default=False)
                 await asyncio.wait_for(client, timeout)
     except Exception as error:
+        if client:
+            await client.close()
         finding = Finding(
             PROBLEM,
             f"No scheduler answers at {address} ({str(error) or type(error).__name__}).",

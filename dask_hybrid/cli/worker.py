@@ -18,6 +18,7 @@ from distributed.comm import get_address_host
 from distributed.config import get_loop_factory
 
 from dask_hybrid import config
+from dask_hybrid.deploy.cluster import LOOPBACK
 from dask_hybrid.deploy.layout import LocalPool, divide
 from dask_hybrid.deploy.machine import find_machine
 from dask_hybrid.deploy.node import run_node
@@ -115,8 +116,9 @@ def worker(address: str | None, **given: Any) -> None:
 def _plan(address: str | None, given: dict[str, Any]) -> list[LocalPool]:
     dask.config.set(given["settings"])
     config.check()
-    if address:
-        get_address_host(address)  # raises for one that is malformed
+    is_local = address and get_address_host(address) in ("localhost", LOOPBACK)
+    if is_local and not (given["host"] or given["interface"]):
+        given = given | {"host": LOOPBACK}
     local_directory = given["local_directory"] and expand(given["local_directory"])
     place_cache(local_directory)
 
@@ -127,7 +129,7 @@ def _plan(address: str | None, given: dict[str, Any]) -> list[LocalPool]:
     passed = "scheduler_file", "host", "interface", "protocol", "death_timeout", "preload"
     shared = {name: given[name] for name in passed if given[name]}
     shared |= {"local_directory": local_directory, "resources": _resources(given["resources"])}
-    shared["dashboard_address"] = None  # Dask's default would serve HTTP on every interface
+    shared["dashboard_address"] = None  # their HTTP servers follow --host and --interface
     if tls := {name: value for name, value in given.items() if name.startswith("tls") and value}:
         shared["security"] = Security(**tls)
     cpu = {"n_workers": given["cpu"], **given["cpu_option"]}

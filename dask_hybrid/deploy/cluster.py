@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from distributed import Scheduler, Security
+from distributed.deploy.cluster import Cluster
 
 from dask_hybrid import config
+from dask_hybrid.deploy.adaptive import PoolAdaptive, read_ranges
 from dask_hybrid.deploy.jobs import JobPool, job_pools
 from dask_hybrid.deploy.layout import divide
 from dask_hybrid.deploy.machine import find_machine
@@ -115,6 +118,34 @@ class HybridCluster(PooledCluster):
             asynchronous=asynchronous,
             loop=loop,
         )
+
+    def adapt(  # type: ignore[override]
+        self,
+        *,
+        cpu: int | tuple[int, float] | None = None,
+        gpu: int | tuple[int, float] | None = None,
+        minimum: int = 0,
+        maximum: float = math.inf,
+        **options: Any,
+    ) -> PoolAdaptive:
+        """Grow the pool that would shorten the work most, and give back what is idle.
+
+        Parameters
+        ----------
+        cpu, gpu : (minimum, maximum) or maximum, optional
+            Counted as for `scale`. If only one is given, the other pool keeps its size.
+        minimum, maximum : int, optional
+            For both pools together.
+        **options
+            ``target_duration``, ``interval`` and ``wait_count``, as for `distributed.Adaptive`.
+
+        Examples
+        --------
+        >>> cluster.adapt(cpu=(1, 10), gpu=(0, 2), target_duration="5 minutes")
+        """
+        ranges = read_ranges(self, {"cpu": cpu, "gpu": gpu}, minimum, maximum, options)
+        options |= {"ranges": ranges, "minimum": minimum, "maximum": maximum}
+        return Cluster.adapt(self, PoolAdaptive, **options)  # type: ignore[return-value]
 
     def job_script(self, pool: str | None = None) -> str:
         """The script that a job of the pool "cpu" or "gpu" runs; by default, both in turn."""

@@ -82,7 +82,7 @@ def divide(
     # Workers may start or restart after a `with dask.config.set(...)` has ended.
     settings = {"hybrid": deepcopy(dask.config.get("hybrid", {}))}
     for options in (cpu, gpu):
-        options.rest["config"] = dask.config.merge(settings, options.rest.get("config", {}))
+        options.rest["config"] = dask.config.merge(settings, options.take("config") or {})
     return {
         "cpu": LocalPool("cpu", len(threads), threads or (1,), memory["cpu"], shared | cpu.rest),
         "gpu": LocalPool(

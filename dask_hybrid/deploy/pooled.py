@@ -18,7 +18,6 @@ from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 from distributed.utils import NoOpAwaitable
 
-from dask_hybrid.deploy.adaptive import PoolAdaptive, read_ranges
 from dask_hybrid.deploy.jobs import JobPool
 from dask_hybrid.deploy.layout import LocalPool, too_few_gpus
 from dask_hybrid.deploy.options import size, whole
@@ -94,34 +93,6 @@ class PooledCluster(SpecCluster):
 
     scale_up = scale  # type: ignore[assignment]
 
-    def adapt(  # type: ignore[override]
-        self,
-        *,
-        cpu: int | tuple[int, float] | None = None,
-        gpu: int | tuple[int, float] | None = None,
-        minimum: int = 0,
-        maximum: float = math.inf,
-        **options: Any,
-    ) -> PoolAdaptive:
-        """Grow the pool that would shorten the work most, and give back what is idle.
-
-        Parameters
-        ----------
-        cpu, gpu : (minimum, maximum) or maximum, optional
-            Counted as for `scale`. If only one is given, the other pool keeps its size.
-        minimum, maximum : int, optional
-            For both pools together.
-        **options
-            ``target_duration``, ``interval`` and ``wait_count``, as for `distributed.Adaptive`.
-
-        Examples
-        --------
-        >>> cluster.adapt(cpu=(1, 10), gpu=(0, 2), target_duration="5 minutes")
-        """
-        ranges = read_ranges(self, {"cpu": cpu, "gpu": gpu}, minimum, maximum, options)
-        options |= {"ranges": ranges, "minimum": minimum, "maximum": maximum}
-        return Cluster.adapt(self, PoolAdaptive, **options)  # type: ignore[return-value]
-
     def _sizes(self, n: Any, memory: Any, cores: Any, cpu: Any, gpu: Any) -> dict[str, int]:
         given = {"cpu": cpu, "gpu": gpu}
         sizes = {pool: whole(pool, value) for pool, value in given.items() if value is not None}
@@ -172,7 +143,8 @@ class PooledCluster(SpecCluster):
         return {self._unit_of(name) for name in super().observed}
 
     def _unit_of(self, worker: Any) -> str:
-        return worker if worker in self._units else str(worker).rsplit("-", 2)[0]
+        job = str(worker).rsplit("-", 2)[0]
+        return job if job in self._units else worker
 
     def resize(self, pool: str, wanted: int) -> None:
         """Change the plan; awaiting the cluster carries it out."""

@@ -153,6 +153,7 @@ async def test_the_nannys_allocator_setting_is_found(monkeypatch):
 async def test_a_worker_without_the_package_is_found(tmp_path):
     without = "--preload=import sys; sys.modules['dask_hybrid'] = None"
     options = "--no-nanny", "--name=bare", "--host=127.0.0.1", "--no-dashboard", without
+    options += ("--dashboard-address=127.0.0.1:0",)
     async with cluster(cpus=1, gpus=0) as made:
         with running("dask", "worker", made.scheduler.address, *options, log=tmp_path / "log"):
             await made.client.wait_for_workers(2, timeout=60)
