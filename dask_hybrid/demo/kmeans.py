@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from dask_hybrid.devices.current import current_worker, worker_device
 
 # Shirahata et al. (SWoPP 2010) timed a K-means map at 65 s on a core and 12 to 17 s on a GPU.
 EMULATED_SECONDS = {"cpu": 65 / 200, "gpu": 14 / 200}
-BLOCK = 2_000_000  # differences that plain NumPy holds at once
+BLOCK = 200_000  # intermediate values that plain NumPy holds at once
 
 
 class Part(NamedTuple):
@@ -57,23 +57,30 @@ def update(centres: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """The index of each point's nearest centre."""
-    labels = np.empty(len(points), np.int32)
-    step = max(1, BLOCK // centres.size)
-    for start in range(0, len(points), step):
-        block = points[start : start + step, None, :]
-        labels[start : start + step] = ((block - centres) ** 2).sum(axis=2).argmin(axis=1)
-    return labels
+    """The index of each point's nearest centre, by a matrix product, as a file may be large."""
+    origin = centres.mean(axis=0)  # far from it, the product would lose the differences
+    shifted = centres - origin
+    halves = (shifted**2).sum(axis=1) / 2
+    blocks = _blocks(points, max(centres.shape))
+    return np.concatenate([(halves - (b - origin) @ shifted.T).argmin(axis=1) for b in blocks])
 
 
 def plain_kmeans(points: np.ndarray, centres: np.ndarray, iterations: int) -> np.ndarray:
-    """Lloyd's algorithm, with neither Dask nor hybrid functions."""
+    """Lloyd's algorithm, without Dask or hybrid functions. It breaks ties as `assign` does."""
     centres = centres.copy()
     for _ in range(iterations):
-        labels = nearest(points, centres)
+        distances = (
+            ((b[:, None] - centres) ** 2).sum(axis=2) for b in _blocks(points, centres.size)
+        )
+        labels = np.concatenate([block.argmin(axis=1) for block in distances])
         for cluster in np.unique(labels):
             centres[cluster] = points[labels == cluster].mean(axis=0)
     return centres
+
+
+def _blocks(points: np.ndarray, values_each: int) -> Iterator[np.ndarray]:
+    step = max(1, BLOCK // values_each)
+    return (points[start : start + step] for start in range(0, len(points), step))
 
 
 def first_centres(points: np.ndarray, clusters: int, rng: np.random.Generator) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import time
 import uuid
 from pathlib import Path
@@ -46,6 +47,7 @@ def race(client: Client, course: Course, gpus: list[str]) -> list[Result]:
 
 def warm_up(course: Course, dask_worker: Worker) -> Device:
     """Import, and compile the kernels, so that the first way does not pay for the others."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the demo closes its workers itself
     device = worker_device(dask_worker)
     if device.pool == "gpu" and not device.emulated and "cupy" in device.libraries:
         import cupy

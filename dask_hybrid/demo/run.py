@@ -129,7 +129,8 @@ def _cluster(emulated: bool, pools: dict[str, int]) -> Iterator[Client]:
         "hybrid.cluster": {"cpu": None, "gpu": None},
         "distributed.worker.profile.enabled": False,
     }
-    options: dict[str, Any] = {"dashboard_address": None, "silence_logs": logging.ERROR}
+    # Dask logs an error if a heartbeat meets the shutdown. Real failures reach us as exceptions.
+    options: dict[str, Any] = {"dashboard_address": None, "silence_logs": logging.CRITICAL}
     each = {pool: {"n_workers": count, "threads_per_worker": 1} for pool, count in pools.items()}
     with dask.config.set(settings):
         try:

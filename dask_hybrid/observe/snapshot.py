@@ -54,7 +54,6 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
     """The pools, the prefixes and the queue as they are now."""
     manager, now = manager_of(scheduler), monotonic()
     cluster, outlook = manager.policy.cluster, _outlook(manager)
-    copies = getattr(manager, "copies", None)
     return {
         "emulated": _is_emulated(manager),
         "pools": {pool: _pool(manager, pool, outlook, now) for pool in POOLS},
@@ -70,7 +69,7 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
             for kind, reason in islice(manager.stranded.items(), MOST_PREFIXES)
         ],
         "problems": dict(manager.roster.problems),
-        "copies": {host: dict(done) for host, done in copies.progress().items()} if copies else {},
+        "copies": {node: dict(done) for node, done in manager.copies.progress().items()},
     }
 
 
@@ -235,6 +234,7 @@ def facts(scheduler: Scheduler, key: Any, entries: list[Entry]) -> dict[str, Any
         "waiting_on": len(ts.waiting_on or ()) if ts else 0,
         "kept_to": record.kind.pool if record else None,
         "left_to_dask": _why_left(manager, ts) if ts and not entries and not task else None,
+        "awaits_copy": bool(task and task.lot is None and task in manager.copies.readers),
         "hold": _hold(manager, task) if task and task.held else None,
         "attempts": [
             {

@@ -36,6 +36,7 @@ _LEFT = {
     "unseen": "Dask placed it before the plugin was registered, or the journal has dropped it.",
     "unsent": "The plugin has not placed it: it was cancelled, or one of its inputs failed.",
 }
+_HELD = "Held by the plugin, which Dask shows as no-worker"
 _UNKNOWN = (
     "Neither the scheduler nor the plugin's journal knows this key. Dask renames the tasks that "
     "it fuses, so ask by future, or by a prefix that dh.status lists."
@@ -146,6 +147,8 @@ def _explain(task: dict[str, Any]) -> Iterator[str]:
             yield f"{what} on {', '.join(task['workers'])}."
     if task["hold"]:
         yield from _holding(task["hold"])
+    elif task["awaits_copy"]:
+        yield f"{_HELD}, until a node is told to copy the ssdcache:: files that it reads."
     elif task["state"] == "waiting":
         yield f"It is waiting for {counted(task['waiting_on'], 'input')}."
     elif task["state"] == "no-worker":
@@ -164,7 +167,7 @@ def _placement(attempt: dict[str, Any]) -> str:
     if attempt["transfer"] >= 0.001:
         sentences.append(f"Its input needed about {duration(attempt['transfer'])} to get there.")
     if not attempt["hybrid"]:
-        sentences.append("It is a plain task, managed to keep it to a pool or to spare memory.")
+        sentences.append("It is a plain task, managed for its pool, its files or its memory.")
     if attempt["seconds"] is not None:
         sentences.append(f"It took {duration(attempt['seconds'])}.")
     elif attempt["outcome"]:
@@ -184,15 +187,14 @@ def _estimates(estimates: dict[str, float | None]) -> str:
 
 
 def _holding(hold: dict[str, Any]) -> Iterator[str]:
-    held = "Held by the plugin, which Dask shows as no-worker"
     if not hold["can_run"]:
         why = hold["stranded"] or "no running worker can take them."
-        yield f"{held}. Tasks like it are waiting: {why}"
+        yield f"{_HELD}. Tasks like it are waiting: {why}"
         return
     if hold["window_full"]:
-        yield f"{held}, until the results of earlier tasks like it are consumed, to spare memory."
+        yield f"{_HELD}, until the results of earlier tasks like it are consumed, to spare memory."
     else:
-        yield f"{held}, until a slot that suits it is about to be free."
+        yield f"{_HELD}, until a slot that suits it is about to be free."
     shares = [f"{tasks:,} to the {pool.upper()}s" for pool, tasks in hold["planned"].items()]
     ahead = f"Its job is behind {counted(hold['jobs_ahead'], 'other')}. " * bool(hold["jobs_ahead"])
     yield (

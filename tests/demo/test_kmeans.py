@@ -26,6 +26,10 @@ async def test_an_iteration_is_the_same_on_a_gpu_on_a_cpu_and_in_plain_numpy(tmp
     assert kmeans.plain_kmeans(POINTS, CENTRES, 1).tolist() == NEXT
 
 
+def test_points_far_from_the_origin_get_their_nearest_centre():
+    assert kmeans.nearest(POINTS + 1e12, CENTRES + 1e12).tolist() == [0, 0, 1, 1]
+
+
 def test_there_are_no_more_centres_than_distinct_points():
     centres = kmeans.first_centres(np.tile(POINTS, (5, 1)), 8, np.random.default_rng(0))
     assert sorted(centres.tolist()) == POINTS.tolist()

@@ -2,18 +2,17 @@
 
 import io
 from contextlib import AsyncExitStack, asynccontextmanager
-from types import SimpleNamespace
 
 import aiohttp
 import dask.config
 import fsspec
 import pytest
-from distributed import Scheduler
+from distributed import Event, Scheduler
 from PIL import Image
 
 import dask_hybrid as dh
 from dask_hybrid.observe import charts
-from tests.clusters import LOCAL, Cluster, cluster
+from tests.clusters import LOCAL, Cluster, cluster, until
 from tests.observe import browser
 from tests.observe.work import SCRIPT, backlog, timed
 
@@ -107,16 +106,29 @@ async def test_the_dashboard_page_follows_a_job_without_reloading(devtools, tmp_
         await tab.until(f"{TEXT}.includes('does not answer')")
 
 
-async def test_without_bokeh_the_page_still_shows_the_copies_or_why_it_is_empty():
+def read_when_told(path):
+    Event("go").wait()
+    with fsspec.open(path) as file:
+        return len(file.read())
+
+
+async def test_without_bokeh_the_page_still_shows_the_copies_or_why_it_is_empty(tmp_path):
+    for i in range(100):
+        (tmp_path / f"{i}.bin").write_bytes(b"x")
     async with cluster(1, 0) as made:
-        progress = {"<b>node": {"files_done": 3, "files": 8, "bytes_done": 2048}}
-        manager, real = made.plugin.manager, getattr(made.plugin.manager, "copies", None)
-        manager.copies = SimpleNamespace(progress=lambda: progress)
-        shown = str(await dh.status(made.client))
-        status, page = await get(made, "/hybrid")
-        manager.copies = real
-        assert "3 of 8" in shown
-        assert status == 200 and "&lt;b&gt;node" in page and "3 / 8" in page
+        paths = [f"ssdcache::file://{tmp_path}/{i}.bin" for i in range(100)]
+        futures = made.client.map(read_when_told, paths)
+        try:
+            await until(made.plugin.manager.copies.progress)
+            (done,) = (await dh.status(made.client)).to_dict()["copies"].values()
+            status, page = await get(made, "/hybrid")
+            story = str(await dh.story(made.client, futures[-1]))
+        finally:
+            await Event("go").set()
+        await made.client.gather(futures)
+        assert 0 < done["files"] < 100
+        assert status == 200 and "Copying to" in page and f"/ {done['files']}<" in page
+        assert "until a node is told to copy" in story
         await made.client.unregister_scheduler_plugin("hybrid")
         assert "was unregistered" in (await get(made, "/hybrid/report"))[1]
         assert (await get(made, "/sitemap.json"))[0] == 200
