@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+ASV = cd asv_bench && $(abspath $(BIN))/asv
 
 .PHONY: demo test lint bench clean
 
@@ -17,8 +18,9 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-test $(VENV)/.installed-dev
-	cd asv_bench && $(abspath $(BIN))/asv machine --yes >/dev/null
-	cd asv_bench && $(abspath $(BIN))/asv run --python=same --show-stderr $(ARGS)
+	$(ASV) machine --yes >/dev/null
+	$(ASV) run --python=same --set-commit-hash=HEAD --show-stderr $(ARGS)
+	$(ASV) publish
 
 clean:
 	rm -rf $(VENV) asv_bench/.asv
