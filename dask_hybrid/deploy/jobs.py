@@ -61,9 +61,7 @@ def _job_class(system: Any) -> Any:
     try:
         from dask_jobqueue.core import Job
     except ImportError as error:
-        raise ImportError(
-            "Batch systems need dask-jobqueue: pip install 'dask-hybrid[jobqueue]'"
-        ) from error
+        raise ImportError("Batch systems need dask-jobqueue: pip install dask-jobqueue") from error
     if (name := str(system).strip().lower()) in SYSTEMS:
         return getattr(import_module(f"dask_jobqueue.{name}"), SYSTEMS[name])
     found = getattr(system, "job_cls", system)

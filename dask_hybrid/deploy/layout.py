@@ -159,6 +159,4 @@ def _check_rest(cpu: Options, gpu: Options, needs_cuda: bool) -> None:
         options.allow(names, ' For batch jobs, add system="slurm" or the like.' if is_job else "")
     wanted = sorted(gpu.rest.keys() & CUDA_OPTIONS)
     if wanted and needs_cuda and not find_spec("dask_cuda"):
-        raise ImportError(
-            f"{gpu.source}.{wanted[0]} needs dask-cuda: pip install 'dask-hybrid[dask-cuda]'"
-        )
+        raise ImportError(f"{gpu.source}.{wanted[0]} needs dask-cuda: pip install dask-cuda")

@@ -10,7 +10,7 @@ from pathlib import Path
 import dask.config
 
 from dask_hybrid import config
-from dask_hybrid.filecache import folder
+from dask_hybrid.filecache.folder import filesystem, is_network
 
 logger = logging.getLogger(__name__)
 
@@ -60,18 +60,6 @@ def expand(folder: str) -> str | None:
 def unset_variable(expanded: str | Path) -> str | None:
     match = re.search(r"\$\{?([A-Za-z_]\w*)", str(expanded))
     return match[1] if match else None
-
-
-def filesystem(path: Path) -> str:
-    """The type of the filesystem that has or would have `path`; "" if it is unknown."""
-    real = path.resolve()
-    above = [mount for mount in folder.mounts() if real.is_relative_to(mount[0])]
-    # Of two mounts on one point, the later hides the earlier.
-    return max(reversed(above), key=lambda mount: len(mount[0]), default=("", ""))[1]
-
-
-def is_network(path: Path) -> bool:
-    return bool(folder._NETWORK.fullmatch(filesystem(path)))
 
 
 def is_writable(path: Path) -> bool:

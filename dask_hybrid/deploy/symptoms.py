@@ -19,6 +19,7 @@ from dask_hybrid import config
 from dask_hybrid.deploy import allocator, scratch
 from dask_hybrid.deploy.machine import VISIBLE, find_gpus
 from dask_hybrid.devices.current import local_gpu, worker_device
+from dask_hybrid.filecache import folder
 from dask_hybrid.scheduling.plugin import active_plugin
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def _gpus_here() -> Iterator[Finding]:
         yield Finding(OK, f"{len(gpus)} x {device.model}, usable with {libraries}.")
     if not find_spec("dask_cuda"):
         text = "dask-cuda is not installed, so GPU workers cannot spill the GPU's memory."
-        yield Finding(NOTE, text, "If they need to: pip install 'dask-hybrid[dask-cuda]'")
+        yield Finding(NOTE, text, "If they need to: pip install dask-cuda")
         return
     try:
         import_module("dask_cuda")
@@ -139,10 +140,10 @@ def _gpus_here() -> Iterator[Finding]:
 def _cache() -> Iterator[Finding]:
     path = config.cache_directory()
     remedy = "Set hybrid.cache.directory to a folder on the node's own SSD."
-    subject, kind = f"The cache folder {path}", scratch.filesystem(path)
+    subject, kind = f"The cache folder {path}", folder.filesystem(path)
     if variable := scratch.unset_variable(path):
         yield Finding(PROBLEM, f"{subject} uses ${variable}, which is not set.", remedy)
-    elif scratch.is_network(path):
+    elif folder.is_network(path):
         yield Finding(PROBLEM, f"{subject} is on a network disk ({kind}).", remedy)
     elif not scratch.is_writable(path):
         yield Finding(PROBLEM, f"{subject} cannot be written.", remedy)

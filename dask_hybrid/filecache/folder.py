@@ -93,11 +93,21 @@ def mounts() -> list[tuple[str, str]]:
     return [(row[1].replace("\\040", " "), row[2]) for row in rows]
 
 
-def warn_if_remote(directory: str) -> None:
-    above = [m for m in mounts() if f"{directory}/".startswith(f"{m[0].rstrip('/')}/")]
+def filesystem(path: str | os.PathLike[str]) -> str:
+    """The type of the filesystem that has or would have `path`; "" if it is unknown."""
+    real = os.path.realpath(path)
+    above = [m for m in mounts() if f"{real}/".startswith(f"{m[0].rstrip('/')}/")]
     # Of two mounts on one point, the later hides the earlier.
-    _, kind = max(reversed(above), key=lambda mount: len(mount[0]), default=("", ""))
-    if _NETWORK.fullmatch(kind):
+    return max(reversed(above), key=lambda mount: len(mount[0]), default=("", ""))[1]
+
+
+def is_network(path: str | os.PathLike[str]) -> bool:
+    return bool(_NETWORK.fullmatch(filesystem(path)))
+
+
+def warn_if_remote(directory: str) -> None:
+    if is_network(directory):
+        kind = filesystem(directory)
         warn_once(
             directory,
             "network",

@@ -26,6 +26,11 @@ def store_at(directory: str | os.PathLike[str]) -> Store:
         return _stores[real]
 
 
+def in_use() -> list[Store]:
+    """The stores that this process has opened."""
+    return list(_stores.values())
+
+
 def _before_fork() -> None:
     # An SQLite connection must not cross a fork. Each side reconnects when it next needs to.
     _stores_lock.acquire()

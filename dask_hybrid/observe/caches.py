@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import pickle
-import sys
 from collections import defaultdict
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+
+from dask_hybrid.filecache import stores
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker
@@ -79,9 +80,7 @@ async def _answer() -> list[dict[str, Any]]:
 
 def _statistics() -> list[dict[str, Any]]:
     found = []
-    # A process that has not imported the cache has not used it.
-    stores = getattr(sys.modules.get("dask_hybrid.filecache.stores"), "_stores", {})
-    for store in list(stores.values()):
+    for store in stores.in_use():
         if store.index.home and os.path.exists(store.index.home):
             with suppress(Exception):
                 found.append({"directory": store.directory, **store.stats()})
