@@ -3,7 +3,6 @@
 import asyncio
 import tempfile
 import time
-from collections import Counter
 
 import dask
 import numpy as np
@@ -17,13 +16,13 @@ from .scale import QUICK
 from .workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 
 SHRINK = 8 if QUICK else 1
-world = {"gpu": 1.0}  # workers share this process, so they see it change
-calls = Counter()
+world = {"gpu": 1.0}  # how much slower than usual the GPU is
 
 
 @dh.hybrid
 def by_size(x):
-    time.sleep(0.03 + x.nbytes * 1e-8 if pool() == "gpu" else 0.01 + x.nbytes * 5e-7)
+    time.sleep(0.08 + x.nbytes * 2e-8 if pool() == "gpu" else 0.06 + x.nbytes * 1e-6)
+    return pool()
 
 
 @dh.hybrid
@@ -34,8 +33,7 @@ def drifting(i):
 
 @dh.hybrid
 def noisy(i):
-    calls[pool()] += 1
-    hiccup = pool() == "gpu" and calls["gpu"] in (1, 15) and not QUICK
+    hiccup = pool() == "gpu" and get_worker().state.executed_count in (0, 14) and not QUICK
     time.sleep(1.0 if hiccup else 0.02 if pool() == "gpu" else 0.3)
     return pool()
 
@@ -51,17 +49,21 @@ def batch(function, inputs):
 
 async def size():
     small, large = np.zeros(1000, "u1"), np.zeros(1_000_000, "u1")
-    kinds = Work("small", 600 // SHRINK, 0.0105, 0.03), Work("large", 40 // SHRINK, 0.51, 0.04)
+    kinds = Work("small", 240 // SHRINK, 0.061, 0.08), Work("large", 40 // SHRINK, 1.06, 0.1)
     async with cluster(4, 1) as (client, _):
         inputs = await client.scatter([small, large], broadcast=True)
         for _ in range(2):
             tasks = batch(by_size, [inputs[0]] * kinds[0].count + [inputs[1]] * kinds[1].count)
-            seconds, _ = await timed(client, tasks)
-    return {"size: time over the bound": seconds / lower_bound(Workload(4, 1, kinds))}
+            seconds, pools = await timed(client, tasks)
+    few = kinds[0].count
+    return {
+        "size: share of small inputs on CPUs": pools[:few].count("cpu") / few,
+        "size: share of large inputs on the GPU": pools[few:].count("gpu") / kinds[1].count,
+        "size: time over the bound": seconds / lower_bound(Workload(4, 1, kinds)),
+    }
 
 
 async def noise():
-    calls.clear()
     async with cluster(4, 1) as (client, _):
         for _ in range(4):
             _, pools = await timed(client, batch(noisy, range(10)))
@@ -121,6 +123,8 @@ def learning():
 Learning = tracked(
     learning,
     [
+        "size: share of small inputs on CPUs",
+        "size: share of large inputs on the GPU",
         "size: time over the bound",
         "noise: share on the GPU after two slow calls",
         "drift: tasks on the GPU before it loses the work",

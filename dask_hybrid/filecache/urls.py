@@ -48,11 +48,11 @@ class _Search:
     def task(self, task: Task, scope: Mapping[Any, Any]) -> None:
         if task.func is _execute_subgraph:
             inner, _, names, *inputs = task.args
-            given = {
-                name: self.known(value, scope) for name, value in zip(names, inputs, strict=True)
-            }
-            for part in inner.values():
-                self.value(part, given, _DEPTH)
+            self.subgraph(inner, names, inputs, scope)
+            return
+        # The optimizer's fused tasks. Its cached ones have none to show, as a hit reads nothing.
+        if hasattr(type(task.func), "subgraph"):
+            self.subgraph(*task.func.subgraph(), task.args, scope)  # type: ignore[attr-defined]
             return
         args = [self.known(arg, scope) for arg in task.args]
         name = getattr(task.func, "__name__", type(task.func).__name__)
@@ -75,6 +75,14 @@ class _Search:
             self.reads[first:] = [
                 read._replace(options=given_options) for read in self.reads[first:]
             ]
+
+    def subgraph(
+        self, tasks: Mapping[Any, Any], names: Any, inputs: Any, scope: Mapping[Any, Any]
+    ) -> None:
+        given = {name: self.known(value, scope) for name, value in zip(names, inputs, strict=True)}
+        given |= {key: node.value for key, node in tasks.items() if isinstance(node, DataNode)}
+        for part in tasks.values():
+            self.value(part, given, _DEPTH)
 
     def known(self, value: Any, scope: Mapping[Any, Any]) -> Any:
         """What a reference stands for if that is data; None if it has yet to be computed."""

@@ -52,6 +52,10 @@ class Program:
     def __name__(self) -> str:
         return "-".join(self.names if len(self.names) < 4 else (self.names[0], self.names[-1]))
 
+    def subgraph(self) -> tuple[dict[Key, GraphNode], tuple[Key, ...]]:
+        """Lets the scheduler find the files that it will read."""
+        return self.tasks, self.inputs
+
     def __call__(self, *values: Any) -> Any:
         # The partitions of a cuDF collection are on the device, and must stay there.
         if self.on_device and not any(type(v).__module__.startswith("cudf") for v in values):

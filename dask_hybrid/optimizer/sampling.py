@@ -172,6 +172,9 @@ class Observed:
     job: Job | None = None
     budget: float = 0.0
 
+    def subgraph(self) -> tuple[dict[Key, GraphNode], tuple[Key, ...]]:
+        return {self.task.key: self.task}, self.inputs
+
     def __call__(self, *values: Any) -> Any:
         inputs = dict(zip(self.inputs, values, strict=True))
         if self.job:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from dask_hybrid.scheduling.durations import Durations, Hardware
-from dask_hybrid.scheduling.queue import JobQueue
+from dask_hybrid.scheduling.queue import JobQueue, urgency
 from dask_hybrid.scheduling.work import Kind, Task
 from dask_hybrid.scheduling.workers import Worker
 
@@ -26,12 +26,20 @@ class Cluster:
     # The processes, with their pool, that have or are loading each setup.
     loaded: dict[str, set[tuple[Hashable, str]]] = field(default_factory=dict)
     unplaced: float = 0.0  # seconds of plain work in Dask's own queue
+    outranked: bool = False  # whether the user gave that a higher priority than any held task
+    has_priorities: bool = False  # whether any task of the present jobs has a user's priority
     clock: float = 0.0  # seconds for which there has been work
 
     @property
     def plain_pool(self) -> str:
         """The pool that should serve Dask's own queue."""
         return "cpu" if self.slots["cpu"] else "gpu"
+
+    @property
+    def urgency(self) -> float:
+        """The best user's priority among the held tasks, negated."""
+        jobs = self.queue.jobs if self.has_priorities else ()
+        return min((urgency(job) for job in jobs if job.ready), default=0)
 
     def suits(self, kind: Kind, hardware: Hardware) -> bool:
         """Whether that class of device may run `kind`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import count, islice
 
 from dask_hybrid.scheduling.choice import Choice, Chooser, Effort, Reason
@@ -138,7 +138,7 @@ class Dispatcher:
     def _serve(
         self, line: list[Place], chooser: Chooser, *, local: bool
     ) -> Iterator[tuple[Choice, Worker]]:
-        now, refused = chooser.now, set()
+        now, refused = chooser.now, set[Hashable]()
         heapq.heapify(line)
         while line:
             wait, _, _, worker = heapq.heappop(line)
@@ -180,7 +180,9 @@ class Dispatcher:
         if cluster.unplaced and worker.others <= 2 * worker.threads:
             # Dask fills any worker that has a place free from its own queue. Leave it that
             # place in one pool, taking turns with it; in the other keep the place taken.
-            if worker.pool == cluster.plain_pool:
+            if cluster.outranked:
+                early = 0.0 if worker.idle else math.inf
+            elif worker.pool == cluster.plain_pool:
                 early = 0.0 if worker.tasks < worker.threads else math.inf
             elif worker.tasks <= math.ceil(1.1 * worker.threads):
                 early = 0.0

@@ -6,13 +6,15 @@ a resource that nobody has, wait in ``no-worker``, and get their real restrictio
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import asyncio
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice, takewhile
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
+from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
 from dask_hybrid.devices.notes import TOPIC
@@ -141,8 +143,7 @@ class Gate:
                 if movable[kind]:
                     ts.annotations = {**(ts.annotations or {}), TOPIC: "movable"}
         try:
-            if placed:
-                self._transition([ts for ts, _, _ in borrowed], "processing")
+            self._transition([ts for ts, _, _ in borrowed], "processing")
         finally:
             for ts, priority, notes in borrowed:
                 ts.priority, ts.annotations = priority, notes
@@ -168,8 +169,8 @@ class Gate:
                     del waiting[ts]
                     waiting[ts] = now
 
-    def open(self, *, release: bool = True) -> None:
-        """Give every task its own restrictions back, and with `release` hand them to Dask."""
+    def open(self) -> None:
+        """Give every task its own restrictions back, and hand those that are ready to Dask."""
         held = []
         for key, record in self.records.items():
             if record.rewritten and (ts := self.scheduler.tasks.get(key)):
@@ -181,8 +182,16 @@ class Gate:
                     held.append(ts)
         self.records.clear()
         self.copies.close()
-        if release:
-            self.requeue(held)
+        held.sort(key=lambda ts: ts.priority or ())
+        asyncio.get_running_loop().call_soon(self._hand_back, iter(held))
+
+    def _hand_back(self, held: Iterator[TaskState]) -> None:
+        """A few at a time, to keep the event loop turning."""
+        if (some := list(islice(held, 250))) and self.scheduler.status is Status.running:
+            # A successor may have adopted some meanwhile.
+            waiting = [ts for ts in some if ts.state == "no-worker"]
+            self.requeue(ts for ts in waiting if ts.resource_restrictions is not HOLD)
+            asyncio.get_running_loop().call_soon(self._hand_back, held)
 
     def requeue(self, tasks: Iterable[TaskState]) -> None:
         """Make Dask place ready tasks afresh."""
@@ -190,5 +199,5 @@ class Gate:
 
     def _transition(self, tasks: list[TaskState], state: Any) -> None:
         # Dask works through recommendations from the last to the first.
-        recommendations = {ts.key: state for ts in reversed(tasks)}
-        self.scheduler.transitions(recommendations, f"hybrid-{monotonic()}")
+        if recommendations := {ts.key: state for ts in reversed(tasks)}:
+            self.scheduler.transitions(recommendations, f"hybrid-{monotonic()}")

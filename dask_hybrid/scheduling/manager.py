@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import pickle
 from collections.abc import Callable, Iterable
+from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from dask_hybrid.scheduling.journal import Span
 from dask_hybrid.scheduling.queue import JobQueue
 from dask_hybrid.scheduling.recall import recall
 from dask_hybrid.scheduling.roster import Roster
-from dask_hybrid.scheduling.survey import Record, shuffle_barriers, survey
+from dask_hybrid.scheduling.survey import MANY_KINDS, Record, shuffle_barriers, survey
 from dask_hybrid.scheduling.work import Job, Kind
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class Manager:
         # Keys that are submitted again keep their record, but join the new job if they are idle.
         idle = [r for ts in tasks if (r := self.records.get(ts.key)) and r.task is None]
         new = [ts for ts in tasks if ts.key not in self.records] if self.records else tasks
-        found = list(survey(new, self.scheduler, self.plain, self.on_device))
+        live = sum(len(job.batches) for job in islice(self.policy.cluster.queue.jobs, MANY_KINDS))
+        found = list(survey(new, self.scheduler, self.plain, self.on_device, live))
         if not (found or idle):
             return
         job = job or self.policy.job_for(client, monotonic())
@@ -76,15 +78,11 @@ class Manager:
                 self._leave_to_dask(ts, record)
             elif ts.state in ("waiting", "no-worker"):
                 self.gate.follow(ts, record, ts.state)
-        if queued := [ts for ts, record in found if record.managed and ts.state == "queued"]:
-            self.gate.requeue(queued)  # a queued task may not carry restrictions
+        # A queued task may not carry restrictions.
+        self.gate.requeue(ts for ts, record in found if record.managed and ts.state == "queued")
         # Reading a large graph takes a while, which is no gap between submissions.
         job.extended = monotonic()
         self._wake()
-
-    def release_unmanaged(self) -> None:
-        """Hand Dask the ready tasks that a former plugin held and this one does not want."""
-        self.gate.requeue(ts for ts in self.scheduler.unrunnable if ts.key not in self.records)
 
     def forget_tasks(self) -> None:
         """A restart empties the scheduler without a transition for every task."""
@@ -153,7 +151,7 @@ class Manager:
             transfer = moved["stop"] - moved["start"] if moved else 0.0
             policy.finished(task, seconds, now, setup=setup, transfer=transfer)
         elif not task:
-            self.roster.learn(model.prefix, worker.pool, seconds)
+            self.roster.learn(ts.prefix.name, worker.pool, seconds)
             if record and model.functions and not notes.get("fallback"):
                 policy.observed(record.kind, worker, ts.get_nbytes_deps(), seconds, start, now)
 

@@ -111,7 +111,7 @@ class HybridScheduler(SchedulerPlugin):
         if (former := active_plugin(scheduler)) and former.manager:
             manager.policy.cluster.durations = former.manager.policy.cluster.durations
             manager.on_device |= former.manager.on_device
-            former._stop(release=False)
+            former._stop()
         scheduler.extensions[TOPIC] = self
         self.manager = manager
         for address in manager.roster.workers.keys() - scheduler.workers.keys():
@@ -125,16 +125,15 @@ class HybridScheduler(SchedulerPlugin):
         while self._unheard:
             self._guarded(manager.worker_said, self._unheard.popleft())
         self._guarded(manager.adopt, scheduler.tasks.values(), "")
-        self._guarded(manager.release_unmanaged)
 
-    def _stop(self, *, release: bool = True) -> None:
+    def _stop(self) -> None:
         if (manager := self.manager) is None:
             return
         self._save(manager)
         self.manager = None
         self._ticker.stop()
         manager.roster.close()
-        manager.gate.open(release=release)
+        manager.gate.open()
 
     def _guarded(self, step: Callable[..., None], *args: Any) -> None:
         """Dask would swallow an exception, and leave the held tasks held for ever."""
@@ -222,7 +221,7 @@ class HybridScheduler(SchedulerPlugin):
             self._guarded(self.manager.forget_tasks)
 
     async def before_close(self) -> None:
-        self._stop(release=False)
+        self._stop()
         if self._saving:
             await self._saving
 

@@ -97,8 +97,12 @@ class Policy:
         barrier: Hashable = None,
     ) -> Task:
         """A task that waits for its inputs. The plan leaves it out until `barrier` has `passed`."""
+        cluster = self.cluster
+        cluster.has_priorities = bool(
+            priority[0] or (cluster.has_priorities and cluster.queue.jobs)
+        )
         if not job.left:
-            self.cluster.queue.enter(job)
+            cluster.queue.enter(job)
         batch = job.batches.get(kind)
         if batch is None:
             batch = job.batches[kind] = Batch(job, kind)
@@ -143,7 +147,8 @@ class Policy:
             point.stall += (stall - point.stall) / 4
             if setup and task.loading is not None:
                 self.cluster.durations.curve(kind.model, worker.hardware).setup = setup
-            if len(point.warm) + len(point.first_calls) <= 3 or task.loading is not None:
+            is_news = len(point.warm) + len(point.first_calls) <= 3 or task.loading is not None
+            if is_news and task.batch.left > 1:
                 self.dispatcher.invalidate()
             elif not 0.5 < (seconds + 0.005) / (task.expected + 0.005) < 2:
                 self.dispatcher.outdate()

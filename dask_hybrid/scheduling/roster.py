@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
+from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from dask_hybrid.scheduling.workers import Worker
 
 if TYPE_CHECKING:
     from distributed import Scheduler
+    from distributed.scheduler import WorkerState
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Roster:
         self.problems: dict[str, str] = {}
         self.probes: dict[str, asyncio.Task[None]] = {}
         self.touched: set[str] = set()  # workers whose tasks have changed
+        self._urgency = 0.0
         self._changed = changed
         self._warn = warn
         self._seconds: dict[tuple[str, str], float] = {}  # of unmanaged tasks, by prefix and pool
@@ -113,6 +116,9 @@ class Roster:
     def refresh(self) -> None:
         """Read, for each touched worker, whether it runs and what Dask has given it."""
         scheduler, policy, now = self.scheduler, self.policy, monotonic()
+        if (urgency := policy.cluster.urgency) != self._urgency:
+            self._urgency = urgency
+            self.touched.update(address for address, w in self.workers.items() if w.others)
         for address in self.touched:
             worker, state = self.workers.get(address), scheduler.workers.get(address)
             if worker is None or state is None:
@@ -126,27 +132,35 @@ class Roster:
                 seceded = {ts.key for ts in state.long_running}
                 for task in [t for t in (*worker.running, *worker.queued) if t.key in seceded]:
                     policy.seceded(task, now)
-            others = len(state.processing) - len(state.long_running) - worker.tasks
-            seconds = 0.0
-            if others > 0:
-                counts = Counter(state.task_prefix_count)
-                counts.subtract(
-                    t.batch.kind.model.prefix for t in (*worker.running, *worker.queued)
-                )
-                seconds = sum(
-                    n * self._duration(p, worker.pool) for p, n in counts.items() if n > 0
-                )
-            policy.set_others(worker, max(others, 0), seconds, now)
+            policy.set_others(worker, *self._others(worker, state), now)
         self.touched.clear()
         cluster, queued = policy.cluster, scheduler.queued
-        was = cluster.unplaced
-        cluster.unplaced = 0.0
+        before = bool(cluster.unplaced), cluster.outranked
+        cluster.unplaced, cluster.outranked = 0.0, False
         if queued:
-            seconds = self._duration(queued.peek().prefix.name, cluster.plain_pool)
+            first = queued.peek()
+            seconds = self._duration(first.prefix.name, cluster.plain_pool)
             cluster.unplaced = len(queued) * max(seconds, 1e-3)
-        if bool(was) != bool(cluster.unplaced):
+            cluster.outranked = (first.priority or (0,))[0] < self._urgency
+        if before != (bool(cluster.unplaced), cluster.outranked):
             for worker in cluster.workers.values():
                 policy.dispatcher.attend(worker)
+
+    def _others(self, worker: Worker, state: WorkerState) -> tuple[int, float]:
+        """How many tasks that Dask placed would run before a held one, and for how long."""
+        others = len(state.processing) - len(state.long_running) - worker.tasks
+        if others <= 0:
+            return 0, 0.0
+        ours = {self.scheduler.tasks[task.key] for task in (*worker.running, *worker.queued)}  # type: ignore[index]
+        counts = Counter(state.task_prefix_count)
+        counts.subtract(ts.prefix.name for ts in ours)
+        seconds = sum(n * self._duration(p, worker.pool) for p, n in counts.items() if n > 0)
+        sample = islice((ts for ts in state.processing if ts not in ours), 32)
+        if others > worker.threads and all(
+            (ts.priority or (0,))[0] > self._urgency for ts in sample
+        ):
+            return worker.threads, seconds * worker.threads / others  # only those that have begun
+        return others, seconds
 
     def _duration(self, prefix: str, pool: str) -> float:
         if (seconds := self._seconds.get((prefix, pool))) is not None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from distributed.scheduler import TaskState
 
 SHARED_URL = 8
+MANY_KINDS = 16
 NEAR = 3  # a task with more inputs than this gathers unrelated work
 
 
@@ -40,9 +41,16 @@ class Record:
 
 
 def survey(
-    tasks: Iterable[TaskState], scheduler: Scheduler, plain: str, on_device: Container[Key]
+    tasks: Iterable[TaskState],
+    scheduler: Scheduler,
+    plain: str,
+    on_device: Container[Key],
+    live: int,
 ) -> Iterator[tuple[TaskState, Record]]:
-    """Hybrid tasks, their producers, readers of the file cache, and tasks kept to a pool."""
+    """Hybrid tasks, their producers, readers of the file cache, and tasks kept to a pool.
+
+    `live` is how many batches the policy already has.
+    """
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
     finder = Finder()
     found = {ts: inside for ts in tasks if Hybrid.alive and (inside := finder.search(ts.run_spec))}
@@ -63,7 +71,11 @@ def survey(
             wanted = (is_producer or ts in reads) and not is_unmanageable(ts)
             if saved or not (wanted or ts in pools):
                 continue
-        key = ts.prefix.name, found.get(ts, ()), pools.get(ts), saved
+        prefix, functions = ts.prefix.name, found.get(ts, ())
+        # Keys named after files or samples make a prefix each, of which nothing could be learned.
+        if live + len(kinds) >= MANY_KINDS and len(ts.prefix) <= 2:
+            prefix = "-".join(function.__name__ for function in functions) or "other"
+        key = prefix, functions, pools.get(ts), saved
         if key not in kinds:
             kinds[key] = kind_of(*key)
         managed = not (is_unmanageable(ts) or (saved and saved.pins))
@@ -142,7 +154,7 @@ def _heights(
 ) -> dict[TaskState, int]:
     """For each task whose result meets hybrid work, the hybrid tasks after it in its stage."""
     # A plain task's result may also lie waiting beside a hybrid task's, as y does in f(x) + y.
-    near = set()
+    near: set[TaskState] = set()
     for ts in ordered:
         if ts in hybrid or (len(ts.dependencies) <= NEAR and not near.isdisjoint(ts.dependencies)):
             near.add(ts)

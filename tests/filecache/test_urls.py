@@ -11,6 +11,7 @@ import xarray as xr
 from dask._task_spec import convert_legacy_graph
 from dask.base import collections_to_expr
 
+import dask_hybrid as dh
 from dask_hybrid.filecache.urls import reads_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -39,6 +40,13 @@ def url(tmp_path):
 def test_urls_are_found_in_arguments_containers_and_partials(url, tmp_path):
     task = dask.delayed(partial(load, f"{url}/a"))(f"{url}/b", {"more": [f"{url}/c"]}, x=f"{url}/d")
     assert names(task, tmp_path) == [["a", "b", "c", "d"]]
+
+
+def test_reads_are_found_inside_tasks_that_the_optimizer_fused(url, tmp_path):
+    chains = [dask.delayed(load)(dask.delayed(load)(f"{url}/{name}")) for name in "ab"]
+    (fused,) = dh.optimize(dask.delayed(load)(*chains))
+    assert len(fused.dask) == 3
+    assert names(fused, tmp_path) == [["a"], ["b"]]
 
 
 def test_other_urls_and_globs_are_not_reads(url):

@@ -1,7 +1,9 @@
 """The plugin on a cluster that changes under it."""
 
 import gc
+import time
 import warnings
+from itertools import product
 
 import dask
 import dask.array as da
@@ -154,6 +156,36 @@ async def test_the_users_priority_comes_before_the_length_of_a_job():
         await wait(short)
         order = [entry.key for entry in c.plugin.manager.policy.journal.entries]
     assert set(order[-2:]) == {future.key for future in short}
+
+
+async def test_a_high_priority_goes_ahead_of_a_backlog_of_plain_tasks():
+    async with cluster(0, 1) as c:
+        backlog = c.client.map(time.sleep, [0.1] * 200, pure=False, resources={"GPU": 1})
+        await until(lambda: backlog[-1].key in c.scheduler.tasks)
+        urgent = c.client.submit(timed(), priority=10)
+        assert await urgent == "gpu"
+        assert states(c, backlog).count("processing") > 50
+
+
+async def test_queued_plain_tasks_of_a_higher_priority_go_first():
+    async with cluster(0, 1) as c:
+        plain = c.client.map(wait_for, ["go"] * 10, range(10), priority=1)
+        await until(lambda: c.scheduler.queued)
+        held = c.client.map(timed(), range(3))
+        await settled(c, held, processing=0)
+        await Event("go").set()
+        await wait(held[0])
+        assert not c.scheduler.queued
+        await wait(plain + held)
+
+
+async def test_keys_that_each_have_a_name_of_their_own_are_learned_together():
+    async with cluster(1, 1) as c:
+        names = ["".join(letters) + "_sample" for letters in product("xyz", repeat=4)]
+        tasks = [dask.delayed(timed("measure"))(i, dask_key_name=n) for i, n in enumerate(names)]
+        await wait(c.client.compute(tasks))
+        assert len(c.plugin.manager.policy.cluster.durations.models) < 20
+        assert set(learned(c, "measure")) == {"cpu", "gpu"}
 
 
 @pytest.mark.parametrize(("queue", "overtakes"), [("tqdp", True), ("FIFO", False)])
