@@ -16,9 +16,9 @@ from distributed import Client
 
 from dask_hybrid import config
 from dask_hybrid.demo import kmeans
-from dask_hybrid.demo.inputs import Data, read
+from dask_hybrid.demo.points import Data, read
 from dask_hybrid.demo.race import Course, Result, race, warm_up
-from dask_hybrid.demo.refusal import Refusal
+from dask_hybrid.demo.unreadable import Refusal
 from dask_hybrid.deploy import HybridCluster
 from dask_hybrid.devices.current import local_gpu
 from dask_hybrid.observe.figures import counted, duration, printable, ratio, table

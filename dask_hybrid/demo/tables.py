@@ -14,7 +14,7 @@ from itertools import islice
 import numpy as np
 
 from dask_hybrid.demo.numerals import is_missing, is_number, read_columns
-from dask_hybrid.demo.refusal import Refusal
+from dask_hybrid.demo.unreadable import Refusal
 from dask_hybrid.observe.figures import abridged
 
 Row = tuple[int, list[str]]  # its line, and its cells

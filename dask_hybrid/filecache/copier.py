@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import partial
 
 from dask_hybrid.filecache import claims, freshness
+from dask_hybrid.filecache.connections import Gate, Priority
 from dask_hybrid.filecache.entry import BLOCK, PRESENT, Copy, blocks_in, write
 from dask_hybrid.filecache.errors import Changed, Damaged
-from dask_hybrid.filecache.gate import Gate, Priority
 from dask_hybrid.filecache.schema import PARTIAL
 from dask_hybrid.filecache.settings import Remote
 from dask_hybrid.filecache.sources.base import Version

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from fsspec.asyn import get_loop
 
 from dask_hybrid.filecache import claims, opening, transfer
+from dask_hybrid.filecache.connections import READ, Gate, Priority
 from dask_hybrid.filecache.copier import POLL, Copier
 from dask_hybrid.filecache.entry import BLOCK, Copy, Entry, blocks_in
 from dask_hybrid.filecache.errors import Unavailable
-from dask_hybrid.filecache.gate import READ, Gate, Priority
 from dask_hybrid.filecache.index import CONSUMED
 from dask_hybrid.filecache.opening import Admit, Found
 from dask_hybrid.filecache.settings import Remote

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from dask_hybrid.filecache import freshness, wants
 from dask_hybrid.filecache.admission import Admission
+from dask_hybrid.filecache.connections import PREFETCH, background_share
 from dask_hybrid.filecache.copier import Pace
 from dask_hybrid.filecache.downloader import LONGEST_RUN, SHORTEST_RUN, downloader
 from dask_hybrid.filecache.entry import BLOCK, PRESENT, Copy, blocks_in
 from dask_hybrid.filecache.errors import Changed, Crowded, Damaged, Unavailable
-from dask_hybrid.filecache.gate import PREFETCH, background_share
 from dask_hybrid.filecache.listing import files_below, is_pattern, matching_files
 from dask_hybrid.filecache.opening import Found
 from dask_hybrid.filecache.prefetch import Prefetch

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.connections import READ, READ_AHEAD
 from dask_hybrid.filecache.downloader import SHORTEST_RUN, downloader
 from dask_hybrid.filecache.entry import BLOCK, Copy, Entry
 from dask_hybrid.filecache.errors import Changed, Crowded, Damaged, Unavailable
-from dask_hybrid.filecache.gate import READ, READ_AHEAD
 from dask_hybrid.filecache.index import CONSUMED, HIT, MISS
 from dask_hybrid.filecache.opening import Found
 from dask_hybrid.filecache.schema import COMPLETE

@@ -223,13 +223,18 @@ class Chooser:
         return group in groups and self.cluster.allows(lot.kind, worker)
 
     def _runs_ahead(self, task: Task, worker: Worker) -> bool:
-        if not self.window.is_full(task, self.cluster.slots.total()):
+        slots = self.cluster.slots.total()
+        if not worker.idle and self.window.is_unsized(task):
+            return True
+        if not self.window.is_full(task, slots):
             return False
-        # With nothing earlier to wait for, the results in memory are waiting for this one.
+        # With no earlier task and no consumer held, the results in memory wait for this one.
+        others = (lot.peek() for lot in self.outlook.lots[task.batch.job])
         return not worker.idle or any(
-            (first := lot.peek()) and first.priority < task.priority
-            for lot in self.outlook.lots[task.batch.job]
-            if lot.batch is not task.batch
+            other.priority < task.priority
+            or (other.consumes and not self.window.is_full(other, slots))
+            for other in others
+            if other and other.batch is not task.batch
         )
 
     def _awaits_trials(self, lot: Lot, group: Group) -> bool:

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.filecache import agent
 from dask_hybrid.filecache.urls import Read
-from dask_hybrid.scheduling.cluster import Cluster
-from dask_hybrid.scheduling.remote import WorkerError, run_on
+from dask_hybrid.scheduling.books import Cluster
+from dask_hybrid.scheduling.calling import WorkerError, run_on
 from dask_hybrid.scheduling.work import Batch, Priority, Task
 from dask_hybrid.scheduling.workers import Worker
 

@@ -7,8 +7,8 @@ import math
 from collections.abc import Hashable, Iterator
 from itertools import count, islice
 
+from dask_hybrid.scheduling.books import Cluster
 from dask_hybrid.scheduling.choice import Choice, Chooser, Effort, Reason
-from dask_hybrid.scheduling.cluster import Cluster
 from dask_hybrid.scheduling.experiments import Experiments
 from dask_hybrid.scheduling.journal import Entry, Journal
 from dask_hybrid.scheduling.outlook import Outlook

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dask_hybrid.scheduling.cluster import Cluster
+from dask_hybrid.scheduling.books import Cluster
 from dask_hybrid.scheduling.durations import Hardware, Model, size_class
 from dask_hybrid.scheduling.plan import POOLS, Capacity, Demand, Split, solve
 from dask_hybrid.scheduling.work import Job, Kind, Lot

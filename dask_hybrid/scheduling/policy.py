@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 
-from dask_hybrid.scheduling.cluster import Cluster
+from dask_hybrid.scheduling.books import Cluster
 from dask_hybrid.scheduling.dispatcher import Dispatcher
 from dask_hybrid.scheduling.durations import Durations, Point
 from dask_hybrid.scheduling.journal import Journal

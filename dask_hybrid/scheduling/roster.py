@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from dask_hybrid import config
 from dask_hybrid.devices.probe import describe
+from dask_hybrid.scheduling.calling import WorkerError, run_on
 from dask_hybrid.scheduling.durations import MOST_MODELS, Hardware
 from dask_hybrid.scheduling.policy import Policy
-from dask_hybrid.scheduling.remote import WorkerError, run_on
 from dask_hybrid.scheduling.workers import Worker
 
 if TYPE_CHECKING:

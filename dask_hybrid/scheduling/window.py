@@ -51,6 +51,10 @@ class Window:
         if piece := self.pieces.pop(key, None):
             piece[0].nbytes -= piece[1]
 
+    def is_unsized(self, task: Task) -> bool:
+        """Whether `task` makes an intermediate, and none of its batch has yet shown how large."""
+        return task.feeds and task.batch not in self._output
+
     def is_light(self, task: Task) -> bool:
         """Whether the results of `task`'s batch take no memory worth saving."""
         output = self._output.get(task.batch)

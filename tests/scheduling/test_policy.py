@@ -141,6 +141,14 @@ def test_memory_stays_within_twice_a_chunk_a_slot_and_the_gpus_stay_fed():
     assert simulation.peak <= 2 * 16 * 8e6
 
 
+def test_producers_wait_for_consumers_that_come_later_in_dasks_order():
+    simulation = Simulation(4, 1)
+    for _ in ("cold", "warm"):
+        loads = alike(100, "load", 0.005, 0.005, nbytes=8e6, plain=True)
+        warmed(simulation, loads + [Item("filter", 0.6, 0.04, after=[load]) for load in loads])
+    assert simulation.peak <= 2 * 5 * 8e6
+
+
 def test_a_task_that_needs_more_inputs_than_the_window_holds_gets_them_in_parallel():
     loads = alike(200, "load", 0.1, 0.1, nbytes=8e6, plain=True)
     gather = Item("stack", 0.1, 0.1, after=loads)

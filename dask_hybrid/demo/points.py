@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dask_hybrid.demo.refusal import Refusal
 from dask_hybrid.demo.tables import read_table
+from dask_hybrid.demo.unreadable import Refusal
 from dask_hybrid.observe.figures import abridged, counted
 
 LARGEST = 1e140  # sums of squares beyond this overflow
