@@ -79,9 +79,9 @@ def stream(
     ...     for batch in loader:
     ...         train(batch)
     """
-    # Workers import this package for `legs`, and need none of the rest.
+    # Workers import this package for its `legs`, and need little of the rest.
+    from dask_hybrid.loader.clients import warm_workers
     from dask_hybrid.loader.options import checked_options
-    from dask_hybrid.loader.streams import Stream
 
     options = checked_options(
         batch_size=batch_size,
@@ -97,4 +97,7 @@ def stream(
         optimize=optimize,
         memory_limit=memory_limit,
     )
+    warm_workers()
+    from dask_hybrid.loader.streams import Stream
+
     return Stream(collection, options)

@@ -12,11 +12,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, perf_counter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from dask._task_spec import GraphNode
 from dask.delayed import Delayed
 from dask.utils import key_split
+from distributed import Client, Scheduler
 from distributed.comm import get_address_host
 
 from dask_hybrid.declare.find import hybrids_in
@@ -27,9 +28,6 @@ from dask_hybrid.loader.readahead import Reads, copy_ahead
 from dask_hybrid.loader.shipping import Shipped
 from dask_hybrid.optimizer.reading import rewired
 
-if TYPE_CHECKING:
-    from distributed import Client
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -37,6 +35,7 @@ _HEAVY = 200_000  # bytes of pickled steps that are better sent once
 _STALE = 1.0  # seconds after which to ask again which workers there are
 _DETOUR_AFTER = 2.0  # seconds after which to fetch through the scheduler as well
 _ADAPTIVE_MOST = 1024
+_CLOSED = "The stream's Dask client was closed. state_dict() still has its place."
 _copying: dict[str, Callable[[], None]] = {}  # on a worker
 
 
@@ -63,9 +62,9 @@ class ClusterPool:
         self._on_loop(self._look()).result()
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        if self.client.status != "running" and self.client.status != "connecting":
+        if self.client.status not in ("running", "connecting"):
             coroutine.close()
-            raise RuntimeError("The stream's Dask client was closed in the middle of an epoch.")
+            raise RuntimeError(_CLOSED)
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _look(self) -> None:
@@ -79,9 +78,9 @@ class ClusterPool:
         self._hosts = {get_address_host(address): address for address in workers}
         self._threads = max(1, sum(about["nthreads"] for about in workers.values()))
         if self._direct is None:
-            # Where the scheduler is this process or near it, the workers are likely in reach too.
-            near = self.client.cluster or self._hosts.keys() <= {"127.0.0.1"}
-            self._direct = bool(near)
+            # Only then is it sure that this process can reach the workers.
+            here = isinstance(getattr(self.client.cluster, "scheduler", None), Scheduler)
+            self._direct = here or self._hosts.keys() == {"127.0.0.1"}
 
     def capacity(self) -> tuple[int, int]:
         if monotonic() - self._asked > _STALE:
@@ -112,6 +111,8 @@ class ClusterPool:
         return stages
 
     def submit(self, legs: list[_Stage], load: Load, inputs: Sequence[Any]) -> Future[Load]:
+        if self.client.status not in ("running", "connecting"):
+            raise RuntimeError(_CLOSED)
         arguments: list[Any] = [load, *inputs]
         for stage in legs:
             placement = stage.placement
@@ -156,8 +157,9 @@ class ClusterPool:
                     break
             load = done.pop().result()
         finally:
-            if attempts:  # Cutting a transfer off would make its worker log an error.
-                ended = asyncio.gather(*attempts, return_exceptions=True)
+            # Cutting a transfer off would make its worker log an error.
+            ended = asyncio.gather(*attempts, return_exceptions=True)
+            if not any(attempt.done() for attempt in attempts):
                 ended.add_done_callback(lambda _: future.release())
             else:
                 future.release()

@@ -60,7 +60,7 @@ class Dataset:
         rules_for(self.ops)  # raises for a broken `after`
         self.upstream = Upstream(collection, linear.partitions, at_once=placement is None)
         self.count = len(linear.partitions)
-        self.elements: list[Any] | None = None
+        self.elements: Sequence[Any] | None = None
         self.sizes: Sequence[int] | None = None
         if self.kind == "bag":
             self._cut(options)
@@ -111,8 +111,10 @@ class Dataset:
         whole = upstream.at_once or any(op.kind == "block" for op in self.ops)
         if whole or len(known) < len(partitions):
             return
-        self.elements = list(chain.from_iterable(known))
-        self._starts = np.array([0, *accumulate(map(len, known))])
+        starts = [0, *accumulate(map(len, known))]
+        self._starts = np.array(starts)
+        counts = all(p == range(at, at + len(p)) for p, at in zip(known, starts, strict=False))
+        self.elements = range(starts[-1]) if counts else list(chain.from_iterable(known))
         most = options.batch_size * -(-_LEAST_CUT // options.batch_size)
         self.sizes = [min(most, len(p) - at) for p in known for at in range(0, len(p), most)]
         self.count = len(self.sizes)
@@ -157,6 +159,8 @@ def _at_hand(task: GraphNode | None) -> Sequence[Any] | None:
         return None
     if isinstance(task, DataNode):
         return task.value if isinstance(task.value, list | tuple | range) else None
+    if isinstance(task, Task) and task.func in (list, reify) and isinstance(task.args[0], Task):
+        return _at_hand(task.args[0])  # A range stays one.
     return task({}) if _only_builds(task) else None
 
 

@@ -13,12 +13,15 @@ from dask_hybrid.loader.dataset import Dataset
 from dask_hybrid.loader.legs import Leg
 from dask_hybrid.loader.options import Options
 from dask_hybrid.loader.parcels import Costs
+from dask_hybrid.loader.readahead import reads_of
 from dask_hybrid.loader.trip import Manner
+from dask_hybrid.optimizer.chain_planner import Plan
 from dask_hybrid.optimizer.linear import plan_for
 from dask_hybrid.optimizer.ops import Op, rules_for
 from dask_hybrid.optimizer.surveying import Findings, decide
 
 CONSUMER, POOL, HYBRID = "consumer", "cpu", "hybrid"
+_REVALIDATION = 0.1  # seconds to ask a remote store about the files of a piece
 _MARGIN = 0.8  # of the transfer time saved, the most that the consumer may spend on steps
 
 
@@ -44,10 +47,7 @@ def first_route(dataset: Dataset, options: Options, speed: float) -> Route:
         plan, findings = plan_for(
             dataset.for_profiling(), reorder=reorder, cache=config.get("optimizer.cache")
         )
-        # Earlier points only guard against edits, at the price of a slower first epoch.
-        steps = [dataset.ops[index].step for index in plan.order]
-        forced = [n for n in plan.cached[:-1] if getattr(steps[n - 1], "cache", None)]
-        route = Route(plan.order, (*forced, *plan.cached[-1:]))
+        route = Route(plan.order, _cache_points(plan, dataset))
         measured = len(list(takewhile(bool, findings.profiles)))
         if measured == len(written) and (first := findings.profiles[0]):
             costs, size = Costs(), first.size_in
@@ -57,6 +57,18 @@ def first_route(dataset: Dataset, options: Options, speed: float) -> Route:
             route = placed(route, dataset, costs, speed)
     unmeasured = reorder and measured < len(written) and _surveyed_from(route, dataset.ops)
     return route if unmeasured else replace(route, next_order=route.order)
+
+
+def _cache_points(plan: Plan, dataset: Dataset) -> tuple[int, ...]:
+    """The forced points, and the best. Earlier ones would only guard against edits."""
+    steps = [dataset.ops[index].step for index in plan.order]
+    points = {n for n in plan.cached if getattr(steps[n - 1], "cache", None)}
+    if plan.cached:
+        # The profile saw cold reads, which ssdcache saves anyway and a hit must revalidate.
+        computing = plan.predicted[dataset.elements is not None : plan.cached[-1]]
+        if sum(seconds for seconds, _ in computing) > _REVALIDATION or not reads_of(dataset, [0]):
+            points.add(plan.cached[-1])
+    return tuple(sorted(points))
 
 
 def placed(route: Route, dataset: Dataset, costs: Costs, speed: float) -> Route:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import math
-import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import dask.config
 
+from dask_hybrid.loader.clients import PROCESSES, SERIAL, THREADS, current_client, scheduler_name
 from dask_hybrid.loader.dataset import Dataset
 from dask_hybrid.loader.local_pool import LocalPool
 from dask_hybrid.loader.options import Options
@@ -18,10 +17,6 @@ from dask_hybrid.loader.supply import Pool
 
 if TYPE_CHECKING:
     from distributed import Client
-
-_SERIAL = ("sync", "synchronous", "single-threaded")
-_PROCESSES = ("processes", "multiprocessing")
-_THREADS = ("threads", "threading")
 
 
 class Pools:
@@ -67,26 +62,14 @@ class Pools:
     def _client(self) -> Client | None:
         for future in self._dataset.upstream.futures.values():
             return future.client
-        distributed, chosen = sys.modules.get("distributed"), dask.config.get("scheduler", None)
-        if distributed is None or _scheduler() in (*_SERIAL, *_PROCESSES, *_THREADS):
-            return None
-        if isinstance(chosen := getattr(chosen, "__self__", chosen), distributed.Client):
-            return chosen
-        with suppress(ValueError):
-            return distributed.get_client()
-        return None
+        return current_client()
 
     def _local(self) -> tuple[int, bool]:
         """How many workers, and whether they are processes. Bags get those, as in Dask."""
-        dataset, name = self._dataset, _scheduler()
-        if name in _SERIAL:
+        dataset, name = self._dataset, scheduler_name()
+        if name in SERIAL:
             return 1, False
         workers = dask.config.get("num_workers", None) or own_cores(self._options.world_size)
-        if name in (*_PROCESSES, *_THREADS):
-            return workers, name in _PROCESSES
+        if name in (*PROCESSES, *THREADS):
+            return workers, name in PROCESSES
         return workers, dataset.kind == "bag" and (bool(dataset.ops) or dataset.elements is None)
-
-
-def _scheduler() -> str | None:
-    name = dask.config.get("scheduler", None)
-    return name.lower() if isinstance(name, str) else None

@@ -44,7 +44,7 @@ class Ticket:
     def keys(self, codes: np.ndarray) -> np.ndarray:
         if not self.shuffle:
             return codes
-        path = self.epoch, self.lap, self.share.piece
+        path = self.epoch, self.lap, self.share.piece, 0, 0  # of a length that no dh.rng() has
         salt = np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1, np.uint64)
         return scramble(codes + salt)
 

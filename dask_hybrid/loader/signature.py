@@ -35,7 +35,7 @@ def signature(dataset: Dataset) -> dict[str, Any]:
     if dataset.elements is not None:
         source = hashlib.blake2b(digest_size=8)
         for start in range(0, len(dataset.elements), 1024):
-            source.update(ascii(outliner.of(dataset.elements[start : start + 1024])).encode())
+            source.update(ascii(outliner.of(list(dataset.elements[start : start + 1024]))).encode())
         digest = source.hexdigest()
     else:
         digest = _graph_digest(dataset, outliner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -77,7 +77,10 @@ class Supply:
         self._flights: list[_Flight] = []
         pieces = [ticket.share.piece for ticket in tickets]
         partitions = pieces if dataset.elements is None else []
-        self._hubs: Hubs | None = Hubs(dataset.upstream, partitions, pool.start_hub, pool.start_all)
+        path = next(((each.seed, each.epoch, each.lap) for each in tickets), ())
+        self._hubs: Hubs | None = Hubs(
+            dataset.upstream, partitions, path, pool.start_hub, pool.start_all
+        )
         self._groups = not (dataset.upstream.hubs or dataset.upstream.futures) and (
             ordered or len(tickets) > _MANY_SHARES
         )
@@ -137,7 +140,13 @@ class Supply:
         if flight is None:
             return None
         self._flights.remove(flight)
-        load = flight.future.result()
+        try:
+            load = flight.future.result()
+        except CancelledError as error:
+            raise RuntimeError(
+                "The stream's tasks were cancelled, as when its Dask client was closed or its "
+                "cluster restarted. state_dict() still has its place."
+            ) from error
         running = self.running
         self._throttle.taken(len(self._flights) - running, running)
         return load

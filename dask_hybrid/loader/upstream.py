@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from dask._task_spec import Alias, DataNode, GraphNode, TaskRef, convert_legacy_task
+from dask._task_spec import Alias, DataNode, GraphNode, Task, TaskRef, convert_legacy_task
 from dask.delayed import Delayed
 from dask.sizeof import sizeof
 
+from dask_hybrid.declare.step import Seeded
 from dask_hybrid.loader.parcels import Key, Piece
 from dask_hybrid.optimizer.program import in_order
 from dask_hybrid.optimizer.trust import Scanner
@@ -56,6 +59,11 @@ class Upstream:
         self._scanner = Scanner()
         self._repeatable: dict[Key, bool] = {}
         self.hubs = set(self.keys) if self.at_once else self._find_hubs()
+
+    @cached_property
+    def numbers(self) -> dict[Key, int]:
+        """A name for each task that, unlike its key, is the same in every process."""
+        return {key: number for number, key in enumerate(self.order)}
 
     def piece(self, partition: int) -> Piece:
         key = self.keys[partition]
@@ -113,17 +121,32 @@ class Upstream:
         return known[key]
 
 
+@dataclass
+class _Seeding:
+    task: Task
+    needs: tuple[Key, ...]
+    path: tuple[int, ...]
+
+    def __call__(self, *values: Any) -> Any:
+        with Seeded(*self.path):
+            return self.task(dict(zip(self.needs, values, strict=True)))
+
+
 class Hubs:
-    """The hubs of one pass over `partitions`. `start` begins one, and returns a handle to it."""
+    """The hubs of one pass over `partitions`. `start` begins one, and returns a handle to it.
+
+    `path` is the seed, the epoch and the lap, from which their tasks draw.
+    """
 
     def __init__(
         self,
         upstream: Upstream,
         partitions: Sequence[int],
+        path: tuple[int, ...],
         start: Callable[[dict[Key, GraphNode], dict[Key, Any]], Any],
         start_all: Callable[[list[Delayed]], list[Any]],
     ) -> None:
-        self._upstream, self._start = upstream, start
+        self._upstream, self._path, self._start = upstream, path, start
         self._held: dict[Key, Any] = {}
         self._uses: Counter[Key] = Counter()
         if not upstream.hubs:
@@ -142,8 +165,16 @@ class Hubs:
         for hub in in_order(keys, self._missing):
             if hub in self._upstream.hubs and hub not in self._held:
                 tasks, needs = self._upstream.recipe(hub)
+                tasks = {key: self._seeded(key, task) for key, task in tasks.items()}
                 self._held[hub] = self._start(tasks, {need: self._use(need) for need in needs})
         return list(map(self._use, keys))
+
+    def _seeded(self, key: Key, task: GraphNode) -> GraphNode:
+        if not isinstance(task, Task):
+            return task
+        needs = tuple(task.dependencies)
+        seeded = _Seeding(task, needs, (*self._path, self._upstream.numbers[key], 0, 1))
+        return Task(key, seeded, *map(TaskRef, needs))  # type: ignore[arg-type]
 
     def _missing(self, key: Key) -> Sequence[Key]:
         if key in self._held or key not in self._upstream.hubs:

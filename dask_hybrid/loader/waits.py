@@ -43,7 +43,8 @@ class Waits:
         route = route or Route(tuple(range(len(self._ops))))
         places = dict(zip(route.order, places_of(route, self._ops), strict=True))
         rows = [(PLANNING, CONSUMER), (READ, POOL), (CACHE, POOL), *places.items()]
-        steps, names = {}, Counter[str]()
+        steps: dict[str, dict[str, Any]] = {}
+        names: Counter[str] = Counter()
         waited = dict(self._waited)
         for on, place in (*rows, (TRANSFER, CONSUMER), (COLLATE, CONSUMER)):
             if on in places or on in costs.seconds:

@@ -1,5 +1,6 @@
 import io
 import threading
+import time
 
 import dask.bag as db
 import dask.config
@@ -42,6 +43,16 @@ def test_a_ranks_files_are_copied_ahead_of_the_steps_and_once(store):
     bag = db.from_sequence(urls_in(store, 40), 2).map(patient)
     seen = flat(dh.stream(bag, 2, shuffle=True, rank=1, world_size=2))
     assert sorted(fetched(store)) == sorted(seen)
+
+
+def test_what_only_reads_through_ssdcache_is_not_cached_a_second_time(store):
+    @dh.step
+    def slow_read(url):
+        time.sleep(0.02)
+        return read(url)
+
+    loader = dh.stream(db.from_sequence(urls_in(store, 8), 8).map(slow_read))
+    assert loader.state_dict()["plan"]["cached"] == []
 
 
 def test_files_are_copied_in_the_epochs_order(store):

@@ -139,10 +139,11 @@ def test_a_function_of_a_bags_partition_gets_all_of_it():
 
 def test_random_steps_inside_the_source_are_seeded_too():
     noisy = db.from_delayed([dask.delayed(lambda: [dh.rng().random()])() for _ in range(2)])
-    loader = dh.stream(noisy)
-    first = flat(loader)
-    assert first == flat(dh.stream(noisy))
-    assert len({*first, *flat(loader)}) == 4
+    for source in (noisy, noisy.repartition(4)):
+        loader = dh.stream(source)
+        first = flat(loader)
+        assert first == flat(dh.stream(source))
+        assert len({*first, *flat(loader)}) == 4
 
 
 @pytest.mark.parametrize("empty", [db.from_sequence([]), da.zeros((0, 2)), lazy_bag([[], []])])
