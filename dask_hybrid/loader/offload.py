@@ -21,7 +21,7 @@ from dask_hybrid.optimizer.ops import Op, rules_for
 from dask_hybrid.optimizer.surveying import Findings, decide
 
 CONSUMER, POOL, HYBRID = "consumer", "cpu", "hybrid"
-_REVALIDATION = 0.1  # seconds to ask a remote store about the files of a piece
+_REVALIDATION = 0.25  # seconds to ask a remote store about the files of a piece
 _MARGIN = 0.8  # of the transfer time saved, the most that the consumer may spend on steps
 
 
