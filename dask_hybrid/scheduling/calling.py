@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from distributed.protocol import deserialize
+from distributed.protocol import Serialized, deserialize
 from distributed.protocol.pickle import dumps
 
 if TYPE_CHECKING:
@@ -28,4 +28,8 @@ async def run_on(
         raise WorkerError(f"{type(error).__name__}: {error}") from error
     if reply["status"] != "OK":
         raise WorkerError(reply["exception_text"])
-    return deserialize(reply["result"].header, reply["result"].frames)
+    # The scheduler leaves replies wrapped. Within one process they are not even serialized.
+    result = reply["result"]
+    if isinstance(result, Serialized):
+        return deserialize(result.header, result.frames)
+    return getattr(result, "data", result)

@@ -223,19 +223,20 @@ class Chooser:
         return group in groups and self.cluster.allows(lot.kind, worker)
 
     def _runs_ahead(self, task: Task, worker: Worker) -> bool:
-        slots = self.cluster.slots.total()
-        if not worker.idle and self.window.is_unsized(task):
+        window, slots = self.window, self.cluster.slots.total()
+        if not worker.idle and window.is_unsized(task):
             return True
-        if not self.window.is_full(task, slots):
+        if not window.is_full(task, slots):
             return False
-        # With no earlier task and no consumer held, the results in memory wait for this one.
+        if not worker.idle:
+            return True
+        # It waits only behind a task that does not wait itself, so the job always goes on.
         others = (lot.peek() for lot in self.outlook.lots[task.batch.job])
-        return not worker.idle or any(
-            other.priority < task.priority
-            or (other.consumes and not self.window.is_full(other, slots))
+        return any(
+            other.priority < task.priority or (other.consumes and not window.is_full(other, slots))
             for other in others
             if other and other.batch is not task.batch
-        )
+        ) and not window.is_awaited(task)
 
     def _awaits_trials(self, lot: Lot, group: Group) -> bool:
         """Whether to wait a moment rather than guess which of several new kinds belongs here."""

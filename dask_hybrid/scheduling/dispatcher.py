@@ -12,6 +12,7 @@ from dask_hybrid.scheduling.choice import Choice, Chooser, Effort, Reason
 from dask_hybrid.scheduling.experiments import Experiments
 from dask_hybrid.scheduling.journal import Entry, Journal
 from dask_hybrid.scheduling.outlook import Outlook
+from dask_hybrid.scheduling.queue import RANKED
 from dask_hybrid.scheduling.window import Window
 from dask_hybrid.scheduling.work import Lot, Task
 from dask_hybrid.scheduling.workers import Worker
@@ -20,6 +21,7 @@ from dask_hybrid.scheduling.workers import Worker
 # makes queues as deep as short tasks need, and leaves long tasks unbound until the last moment.
 LEAD = 0.06
 ROUND = 600  # the `Effort` of one call, which bounds how long it holds the event loop
+FEW_JOBS = 8  # with more, planning again for each turn would cost more than it is worth
 SENDING = 6  # the effort of sending one task
 SECOND_LOOK = 0.02  # seconds after which a worker that took nothing is asked again, at least
 PLAN_COST = 2e-4  # seconds between two plans, for each worker and lot that they cover
@@ -96,6 +98,8 @@ class Dispatcher:
                 self.wake_at = now
                 return placed
         wake_at = self._later[0][0] if self._later else math.inf
+        if placed and self._hungry and self.outlook and not any(j.ready for j in self.outlook.jobs):
+            wake_at = now  # jobs behind those that were planned may have work
         if self._hungry and (outlook := self.outlook):
             # What they turned down looks different once a running task is overdue.
             pause = 0.0 if self._outdated else min(outlook.overall.split.horizon / 100, 1.0)
@@ -106,12 +110,12 @@ class Dispatcher:
     def look(self, now: float) -> Outlook:
         """The plan, made anew if it is too old."""
         if (outlook := self.outlook) is not None:
-            life = PLAN_COST * (len(outlook.groups) + len(self.cluster.queue.jobs))
+            life = PLAN_COST * (len(outlook.groups) + min(len(self.cluster.queue.jobs), 2 * RANKED))
             life += PLAN_COST * len(outlook.demands)
-            if not self._outdated:
-                life = max(life, outlook.overall.split.horizon / 100)
-            elif not any(job.ready for job in outlook.jobs):
+            if not any(job.ready for job in outlook.jobs):
                 life = 0.0
+            elif not self._outdated:
+                life = max(life, outlook.overall.split.horizon / 100)
             if now - outlook.at < life:
                 return outlook
         outlook = self.outlook = Outlook(self.cluster, now)
@@ -231,7 +235,9 @@ class Dispatcher:
             for setup in lot.kind.setups:
                 self.cluster.loaded.setdefault(setup, set()).add((worker.process, worker.pool))
             self.invalidate()
-        if self.cluster.queue.started(job, now) and len(outlook.jobs) > 1:
-            self.invalidate()  # it may have been ahead only by its age
-        elif task.priority[0] and len(outlook.jobs) > 1:
+        # It may have been ahead only by its age, or by this task's priority.
+        aged = self.cluster.queue.started(job, now) and job.ready
+        if aged and 1 < len(outlook.jobs) <= FEW_JOBS:
+            self.invalidate()
+        elif (aged or task.priority[0]) and len(outlook.jobs) > 1:
             self.outdate()

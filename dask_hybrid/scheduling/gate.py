@@ -24,7 +24,8 @@ from dask_hybrid.scheduling.policy import Policy
 from dask_hybrid.scheduling.queue import JobQueue
 from dask_hybrid.scheduling.restrictions import Restriction, restore
 from dask_hybrid.scheduling.survey import Record
-from dask_hybrid.scheduling.work import Task
+from dask_hybrid.scheduling.window import Window
+from dask_hybrid.scheduling.work import Batch, Task
 from dask_hybrid.scheduling.workers import Worker
 
 if TYPE_CHECKING:
@@ -43,7 +44,10 @@ class Gate:
         self, scheduler: Scheduler, queue: JobQueue, durations: Durations, wake: Callable[[], None]
     ) -> None:
         self.scheduler = scheduler
-        self.policy = Policy(queue, durations, permits=self._permits, transfer=self._transfer)
+        window = Window(self._awaits)
+        self.policy = Policy(
+            queue, durations, permits=self._permits, transfer=self._transfer, window=window
+        )
         self.copies = Copies(scheduler, self.policy.cluster, wake)
         self.records: dict[Key, Record] = {}
         self.allowed: dict[Hashable, frozenset[str]] = {}  # by restriction; clear it when stale
@@ -64,6 +68,19 @@ class Gate:
         # An input that many tasks share crosses once for all of them.
         shares = (dep.get_nbytes() / len(dep.waiters or (ts,)) for dep in ts.dependencies)
         return fetch + sum(shares) / scheduler.bandwidth
+
+    def _awaits(self, key: Hashable, batch: Batch) -> bool:
+        """Whether a consumer of `key` waits, perhaps through others, for a held task of `batch`."""
+        stack = list(islice(self.scheduler.tasks[key].waiters or (), 4))  # type: ignore[index]
+        for _ in range(64):
+            if not stack:
+                break
+            ts = stack.pop()
+            task = getattr(self.records.get(ts.key), "task", None)
+            if task and task.batch is batch and task.worker is None:
+                return True
+            stack += islice(ts.waiting_on or (), 16)
+        return False
 
     def follow(self, ts: TaskState, record: Record, state: str) -> None:
         """Bring the hold and the policy's books in line with a managed task's new state.

@@ -21,6 +21,7 @@ UNKNOWN_SPEEDUP = 3.0
 FASTER = 0.95  # a device is faster than another if it needs less than this part of its time
 YIELD = 2.0  # a job leaves a pool to jobs that gain more there, unless that slows it this much
 MOST_LOTS = 200  # planned at once; the rest wait their turn
+MOST_JOBS = 32  # or as many more as it takes to fill the slots
 OWN_PLANS = 4  # jobs at the head of the queue that are planned for their own finish
 
 
@@ -82,9 +83,13 @@ class Outlook:
         self.jobs: list[Job] = []
         self.lots: dict[Job, list[Lot]] = {}
         self.demands: dict[Lot, Demand] = {}
-        for job in cluster.queue.ranked(self.work_left):
+        ready, enough = 0, 4 * cluster.slots.total()
+        for job in cluster.queue.ranked(self.work_left, cluster.has_priorities):
+            if len(self.jobs) >= MOST_JOBS and ready >= enough:
+                break
             if len(self.demands) < MOST_LOTS * (2 if job.ready else 1):
                 self._add(job)
+                ready += sum(lot.ready for lot in self.lots[job])
         self.overall = self._plan(self.demands)
         kinds = {lot.kind for lots in self.lots.values() for lot in lots}
         # The kinds that tell a group's workers apart.

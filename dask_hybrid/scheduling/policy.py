@@ -28,9 +28,10 @@ class Policy:
         *,
         permits: Callable[[Hashable, Worker], bool] = lambda restriction, worker: True,
         transfer: Callable[[Task, Worker | None], float] = lambda task, worker: 0.0,
+        window: Window | None = None,
     ) -> None:
         self.cluster = Cluster(queue or JobQueue(), durations or Durations(), permits, transfer)
-        self.window = Window()
+        self.window = window or Window()
         self.journal = Journal()
         self.dispatcher = Dispatcher(self.cluster, self.window, self.journal)
         self._parked: dict[Hashable, dict[Task, None]] = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dask_hybrid.scheduling.work import Job
 
 SAME_JOB = 0.1  # a client's submissions at most this many seconds apart are one job
+RANKED = 256  # of a very long queue, so many at each end: the oldest outrank all between by age
 
 
 class JobQueue:
@@ -49,21 +50,30 @@ class JobQueue:
         """Reset a job's age, as it has had its turn; whether that may change the order."""
         aged = job.arrivals_seen < self._arrivals
         job.arrivals_seen, job.waiting_since = self._arrivals, now
-        return aged and self.discipline == "tqdp"
+        if aged and self.discipline == "tqdp":
+            self.jobs[job] = self.jobs.pop(job)  # keeps them in order of age
+            return True
+        return False
 
-    def ranked(self, seconds: Callable[[Job], float]) -> list[Job]:
+    def ranked(self, seconds: Callable[[Job], float], has_priorities: bool = False) -> list[Job]:
         """The jobs in the order to serve them, given the work that each has left."""
         if len(self.jobs) == 1:
             return list(self.jobs)
+        jobs = list(self.jobs)
+        if len(jobs) > 2 * RANKED:
+            jobs = [job for job in jobs if job.ready]
+            if has_priorities:
+                jobs.sort(key=urgency)
+            jobs[RANKED:-RANKED] = []
 
         def rank(job: Job) -> tuple[float, ...]:
-            user = urgency(job)
+            user = urgency(job) if has_priorities else 0
             if self.discipline == "fifo":
                 return user, job.arrived
             aged = seconds(job) * self.ageing ** (self._arrivals - job.arrivals_seen)
             return user, aged, job.waiting_since
 
-        return sorted(self.jobs, key=rank)
+        return sorted(jobs, key=rank)
 
 
 def urgency(job: Job) -> float:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from dask_hybrid.scheduling.work import Batch, Task
@@ -18,12 +19,18 @@ GROWTH = 4  # a task whose result is this many times its input is a producer in 
 class Stock:
     """The intermediates in memory that descend from one batch."""
 
+    keys: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)  # oldest first
     nbytes: float = 0.0
     piece: float = 0.0  # about the largest of them
 
 
 class Window:
-    def __init__(self) -> None:
+    """`awaits` says whether a result cannot be used up before more of a batch has run."""
+
+    def __init__(
+        self, awaits: Callable[[Hashable, Batch], bool] = lambda key, batch: False
+    ) -> None:
+        self._awaits = awaits
         self.pieces: dict[Hashable, tuple[Stock, float]] = {}
         self._stocks: WeakKeyDictionary[Batch, Stock] = WeakKeyDictionary()
         self._output: WeakKeyDictionary[Batch, float] = WeakKeyDictionary()
@@ -44,12 +51,19 @@ class Window:
         if stock is not None:
             self.freed(key)
             self.pieces[key] = stock, nbytes
+            stock.keys[key] = None
             stock.nbytes += nbytes
             stock.piece = max(nbytes, 0.99 * stock.piece)
 
     def freed(self, key: Hashable) -> None:
         if piece := self.pieces.pop(key, None):
+            del piece[0].keys[key]
             piece[0].nbytes -= piece[1]
+
+    def is_awaited(self, task: Task) -> bool:
+        """Whether holding `task` back would only keep its batch's results in memory for longer."""
+        keys = self._stocks[task.batch].keys
+        return bool(keys) and self._awaits(next(iter(keys)), task.batch)
 
     def is_unsized(self, task: Task) -> bool:
         """Whether `task` makes an intermediate, and none of its batch has yet shown how large."""

@@ -293,6 +293,18 @@ def use(chunk):
     return get_worker().address
 
 
+async def test_inputs_that_are_all_needed_at_once_do_not_wait_for_unrelated_gpu_work():
+    async with cluster(2, 1, config={"distributed.scheduler.bandwidth": 1e11}) as c:
+        with dask.annotate(priority=1):
+            earlier = [dask.delayed(blocked.on("gpu"))("go", i) for i in range(3)]
+        chunks = [dask.delayed(dh.hybrid(Chunk).on("cpu"))(i) for i in range(30)]
+        count = dask.delayed(dh.hybrid(len).on("cpu"))(chunks)
+        *waiting, counted = c.client.compute([*earlier, count], optimize_graph=False)
+        assert await counted == 30
+        await Event("go").set()
+        await wait(waiting)
+
+
 async def test_producers_do_not_run_ahead_of_a_slow_gpu():
     alive.update(now=0, peak=0)
     async with cluster(3, 1, config={"distributed.scheduler.bandwidth": 1e11}) as c:

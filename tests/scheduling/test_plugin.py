@@ -9,7 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Event, Scheduler, wait
+from distributed import Event, LocalCluster, Scheduler, wait
 
 import dask_hybrid as dh
 from dask_hybrid.scheduling import history
@@ -38,6 +38,13 @@ async def test_each_kind_goes_to_the_pool_where_it_gains_most():
 async def test_one_pool_is_enough(cpus, gpus, pool):
     async with cluster(cpus, gpus) as c:
         assert await c.client.gather(c.client.map(timed(), range(10))) == [pool] * 10
+
+
+async def test_it_works_on_a_cluster_that_does_not_serialize_its_messages():
+    options = {"processes": False, "asynchronous": True, "dashboard_address": "127.0.0.1:0"}
+    async with LocalCluster(n_workers=1, **options) as local, local.get_client() as client:
+        await client.register_plugin(dh.HybridScheduler())
+        assert await client.gather(client.map(timed(), range(3))) == ["cpu"] * 3
 
 
 async def test_every_thread_of_a_worker_is_a_slot():

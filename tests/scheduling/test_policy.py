@@ -253,6 +253,15 @@ def test_a_setup_is_paid_only_where_the_job_is_long_enough_to_repay_it():
     assert len(simulation._loaded) == 21
 
 
+def test_a_long_queue_of_tiny_jobs_keeps_the_slots_busy_with_few_plans(monkeypatch):
+    simulation, plans = warmed(Simulation(2, 2), alike(40, cpu=0.1, gpu=0.1)), []
+    monkeypatch.setattr(simulation.policy.journal, "project", lambda *args: plans.append(args))
+    for i in range(700):
+        simulation.submit(alike(1, cpu=0.1, gpu=0.1), client=str(i))
+    assert simulation.run() < 1.05 * 700 * 0.1 / 4
+    assert len(plans) < 200
+
+
 def arrivals(queue, shorts, every):
     simulation = warmed(Simulation(4, 1, queue=queue), alike(40, cpu=1, gpu=0.05))
     long = alike(300, cpu=1, gpu=0.05)
