@@ -1,8 +1,9 @@
 """The cache pass: one load-or-compute task for each partition of each cache point.
 
 Such a task holds the upstream tasks that only it needs, since a pruned graph could not recompute
-a miss. Those that are shared, or that belong on another device or worker, stay in the graph,
-unless the entry is known to exist: then they travel along as a recipe, and a hit runs nothing.
+a miss. Those that are shared, that can run side by side, or that belong on another device or
+worker, stay in the graph, unless the entry is known to exist: then they travel along as a recipe,
+and a hit runs nothing.
 """
 
 from __future__ import annotations
@@ -32,12 +33,19 @@ class Fingerprints:
     """Those of a draft's results as of now, each taken once.
 
     `guarded` ones also notice, when they are checked, an argument that was changed in place.
+    Once one proves to have a remote input, those behind `likely` are all looked up at once.
     """
 
     def __init__(
-        self, tasks: Mapping[Key, GraphNode], fingerprinter: Fingerprinter, *, guarded: bool = False
+        self,
+        tasks: Mapping[Key, GraphNode],
+        fingerprinter: Fingerprinter,
+        *,
+        guarded: bool = False,
+        likely: Collection[Key] = (),
     ) -> None:
         self._guarded = guarded
+        self._likely = likely
         self._tasks = dict(tasks)
         self._fingerprinter = fingerprinter
         self._found: dict[Key, Fingerprint] = {}
@@ -54,7 +62,16 @@ class Fingerprints:
             if self._guarded and (guard := Literals.of(each, task)):
                 found = replace(found, guards=(*found.guards, guard))
             self._found[each] = found
+            if self._likely and any(file.filesystem is not None for file in found.inputs):
+                self._look_ahead()
         return self._found[key]
+
+    def _look_ahead(self) -> None:
+        tasks, likely, self._likely = self._tasks, self._likely, ()
+        upstream = in_order(likely, lambda key: [k for k in tasks[key].dependencies if k in tasks])
+        # A task with inputs may get its storage options from them.
+        roots = (tasks[key] for key in upstream if not tasks[key].dependencies)
+        self._fingerprinter.look_ahead(roots)
 
 
 class Caching:
@@ -71,13 +88,14 @@ class Caching:
         fingerprinter: Fingerprinter,
     ) -> None:
         self.draft = draft
-        self.fingerprints = Fingerprints(draft.tasks, fingerprinter, guarded=True)
+        wanted = [key for key in draft.tasks if draft.stage[key] in points]
+        self.fingerprints = Fingerprints(draft.tasks, fingerprinter, guarded=True, likely=wanted)
         self.keys: list[Key] = []
         self.refusals: list[str] = []
         self._device = device
         self._location = Location()
         self._users = {key: set(users) for key, users in draft.dependents().items()}
-        for key in [key for key in draft.tasks if draft.stage[key] in points]:
+        for key in wanted:
             try:
                 self._cache(key)
             except Unfingerprintable as refusal:  # of this partition; the first one had passed
@@ -89,13 +107,7 @@ class Caching:
 
     def _cache(self, key: Key) -> None:
         draft = self.draft
-        device, notes = self._device(draft.stage[key]), draft.annotations.get(key)
-
-        def belongs(other: Key) -> bool:
-            alike = self._device(draft.stage[other]) in (device, None)
-            return self._is_data(other) or (alike and draft.annotations.get(other) == notes)
-
-        inside = self._private([key], key, belongs)
+        inside, device = self._private(key), self._device(draft.stage[key])
         program = draft.program(inside, on_device=device == "gpu")
         known = {k: self.fingerprints.of(k) for k in program.inputs if not self._is_data(k)}
         cached = Cached(program.hybrids, program, known, self._location)
@@ -110,19 +122,34 @@ class Caching:
     def _is_data(self, key: Key) -> bool:
         return isinstance(self.draft.tasks.get(key), DataNode)
 
-    def _private(self, start: list[Key], owner: Key, belongs: Callable[[Key], bool]) -> list[Key]:
-        """`start`, and the tasks upstream that nothing but they and `owner` needs, in order."""
-        tasks, inside = self.draft.tasks, {owner, *start}
+    def _private(self, point: Key) -> list[Key]:
+        """The tasks upstream that only `point` needs and that may join it, in order, and `point`."""
+        tasks, inside = self.draft.tasks, {point}
         waiting: dict[Key, int] = {}
-        queue = list(start)
+        queue = [point]
         for key in queue:
+            several = sum(not self._is_data(need) for need in tasks[key].dependencies) > 1
             for need in tasks[key].dependencies:
+                if need not in tasks or (several and self._is_parallel(need, point)):
+                    continue
                 waiting[need] = waiting.get(need, len(self._users[need])) - 1
-                free = not waiting[need] and need in tasks and need not in self.draft.requested
-                if free and belongs(need):
+                free = not waiting[need] and need not in self.draft.requested
+                if free and self._is_alike(need, point):
                     inside.add(need)
                     queue.append(need)
-        return in_order(start, lambda key: [k for k in tasks[key].dependencies if k in inside])
+        return in_order([point], lambda key: [k for k in tasks[key].dependencies if k in inside])
+
+    def _is_parallel(self, key: Key, point: Key) -> bool:
+        """Whether one of several inputs is a delayed call, or one of many that `point` reduces."""
+        stage = self.draft.stage
+        return not self._is_data(key) and (
+            type(key) is not tuple or stage[key].size > stage[point].size
+        )
+
+    def _is_alike(self, key: Key, point: Key) -> bool:
+        stage, notes = self.draft.stage, self.draft.annotations
+        together = self._device(stage[key]) in (self._device(stage[point]), None)
+        return self._is_data(key) or (together and notes.get(key) == notes.get(point))
 
     def skip_upstream_of_hits(self, client: Client | None) -> None:
         """Take out of the graph what only a miss would need, for entries that some node has."""

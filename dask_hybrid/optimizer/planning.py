@@ -182,7 +182,7 @@ class Planning:
         try:
             for _ in range(2):  # The first also imports and looks up libraries.
                 start = perf_counter()
-                Fingerprints(draft.tasks, Fingerprinter()).of(key)
+                Fingerprints(draft.tasks, Fingerprinter(), likely=[key]).of(key)
                 if (seconds := perf_counter() - start) < _NOTICEABLE:
                     return decision.plan
             usual = Prices()

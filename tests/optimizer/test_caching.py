@@ -11,6 +11,7 @@ import dask.array as da
 import dask.bag as db
 import numpy as np
 import pytest
+from dask.callbacks import Callback
 
 import dask_hybrid as dh
 from tests.optimizer.steps import called, chain, expensive, undeclared
@@ -254,6 +255,26 @@ def test_a_damaged_entry_is_a_miss_even_where_a_hit_was_expected(calls, hybrid_d
     calls.clear()
     np.testing.assert_array_equal(dask.compute(*fast), expected)
     assert calls["scaled"] == len(files) == len(ends)
+
+
+@pytest.mark.parametrize("kind", ["delayed", "array"])
+def test_the_inputs_of_a_cached_reduction_run_side_by_side(calls, kind):
+    source = dh.step(lambda x: called("source") or x)
+    if kind == "delayed":
+        total = dask.delayed(kept(np.sum))([chain(i, source) for i in range(4)])
+    else:
+        x = da.arange(4, chunks=1).map_blocks(source, meta=META)
+        total = x.rechunk(4).map_blocks(kept(np.cumsum), meta=META)[-1]
+    (fast,) = dh.optimize(total)
+    per_task = []
+    with Callback(
+        pretask=lambda *_: calls.clear(), posttask=lambda *_: per_task.append(calls["source"])
+    ):
+        assert fast.compute() == 6
+    assert [count for count in per_task if count] == [1, 1, 1, 1]
+    calls.clear()
+    assert run(total) == (6,)
+    assert not calls
 
 
 def test_a_node_without_the_entry_recomputes_it(client, calls, tmp_path):

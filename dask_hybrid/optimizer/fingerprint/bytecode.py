@@ -94,6 +94,8 @@ def analyse(code: CodeType) -> Analysis:
     # Padding comes and goes with line breaks, so a jump's target is counted in real operations.
     offsets = [each.offset for each in instructions for _ in _split(each)]
     for each in instructions:
+        if each.opname == "CALL_KW":  # From Python 3.13, keywords look like any other constant.
+            ops[-1] = ops[-1]._replace(name="KW_NAMES")
         if each.opcode in _JUMPS:
             ops.append(_Op(each.opname, bisect_left(offsets, each.argval), _effect(each)))
         elif each.opcode in dis.hasconst:

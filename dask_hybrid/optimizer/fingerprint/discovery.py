@@ -97,7 +97,7 @@ class Survey:
     def _survey(self, mentions: Mentions, context: Context) -> Findings:
         strings = mentions.strings | {text.strip() for text in mentions.strings}  # as from a list
         guards: list[Guard] = [Bindings(mentions.bindings)] if mentions.bindings else []
-        guards += mentions.snapshots
+        guards += mentions.guards
         if mentions.uninstalled:
             guards.append(Uninstalled(tuple(mentions.uninstalled)))
         guards += [FreshMemo(function) for function in mentions.memos]

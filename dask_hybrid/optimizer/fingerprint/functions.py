@@ -100,7 +100,7 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
     modules.guard_definition(walker, function)
     if enclosing := function.__code__.co_freevars:
         label = f"what {function.__qualname__} closes over ({', '.join(enclosing)})"
-        mentions.snapshots.append(Snapshot(label, function))
+        mentions.guards.append(Snapshot(label, function))
     _add_extensions_of_libraries(walker, analysis.attributes)
 
     for chain in sorted(analysis.globals):

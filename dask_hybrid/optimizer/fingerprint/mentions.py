@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dask_hybrid.optimizer.fingerprint.bindings import Binding, Snapshot
+    from dask_hybrid.optimizer.fingerprint.bindings import Binding
     from dask_hybrid.optimizer.fingerprint.loaders import SetupUse
+    from dask_hybrid.optimizer.fingerprint.record import Guard
 
 #: The code lists folders, so "." and "*" are meant as paths.
 LISTS_FOLDERS = "lists folders"
@@ -29,7 +30,7 @@ class Mentions:
         self.options: list[dict[str, Any]] = []  # `storage_options` for the URLs among them
         self.habits: set[str] = set()
         self.bindings: list[Binding] = []
-        self.snapshots: list[Snapshot] = []
+        self.guards: list[Guard] = []
         self.uninstalled: set[str] = set()
         self.loads = False  # whether the code evidently reads files
         self.setups: list[SetupUse] = []
@@ -51,7 +52,7 @@ class Mentions:
         self.habits |= other.habits
         self.bindings += other.bindings
         self.uninstalled |= other.uninstalled
-        self.snapshots += other.snapshots
+        self.guards += other.guards
         self.loads |= other.loads
         self.setups += other.setups
         self.memos += other.memos

@@ -81,7 +81,7 @@ class Walker:
     def watch_if_argument(self, value: Any) -> None:
         """Notice if an argument is altered later. What code holds is watched with the code."""
         if self._frame.position == 1:
-            self.mentions.snapshots.append(Snapshot(f"a {kind_of(value)} argument", value))
+            self.mentions.guards.append(Snapshot(f"a {kind_of(value)} argument", value))
 
     @property
     def has_seen_loading(self) -> bool:

@@ -6,8 +6,10 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+import dask_hybrid as dh
+from dask_hybrid.devices.current import Device
 from dask_hybrid.optimizer import results
-from dask_hybrid.optimizer.fingerprint import Unfingerprintable, fingerprint
+from dask_hybrid.optimizer.fingerprint import Unfingerprintable, declared, fingerprint
 
 LIBRARIES = {
     "body": "def helper(): return 111",
@@ -40,6 +42,28 @@ def test_a_gpu_body_that_reached_a_worker_by_name_is_followed(project):
     project.edit("111", "222")
     project.forget()
     assert fingerprint(pickle.loads(sent)).digest != before
+
+
+@pytest.mark.parametrize("body", [None, "kernels:body"])
+def test_a_gpu_body_that_a_worker_lacks_matters_only_if_it_has_a_gpu(project, monkeypatch, body):
+    project.write(kernels="def body(x): return x", job="def cpu(x): return 111")
+    kernels, job = project.load("kernels"), __import__("job")
+    step = dh.hybrid(job.cpu, body or kernels.body)
+    sent = cloudpickle.dumps(step), cloudpickle.dumps(step.on("gpu"))
+    project.forget()
+    (project.root / "kernels.py").unlink()
+    monkeypatch.setattr(declared, "current_worker", lambda: "a worker")
+    monkeypatch.setattr(declared, "worker_device", lambda _: Device("cpu", ""))
+
+    found = fingerprint(pickle.loads(sent[0]))
+    assert results.load_or_compute(found, lambda: 111) == results.load(found.digest) == 111
+    project.edit("111", "222")
+    project.forget()
+    assert fingerprint(pickle.loads(sent[0])).digest != found.digest
+    with pytest.raises(Unfingerprintable, match="kernels"):
+        fingerprint(pickle.loads(sent[1]))
+    monkeypatch.setattr(declared, "worker_device", lambda _: Device("gpu", "", frozenset({"cupy"})))
+    assert "GPU body" in fingerprint(pickle.loads(sent[0])).change()
 
 
 def test_a_constant_that_is_assigned_after_planning_is_noticed():

@@ -106,6 +106,12 @@ def test_a_file_that_the_code_names_is_watched(project, source, file, monkeypatc
     assert_watches(lambda: [project.load().step], file)
 
 
+def test_the_name_of_a_keyword_is_not_that_of_a_file(project):
+    Path("out").write_text("one")
+    project.write(job="def step(f, x): return f(x, out=x)")
+    assert not fingerprint(project.load().step).inputs
+
+
 def test_separators_and_the_middle_of_a_path_name_nothing(project):
     project.write(job="def step(a, b): return a.split('/'), a.split('.'), f'{a}/usr/{b}', '.*'")
     Path(".hidden").touch()

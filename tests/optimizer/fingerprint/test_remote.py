@@ -4,16 +4,19 @@ import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import dask
 import fsspec
 import pytest
 import zarr
 from dask._task_spec import Dict, Task
 
+import dask_hybrid as dh
 from dask_hybrid.optimizer import results
 from dask_hybrid.optimizer.fingerprint import (
     Fingerprinter,
     Unfingerprintable,
     fingerprint,
+    remote,
     revalidate,
 )
 
@@ -102,6 +105,24 @@ def test_many_urls_are_looked_up_at_once(web):
     shared = Fingerprinter()
     shared.look_ahead(urls)
     assert all(shared.of(url).inputs for url in urls)
+
+
+def test_planning_looks_up_the_urls_of_separate_tasks_at_once(web, monkeypatch):
+    urls = [f"{web.url}/task{i}" for i in range(9)]
+    web.files.update({f"task{i}": b"%d" % i for i in range(9)})
+    threads, version = [], remote._version
+
+    def spy(place, **options):
+        threads.append(threading.current_thread())
+        return version(place, **options)
+
+    monkeypatch.setattr(remote, "_version", spy)
+    parts = [dask.delayed(dh.step(read))(url) for url in urls]
+    with dask.config.set({"hybrid.optimizer.profile-budget": "0s"}):
+        (fast,) = dh.optimize(dask.delayed(dh.step(b"".join, cache=True))(parts))
+    assert len(threads) >= len(urls)
+    assert threads.count(threading.current_thread()) <= len(threads) / len(urls)
+    assert fast.compute(scheduler="sync") == b"012345678"
 
 
 def test_a_cache_that_never_checks_is_refused(web):
