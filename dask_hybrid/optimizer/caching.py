@@ -123,7 +123,7 @@ class Caching:
         return isinstance(self.draft.tasks.get(key), DataNode)
 
     def _private(self, point: Key) -> list[Key]:
-        """The tasks upstream that only `point` needs and that may join it, in order, and `point`."""
+        """`point`, after the tasks upstream that only it needs and that may join it."""
         tasks, inside = self.draft.tasks, {point}
         waiting: dict[Key, int] = {}
         queue = [point]

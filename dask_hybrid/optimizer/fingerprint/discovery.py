@@ -36,11 +36,14 @@ class Context:
     def __init__(self, mentions: Iterable[Mentions]) -> None:
         setting = [each for each in mentions if each.sets_context]
         self.habits = frozenset(habit for each in setting for habit in each.habits)
+        self.suffixes = frozenset(suffix for each in setting for suffix in each.suffixes)
         self.filesystems = {id(fs): fs for each in setting for fs in each.filesystems}
         options = {repr(found): found for each in setting for found in each.options}
         # One that stands inside another, as `client_kwargs` does, is not a whole set.
         self.options = {k: v for k, v in options.items() if sum(k in text for text in options) == 1}
-        self.key = (self.habits, *self.filesystems, *self.options) if setting else None
+        self.key = (
+            (self.habits, self.suffixes, *self.filesystems, *self.options) if setting else None
+        )
 
 
 class Findings(NamedTuple):
@@ -112,7 +115,8 @@ class Survey:
         places = self._places(mentions, strings, context)
         paths = [place.path for place in places if place.filesystem is None]
         inputs, absent, words = [], [], []
-        for path in paths + self._local_paths(strings, context):
+        paths += self._local_paths(strings, context)
+        for path in paths + self._sidecars(paths, context):
             if found := self._local_input(path):
                 inputs.append(found)
             elif names.looks_like_path(path) or names.is_pattern(path):
@@ -154,6 +158,14 @@ class Survey:
             elif not names.is_url(text):
                 paths += names.local_paths(text, lists_folders=lists_folders)
         return paths
+
+    def _sidecars(self, paths: Sequence[str], context: Context) -> list[str]:
+        """The files that the code may reach by giving one of `paths` another suffix."""
+        found = []
+        for path in filter(names.has_word, paths if context.suffixes else ()):
+            beside = names.sidecars(path, context.suffixes)
+            found += beside if self._local_input(path) else filter(self._local_input, beside)
+        return found
 
     def _local_input(self, path: str) -> Input | None:
         if not self._may_exist(path):

@@ -88,6 +88,7 @@ def _add_surroundings(walker: Walker, function: FunctionType, analysis: Analysis
         )
     mentions.strings |= _paths(function, analysis, used)
     mentions.loads |= evidently_loads(used | analysis.keywords & {"pretrained"})
+    mentions.suffixes.update(filter(names.is_suffix, analysis.keywords))
     if used & _LISTING:
         mentions.habits.add(LISTS_FOLDERS)
     if used & _ENVIRONMENT:

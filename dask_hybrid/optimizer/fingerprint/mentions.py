@@ -29,6 +29,7 @@ class Mentions:
         self.filesystems: list[Any] = []  # on which the strings may be paths
         self.options: list[dict[str, Any]] = []  # `storage_options` for the URLs among them
         self.habits: set[str] = set()
+        self.suffixes: set[str] = set()  # which the code may put on a path that it is given
         self.bindings: list[Binding] = []
         self.guards: list[Guard] = []
         self.uninstalled: set[str] = set()
@@ -42,7 +43,7 @@ class Mentions:
     @property
     def sets_context(self) -> bool:
         """Whether this changes the meaning of strings that other objects mention."""
-        return bool(self.filesystems or self.options or self.habits)
+        return bool(self.filesystems or self.options or self.habits or self.suffixes)
 
     def absorb(self, other: Mentions) -> None:
         self.strings |= other.strings
@@ -50,6 +51,7 @@ class Mentions:
         self.filesystems += other.filesystems
         self.options += other.options
         self.habits |= other.habits
+        self.suffixes |= other.suffixes
         self.bindings += other.bindings
         self.uninstalled |= other.uninstalled
         self.guards += other.guards

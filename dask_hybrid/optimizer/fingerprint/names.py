@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Iterable
 
 LONGEST = 4096
 
@@ -26,6 +27,16 @@ def has_word(text: str) -> bool:
 
 def looks_like_path(text: str) -> bool:
     return "/" in text or _SUFFIX.search(text) is not None
+
+
+def is_suffix(text: str) -> bool:
+    return _SUFFIX.fullmatch(text) is not None
+
+
+def sidecars(path: str, suffixes: Iterable[str]) -> list[str]:
+    """`path` with each suffix added, and with each in place of its own."""
+    stems = dict.fromkeys((path, os.path.splitext(path)[0]))
+    return [stem + suffix for stem in stems for suffix in suffixes if stem + suffix != path]
 
 
 def without_fields(text: str) -> str:

@@ -106,6 +106,25 @@ def test_a_file_that_the_code_names_is_watched(project, source, file, monkeypatc
     assert_watches(lambda: [project.load().step], file)
 
 
+@pytest.mark.parametrize(
+    ("derived", "given", "file"),
+    [
+        ("Path(p).with_suffix('.txt')", "d/a.png", "d/a.txt"),
+        ("p.replace('.png', '.txt')", "d/a.png", "d/a.txt"),
+        ("p + '.txt'", "d/a.png", "d/a.png.txt"),
+        ("f'{p}.txt'", "d/b", "d/b.txt"),
+    ],
+)
+def test_a_file_that_differs_from_an_argument_by_its_suffix_is_watched(
+    project, derived, given, file
+):
+    project.write(job=f"from pathlib import Path\ndef step(p): return open({derived}).read()")
+    Path("d").mkdir()
+    for name in ("d/a.png", file):
+        Path(name).write_text("one")
+    assert_watches(lambda: [project.load().step, fingerprint(given)], file)
+
+
 def test_the_name_of_a_keyword_is_not_that_of_a_file(project):
     Path("out").write_text("one")
     project.write(job="def step(f, x): return f(x, out=x)")
