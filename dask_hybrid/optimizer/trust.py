@@ -84,6 +84,8 @@ class Scanner:
                     found = traits if found is NOTHING else _merge(found, traits)
             elif isinstance(item, Iterator):
                 found = found._replace(one_shot=True)
+        if found.library and all(map(_is_frame_reader, items)):
+            return found._replace(library=())
         return found
 
     def _callable(self, function: Any) -> Traits:
@@ -118,6 +120,12 @@ def _merge(one: Traits, other: Traits) -> Traits:
         for ours, theirs in zip(one[:4], other[:4], strict=True)
     )
     return Traits(*parts, one.one_shot or other.one_shot)  # type: ignore[call-arg, arg-type]
+
+
+def _is_frame_reader(item: Any) -> bool:
+    """`dd.read_json` hands pandas' reader to a delayed call, which is not the user's choice."""
+    function = item.func if isinstance(item, Task) else None
+    return isinstance(function, FunctionType) and function.__module__ == "dask.dataframe.io.json"
 
 
 def _some_of(data: Any) -> Iterable[Any]:

@@ -89,13 +89,14 @@ def test_the_reader_still_reads_only_the_columns_in_use(tmp_path, monkeypatch):
     assert "a" in columns and "c" not in columns
 
 
-@pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.parametrize("kind", ["csv", "parquet", "json"])
 def test_a_rewritten_file_is_seen(calls, tmp_path, kind):
     path = tmp_path / f"table.{kind}"
 
     def total(value=None):
         if value:
-            getattr(pd.DataFrame({"a": [value]}), f"to_{kind}")(path, index=False)
+            lines = {"orient": "records", "lines": True} if kind == "json" else {}
+            getattr(pd.DataFrame({"a": [value]}), f"to_{kind}")(path, index=False, **lines)
         column = getattr(dd, f"read_{kind}")(path).a
         column = column.map_partitions(expensive, meta=("a", int))
         calls.clear()

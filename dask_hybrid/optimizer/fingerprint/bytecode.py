@@ -89,7 +89,8 @@ class Analysis:
 
 @lru_cache(maxsize=4096)
 def analyse(code: CodeType) -> Analysis:
-    analysis, ops = Analysis(), []
+    analysis = Analysis()
+    ops: list[_Op] = []
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
     # Padding comes and goes with line breaks, so a jump's target is counted in real operations.
     offsets = [each.offset for each in instructions for _ in _split(each)]

@@ -161,7 +161,7 @@ class Survey:
 
     def _sidecars(self, paths: Sequence[str], context: Context) -> list[str]:
         """The files that the code may reach by giving one of `paths` another suffix."""
-        found = []
+        found: list[str] = []
         for path in filter(names.has_word, paths if context.suffixes else ()):
             beside = names.sidecars(path, context.suffixes)
             found += beside if self._local_input(path) else filter(self._local_input, beside)
