@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 
+from .scale import QUICK
 
-def tracked(measure, names, unit="ratio", timeout=1800):
+
+def tracked(measure, names, unit="ratio", timeout=120 if QUICK else 1800):
     """A benchmark class that calls `measure()` once, and tracks each of `names` in its result."""
 
     class Benchmark:

@@ -34,7 +34,7 @@ def increment(x):
     return x + 1
 
 
-def time_chains(optimize):
+def seconds_for_chains(optimize):
     ends = list(range(CHAINS))
     for _ in range(LINKS):
         ends = [dask.delayed(increment)(end) for end in ends]
@@ -56,9 +56,9 @@ def chains():
     with Client(n_workers=2, threads_per_worker=1, **LOCAL) as client:
         client.run(increment, 0)  # the imports of this module are not timed
         for _ in range(REPEATS):
-            stock = time_chains(unchanged)
+            stock = seconds_for_chains(unchanged)
             for name, optimize in policies.items():
-                ratios[name].append(stock / time_chains(optimize))
+                ratios[name].append(stock / seconds_for_chains(optimize))
     return {name: statistics.median(each) for name, each in ratios.items()}
 
 
@@ -86,7 +86,7 @@ def stand_in_for_cupy():
     return module
 
 
-async def time_devices(optimize):
+async def seconds_on_devices(optimize):
     """Seconds, and uploads for each chunk that ran on the GPU."""
     meta = np.empty(0)
     x = da.map_blocks(read, chunks=((CHUNK_LENGTH,) * CHUNKS,), meta=meta)
@@ -116,8 +116,8 @@ async def time_devices(optimize):
 def devices():
     ratios = []
     for _ in range(REPEATS):
-        plain, uploads_before = asyncio.run(time_devices(unchanged))
-        fused, uploads = asyncio.run(time_devices(partial(dh.optimize, **FUSE_ALONE)))
+        plain, uploads_before = asyncio.run(seconds_on_devices(unchanged))
+        fused, uploads = asyncio.run(seconds_on_devices(partial(dh.optimize, **FUSE_ALONE)))
         ratios.append(plain / fused)
     return {"speedup": statistics.median(ratios), "uploads": uploads, "before": uploads_before}
 

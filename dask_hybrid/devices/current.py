@@ -71,7 +71,7 @@ running = _Running()
 def current_worker() -> Worker | None:
     """The worker whose task this is. Several may share a process."""
     if module := sys.modules.get("distributed.worker"):
-        with suppress(ValueError):
+        with suppress(ValueError, AttributeError):  # another thread may still be importing it
             return module.get_worker()
     return None
 
