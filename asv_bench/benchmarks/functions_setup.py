@@ -19,12 +19,12 @@ from .emulated import LOOPBACK, SETTINGS, pool
 from .figures import main, tracked
 from .scale import QUICK
 
-SETUP, TASKS, CPUS, REPEATS = (0.1, 20, 1, 1) if QUICK else (1.0, 200, 4, 3)
+LOADING, TASKS, CPUS, REPEATS = (0.1, 20, 1, 1) if QUICK else (1.0, 200, 4, 3)
 SECONDS = {"GPU 5x": {"cpu": 0.05, "gpu": 0.01}, "GPU 40x": {"cpu": 0.2, "gpu": 0.005}}
 
 
 def load(device):
-    time.sleep(SETUP)
+    time.sleep(LOADING)
     return time.time_ns()  # tells one load from another
 
 
