@@ -19,7 +19,7 @@ from dask_hybrid.scheduling.workers import Worker
 
 # A worker gets its next task this many seconds before it needs it. That hides the round trip,
 # makes queues as deep as short tasks need, and leaves long tasks unbound until the last moment.
-LEAD = 0.06
+LEAD = 0.1
 ROUND = 600  # the `Effort` of one call, which bounds how long it holds the event loop
 FEW_JOBS = 8  # with more, planning again for each turn would cost more than it is worth
 SENDING = 6  # the effort of sending one task
