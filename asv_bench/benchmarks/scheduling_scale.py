@@ -4,8 +4,10 @@ import gc
 import logging
 import time
 import tracemalloc
+from collections import Counter
 from contextlib import contextmanager
 from statistics import median
+from threading import get_ident
 
 import dask
 from distributed import Client, Nanny, Scheduler, SpecCluster, wait
@@ -52,19 +54,20 @@ class Stopwatch:
     """Times the plugin's calls in their thread's CPU time, less garbage collection."""
 
     def __init__(self, plugin, names):
-        self.total = self.longest = self._collecting = 0.0
+        self.total = self.longest = 0.0
+        self._collecting = Counter()  # by thread, as each has a clock of its own
         gc.callbacks.append(self._collection)
         for name in names:
             setattr(plugin, name, self._timed(getattr(plugin, name)))
 
     def _collection(self, phase, details):
-        self._collecting += time.thread_time() * (1 if phase == "stop" else -1)
+        self._collecting[get_ident()] += time.thread_time() * (1 if phase == "stop" else -1)
 
     def _timed(self, method):
         def timed(*args, **kwargs):
-            start = time.thread_time() - self._collecting
+            start = time.thread_time() - self._collecting[get_ident()]
             method(*args, **kwargs)
-            seconds = time.thread_time() - self._collecting - start
+            seconds = time.thread_time() - self._collecting[get_ident()] - start
             self.total += seconds
             self.longest = max(self.longest, seconds)
 

@@ -59,6 +59,10 @@ class Dispatcher:
     def attend(self, worker: Worker) -> None:
         self._hungry[worker] = None
 
+    def dismiss(self, worker: Worker) -> None:
+        self._hungry.pop(worker, None)
+        self.invalidate()
+
     def became_ready(self, task: Task) -> None:
         outlook = self.outlook
         if outlook is None:

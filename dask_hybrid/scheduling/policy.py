@@ -65,7 +65,7 @@ class Policy:
                     del cluster.places[place]
         if gone and all(other.process != worker.process for other in cluster.workers.values()):
             self.unloaded(worker, list(cluster.loaded))
-        self.dispatcher.invalidate()
+        self.dispatcher.dismiss(worker)
 
     def unloaded(self, worker: Worker, setups: Iterable[str]) -> None:
         for setup in setups:

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import weakref
 from collections import Counter
 
 import pytest
@@ -10,7 +11,10 @@ import pytest
 from asv_bench.benchmarks.simulator import Item, Simulation, items_of
 from asv_bench.benchmarks.workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 from dask_hybrid.scheduling.choice import Reason
+from dask_hybrid.scheduling.durations import Hardware
+from dask_hybrid.scheduling.policy import Policy
 from dask_hybrid.scheduling.queue import JobQueue
+from dask_hybrid.scheduling.workers import Worker
 
 
 def alike(count, name="work", cpu=0.4, gpu=0.1, **details):
@@ -95,6 +99,15 @@ def test_no_task_is_lost_or_misplaced_in_random_graphs_on_a_changing_cluster(see
     assert all(item.pool in (None, item.worker.pool) for item in everything)
     assert all(item.start >= earlier.stop for item in everything for earlier in item.after)
     assert not simulation.policy.cluster.queue.jobs and not simulation.policy.window.pieces
+
+
+def test_workers_that_come_and_go_on_an_idle_cluster_are_not_kept():
+    policy, worker = Policy(), Worker("a", Hardware("cpu"))
+    policy.add_worker(worker, now=0)
+    policy.remove_worker(worker)
+    gone = weakref.ref(worker)
+    del worker
+    assert gone() is None
 
 
 def test_one_kind_runs_in_dasks_order():
