@@ -52,7 +52,8 @@ class _Search:
             return
         # The optimizer's fused tasks. Its cached ones have none to show, as a hit reads nothing.
         if hasattr(type(task.func), "subgraph"):
-            self.subgraph(*task.func.subgraph(), task.args, scope)  # type: ignore[attr-defined]
+            inner, names = task.func.subgraph()  # type: ignore[attr-defined]
+            self.subgraph(inner, names, task.args, scope)
             return
         args = [self.known(arg, scope) for arg in task.args]
         name = getattr(task.func, "__name__", type(task.func).__name__)
