@@ -33,7 +33,9 @@ class Cluster:
         return await self.stack.enter_async_context(worker)
 
     async def connect(self):
-        client = Client(self.scheduler.address, asynchronous=True)
+        # A running task's Event would pick up a new default client before it has connected.
+        first = self.client is None
+        client = Client(self.scheduler.address, asynchronous=True, set_as_default=first)
         return await self.stack.enter_async_context(client)
 
 
