@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from dask.graph_manipulation import clone
 from distributed import default_client, get_worker
 
 import dask_hybrid as dh
@@ -79,8 +80,9 @@ STYLES = {
     "map_blocks, rechunked": lambda f: (
         array().rechunk((4, 1), method="tasks").map_blocks(f).compute()
     ),
+    # New keys, or the shuffle of the previous call might still be there, with its workers.
     "map_blocks after P2P": lambda f: (
-        array().rechunk((N * 2, 1), method="p2p").map_blocks(f).compute()
+        clone(array()).rechunk((N * 2, 1), method="p2p").map_blocks(f).compute()
     ),
     "map_overlap": lambda f: array().map_overlap(f, depth=1, boundary="reflect").compute(),
     "blockwise": lambda f: da.blockwise(f, "ij", array(), "ij", dtype=float).compute(),

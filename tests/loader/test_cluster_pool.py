@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import warnings
 from contextlib import aclosing
 
 import dask
@@ -89,8 +90,13 @@ async def test_large_steps_are_sent_once_and_run_on_every_worker():
 @pytest.fixture(scope="module")
 def processes():
     options = {"dashboard_address": "127.0.0.1:0", "set_as_default": False}
-    with Client(n_workers=2, threads_per_worker=1, **options) as client:
-        yield client
+    client = Client(n_workers=2, threads_per_worker=1, **options)
+    yield client
+    client.wait_for_workers(2, timeout=30)  # a killed worker may still be restarting
+    try:
+        client.close(timeout=15)
+    except TimeoutError:
+        warnings.warn("The test cluster did not close in time.", stacklevel=1)
 
 
 @pytest.fixture
