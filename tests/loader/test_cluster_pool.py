@@ -92,10 +92,9 @@ def processes():
     options = {"dashboard_address": "127.0.0.1:0", "set_as_default": False}
     client = Client(n_workers=2, threads_per_worker=1, **options)
     yield client
-    client.wait_for_workers(2, timeout=30)  # a killed worker may still be restarting
     try:
         client.close(timeout=15)
-    except TimeoutError:
+    except TimeoutError:  # seen on distributed 2026.7.1 once a worker has been killed
         warnings.warn("The test cluster did not close in time.", stacklevel=1)
 
 
