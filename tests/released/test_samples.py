@@ -1,0 +1,89 @@
+"""What the first release stored still opens. `write_samples.py` says where it came from."""
+
+import json
+import os
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+import dask
+import fsspec
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import dask_hybrid as dh
+from dask_hybrid.cli import main
+from tests.clusters import cluster
+from tests.released import programs
+
+SAMPLES = Path(__file__).parent / "samples" / "v1"
+
+same_bytecode = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="the samples hold digests of Python 3.11's bytecode"
+)
+
+
+@pytest.fixture
+def cache(hybrid_directory):
+    with tarfile.open(SAMPLES / "cache.tar.gz") as tar:
+        tar.extractall(hybrid_directory / "cache", filter="data")
+    (hybrid_directory / "cache/root").rename(hybrid_directory / f"cache/ssdcache-v1-{os.getuid()}")
+
+
+def command(*arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_the_history_opens_whole(hybrid_directory):
+    shutil.copytree(SAMPLES / "history", hybrid_directory / "history")
+    rows = json.loads(command("history", "--json"))
+    assert sorted((row["prefix"], row["tasks"]) for row in rows) == [
+        *2 * [("blur", 3)],
+        *2 * [("scale", 3)],
+    ]
+
+
+@same_bytecode
+@pytest.mark.parametrize("name", programs.HYBRIDS)
+async def test_the_history_is_found_by_its_function(hybrid_directory, name):
+    shutil.copytree(SAMPLES / "history", hybrid_directory / "history")
+    async with cluster(1, 1) as made:
+        durations = made.plugin.manager.policy.cluster.durations
+        saved = set(durations.models)
+        await made.client.submit(programs.HYBRIDS[name], np.ones(4))
+        assert set(durations.models) == saved
+
+
+def test_copies_are_read_without_their_source(cache):
+    with dask.config.set({"hybrid.cache.check": "never"}):
+        for name, data in programs.COPIES.items():
+            with fsspec.open(programs.url_of(name)) as file:
+                assert file.read() == data
+
+
+def test_results_are_counted_and_cleared(cache):
+    before = json.loads(command("cache", "stats", "--json"))
+    assert (before["files"], before["results"]) == (2, 2)
+    command("cache", "clear")
+    after = json.loads(command("cache", "stats", "--json"))
+    assert (after["files"], after["results"]) == (0, 0)
+
+
+def test_a_program_gives_its_values_beside_old_profiles_and_results(cache, hybrid_directory):
+    shutil.copytree(SAMPLES / "profiles", hybrid_directory / "profiles")
+    with dask.config.set(scheduler="threads"):
+        (samples,) = dask.compute(*dh.optimize(programs.squares()))
+    np.testing.assert_allclose([sample.mean() for sample in samples], np.arange(6) ** 2, atol=4)
+
+
+@same_bytecode
+@pytest.mark.parametrize("name", programs.STREAMS)
+def test_a_saved_stream_resumes_with_the_very_same_batches(name):
+    saved = json.loads((SAMPLES / "streams.json").read_text())[name]
+    with dask.config.set(scheduler="threads"), programs.stream(name) as stream:
+        stream.load_state_dict(saved["state"])
+        assert [programs.as_lists(batch) for batch in stream] == saved["rest"]
