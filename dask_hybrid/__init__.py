@@ -1,22 +1,24 @@
-"""CPU/GPU scheduling, a local-SSD file cache and a graph optimizer for Dask."""
+"""CPU/GPU scheduler, a local-SSD file cache and a graph optimizer for Dask."""
 
 from __future__ import annotations
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# Not lazily: importing the subpackage later would bind its name here, and hide the function.
+from dask_hybrid.stream import stream
+
 if TYPE_CHECKING:
-    from dask_hybrid.declare.check import check
-    from dask_hybrid.declare.hybrid import hybrid
-    from dask_hybrid.declare.step import rng, step
     from dask_hybrid.deploy import HybridCluster
     from dask_hybrid.devices.current import device
-    from dask_hybrid.loader import stream
-    from dask_hybrid.observe.report import report
-    from dask_hybrid.observe.status import status
-    from dask_hybrid.observe.story import story
+    from dask_hybrid.diagnostics.report import report
+    from dask_hybrid.diagnostics.status import status
+    from dask_hybrid.diagnostics.story import story
+    from dask_hybrid.functions.check import check
+    from dask_hybrid.functions.hybrid import hybrid
+    from dask_hybrid.functions.step import rng, step
     from dask_hybrid.optimizer import explain, optimize
-    from dask_hybrid.scheduling.plugin import HybridScheduler
+    from dask_hybrid.scheduler.plugin import HybridScheduler
 
 __all__ = [
     "HybridCluster",
@@ -37,18 +39,17 @@ __all__ = [
 # Names load on first use, so that `ssdcache::` never imports `distributed`.
 _HOMES = {
     "HybridCluster": "deploy",
-    "HybridScheduler": "scheduling.plugin",
-    "check": "declare.check",
+    "HybridScheduler": "scheduler.plugin",
+    "check": "functions.check",
     "device": "devices.current",
     "explain": "optimizer",
-    "hybrid": "declare.hybrid",
+    "hybrid": "functions.hybrid",
     "optimize": "optimizer",
-    "report": "observe.report",
-    "rng": "declare.step",
-    "status": "observe.status",
-    "step": "declare.step",
-    "story": "observe.story",
-    "stream": "loader",
+    "report": "diagnostics.report",
+    "rng": "functions.step",
+    "status": "diagnostics.status",
+    "step": "functions.step",
+    "story": "diagnostics.story",
 }
 
 

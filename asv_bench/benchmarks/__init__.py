@@ -1,5 +1,5 @@
 import sys
 from pathlib import Path
 
-# asv loads this package without putting it on the path, which worker processes inherit.
-sys.path.append(str(Path(__file__).parent.parent))
+# asv puts neither this package nor `simulation` on the path, which worker processes inherit.
+sys.path += [str(folder) for folder in Path(__file__).resolve().parents[1:3]]

@@ -10,8 +10,7 @@ import dask
 from distributed import Client, Scheduler, Worker, get_worker
 
 import dask_hybrid as dh
-
-from .workloads import Work, Workload
+from simulation.workloads import Work, Workload
 
 SETTINGS = {
     "hybrid.emulate-gpu": True,

@@ -9,11 +9,11 @@ import numpy as np
 from distributed import get_worker
 
 import dask_hybrid as dh
+from simulation.workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 
 from .emulated import cluster, graph, pool, timed
 from .figures import main, tracked
 from .scale import QUICK
-from .workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 
 SHRINK = 8 if QUICK else 1
 world = {"gpu": 1.0}  # how much slower than usual the GPU is

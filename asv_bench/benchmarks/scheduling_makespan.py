@@ -3,11 +3,12 @@
 import asyncio
 from statistics import median
 
+from simulation.simulator import Simulation, items_of
+from simulation.workloads import WORKLOADS, lower_bound
+
 from .emulated import cluster, graph, timed
 from .figures import main, tracked
 from .scale import QUICK
-from .simulator import Simulation, items_of
-from .workloads import WORKLOADS, lower_bound
 
 NAMES = ["one-gpu"] if QUICK else list(WORKLOADS)
 COLUMNS = ("stock", "pinned", "cold", "warm", "warm over simulated")

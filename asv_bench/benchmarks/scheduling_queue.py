@@ -11,11 +11,11 @@ from statistics import mean
 from distributed import Client
 
 import dask_hybrid as dh
+from simulation.workloads import Work
 
 from .emulated import cluster, sleeper
 from .figures import main, tracked
 from .scale import QUICK
-from .workloads import Work
 
 LONG, SHORT, SHORTS, GAP = (30, 2, 2, 0.2) if QUICK else (240, 6, 10, 0.4)
 INFER = dh.hybrid(sleeper(Work("infer", 0, cpu=1.0, gpu=0.05)))

@@ -3,13 +3,13 @@
 import gc
 import random
 
-from dask_hybrid.scheduling.policy import Policy
+from dask_hybrid.scheduler.policy.core import Policy
+from simulation.rivals import EarliestFinish, Greedy, HeteroPrio
+from simulation.simulator import Simulation, items_of
+from simulation.workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 
 from .figures import main, tracked
-from .rivals import EarliestFinish, Greedy, HeteroPrio
 from .scale import QUICK
-from .simulator import Simulation, items_of
-from .workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 
 POLICIES = {"greedy": Greedy, "earliest finish": EarliestFinish, "heteroprio": HeteroPrio}
 COLUMNS = (*POLICIES, "cold", "warm")

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from dask_hybrid import config
 from dask_hybrid.filecache import SSDCacheFileSystem
-from dask_hybrid.filecache.errors import Unavailable
 from dask_hybrid.filecache.passthrough import bare
-from dask_hybrid.filecache.prefetch import Prefetch
-from dask_hybrid.filecache.stores import store_at
+from dask_hybrid.filecache.prefetch.handle import Prefetch
+from dask_hybrid.storage.errors import StoreUnavailableError
+from dask_hybrid.storage.stores import store_at
 
 _directory = click.option(
     "--directory", metavar="PATH", help="The cache's folder, in place of hybrid.cache.directory."
@@ -139,7 +139,7 @@ def _option(text: str) -> tuple[str, Any]:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except Unavailable as problem:
+    except StoreUnavailableError as problem:
         raise click.ClickException(f"The cache cannot be used: {problem}") from None
     except (ValueError, TypeError, ImportError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from dask_hybrid import config
-from dask_hybrid.demo.unreadable import Refusal
+from dask_hybrid.demo.errors import Refusal
 
 _PATH = click.Path(path_type=Path, readable=False)  # the demo has its own messages
 

@@ -13,8 +13,8 @@ import click
 import dask.config
 from distributed import Client
 
-from dask_hybrid.deploy.checkup import Findings, examine_cluster
-from dask_hybrid.deploy.symptoms import NOTE, OK, PROBLEM, Finding, examine_here
+from dask_hybrid.deploy.doctor.checks import NOTE, OK, PROBLEM, Finding, examine_here
+from dask_hybrid.deploy.doctor.checkup import Findings, examine_cluster
 
 _COLOURS = {PROBLEM: "red", NOTE: "yellow", OK: "green"}
 _NAMED = 3  # workers listed for one finding

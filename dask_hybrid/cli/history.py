@@ -10,9 +10,17 @@ import click
 from dask.utils import format_bytes
 
 from dask_hybrid import config
-from dask_hybrid.observe.figures import NOTHING, counted, duration, label, printable, ratio, table
-from dask_hybrid.scheduling import history as stored
-from dask_hybrid.scheduling.durations import size_class
+from dask_hybrid.diagnostics.formatting import (
+    NOTHING,
+    counted,
+    duration,
+    label,
+    printable,
+    ratio,
+    table,
+)
+from dask_hybrid.durations import history as stored
+from dask_hybrid.durations.curves import size_class
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
 

@@ -22,7 +22,7 @@ from dask_hybrid.deploy.cluster import LOOPBACK
 from dask_hybrid.deploy.layout import LocalPool, divide
 from dask_hybrid.deploy.machine import find_machine
 from dask_hybrid.deploy.node import run_node
-from dask_hybrid.deploy.options import Options, size
+from dask_hybrid.deploy.options import PoolOptions, size
 from dask_hybrid.deploy.scratch import expand, place_cache
 from dask_hybrid.deploy.walltime import parse_walltime
 
@@ -134,7 +134,9 @@ def _plan(address: str | None, given: dict[str, Any]) -> list[LocalPool]:
         shared["security"] = Security(**tls)
     cpu = {"n_workers": given["cpu"], **given["cpu_option"]}
     gpu = {"n_workers": given["gpu"], "rmm_pool_size": given["rmm_pool_size"]}
-    pools = divide(machine, Options("cpu", cpu), Options("gpu", gpu | given["gpu_option"]), shared)
+    pools = divide(
+        machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu | given["gpu_option"]), shared
+    )
     if not any(pool.count for pool in pools.values()):
         raise ValueError("There is no worker to start: --cpu is 0, and no GPU is in use.")
     return list(pools.values())

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_hybrid.declare.hybrid import hybrid
 from dask_hybrid.devices.current import current_worker, worker_device
+from dask_hybrid.functions.hybrid import hybrid
 
 # Shirahata et al. (SWoPP 2010) timed a K-means map at 65 s on a core and 12 to 17 s on a GPU.
 EMULATED_SECONDS = {"cpu": 65 / 200, "gpu": 14 / 200}

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from dask_hybrid.demo.unreadable import Refusal
+from dask_hybrid.demo.errors import Refusal
 
 _MISSING = frozenset(
     {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "na", "n/a", "n.a.", "nan", "<na>"}

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.tables import read_table
-from dask_hybrid.demo.unreadable import Refusal
-from dask_hybrid.observe.figures import abridged, counted
+from dask_hybrid.diagnostics.formatting import abridged, counted
 
 LARGEST = 1e140  # sums of squares beyond this overflow
 FORMATS = "Give a .npy file, a CSV of numbers, or a photograph."

@@ -16,14 +16,14 @@ from distributed import Client
 
 from dask_hybrid import config
 from dask_hybrid.demo import kmeans
+from dask_hybrid.demo.comparison import Course, Result, race, warm_up
+from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.points import Data, read
-from dask_hybrid.demo.race import Course, Result, race, warm_up
-from dask_hybrid.demo.unreadable import Refusal
 from dask_hybrid.deploy import HybridCluster
 from dask_hybrid.devices.current import local_gpu
-from dask_hybrid.observe.figures import counted, duration, printable, ratio, table
-from dask_hybrid.observe.report import report
-from dask_hybrid.observe.status import status
+from dask_hybrid.diagnostics.formatting import counted, duration, printable, ratio, table
+from dask_hybrid.diagnostics.report import report
+from dask_hybrid.diagnostics.status import status
 
 Say = Callable[[str], None]
 

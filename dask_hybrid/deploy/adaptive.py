@@ -13,7 +13,7 @@ from distributed.core import Status
 
 from dask_hybrid import config
 from dask_hybrid.deploy.backlog import backlog, manager_of
-from dask_hybrid.deploy.options import Options, whole
+from dask_hybrid.deploy.options import PoolOptions, whole
 from dask_hybrid.deploy.sizing import Offer, needs_gpu, sizes
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def read_ranges(
 ) -> Ranges:
     """Check the arguments of ``adapt``, and give the range of each pool that adapts."""
     hint = " Give each pool's limits as cpu=(minimum, maximum) and gpu=(minimum, maximum)."
-    Options("adapt", options).allow({"interval", "target_duration", "wait_count"}, hint)
+    PoolOptions("adapt", options).allow({"interval", "target_duration", "wait_count"}, hint)
     _range("(minimum, maximum)", (minimum, maximum))
     if all(value is None for value in given.values()):
         return {name: (0, pool.usual_maximum) for name, pool in cluster.pools.items()}

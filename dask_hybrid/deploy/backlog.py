@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from dask_hybrid.deploy.sizing import Work
 from dask_hybrid.devices.current import is_gpu_resource
-from dask_hybrid.scheduling.outlook import UNKNOWN_SPEEDUP
-from dask_hybrid.scheduling.plugin import active_plugin
+from dask_hybrid.scheduler.plugin import active_plugin
+from dask_hybrid.scheduler.policy.snapshot import UNKNOWN_SPEEDUP
 
 if TYPE_CHECKING:
     from distributed import Scheduler
 
-    from dask_hybrid.scheduling.durations import Durations, Model
-    from dask_hybrid.scheduling.manager import Manager
+    from dask_hybrid.durations.curves import Durations, Signature
+    from dask_hybrid.scheduler.manager import Manager
 
 UNKNOWN_SECONDS = 0.5  # as Dask guesses
 SHORTEST = 0.001
@@ -35,13 +35,13 @@ def backlog(scheduler: Scheduler, emulated: bool) -> list[Work]:
 
 
 def _managed(manager: Manager, emulated: bool) -> Iterator[Work]:
-    cluster, now = manager.policy.cluster, monotonic()
-    elapsed: dict[tuple[Model, str], float] = {}
+    cluster, now = manager.policy.state, monotonic()
+    elapsed: dict[tuple[Signature, str], float] = {}
     for worker in cluster.workers.values():
         for task in worker.running:
             what = task.batch.kind.model, worker.pool
             elapsed[what] = max(elapsed.get(what, 0.0), now - task.start)
-    tasks: Counter[tuple[Model, str | None]] = Counter()
+    tasks: Counter[tuple[Signature, str | None]] = Counter()
     for job in cluster.queue.jobs:
         for kind, batch in job.batches.items():
             # Later stages count too: a GPU is not given back between two iterations.
@@ -57,7 +57,7 @@ def _managed(manager: Manager, emulated: bool) -> Iterator[Work]:
         yield Work(count, {only: seconds[only]} if only else seconds)
 
 
-def _measured(durations: Durations, model: Model, emulated: bool) -> dict[str, float]:
+def _measured(durations: Durations, model: Signature, emulated: bool) -> dict[str, float]:
     nbytes = durations.typical_size(model)
     known: dict[str, float] = {}
     for hardware, curve in durations.models.get(model, {}).items():

@@ -15,9 +15,9 @@ from dask_hybrid.deploy.adaptive import PoolAdaptive, read_ranges
 from dask_hybrid.deploy.jobs import JobPool, job_pools
 from dask_hybrid.deploy.layout import divide
 from dask_hybrid.deploy.machine import find_machine
-from dask_hybrid.deploy.options import Options
+from dask_hybrid.deploy.options import PoolOptions
 from dask_hybrid.deploy.pooled import Pool, PooledCluster
-from dask_hybrid.scheduling.plugin import HybridScheduler
+from dask_hybrid.scheduler.plugin import HybridScheduler
 
 LOOPBACK = "127.0.0.1"
 
@@ -161,14 +161,14 @@ class HybridCluster(PooledCluster):
         return jobs[pool.lower()].script(address)
 
 
-def _pool_options(cpu: Any, gpu: Any) -> tuple[Options, Options]:
-    def read(pool: str, value: Any) -> Options:
+def _pool_options(cpu: Any, gpu: Any) -> tuple[PoolOptions, PoolOptions]:
+    def read(pool: str, value: Any) -> PoolOptions:
         if cpu is None and gpu is None:
             given = config.get(f"cluster.{pool}")
-            return Options(pool if given is None else f"hybrid.cluster.{pool}", given)
+            return PoolOptions(pool if given is None else f"hybrid.cluster.{pool}", given)
         if value is None:
-            return Options(pool, None)
-        return Options(pool, config.get(f"cluster.{pool}", value, argument=pool))
+            return PoolOptions(pool, None)
+        return PoolOptions(pool, config.get(f"cluster.{pool}", value, argument=pool))
 
     return read("cpu", cpu), read("gpu", gpu)
 

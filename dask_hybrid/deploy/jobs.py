@@ -17,7 +17,7 @@ from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
-from dask_hybrid.deploy.options import CUDA_OPTIONS, Options, keywords, size, whole
+from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, keywords, size, whole
 from dask_hybrid.deploy.walltime import parse_walltime
 
 SYSTEMS = {
@@ -38,7 +38,7 @@ _OURS = {"scheduler", "name", "worker_command", "nanny"}
 
 
 def job_pools(
-    cpu: Options, gpu: Options, system: Any, shared: dict[str, Any]
+    cpu: PoolOptions, gpu: PoolOptions, system: Any, shared: dict[str, Any]
 ) -> dict[str, JobPool]:
     """A pool for each job that is described; none if no batch system is named."""
     given = {"cpu": cpu, "gpu": gpu}
@@ -46,7 +46,7 @@ def job_pools(
     if not (system := system or own["cpu"] or own["gpu"]):
         return {}
     if cpu.given is None and gpu.given is None:
-        given = {"cpu": Options("cpu", {})}  # as jobqueue.yaml describes it
+        given = {"cpu": PoolOptions("cpu", {})}  # as jobqueue.yaml describes it
     pools = {
         name: JobPool(name, _job_class(own[name] or system), options, shared)
         for name, options in given.items()
@@ -77,7 +77,9 @@ class JobPool:
 
     limit = usual_maximum = math.inf
 
-    def __init__(self, name: str, job_class: Any, options: Options, shared: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]
+    ) -> None:
         self.name = name
         self.job_class = job_class
         self.system = job_class.default_config_name()
@@ -143,7 +145,7 @@ class JobPool:
     def _setting(self, name: str) -> Any:
         return self._options.get(name, dask.config.get(f"jobqueue.{self._section}.{name}", None))
 
-    def _required(self, options: Options, name: str) -> Any:
+    def _required(self, options: PoolOptions, name: str) -> Any:
         if (value := options.take(name) or self._setting(name)) is None:
             raise ValueError(
                 f"{self._source} must say what one job has, as in "

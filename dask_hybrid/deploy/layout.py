@@ -15,7 +15,7 @@ from distributed import Nanny, Worker
 from dask_hybrid import config
 from dask_hybrid.deploy.machine import VISIBLE, Machine
 from dask_hybrid.deploy.nannies import cpu_nanny, gpu_nanny
-from dask_hybrid.deploy.options import CUDA_OPTIONS, Options, keywords
+from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, keywords
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class LocalPool:
 
 
 def divide(
-    machine: Machine, cpu: Options, gpu: Options, shared: dict[str, Any]
+    machine: Machine, cpu: PoolOptions, gpu: PoolOptions, shared: dict[str, Any]
 ) -> dict[str, LocalPool]:
     """A worker for each GPU, with a core to drive it, and CPU workers on the other cores.
 
@@ -107,7 +107,9 @@ def cpu_threads(cores: int, workers: int | None, each: int | None) -> tuple[int,
     return tuple(each or max((cores + i) // workers, 1) for i in reversed(range(workers)))
 
 
-def _choose_devices(machine: Machine, gpu: Options, emulated: bool) -> tuple[tuple[str, ...], int]:
+def _choose_devices(
+    machine: Machine, gpu: PoolOptions, emulated: bool
+) -> tuple[tuple[str, ...], int]:
     count = gpu.whole("n_workers", "workers", "gpus")
     devices = machine.gpus
     if (chosen := gpu.take("devices", VISIBLE)) is not None:
@@ -152,7 +154,7 @@ def _divide_memory(
     return {pool: share if limit is None else limit for pool, limit in limits.items()}
 
 
-def _check_rest(cpu: Options, gpu: Options, needs_cuda: bool) -> None:
+def _check_rest(cpu: PoolOptions, gpu: PoolOptions, needs_cuda: bool) -> None:
     known = keywords(Nanny, Worker) - _OURS
     for options, names in ((cpu, known), (gpu, known | CUDA_OPTIONS)):
         is_job = options.rest.keys() & {"cores", "memory", "queue", "walltime", "jobs"}

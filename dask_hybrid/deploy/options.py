@@ -32,7 +32,7 @@ CUDA_OPTIONS = frozenset(
 )
 
 
-class Options:
+class PoolOptions:
     """A pool's options. Taking one removes it, which leaves those that pass through in `rest`."""
 
     def __init__(self, source: str, given: int | Mapping[str, Any] | None) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dask_hybrid.scheduling.plan import POOLS, Capacity, Demand, solve
+from dask_hybrid.scheduler.policy.split import POOLS, Capacity, Demand, solve
 
 WORTH_A_GPU = 2.0  # the speedup below which a core does the same for less
 WORTH_GROWING = 0.01  # the part of the remaining time that a step must save

@@ -12,7 +12,7 @@ from distributed import Worker, WorkerPlugin
 
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.current import worker_device
-from dask_hybrid.devices.notes import TOPIC, send
+from dask_hybrid.devices.metadata import TOPIC, send
 
 _DEVICE_PACKAGES = ("cupy", "cupyx", "cudf", "cuml", "cugraph", "rmm", "pylibcudf", "dask_cuda")
 

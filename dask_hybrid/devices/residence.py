@@ -9,10 +9,10 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from dask_hybrid.devices import libraries
+from dask_hybrid.devices.containers import convert, holds
 from dask_hybrid.devices.current import current_worker, running, worker_device
 from dask_hybrid.devices.libraries.base import Library
-from dask_hybrid.devices.nested import convert, holds
-from dask_hybrid.devices.notes import note
+from dask_hybrid.devices.metadata import note
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fsspec.callbacks import Callback
 from fsspec.utils import isfilelike
 
-from dask_hybrid.filecache.errors import Changed
 from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import Remote
+from dask_hybrid.storage.errors import ObjectChangedError
 
 if TYPE_CHECKING:
     from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
@@ -43,7 +43,7 @@ def read_ranges(
             with closing(Reader(locate, path)) as reader:
                 data = reader.read(start, end)
                 if versions.setdefault(path, reader.found.version) != reader.found.version:
-                    raise Changed(f"{path} changed while it was being read")
+                    raise ObjectChangedError(f"{path} changed while it was being read")
                 return data
         except Exception as error:
             if on_error == "raise":

@@ -14,10 +14,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.entry import BLOCK
-from dask_hybrid.filecache.errors import Changed, Unavailable
 from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.sources.base import PIECE, Version
+from dask_hybrid.storage.entry import BLOCK
+from dask_hybrid.storage.errors import ObjectChangedError, StoreUnavailableError
 
 if TYPE_CHECKING:
     from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
@@ -98,10 +98,10 @@ class CachedFile(io.BufferedReader):
         self.on_name()
         try:
             return self._local_path()
-        except Changed:
+        except ObjectChangedError:
             if self._reader.committed:
                 raise
-        freshness.doubt(self.fs._locate(self.path).key)
+        freshness.invalidate(self.fs._locate(self.path).key)
         with CachedFile(self.fs, self.path) as fresh:
             return fresh._local_path()
 
@@ -122,7 +122,7 @@ class CachedFile(io.BufferedReader):
         name = name[-60:] if name.strip(".") and "@" not in name else "file"
         try:
             return store.hold(self._reader.complete_copy(), name)
-        except Unavailable as problem:
+        except StoreUnavailableError as problem:
             store.warn(problem)
         path = os.path.join(tempfile.mkdtemp(dir=_overflow(os.getpid())), name)
         with open(path, "wb") as file:
@@ -137,11 +137,11 @@ def _reopen(
     file = CachedFile(fs, path)
     if version and Version(*version) != file._reader.found.version:
         file.close()
-        freshness.doubt(fs._locate(path).key)  # It may be this node's copy that is behind.
+        freshness.invalidate(fs._locate(path).key)  # It may be this node's copy that is behind.
         file = CachedFile(fs, path)
         if Version(*version) != file._reader.found.version:
             file.close()
-            raise Changed(f"{path} has changed since it was opened")
+            raise ObjectChangedError(f"{path} has changed since it was opened")
     file._reader.committed = version is not None
     file.seek(position)
     return file

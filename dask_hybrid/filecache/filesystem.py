@@ -17,18 +17,18 @@ from fsspec.utils import isfilelike, stringify_path
 from dask_hybrid import config
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.bulk import read_ranges, save, side_by_side
-from dask_hybrid.filecache.errors import Unavailable
 from dask_hybrid.filecache.file import CachedFile, PassingFile
 from dask_hybrid.filecache.passthrough import PassThrough, bare
-from dask_hybrid.filecache.planner import planner_for
-from dask_hybrid.filecache.prefetch import Prefetch
+from dask_hybrid.filecache.prefetch.handle import Prefetch
+from dask_hybrid.filecache.prefetch.planner import planner_for
 from dask_hybrid.filecache.reader import Reader
-from dask_hybrid.filecache.schema import COMPLETE
 from dask_hybrid.filecache.settings import Remote, Settings
 from dask_hybrid.filecache.sources import source_for
 from dask_hybrid.filecache.sources.base import Source, on_shared_loop
-from dask_hybrid.filecache.space import Room
-from dask_hybrid.filecache.stores import store_at
+from dask_hybrid.storage.errors import StoreUnavailableError
+from dask_hybrid.storage.schema import COMPLETE
+from dask_hybrid.storage.space import SpaceBudget
+from dask_hybrid.storage.stores import store_at
 
 _OPTIONS = ("cache_storage", "max_size", "min_free", "check", "connections", "retries", "timeout")
 
@@ -100,7 +100,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         directory = config.get("cache.directory", cache_storage, argument="cache_storage")
         self._settings = Settings(
             store_at(directory or config.cache_directory()),
-            Room(
+            SpaceBudget(
                 config.get("cache.max-size", max_size, argument="max_size"),
                 config.get("cache.min-free", min_free, argument="min_free"),
             ),
@@ -146,7 +146,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     def is_cached(self, path: str | os.PathLike[str]) -> bool:
         """Whether this node holds a whole copy. It does not ask the source if that is current."""
         remote = self._locate(path)
-        with suppress(Unavailable, OSError):
+        with suppress(StoreUnavailableError, OSError):
             if (entry := remote.settings.store.lookup(remote.key)) and entry.state == COMPLETE:
                 return os.path.getsize(entry.path) == entry.size
         return False
@@ -156,7 +156,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         store, room = self._settings[:2]
         try:
             return {"directory": store.directory, "max_size": room.max_size, **store.stats()}
-        except Unavailable as problem:
+        except StoreUnavailableError as problem:
             raise OSError(f"The cache in {store.directory} cannot be used: {problem}") from None
 
     def info(self, path: Any, **kwargs: Any) -> dict[str, Any]:
@@ -166,7 +166,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         if seen := freshness.last_seen(remote.key):
             size, tag = info.get("size"), info.get("ETag")
             if size not in (None, seen.size) or (tag and seen.tag and tag not in seen.tag):
-                freshness.doubt(remote.key)
+                freshness.invalidate(remote.key)
         return info
 
     def cat_file(
@@ -287,7 +287,7 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     def _drop(self, paths: Iterable[str]) -> None:
         keys = [self._locate(path).key for path in paths]
         for key in keys:
-            freshness.doubt(key)
+            freshness.invalidate(key)
         self._settings.store.discard(keys)
 
 

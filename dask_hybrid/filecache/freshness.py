@@ -9,11 +9,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from dask_hybrid.filecache.entry import Copy, Entry
-from dask_hybrid.filecache.errors import Unavailable
-from dask_hybrid.filecache.schema import COMPLETE
 from dask_hybrid.filecache.settings import Remote
 from dask_hybrid.filecache.sources.base import Version
+from dask_hybrid.storage.entry import Copy, Entry
+from dask_hybrid.storage.errors import StoreUnavailableError
+from dask_hybrid.storage.schema import COMPLETE
 
 _REMEMBERED = 2_000_000  # objects; one that is forgotten is merely checked again
 
@@ -45,7 +45,7 @@ def record_copy(remote: Remote, entry: Entry, at: float) -> None:
     record(remote.key, Sighting(at, Version(entry.tag, entry.size), remote.source.viewer, kept))
 
 
-def doubt(key: bytes) -> None:
+def invalidate(key: bytes) -> None:
     """Have the next read ask the source, whatever the setting."""
     record(key, Sighting(time.time(), None))
 
@@ -59,7 +59,7 @@ def trusted_copy(remote: Remote, since: float) -> Copy | None:
     store = remote.settings.store
     seen = _seen.get(remote.key)
     entry = seen.entry if seen else None
-    with suppress(Unavailable):
+    with suppress(StoreUnavailableError):
         if (
             entry
             and entry.path.startswith(store.index.root)

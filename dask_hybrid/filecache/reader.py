@@ -7,14 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.connections import READ, READ_AHEAD
-from dask_hybrid.filecache.downloader import SHORTEST_RUN, downloader
-from dask_hybrid.filecache.entry import BLOCK, Copy, Entry
-from dask_hybrid.filecache.errors import Changed, Crowded, Damaged, Unavailable
-from dask_hybrid.filecache.index import CONSUMED, HIT, MISS
-from dask_hybrid.filecache.opening import Found
-from dask_hybrid.filecache.schema import COMPLETE
+from dask_hybrid.filecache.download.connections import READ, READ_AHEAD
+from dask_hybrid.filecache.download.downloader import SHORTEST_RUN, downloader
+from dask_hybrid.filecache.download.opening import Found
 from dask_hybrid.filecache.settings import Remote
+from dask_hybrid.storage.entry import BLOCK, Copy, Entry
+from dask_hybrid.storage.errors import (
+    CacheFullError,
+    CorruptEntryError,
+    ObjectChangedError,
+    StoreUnavailableError,
+)
+from dask_hybrid.storage.index import CONSUMED, HIT, MISS
+from dask_hybrid.storage.schema import COMPLETE
 
 _FURTHEST_AHEAD = 64 << 20
 _LARGEST_BUFFER = 16 << 20  # read ahead into memory, where there is no copy
@@ -28,7 +33,7 @@ class Reader:
     """Not for several threads at once.
 
     If the object turns out to have changed, it moves to the new version as long as its user has
-    learnt nothing of the old one. After that it raises `Changed`.
+    learnt nothing of the old one. After that it raises `ObjectChangedError`.
     """
 
     def __init__(self, locate: Callable[[str], Remote], path: str) -> None:
@@ -50,10 +55,12 @@ class Reader:
             first, last, _ = slice(start, stop).indices(self.found.size)
             try:
                 data = self._read(first, last) if first < last else b""
-            except Changed:
-                freshness.doubt(self._remote.key)
+            except ObjectChangedError:
+                freshness.invalidate(self._remote.key)
                 if self.committed or (reopenings := reopenings + 1) > _REOPENINGS:
-                    raise Changed(f"{self._path} changed while it was being read") from None
+                    raise ObjectChangedError(
+                        f"{self._path} changed while it was being read"
+                    ) from None
                 self.found.close()
                 self._open()
                 continue
@@ -63,7 +70,7 @@ class Reader:
     def read_into(self, start: int, view: memoryview) -> int:
         copy, count = self.found.copy, min(len(view), self.found.size - start)
         if copy and count > 0 and copy.entry.state == COMPLETE:
-            with suppress(Damaged):  # `read` deals with that.
+            with suppress(CorruptEntryError):  # `read` deals with that.
                 copy.read_into(start, view[:count])
                 self._count(start, count)
                 return count
@@ -72,9 +79,9 @@ class Reader:
         return len(data)
 
     def complete_copy(self) -> Entry:
-        """Bring all of the object into the cache, or raise `Unavailable`."""
+        """Bring all of the object into the cache, or raise `StoreUnavailableError`."""
         if not (copy := self.found.copy):
-            raise self.found.problem or Unavailable("it could not be stored")
+            raise self.found.problem or StoreUnavailableError("it could not be stored")
         self._fill(copy, 0, copy.entry.size)
         self._served = copy.entry.size
         return copy.entry
@@ -120,13 +127,13 @@ class Reader:
                     self._read_ahead(copy, stop, ahead)
                 self._fill(copy, start, stop)
                 return copy.read(start, stop)
-            except Crowded:
+            except CacheFullError:
                 pass
-            except Unavailable as problem:
+            except StoreUnavailableError as problem:
                 store.warn(problem)
                 copy.close()
                 self.found = self.found._replace(copy=None, problem=problem)
-                if isinstance(problem, Damaged):
+                if isinstance(problem, CorruptEntryError):
                     store.remove(copy.entry.id)
         return self._read_through(start, stop, ahead)
 
@@ -138,7 +145,7 @@ class Reader:
         try:
             # Located anew, since this may be a forked child, which needs its own connections.
             engine.run(engine.fill(self._locate(self._path), copy.entry, start, stop, (READ, 0)))
-        except Unavailable:
+        except StoreUnavailableError:
             if not copy.has(start, stop):  # Another process may have completed it meanwhile.
                 raise
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dask_hybrid.filecache.sources.base import Source
-from dask_hybrid.filecache.space import Room
-from dask_hybrid.filecache.store import Store
+from dask_hybrid.storage.space import SpaceBudget
+from dask_hybrid.storage.store import Store
 
 
 class Settings(NamedTuple):
     store: Store
-    room: Room
+    room: SpaceBudget
     check: str | float
     connections: int
     retries: int

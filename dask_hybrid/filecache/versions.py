@@ -13,13 +13,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dask_hybrid import config
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.downloader import downloader
-from dask_hybrid.filecache.errors import Unavailable
+from dask_hybrid.filecache.download.downloader import downloader
+from dask_hybrid.filecache.download.transfer import ask_version
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.sources import source_for
 from dask_hybrid.filecache.sources.base import Source, Version
 from dask_hybrid.filecache.sources.blocking import version_of_file
-from dask_hybrid.filecache.transfer import ask_version
+from dask_hybrid.storage.errors import StoreUnavailableError
 
 
 def current_version(
@@ -53,10 +53,10 @@ def version_on(fs: AbstractFileSystem, path: str) -> str | None:
     try:
         version = _ask(source, path, settings.retries, settings.timeout)
     except BaseException:
-        freshness.doubt(key)
+        freshness.invalidate(key)
         raise
     freshness.record(key, freshness.Sighting(asked, version, source.viewer))
-    with suppress(Unavailable):
+    with suppress(StoreUnavailableError):
         entry = settings.store.lookup(key)
         if entry and version.tag and not version.matches(entry.tag, entry.size):
             settings.store.remove(entry.id)

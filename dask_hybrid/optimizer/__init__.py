@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dask_hybrid.optimizer.explanation import Explanation
+    from dask_hybrid.optimizer.explanation.text import Explanation
 
 __all__ = ["explain", "optimize"]
 
@@ -44,7 +44,7 @@ def optimize(
     >>> (fast,) = dh.optimize(images.map(decode).map(blur).map(crop))
     >>> fast.compute()
     """
-    from dask_hybrid.optimizer.passes import Passes
+    from dask_hybrid.optimizer.driver import Passes
 
     collections, repack = _unpack(args, traverse)
     return repack(Passes(collections, {"reorder": reorder, "cache": cache, "fuse": fuse}).results)
@@ -68,8 +68,8 @@ def explain(
     --------
     >>> print(dh.explain(images.map(decode).map(blur).map(crop)))
     """
-    from dask_hybrid.optimizer.account import account_for
-    from dask_hybrid.optimizer.passes import Passes
+    from dask_hybrid.optimizer.driver import Passes
+    from dask_hybrid.optimizer.explanation.account import account_for
 
     collections, _ = _unpack(args, traverse)
     if not collections:

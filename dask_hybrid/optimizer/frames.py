@@ -10,18 +10,23 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import dask.config
-from dask._expr import _ExprSequence, optimize_until
 from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._expr import Expr, _DelayedExpr, is_valid_blockwise_op
-from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
 from dask.dataframe.dask_expr.io.io import FromGraph
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import get_default_shuffle_method, key_split
 
-from dask_hybrid.optimizer.chain_planner import Reason
-from dask_hybrid.optimizer.graph import Elementwise
-from dask_hybrid.optimizer.program import in_order
-from dask_hybrid.optimizer.trust import Scanner
+from dask_hybrid._compat import (
+    BaseSetIndexSortValues,
+    FrameExpr,
+    _DelayedExpr,
+    _ExprSequence,
+    is_valid_blockwise_op,
+    optimize_until,
+)
+from dask_hybrid.graph.purity import PurityScanner
+from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.graph.view import Elementwise
+from dask_hybrid.pipeline.planner import PlanReason
 
 Key = Hashable
 
@@ -42,10 +47,10 @@ class Optimized(FromGraph):
 class Frames:
     """The dataframes of one call. `graph` is None if none of them has a step to work on."""
 
-    def __init__(self, collections: Sequence[Any], scanner: Scanner) -> None:
+    def __init__(self, collections: Sequence[Any], scanner: PurityScanner) -> None:
         self.graph: HighLevelGraph | None = None
         self.keys: list[Key] = []
-        self.reasons: list[Reason] = []
+        self.reasons: list[PlanReason] = []
         self._collections, self._scanner = collections, scanner
         if not self._last_steps([each.expr for each in collections]):
             return
@@ -71,13 +76,13 @@ class Frames:
         self.graph = HighLevelGraph(layers, below)
         self.keys = [key for expr in self._lowered for key in expr.__dask_keys__()]
 
-    def _last_steps(self, roots: Sequence[Expr]) -> list[Expr]:
+    def _last_steps(self, roots: Sequence[FrameExpr]) -> list[FrameExpr]:
         """The expressions that call a step or a hybrid function, and can be made into tasks now."""
         found = []
         users_code: set[str] = set()  # runs at or upstream of these
         sorted_late: set[str] = set()
         for expr in _upstream(roots):
-            traits = self._scanner.scan(*(x for x in expr.operands if not isinstance(x, Expr)))
+            traits = self._scanner.scan(*(x for x in expr.operands if not isinstance(x, FrameExpr)))
             above = {need._name for need in expr.dependencies()}
             if any(traits[:3]) or isinstance(expr, _DelayedExpr) or above & users_code:
                 users_code.add(expr._name)
@@ -92,16 +97,16 @@ class Frames:
                     f"{traits.steps[0].__name__} is left as it is: it follows a sort, which Dask "
                     "cannot plan without running your functions"
                 )
-                self.reasons.append(Reason("profile", False, text))
+                self.reasons.append(PlanReason("profile", False, text))
         return found
 
     def rebuild(self, tasks: Mapping[Key, Any], renames: Mapping[Key, Key]) -> list[Any]:
-        new: dict[str, Expr] = {}
+        new: dict[str, FrameExpr] = {}
         for output, lowered in zip(self._outputs, self._lowered, strict=True):
             if isinstance(output, _DelayedExpr):
                 continue
             keys = [renames[key] for key in lowered.__dask_keys__()]
-            needed = in_order(keys, lambda key: getattr(tasks.get(key), "dependencies", ()))
+            needed = toposort(keys, lambda key: getattr(tasks.get(key), "dependencies", ()))
             prefix, _, token = keys[0][0].rpartition("-")  # type: ignore[index]
             layer = {key: tasks[key] for key in needed if key in tasks}
             new[output._name] = Optimized(
@@ -110,7 +115,7 @@ class Frames:
         for expr in _upstream(self._roots):
             if expr._name not in new and any(x._name in new for x in expr.dependencies()):
                 operands = (
-                    new.get(x._name, x) if isinstance(x, Expr) else x for x in expr.operands
+                    new.get(x._name, x) if isinstance(x, FrameExpr) else x for x in expr.operands
                 )
                 new[expr._name] = type(expr)(*operands)
         return [
@@ -119,7 +124,7 @@ class Frames:
         ]
 
 
-def _upstream(roots: Sequence[Expr]) -> list[Expr]:
+def _upstream(roots: Sequence[FrameExpr]) -> list[FrameExpr]:
     """`roots` and all behind them, each after its inputs. Expressions overload ``==``."""
     exprs = {expr._name: expr for expr in roots}
 
@@ -128,4 +133,4 @@ def _upstream(roots: Sequence[Expr]) -> list[Expr]:
         exprs.update(found)
         return list(found)
 
-    return [exprs[name] for name in in_order(list(exprs), needs)]
+    return [exprs[name] for name in toposort(list(exprs), needs)]

@@ -10,16 +10,16 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from dask._task_spec import DataNode, GraphNode, Task
 
-from dask_hybrid.declare.bodies import code_digest
-from dask_hybrid.optimizer.ops import Op, cache_obstacle
-from dask_hybrid.optimizer.program import in_order
-from dask_hybrid.optimizer.reading import Block, rewired
+from dask_hybrid._compat import DataNode, GraphNode, Task
+from dask_hybrid.functions.bodies import code_digest
+from dask_hybrid.graph.reading import Block, rewired
+from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.optimizer.stages import Stage, Stages
+from dask_hybrid.pipeline.ops import Op, cache_obstacle
 
 if TYPE_CHECKING:
-    from dask_hybrid.optimizer.fingerprint import Fingerprinter
+    from dask_hybrid.resultcache.fingerprint import Fingerprinter
 
 _SCALARS = frozenset({int, float, str})
 HELD = "its input is held by the cluster, and so has no fingerprint"
@@ -38,7 +38,7 @@ class Lineage:
 
     @cached_property
     def fingerprinter(self) -> Fingerprinter:
-        from dask_hybrid.optimizer.fingerprint import Fingerprinter
+        from dask_hybrid.resultcache.fingerprint import Fingerprinter
 
         return Fingerprinter()
 
@@ -111,7 +111,7 @@ class Lineage:
         return min(map(tasks.__getitem__, keys), key=_outline)
 
     def _digest(self, op: Op, subject: Any) -> tuple[str, str | None]:
-        from dask_hybrid.optimizer.fingerprint import Unfingerprintable
+        from dask_hybrid.resultcache.fingerprint import Unfingerprintable
 
         if needs := getattr(subject, "dependencies", None):
             subject = rewired(subject, None, dict.fromkeys(needs, DataNode("", None)))
@@ -132,7 +132,7 @@ class Lineage:
     ) -> list[Stage]:
         if stage in known:
             return []
-        return in_order(
+        return toposort(
             [stage],
             lambda each: [
                 above

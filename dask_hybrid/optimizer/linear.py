@@ -15,23 +15,23 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
-from dask._task_spec import GraphNode, convert_legacy_task
 from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_hybrid.optimizer.chain_planner import Plan
-from dask_hybrid.optimizer.draft import Draft, TooLarge
-from dask_hybrid.optimizer.graph import Graph, placement_of
+from dask_hybrid._compat import GraphNode, convert_legacy_task
+from dask_hybrid.graph.purity import PurityScanner
+from dask_hybrid.graph.reading import read_op
+from dask_hybrid.graph.view import Graph, placement_of
 from dask_hybrid.optimizer.lineage import HELD, Lineage
-from dask_hybrid.optimizer.ops import Op, rules_for
-from dask_hybrid.optimizer.reading import read_op
-from dask_hybrid.optimizer.sampling import LARGEST_SAMPLE, Source
+from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLarge
 from dask_hybrid.optimizer.stages import Stages, spread
-from dask_hybrid.optimizer.surveying import Findings, decide
-from dask_hybrid.optimizer.surveyor import Surveyor
-from dask_hybrid.optimizer.trust import Scanner
+from dask_hybrid.pipeline.ops import Op, rules_for
+from dask_hybrid.pipeline.planner import ChainPlan
+from dask_hybrid.pipeline.profiler import Profiler
+from dask_hybrid.pipeline.sampling import LARGEST_SAMPLE, SampleSource
+from dask_hybrid.pipeline.surveying import Findings, decide
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def extract(collection: Any) -> Linear:
         return _from_frame(collection)
     graph = collection.__dask_graph__()
     keys = list(flatten(collection.__dask_keys__()))
-    scanner, known = Scanner(), graph.get_all_external_keys()
+    scanner, known = PurityScanner(), graph.get_all_external_keys()
     ops: list[Op] = []
     while (found := _last_layer(graph, keys, known)) is not None:
         task, inputs = found
@@ -74,7 +74,7 @@ def extract(collection: Any) -> Linear:
     return Linear(tuple(reversed(ops)), tuple(Delayed(key, source, layer=name) for key in keys))
 
 
-def plan_for(chain: Linear, **options: Any) -> tuple[Plan, Findings]:
+def plan_for(chain: Linear, **options: Any) -> tuple[ChainPlan, Findings]:
     """The plan for all of a chain, from kept profiles or else from a sample.
 
     The sample runs on the current client, if there is one. Nothing at or behind an untrusted
@@ -83,7 +83,7 @@ def plan_for(chain: Linear, **options: Any) -> tuple[Plan, Findings]:
     rules = rules_for(chain.ops)
     graph = dict(chain.partitions[0].dask)
     keys = [partition.key for partition in chain.partitions]
-    stages = Stages(Graph(HighLevelGraph.from_collections("source", graph), keys, Scanner()))
+    stages = Stages(Graph(HighLevelGraph.from_collections("source", graph), keys, PurityScanner()))
     lineage = Lineage(stages)
     first = stages.of(keys[0]) if stages.graph.task(keys[0]) else None
     names = lineage.names_after(first, chain.ops)
@@ -92,17 +92,17 @@ def plan_for(chain: Linear, **options: Any) -> tuple[Plan, Findings]:
         rules = [replace(rule, blocks_cache=obstacle) for rule in rules]
     count = sum(1 for _ in takewhile(lambda op: op.trusted, chain.ops))
 
-    def source(start: int, head: Plan | None) -> Source | None:
+    def source(start: int, head: ChainPlan | None) -> SampleSource | None:
         if start or (first and not lineage.can_rerun(first)):
             return None
         picks = spread(keys, 8 if all(op.kind != "block" for op in chain.ops[:count]) else 2)
         try:
-            draft = Draft(stages, picks, LARGEST_SAMPLE)
+            draft = MutableGraph(stages, picks, LARGEST_SAMPLE)
         except TooLarge:
             return None
-        return Source(draft.tasks, picks, placement=placement_of(draft.annotations.values()))
+        return SampleSource(draft.tasks, picks, placement=placement_of(draft.annotations.values()))
 
-    findings = Surveyor().findings(chain.ops[:count], rules[:count], names[:count], source, options)
+    findings = Profiler().findings(chain.ops[:count], rules[:count], names[:count], source, options)
     rest = len(rules) - count
     findings.profiles += [None] * rest
     tail = tuple(range(count, len(rules)))
@@ -141,9 +141,10 @@ def _last_layer(
 
 def _from_frame(frame: Any) -> Linear:
     from dask.dataframe.dask_expr import new_collection
-    from dask.dataframe.dask_expr._expr import MapPartitions
 
-    scanner = Scanner()
+    from dask_hybrid._compat import MapPartitions
+
+    scanner = PurityScanner()
     expr = frame.expr.simplify()  # so that the reader still reads only the columns in use
     ops: list[Op] = []
     while (

@@ -10,18 +10,18 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-from dask_hybrid.optimizer.chain_planner import Plan
-from dask_hybrid.optimizer.costs import Prices, Rule
-from dask_hybrid.optimizer.draft import Draft, TooLarge
-from dask_hybrid.optimizer.graph import placement_of
+from dask_hybrid.graph.view import placement_of
 from dask_hybrid.optimizer.lineage import Lineage
-from dask_hybrid.optimizer.ops import rules_for
-from dask_hybrid.optimizer.reordering import reorder
-from dask_hybrid.optimizer.sampling import LARGEST_SAMPLE, Job, Source
-from dask_hybrid.optimizer.search import segments
+from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLarge
+from dask_hybrid.optimizer.passes.reordering import reorder
 from dask_hybrid.optimizer.stages import Stage, Stages, spread
-from dask_hybrid.optimizer.surveying import Findings, decide
-from dask_hybrid.optimizer.surveyor import Surveyor
+from dask_hybrid.pipeline.costs import Prices, Rule
+from dask_hybrid.pipeline.ops import rules_for
+from dask_hybrid.pipeline.planner import ChainPlan
+from dask_hybrid.pipeline.profiler import Profiler
+from dask_hybrid.pipeline.sampling import LARGEST_SAMPLE, ProfilingJob, SampleSource
+from dask_hybrid.pipeline.search import segments
+from dask_hybrid.pipeline.surveying import Findings, decide
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ class Decision:
     """The plan for one chain of stages, which are as written."""
 
     stages: Sequence[Stage]
-    plan: Plan
+    plan: ChainPlan
     findings: Findings
     #: A survey for the real run to take, and the stage whose input it needs.
-    owed: tuple[Stage, Job] | None = None
+    owed: tuple[Stage, ProfilingJob] | None = None
     wants_times: bool = False  # from the real run, to place a cache point next time
 
     @property
@@ -55,7 +55,7 @@ class Planning:
         self,
         stages: Stages,
         device: Callable[[Stage], str | None],
-        surveyor: Surveyor,
+        surveyor: Profiler,
         *,
         reorder: bool,
         cache: bool,
@@ -74,7 +74,7 @@ class Planning:
                 self.decisions.append(self._decide(chains[stage]))
                 self._by_end[stage] = self.decisions[-1]
 
-    def reorder(self, draft: Draft, extra: Decision | None = None) -> set[Stage]:
+    def reorder(self, draft: MutableGraph, extra: Decision | None = None) -> set[Stage]:
         """Reorder `draft`, and say which of its stages are cache points."""
         keys: dict[Stage, list[Any]] = defaultdict(list)
         for key, stage in draft.stage.items():
@@ -134,7 +134,9 @@ class Planning:
             rules[i] = replace(rules[i], blocks_cache=obstacle, fixed_because=fixed)
         return rules
 
-    def _source(self, chain: Sequence[Stage], start: int, head: Plan | None) -> Source | None:
+    def _source(
+        self, chain: Sequence[Stage], start: int, head: ChainPlan | None
+    ) -> SampleSource | None:
         """The input of ``chain[start]``, made as the real run will make it, cache and all."""
         first, graph = chain[start], self.stages.graph
         if not all(map(self.lineage.can_rerun, first.inputs)):
@@ -144,7 +146,7 @@ class Planning:
         needs = [list(graph.task(key).dependencies) for key in keys]  # type: ignore[union-attr]
         wanted = [need for each in needs for need in each]
         try:
-            draft = Draft(self.stages, wanted, LARGEST_SAMPLE)
+            draft = MutableGraph(self.stages, wanted, LARGEST_SAMPLE)
         except TooLarge:
             return None
         stages = set(draft.stage.values())
@@ -155,7 +157,7 @@ class Planning:
         placement = placement_of(stage.annotations for stage in (*stages, *chain[start:]))
         so_far = Decision(chain[:start], head, Findings([])) if head else None
         if points := self.reorder(draft, so_far):
-            from dask_hybrid.optimizer.caching import Caching
+            from dask_hybrid.optimizer.passes.caching import Caching
 
             Caching(draft, points, lambda stage: None, self.lineage.fingerprinter)
             share = 0
@@ -163,17 +165,17 @@ class Planning:
         hybrids = tuple({each: None for stage in stages for each in stage.traits.hybrids})
         # A second pass over the same input leaves out what only a first call costs.
         picks *= 2 if len(picks) == 1 and any(s.op.kind == "block" for s in chain[start:]) else 1
-        return Source(draft.tasks, picks, min(share, 1.0), placement, hybrids)
+        return SampleSource(draft.tasks, picks, min(share, 1.0), placement, hybrids)
 
-    def _check_cache(self, decision: Decision, rules: Sequence[Rule]) -> Plan:
+    def _check_cache(self, decision: Decision, rules: Sequence[Rule]) -> ChainPlan:
         """The plan, once a real fingerprint has shown whether, and at what price, it can be had."""
-        from dask_hybrid.optimizer.caching import Fingerprints
-        from dask_hybrid.optimizer.fingerprint import Fingerprinter, Unfingerprintable
+        from dask_hybrid.optimizer.passes.caching import Fingerprints
+        from dask_hybrid.resultcache.fingerprint import Fingerprinter, Unfingerprintable
 
         point = decision.points[-1]
         last = decision.stages[-1]
         try:
-            draft = Draft(self.stages, [last.key], LARGEST_SAMPLE)
+            draft = MutableGraph(self.stages, [last.key], LARGEST_SAMPLE)
         except TooLarge:
             return decision.plan
         self.reorder(draft, decision)

@@ -12,7 +12,7 @@ from dask.core import flatten
 from dask.delayed import Delayed, DelayedLeaf
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_hybrid.optimizer.draft import Draft, family
+from dask_hybrid.optimizer.mutable_graph import MutableGraph, family
 
 Key = Hashable
 
@@ -72,7 +72,7 @@ class Rebuilder:
 
     def __init__(
         self,
-        draft: Draft,
+        draft: MutableGraph,
         futures: Mapping[Key, Any],
         renames: Mapping[Key, Key],
         token: str,

@@ -7,23 +7,23 @@ from collections.abc import Collection
 from itertools import chain
 from typing import Any
 
-from dask._task_spec import GraphNode, Task
 from dask.core import get_dependencies
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import ensure_dict
 
-from dask_hybrid.optimizer.draft import family
-from dask_hybrid.optimizer.fusion import LEAST_SAVED
-from dask_hybrid.optimizer.graph import specimens
-from dask_hybrid.optimizer.program import in_order
+from dask_hybrid._compat import GraphNode, Task
+from dask_hybrid.graph.purity import PurityScanner
+from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.graph.view import specimens
+from dask_hybrid.optimizer.mutable_graph import family
+from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.stages import spread
-from dask_hybrid.optimizer.trust import Scanner
 
 _FEW = 32  # partitions; a filter's sample takes this many
 
 
 def may_gain(
-    graph: HighLevelGraph, delayed: Collection[object], scanner: Scanner, *, fuse: bool
+    graph: HighLevelGraph, delayed: Collection[object], scanner: PurityScanner, *, fuse: bool
 ) -> bool:
     """False if no pass can do anything. `delayed` are the keys of the delayed objects asked for."""
     if fuse and delayed and _may_have_chain(graph, delayed):
@@ -35,7 +35,9 @@ def may_gain(
     return False
 
 
-def miniature(graph: HighLevelGraph, scanner: Scanner) -> tuple[HighLevelGraph, list[Any]] | None:
+def miniature(
+    graph: HighLevelGraph, scanner: PurityScanner
+) -> tuple[HighLevelGraph, list[Any]] | None:
     """A few partitions of a large bag's steps, and their keys, if steps are all that can gain.
 
     Reading all of a bag's tasks costs a quarter of running them, if they are tiny. Where the
@@ -51,11 +53,11 @@ def miniature(graph: HighLevelGraph, scanner: Scanner) -> tuple[HighLevelGraph, 
                 return None
             names.append(name)
     earlier = [each for name in names for each in graph.dependencies[name]]
-    inner = set(in_order(earlier, lambda name: graph.dependencies.get(name, ())))
+    inner = set(toposort(earlier, lambda name: graph.dependencies.get(name, ())))
     last = [name for name in names if name not in inner]
     keys = [key for name in last for key in spread(list(graph.layers[name]), _FEW)]
     tasks = ensure_dict(graph.cull_layers(last))
-    needed = in_order(keys, lambda key: get_dependencies(tasks, key) if key in tasks else ())
+    needed = toposort(keys, lambda key: get_dependencies(tasks, key) if key in tasks else ())
     if not keys or len(needed) > len(tasks) / 4:
         return None
     few = {key: tasks[key] for key in needed if key in tasks}

@@ -10,14 +10,14 @@ from functools import cached_property, partial
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
-from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask.blockwise import Blockwise
 
-from dask_hybrid.optimizer.graph import Annotations, Graph
-from dask_hybrid.optimizer.ops import Op, order_error
-from dask_hybrid.optimizer.program import in_order
-from dask_hybrid.optimizer.reading import read_op
-from dask_hybrid.optimizer.trust import Traits
+from dask_hybrid._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask_hybrid.graph.purity import Traits
+from dask_hybrid.graph.reading import read_op
+from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.graph.view import Annotations, Graph
+from dask_hybrid.pipeline.ops import Op, order_error
 
 Key = Hashable
 
@@ -88,7 +88,7 @@ class Stages:
         self._families: dict[Any, list[Key]] | None = None
         self._needs: dict[Any, Sequence[Any]] = {}
         roots = dict.fromkeys(map(self._node, sorted(graph.requested, key=str)))
-        nodes = in_order([root for root in roots if root is not None], self._find_needs)
+        nodes = toposort([root for root in roots if root is not None], self._find_needs)
         if not self._group(nodes, by_name=True):
             self._group(nodes, by_name=False)
         for root in roots:
@@ -185,7 +185,7 @@ class Stages:
                     stage.external = True
                 else:
                     stage.inputs[self._of[need]] = self._of[need].consumers[stage] = None
-        self.all: list[Stage] = in_order(stages.values(), lambda stage: stage.inputs)
+        self.all: list[Stage] = toposort(stages.values(), lambda stage: stage.inputs)
         place = {stage: i for i, stage in enumerate(self.all)}
         return all(place[each] < place[stage] for stage in self.all for each in stage.inputs)
 

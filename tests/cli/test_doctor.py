@@ -11,9 +11,10 @@ from click.testing import CliRunner
 import dask_hybrid as dh
 from dask_hybrid import config
 from dask_hybrid.cli import main
-from dask_hybrid.deploy import allocator, checkup
+from dask_hybrid.deploy import allocator
+from dask_hybrid.deploy.doctor import checkup
 from dask_hybrid.devices import current
-from dask_hybrid.filecache import folder
+from dask_hybrid.storage import folder
 from tests.clusters import cluster, until
 from tests.deploy.processes import running
 

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from dask_hybrid.cli import main
 from tests.clusters import cluster
-from tests.observe.work import timed
+from tests.diagnostics.work import timed
 
 
 def run(*arguments):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from dask_hybrid.demo import kmeans
-from dask_hybrid.demo.race import PINNED, PLUGIN, STOCK, Result
+from dask_hybrid.demo.comparison import PINNED, PLUGIN, STOCK, Result
+from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.run import check, summary
-from dask_hybrid.demo.unreadable import Refusal
 from tests.clusters import cluster
 from tests.devices import cupy_standin
 

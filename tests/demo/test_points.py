@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from dask_hybrid.demo import kmeans
+from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.points import read
-from dask_hybrid.demo.unreadable import Refusal
 
 GRID = np.arange(12).reshape(6, 2)
 NOISE = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)

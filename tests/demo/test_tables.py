@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.tables import read_table
-from dask_hybrid.demo.unreadable import Refusal
 
 NUMBERS = [[1.5, -2], [1234.25, 4], [0.125, 6000]]
 PLAIN = "a,b\n1.5,-2\n1234.25,4\n0.125,6000\n"

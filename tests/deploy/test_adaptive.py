@@ -9,8 +9,8 @@ from distributed.deploy import ProcessInterface
 
 import dask_hybrid as dh
 from dask_hybrid.deploy import layout
-from dask_hybrid.scheduling.durations import Hardware
-from dask_hybrid.scheduling.plugin import active_plugin
+from dask_hybrid.durations.curves import Hardware
+from dask_hybrid.scheduler.plugin import active_plugin
 from tests.clusters import until
 from tests.deploy.processes import worker_name
 
@@ -67,7 +67,7 @@ async def test_the_plan_decides_which_pool_grows(speedup, grown):
         manager = active_plugin(cluster.scheduler).manager
         model = manager.records[futures[0].key].kind.model
         for pool, seconds in (("cpu", 8), ("gpu", 8 / speedup)):
-            manager.policy.cluster.durations.record(model, Hardware(pool, "", True), 0, seconds)
+            manager.policy.state.durations.record(model, Hardware(pool, "", True), 0, seconds)
         await adaptive.adapt()
         assert pools(cluster) == grown
         await Event("go").set()

@@ -3,14 +3,14 @@ import pytest
 
 from dask_hybrid.deploy import layout
 from dask_hybrid.deploy.machine import Machine
-from dask_hybrid.deploy.options import Options
+from dask_hybrid.deploy.options import PoolOptions
 
 GB = 10**9
 NODE = Machine(64, 240 * GB, ("4", "5", "6", "7"))
 
 
 def divide(cpu=None, gpu=None, machine=NODE):
-    pools = layout.divide(machine, Options("cpu", cpu), Options("gpu", gpu), {})
+    pools = layout.divide(machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu), {})
     return pools["cpu"], pools["gpu"]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from dask_hybrid import config
 from dask_hybrid.deploy import scratch
-from dask_hybrid.filecache import folder
+from dask_hybrid.storage import folder
 
 
 @pytest.fixture

@@ -47,15 +47,15 @@ async def test_a_gpu_resource_in_any_case_or_dask_cuda_makes_a_gpu_worker(cupy, 
             worker = await c.add("cpu", **options)
             for function in dh.device, lambda: where(np.ones(1)):
                 assert await c.client.submit(function, workers=worker.address, pure=False) == device
-        await until(lambda: len(c.plugin.manager.roster.workers) == 4)
-        assert c.plugin.manager.roster.pool("gpu") == {w.address for w in c.cpus[:2]}
+        await until(lambda: len(c.plugin.manager.tracker.workers) == 4)
+        assert c.plugin.manager.tracker.pool("gpu") == {w.address for w in c.cpus[:2]}
 
 
 async def test_an_unusable_gpu_gives_one_warning_and_a_cpu_worker(only_cupy, caplog):
     with cupy_standin.installed(broken=True), pytest.warns(UserWarning) as warned:
         async with cluster(cpus=0, emulate=False) as c:
             assert await c.client.gather(c.client.map(where, range(4))) == ["cpu"] * 4
-            assert c.plugin.manager.roster.pool("cpu") == {c.gpus[0].address}
+            assert c.plugin.manager.tracker.pool("cpu") == {c.gpus[0].address}
     (message,) = [str(w.message) for w in warned if w.category is UserWarning]
     assert "cudaErrorNoDevice" in message and "counts as a CPU worker" in message
     logged = [r for r in caplog.records if r.levelname == "WARNING" and "cannot use" in r.message]

@@ -6,7 +6,9 @@ import uuid
 import fsspec
 import pytest
 
-from dask_hybrid.filecache import folder, freshness, transfer
+from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.download import transfer
+from dask_hybrid.storage import folder
 from tests.servers import s3_store, web_store
 
 

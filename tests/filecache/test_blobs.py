@@ -6,9 +6,9 @@ import dask.config
 import numpy as np
 import pytest
 
-from dask_hybrid.filecache import folder
-from dask_hybrid.filecache.blobs import Blobs
-from dask_hybrid.filecache.stores import store_at
+from dask_hybrid.storage import folder
+from dask_hybrid.storage.blobs import Blobs
+from dask_hybrid.storage.stores import store_at
 
 
 def value(blobs, key):

@@ -152,7 +152,7 @@ def test_any_filesystem_with_versions_in_its_info_is_checked(cached, noise, tmp_
 def test_what_a_process_remembers_is_bounded(web, monkeypatch):
     monkeypatch.setattr(freshness, "_REMEMBERED", 200)
     for number in range(1000):
-        freshness.doubt(bytes(number))
+        freshness.invalidate(bytes(number))
     assert len(freshness._seen) <= 200
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from dask_hybrid.filecache import admission
+from dask_hybrid.filecache.prefetch import admission
 from tests.servers import until
 
 KB, MB = 1000, 1 << 20

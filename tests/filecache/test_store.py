@@ -12,9 +12,9 @@ import fsspec
 import psutil
 import pytest
 
-from dask_hybrid.filecache import folder
-from dask_hybrid.filecache.blobs import Blobs
-from dask_hybrid.filecache.entry import BLOCK
+from dask_hybrid.storage import folder
+from dask_hybrid.storage.blobs import Blobs
+from dask_hybrid.storage.entry import BLOCK
 from tests.servers import until
 
 MB = 1 << 20

@@ -10,10 +10,10 @@ import pytest
 from distributed import get_worker
 
 import dask_hybrid as dh
-from dask_hybrid.declare.find import hybrids_in
-from dask_hybrid.optimizer.hints import host_marker
-from dask_hybrid.scheduling import history
-from dask_hybrid.scheduling.durations import Curve, Hardware, Model, Point, size_class
+from dask_hybrid.durations import history
+from dask_hybrid.durations.curves import Curve, Hardware, Point, Signature, size_class
+from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.optimizer.passes.hints import host_marker
 from tests.clusters import cluster, pool_here
 from tests.devices import cupy_standin
 from tests.optimizer.steps import called, chain, tasks_of, undeclared
@@ -227,7 +227,7 @@ def test_parallel_gpu_work_is_not_put_in_one_task(calls):
 
 
 def test_a_function_that_was_slower_on_the_gpu_stays_out_of_the_gpu_task(calls):
-    model = Model("any", (f"{square.__name__}:{square.code}",))
+    model = Signature("any", (f"{square.__name__}:{square.code}",))
     for pool, seconds in (("cpu", 0.1), ("gpu", 1.0)):
         curve = Curve()
         curve.points[size_class(1e6)] = point = Point(1e6)

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dask_hybrid.filecache.blobs import Blobs
-from dask_hybrid.optimizer import results
-from dask_hybrid.optimizer.fingerprint import fingerprint
+from dask_hybrid.resultcache import results
+from dask_hybrid.resultcache.fingerprint import fingerprint
+from dask_hybrid.storage.blobs import Blobs
 
 
 @pytest.fixture(autouse=True)

@@ -52,7 +52,7 @@ def test_the_history_opens_whole(hybrid_directory):
 async def test_the_history_is_found_by_its_function(hybrid_directory, name):
     shutil.copytree(SAMPLES / "history", hybrid_directory / "history")
     async with cluster(1, 1) as made:
-        durations = made.plugin.manager.policy.cluster.durations
+        durations = made.plugin.manager.policy.state.durations
         saved = set(durations.models)
         await made.client.submit(programs.HYBRIDS[name], np.ones(4))
         assert set(durations.models) == saved

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from dask_hybrid.filecache.errors import Changed
 from dask_hybrid.filecache.sources.base import PIECE, Reply, Source, Version
+from dask_hybrid.storage.errors import ObjectChangedError
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class MountSource(Source):
             data = os.pread(file.fileno(), max(0, min(PIECE, stop - at)), at)
             # Unlike an object in a store, a file can be rewritten under its reader.
             if _stamp(os.fstat(file.fileno())) != version:
-                raise Changed
+                raise ObjectChangedError
             at += len(data)
             return data
 
@@ -106,7 +106,7 @@ class AnySource(Source):
             def read() -> bytes:
                 data = file.read(PIECE)
                 if not data and version.tag and self._version(path) != version:
-                    raise Changed
+                    raise ObjectChangedError
                 return data
 
             return Reply(version, None, lambda: in_thread(read), file.close)
@@ -122,7 +122,7 @@ class AnySource(Source):
     def _range(self, path: str, start: int, stop: int, version: Version) -> bytes:
         data = self.fs.cat_file(path, start=start, end=stop) if start < stop else b""
         if self._version(path) != version:
-            raise Changed
+            raise ObjectChangedError
         return data
 
     def _version(self, path: str) -> Version:

@@ -1,0 +1,1 @@
+"""The checks behind ``dask-hybrid doctor``."""

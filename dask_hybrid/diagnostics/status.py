@@ -1,0 +1,159 @@
+"""What the plugin has learned and plans: `status`."""
+
+from __future__ import annotations
+
+import copy
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from dask.utils import format_bytes
+
+from dask_hybrid.diagnostics import snapshot
+from dask_hybrid.diagnostics.causes import causes
+from dask_hybrid.diagnostics.formatting import (
+    EMULATED,
+    counted,
+    duration,
+    label,
+    printable,
+    ratio,
+    table,
+)
+from dask_hybrid.diagnostics.pages import render
+from dask_hybrid.diagnostics.query import ask
+
+if TYPE_CHECKING:
+    from distributed import Client, Scheduler
+
+VERSION = 1
+MOST_ROWS = 20
+
+
+def status(client: Client | None = None) -> Any:
+    """Each prefix's speedup and split, each pool's projected finish, and what limits the gain.
+
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        By default the current one. Await the result if it is asynchronous.
+
+    Returns
+    -------
+    Status
+        It prints as text, shows as HTML in a notebook, and has ``to_dict()``.
+
+    Raises
+    ------
+    RuntimeError
+        If `HybridScheduler` is not registered or has failed.
+
+    Examples
+    --------
+    >>> print(dh.status(client))
+    >>> dh.status(client).to_dict()["prefixes"][0]["speedup"]
+    """
+    return ask(client, read_status, then=Status)
+
+
+async def read_status(scheduler: Scheduler) -> dict[str, Any]:
+    overview = snapshot.overview(scheduler)
+    return {"version": VERSION, **overview, "causes": causes(overview)}
+
+
+class Status:
+    """The plugin's state at one moment."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, as data that ``json.dumps`` accepts. Times are in seconds."""
+        return copy.deepcopy(self._state)
+
+    def __repr__(self) -> str:
+        state = self._state
+        parts = [EMULATED] if state["emulated"] else []
+        parts += [table(header, rows, text_columns=text) for text, header, rows in self._tables()]
+        for heading, lines in self._remarks().items():
+            items = (
+                textwrap.fill(printable(line), 96, initial_indent="- ", subsequent_indent="  ")
+                for line in lines
+            )
+            parts.append("\n".join([f"{heading}:", *items]))
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        return render(
+            "status.html",
+            emulated=self._state["emulated"],
+            tables=self._tables(),
+            remarks=self._remarks(),
+        )
+
+    def _tables(self) -> list[tuple[int, list[str], list[list[Any]]]]:
+        """Each is how many columns are text, the header, and the rows."""
+        state = self._state
+        pools = [
+            [
+                name.upper(),
+                ", ".join(pool["devices"]) or "none",
+                *(pool[figure] for figure in ("workers", "slots", "running", "tasks")),
+                duration(pool["finish_in"]),
+            ]
+            for name, pool in state["pools"].items()
+        ]
+        prefixes = [
+            [
+                label(row["prefix"], row["functions"]),
+                *map(duration, row["seconds"].values()),
+                ratio(row["speedup"]) if row["functions"] else "plain",
+                "{cpu:,} / {gpu:,}".format(**row["tasks"]),
+                "{cpu:,} / {gpu:,}".format(**row["planned"]),
+                row["held"],
+            ]
+            for row in state["prefixes"][:MOST_ROWS]
+        ]
+        if more := len(state["prefixes"][MOST_ROWS:]):
+            prefixes.append([f"and {more} more in to_dict()", *[""] * 6])
+        jobs = [
+            [
+                f"{rank}. {', '.join(job['prefixes'])}",
+                f"{job['left']:,} of {job['tasks']:,}",
+                job["held"],
+                duration(job["age"]),
+                f"~{duration(job['seconds_left'])}",
+            ]
+            for rank, job in enumerate(state["queue"]["jobs"], 1)
+        ]
+        copies = [
+            [host, f"{done['files_done']:,} of {done['files']:,}", format_bytes(done["bytes_done"])]
+            for host, done in state["copies"].items()
+        ]
+        split = ["Done CPU / GPU", "Planned CPU / GPU"]
+        tables = [
+            (2, ["Pool", "Device", "Workers", "Slots", "Busy", "Done", "Finishes in"], pools),
+            (1, ["Prefix", "On CPU", "On GPU", "Speedup", *split, "Held"], prefixes),
+            (1, ["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
+            (1, ["Cache of", "Files copied", "Size"], copies),
+        ]
+        return [found for found in tables if found[2]]
+
+    def _remarks(self) -> dict[str, list[str]]:
+        state = self._state
+        held = state["queue"]["held"]
+        remarks = {
+            "Needs attention": alarms(state),
+            "Held": [f"{counted(held, 'task')}, which Dask shows as no-worker, wait for a slot."]
+            if held and not state["stranded"]
+            else [],
+            "What limits the gain": [cause["message"] for cause in state["causes"]],
+        }
+        return {heading: lines for heading, lines in remarks.items() if lines}
+
+
+def alarms(state: dict[str, Any]) -> list[str]:
+    """What will not mend itself."""
+    return [
+        *(f"{row['prefix']!r} tasks are waiting: {row['reason']}" for row in state["stranded"]),
+        *(f"Worker {address} {problem}" for address, problem in state["problems"].items()),
+    ]

@@ -1,0 +1,1 @@
+"""Fetching objects from their sources into the disk store."""

@@ -1,0 +1,1 @@
+"""Copying files before they are read, for users and for the scheduler."""

@@ -1,0 +1,1 @@
+"""Digests of code and values that are equal in every process."""

@@ -1,0 +1,1 @@
+"""What `explain` returns: the plan and its reasons, as text and as a picture."""

@@ -1,0 +1,130 @@
+"""The tasks that the passes rewrite."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any
+
+from dask_hybrid._compat import Alias, GraphNode
+from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.graph.reading import form_of_task, rewired
+from dask_hybrid.graph.subgraph import Program, toposort
+from dask_hybrid.graph.view import Annotations
+from dask_hybrid.optimizer.stages import Stage, Stages
+
+Key = Hashable
+
+
+class TooLarge(Exception):
+    """More tasks are needed than the limit allows."""
+
+
+class MutableGraph:
+    """The built tasks behind `requested`, each after its inputs.
+
+    Attributes
+    ----------
+    stage, annotations
+        Those of the task that now has each key.
+    changed
+        Keys whose value may differ from that of the original graph's key.
+    """
+
+    def __init__(
+        self, stages: Stages, requested: Collection[Key], limit: int | None = None
+    ) -> None:
+        graph = stages.graph
+        found: dict[Key, GraphNode] = {}
+
+        def needs(key: Key) -> Iterable[Key]:
+            if limit is not None and len(found) > limit:
+                raise TooLarge
+            if (task := graph.task(key, build_layer=limit is None)) is None:
+                return ()
+            found[key] = task
+            return task.dependencies
+
+        self.requested = dict.fromkeys(requested)
+        self.tasks = {key: found[key] for key in toposort(requested, needs) if key in found}
+        self.stage: dict[Key, Stage] = {key: stages.of(key) for key in self.tasks}
+        self.annotations: dict[Key, Annotations] = {
+            key: notes
+            for key, stage in self.stage.items()
+            if stage.annotations and (notes := graph.annotations_of(key))
+        }
+        self.changed: set[Key] = set()
+
+    def dependents(self) -> dict[Key, list[Key]]:
+        found: dict[Key, list[Key]] = defaultdict(list)
+        for key, task in self.tasks.items():
+            for need in task.dependencies:
+                found[need].append(key)
+        return found
+
+    def cull(self) -> None:
+        tasks = self.tasks
+        order = toposort(self.requested, lambda k: tasks[k].dependencies if k in tasks else ())
+        self.tasks = {key: tasks[key] for key in order if key in tasks}
+
+    def program(self, keys: Sequence[Key], *, on_device: bool = False) -> Program:
+        """The tasks of `keys`, which are in order, as one function."""
+        tasks = {key: self.tasks[key] for key in keys}
+        stages = [self.stage[key] for key in keys]
+        needs = [need for task in tasks.values() for need in task.dependencies]
+        lazy: list[Key] = []
+        if any(stage.op.kind != "block" for stage in stages):
+            flows = {key for key, task in tasks.items() if form_of_task(task).kind != "block"}
+            fed = (need for key in flows for need in tasks[key].dependencies)
+            lazy = [key for key in fed if key in flows and needs.count(key) == 1]
+        hybrids = {each: None for stage in stages for each in stage.traits.hybrids}
+        for task in tasks.values():  # a cache point holds those of the tasks that it took in
+            if isinstance(held := getattr(getattr(task, "func", None), "hybrids", None), tuple):
+                hybrids.update((each, None) for each in held if isinstance(each, Hybrid))
+        return Program(
+            tasks,
+            tuple(dict.fromkeys(need for need in needs if need not in tasks)),
+            [stage.op.name for stage in stages],
+            lazy=frozenset(lazy),
+            # A function with arrays=None takes its arguments as they are, so they must not change.
+            on_device=on_device and all(each.arrays for each in hybrids),
+            hybrids=tuple(hybrids),
+        )
+
+    def rename(self, token: str) -> dict[Key, Key]:
+        """Give new keys to all that changed and all that follows from it; the old to the new.
+
+        Otherwise a persisted original would silently supply its values.
+        """
+        if not self.changed:
+            return {}
+        stale = {key for key in self.changed if key in self.tasks or key in self.requested}
+        for key, task in self.tasks.items():
+            # A shuffle is known to the scheduler by its keys.
+            if not stale.isdisjoint(task.dependencies) and not self.stage[key].is_shuffle:
+                stale.add(key)
+        # A collection has one name for all its keys.
+        families = {family(key) for key in self.requested if key in stale}
+        stale.update(key for key in self.requested if family(key) in families)
+        renames = {key: renamed(key, token) for key in stale}
+        self.tasks = {
+            renames.get(key, key): (
+                rewired(task, renames.get(key, key), renames)
+                if key in stale or not stale.isdisjoint(task.dependencies)
+                else task
+            )
+            for key, task in self.tasks.items()
+        }
+        for key in self.requested:
+            if key in renames and renames[key] not in self.tasks:  # held by a cluster
+                self.tasks[renames[key]] = Alias(renames[key], key)  # type: ignore[arg-type]
+        self.annotations = {renames.get(k, k): notes for k, notes in self.annotations.items()}
+        return renames
+
+
+def family(key: Any) -> Any:
+    return key[0] if type(key) is tuple and key else key
+
+
+def renamed(key: Any, token: str) -> Any:
+    return (f"{key[0]}-{token}", *key[1:]) if type(key) is tuple and key else f"{key}-{token}"

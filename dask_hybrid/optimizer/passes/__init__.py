@@ -1,0 +1,1 @@
+"""The rewrites that the optimizer applies to a graph."""

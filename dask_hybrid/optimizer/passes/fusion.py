@@ -1,0 +1,212 @@
+"""The fuse pass: fewer tasks, cut where the work changes device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+from dask_hybrid._compat import Alias, DataNode, Task, TaskRef
+from dask_hybrid.graph.subgraph import Unfusable
+from dask_hybrid.graph.view import BLOCKWISE, Graph
+from dask_hybrid.optimizer.mutable_graph import MutableGraph
+from dask_hybrid.optimizer.passes.hints import BRIEF, host_marker
+from dask_hybrid.optimizer.stages import Stage
+from dask_hybrid.pipeline.planner import PlanReason, duration
+
+Key = Hashable
+#: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.
+LONG = 0.1
+#: The share of all tasks that fusing must save to pay for rewriting the graph.
+LEAST_SAVED = 0.05
+_HONOURED = {"resources", "workers", "allow_other_workers", "retries", "priority"}
+
+
+class Fusion:
+    """The rules of fusing, and their application.
+
+    Parameters
+    ----------
+    device
+        For a stage: "gpu" for a hybrid call that prefers the GPU, "mixed" for other code that
+        makes such calls, "cpu" for the rest, and None for data, which goes with anything.
+    loose
+        The stages that Dask would not fuse: those of delayed objects.
+    seconds
+        The time of one task, for the stages that were measured.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: Callable[[Stage], str | None],
+        loose: Collection[Stage],
+        seconds: Mapping[Stage, float],
+    ) -> None:
+        self._graph, self._device, self._loose, self._seconds = graph, device, loose, seconds
+
+    def refusal(self, first: Stage, second: Stage) -> str | None:
+        """Why a task of `first` must not join the task of `second` that it feeds, if so."""
+        if first.rigid or second.rigid:
+            return "Dask runs one of them in a way of its own"
+        devices = self._device(first), self._device(second)
+        if None not in devices and (devices[0] != devices[1] or "mixed" in devices):
+            if "cpu" not in devices:
+                return "one of them wraps its hybrid function in code that needs host arrays"
+            host = first if devices[0] == "cpu" else second
+            return f"{host.op.name} would occupy a GPU"
+        if first in self._loose and devices == ("cpu", "cpu"):
+            if not first.op.trusted and (first.annotations or {}).get("retries"):
+                return f"a retry of {second.op.name} would run {first.op.name} again"
+            shorter = min(self._seconds.get(first, 0), self._seconds.get(second, 0))
+            if shorter >= LONG:
+                return f"each takes over {duration(LONG)}, so there is nothing to gain"
+        return None
+
+    def dask_fuses(self, first: Stage, second: Stage) -> bool:
+        """Whether these neighbours would be one task without this pass."""
+        if first.rigid or second.rigid:
+            return False
+        return second not in self._loose or self._restores(first.key, [second.key])
+
+    def gains(self, stages: Collection[Stage], *, keeps_annotations: bool) -> bool:
+        """Whether this pass would do anything that Dask would not."""
+        saved = 0
+        for stage in stages:
+            loose = stage in self._loose
+            if keeps_annotations and not loose and _HONOURED & set(stage.annotations or ()):
+                return True
+            for source in stage.inputs:
+                if source.requested or len(source.consumers) > 1 or source.size != stage.size:
+                    continue
+                if source.is_data or stage.is_data or source.rigid or stage.rigid:
+                    continue
+                devices = {self._device(source), self._device(stage)}
+                fused = self.dask_fuses(source, stage)
+                if devices == {"gpu"} or (fused and devices != {"cpu"}):
+                    return True
+                others = [each for each in stage.inputs if each is not source]
+                linear = all(each.is_data or each in source.inputs for each in others)
+                alike = source.annotations == stage.annotations
+                if not fused and linear and alike and not self.refusal(source, stage):
+                    saved += source.size
+        return saved > LEAST_SAVED * sum(stage.size for stage in stages)
+
+    def reason(self, first: Stage, second: Stage) -> PlanReason | None:
+        """Why neighbours stay apart, if they do."""
+        why = self.refusal(first, second)
+        if not why and first.annotations != second.annotations and not first.is_data:
+            why = "their annotations differ"
+        if why:
+            return PlanReason(
+                "fuse", False, f"{first.op.name} and {second.op.name} stay apart: {why}"
+            )
+        return None
+
+    def apply(self, draft: MutableGraph, *, only_restore: bool = False) -> dict[Key, list[Stage]]:
+        """Fuse `draft`, and say what each task is made of.
+
+        With `only_restore`, just put together what Dask had fused before.
+        """
+        users = draft.dependents()
+        head: dict[Key, Key] = {}
+        members: dict[Key, list[Key]] = defaultdict(list)
+        leader: dict[Key, Stage] = {}  # a group's member that is not data, if it has one
+        cut: dict[Key, Key] = {}  # the groups that feed only one other
+        for key in reversed(draft.tasks):
+            stage, group = draft.stage[key], key
+            mine = users.get(key)
+            if mine and key not in draft.requested and len({head[user] for user in mine}) == 1:
+                joined = head[mine[0]]
+                if only_restore:
+                    joins = self._restores(key, mine)
+                else:
+                    joins = self._joins(draft, key, mine, users, leader[joined])
+                if joins:
+                    group = joined
+                else:
+                    cut[key] = joined
+            head[key] = group
+            members[group].append(key)
+            if group not in leader or (leader[group].is_data and not stage.is_data):
+                leader[group] = stage
+
+        devices = {key: "cpu" if only_restore else self._device(leader[key]) for key in members}
+        beside_gpu = {
+            key
+            for pair in cut.items()
+            if {devices[end] for end in pair} in ({"cpu", "gpu"}, {"cpu", "mixed"})
+            for key in pair
+            if devices[key] == "cpu"
+        }
+        stages = {key: [draft.stage[each] for each in keys] for key, keys in members.items()}
+        fused: dict[Key, Any] = {}
+        for key in reversed(members):
+            task, stage = draft.tasks[key], leader[key]
+            kind = Unfusable if devices[key] in ("gpu", "mixed") else Task
+            marked = key in beside_gpu and not self._is_brief(stages[key])
+            may_be_lazy = key in cut and type(key) is tuple and stage.op.kind == "block"
+            if len(members[key]) > 1 or (
+                (marked or may_be_lazy) and not stage.rigid and not stage.is_data
+            ):
+                program = draft.program(members[key][::-1], on_device=devices[key] == "gpu")
+                if marked and not program.hybrids:
+                    program.hybrids = (host_marker(),)
+                produces = any(each.data_producer for each in program.tasks.values())
+                task = kind(key, program, *map(TaskRef, program.inputs), _data_producer=produces)  # type: ignore[arg-type]
+            elif kind is Unfusable and type(task) is Task:
+                task = Unfusable(key, task.func, *task.args, **task.kwargs)
+            fused[key] = task
+        draft.tasks = fused
+        return stages
+
+    def _is_brief(self, stages: Collection[Stage]) -> bool:
+        return sum(self._seconds.get(stage, BRIEF) for stage in stages if not stage.is_data) < BRIEF
+
+    def _restores(self, key: Key, users: list[Key]) -> bool:
+        origin = self._graph.origin(key)
+        return origin not in (None, BLOCKWISE) and all(
+            self._graph.origin(user) == origin for user in users
+        )
+
+    def _joins(
+        self,
+        draft: MutableGraph,
+        key: Key,
+        mine: list[Key],
+        users: Mapping[Key, list[Key]],
+        leader: Stage,
+    ) -> bool:
+        task, stage, user = draft.tasks[key], draft.stage[key], mine[0]
+        if self.refusal(stage, leader if draft.stage[user].is_data else draft.stage[user]):
+            return False
+        if self._device(stage) not in (None, self._device(leader)) and not leader.is_data:
+            return False
+        if draft.annotations.get(key) != draft.annotations.get(user) and type(task) is not DataNode:
+            return False
+        if self._device(stage) == "gpu":
+            # With two such inputs, joining both would put parallel work on one GPU.
+            return len(mine) == 1 and not any(
+                other != key
+                and other in draft.tasks
+                and len(users[other]) == 1
+                and self._device(draft.stage[other]) == "gpu"
+                for other in draft.tasks[user].dependencies
+            )
+        if self._restores(key, mine) or all(
+            self._graph.origin(each) == BLOCKWISE and draft.stage[each].size == stage.size
+            for each in (key, *mine)
+        ):
+            return True
+        # It must not have to wait for anything that it did not wait for before.
+        needs = draft.tasks[user].dependencies
+        return (
+            len(mine) == 1
+            and len(needs) <= len(task.dependencies) + 8
+            and all(
+                other == key
+                or other in task.dependencies
+                or (type(draft.tasks.get(other)) is DataNode and not isinstance(task, Alias))
+                for other in needs
+            )
+        )

@@ -1,0 +1,195 @@
+"""Getting the findings for a chain: from the ledger where it has them, else from a sample."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from dask.base import get_scheduler
+
+from dask_hybrid import config
+from dask_hybrid._compat import TaskRef
+from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.pipeline.costs import Rule
+from dask_hybrid.pipeline.ops import Op
+from dask_hybrid.pipeline.planner import ChainPlan
+from dask_hybrid.pipeline.profile_store import ProfileRecord, ProfileStore, part_of
+from dask_hybrid.pipeline.profiling import OUT_OF_BUDGET
+from dask_hybrid.pipeline.sampling import ProfilingJob, SampleSource
+from dask_hybrid.pipeline.search import segments
+from dask_hybrid.pipeline.surveying import UNTRIED, Findings, Order, decide
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+logger = logging.getLogger(__name__)
+
+#: The input of the step at a position, given the plan of the steps before it; None if it is not
+#: to be had ahead of the run.
+SourceFactory = Callable[[int, ChainPlan | None], SampleSource | None]
+_ROUND_TRIP = 1.0  # seconds beyond the budget for a worker to import, answer and be heard
+
+
+def blocking_client() -> Client | None:
+    """The client that `compute` would use, unless it is asynchronous."""
+    if "distributed" not in sys.modules:
+        return None
+    try:
+        client = getattr(get_scheduler(), "__self__", None)
+    except RuntimeError:
+        return None
+    is_client = isinstance(client, sys.modules["distributed"].Client)
+    return client if is_client and not client.asynchronous else None  # type: ignore[union-attr]
+
+
+class Profiler:
+    """Spends one call's profile budget.
+
+    Attributes
+    ----------
+    owed
+        After `findings`: the survey that could not be taken ahead, with the position of its
+        first step, for the real run to take.
+    """
+
+    def __init__(self) -> None:
+        self.client = blocking_client()
+        self.ledger = ProfileStore(config.directory() / "profiles")
+        self.budget = self._left = config.get("optimizer.profile-budget")
+        self.owed: tuple[int, ProfilingJob] | None = None
+
+    def findings(
+        self,
+        ops: Sequence[Op],
+        rules: Sequence[Rule],
+        names: Sequence[str],
+        source: SourceFactory,
+        options: dict[str, Any],
+    ) -> Findings:
+        """All that `decide` needs for a chain of trusted `ops`, as far as it can be had now."""
+        asked = []
+        while True:
+            findings, start, order = self._recall(rules, names, options)
+            self.owed = None
+            if start is None:
+                return findings
+            job = self._job(ops, rules, names, findings, start, order, options)
+            self.owed = start, job
+            problem = self.ledger.get(names[start]).problem
+            if not problem and self._left <= 0:
+                problem = OUT_OF_BUDGET
+            if problem or (start, order) in asked:
+                return replace(findings, problem=problem or findings.problem)
+            asked.append((start, order))
+            head = None
+            if start:
+                earlier = self._recall(rules[:start], names[:start], options)[0]
+                head = decide(rules[:start], earlier, **options)
+            if (found := source(start, head)) is None and start and (found := source(0, None)):
+                job = self._job(ops, rules, names, findings, 0, order, options)
+            if found is None or not (records := self._take(job, found)):
+                return findings
+            self.ledger.put(records)
+
+    def _recall(
+        self, rules: Sequence[Rule], names: Sequence[str], options: dict[str, Any]
+    ) -> tuple[Findings, int | None, Order | None]:
+        """What is known; where the first gap is; and the order that lacks a trial."""
+        records = [self.ledger.get(name) for name in names]
+        seconds = records[0].source_seconds if records else None
+        problem = next((record.problem for record in records if record.problem), None)
+        findings = Findings([record.profile for record in records], seconds or 0.0, {}, problem)
+        runs = segments([rule.movable for rule in rules])
+        untried: list[tuple[int, Order]] = []
+
+        def trial(order: Order) -> str | None:
+            faults = []
+            for run in runs:
+                if part := part_of(order, run):
+                    faults.append(records[run.stop - 1].trials.get(part, UNTRIED))
+                    if faults[-1] is UNTRIED:
+                        untried.append((run.start, order))
+            findings.trials[order] = next(filter(None, faults), None)
+            return findings.trials[order]
+
+        if any(len(run) > 1 for run in runs):
+            decide(rules, findings, trial=trial, **options)
+        for run in runs:
+            profiles = findings.profiles[run.start : run.stop]
+            if any(profile and not profile.storable for profile in profiles):
+                if None in findings.profiles:
+                    findings.problem = "an earlier step returns an iterator"
+                break
+            if None in profiles or (len(run) > 1 and not all(p and p.finished for p in profiles)):
+                return findings, min([run.start, *(start for start, _ in untried)]), None
+        return (findings, *untried[0]) if untried else (findings, None, None)
+
+    def _job(
+        self,
+        ops: Sequence[Op],
+        rules: Sequence[Rule],
+        names: Sequence[str],
+        findings: Findings,
+        start: int,
+        order: Order | None,
+        options: dict[str, Any],
+    ) -> ProfilingJob:
+        tail = [
+            replace(rule, after=frozenset(i - start for i in rule.after if i >= start))
+            for rule in rules[start:]
+        ]
+        if any(rule.blocks_cache for rule in rules[:start]):
+            options = options | {"cache": False}
+        hybrids = {each: None for op in ops[start:] for each in hybrids_in(op.function or op.call)}
+        return ProfilingJob(
+            tuple(hybrids),
+            ops[start:],
+            tail,
+            names[start:],
+            findings.profiles[start:],
+            not start,
+            order and tuple(index - start for index in order[start:]),
+            options,
+            self.ledger.folder,
+        )
+
+    def _take(self, job: ProfilingJob, source: SampleSource) -> dict[str, ProfileRecord] | None:
+        job = replace(job, hybrids=(*job.hybrids, *source.hybrids))
+        began = perf_counter()
+        try:
+            if self.client and self.client.nthreads():
+                return self._take_on_cluster(self.client, job, source)
+            return None if source.held else job(source, self._left)
+        finally:
+            self._left -= perf_counter() - began
+
+    def _take_on_cluster(
+        self, client: Client, job: ProfilingJob, source: SampleSource
+    ) -> dict[str, ProfileRecord] | None:
+        if source.placement is None:
+            return None
+        self.ledger.listen(client)
+        future = None
+        try:
+            future = client.submit(
+                job,
+                source,
+                self._left,
+                *map(TaskRef, source.held),  # type: ignore[arg-type]
+                key=f"profile-{uuid.uuid4().hex}",
+                priority=2**20,
+                retries=0,
+                **source.placement,
+            )
+            return future.result(timeout=self._left * 1.25 + _ROUND_TRIP)
+        except Exception as error:  # The real run will meet the cause, if it lasts, and say so.
+            logger.info("Cannot profile %s on the cluster: %r", job.ops[0].name, error)
+            return None
+        finally:
+            if future is not None:
+                future.release()

@@ -1,0 +1,1 @@
+"""The scheduler plugin. `policy` makes the decisions; the rest is its contact with Dask."""

@@ -1,0 +1,172 @@
+"""Reading a graph: which tasks to manage, and what the policy must know of their place in it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dask.typing import Key
+
+from dask_hybrid.durations.curves import Signature
+from dask_hybrid.functions.find import Finder
+from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.graph.files import Read, reads_of
+from dask_hybrid.scheduler.policy.tasks import Job, Task, TaskKind
+from dask_hybrid.scheduler.restrictions import Restriction
+
+if TYPE_CHECKING:
+    from distributed import Scheduler
+    from distributed.scheduler import TaskState
+
+SHARED_URL = 8
+MANY_KINDS = 16
+NEAR = 3  # a task with more inputs than this gathers unrelated work
+
+
+@dataclass(eq=False, slots=True)
+class TaskRecord:
+    """A task of interest, for as long as the scheduler knows its key."""
+
+    kind: TaskKind
+    saved: Restriction | None
+    managed: bool = True
+    height: int = 0
+    barrier: Key | None = None
+    reads: list[Read] | None = None
+    job: Job | None = None
+    task: Task | None = None  # the attempt under way
+    rewritten: bool = False  # whether its restrictions are ours at present
+
+
+def analyze_graph(
+    tasks: Iterable[TaskState],
+    scheduler: Scheduler,
+    plain: str,
+    on_device: Container[Key],
+    live: int,
+) -> Iterator[tuple[TaskState, TaskRecord]]:
+    """Hybrid tasks, their producers, readers of the file cache, and tasks kept to a pool.
+
+    `live` is how many batches the policy already has.
+    """
+    tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
+    finder = Finder()
+    found = {ts: inside for ts in tasks if Hybrid.alive and (inside := finder.search(ts.run_spec))}
+    pools = {ts: plain for ts in tasks if ts not in found} if plain != "any" else {}
+    if on_device:
+        pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
+    reads = _reads(tasks, scheduler)
+    if not (found or pools or reads):
+        return
+    tasks.sort(key=lambda ts: ts.priority[1:])  # type: ignore[index]  # Dask's order is topological
+    barriers = _barriers(tasks)
+    heights = _heights(tasks, found, barriers)
+    kinds: dict[object, TaskKind] = {}
+    for ts in tasks:
+        saved = Restriction.of(ts)
+        if ts not in found:
+            is_producer = ts in heights and (not ts.dependencies or scheduler.is_rootish(ts))
+            wanted = (is_producer or ts in reads) and not is_unmanageable(ts)
+            if saved or not (wanted or ts in pools):
+                continue
+        prefix, functions = ts.prefix.name, found.get(ts, ())
+        # Keys named after files or samples make a prefix each, of which nothing could be learned.
+        if live + len(kinds) >= MANY_KINDS and len(ts.prefix) <= 2:
+            prefix = "-".join(function.__name__ for function in functions) or "other"
+        key = prefix, functions, pools.get(ts), saved
+        if key not in kinds:
+            kinds[key] = kind_of(*key)
+        managed = not (is_unmanageable(ts) or (saved and saved.pins))
+        barrier = barriers[ts].key if ts in barriers else None
+        yield ts, TaskRecord(kinds[key], saved, managed, heights.get(ts, 0), barrier, reads.get(ts))
+
+
+def _reads(tasks: list[TaskState], scheduler: Scheduler) -> dict[TaskState, list[Read]]:
+    def lookup(key: Key) -> object:
+        return getattr(scheduler.tasks.get(key), "run_spec", None)
+
+    reads = {
+        ts: found
+        for ts in tasks
+        if len(ts.dependencies) <= NEAR and ts.run_spec and (found := reads_of(ts.run_spec, lookup))
+    }
+    # A URL that many tasks are given is a store or a huge file, of which each wants a part.
+    named = Counter(read.path for found in reads.values() for read in found if read.fs is None)
+    own = {ts: [r for r in found if named[r.path] <= SHARED_URL] for ts, found in reads.items()}
+    return {ts: found for ts, found in own.items() if found}
+
+
+def kind_of(
+    prefix: str, functions: tuple[Hybrid, ...], pool: str | None, saved: Restriction | None
+) -> TaskKind:
+    pools = {function.pool for function in functions} | {pool}
+    caps = [function.cpu_copies for function in functions if function.cpu_copies is not None]
+    return TaskKind(
+        Signature(prefix, tuple(sorted({f"{f.__name__}:{f.code}" for f in functions}))),
+        pool="gpu" if "gpu" in pools else "cpu" if "cpu" in pools else None,
+        libraries=frozenset(f.arrays for f in functions if f.pool == "gpu"),
+        setups=tuple(sorted({f.setup.token for f in functions if f.setup})),
+        cpu_copies=min(caps, default=None),
+        restriction=saved,
+    )
+
+
+def is_unmanageable(ts: TaskState) -> bool:
+    """Actors cannot wait in no-worker, and a P2P shuffle sets its outputs' restrictions itself."""
+    return bool(ts.actor or _is_shuffle_barrier(ts) or shuffle_barriers(ts))
+
+
+def shuffle_barriers(ts: TaskState) -> list[TaskState]:
+    return [dep for dep in ts.dependencies if _is_shuffle_barrier(dep)]
+
+
+def _is_shuffle_barrier(ts: TaskState) -> bool:
+    return isinstance(ts.key, str) and ts.key.startswith("shuffle-barrier")
+
+
+def _barriers(ordered: list[TaskState]) -> dict[TaskState, TaskState]:
+    """For each task, the last unfinished one that it and many others wait for.
+
+    An iteration's new centres are an example. Work behind one cannot fill slots that are idle now.
+    """
+    siblings = Counter(ts.prefix for ts in ordered)
+    position = {ts: i for i, ts in enumerate(ordered)}
+    last: dict[TaskState, TaskState] = {}
+    passed_on: dict[TaskState, TaskState] = {}
+    for ts in ordered:
+        if passed_on and (above := [passed_on[d] for d in ts.dependencies if d in passed_on]):
+            last[ts] = passed_on[ts] = max(above, key=position.__getitem__)
+        fan = len(ts.dependents)
+        # With many like it, each feeds only its own part of the graph.
+        if (
+            fan >= 4
+            and ts.state != "memory"
+            and fan > (len(ts.group) if fan >= 16 else siblings[ts.prefix])
+        ):
+            passed_on[ts] = ts
+    return last
+
+
+def _heights(
+    ordered: list[TaskState], hybrid: Container[TaskState], barriers: dict[TaskState, TaskState]
+) -> dict[TaskState, int]:
+    """For each task whose result meets hybrid work, the hybrid tasks after it in its stage."""
+    # A plain task's result may also lie waiting beside a hybrid task's, as y does in f(x) + y.
+    near: set[TaskState] = set()
+    for ts in ordered:
+        if ts in hybrid or (len(ts.dependencies) <= NEAR and not near.isdisjoint(ts.dependencies)):
+            near.add(ts)
+    heights: dict[TaskState, int] = {}
+    for ts in reversed(ordered):
+        after = [
+            heights.get(later, 0) + (later in hybrid)
+            if barriers.get(later) is barriers.get(ts)
+            else 0
+            for later in ts.dependents
+            if later in heights or later in near
+        ]
+        if after:
+            heights[ts] = max(after)
+    return heights

@@ -1,0 +1,272 @@
+"""Turns the scheduler's events into the policy's."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections.abc import Callable, Iterable
+from itertools import islice
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from dask.typing import Key
+from distributed.metrics import time
+
+from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.durations.curves import Durations, Signature
+from dask_hybrid.scheduler.analysis import MANY_KINDS, TaskRecord, analyze_graph, shuffle_barriers
+from dask_hybrid.scheduler.gate import Gate
+from dask_hybrid.scheduler.policy.job_queue import JobQueue
+from dask_hybrid.scheduler.policy.journal import Span
+from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
+from dask_hybrid.scheduler.recall import recall
+from dask_hybrid.scheduler.worker_tracker import WorkerTracker
+
+if TYPE_CHECKING:
+    from distributed import Scheduler
+    from distributed.scheduler import TaskState
+
+logger = logging.getLogger(__name__)
+
+# A plugin that manages batch jobs may say that one is coming, which is nothing to warn of.
+AWAITED = "they need a GPU worker, and one has been asked for."
+
+
+class Manager:
+    """Everything that a started plugin keeps. `wake` asks for `dispatch` to be called soon."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        queue: JobQueue,
+        durations: Durations,
+        plain: str,
+        wake: Callable[[], None],
+    ) -> None:
+        self.scheduler = scheduler
+        self.plain = plain
+        self.gate = Gate(scheduler, queue, durations, wake)
+        self.policy = self.gate.policy
+        self.copies = self.gate.copies
+        self.records = self.gate.records
+        self.tracker = WorkerTracker(scheduler, self.policy, self.workers_changed, self.warn)
+        self.on_device: set[Key] = set()
+        self.stranded: dict[TaskKind, str] = {}  # what no worker can run, and why
+        self._told: set[tuple[str, TaskKind]] = set()
+        self._confined: dict[Key, str] = {}  # unmanageable tasks that must keep to a pool
+        self._wake = wake
+
+    def adopt(self, tasks: Iterable[TaskState], client: str, job: Job | None = None) -> None:
+        """Manage those of `tasks` that call for it, whatever state they are in."""
+        tasks = list(tasks)
+        if not self.policy.state.queue.jobs:
+            self.tracker.touched.update(self.tracker.workers)  # nobody watched them meanwhile
+        # Keys that are submitted again keep their record, but join the new job if they are idle.
+        idle = [r for ts in tasks if (r := self.records.get(ts.key)) and r.task is None]
+        new = [ts for ts in tasks if ts.key not in self.records] if self.records else tasks
+        live = sum(len(job.batches) for job in islice(self.policy.state.queue.jobs, MANY_KINDS))
+        found = list(analyze_graph(new, self.scheduler, self.plain, self.on_device, live))
+        if not (found or idle):
+            return
+        job = job or self.policy.job_for(client, monotonic())
+        for record in idle:
+            record.job = job
+        for ts, record in found:
+            record.job = job
+            self.records[ts.key] = record
+            if not record.managed:
+                self._leave_to_dask(ts, record)
+            elif ts.state in ("waiting", "no-worker"):
+                self.gate.follow(ts, record, ts.state)
+        # A queued task may not carry restrictions.
+        self.gate.requeue(ts for ts, record in found if record.managed and ts.state == "queued")
+        # Reading a large graph takes a while, which is no gap between submissions.
+        job.extended = monotonic()
+        self._wake()
+
+    def forget_tasks(self) -> None:
+        """A restart empties the scheduler without a transition for every task."""
+        for record in self.records.values():
+            self.gate.drop(record, "released")
+        for book in (self.records, self.on_device, self._confined, self.policy.window.pieces):
+            book.clear()
+
+    def _leave_to_dask(self, ts: TaskState, record: TaskRecord) -> None:
+        if record.saved:
+            self.policy.journal.tally(record.kind.model).counts["pinned"] += 1
+        elif record.kind.pool:
+            # A shuffle's outputs go to the workers that its barrier allows.
+            for target in [ts] if ts.actor else shuffle_barriers(ts):
+                if not target.worker_restrictions or self._confined.get(target.key) == "cpu":
+                    self._confined[target.key] = record.kind.pool
+                    target.worker_restrictions = self.tracker.pool(record.kind.pool) or None
+
+    def transition(self, key: Key, start: str, finish: str, details: dict[str, Any]) -> None:
+        record, policy = self.records.get(key), self.policy
+        ts = self.scheduler.tasks[key]
+        if finish == "memory":
+            self._stored(ts, record, details if start == "processing" else None)
+        elif start == "memory":
+            policy.window.freed(key)
+        if record is not None and record.managed:
+            self.gate.follow(ts, record, finish)
+        elif finish == "processing" and ts.processing_on:
+            self.tracker.touched.add(ts.processing_on.address)
+        if finish == "forgotten":
+            self.records.pop(key, None)
+            if not self.records:
+                policy.window.pieces.clear()  # we see no more transitions
+            self.on_device.discard(key)
+            self._confined.pop(key, None)
+        if finish != "waiting" and (record is not None or policy.state.queue.jobs):
+            self._wake()
+
+    def _stored(
+        self, ts: TaskState, record: TaskRecord | None, details: dict[str, Any] | None
+    ) -> None:
+        policy, task = self.policy, record and record.task
+        policy.passed(ts.key)
+        if ts.waiters and not ts.who_wants and (task or policy.window.pieces):
+            inputs = (dep.key for dep in ts.dependencies)
+            policy.window.stored(ts.key, ts.get_nbytes(), inputs, task.batch if task else None)
+        if not details or (worker := self.tracker.workers.get(details["worker"])) is None:
+            return
+        self.tracker.touched.add(worker.address)
+        spans = {span["action"]: span for span in details["startstops"]}
+        if (compute := spans.get("compute")) is None:
+            return
+        now = monotonic()
+        start, stop = (compute[end] + now - time() for end in ("start", "stop"))
+        model = record.kind.model if record else Signature(ts.prefix.name)
+        thread = details.get("thread") or 0
+        tally = policy.journal.ran(Span(worker.address, worker.pool, thread, model, start, stop))
+        notes = dict((details.get("metadata") or {}).get(TOPIC) or {})
+        if notes.pop("run", None) != ts.run_id:
+            notes = {}
+        tally.counts.update(notes)
+        setup = notes.get("setup", 0.0)
+        seconds = max(stop - start - setup, 0.0)
+        if record and task and task.worker is worker and not notes.get("fallback"):
+            record.task = None
+            self.copies.remove(task)
+            moved = spans.get("transfer")
+            transfer = moved["stop"] - moved["start"] if moved else 0.0
+            policy.finished(task, seconds, now, setup=setup, transfer=transfer)
+        elif not task:
+            self.tracker.learn(ts.prefix.name, worker.pool, seconds)
+            if record and model.functions and not notes.get("fallback"):
+                policy.observed(record.kind, worker, ts.get_nbytes_deps(), seconds, start, now)
+
+    def worker_said(self, message: dict[str, Any]) -> None:
+        action, key = message["action"], message.get("key")
+        record = self.records.get(key)  # type: ignore[arg-type]
+        if action == "out-of-memory" and record and record.task and record.task.worker:
+            self.policy.overflowed(record.task)
+            record.kind = record.kind._replace(pool=record.kind.pool or "cpu")
+        elif action == "released" and (worker := self.tracker.workers.get(message["worker"])):
+            on_gpu = worker.pool == "gpu" and not worker.hardware.emulated
+            if ("cuda" if on_gpu else "cpu") in message["devices"]:
+                self.policy.unloaded(worker, [message["token"]])
+        elif action == "on-device":
+            self.on_device.add(message["key"])
+            if ts := self.scheduler.tasks.get(message["key"]):
+                self._keep_on_gpu(ts)
+
+    def _keep_on_gpu(self, source: TaskState) -> None:
+        job = None
+        for ts in source.dependents:
+            if (record := self.records.get(ts.key)) and record.kind.pool != "gpu":
+                record.kind = record.kind._replace(pool="gpu")
+                if record.managed and ts.state in ("waiting", "no-worker"):
+                    self.gate.drop(record, "released")
+                    self.gate.follow(ts, record, ts.state)
+        if record := self.records.get(source.key):
+            job = record.job
+        self.adopt([ts for ts in source.dependents if ts.key not in self.records], "", job)
+
+    def workers_changed(self) -> None:
+        self.gate.allowed.clear()
+        for key, pool in self._confined.items():
+            if (ts := self.scheduler.tasks.get(key)) and ts.state != "processing":
+                ts.worker_restrictions = self.tracker.pool(pool) or None
+        self._wake()
+
+    def dispatch(self) -> None:
+        self.tracker.refresh()
+        self.gate.dispatch()
+
+    def tick(self) -> None:
+        """Catch up with what has no event: work stealing, seceding, and changed resources."""
+        stranded: dict[TaskKind, str] = {}
+        if jobs := self.policy.state.queue.jobs:
+            self.gate.allowed.clear()
+            self.tracker.touched.update(self.tracker.workers)
+            self.dispatch()
+            self.gate.postpone_timeouts()
+            for task in self.policy.recalls(self.tracker.workers.values(), monotonic()):
+                recall(self.scheduler, self.scheduler.tasks[task.key])  # type: ignore[index]
+            if self.tracker.is_settled:
+                stranded = self._find_stranded(jobs)
+        self.stranded = stranded
+        self._told = {told for told in self._told if told[1] in stranded}
+
+    def _find_stranded(self, jobs: Iterable[Job]) -> dict[TaskKind, str]:
+        reasons: dict[TaskKind, str | None] = {}
+        for job in jobs:
+            for kind in {bucket.kind for bucket in job.buckets()}:
+                if kind not in reasons:
+                    reasons[kind] = self._why_stranded(kind)
+                if (reason := reasons[kind]) not in (None, AWAITED) and (
+                    job.client,
+                    kind,
+                ) not in self._told:
+                    self._told.add((job.client, kind))
+                    self.warn(f"{kind.model.prefix!r} tasks are waiting: {reason}", job.client)
+        return {kind: reason for kind, reason in reasons.items() if reason}
+
+    def _why_stranded(self, kind: TaskKind) -> str | None:
+        cluster = self.policy.state
+        if cluster.can_run(kind):
+            return None
+        if kind.pool == "gpu" and not any(
+            cluster.suits(kind, worker.hardware) for worker in self.tracker.workers.values()
+        ):
+            if any(getattr(p, "expects_gpu", bool)() for p in self.scheduler.plugins.values()):
+                return AWAITED
+            needs = "".join(f" with {name}" for name in kind.libraries if name)
+            return (
+                f"they need a GPU worker{needs}, and the cluster has none. Start one with "
+                "`dask cuda worker` or `dask worker --resources GPU=1`; they will then run."
+            )
+        if cluster.workers and (kind.restriction is not None or kind.cpu_copies is not None):
+            return "no worker that can run them meets their workers=, resources= or cpu_copies=."
+        return None  # no worker is running, which is Dask's to report
+
+    def warn(self, message: str, client: str | None = None) -> None:
+        """Raise a warning in one client, or in all."""
+        logger.info("%s", message)
+        event = time(), {"message": pickle.dumps(message)}
+        comms = self.scheduler.client_comms
+        for name in [client] if client in comms else list(comms):
+            self.scheduler.client_send(name, {"op": "event", "topic": "warn", "event": event})  # type: ignore[arg-type]
+
+    def validate(self) -> None:
+        """Check the books against the scheduler's."""
+        tasks = self.scheduler.tasks
+        live = [record.task for record in self.records.values() if record.task]
+        for key, record in self.records.items():
+            state, task = tasks[key].state, record.task
+            if record.managed and state in ("waiting", "no-worker"):
+                ready = task and (task.held or task in self.copies.readers)
+                assert task and ready == (state == "no-worker"), (key, state, task)
+            elif task:
+                assert state == "processing" and not task.held, (key, state)
+            else:
+                assert not record.rewritten or state == "processing", (key, state)
+        jobs = self.policy.state.queue.jobs
+        assert sum(job.left for job in jobs) == len(live)
+        assert sum(job.ready for job in jobs) == sum(task.held for task in live)
+        for worker in self.tracker.workers.values():
+            for task in (*worker.running, *worker.queued):
+                assert tasks[task.key].processing_on.address == worker.address  # type: ignore[index,union-attr]
+        assert all(tasks[key].state == "memory" for key in self.policy.window.pieces)  # type: ignore[index]

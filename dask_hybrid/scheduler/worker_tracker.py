@@ -1,0 +1,174 @@
+"""Keeps the policy's workers in step with the scheduler's."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from dask_hybrid import config
+from dask_hybrid.devices.probe import describe
+from dask_hybrid.durations.curves import MOST_MODELS, Hardware
+from dask_hybrid.scheduler.policy.core import Policy
+from dask_hybrid.scheduler.policy.workers import WorkerModel
+from dask_hybrid.scheduler.rpc import WorkerError, run_on
+
+if TYPE_CHECKING:
+    from distributed import Scheduler
+    from distributed.scheduler import WorkerState
+
+logger = logging.getLogger(__name__)
+
+RETRY = 2.0  # seconds until a worker that could not answer is asked again
+
+
+class WorkerTracker:
+    """A worker gets managed tasks once it has said what device it has, and while it is running."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        policy: Policy,
+        changed: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.scheduler = scheduler
+        self.policy = policy
+        self.workers: dict[str, WorkerModel] = {}
+        self.problems: dict[str, str] = {}
+        self.probes: dict[str, asyncio.Task[None]] = {}
+        self.touched: set[str] = set()  # workers whose tasks have changed
+        self._urgency = 0.0
+        self._changed = changed
+        self._warn = warn
+        self._seconds: dict[tuple[str, str], float] = {}  # of unmanaged tasks, by prefix and pool
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every worker has answered, or failed to."""
+        return self.probes.keys() <= self.problems.keys()
+
+    def add(self, address: str) -> None:
+        if address not in self.probes and address not in self.workers:
+            self.probes[address] = asyncio.create_task(self._probe(address))
+
+    def remove(self, address: str) -> None:
+        if probe := self.probes.pop(address, None):
+            probe.cancel()
+        self.problems.pop(address, None)
+        if worker := self.workers.pop(address, None):
+            self.policy.remove_worker(worker)
+
+    def close(self) -> None:
+        for probe in self.probes.values():
+            probe.cancel()
+
+    def pool(self, name: str) -> set[str]:
+        return {address for address, worker in self.workers.items() if worker.pool == name}
+
+    async def _probe(self, address: str) -> None:
+        while (device := await self._ask(address)) is None:
+            await asyncio.sleep(RETRY)
+        del self.probes[address]
+        self.problems.pop(address, None)
+        if (state := self.scheduler.workers.get(address)) is None:
+            return
+        if device["problem"]:
+            self._report(address, device["problem"])
+        libraries = frozenset(device["libraries"])
+        hardware = Hardware(device["pool"], device["model"], device["emulated"], libraries)
+        process = state.host, state.pid
+        node = f"{state.host}:{device['cache']}"
+        self.workers[address] = WorkerModel(address, hardware, state.nthreads, node, process)
+        self.touched.add(address)
+        self._changed()
+
+    async def _ask(self, address: str) -> dict[str, Any] | None:
+        try:
+            return await run_on(self.scheduler, address, _introduce)
+        except OSError:
+            return None
+        except WorkerError as error:
+            reason = str(error)
+        if address not in self.problems:
+            self._report(
+                address,
+                f"gets no hybrid tasks, as it could not say what device it has ({reason}). "
+                "Check that dask-hybrid is installed there and its settings are valid.",
+            )
+        return None
+
+    def _report(self, address: str, problem: str) -> None:
+        self.problems[address] = problem
+        self._warn(f"Worker {address} {problem}")
+
+    def learn(self, prefix: str, pool: str, seconds: float) -> None:
+        """Note the duration of a task that Dask placed."""
+        if len(self._seconds) > MOST_MODELS:
+            self._seconds.clear()
+        old = self._seconds.get((prefix, pool), seconds)
+        self._seconds[prefix, pool] = old + (seconds - old) / 4
+
+    def refresh(self) -> None:
+        """Read, for each touched worker, whether it runs and what Dask has given it."""
+        scheduler, policy, now = self.scheduler, self.policy, monotonic()
+        if (urgency := policy.state.urgency) != self._urgency:
+            self._urgency = urgency
+            self.touched.update(address for address, w in self.workers.items() if w.others)
+        for address in self.touched:
+            worker, state = self.workers.get(address), scheduler.workers.get(address)
+            if worker is None or state is None:
+                continue
+            if (state in scheduler.running) != (address in policy.state.workers):
+                if state in scheduler.running:
+                    policy.add_worker(worker, now)
+                else:
+                    policy.remove_worker(worker, gone=False)
+            if state.long_running:
+                seceded = {ts.key for ts in state.long_running}
+                for task in [t for t in (*worker.running, *worker.queued) if t.key in seceded]:
+                    policy.seceded(task, now)
+            policy.set_others(worker, *self._others(worker, state), now)
+        self.touched.clear()
+        cluster, queued = policy.state, scheduler.queued
+        before = bool(cluster.unplaced), cluster.outranked
+        cluster.unplaced, cluster.outranked = 0.0, False
+        if queued:
+            first = queued.peek()
+            seconds = self._duration(first.prefix.name, cluster.plain_pool)
+            cluster.unplaced = len(queued) * max(seconds, 1e-3)
+            cluster.outranked = (first.priority or (0,))[0] < self._urgency
+        if before != (bool(cluster.unplaced), cluster.outranked):
+            for worker in cluster.workers.values():
+                policy.dispatcher.attend(worker)
+
+    def _others(self, worker: WorkerModel, state: WorkerState) -> tuple[int, float]:
+        """How many tasks that Dask placed would run before a held one, and for how long."""
+        others = len(state.processing) - len(state.long_running) - worker.tasks
+        if others <= 0:
+            return 0, 0.0
+        ours = {self.scheduler.tasks[task.key] for task in (*worker.running, *worker.queued)}  # type: ignore[index]
+        counts = Counter(state.task_prefix_count)
+        counts.subtract(ts.prefix.name for ts in ours)
+        seconds = sum(n * self._duration(p, worker.pool) for p, n in counts.items() if n > 0)
+        sample = islice((ts for ts in state.processing if ts not in ours), 32)
+        if others > worker.threads and all(
+            (ts.priority or (0,))[0] > self._urgency for ts in sample
+        ):
+            return worker.threads, seconds * worker.threads / others  # only those that have begun
+        return others, seconds
+
+    def _duration(self, prefix: str, pool: str) -> float:
+        if (seconds := self._seconds.get((prefix, pool))) is not None:
+            return seconds
+        # An overdue task's estimate grows by itself, so a low guess does no lasting harm.
+        known = self.scheduler.task_prefixes.get(prefix)
+        return known.duration_average if known and known.duration_average > 0 else 0.02
+
+
+async def _introduce(dask_worker: Any) -> dict[str, Any]:
+    return await describe(dask_worker) | {"cache": str(config.cache_directory())}

@@ -1,0 +1,1 @@
+"""Turning blocks of samples into batches."""

@@ -1,0 +1,1 @@
+"""Cutting a collection into the pieces that a stream reads."""

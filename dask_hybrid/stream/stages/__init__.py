@@ -1,0 +1,1 @@
+"""A stream's steps, grouped by where they run."""

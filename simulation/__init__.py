@@ -1,0 +1,1 @@
+"""Models of clusters and devices, which the tests and the benchmarks share."""

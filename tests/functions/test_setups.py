@@ -1,0 +1,156 @@
+import gc
+import itertools
+import pickle
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import dask.array as da
+import numpy as np
+import pytest
+
+import dask_hybrid as dh
+from dask_hybrid.functions import setups
+from tests.clusters import cluster, pool_here, until
+from tests.devices import cupy_standin
+
+LOADS = []
+MAY_FINISH = threading.Event()
+
+
+class Model:
+    def __init__(self, device):
+        self.device = device
+
+
+def load(device):
+    assert device == dh.device()
+    LOADS.append(device)
+    assert MAY_FINISH.wait(30)
+    return Model(device)
+
+
+def predict(model, x):
+    return model.device
+
+
+@pytest.fixture(autouse=True)
+def nothing_loaded():
+    LOADS.clear()
+    MAY_FINISH.set()
+    setups._shelves.clear()
+
+
+def travelled(function):
+    return pickle.loads(pickle.dumps(function))
+
+
+def test_threads_and_copies_share_one_load():
+    function = dh.hybrid(lambda model: model, setup=load)
+    MAY_FINISH.clear()
+    with ThreadPoolExecutor(4) as threads:
+        calls = [threads.submit(travelled(function)) for _ in range(4)]
+        while not (LOADS and all(call.running() for call in calls)):
+            time.sleep(0.001)
+        MAY_FINISH.set()
+    assert len({id(call.result()) for call in calls}) == len(LOADS) == 1
+
+
+def test_a_failed_setup_raises_and_the_next_call_tries_again():
+    answers = [None, OSError("weights.pt is missing")]
+
+    def flaky(device):
+        if isinstance(answer := answers.pop(), Exception):
+            raise answer
+
+    function = dh.hybrid(lambda model: model, setup=flaky)
+    with pytest.raises(OSError, match=r"weights\.pt"):
+        function()
+    assert function() is function() is None
+
+
+def test_a_setup_that_reads_other_values_loads_anew():
+    settings = {"path": "a"}
+    function = dh.hybrid(lambda model: model, setup=lambda device: [settings["path"]])
+    first = travelled(function)()
+    assert travelled(function)() is first
+    settings["path"] = "b"
+    assert travelled(function)() == ["b"]
+    function.release()
+    assert not any(shelf.values for shelf in setups._shelves.values())
+
+
+class Restless:
+    count = itertools.count()
+
+    def __call__(self, device):
+        return load(device)
+
+    def __getstate__(self):
+        return {"pickled": next(self.count)}
+
+
+def test_a_setup_that_never_pickles_the_same_still_loads_once():
+    function = dh.hybrid(predict, setup=Restless())
+    assert [travelled(function)(1), travelled(function)(1)] == ["cpu", "cpu"]
+    assert LOADS == ["cpu"]
+
+
+def test_a_setup_may_mention_its_own_function():
+    function = dh.hybrid(lambda model: model, setup=lambda device: function.__name__)
+    assert travelled(function)() == "lambda"
+
+
+def test_a_model_goes_when_it_is_released_or_its_function_goes():
+    function = dh.hybrid(lambda model: weakref.ref(model), setup=load)
+    first = function()
+    function.release()
+    assert first() is None and (second := function())() is not None
+    del function
+    gc.collect()
+    assert second() is None
+
+
+def test_the_client_loads_nothing_when_dask_is_told_the_dtype():
+    function, x = dh.hybrid(lambda model, x: x > 0, setup=load), da.ones(4, chunks=2)
+    assert x.map_blocks(function, dtype=bool).dtype == bool
+    assert not LOADS
+    assert da.blockwise(function, "i", x, "i").dtype == x.map_blocks(function).dtype == bool
+
+
+async def test_each_device_has_its_own_copy_which_can_be_released_alone():
+    function = dh.hybrid(predict, setup=load)
+    with cupy_standin.installed() as ledger:
+        async with cluster(emulate=False) as c:
+
+            async def run_on_both():
+                for pool, device in ("cpu", "cpu"), ("gpu", "cuda"):
+                    calls = c.client.map(function.on(pool), [np.ones(1)] * 3, pure=False)
+                    assert await c.client.gather(calls) == [device] * 3
+
+            await run_on_both()
+            await function.release(pool="gpu")
+            loaded = c.plugin.manager.policy.state.loaded
+            await until(lambda: [pool for _, pool in loaded[function.setup.token]] == ["cpu"])
+            await run_on_both()
+    assert (LOADS, ledger.frees) == (["cpu", "cuda", "cuda"], 1)
+
+
+async def test_loading_is_learned_apart_from_the_duration():
+    function = dh.hybrid(lambda model, x: x, setup=lambda device: time.sleep(0.2))
+    async with cluster(cpus=0) as c:
+        future = c.client.submit(function, 1)
+        await future
+        (curves,) = c.plugin.manager.policy.state.durations.models.values()
+        (curve,) = curves.values()
+        (point,) = curve.points.values()
+        group = c.scheduler.tasks[future.key].group
+        assert curve.setup >= 0.2
+        assert point.seconds <= group.duration - 0.19
+
+
+async def test_no_cpu_copies_keeps_a_function_off_the_cpu_workers():
+    function = dh.hybrid(lambda model, x: pool_here(), setup=load, cpu_copies=0)
+    async with cluster() as c:
+        assert set(await c.client.gather(c.client.map(function, range(20)))) == {"gpu"}

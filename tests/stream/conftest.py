@@ -1,0 +1,14 @@
+import dask.config
+import pytest
+
+from dask_hybrid.stream.ranks import _LAUNCHERS
+
+
+@pytest.fixture(autouse=True)
+def alone(monkeypatch):
+    """No launcher, and threads unless a test asks for something else."""
+    for names in _LAUNCHERS:
+        for name in names:
+            monkeypatch.delenv(name, raising=False)
+    with dask.config.set(scheduler="threads", num_workers=2):
+        yield

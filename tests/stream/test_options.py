@@ -1,0 +1,46 @@
+import dask.array as da
+import dask.bag as db
+import numpy as np
+import pytest
+
+import dask_hybrid as dh
+from tests.stream.pipelines import flat
+
+BAG = db.range(8, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size must be a whole number from 1, not 0"),
+        ({"batch_size": 2.5}, "batch_size must be"),
+        ({"batch_size": True}, "batch_size must be"),
+        ({"seed": None}, "seed must be"),
+        ({"shuffle": "no"}, "shuffle= must be True or False"),
+        ({"rank": 2, "world_size": 2}, "below world_size"),
+        ({"world_size": 2}, "Give both"),
+        ({"rank": 1}, "Give both"),
+        ({"batches_per_epoch": 0}, "batches_per_epoch must be"),
+        ({"collate": "list"}, "collate= takes a function"),
+        ({"on_error": "ignore"}, '"raise" or "skip"'),
+        ({"memory_limit": "lots"}, "memory_limit is 'lots'"),
+    ],
+)
+def test_a_bad_argument_is_named_at_once(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dh.stream(BAG, **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [([1, 2], "from_sequence"), ((BAG, BAG), "Join them"), (da.ones(3).sum(), "no dimensions")],
+)
+def test_what_is_not_a_collection_of_samples_gets_a_remedy(source, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dh.stream(source)
+
+
+def test_ordinary_spellings_work():
+    loader = dh.stream(BAG, np.int64(4), seed=np.uint8(1), shuffle=0, memory_limit="10 MB")
+    assert flat(loader) == list(range(8))
+    assert type(loader.state_dict()["settings"]["seed"]) is int
