@@ -3,14 +3,17 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 ASV = cd asv_bench && $(abspath $(BIN))/asv
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-slow lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dask-hybrid demo
 
 # Most tests wait on other processes, so there are more test workers than a small machine has cores.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q -n 3 $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-dev
 	$(BIN)/ruff check .
