@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dask_hybrid.functions.hybrid import hybrid
     from dask_hybrid.functions.step import rng, step
     from dask_hybrid.optimizer import explain, optimize
-    from dask_hybrid.scheduler.plugin import HybridScheduler
+    from dask_hybrid.plugin import HybridScheduler
 
 __all__ = [
     "HybridCluster",
@@ -39,7 +39,7 @@ __all__ = [
 # Names load on first use, so that `ssdcache::` never imports `distributed`.
 _HOMES = {
     "HybridCluster": "deploy",
-    "HybridScheduler": "scheduler.plugin",
+    "HybridScheduler": "plugin",
     "check": "functions.check",
     "device": "devices.current",
     "explain": "optimizer",

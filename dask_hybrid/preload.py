@@ -11,7 +11,7 @@ from distributed import Scheduler, Worker
 from dask_hybrid import config
 from dask_hybrid.deploy import allocator
 from dask_hybrid.deploy.scratch import place_cache
-from dask_hybrid.scheduler.plugin import HybridScheduler
+from dask_hybrid.plugin import HybridScheduler
 
 # Dask only logs an error in dask_setup, and would run on without the plugin.
 config.check()

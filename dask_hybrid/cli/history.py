@@ -10,7 +10,7 @@ import click
 from dask.utils import format_bytes
 
 from dask_hybrid import config
-from dask_hybrid.diagnostics.formatting import (
+from dask_hybrid.display.formatting import (
     NOTHING,
     counted,
     duration,

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from dask_hybrid.demo.kmeans import Part, assign, run_chunk, update
 from dask_hybrid.devices.current import Device, worker_device
-from dask_hybrid.scheduler.plugin import HybridScheduler
+from dask_hybrid.plugin import HybridScheduler
 
 PINNED, STOCK, PLUGIN = "pinned to the GPUs", "stock Dask, both pools", "dask-hybrid"
 

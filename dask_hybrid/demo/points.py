@@ -17,7 +17,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.tables import read_table
-from dask_hybrid.diagnostics.formatting import abridged, counted
+from dask_hybrid.display.formatting import abridged, counted
 
 LARGEST = 1e140  # sums of squares beyond this overflow
 FORMATS = "Give a .npy file, a CSV of numbers, or a photograph."

@@ -21,9 +21,9 @@ from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.points import Data, read
 from dask_hybrid.deploy import HybridCluster
 from dask_hybrid.devices.current import local_gpu
-from dask_hybrid.diagnostics.formatting import counted, duration, printable, ratio, table
 from dask_hybrid.diagnostics.report import report
 from dask_hybrid.diagnostics.status import status
+from dask_hybrid.display.formatting import counted, duration, printable, ratio, table
 
 Say = Callable[[str], None]
 

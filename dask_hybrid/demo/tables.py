@@ -15,7 +15,7 @@ import numpy as np
 
 from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.numerals import is_missing, is_number, read_columns
-from dask_hybrid.diagnostics.formatting import abridged
+from dask_hybrid.display.formatting import abridged
 
 Row = tuple[int, list[str]]  # its line, and its cells
 DELIMITERS = "\t;|, "  # the likelier meaning comes first: a comma may also be a decimal mark

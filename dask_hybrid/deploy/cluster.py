@@ -17,7 +17,7 @@ from dask_hybrid.deploy.layout import divide
 from dask_hybrid.deploy.machine import find_machine
 from dask_hybrid.deploy.options import PoolOptions
 from dask_hybrid.deploy.pooled import Pool, PooledCluster
-from dask_hybrid.scheduler.plugin import HybridScheduler
+from dask_hybrid.plugin import HybridScheduler
 
 LOOPBACK = "127.0.0.1"
 

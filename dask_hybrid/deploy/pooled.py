@@ -22,6 +22,7 @@ from dask_hybrid.deploy.jobs import JobPool
 from dask_hybrid.deploy.layout import LocalPool, too_few_gpus
 from dask_hybrid.deploy.options import size, whole
 from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
+from dask_hybrid.scheduler.provisioning import GpuProvisioner
 
 if TYPE_CHECKING:
     from distributed.scheduler import WorkerState
@@ -271,7 +272,7 @@ class PooledCluster(SpecCluster):
         return f"{super()._scaling_status()}<p>Asked for: {pools}</p>"
 
 
-class _Notices(SchedulerPlugin):
+class _Notices(SchedulerPlugin, GpuProvisioner):
     """The cluster as its scheduler sees it. It hears a job say that its time is nearly up."""
 
     name = TOPIC

@@ -1,4 +1,4 @@
-"""Why the plugin gains nothing, or less than it could."""
+"""Finds why the plugin gains nothing, or less than it could. `status` lists the causes."""
 
 from __future__ import annotations
 
@@ -6,24 +6,24 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from dask_hybrid.diagnostics.formatting import counted, duration, ratio
+from dask_hybrid.display.formatting import counted, duration, ratio
 
 MANY_CALLS = 20  # in one task
-SHORT = 0.005  # seconds in which launching and copying, or Dask's own overhead, outweigh the work
-LEVEL = 1.1  # a speedup below this is none
+SHORT_SECONDS = 0.005  # below it, launching and copying, or Dask's overhead, outweigh the work
+MIN_SPEEDUP = 1.1  # anything less counts as no speedup
 
 
-def causes(overview: dict[str, Any]) -> list[dict[str, Any]]:
+def find_causes(overview: dict[str, Any]) -> list[dict[str, Any]]:
     """Each is a ``cause`` for programs, the ``prefix`` it concerns if any, and a ``message``."""
-    found = [(None, *cause) for cause in _of_cluster(overview)]
-    has_both = all(pool["workers"] for pool in overview["pools"].values())
+    found = [(None, *cause) for cause in _cluster_causes(overview)]
+    has_both_pools = all(pool["workers"] for pool in overview["pools"].values())
     for row in overview["prefixes"]:
         if row["functions"]:
-            found += [(row["prefix"], *cause) for cause in _of_prefix(row, has_both)]
+            found += [(row["prefix"], *cause) for cause in _prefix_causes(row, has_both_pools)]
     return [{"cause": cause, "prefix": prefix, "message": text} for prefix, cause, text in found]
 
 
-def _of_cluster(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
     cpu, gpu = (overview["pools"][pool]["workers"] for pool in ("cpu", "gpu"))
     if not cpu and not gpu:
         yield "no-workers", "The cluster has no workers, or none has yet said what device it has."
@@ -47,7 +47,7 @@ def _of_cluster(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_prefix(row: dict[str, Any], has_both: bool) -> Iterator[tuple[str, str]]:
+def _prefix_causes(row: dict[str, Any], has_both_pools: bool) -> Iterator[tuple[str, str]]:
     name, counts, speedup = repr(row["prefix"]), Counter(row["counts"]), row["speedup"]
     if pinned := counts["pinned"]:
         yield (
@@ -55,7 +55,7 @@ def _of_prefix(row: dict[str, Any], has_both: bool) -> Iterator[tuple[str, str]]
             f"{name} had {counted(pinned, 'task')} pinned by workers= or resources=, which the "
             "plugin respects. Remove the restriction to let it choose.",
         )
-    if has_both and len(row["offered"]) == 1:
+    if has_both_pools and len(row["offered"]) == 1:
         yield (
             "one-pool",
             f"{name} is pinned to the {row['offered'][0].upper()} pool: by .on(), by a missing "
@@ -67,17 +67,17 @@ def _of_prefix(row: dict[str, Any], has_both: bool) -> Iterator[tuple[str, str]]
             f"{name} ran out of GPU memory {counted(failed, 'time')}, and moved to the CPU. "
             "Use smaller chunks.",
         )
-    wasted = list(_of_gpu_body(name, row, counts))
+    wasted = list(_gpu_body_causes(name, row, counts))
     yield from wasted
     if wasted or speedup is None:
         return
-    if max(row["seconds"].values()) < SHORT:
+    if max(row["seconds"].values()) < SHORT_SECONDS:
         yield (
             "short-tasks",
-            f"{name} takes under {duration(SHORT)} on either pool, so Dask's own overhead "
+            f"{name} takes under {duration(SHORT_SECONDS)} on either pool, so Dask's own overhead "
             "decides its speed. Use larger chunks.",
         )
-    elif speedup < LEVEL:
+    elif speedup < MIN_SPEEDUP:
         yield (
             "no-speedup",
             f"{name} runs at {ratio(speedup)} the CPU's speed on a GPU, transfers included, so "
@@ -85,8 +85,10 @@ def _of_prefix(row: dict[str, Any], has_both: bool) -> Iterator[tuple[str, str]]
         )
 
 
-def _of_gpu_body(name: str, row: dict[str, Any], counts: Counter[str]) -> Iterator[tuple[str, str]]:
-    calls, tasks, inside = counts["gpu_calls"], row["tasks"]["gpu"], counts["gpu_seconds"]
+def _gpu_body_causes(
+    name: str, row: dict[str, Any], counts: Counter[str]
+) -> Iterator[tuple[str, str]]:
+    calls, tasks = counts["gpu_calls"], row["tasks"]["gpu"]
     if not calls or not tasks:
         return
     if 2 * counts["fed_calls"] < calls:
@@ -97,15 +99,17 @@ def _of_gpu_body(name: str, row: dict[str, Any], counts: Counter[str]) -> Iterat
             "paths or other objects, and check that arrays= names their library.",
         )
     busy = row["busy_seconds"]["gpu"] - counts["setup"]
-    if calls >= MANY_CALLS * tasks and inside < SHORT * calls:
+    in_body = counts["gpu_seconds"]
+    outside = busy - in_body
+    if calls >= MANY_CALLS * tasks and in_body < SHORT_SECONDS * calls:
         yield (
             "call-per-element",
             f"{name} calls its GPU body {round(calls / tasks):,} times a task, once for every "
             "element, as under vectorize=True or Bag.map. Give the function whole chunks.",
         )
-    elif 2 * inside < busy and busy - inside > 2 * SHORT * tasks and not counts["fallback"]:
+    elif outside > in_body and outside > 2 * SHORT_SECONDS * tasks and not counts["fallback"]:
         yield (
             "fused-io",
-            f"GPU slots spend {1 - inside / busy:.0%} of {name} outside its GPU body, on I/O or "
+            f"GPU slots spend {outside / busy:.0%} of {name} outside its GPU body, on I/O or "
             "other work that is fused into the task. dh.optimize separates it.",
         )

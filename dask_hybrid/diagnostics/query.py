@@ -1,4 +1,7 @@
-"""Putting a question to the scheduler, from a blocking or an asynchronous client."""
+"""Runs a function on the scheduler for `status`, `story` and `report`.
+
+The client may be blocking or asynchronous.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,22 @@ from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.diagnostics.snapshot import Absent
+from dask_hybrid.diagnostics.snapshot import PluginUnavailableError
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
 
-def ask(
+def ask_scheduler(
     client: Client | None,
     question: Callable[..., Awaitable[Any]],
     *args: Any,
     then: Callable[[Any], Any],
 ) -> Any:
-    """``then(await question(scheduler, *args))``, or an awaitable of it if the client is one."""
+    """Run ``question(scheduler, *args)`` there, and return what `then` makes of the reply here.
+
+    With an asynchronous client, the result is an awaitable.
+    """
     from distributed import Client, default_client
 
     client = default_client() if client is None else client
@@ -39,7 +45,7 @@ def ask(
                 f"The scheduler lacks this release of dask-hybrid ({error}). Install it there, "
                 "then call client.register_plugin(dh.HybridScheduler())."
             ) from None
-        if isinstance(reply, Absent):
+        if isinstance(reply, PluginUnavailableError):
             raise RuntimeError(*reply.args)
         return reply
 
@@ -55,18 +61,19 @@ async def _reply(
 ) -> Any:
     try:
         return await question(dask_scheduler, *args)
-    except Absent as absent:
-        return absent  # raising it would put a traceback in the scheduler's log
+    except PluginUnavailableError as error:
+        return error  # raising it would put a traceback in the scheduler's log
 
 
-async def pack(items: Iterable[Any], batch: int) -> bytes:
-    """A long reply, made a `batch` at a time. Dask would serialize it in one turn of its loop."""
+async def pack(items: Iterable[Any], batch_size: int) -> bytes:
+    """Pickle a long reply in batches, where Dask would block its event loop for all of it."""
     batches, rest = [], iter(items)
-    while some := list(islice(rest, batch)):
-        batches.append(pickle.dumps(some))
+    while batch := list(islice(rest, batch_size)):
+        batches.append(pickle.dumps(batch))
         await asyncio.sleep(0)
     return pickle.dumps(batches)
 
 
 def unpack(reply: bytes) -> list[Any]:
-    return [item for some in pickle.loads(reply) for item in pickle.loads(some)]
+    """The items that were given to `pack`."""
+    return [item for batch in pickle.loads(reply) for item in pickle.loads(batch)]

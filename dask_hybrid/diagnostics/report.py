@@ -1,4 +1,4 @@
-"""A run as one self-contained HTML file: `report`."""
+"""`dh.report`: a run as one self-contained HTML file. The dashboard serves the same page."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from dask.utils import parse_timedelta
 
 from dask_hybrid.diagnostics import charts, snapshot
-from dask_hybrid.diagnostics.formatting import label
-from dask_hybrid.diagnostics.pages import render
-from dask_hybrid.diagnostics.query import ask, pack, unpack
+from dask_hybrid.diagnostics.query import ask_scheduler, pack, unpack
 from dask_hybrid.diagnostics.status import alarms, read_status
-from dask_hybrid.diagnostics.timeline import Recording, timeline
+from dask_hybrid.diagnostics.timeline import Recording, build_timeline
+from dask_hybrid.display.formatting import label
+from dask_hybrid.display.templating import render
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
-BATCH = 1000  # tasks sent in one turn of the scheduler's event loop
+BATCH_SIZE = 1000  # tasks sent in one turn of the scheduler's event loop
 
 
 def report(
@@ -58,19 +58,19 @@ def report(
             f"{target} is a folder. Name a file, such as {target / 'run.html'}."
         )
 
-    seconds = None if last is None else _seconds(last)
+    seconds = None if last is None else _parse_last(last)
 
     def write(reply: bytes) -> Path:
         state, recording, *spans = unpack(reply)
-        page = report_page(state, recording._replace(spans=spans), seconds)
+        page = render_report(state, recording._replace(spans=spans), seconds)
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, encoding="utf-8", errors="backslashreplace")
         return target
 
-    return ask(client, _read_report, then=write)
+    return ask_scheduler(client, _read_report, then=write)
 
 
-def _seconds(last: str | float | timedelta) -> float:
+def _parse_last(last: str | float | timedelta) -> float:
     try:
         if (seconds := float(parse_timedelta(last))) > 0:
             return seconds
@@ -81,12 +81,13 @@ def _seconds(last: str | float | timedelta) -> float:
 
 async def _read_report(scheduler: Scheduler) -> bytes:
     state, recording = await read_status(scheduler), snapshot.recording(scheduler)
-    return await pack([state, recording._replace(spans=()), *recording.spans], BATCH)
+    return await pack([state, recording._replace(spans=()), *recording.spans], BATCH_SIZE)
 
 
-def report_page(state: dict[str, Any], recording: Recording, last: float | None = None) -> str:
-    run = timeline(recording, last)
-    colours = charts.colours(run.tasks if run else ())
+def render_report(state: dict[str, Any], recording: Recording, last: float | None = None) -> str:
+    """The page for a status from `read_status`, and the tasks of the `last` seconds."""
+    run = build_timeline(recording, last)
+    colours = charts.assign_colours(run.tasks if run else ())
     learned = {label(row["prefix"], row["functions"]): row for row in reversed(state["prefixes"])}
     return render(
         "report.html",
@@ -95,7 +96,7 @@ def report_page(state: dict[str, Any], recording: Recording, last: float | None 
         run=run,
         colours=colours,
         learned=learned,
-        slots=run and charts.slots_chart(run, colours),
+        slots=run and charts.slots_chart(run),
         projections=run and charts.projections_chart(run),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )

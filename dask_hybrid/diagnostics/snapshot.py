@@ -11,7 +11,7 @@ from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.diagnostics.timeline import Recording, Site
+from dask_hybrid.diagnostics.timeline import Recording, WorkerSlots
 from dask_hybrid.durations.curves import Signature, size_class
 from dask_hybrid.scheduler.analysis import is_unmanageable
 from dask_hybrid.scheduler.plugin import active_plugin
@@ -33,20 +33,22 @@ RECENT = 2000  # placements that show whether a prefix has had a choice of pool
 EXAMPLES = 5  # tasks whose story stands for a prefix
 
 
-class Absent(RuntimeError):
+class PluginUnavailableError(RuntimeError):
     """The scheduler has no working plugin."""
 
 
 def manager_of(scheduler: Scheduler) -> Manager:
     plugin, remedy = active_plugin(scheduler), "client.register_plugin(dh.HybridScheduler())"
     if plugin is not None and plugin.failure is not None:
-        raise Absent(
+        raise PluginUnavailableError(
             f"HybridScheduler failed with {plugin.failure!r}, so Dask schedules all tasks itself. "
             f"The scheduler's log has the traceback. To resume, call {remedy}."
         )
     if plugin is None or plugin.manager is None or plugin not in scheduler.plugins.values():
         state = "is not registered on" if plugin is None else "was unregistered from"
-        raise Absent(f"HybridScheduler {state} this cluster. Call {remedy} before computing.")
+        raise PluginUnavailableError(
+            f"HybridScheduler {state} this cluster. Call {remedy} before computing."
+        )
     return plugin.manager
 
 
@@ -191,8 +193,8 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
         spans=spans,
         is_whole=len(spans) < (most or journal.spans.maxlen or 0),
         projections=[(at, dict(finish)) for at, finish in journal.projections],
-        sites={
-            address: Site(str(scheduler.workers[address].name), worker.pool, worker.threads)
+        workers={
+            address: WorkerSlots(str(scheduler.workers[address].name), worker.pool, worker.threads)
             for address, worker in workers.items()
             if address in scheduler.workers
         },

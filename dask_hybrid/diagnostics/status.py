@@ -1,16 +1,17 @@
-"""What the plugin has learned and plans: `status`."""
+"""`dh.status`: what the plugin has learned and plans. The report and the dashboard show it too."""
 
 from __future__ import annotations
 
 import copy
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.utils import format_bytes
 
 from dask_hybrid.diagnostics import snapshot
-from dask_hybrid.diagnostics.causes import causes
-from dask_hybrid.diagnostics.formatting import (
+from dask_hybrid.diagnostics.causes import find_causes
+from dask_hybrid.diagnostics.query import ask_scheduler
+from dask_hybrid.display.formatting import (
     EMULATED,
     counted,
     duration,
@@ -19,14 +20,13 @@ from dask_hybrid.diagnostics.formatting import (
     ratio,
     table,
 )
-from dask_hybrid.diagnostics.pages import render
-from dask_hybrid.diagnostics.query import ask
+from dask_hybrid.display.templating import render
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
 VERSION = 1
-MOST_ROWS = 20
+MAX_ROWS = 20
 
 
 def status(client: Client | None = None) -> Any:
@@ -52,12 +52,19 @@ def status(client: Client | None = None) -> Any:
     >>> print(dh.status(client))
     >>> dh.status(client).to_dict()["prefixes"][0]["speedup"]
     """
-    return ask(client, read_status, then=Status)
+    return ask_scheduler(client, read_status, then=Status)
 
 
 async def read_status(scheduler: Scheduler) -> dict[str, Any]:
+    """The data of `Status.to_dict`. It runs on the scheduler."""
     overview = snapshot.overview(scheduler)
-    return {"version": VERSION, **overview, "causes": causes(overview)}
+    return {"version": VERSION, **overview, "causes": find_causes(overview)}
+
+
+class StatusTable(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+    text_columns: int = 1  # the first columns, which hold no figures
 
 
 class Status:
@@ -73,7 +80,7 @@ class Status:
     def __repr__(self) -> str:
         state = self._state
         parts = [EMULATED] if state["emulated"] else []
-        parts += [table(header, rows, text_columns=text) for text, header, rows in self._tables()]
+        parts += [table(t.header, t.rows, text_columns=t.text_columns) for t in self._tables()]
         for heading, lines in self._remarks().items():
             items = (
                 textwrap.fill(printable(line), 96, initial_indent="- ", subsequent_indent="  ")
@@ -90,8 +97,7 @@ class Status:
             remarks=self._remarks(),
         )
 
-    def _tables(self) -> list[tuple[int, list[str], list[list[Any]]]]:
-        """Each is how many columns are text, the header, and the rows."""
+    def _tables(self) -> list[StatusTable]:
         state = self._state
         pools = [
             [
@@ -111,9 +117,9 @@ class Status:
                 "{cpu:,} / {gpu:,}".format(**row["planned"]),
                 row["held"],
             ]
-            for row in state["prefixes"][:MOST_ROWS]
+            for row in state["prefixes"][:MAX_ROWS]
         ]
-        if more := len(state["prefixes"][MOST_ROWS:]):
+        if more := len(state["prefixes"][MAX_ROWS:]):
             prefixes.append([f"and {more} more in to_dict()", *[""] * 6])
         jobs = [
             [
@@ -131,12 +137,16 @@ class Status:
         ]
         split = ["Done CPU / GPU", "Planned CPU / GPU"]
         tables = [
-            (2, ["Pool", "Device", "Workers", "Slots", "Busy", "Done", "Finishes in"], pools),
-            (1, ["Prefix", "On CPU", "On GPU", "Speedup", *split, "Held"], prefixes),
-            (1, ["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
-            (1, ["Cache of", "Files copied", "Size"], copies),
+            StatusTable(
+                ["Pool", "Device", "Workers", "Slots", "Busy", "Done", "Finishes in"],
+                pools,
+                text_columns=2,
+            ),
+            StatusTable(["Prefix", "On CPU", "On GPU", "Speedup", *split, "Held"], prefixes),
+            StatusTable(["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
+            StatusTable(["Cache of", "Files copied", "Size"], copies),
         ]
-        return [found for found in tables if found[2]]
+        return [each for each in tables if each.rows]
 
     def _remarks(self) -> dict[str, list[str]]:
         state = self._state
@@ -152,7 +162,7 @@ class Status:
 
 
 def alarms(state: dict[str, Any]) -> list[str]:
-    """What will not mend itself."""
+    """The problems in a status that last until the user acts."""
     return [
         *(f"{row['prefix']!r} tasks are waiting: {row['reason']}" for row in state["stranded"]),
         *(f"Worker {address} {problem}" for address, problem in state["problems"].items()),

@@ -1,4 +1,7 @@
-"""Why a task ran where it did, is still held, or was left to Dask: `story`."""
+"""`dh.story`: why a task ran where it did, is still held, or was left to Dask.
+
+`snapshot` gathers the facts on the scheduler, and the client puts them into sentences here.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +15,22 @@ from typing import TYPE_CHECKING, Any
 from dask.base import is_dask_collection
 
 from dask_hybrid.diagnostics import snapshot
-from dask_hybrid.diagnostics.formatting import EMULATED, counted, duration, printable
-from dask_hybrid.diagnostics.pages import render
-from dask_hybrid.diagnostics.query import ask, pack, unpack
+from dask_hybrid.diagnostics.query import ask_scheduler, pack, unpack
+from dask_hybrid.display.formatting import EMULATED, counted, duration, printable
+from dask_hybrid.display.templating import render
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
 VERSION = 1
-MOST_SHOWN = 50
-BATCH = 100  # tasks read in one turn of the scheduler's event loop
+MAX_SHOWN = 50
+BATCH_SIZE = 100  # tasks read in one turn of the scheduler's event loop
 
 _OUTCOMES = {
     "failed": "It raised an error.",
     "released": "It left unfinished: it was cancelled, ran out of GPU memory, or lost its worker.",
 }
-_LEFT = {
+_WHY_LEFT_TO_DASK = {
     "data": "It is data that a client sent, not a task.",
     "plain": "Left to Dask: no hybrid function was found in it, and it need not be held back.",
     "pinned": "Left to Dask: workers= or resources= pins it, and the plugin respects that.",
@@ -65,7 +68,7 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
     >>> print(dh.story(client, future))
     """
     keys = list(dict.fromkeys(_keys([key, *more])))
-    return ask(client, _read_story, keys, then=lambda reply: Story(unpack(reply)))
+    return ask_scheduler(client, _read_story, keys, then=lambda reply: Story(unpack(reply)))
 
 
 def _keys(given: Any) -> Iterator[Hashable]:
@@ -95,7 +98,7 @@ def _is_tuple_key(given: Any) -> bool:
 
 async def _read_story(scheduler: Scheduler, keys: list[Hashable]) -> bytes:
     found = snapshot.attempts(scheduler, keys)
-    return await pack((snapshot.facts(scheduler, *task) for task in found.items()), BATCH)
+    return await pack((snapshot.facts(scheduler, *task) for task in found.items()), BATCH_SIZE)
 
 
 class Story:
@@ -113,13 +116,13 @@ class Story:
 
     def __repr__(self) -> str:
         parts = []
-        for task in self._tasks[:MOST_SHOWN]:
+        for task in self._tasks[:MAX_SHOWN]:
             lines = (
                 textwrap.fill(printable(line), 96, initial_indent="  ", subsequent_indent="  ")
                 for line in task["explanation"]
             )
             parts.append("\n".join([printable(task["key"]), *lines]))
-        if more := len(self._tasks[MOST_SHOWN:]):
+        if more := len(self._tasks[MAX_SHOWN:]):
             parts.append(f"And {more:,} more in to_dict().")
         return "\n\n".join([*parts, EMULATED] if self._emulated else parts) or "No tasks."
 
@@ -127,26 +130,26 @@ class Story:
         return render(
             "story.html",
             emulated=self._emulated,
-            tasks=self._tasks[:MOST_SHOWN],
-            more=len(self._tasks[MOST_SHOWN:]),
+            tasks=self._tasks[:MAX_SHOWN],
+            more=len(self._tasks[MAX_SHOWN:]),
         )
 
 
 def _explain(task: dict[str, Any]) -> Iterator[str]:
     for attempt in task["attempts"]:
-        yield _placement(attempt)
+        yield _describe_attempt(attempt)
     if task["kept_to"]:
         yield (
             f"It is kept to the {task['kept_to'].upper()} pool: by .on(), a missing body, plain=, "
             "or where its input is or fits."
         )
     if task["left_to_dask"]:
-        yield _LEFT[task["left_to_dask"]]
+        yield _WHY_LEFT_TO_DASK[task["left_to_dask"]]
         if task["workers"]:
             what = "It is" if task["state"] == "processing" else "Its value is"
             yield f"{what} on {', '.join(task['workers'])}."
     if task["hold"]:
-        yield from _holding(task["hold"])
+        yield from _describe_hold(task["hold"])
     elif task["awaits_copy"]:
         yield f"{_HELD}, until a node is told to copy the ssdcache:: files that it reads."
     elif task["state"] == "waiting":
@@ -157,11 +160,11 @@ def _explain(task: dict[str, Any]) -> Iterator[str]:
         yield _UNKNOWN
 
 
-def _placement(attempt: dict[str, Any]) -> str:
+def _describe_attempt(attempt: dict[str, Any]) -> str:
     sentences = [
         f"Sent to {attempt['pool'].upper()} worker {attempt['worker']} "
         f"{duration(attempt['ago'])} ago: {attempt['why']}.",
-        _estimates(attempt["estimates"]),
+        _describe_estimates(attempt["estimates"]),
         f"The plan had {duration(attempt['horizon'])} to go.",
     ]
     if attempt["transfer"] >= 0.001:
@@ -177,7 +180,7 @@ def _placement(attempt: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def _estimates(estimates: dict[str, float | None]) -> str:
+def _describe_estimates(estimates: dict[str, float | None]) -> str:
     each = [
         f"{pool.upper()} {'not yet measured' if seconds is None else duration(seconds)}"
         for pool, seconds in sorted(estimates.items())
@@ -186,7 +189,7 @@ def _estimates(estimates: dict[str, float | None]) -> str:
     return f"Estimates: {', '.join(each)}{only}."
 
 
-def _holding(hold: dict[str, Any]) -> Iterator[str]:
+def _describe_hold(hold: dict[str, Any]) -> Iterator[str]:
     if not hold["can_run"]:
         why = hold["stranded"] or "no running worker can take them."
         yield f"{_HELD}. Tasks like it are waiting: {why}"
@@ -196,8 +199,9 @@ def _holding(hold: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"{_HELD}, until a slot that suits it is about to be free."
     shares = [f"{tasks:,} to the {pool.upper()}s" for pool, tasks in hold["planned"].items()]
-    ahead = f"Its job is behind {counted(hold['jobs_ahead'], 'other')}. " * bool(hold["jobs_ahead"])
+    jobs_ahead = hold["jobs_ahead"]
+    ahead = f"Its job is behind {counted(jobs_ahead, 'other')}. " if jobs_ahead else ""
     yield (
         f"{ahead}Ready tasks of its kind: {hold['alike']:,}. The plan gives "
-        f"{' and '.join(shares)}. {_estimates(hold['estimates'])}"
+        f"{' and '.join(shares)}. {_describe_estimates(hold['estimates'])}"
     )

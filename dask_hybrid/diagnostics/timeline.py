@@ -1,4 +1,7 @@
-"""What every slot did over a run, how long each sat idle, and how short the run could have been."""
+"""What every slot did over a run, how long each sat idle, and how short the run could have been.
+
+The report and the dashboard call `build_timeline` on the `Recording` that `snapshot` took.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,40 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from dask_hybrid.diagnostics.formatting import label
+from dask_hybrid.display.formatting import label
 
 if TYPE_CHECKING:
     from dask_hybrid.durations.curves import Signature
     from dask_hybrid.scheduler.policy.journal import Span
 
-PAUSE = 2.0  # seconds with no task on any worker that separate two computations
-POOLS = ("gpu", "cpu")
+MIN_PAUSE = 2.0  # seconds with no task on any worker that separate two computations
+POOLS = ("gpu", "cpu")  # in the order drawn
 
 
-class Site(NamedTuple):
+class WorkerSlots(NamedTuple):
+    """One worker's threads."""
+
     name: str
     pool: str
     threads: int
 
 
 class Recording(NamedTuple):
-    """Its times are the scheduler's monotonic clock."""
+    """The tasks that the plugin remembers. Its times are the scheduler's monotonic clock."""
 
     now: float
     spans: Sequence[Span]
     is_whole: bool  # whether it reaches back to the plugin's start
-    projections: list[tuple[float, dict[str, float]]]
-    sites: dict[str, Site]  # the workers that are still there
+    projections: list[tuple[float, dict[str, float]]]  # when, and each pool's projected finish
+    workers: dict[str, WorkerSlots]  # by address; only those that are still there
     speedups: dict[Signature, float | None]
     emulated: bool
 
 
-class Work(NamedTuple):
+class MeasuredWork(NamedTuple):
     """Slot-seconds that some tasks took in each pool."""
 
     cpu: float
@@ -45,152 +51,209 @@ class Work(NamedTuple):
     speedup: float | None  # None: they stay in their pool
 
 
+class TaskInterval(NamedTuple):
+    start: float
+    stop: float
+    prefix: str
+
+
+class Pause(NamedTuple):
+    """Time between two computations, which the timeline leaves out."""
+
+    at: float
+    seconds: float
+
+
+class ProjectedFinish(NamedTuple):
+    """When a pool would finish, as the plan saw it `at` some moment."""
+
+    at: float
+    finish: float
+
+
+class PoolUsage(NamedTuple):
+    slots: int
+    tasks: int
+    finish: float
+    idle: float  # as a fraction of the run
+
+
 @dataclass
 class Lane:
-    """One slot. Each of its bars is a start, a stop and a prefix."""
+    """The tasks of one slot, in order."""
 
     name: str
     pool: str
-    bars: list[tuple[float, float, str]] = field(default_factory=list)
+    tasks: list[TaskInterval] = field(default_factory=list)
 
     @property
     def busy(self) -> float:
-        return sum(stop - start for start, stop, _ in self.bars)
+        return sum(task.stop - task.start for task in self.tasks)
+
+    @property
+    def finish(self) -> float:
+        return self.tasks[-1].stop if self.tasks else 0.0
 
 
 @dataclass
 class Timeline:
-    """Its times are seconds from the first task, with the pauses cut out."""
+    """A run. Its times are seconds from the first task, with the pauses cut out."""
 
     lanes: list[Lane]
     length: float
     bound: float
     tasks: dict[str, Counter[str]]  # by prefix, the busiest first, and then by pool
-    pauses: list[tuple[float, float]]  # when, and how long
-    projections: dict[str, list[tuple[float, float]]]  # by pool: when, and the finish foreseen
+    pauses: list[Pause]
+    projections: dict[str, list[ProjectedFinish]]  # by pool
     is_whole: bool
 
-    def pools(self) -> dict[str, dict[str, float]]:
-        totals = {}
+    def pools(self) -> dict[str, PoolUsage]:
+        """The totals of each pool that has a slot."""
+        usage = {}
         for pool in POOLS:
             if lanes := [lane for lane in self.lanes if lane.pool == pool]:
-                busy, room = sum(lane.busy for lane in lanes), len(lanes) * self.length
-                totals[pool] = {
-                    "slots": len(lanes),
-                    "tasks": sum(len(lane.bars) for lane in lanes),
-                    "finish": max((lane.bars[-1][1] for lane in lanes if lane.bars), default=0.0),
-                    "idle_seconds": max(0.0, room - busy),
-                    "idle": max(0.0, 1 - busy / room),
-                }
-        return totals
+                busy = sum(lane.busy for lane in lanes)
+                usage[pool] = PoolUsage(
+                    slots=len(lanes),
+                    tasks=sum(len(lane.tasks) for lane in lanes),
+                    finish=max(lane.finish for lane in lanes),
+                    idle=max(0.0, 1 - busy / (len(lanes) * self.length)),
+                )
+        return usage
 
 
-def timeline(recording: Recording, last: float | None = None) -> Timeline | None:
+@dataclass
+class _Computation:
+    """Tasks with no pause between them."""
+
+    spans: list[Span]
+    start: float
+    stop: float
+    offset: float  # added to the scheduler's clock, it gives the timeline's
+
+
+def build_timeline(recording: Recording, last: float | None = None) -> Timeline | None:
     """The tasks that ended in the `last` seconds, or all of them. None if there are none."""
     spans = [s for s in recording.spans if last is None or s.stop >= recording.now - last]
     if not spans:
         return None
-    spans.sort(key=lambda span: span.start)
-    stretches = _stretches(spans)
-    names = {
+    computations = _split_at_pauses(spans)
+    labels = {
         model: label(model.prefix, [function.rpartition(":")[0] for function in model.functions])
         for model in {span.model for span in spans}
     }
-    lanes = _lanes(spans, recording.sites)
-    slots = Counter(lane.pool for site in lanes.values() for lane in site)
+    worker_lanes = _empty_lanes(spans, recording.workers)
     tasks: dict[str, Counter[str]] = defaultdict(Counter)
-    weight: dict[str, float] = defaultdict(float)
-    begins, ends, shifts, length, bound = [], [], [], 0.0, 0.0
-    for stretch in stretches:
-        begin, end = stretch[0].start, max(span.stop for span in stretch)
-        shift = length - begin
-        for span in stretch:
-            name = names[span.model]
-            _place(lanes[span.worker], span.start + shift, span.stop + shift, name)
-            tasks[name][span.pool] += 1
-            weight[name] += span.stop - span.start
-        # Clocks that jitter, and tasks that secede, can seem to fill a slot twice over.
-        bound += min(_bound(stretch, recording.speedups, slots), end - begin)
-        length += end - begin
-        begins.append(begin)
-        ends.append(end)
-        shifts.append(shift)
-    projections: dict[str, list[tuple[float, float]]] = {pool: [] for pool in POOLS}
-    for at, finishes in recording.projections:
-        # A computation's first plan is made just before its first task starts.
-        i = bisect_right(begins, at + PAUSE / 2) - 1
-        if i >= 0 and at <= ends[i]:
-            for pool, finish in finishes.items():
-                now = max(at, begins[i]) + shifts[i]
-                projections[pool].append((now, max(now, finish + shifts[i])))
+    busy: dict[str, float] = defaultdict(float)
+    for computation in computations:
+        for span in computation.spans:
+            prefix, offset = labels[span.model], computation.offset
+            interval = TaskInterval(span.start + offset, span.stop + offset, prefix)
+            _add_to_free_lane(worker_lanes[span.worker], interval)
+            tasks[prefix][span.pool] += 1
+            busy[prefix] += span.stop - span.start
+
+    lanes = [lane for own in worker_lanes.values() for lane in own]
+    slots = Counter(lane.pool for lane in lanes)
     return Timeline(
-        lanes=[lane for site in lanes.values() for lane in site],
-        length=max(length, 1e-6),
-        bound=max(bound, 1e-6),
-        tasks={name: tasks[name] for name in sorted(tasks, key=lambda name: -weight[name])},
-        pauses=[(begins[i] + shifts[i], begins[i] - ends[i - 1]) for i in range(1, len(begins))],
-        projections={pool: points for pool, points in projections.items() if points},
+        lanes=lanes,
+        length=max(sum(each.stop - each.start for each in computations), 1e-6),
+        bound=max(sum(_bound(each, recording.speedups, slots) for each in computations), 1e-6),
+        tasks={prefix: tasks[prefix] for prefix in sorted(tasks, key=lambda name: -busy[name])},
+        pauses=[
+            Pause(after.start + after.offset, after.start - before.stop)
+            for before, after in pairwise(computations)
+        ],
+        projections=_projections(recording, computations),
         is_whole=recording.is_whole or len(spans) < len(recording.spans),
     )
 
 
-def _stretches(spans: list[Span]) -> list[list[Span]]:
-    stretches: list[list[Span]] = []
-    end = -float("inf")
-    for span in spans:
-        if span.start - end > PAUSE:
-            stretches.append([])
-        stretches[-1].append(span)
-        end = max(end, span.stop)
-    return stretches
+def _split_at_pauses(spans: list[Span]) -> list[_Computation]:
+    first, *rest = sorted(spans, key=lambda span: span.start)
+    computations = [_Computation([first], first.start, first.stop, offset=-first.start)]
+    for span in rest:
+        current = computations[-1]
+        if (gap := span.start - current.stop) > MIN_PAUSE:
+            computations.append(_Computation([span], span.start, span.stop, current.offset - gap))
+        else:
+            current.spans.append(span)
+            current.stop = max(current.stop, span.stop)
+    return computations
 
 
-def _lanes(spans: list[Span], sites: Mapping[str, Site]) -> dict[str, list[Lane]]:
+def _empty_lanes(spans: list[Span], present: Mapping[str, WorkerSlots]) -> dict[str, list[Lane]]:
+    """A lane for each thread of each worker, also of those that have left, in the order drawn."""
     threads: dict[tuple[str, str], set[int]] = defaultdict(set)
     for span in spans:
-        if span.worker not in sites:
+        if span.worker not in present:
             threads[span.worker, span.pool].add(span.thread)
-    gone = {address: Site(address, pool, len(ids)) for (address, pool), ids in threads.items()}
+    workers = dict(present)
+    for (address, pool), seen in threads.items():
+        workers[address] = WorkerSlots(address, pool, len(seen))
 
-    def order(item: tuple[str, Site]) -> tuple[int, str]:
-        site = item[1]
-        return POOLS.index(site.pool), re.sub(r"\d+", lambda n: n[0].zfill(9), site.name)
+    def order(address: str) -> tuple[int, str]:
+        worker = workers[address]
+        padded = re.sub(r"\d+", lambda number: number[0].zfill(9), worker.name)  # 9 before 10
+        return POOLS.index(worker.pool), padded
 
-    return {
-        address: [
-            Lane(site.name.rpartition("://")[2] + (f" #{i}" if site.threads > 1 else ""), site.pool)
-            for i in range(site.threads)
+    lanes = {}
+    for address in sorted(workers, key=order):
+        worker = workers[address]
+        name = worker.name.rpartition("://")[2]
+        lanes[address] = [
+            Lane(f"{name} #{thread}" if worker.threads > 1 else name, worker.pool)
+            for thread in range(worker.threads)
         ]
-        for address, site in sorted({**sites, **gone}.items(), key=order)
-    }
+    return lanes
 
 
-def _place(lanes: list[Lane], start: float, stop: float, prefix: str) -> None:
-    bars = min(lanes, key=lambda lane: max(start, lane.bars[-1][1] if lane.bars else 0.0)).bars
-    if bars and bars[-1][1] > start:  # that task had seceded, and so given up its slot
-        bars[-1] = bars[-1][0], start, bars[-1][2]
-    bars.append((start, stop, prefix))
+def _add_to_free_lane(lanes: list[Lane], task: TaskInterval) -> None:
+    lane = min(lanes, key=lambda lane: max(task.start, lane.finish))
+    if lane.tasks and lane.finish > task.start:  # that task had seceded, and so given up its slot
+        lane.tasks[-1] = lane.tasks[-1]._replace(stop=task.start)
+    lane.tasks.append(task)
+
+
+def _projections(
+    recording: Recording, computations: list[_Computation]
+) -> dict[str, list[ProjectedFinish]]:
+    """The projections that were made during a computation, on the timeline's clock."""
+    starts = [computation.start for computation in computations]
+    found: dict[str, list[ProjectedFinish]] = defaultdict(list)
+    for at, finishes in recording.projections:
+        # A computation's first plan is made just before its first task starts.
+        index = bisect_right(starts, at + MIN_PAUSE / 2) - 1
+        if index < 0 or at > computations[index].stop:
+            continue
+        computation = computations[index]
+        now = max(at, computation.start) + computation.offset
+        for pool, finish in finishes.items():
+            found[pool].append(ProjectedFinish(now, max(now, finish + computation.offset)))
+    return {pool: found[pool] for pool in POOLS if pool in found}
 
 
 def _bound(
-    spans: list[Span], speedups: Mapping[Signature, float | None], slots: Mapping[str, int]
+    computation: _Computation, speedups: Mapping[Signature, float | None], slots: Counter[str]
 ) -> float:
+    """The shortest that a computation could be: its work split evenly, or its longest task."""
     seconds: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
     longest = 0.0
-    for span in spans:
-        took = span.stop - span.start
+    for span in computation.spans:
+        took, speedup = span.stop - span.start, speedups.get(span.model) or 1.0
         seconds[span.model][span.pool] += took
-        if took > longest:
-            gain = speedups.get(span.model) or 1.0
-            longest = max(longest, min(took, took / gain if span.pool == "cpu" else took * gain))
+        on_other_pool = took / speedup if span.pool == "cpu" else took * speedup
+        longest = max(longest, min(took, on_other_pool))
     work = [
-        Work(took["cpu"], took["gpu"], speedups.get(model) if model.functions else 1.0)
-        for model, took in seconds.items()
+        MeasuredWork(by_pool["cpu"], by_pool["gpu"], speedups.get(model) if model.functions else 1)
+        for model, by_pool in seconds.items()
     ]
-    return max(longest, lower_bound(work, slots.get("cpu", 0), slots.get("gpu", 0)))
+    bound = max(longest, lower_bound(work, slots["cpu"], slots["gpu"]))
+    # Clocks that jitter, and tasks that secede, can seem to fill a slot twice over.
+    return min(bound, computation.stop - computation.start)
 
 
-def lower_bound(work: Iterable[Work], cpus: int, gpus: int) -> float:
+def lower_bound(work: Iterable[MeasuredWork], cpus: int, gpus: int) -> float:
     """The shortest time for `work`, were it divisible at will and free of dependencies."""
     cpu = gpu = 0.0
     movable = []  # as its speedup, and its seconds on a CPU
@@ -201,7 +264,7 @@ def lower_bound(work: Iterable[Work], cpus: int, gpus: int) -> float:
             movable.append((part.speedup, part.cpu + part.gpu * part.speedup))
     cpu += sum(seconds for _, seconds in movable)
     for speedup, seconds in sorted(movable, reverse=True):
-        evening = (cpu / cpus - gpu / gpus) / (1 / cpus + 1 / (speedup * gpus))
-        moved = min(seconds, max(0.0, evening))
+        to_balance = (cpu / cpus - gpu / gpus) / (1 / cpus + 1 / (speedup * gpus))
+        moved = min(seconds, max(0.0, to_balance))
         cpu, gpu = cpu - moved, gpu + moved / speedup
     return max(cpu / max(cpus, 1), gpu / max(gpus, 1))

@@ -19,6 +19,7 @@ from dask_hybrid.scheduler.gate import Gate
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
 from dask_hybrid.scheduler.policy.journal import Span
 from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
+from dask_hybrid.scheduler.provisioning import is_gpu_expected
 from dask_hybrid.scheduler.recall import recall
 from dask_hybrid.scheduler.worker_tracker import WorkerTracker
 
@@ -231,7 +232,7 @@ class Manager:
         if kind.pool == "gpu" and not any(
             cluster.suits(kind, worker.hardware) for worker in self.tracker.workers.values()
         ):
-            if any(getattr(p, "expects_gpu", bool)() for p in self.scheduler.plugins.values()):
+            if is_gpu_expected(self.scheduler):
                 return AWAITED
             needs = "".join(f" with {name}" for name in kind.libraries if name)
             return (

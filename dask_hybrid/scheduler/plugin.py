@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -40,25 +39,8 @@ _NEEDED = {
 }
 
 
-class HybridScheduler(SchedulerPlugin):
-    """Places hybrid functions on CPU and GPU workers so that both pools finish together.
-
-    If it fails or is unregistered, tasks get their own restrictions back and Dask schedules them.
-
-    Parameters
-    ----------
-    queue : "tqdp" or "fifo", optional
-        The order of jobs: short ones first, with ageing, or by arrival.
-        By default ``hybrid.scheduler.queue``.
-    plain : "any", "cpu" or "gpu", optional
-        Where tasks without a hybrid function may run. By default ``hybrid.scheduler.plain``.
-
-    Examples
-    --------
-    >>> client.register_plugin(dh.HybridScheduler())
-    >>> x.map_blocks(dh.hybrid(f)).compute()
-    >>> dh.status(client)
-    """
+class PlacementPlugin(SchedulerPlugin):
+    """All of `dh.HybridScheduler` but its dashboard page. That class documents the arguments."""
 
     name = "hybrid"
 
@@ -120,11 +102,13 @@ class HybridScheduler(SchedulerPlugin):
             manager.tracker.add(address)
         self._ticker = PeriodicCallback(self._tick, TICK * 1000)
         self._ticker.start()
-        # By name, as the page is built on this package and may not be imported from it.
-        import_module("dask_hybrid.diagnostics.dashboard").install(scheduler)
+        self.on_started(scheduler)
         while self._unheard:
             self._guarded(manager.worker_said, self._unheard.popleft())
         self._guarded(manager.adopt, scheduler.tasks.values(), "")
+
+    def on_started(self, scheduler: Scheduler) -> None:
+        """For subclasses. It is called once the plugin has taken over, however it was added."""
 
     def _stop(self) -> None:
         if (manager := self.manager) is None:
@@ -259,7 +243,7 @@ class HybridScheduler(SchedulerPlugin):
             )
 
 
-def active_plugin(scheduler: Scheduler) -> HybridScheduler | None:
+def active_plugin(scheduler: Scheduler) -> PlacementPlugin | None:
     """The plugin that last started on `scheduler`. Its `manager` is None if it has stopped."""
     return scheduler.extensions.get(TOPIC)
 

@@ -6,8 +6,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import dask_hybrid as dh
-from dask_hybrid.diagnostics.causes import causes
-from dask_hybrid.diagnostics.formatting import duration
+from dask_hybrid.diagnostics.causes import find_causes
+from dask_hybrid.display.formatting import duration
 from tests.clusters import LOCAL, cluster, until
 from tests.devices import cupy_standin
 from tests.diagnostics.work import SCRIPT, backlog, timed
@@ -170,7 +170,7 @@ def test_a_cause_is_named_only_on_evidence(cpu, gpu, counts, expected):
         "counts": {"gpu_calls": 10, "fed_calls": 10, "gpu_seconds": 10 * gpu} | counts,
     }
     pools = {"cpu": {"workers": 1}, "gpu": {"workers": 1}}
-    assert [c["cause"] for c in causes({"pools": pools, "prefixes": [row]})] == expected
+    assert [c["cause"] for c in find_causes({"pools": pools, "prefixes": [row]})] == expected
 
 
 async def test_a_tasks_name_stays_text_in_a_notebook_and_a_terminal():

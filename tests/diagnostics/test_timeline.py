@@ -3,24 +3,31 @@ import random
 import pytest
 
 from dask_hybrid.diagnostics import charts
-from dask_hybrid.diagnostics.timeline import Recording, Site, Work, lower_bound, timeline
+from dask_hybrid.diagnostics.timeline import (
+    MeasuredWork,
+    Recording,
+    WorkerSlots,
+    build_timeline,
+    lower_bound,
+)
 from dask_hybrid.durations.curves import Signature
 from dask_hybrid.scheduler.policy.journal import Span
 
 BLUR = Signature("blur", ("blur:0",))
-SITES = {"c": Site("c", "cpu", 2), "g": Site("g", "gpu", 1)}
+WORKERS = {"c": WorkerSlots("c", "cpu", 2), "g": WorkerSlots("g", "gpu", 1)}
 
 
 def run_of(*bars, last=None, projections=(), speedup=4.0):
     spans = [Span(w, "gpu" if w == "g" else "cpu", 0, BLUR, *times) for w, *times in bars]
     now = max((span.stop for span in spans), default=0)
-    return timeline(Recording(now, spans, True, projections, SITES, {BLUR: speedup}, True), last)
+    recording = Recording(now, spans, True, projections, WORKERS, {BLUR: speedup}, True)
+    return build_timeline(recording, last)
 
 
 def test_idle_time_counts_the_slots_that_never_ran():
     run = run_of(("c", 100, 104), ("g", 100, 101), ("g", 101, 102))
     assert [(lane.name, lane.busy) for lane in run.lanes] == [("g", 2), ("c #0", 4), ("c #1", 0)]
-    assert {name: (p["idle"], p["finish"]) for name, p in run.pools().items()} == {
+    assert {name: (p.idle, p.finish) for name, p in run.pools().items()} == {
         "gpu": (0.5, 2),
         "cpu": (0.5, 4),
     }
@@ -38,19 +45,21 @@ def test_the_time_between_two_computations_is_cut_out():
 
 def test_a_seceded_task_gives_up_its_slot_and_a_departed_worker_keeps_its_lane():
     run = run_of(("g", 0, 10), ("g", 1, 2), ("gone", 0, 5))
-    assert {lane.name: lane.busy for lane in run.lanes if lane.bars} == {"g": 2, "gone": 5}
+    assert {lane.name: lane.busy for lane in run.lanes if lane.tasks} == {"g": 2, "gone": 5}
 
 
 def test_gpus_take_the_highest_speedup_first_in_the_bound():
-    assert lower_bound([Work(20, 0, 20), Work(10, 0, 0.5)], 10, 1) == pytest.approx(1)
-    assert lower_bound([Work(0, 6, None), Work(4, 0, 2)], 2, 1) == 6
-    assert lower_bound([Work(8, 0, 3)], 4, 0) == 2
+    assert lower_bound([MeasuredWork(20, 0, 20), MeasuredWork(10, 0, 0.5)], 10, 1) == pytest.approx(
+        1
+    )
+    assert lower_bound([MeasuredWork(0, 6, None), MeasuredWork(4, 0, 2)], 2, 1) == 6
+    assert lower_bound([MeasuredWork(8, 0, 3)], 4, 0) == 2
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_split_of_the_work_beats_the_bound_and_one_comes_close(seed):
     rng = random.Random(seed)
-    a, b = (Work(rng.uniform(1, 9), 0, rng.uniform(0.3, 9)) for _ in range(2))
+    a, b = (MeasuredWork(rng.uniform(1, 9), 0, rng.uniform(0.3, 9)) for _ in range(2))
     shares = [i / 100 for i in range(101)]
     best = min(
         max((x * a.cpu + y * b.cpu) / 3, (1 - x) * a.cpu / a.speedup + (1 - y) * b.cpu / b.speedup)
@@ -62,12 +71,13 @@ def test_no_split_of_the_work_beats_the_bound_and_one_comes_close(seed):
 
 def test_thousands_of_tiny_tasks_draw_as_few_bars_that_keep_the_gaps():
     run = run_of(*(("g", t / 1000, (t + 0.9) / 1000) for t in range(9000) if not 4000 < t < 5000))
-    bars = charts.slots_chart(run, charts.colours(run.tasks))["groups"][0]["lanes"][0]["bars"]
+    chart = charts.slots_chart(run)
+    bars = chart.rows["gpu"][0].bars
     assert len(bars) == 2
-    assert sum(width for _, width, *_ in bars) == pytest.approx(charts.PLOT * 8 / 9, rel=0.01)
+    assert sum(map(chart.bar_width, bars)) == pytest.approx(charts.PLOT_WIDTH * 8 / 9, rel=0.01)
 
 
 def test_a_prefix_keeps_its_colour_while_others_come_and_go():
-    before = charts.colours("abc")
-    after = charts.colours("dcb", kept=before)
+    before = charts.assign_colours("abc")
+    after = charts.assign_colours("dcb", previous=before)
     assert (after["b"], after["c"]) == (before["b"], before["c"]) and len(set(after.values())) == 3

@@ -65,6 +65,6 @@ def test_the_picture_is_well_formed_and_users_names_stay_text():
     marked_up.__name__ = "<script>&"
     page = dh.explain(chain(1, expensive, marked_up, abs))._repr_html_()
     assert "<script>" not in page
-    picture = ElementTree.fromstring(re.search("<svg.*</svg>", page)[0])
+    picture = ElementTree.fromstring(re.search("<svg.*</svg>", page, re.DOTALL)[0])
     words = [each.text for each in picture.iter("{http://www.w3.org/2000/svg}text")]
     assert (words.count("<script>&"), words.count("cached")) == (2, 1)

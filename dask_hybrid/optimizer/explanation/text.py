@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
+from dask_hybrid.display.templating import render
 from dask_hybrid.pipeline.planner import PlanReason, duration, share
 
 MOST_CHAINS, MOST_ROWS, MOST_FILES = 12, 40, 20
@@ -121,9 +122,13 @@ class Explanation:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from dask_hybrid.optimizer.explanation.picture import to_html
-
-        return to_html(self)
+        return render(
+            "explanation.html",
+            explanation=self,
+            most_chains=MOST_CHAINS,
+            most_rows=MOST_ROWS,
+            most_files=MOST_FILES,
+        )
 
 
 def count(number: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Numbers and tables as people read them."""
+"""Durations, counts and tables as people read them, for commands, messages and templates."""
 
 from __future__ import annotations
 

@@ -16,24 +16,26 @@ if TYPE_CHECKING:
     from distributed import Scheduler, Worker
 
 OPERATION = "dask_hybrid_caches"
-EVERY = 2.0
-PATIENCE = 5.0
+REFRESH_SECONDS = 2.0
+TIMEOUT_SECONDS = 5.0
 
 
-class Caches:
+class CacheStatsCollector:
     """A node's workers share its cache, so they are asked one at a time, in turn."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._reported: dict[str, list[dict[str, Any]]] = {}  # by worker, the latest last
-        self._asking: asyncio.Task[None] | None = None
-        self._due = 0.0
+        self._refreshing: asyncio.Task[None] | None = None
+        self._refresh_at = 0.0
 
     def latest(self) -> list[dict[str, Any]]:
         """What is known now. It starts the next round, but never waits for a worker."""
-        if monotonic() >= self._due and (self._asking is None or self._asking.done()):
-            self._due = monotonic() + EVERY
-            self._asking = asyncio.create_task(self._refresh())
+        if monotonic() >= self._refresh_at and (
+            self._refreshing is None or self._refreshing.done()
+        ):
+            self._refresh_at = monotonic() + REFRESH_SECONDS
+            self._refreshing = asyncio.create_task(self._refresh())
         workers = self.scheduler.workers
         self._reported = {a: found for a, found in self._reported.items() if a in workers}
         caches = {
@@ -41,26 +43,27 @@ class Caches:
             for address, found in self._reported.items()
             for cache in found
         }
-        return [{"host": place[0], **caches[place]} for place in sorted(caches)]
+        return [{"host": host, **caches[host, directory]} for host, directory in sorted(caches)]
 
     async def _refresh(self) -> None:
         order = {address: turn for turn, address in enumerate(self._reported)}
         nodes = defaultdict(list)
         for address, worker in self.scheduler.workers.items():
             nodes[worker.host].append(address)
-        asked = set()
+        asked: set[str] = set()
         for addresses in nodes.values():
             addresses.sort(key=lambda address: order.get(address, -1))
+            cache_users = [address for address in addresses if self._reported.get(address)]
             # The one asked longest ago, and one that is known to use a cache.
-            asked |= {addresses[0], *[a for a in addresses if self._reported.get(a)][:1]}
+            asked.update(addresses[:1], cache_users[:1])
         await asyncio.gather(*map(self._ask, asked))
 
     async def _ask(self, address: str) -> None:
         # A worker that is leaving or stuck has nothing to show, and Dask reports that itself.
         with suppress(Exception):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 if address not in self._reported:
-                    await self._send(address, op="run", function=pickle.dumps(_listen))
+                    await self._send(address, op="run", function=pickle.dumps(_add_handler))
                 found = await self._send(address, op=OPERATION)
                 self._reported.pop(address, None)
                 self._reported[address] = list(found)
@@ -69,16 +72,16 @@ class Caches:
         return (await self.scheduler.broadcast(msg=message, workers=[address]))[address]
 
 
-def _listen(dask_worker: Worker) -> None:
-    """An operation of our own, as each ``run`` would add a line to the worker's log."""
-    dask_worker.handlers[OPERATION] = _answer
+def _add_handler(dask_worker: Worker) -> None:
+    """Give the worker an operation of ours, as each ``run`` would add a line to its log."""
+    dask_worker.handlers[OPERATION] = _handle
 
 
-async def _answer() -> list[dict[str, Any]]:
-    return await asyncio.to_thread(_statistics)
+async def _handle() -> list[dict[str, Any]]:
+    return await asyncio.to_thread(_read_stats)
 
 
-def _statistics() -> list[dict[str, Any]]:
+def _read_stats() -> list[dict[str, Any]]:
     found = []
     for store in stores.in_use():
         if store.index.home and os.path.exists(store.index.home):

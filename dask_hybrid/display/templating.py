@@ -1,28 +1,33 @@
-"""HTML from the templates. Every value is escaped, so a user's text stays text."""
+"""Renders the HTML and SVG in ``templates/``, for reports, the dashboard and notebooks.
+
+Every value is escaped, so a user's text stays text.
+"""
 
 from __future__ import annotations
 
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import distributed
 import jinja2
 from dask.utils import format_bytes
 
-from dask_hybrid.diagnostics import formatting
+from dask_hybrid.display import formatting
 
 
 def render(template: str, **values: Any) -> str:
+    """The template with that file name, filled in with `values`."""
     return _environment().get_template(template).render(values)
 
 
 @cache
 def _environment() -> jinja2.Environment:
-    # The dashboard's page extends Dask's own base.html.
-    folders = Path(__file__).with_name("templates"), Path(distributed.__path__[0], "http/templates")
+    loaders = [
+        jinja2.PackageLoader("dask_hybrid.display"),
+        # The dashboard's page extends Dask's own base.html.
+        jinja2.PackageLoader("distributed", "http/templates"),
+    ]
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folders),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         auto_reload=False,
         trim_blocks=True,
