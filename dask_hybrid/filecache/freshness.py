@@ -79,7 +79,7 @@ def _trusted(remote: Remote, entry: Entry, seen: Sighting | None, since: float) 
     # A time in the future is from before the clock was set back, and proves nothing.
     checked = entry.checked if entry.checked <= time.time() else 0
     if seen and seen.at > checked:
-        if not (seen.version and seen.version.matches(entry.tag, entry.size)):
+        if not (seen.version and seen.version.matches(Version(entry.tag, entry.size))):
             return False
         checked = seen.at
     check = remote.settings.check

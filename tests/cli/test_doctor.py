@@ -14,7 +14,7 @@ from dask_hybrid.cli import main
 from dask_hybrid.deploy import allocator
 from dask_hybrid.deploy.doctor import checkup
 from dask_hybrid.devices import current
-from dask_hybrid.storage import folder
+from dask_hybrid.storage import mounts
 from tests.clusters import cluster, until
 from tests.deploy.processes import running
 
@@ -69,7 +69,7 @@ def test_a_misspelt_setting_is_named():
 
 
 def test_a_cache_on_a_network_disk_is_found(monkeypatch):
-    monkeypatch.setattr(folder, "mounts", lambda: [(str(config.directory()), "lustre")])
+    monkeypatch.setattr(mounts, "mounts", lambda: [(str(config.directory()), "lustre")])
     (problem,) = problems()
     assert "network disk (lustre)" in problem and "hybrid.cache.directory" in problem
 

@@ -5,7 +5,7 @@ import pytest
 
 from dask_hybrid import config
 from dask_hybrid.deploy import scratch
-from dask_hybrid.storage import folder
+from dask_hybrid.storage import mounts
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def place(tmp_path, monkeypatch):
     """The cache's parent folder, on a node whose mounts are `tmp_path`'s folders."""
     kinds = {"nfs": "nfs4", "ram": "tmpfs", "ssd": "ext4", "spill": "xfs"}
     table = [("/", "ext4"), *((str(tmp_path / name), kind) for name, kind in kinds.items())]
-    monkeypatch.setattr(folder, "mounts", lambda: table)
+    monkeypatch.setattr(mounts, "mounts", lambda: table)
 
     def place(home="spill", cache=None, local=None, **environ):
         for name, value in environ.items():

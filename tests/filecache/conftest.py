@@ -8,6 +8,7 @@ import pytest
 
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download import transfer
+from dask_hybrid.filecache.versions import version_on
 from dask_hybrid.storage import folder
 from tests.servers import s3_store, web_store
 
@@ -55,6 +56,10 @@ def bucket(s3_options):
     name = uuid.uuid4().hex
     fsspec.filesystem("s3", **s3_options).mkdir(name)
     return name
+
+
+def current_version(url, options=None):
+    return version_on(*fsspec.url_to_fs(str(url), **(options or {})))
 
 
 class Child:

@@ -11,7 +11,8 @@ import pytest
 import xarray as xr
 from distributed import Client
 
-from dask_hybrid.filecache.versions import current_version
+from dask_hybrid.filecache.versions import listed_version
+from tests.filecache.conftest import current_version
 
 MB = 1 << 20
 TABLE = pd.DataFrame({"x": np.arange(1000), "y": np.arange(1000) * 0.5})
@@ -95,6 +96,7 @@ def test_s3_objects_are_ranged_checked_and_missed(cached, bucket, s3_options, no
     assert fs.stats()["bytes_fetched"] == 3 * MB
 
     version = current_version(f"s3://{bucket}/large", s3_options)
+    assert listed_version(fs, fs.ls(bucket, detail=True)[1]) == version
     s3.call_s3("put_object", Bucket=bucket, Key="large", Body=noise(3 * MB, 1))  # unknown to `ls`
     assert current_version(f"s3://{bucket}/large", s3_options) != version
     assert fork(lambda: fs.cat_file(f"{bucket}/large")).result() == noise(3 * MB, 1)

@@ -12,7 +12,7 @@ import fsspec
 import psutil
 import pytest
 
-from dask_hybrid.storage import folder
+from dask_hybrid.storage import mounts
 from dask_hybrid.storage.blobs import Blobs
 from dask_hybrid.storage.entry import BLOCK
 from tests.servers import until
@@ -206,7 +206,7 @@ def test_a_folder_on_a_network_filesystem_gets_one_warning(
     web, cached, tmp_path, caplog, monkeypatch
 ):
     table = [("/", "ext4"), (str(tmp_path), "nfs4"), (str(tmp_path / "ssd"), "xfs")]
-    monkeypatch.setattr(folder, "mounts", lambda: table)
+    monkeypatch.setattr(mounts, "mounts", lambda: table)
     for name in ("ssd", "cache", "cache"):
         cached(cache_storage=tmp_path / name).cat_file(web.put("a", b"data"))
     (warning,) = warnings_in(caplog)

@@ -20,7 +20,7 @@ from dask_hybrid.deploy import allocator, scratch
 from dask_hybrid.deploy.machine import VISIBLE, find_gpus
 from dask_hybrid.devices.current import local_gpu, worker_device
 from dask_hybrid.scheduler.plugin import active_plugin
-from dask_hybrid.storage import folder
+from dask_hybrid.storage import mounts
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker
@@ -140,10 +140,10 @@ def _gpus_here() -> Iterator[Finding]:
 def _cache() -> Iterator[Finding]:
     path = config.cache_directory()
     remedy = "Set hybrid.cache.directory to a folder on the node's own SSD."
-    subject, kind = f"The cache folder {path}", folder.filesystem(path)
+    subject, kind = f"The cache folder {path}", mounts.filesystem(path)
     if variable := scratch.unset_variable(path):
         yield Finding(PROBLEM, f"{subject} uses ${variable}, which is not set.", remedy)
-    elif folder.is_network(path):
+    elif mounts.is_network(path):
         yield Finding(PROBLEM, f"{subject} is on a network disk ({kind}).", remedy)
     elif not scratch.is_writable(path):
         yield Finding(PROBLEM, f"{subject} cannot be written.", remedy)

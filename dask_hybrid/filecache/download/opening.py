@@ -61,7 +61,7 @@ async def existing(remote: Remote, since: float) -> Found | None:
         except FileNotFoundError:
             settings.store.remove(entry.id)
             raise
-        if not version.matches(entry.tag, entry.size):
+        if not version.matches(Version(entry.tag, entry.size)):
             settings.store.remove(entry.id)
             return None
         settings.store.confirm(entry, asked)

@@ -92,7 +92,7 @@ async def fetch_range(
                 raise ObjectChangedError("The object was deleted while it was being read") from None
             before = at
             with closing(reply):
-                if not version.matches(*reply.version):
+                if not version.matches(reply.version):
                     raise ObjectChangedError
                 offset, end = reply.span or (0, None)  # A server may ignore the range.
                 async with aclosing(pieces(remote, reply)) as body:

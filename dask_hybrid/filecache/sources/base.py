@@ -12,18 +12,9 @@ from typing import Any, NamedTuple
 from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop
 
+from dask_hybrid.storage.versions import Version
+
 PIECE = 1 << 20  # the most that is taken from a body at once
-
-
-class Version(NamedTuple):
-    """One state of an object. Without a tag, it cannot be told from any other."""
-
-    tag: str | None
-    size: int | None
-
-    def matches(self, tag: str | None, size: int | None) -> bool:
-        known = self.size is not None and size is not None
-        return tag is not None and tag == self.tag and (size == self.size or not known)
 
 
 class Reply(NamedTuple):
@@ -66,6 +57,10 @@ class Source(ABC):
     @abstractmethod
     async def get(self, path: str, span: tuple[int, int] | None) -> Reply:
         """Ask for a range, or for all. The reply may be all, or a range that ends sooner."""
+
+    def listed_version(self, info: dict[str, Any]) -> Version:
+        """The version in what the filesystem's `info` or `ls` says of an object."""
+        return Version(info.get("ETag"), info.get("size"))
 
     def retry_after(self, error: Exception) -> float | None:
         """The least time to wait before another attempt; None if that would be futile."""

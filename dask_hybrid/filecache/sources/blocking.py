@@ -8,12 +8,13 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache.sources.base import PIECE, Reply, Source, Version
 from dask_hybrid.storage.errors import ObjectChangedError
+from dask_hybrid.storage.versions import file_version, open_file, version_of_open_file
 
 T = TypeVar("T")
 
@@ -41,10 +42,10 @@ class MountSource(Source):
         super().__init__(fs, "file")
 
     async def version(self, path: str) -> Version:
-        return await in_thread(version_of_file, path)
+        return await in_thread(file_version, path)
 
     async def get(self, path: str, span: tuple[int, int] | None) -> Reply:
-        file, version = await in_thread(_open, path)
+        file, version = await in_thread(open_file, path)
         at, stop = span or (0, version.size or 0)
         stop = min(stop, version.size or 0)
 
@@ -52,7 +53,7 @@ class MountSource(Source):
             nonlocal at
             data = os.pread(file.fileno(), max(0, min(PIECE, stop - at)), at)
             # Unlike an object in a store, a file can be rewritten under its reader.
-            if _stamp(os.fstat(file.fileno())) != version:
+            if version_of_open_file(file.fileno()) != version:
                 raise ObjectChangedError
             at += len(data)
             return data
@@ -66,25 +67,6 @@ class MountSource(Source):
         if type(error) is OSError and error.errno in (errno.ESTALE, errno.EIO):
             return 0
         return super().retry_after(error)
-
-
-def version_of_file(path: str) -> Version:
-    try:
-        file, version = _open(path)
-    except IsADirectoryError:
-        return Version(None, None)
-    file.close()
-    return version
-
-
-def _open(path: str) -> tuple[BinaryIO, Version]:
-    # NFS answers `stat` from its cache, but asks the server on `open`.
-    file = open(path, "rb", buffering=0)  # noqa: SIM115
-    return file, _stamp(os.fstat(file.fileno()))
-
-
-def _stamp(status: os.stat_result) -> Version:
-    return Version(f"{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}", status.st_size)
 
 
 class AnySource(Source):
@@ -128,7 +110,9 @@ class AnySource(Source):
     def _version(self, path: str) -> Version:
         self.fs.invalidate_cache(path)
         self.fs.invalidate_cache(self.fs._parent(path))
-        info = self.fs.info(path)
+        return self.listed_version(self.fs.info(path))
+
+    def listed_version(self, info: dict[str, Any]) -> Version:
         if info.get("type") == "directory":
             return Version(None, None)
         names = [*_TAGS, *_TIMES]
