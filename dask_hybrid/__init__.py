@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dask_hybrid.stream import stream
 
 if TYPE_CHECKING:
-    from dask_hybrid.deploy import HybridCluster
+    from dask_hybrid.deploy.cluster import HybridCluster
     from dask_hybrid.devices.current import device
     from dask_hybrid.diagnostics.report import report
     from dask_hybrid.diagnostics.status import status
@@ -38,7 +38,7 @@ __all__ = [
 
 # Names load on first use, so that `ssdcache::` never imports `distributed`.
 _HOMES = {
-    "HybridCluster": "deploy",
+    "HybridCluster": "deploy.cluster",
     "HybridScheduler": "plugin",
     "check": "functions.check",
     "device": "devices.current",

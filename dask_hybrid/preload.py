@@ -9,8 +9,8 @@ from __future__ import annotations
 from distributed import Scheduler, Worker
 
 from dask_hybrid import config
-from dask_hybrid.deploy import allocator
-from dask_hybrid.deploy.scratch import place_cache
+from dask_hybrid.deploy.node import allocator
+from dask_hybrid.deploy.node.scratch import place_cache
 from dask_hybrid.plugin import HybridScheduler
 
 # Dask only logs an error in dask_setup, and would run on without the plugin.

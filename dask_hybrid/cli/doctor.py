@@ -13,11 +13,11 @@ import click
 import dask.config
 from distributed import Client
 
-from dask_hybrid.deploy.doctor.checks import NOTE, OK, PROBLEM, Finding, examine_here
-from dask_hybrid.deploy.doctor.checkup import Findings, examine_cluster
+from dask_hybrid.deploy.doctor.cluster_checks import Findings, examine_cluster
+from dask_hybrid.deploy.doctor.process_checks import NOTE, OK, PROBLEM, Finding, examine_here
 
 _COLOURS = {PROBLEM: "red", NOTE: "yellow", OK: "green"}
-_NAMED = 3  # workers listed for one finding
+_MAX_NAMES = 3  # workers listed for one finding
 
 
 @click.command()
@@ -49,7 +49,7 @@ def doctor(address: str | None, scheduler_file: Path | None, timeout: float, as_
         except (ValueError, KeyError, TypeError):
             raise click.UsageError(f"{scheduler_file} is not a scheduler file.") from None
     if address:
-        sections = asyncio.run(_visit(address, timeout))
+        sections = asyncio.run(_connect_and_examine(address, timeout))
     else:
         sections = {"This machine": {finding: [] for finding in examine_here()}}
     rows = [
@@ -69,7 +69,7 @@ def doctor(address: str | None, scheduler_file: Path | None, timeout: float, as_
     raise SystemExit(int(problems > 0))
 
 
-async def _visit(address: str, timeout: float) -> dict[str, Findings]:
+async def _connect_and_examine(address: str, timeout: float) -> dict[str, Findings]:
     client = None
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -100,8 +100,8 @@ def _show(title: str, findings: Findings) -> None:
     margin, width = " " * 11, min(shutil.get_terminal_size((100, 0)).columns, 100)
     for finding in sorted(findings, key=lambda finding: -list(_COLOURS).index(finding.level)):
         names = sorted(findings[finding]) if finding.level != OK else []
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-        who = f"{', '.join(names[:_NAMED])}{more}: " if names else ""
+        more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+        who = f"{', '.join(names[:_MAX_NAMES])}{more}: " if names else ""
         lines = [
             line
             for text in (who + finding.text, finding.remedy)

@@ -19,11 +19,11 @@ from distributed.config import get_loop_factory
 
 from dask_hybrid import config
 from dask_hybrid.deploy.cluster import LOOPBACK
-from dask_hybrid.deploy.layout import LocalPool, divide
-from dask_hybrid.deploy.machine import find_machine
-from dask_hybrid.deploy.node import run_node
-from dask_hybrid.deploy.options import PoolOptions, size
-from dask_hybrid.deploy.scratch import expand, place_cache
+from dask_hybrid.deploy.node.machine import find_machine
+from dask_hybrid.deploy.node.pools import LocalPool, plan_pools
+from dask_hybrid.deploy.node.runner import run_node
+from dask_hybrid.deploy.node.scratch import expand_folder, place_cache
+from dask_hybrid.deploy.options import PoolOptions, parse_size
 from dask_hybrid.deploy.walltime import parse_walltime
 
 
@@ -119,13 +119,13 @@ def _plan(address: str | None, given: dict[str, Any]) -> list[LocalPool]:
     is_local = address and get_address_host(address) in ("localhost", LOOPBACK)
     if is_local and not (given["host"] or given["interface"]):
         given = given | {"host": LOOPBACK}
-    local_directory = given["local_directory"] and expand(given["local_directory"])
+    local_directory = given["local_directory"] and expand_folder(given["local_directory"])
     place_cache(local_directory)
 
     machine = find_machine()
     machine = replace(machine, cores=given["cores"] or machine.cores)
     if given["memory"] not in (None, "auto"):
-        machine = replace(machine, memory=size("--memory", given["memory"]))
+        machine = replace(machine, memory=parse_size("--memory", given["memory"]))
     passed = "scheduler_file", "host", "interface", "protocol", "death_timeout", "preload"
     shared = {name: given[name] for name in passed if given[name]}
     shared |= {"local_directory": local_directory, "resources": _resources(given["resources"])}
@@ -134,7 +134,7 @@ def _plan(address: str | None, given: dict[str, Any]) -> list[LocalPool]:
         shared["security"] = Security(**tls)
     cpu = {"n_workers": given["cpu"], **given["cpu_option"]}
     gpu = {"n_workers": given["gpu"], "rmm_pool_size": given["rmm_pool_size"]}
-    pools = divide(
+    pools = plan_pools(
         machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu | given["gpu_option"]), shared
     )
     if not any(pool.count for pool in pools.values()):

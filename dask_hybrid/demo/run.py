@@ -19,7 +19,7 @@ from dask_hybrid.demo import kmeans
 from dask_hybrid.demo.comparison import Course, Result, race, warm_up
 from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.points import Data, read
-from dask_hybrid.deploy import HybridCluster
+from dask_hybrid.deploy.cluster import HybridCluster
 from dask_hybrid.devices.current import local_gpu
 from dask_hybrid.diagnostics.report import report
 from dask_hybrid.diagnostics.status import status

@@ -1,5 +1,4 @@
-"""Clusters of two pools, on one machine or on a batch system."""
+"""Starting and scaling clusters of a CPU pool and a GPU pool, and checking them.
 
-from dask_hybrid.deploy.cluster import HybridCluster
-
-__all__ = ["HybridCluster"]
+`cluster.HybridCluster` is the way in. This file imports nothing, as workers import the package.
+"""

@@ -1,4 +1,4 @@
-"""`HybridCluster`: what its arguments mean. `pooled` scales it."""
+"""`dh.HybridCluster`: turns its arguments into pools. Its base class starts and stops them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from distributed import Scheduler, Security
 from distributed.deploy.cluster import Cluster
 
 from dask_hybrid import config
-from dask_hybrid.deploy.adaptive import PoolAdaptive, read_ranges
-from dask_hybrid.deploy.jobs import JobPool, job_pools
-from dask_hybrid.deploy.layout import divide
-from dask_hybrid.deploy.machine import find_machine
+from dask_hybrid.deploy.batch.jobs import JobPool, job_pools
+from dask_hybrid.deploy.node.machine import find_machine
+from dask_hybrid.deploy.node.pools import plan_pools
 from dask_hybrid.deploy.options import PoolOptions
-from dask_hybrid.deploy.pooled import Pool, PooledCluster
+from dask_hybrid.deploy.pooled_cluster import Pool, PooledCluster
+from dask_hybrid.deploy.scaling.adaptive import PoolAdaptive, read_ranges
 from dask_hybrid.plugin import HybridScheduler
 
 LOOPBACK = "127.0.0.1"
@@ -102,7 +102,7 @@ class HybridCluster(PooledCluster):
         else:
             place = place or {"host": LOOPBACK}
             quiet = {"silence_logs": silence_logs, "dashboard_address": f"{LOOPBACK}:0"}
-            pools = divide(find_machine(), cpus, gpus, link | place | quiet)
+            pools = plan_pools(find_machine(), cpus, gpus, link | place | quiet)
 
         options = link | place | options
         options |= _dashboard(options.get("dashboard_address", dashboard_address))

@@ -1,4 +1,4 @@
-"""Reading what was given for a pool, so that a mistake is named as the user wrote it."""
+"""Reads the options that the user gave for a pool. An error names one as the user wrote it."""
 
 from __future__ import annotations
 
@@ -33,49 +33,54 @@ CUDA_OPTIONS = frozenset(
 
 
 class PoolOptions:
-    """A pool's options. Taking one removes it, which leaves those that pass through in `rest`."""
+    """A pool's options. Those that nobody pops are `remaining`, and pass through to Dask."""
 
     def __init__(self, source: str, given: int | Mapping[str, Any] | None) -> None:
         self.source = source  # "gpu", or "hybrid.cluster.gpu"
         self.given = given
         values = given if isinstance(given, Mapping) else {"n_workers": given}
-        self.rest = {str(k).replace("-", "_"): v for k, v in values.items() if v is not None}
-        self._asked: set[str] = set()
+        self.remaining = {str(k).replace("-", "_"): v for k, v in values.items() if v is not None}
+        self._known: set[str] = set()
 
-    def take(self, *spellings: str) -> Any:
-        self._asked.add(spellings[0])
-        present = [name for name in spellings if name in self.rest]
+    def pop(self, *spellings: str) -> Any:
+        """Remove and return the option that has one of those names. None if it is not given."""
+        self._known.add(spellings[0])
+        present = [name for name in spellings if name in self.remaining]
         if len(present) > 1:
             raise ValueError(f"{self.source} has both {' and '.join(present)}; give only one.")
-        return self.rest.pop(present[0]) if present else None
+        return self.remaining.pop(present[0]) if present else None
 
-    def whole(self, *spellings: str, low: int = 0) -> int | None:
-        value = self.take(*spellings)
-        return None if value is None else whole(f"{self.source}.{spellings[0]}", value, low)
+    def pop_number(self, *spellings: str, minimum: int = 0) -> int | None:
+        value = self.pop(*spellings)
+        return (
+            None if value is None else whole_number(f"{self.source}.{spellings[0]}", value, minimum)
+        )
 
-    def size(self, *spellings: str) -> int | None:
-        value = self.take(*spellings)
-        return None if value in (None, "auto") else size(f"{self.source}.{spellings[0]}", value)
+    def pop_size(self, *spellings: str) -> int | None:
+        value = self.pop(*spellings)
+        return (
+            None if value in (None, "auto") else parse_size(f"{self.source}.{spellings[0]}", value)
+        )
 
-    def allow(self, names: Collection[str], hint: str = "") -> None:
-        """Raise unless all that is left is among `names`."""
-        for name in self.rest:
+    def reject_unknown(self, names: Collection[str], hint: str = "") -> None:
+        """Raise unless every remaining option is among `names`."""
+        for name in self.remaining:
             if name not in names:
-                near = difflib.get_close_matches(name, {*names, *self._asked}, n=1)
+                near = difflib.get_close_matches(name, {*names, *self._known}, n=1)
                 advice = f" Did you mean {near[0]}?" if near else ""
                 raise ValueError(f"{self.source}.{name} is not an option.{advice}{hint}")
 
 
-def whole(name: str, value: Any, low: int = 0) -> int:
+def whole_number(name: str, value: Any, minimum: int = 0) -> int:
     try:
-        if not isinstance(value, bool) and float(value).is_integer() and float(value) >= low:
+        if not isinstance(value, bool) and float(value).is_integer() and float(value) >= minimum:
             return int(float(value))
     except (TypeError, ValueError):
         pass
-    raise ValueError(f"{name} is {value!r}; it must be a whole number from {low}.")
+    raise ValueError(f"{name} is {value!r}; it must be a whole number from {minimum}.")
 
 
-def size(name: str, value: Any) -> int:
+def parse_size(name: str, value: Any) -> int:
     """Bytes. Dask would read "GB" as one of them, and 0.5 as none."""
     try:
         nbytes = parse_bytes(str(value))
@@ -86,7 +91,7 @@ def size(name: str, value: Any) -> int:
     raise ValueError(f'{name} is {value!r}; it must be a size such as "16 GB".')
 
 
-def keywords(*classes: type) -> set[str]:
+def argument_names(*classes: type) -> set[str]:
     """The names of the arguments that those classes' constructors take."""
     return {
         name

@@ -1,4 +1,7 @@
-"""Taking workers out of a cluster without losing what they hold or are computing."""
+"""Takes workers out of a cluster without losing what they hold or are computing.
+
+The cluster calls this when it shrinks, and a job when its time is nearly up.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,17 @@ TOPIC = "hybrid-jobs"  # where a job announces that its time is nearly up
 POLL = 0.2
 
 
-async def retire(scheduler: Any, addresses: Collection[str], *, patience: float = 0.0) -> None:
+async def retire(scheduler: Any, addresses: Collection[str], *, timeout: float = 0.0) -> None:
     """Move the workers' results to other workers, and close them.
 
-    Running tasks have `patience` seconds to finish, after which they run again elsewhere.
+    Running tasks have `timeout` seconds to finish, after which they run again elsewhere.
     A worker stays if nobody can take its results.
     `scheduler` is a Scheduler or a connection to one.
     """
     workers = list(addresses)
-    if patience > 0:
-        deadline = monotonic() + patience
-        # They start no more tasks from here on, and are no home for each other's results.
+    if timeout > 0:
+        deadline = monotonic() + timeout
+        # They start no more tasks from here on, and do not take each other's results.
         retiring = await scheduler.retire_workers(workers=workers, remove=False)
         if not (workers := list(retiring)):
             return

@@ -1,4 +1,4 @@
-"""Each batch system's way of writing a time limit."""
+"""Reads a job's time limit as its batch system does, so that the job can hand over before it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,6 @@ def parse_walltime(system: str, walltime: object) -> int | None:
     return int(days or 0) * 86400 + value * last[len(fields) - 1] or None
 
 
-def usual_handover(seconds: float) -> float:
+def default_handover(seconds: float) -> float:
     """How long before its end a job asks for a successor."""
     return min(max(seconds / 5, 30.0), 600.0, seconds / 2)

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 import dask_hybrid as dh
 from dask_hybrid import config
 from dask_hybrid.cli import main
-from dask_hybrid.deploy import allocator
-from dask_hybrid.deploy.doctor import checkup
+from dask_hybrid.deploy.doctor import cluster_checks
+from dask_hybrid.deploy.node import allocator
 from dask_hybrid.devices import current
 from dask_hybrid.storage import mounts
 from tests.clusters import cluster, until
@@ -136,7 +136,7 @@ async def test_gpu_workers_that_are_not_recognised_are_found(monkeypatch):
 def test_workers_on_one_gpu_are_found(second, shared):
     report = {"host": "h", "pool": "gpu", "broken": False, "emulated": False}
     reports = {"a": report | {"gpus": ["0", "1"]}, "b": report | {"gpus": second}}
-    assert [names for _, names in checkup._across_workers(reports)] == [["a", "b"]] * shared
+    assert [names for _, names in cluster_checks._across_workers(reports)] == [["a", "b"]] * shared
 
 
 @needs_glibc

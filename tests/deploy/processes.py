@@ -49,7 +49,7 @@ def worker_name(*args):
 
 def facts(dask_worker):
     from dask_hybrid import config
-    from dask_hybrid.deploy import allocator
+    from dask_hybrid.deploy.node import allocator
 
     return {
         "name": dask_worker.name,

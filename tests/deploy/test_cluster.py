@@ -11,7 +11,7 @@ from distributed.core import Status
 
 import dask_hybrid as dh
 from dask_hybrid import config
-from dask_hybrid.deploy.machine import find_machine
+from dask_hybrid.deploy.node.machine import find_machine
 from dask_hybrid.scheduler.plugin import active_plugin
 from tests.deploy.processes import by_name, facts, listening, wait_until, worker_name
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from dask_hybrid.deploy.sizing import Work
+from dask_hybrid.deploy.scaling.sizing import Work
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.scheduler.plugin import active_plugin
 from dask_hybrid.scheduler.policy.snapshot import UNKNOWN_SPEEDUP

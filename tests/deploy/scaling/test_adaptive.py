@@ -8,7 +8,7 @@ from distributed import Client, Event, Worker, wait
 from distributed.deploy import ProcessInterface
 
 import dask_hybrid as dh
-from dask_hybrid.deploy import layout
+from dask_hybrid.deploy.node import pools as node_pools
 from dask_hybrid.durations.curves import Hardware
 from dask_hybrid.scheduler.plugin import active_plugin
 from tests.clusters import until
@@ -20,8 +20,8 @@ def in_process(monkeypatch):
     def start(address, devices=None, emulated=None, silence_logs=None, config=None, **options):
         return Worker(address, resources={"GPU": 1} if devices else {}, **options)
 
-    monkeypatch.setattr(layout, "cpu_nanny", start)
-    monkeypatch.setattr(layout, "gpu_nanny", start)
+    monkeypatch.setattr(node_pools, "cpu_nanny", start)
+    monkeypatch.setattr(node_pools, "gpu_nanny", start)
     with dask.config.set({"hybrid.emulate-gpu": True}):
         yield
 
@@ -139,7 +139,7 @@ async def test_a_pool_that_fails_to_start_is_not_asked_again_at_once(monkeypatch
             attempts.append(self)
             raise OSError("refused")
 
-    monkeypatch.setattr(layout, "cpu_nanny", lambda address, **_: Refused(address))
+    monkeypatch.setattr(node_pools, "cpu_nanny", lambda address, **_: Refused(address))
     async with adapting(cpu=(1, 1)) as (cluster, _, adaptive):
         with pytest.raises(OSError, match="refused"):
             await adaptive.adapt()

@@ -1,4 +1,7 @@
-"""What the doctor looks at in one process. Each check gives findings with their remedies."""
+"""The doctor's checks of one process: this one, the scheduler or a worker.
+
+Each check gives findings with their remedies.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ import dask.config
 from dask.utils import format_bytes
 
 from dask_hybrid import config
-from dask_hybrid.deploy import allocator, scratch
-from dask_hybrid.deploy.machine import VISIBLE, find_gpus
+from dask_hybrid.deploy.node import allocator, scratch
+from dask_hybrid.deploy.node.machine import VISIBLE, find_gpus
 from dask_hybrid.devices.current import local_gpu, worker_device
 from dask_hybrid.scheduler.plugin import active_plugin
 from dask_hybrid.storage import mounts
@@ -73,7 +76,7 @@ def _examine_worker(worker: Worker) -> dict[str, Any]:
     return report | {"findings": list(map(tuple, findings))}
 
 
-def unrecognised(count: int) -> Finding:
+def unused_gpus(count: int) -> Finding:
     return Finding(
         PROBLEM,
         f"It sees {count} GPU{'s' * (count != 1)}, but no worker there counts as a GPU worker.",

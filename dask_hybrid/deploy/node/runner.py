@@ -1,4 +1,4 @@
-"""Runs the workers of one node until the scheduler, a signal or the time limit ends them."""
+"""Runs the workers of ``dask-hybrid worker``, until the scheduler, a signal or time ends them."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ import psutil
 from distributed import Nanny
 from distributed.core import Status, rpc
 
-from dask_hybrid.deploy.layout import LocalPool
+from dask_hybrid.deploy.node.pools import LocalPool
 from dask_hybrid.deploy.retirement import TOPIC, retire
-from dask_hybrid.deploy.walltime import usual_handover
+from dask_hybrid.deploy.walltime import default_handover
 
 logger = logging.getLogger(__name__)
 
@@ -48,28 +48,28 @@ async def run_node(
         await asyncio.gather(*(nanny.finished() for nanny in nannies))
 
     serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stopped.wait())
-    expiry = asyncio.create_task(_expire(nannies, name, walltime, handover))
+    handing_over = asyncio.create_task(_hand_over_in_time(nannies, name, walltime, handover))
     try:
         await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
-        expiry.cancel()
+        handing_over.cancel()
         if serving.done():
             serving.result()
         else:
             await _leave_at_once(nannies)
     finally:
-        for task in (serving, stopping, expiry):
+        for task in (serving, stopping, handing_over):
             task.cancel()
         await asyncio.gather(*(nanny.close() for nanny in nannies), return_exceptions=True)
 
 
-async def _expire(
+async def _hand_over_in_time(
     nannies: list[Nanny], name: str, walltime: float | None, handover: float | None
 ) -> None:
     """Ask for a successor `handover` before the end, and begin to leave half way from there."""
     started = psutil.Process().create_time()
     if (end := _end_of_job(started, walltime)) == math.inf:
         return
-    handover = handover or usual_handover(end - started)
+    handover = handover or default_handover(end - started)
     await asyncio.sleep(end - handover - time())
     logger.info("%.0f s are left, so this job will hand its work over.", end - time())
     while not _running(nannies):
@@ -83,8 +83,8 @@ async def _expire(
         if running := _running(nannies):
             with suppress(OSError):
                 async with _connect(nannies[0]) as scheduler:
-                    patience = end - handover / 8 - time()
-                    await retire(scheduler, _addresses(running), patience=patience)
+                    timeout = end - handover / 8 - time()
+                    await retire(scheduler, _addresses(running), timeout=timeout)
         await asyncio.sleep(RETRY * max(handover / 100, 1))
 
 

@@ -1,4 +1,7 @@
-"""A `SpecCluster` whose units, worker processes or batch jobs, belong to pools."""
+"""The base class of `HybridCluster`: a `SpecCluster` that scales each pool on its own.
+
+A pool is counted in units. A unit is a worker process on this machine, or a batch job.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,11 @@ from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 from distributed.utils import NoOpAwaitable
 
-from dask_hybrid.deploy.jobs import JobPool
-from dask_hybrid.deploy.layout import LocalPool, too_few_gpus
-from dask_hybrid.deploy.options import size, whole
+from dask_hybrid.deploy.batch.jobs import JobPool
+from dask_hybrid.deploy.node.pools import LocalPool, too_few_gpus
+from dask_hybrid.deploy.options import parse_size, whole_number
 from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
+from dask_hybrid.display.templating import render
 from dask_hybrid.scheduler.provisioning import GpuProvisioner
 
 if TYPE_CHECKING:
@@ -34,7 +38,13 @@ Pool = LocalPool | JobPool
 
 class Unit(NamedTuple):
     pool: str
-    place: int  # in its pool; on one machine it chooses the GPU
+    device_index: int  # the lowest that was free in its pool; on one machine it chooses the GPU
+
+
+def unit_load(workers: list[WorkerState]) -> tuple[bool, int, int]:
+    """Sorts units by what removing them would cost: those that are still queued come first."""
+    tasks = sum(len(worker.processing) for worker in workers)
+    return bool(workers), tasks, sum(worker.nbytes for worker in workers)
 
 
 class PooledCluster(SpecCluster):
@@ -52,11 +62,13 @@ class PooledCluster(SpecCluster):
         self._leaving: set[str] = set()
         self._surplus: set[str] = set()  # leaving, once the units that scale() added have started
         self._correcting = asyncio.Lock()
-        self._chores: set[asyncio.Future[None]] = set()
+        self._background_tasks: set[asyncio.Future[None]] = set()
         self._numbers: dict[str, count[int]] = defaultdict(count)
-        workers = dict(self._new(name) for name, pool in pools.items() for _ in range(pool.count))
+        workers = dict(
+            self._new_unit(name) for name, pool in pools.items() for _ in range(pool.count)
+        )
         scheduler = options["scheduler"]["options"]
-        scheduler["plugins"] = [*scheduler.get("plugins", ()), _Notices(self)]
+        scheduler["plugins"] = [*scheduler.get("plugins", ()), _JobEventsPlugin(self)]
         super().__init__(workers=workers, **options)
 
     def scale(  # type: ignore[override]
@@ -96,18 +108,20 @@ class PooledCluster(SpecCluster):
 
     def _sizes(self, n: Any, memory: Any, cores: Any, cpu: Any, gpu: Any) -> dict[str, int]:
         given = {"cpu": cpu, "gpu": gpu}
-        sizes = {pool: whole(pool, value) for pool, value in given.items() if value is not None}
+        sizes = {
+            pool: whole_number(pool, value) for pool, value in given.items() if value is not None
+        }
         main = self.pools.get("cpu") or self.pools["gpu"]
         if any(value is not None for value in (n, memory, cores)) == bool(sizes):
             raise TypeError("scale() takes the pools' sizes, cpu= and gpu=, or else a total.")
         if not sizes:
-            total = whole("n", n or 0)
+            total = whole_number("n", n or 0)
             if n is not None and main.name == "cpu" and "gpu" in self.pools:
                 sizes["gpu"] = min(len(self.units("gpu")), total)
             sizes[main.name] = max(
                 total - sizes.get("gpu", 0),
-                math.ceil(whole("cores", cores or 0) / sum(main.slots.values())),
-                math.ceil(size("memory", memory or 0) / (main.memory or math.inf)),
+                math.ceil(whole_number("cores", cores or 0) / sum(main.slots.values())),
+                math.ceil(parse_size("memory", memory or 0) / (main.memory or math.inf)),
             )
         for pool, wanted in sizes.items():
             self.check_size(pool, wanted)
@@ -124,7 +138,7 @@ class PooledCluster(SpecCluster):
         units = list(self._units.items())
         return [name for name, unit in units if unit.pool == pool and name not in self._leaving]
 
-    def room(self, pool: str) -> float:
+    def free_units(self, pool: str) -> float:
         """How many more units fit beside those that the pool has, leaving or not."""
         return self.pools[pool].limit - sum(unit.pool == pool for unit in self._units.values())
 
@@ -154,26 +168,21 @@ class PooledCluster(SpecCluster):
             self._leaving.discard(name)
         units, members = self.units(pool), self.members()
         for _ in range(wanted - len(units)):
-            self.worker_spec.update([self._new(pool)])
-
-        def worth(name: str) -> tuple[bool, int, int]:
-            workers = members[name]
-            tasks = sum(len(worker.processing) for worker in workers)
-            return bool(workers), tasks, sum(worker.nbytes for worker in workers)
-
-        for name in sorted(units, key=worth, reverse=True)[wanted:]:
+            self.worker_spec.update([self._new_unit(pool)])
+        busiest_first = sorted(units, key=lambda name: unit_load(members[name]), reverse=True)
+        for name in busiest_first[wanted:]:
             self._leaving.add(name)
             self._surplus.add(name)
 
-    def _new(self, pool: str) -> tuple[str, dict[str, Any]]:
-        taken = {unit.place for unit in list(self._units.values()) if unit.pool == pool}
+    def _new_unit(self, pool: str) -> tuple[str, dict[str, Any]]:
+        taken = {unit.device_index for unit in list(self._units.values()) if unit.pool == pool}
         if len(taken) >= self.pools[pool].limit:  # it follows one that is leaving
-            taken = {self._units[name].place for name in self.units(pool)}
-        place = next(place for place in count() if place not in taken)
+            taken = {self._units[name].device_index for name in self.units(pool)}
+        index = next(index for index in count() if index not in taken)
         kind = "-job" if isinstance(self.pools[pool], JobPool) else ""
         name = f"{pool}{kind}-{next(self._numbers[pool])}"
-        self._units[name] = Unit(pool, place)
-        return name, self.pools[pool].spec(place)
+        self._units[name] = Unit(pool, index)
+        return name, self.pools[pool].spec(index)
 
     def _drop(self, *names: str) -> None:
         for name in names:
@@ -214,31 +223,31 @@ class PooledCluster(SpecCluster):
         self._surplus |= names
         await self._correct_state()
 
-    def give_back(self, names: set[str]) -> None:
+    def release(self, names: set[str]) -> None:
         """Let those units go once their tasks have finished and their results are elsewhere."""
 
         async def leave() -> None:
             while addresses := self._addresses(names):
-                await retire(self.scheduler, addresses, patience=math.inf)
+                await retire(self.scheduler, addresses, timeout=math.inf)
                 await asyncio.sleep(POLL)
             await self._remove(*names)
 
         self._leaving |= names
-        self._begin(leave())
+        self._run_in_background(leave())
 
     def _replace(self, name: str) -> None:
         """Ask for a job's successor. The job itself stays until its workers have gone."""
         if name in self._units and name not in self._leaving and self.status == Status.running:
             logger.info("Submitting a job to replace %s", name)
             self._leaving.add(name)
-            self.worker_spec.update([self._new(self._units[name].pool)])
+            self.worker_spec.update([self._new_unit(self._units[name].pool)])
             self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         if op == "remove":
             name = self._unit_of(self.scheduler_info["workers"][msg]["name"])
             if name in self._units:
-                self._begin(self._watch_lost(name))
+                self._run_in_background(self._watch_lost(name))
         Cluster._update_worker_status(self, op, msg)
 
     async def _watch_lost(self, name: str) -> None:
@@ -257,23 +266,23 @@ class PooledCluster(SpecCluster):
         self._drop(*names)
         await self._correct_state()
 
-    def _begin(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.ensure_future(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _run_in_background(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(coroutine)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
 
     async def _close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._background_tasks:
+            task.cancel()
         await super()._close()
 
     def _scaling_status(self) -> str:
-        pools = ", ".join(f"{len(self.units(pool))} {pool.upper()}" for pool in self.pools)
-        return f"{super()._scaling_status()}<p>Asked for: {pools}</p>"
+        units = {pool: len(self.units(pool)) for pool in self.pools}
+        return render("scaling_status.html", dask_status=super()._scaling_status(), units=units)
 
 
-class _Notices(SchedulerPlugin, GpuProvisioner):
-    """The cluster as its scheduler sees it. It hears a job say that its time is nearly up."""
+class _JobEventsPlugin(SchedulerPlugin, GpuProvisioner):
+    """Replaces a job that says its time is nearly up, and tells whether GPUs are on their way."""
 
     name = TOPIC
 

@@ -1,4 +1,4 @@
-"""The doctor's visit to a running cluster."""
+"""The doctor's checks of a running cluster: it examines every process, and compares them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 
 from distributed import Client
 
-from dask_hybrid.deploy.doctor.checks import (
+from dask_hybrid.deploy.doctor.process_checks import (
     NOTE,
     OK,
     PROBLEM,
     Finding,
     examine_scheduler,
     examine_worker,
-    unrecognised,
+    unused_gpus,
 )
 
 # For each finding, the workers that it is about; none if it is about all together.
@@ -37,21 +37,24 @@ async def examine_cluster(client: Client, timeout: float) -> dict[str, Findings]
         return (await client.run(examine_worker, workers=[address]))[address]
 
     scheduler, *replies = await asyncio.gather(
-        _answer(lambda: client.run_on_scheduler(examine_scheduler), timeout),
-        *(_answer(lambda address=address: ask(address), timeout) for address in names),  # type: ignore[misc]
+        _report_or_failure(lambda: client.run_on_scheduler(examine_scheduler), timeout),
+        *(_report_or_failure(lambda address=address: ask(address), timeout) for address in names),  # type: ignore[misc]
     )
     reports = dict(zip(names.values(), replies, strict=True))
     workers: Findings = defaultdict(list)
-    workers[_census(reports)] = []
+    workers[_count_workers(reports)] = []
     for name, report in reports.items():
-        for finding in _read(report):
+        for finding in _findings_of(report):
             workers[finding].append(name)
     for finding, concerned in _across_workers(reports):
         workers[finding] += concerned
-    return {"Scheduler": {finding: [] for finding in _read(scheduler)}, "Workers": dict(workers)}
+    return {
+        "Scheduler": {finding: [] for finding in _findings_of(scheduler)},
+        "Workers": dict(workers),
+    }
 
 
-async def _answer(question: Callable[[], Any], timeout: float) -> dict[str, Any]:
+async def _report_or_failure(question: Callable[[], Any], timeout: float) -> dict[str, Any]:
     try:
         return await asyncio.wait_for(question(), timeout)
     except TimeoutError:
@@ -67,14 +70,14 @@ async def _answer(question: Callable[[], Any], timeout: float) -> dict[str, Any]
     return {"findings": [finding]}
 
 
-def _read(report: dict[str, Any]) -> Iterator[Finding]:
+def _findings_of(report: dict[str, Any]) -> Iterator[Finding]:
     yield from map(Finding._make, report["findings"])
     if (theirs := report.get("version")) not in (None, ours := version("dask-hybrid")):
         text = f"It has dask-hybrid {theirs}, and this machine has {ours}."
         yield Finding(PROBLEM, text, "Install the same release everywhere.")
 
 
-def _census(reports: Reports) -> Finding:
+def _count_workers(reports: Reports) -> Finding:
     if not reports:
         return Finding(NOTE, "There are none.", "Start some with `dask-hybrid worker ADDRESS`.")
     kinds = Counter(
@@ -96,7 +99,7 @@ def _across_workers(reports: Reports) -> Iterator[tuple[Finding, list[str]]]:
         seen = {gpu for report in here.values() for gpu in report["gpus"]}
         drivers = {n: r for n, r in here.items() if r["pool"] == "gpu" or r["broken"]}
         if seen and not drivers:
-            yield unrecognised(len(seen)), [name for name in here if here[name]["gpus"]]
+            yield unused_gpus(len(seen)), [name for name in here if here[name]["gpus"]]
         used = [report["gpus"][0] for report in drivers.values() if report["gpus"]]
         if len(set(used)) < min(len(used), len(seen)):
             text = "They share a GPU while another on their machine is unused."

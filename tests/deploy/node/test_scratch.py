@@ -4,7 +4,7 @@ import dask.config
 import pytest
 
 from dask_hybrid import config
-from dask_hybrid.deploy import scratch
+from dask_hybrid.deploy.node import scratch
 from dask_hybrid.storage import mounts
 
 

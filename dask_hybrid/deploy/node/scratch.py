@@ -1,4 +1,4 @@
-"""Finding a node's own disk for its cache."""
+"""Puts the file cache on a node's own disk, for ``dask-hybrid worker`` and the worker preload."""
 
 from __future__ import annotations
 
@@ -35,10 +35,12 @@ def place_cache(local_directory: str | None = None) -> None:
         )
     elif not (local_directory or _is_job() or is_network(config.cache_directory())):
         return
-    dask.config.set({"hybrid.cache.directory": str(scratch(local_directory) / _own_name())})
+    dask.config.set(
+        {"hybrid.cache.directory": str(best_scratch_folder(local_directory) / _own_name())}
+    )
 
 
-def scratch(first: str | None = None) -> Path:
+def best_scratch_folder(first: str | None = None) -> Path:
     """The first of the usual scratch folders that is a local disk, or else is local at all."""
     named = [first, *map(os.environ.get, _SCRATCH), "/tmp", "/var/tmp"]
     paths = [Path(name).absolute() for name in named if name and not unset_variable(name)]
@@ -48,7 +50,7 @@ def scratch(first: str | None = None) -> Path:
     )
 
 
-def expand(folder: str) -> str | None:
+def expand_folder(folder: str) -> str | None:
     """`folder` with this node's variables filled in; None, with a warning, if it lacks one."""
     expanded = os.path.expanduser(os.path.expandvars(folder))
     if missing := unset_variable(expanded):

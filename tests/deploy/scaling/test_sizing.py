@@ -2,11 +2,11 @@ import math
 
 import pytest
 
-from dask_hybrid.deploy.sizing import Offer, Work, sizes
+from dask_hybrid.deploy.scaling.sizing import PoolRange, Work, pool_sizes
 
 
 def offers(cpu=(0, math.inf), gpu=(0, math.inf), spare=0):
-    return {"cpu": Offer({"cpu": 4}, *cpu), "gpu": Offer({"gpu": 1, "cpu": spare}, *gpu)}
+    return {"cpu": PoolRange({"cpu": 4}, *cpu), "gpu": PoolRange({"gpu": 1, "cpu": spare}, *gpu)}
 
 
 def both(tasks, speedup, seconds=10.0):
@@ -35,9 +35,9 @@ def both(tasks, speedup, seconds=10.0):
     ],
 )
 def test_the_pool_that_shortens_the_work_most_grows(work, offered, cpu, gpu):
-    assert sizes(work, offered, target=61) == {"cpu": cpu, "gpu": gpu}
+    assert pool_sizes(work, offered, target=61) == {"cpu": cpu, "gpu": gpu}
 
 
 def test_the_total_is_capped_and_goes_to_the_better_pool():
-    assert sizes([both(9999, 50)], offers(), target=5, most=3) == {"cpu": 1, "gpu": 2}
-    assert sizes([both(9999, 50)], offers(), target=5, most=0) == {"cpu": 0, "gpu": 0}
+    assert pool_sizes([both(9999, 50)], offers(), target=5, max_total=3) == {"cpu": 1, "gpu": 2}
+    assert pool_sizes([both(9999, 50)], offers(), target=5, max_total=0) == {"cpu": 0, "gpu": 0}

@@ -1,4 +1,4 @@
-"""A real SLURM: `.ci/slurm python -m pytest tests/deploy/test_slurm.py`."""
+"""A real SLURM: `.ci/slurm python -m pytest tests/deploy/batch/test_slurm.py`."""
 
 import os
 import re

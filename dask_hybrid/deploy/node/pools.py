@@ -1,4 +1,7 @@
-"""Dividing one machine between GPU workers and CPU workers."""
+"""Divides one machine between GPU workers and CPU workers.
+
+`HybridCluster` and ``dask-hybrid worker`` both start what `plan_pools` returns.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,13 @@ import dask.config
 from distributed import Nanny, Worker
 
 from dask_hybrid import config
-from dask_hybrid.deploy.machine import VISIBLE, Machine
-from dask_hybrid.deploy.nannies import cpu_nanny, gpu_nanny
-from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, keywords
+from dask_hybrid.deploy.node.machine import VISIBLE, Machine
+from dask_hybrid.deploy.node.nannies import cpu_nanny, gpu_nanny
+from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, argument_names
 
 logger = logging.getLogger(__name__)
 
-_OURS = {"name", "scheduler_ip", "scheduler_port", "scheduler_file", "nanny", "loop"}
+_SET_BY_US = {"name", "scheduler_ip", "scheduler_port", "scheduler_file", "nanny", "loop"}
 _THREADS = "threads_per_worker", "threads", "nthreads"
 
 
@@ -41,7 +44,7 @@ class LocalPool:
         return {self.name: self.threads[-1]}
 
     @property
-    def usual_maximum(self) -> float:
+    def default_maximum(self) -> float:
         """As many as the machine was divided for."""
         return self.count
 
@@ -59,7 +62,7 @@ class LocalPool:
         return {"cls": gpu_nanny, "options": {**options, "devices": devices}}
 
 
-def divide(
+def plan_pools(
     machine: Machine, cpu: PoolOptions, gpu: PoolOptions, shared: dict[str, Any]
 ) -> dict[str, LocalPool]:
     """A worker for each GPU, with a core to drive it, and CPU workers on the other cores.
@@ -69,28 +72,30 @@ def divide(
     """
     emulated = config.get("emulate-gpu")
     devices, gpus = _choose_devices(machine, gpu, emulated)
-    gpu_threads = gpu.whole(*_THREADS, low=1) or 1
+    gpu_threads = gpu.pop_number(*_THREADS, minimum=1) or 1
     threads = cpu_threads(
         max(machine.cores - gpus, 0),
-        cpu.whole("n_workers", "workers"),
-        cpu.whole(*_THREADS, low=1),
+        cpu.pop_number("n_workers", "workers"),
+        cpu.pop_number(*_THREADS, minimum=1),
     )
     counts = {"cpu": len(threads), "gpu": gpus}
-    limits = {"cpu": cpu.size("memory_limit"), "gpu": gpu.size("memory_limit")}
+    limits = {"cpu": cpu.pop_size("memory_limit"), "gpu": gpu.pop_size("memory_limit")}
     memory = _divide_memory(machine.memory, counts, limits)
-    _check_rest(cpu, gpu, needs_cuda=bool(gpus) and not emulated)
+    _check_remaining(cpu, gpu, needs_cuda=bool(gpus) and not emulated)
     # Workers may start or restart after a `with dask.config.set(...)` has ended.
     settings = {"hybrid": deepcopy(dask.config.get("hybrid", {}))}
     for options in (cpu, gpu):
-        options.rest["config"] = dask.config.merge(settings, options.take("config") or {})
+        options.remaining["config"] = dask.config.merge(settings, options.pop("config") or {})
     return {
-        "cpu": LocalPool("cpu", len(threads), threads or (1,), memory["cpu"], shared | cpu.rest),
+        "cpu": LocalPool(
+            "cpu", len(threads), threads or (1,), memory["cpu"], shared | cpu.remaining
+        ),
         "gpu": LocalPool(
             "gpu",
             gpus,
             (gpu_threads,),
             memory["gpu"],
-            shared | gpu.rest | {"emulated": emulated},
+            shared | gpu.remaining | {"emulated": emulated},
             devices,
             math.inf if emulated else len(devices),
         ),
@@ -110,9 +115,9 @@ def cpu_threads(cores: int, workers: int | None, each: int | None) -> tuple[int,
 def _choose_devices(
     machine: Machine, gpu: PoolOptions, emulated: bool
 ) -> tuple[tuple[str, ...], int]:
-    count = gpu.whole("n_workers", "workers", "gpus")
+    count = gpu.pop_number("n_workers", "workers", "gpus")
     devices = machine.gpus
-    if (chosen := gpu.take("devices", VISIBLE)) is not None:
+    if (chosen := gpu.pop("devices", VISIBLE)) is not None:
         listed = chosen if isinstance(chosen, list | tuple | range) else str(chosen).split(",")
         devices = tuple(str(device).strip() for device in listed)
         if len(set(devices)) < len(devices) or not (emulated or set(devices) <= {*machine.gpus}):
@@ -120,11 +125,11 @@ def _choose_devices(
                 f"{gpu.source}.devices is {chosen!r}; it must name each GPU once, out of those "
                 f"that are visible here: {', '.join(machine.gpus) or 'none'}."
             )
-    elif count is None and not (machine.gpus_are_ours or emulated):
+    elif count is None and not (machine.gpus_are_granted or emulated):
         devices = ()
     if count is None:
         count = max(len(devices), int(emulated))
-        if not count and gpu.rest:
+        if not count and gpu.remaining:
             logger.warning("No GPU is visible, so the options of %s have no effect.", gpu.source)
     if count > len(devices) and not emulated:
         raise too_few_gpus(count, len(devices))
@@ -154,11 +159,13 @@ def _divide_memory(
     return {pool: share if limit is None else limit for pool, limit in limits.items()}
 
 
-def _check_rest(cpu: PoolOptions, gpu: PoolOptions, needs_cuda: bool) -> None:
-    known = keywords(Nanny, Worker) - _OURS
+def _check_remaining(cpu: PoolOptions, gpu: PoolOptions, needs_cuda: bool) -> None:
+    known = argument_names(Nanny, Worker) - _SET_BY_US
     for options, names in ((cpu, known), (gpu, known | CUDA_OPTIONS)):
-        is_job = options.rest.keys() & {"cores", "memory", "queue", "walltime", "jobs"}
-        options.allow(names, ' For batch jobs, add system="slurm" or the like.' if is_job else "")
-    wanted = sorted(gpu.rest.keys() & CUDA_OPTIONS)
+        is_job = options.remaining.keys() & {"cores", "memory", "queue", "walltime", "jobs"}
+        options.reject_unknown(
+            names, ' For batch jobs, add system="slurm" or the like.' if is_job else ""
+        )
+    wanted = sorted(gpu.remaining.keys() & CUDA_OPTIONS)
     if wanted and needs_cuda and not find_spec("dask_cuda"):
         raise ImportError(f"{gpu.source}.{wanted[0]} needs dask-cuda: pip install dask-cuda")

@@ -1,4 +1,4 @@
-"""The cores, memory and GPUs that this process may use."""
+"""Finds the cores, memory and GPUs that this process may use, for `pools` to divide."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Machine:
     cores: int
     memory: int
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES spells them
-    gpus_are_ours: bool = True  # if not, they are used only when asked for
+    gpus_are_granted: bool = True  # if not, they are used only when asked for
 
 
 def find_machine() -> Machine:

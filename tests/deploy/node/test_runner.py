@@ -6,7 +6,7 @@ import pytest
 from distributed import Event
 from distributed.core import Status
 
-from dask_hybrid.deploy import node
+from dask_hybrid.deploy.node import runner
 from dask_hybrid.deploy.retirement import TOPIC
 from tests.clusters import cluster, until
 from tests.deploy.processes import worker_name
@@ -27,14 +27,14 @@ class AsNanny:
 @pytest.fixture
 def expire(monkeypatch):
     """Starts the end of a job that has 400 s left, of which it needs 1000 to hand over."""
-    monkeypatch.setattr(node, "time", lambda: 9600)
-    monkeypatch.setattr(node, "RETRY", 0.01)
-    monkeypatch.setattr(node, "_end_of_job", lambda started, walltime: 10_000)
+    monkeypatch.setattr(runner, "time", lambda: 9600)
+    monkeypatch.setattr(runner, "RETRY", 0.01)
+    monkeypatch.setattr(runner, "_end_of_job", lambda started, walltime: 10_000)
     tasks = []
 
     def start(*workers):
         nannies = [AsNanny(worker) for worker in workers]
-        tasks.append(asyncio.create_task(node._expire(nannies, "a-job", 10_000, 1000)))
+        tasks.append(asyncio.create_task(runner._hand_over_in_time(nannies, "a-job", 10_000, 1000)))
 
     yield start
     for task in tasks:
@@ -72,6 +72,6 @@ async def test_the_last_job_keeps_its_results_until_a_successor_comes(expire):
 
 
 def test_slurm_knows_best_when_the_job_ends(monkeypatch):
-    assert node._end_of_job(1000, 600) == 1600
+    assert runner._end_of_job(1000, 600) == 1600
     monkeypatch.setenv("SLURM_JOB_END_TIME", "1500")
-    assert node._end_of_job(1000, 600) == node._end_of_job(1000, None) == 1500
+    assert runner._end_of_job(1000, 600) == runner._end_of_job(1000, None) == 1500

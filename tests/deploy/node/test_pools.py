@@ -1,8 +1,8 @@
 import dask.config
 import pytest
 
-from dask_hybrid.deploy import layout
-from dask_hybrid.deploy.machine import Machine
+from dask_hybrid.deploy.node import pools
+from dask_hybrid.deploy.node.machine import Machine
 from dask_hybrid.deploy.options import PoolOptions
 
 GB = 10**9
@@ -10,8 +10,8 @@ NODE = Machine(64, 240 * GB, ("4", "5", "6", "7"))
 
 
 def divide(cpu=None, gpu=None, machine=NODE):
-    pools = layout.divide(machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu), {})
-    return pools["cpu"], pools["gpu"]
+    planned = pools.plan_pools(machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu), {})
+    return planned["cpu"], planned["gpu"]
 
 
 @pytest.mark.parametrize("cores", [1, 2, 4, 5, 7, 17, 64, 127])
@@ -50,7 +50,7 @@ def test_the_other_pool_gets_the_memory_that_is_left():
 
 
 def test_a_job_that_was_given_no_gpu_takes_none_unasked():
-    machine = Machine(8, GB, NODE.gpus, gpus_are_ours=False)
+    machine = Machine(8, GB, NODE.gpus, gpus_are_granted=False)
     assert divide(machine=machine)[1].count == 0
     assert divide(gpu=2, machine=machine)[1].count == 2
 
@@ -63,7 +63,7 @@ def test_emulation_needs_no_gpu_and_no_dask_cuda():
 
 
 def test_options_of_dask_cuda_are_not_silently_dropped(monkeypatch):
-    monkeypatch.setattr(layout, "find_spec", lambda name: None)
+    monkeypatch.setattr(pools, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r"gpu.rmm_pool_size needs dask-cuda"):
         divide(gpu={"rmm_pool_size": "1 GB"})
 

@@ -11,8 +11,8 @@ from typing import Any
 import dask.config
 from distributed import Nanny
 
-from dask_hybrid.deploy import allocator
-from dask_hybrid.deploy.machine import VISIBLE
+from dask_hybrid.deploy.node import allocator
+from dask_hybrid.deploy.node.machine import VISIBLE
 from dask_hybrid.deploy.options import CUDA_OPTIONS
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dask_hybrid.deploy import machine
+from dask_hybrid.deploy.node import machine
 
 LISTING = """\
 GPU 0: NVIDIA A100 (UUID: GPU-aaaa)
@@ -42,9 +42,9 @@ def test_a_split_gpu_counts_as_its_parts(driver):
 
 def test_a_job_keeps_to_what_it_was_given(driver, monkeypatch):
     monkeypatch.setattr(machine, "cpu_count", lambda: 64)
-    assert machine.find_machine().gpus_are_ours
+    assert machine.find_machine().gpus_are_granted
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "3")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
     found = machine.find_machine()
-    assert (found.cores, found.memory, found.gpus_are_ours) == (3, 300 * 2**20, False)
+    assert (found.cores, found.memory, found.gpus_are_granted) == (3, 300 * 2**20, False)

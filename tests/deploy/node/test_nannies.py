@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import dask.config
 import pytest
 
-from dask_hybrid.deploy import nannies
+from dask_hybrid.deploy.node import nannies
 from tests.deploy.processes import ROOT
 
 # NVIDIA's libraries, as far as dask-cuda uses them to start a worker.
@@ -32,8 +32,8 @@ SCRIPT = """
 import asyncio, json, os
 import dask_cuda
 import dask_hybrid as dh
-from dask_hybrid.deploy.nannies import gpu_nanny
-from dask_hybrid.deploy.options import CUDA_OPTIONS, keywords
+from dask_hybrid.deploy.node.nannies import gpu_nanny
+from dask_hybrid.deploy.options import CUDA_OPTIONS, argument_names
 from distributed import Client, Nanny, Worker
 from tests.deploy.processes import by_name, facts, listening
 
@@ -46,7 +46,7 @@ def more(dask_worker):
     }
 
 async def main():
-    own = keywords(dask_cuda.CUDAWorker) - keywords(Nanny, Worker)
+    own = argument_names(dask_cuda.CUDAWorker) - argument_names(Nanny, Worker)
     nanny = gpu_nanny("tcp://127.0.0.1:1", devices=("5",), emulated=False, rmm_pool_size="1 GB")
     plugins = nanny.worker_kwargs["plugins"]
     gpu = {"device_memory_limit": 0.5, "memory_limit": "1 GB", "env": {"OWN": 1}}
@@ -71,7 +71,7 @@ async def test_without_dask_cuda_a_plain_worker_sees_only_its_gpu(monkeypatch):
         nanny = nannies.gpu_nanny("tcp://127.0.0.1:1", devices=("5", "4"), emulated=False)
     await nanny.close()
     assert (nanny.env["CUDA_VISIBLE_DEVICES"], nanny.resources) == ("5", {"GPU": 1})
-    assert nanny.preload == ["site_a", "site_b", "dask_hybrid.deploy.allocator"]
+    assert nanny.preload == ["site_a", "site_b", "dask_hybrid.deploy.node.allocator"]
     assert nanny.preload_argv == [["-a"], ["-b"], []]
 
 

@@ -17,7 +17,13 @@ from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
-from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, keywords, size, whole
+from dask_hybrid.deploy.options import (
+    CUDA_OPTIONS,
+    PoolOptions,
+    argument_names,
+    parse_size,
+    whole_number,
+)
 from dask_hybrid.deploy.walltime import parse_walltime
 
 SYSTEMS = {
@@ -34,7 +40,7 @@ _GPU_REQUEST = re.compile(
     r"""gres\W+gpu|--gpus|['"]-(G|gpu)\b|gpu\w*=\d|request_?gpus""", re.IGNORECASE
 )
 _LISTS = "job_extra_directives", "job_script_prologue", "worker_extra_args"
-_OURS = {"scheduler", "name", "worker_command", "nanny"}
+_SET_BY_US = {"scheduler", "name", "worker_command", "nanny"}
 
 
 def job_pools(
@@ -42,7 +48,7 @@ def job_pools(
 ) -> dict[str, JobPool]:
     """A pool for each job that is described; none if no batch system is named."""
     given = {"cpu": cpu, "gpu": gpu}
-    own = {name: options.take("system") for name, options in given.items()}
+    own = {name: options.pop("system") for name, options in given.items()}
     if not (system := system or own["cpu"] or own["gpu"]):
         return {}
     if cpu.given is None and gpu.given is None:
@@ -75,7 +81,7 @@ def _job_class(system: Any) -> Any:
 class JobPool:
     """The jobs of one pool. What it is not told comes from ``jobqueue.<system>``."""
 
-    limit = usual_maximum = math.inf
+    limit = default_maximum = math.inf
 
     def __init__(
         self, name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]
@@ -85,21 +91,25 @@ class JobPool:
         self.system = job_class.default_config_name()
         self._source = options.source
         if isinstance(options.given, int):
-            options.rest = {"jobs": options.given}
-        self._section = options.take("config_name") or self.system
+            options.remaining = {"jobs": options.given}
+        self._section = options.pop("config_name") or self.system
         self._options = shared | {"config_name": self._section}
-        self.count = options.whole("jobs") or 0
+        self.count = options.pop_number("jobs") or 0
         cores, memory = (self._required(options, key) for key in ("cores", "memory"))
-        self.cores = whole(f"{self._source}.cores", cores, 1)
-        self.memory = size(f"{self._source}.memory", memory)
-        gpus = options.whole("gpus", low=1) if name == "gpu" else 0
+        self.cores = whole_number(f"{self._source}.cores", cores, 1)
+        self.memory = parse_size(f"{self._source}.memory", memory)
+        gpus = options.pop_number("gpus", minimum=1) if name == "gpu" else 0
         processes = (
-            options.whole("processes") if name == "gpu" else options.whole("processes", low=1)
+            options.pop_number("processes")
+            if name == "gpu"
+            else options.pop_number("processes", minimum=1)
         )
-        cache, handover = options.take("cache_directory"), options.take("handover")
-        cuda = {k: options.take(k) for k in sorted(CUDA_OPTIONS) if name == "gpu"}
-        options.allow(keywords(*(c for c in job_class.__mro__ if c is not object)) - _OURS)
-        self._options |= options.rest
+        cache, handover = options.pop("cache_directory"), options.pop("handover")
+        cuda = {k: options.pop(k) for k in sorted(CUDA_OPTIONS) if name == "gpu"}
+        options.reject_unknown(
+            argument_names(*(c for c in job_class.__mro__ if c is not object)) - _SET_BY_US
+        )
+        self._options |= options.remaining
         _check_security(self._options.get("security"))
         for key in _LISTS:
             if isinstance(text := self._setting(key), str):  # it would be read letter by letter
@@ -146,7 +156,7 @@ class JobPool:
         return self._options.get(name, dask.config.get(f"jobqueue.{self._section}.{name}", None))
 
     def _required(self, options: PoolOptions, name: str) -> Any:
-        if (value := options.take(name) or self._setting(name)) is None:
+        if (value := options.pop(name) or self._setting(name)) is None:
             raise ValueError(
                 f"{self._source} must say what one job has, as in "
                 f'{self.name}={{"cores": 16, "memory": "64 GB"}}; {name} is missing.'

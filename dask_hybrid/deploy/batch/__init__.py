@@ -1,0 +1,1 @@
+"""Pools of jobs on a batch system, through dask-jobqueue."""
