@@ -1,7 +1,6 @@
 import asyncio
 import os
 import signal
-import warnings
 from contextlib import aclosing
 
 import dask
@@ -92,15 +91,14 @@ def processes():
     options = {"dashboard_address": "127.0.0.1:0", "set_as_default": False}
     client = Client(n_workers=2, threads_per_worker=1, **options)
     yield client
-    try:
-        client.close(timeout=15)
-    except TimeoutError:  # seen on distributed 2026.7.1 once a worker has been killed
-        warnings.warn("The test cluster did not close in time.", stacklevel=1)
+    client.close(timeout=30)
 
 
 @pytest.fixture
 def client(processes):
-    with dask.config.set(scheduler=processes):
+    # Not dask.config.set(scheduler=client). A nanny pickles Dask's settings for each worker that
+    # it starts, so with a client among them it could not replace a dead one.
+    with processes.as_current():
         yield processes
 
 
@@ -135,6 +133,7 @@ def test_every_sample_arrives_once_when_a_worker_is_killed(client):
             os.kill(int(pids[0]), signal.SIGKILL)
     assert seen == list(range(200))
     servers.until(lambda: not client.cluster.scheduler.tasks)
+    client.wait_for_workers(2, timeout=60)
 
 
 def test_closing_the_client_in_mid_epoch_is_an_error_not_a_hang(processes):

@@ -46,5 +46,5 @@ def warm_workers() -> None:
 
 
 async def _import() -> None:
-    for name in ("shipping", "memo"):
-        await asyncio.to_thread(import_module, f"{__package__}.{name}")
+    for name in ("executors.shipping", "stages.caching"):
+        await asyncio.to_thread(import_module, f"dask_hybrid.stream.{name}")
