@@ -12,8 +12,8 @@ import dask.bag as db
 import numpy as np
 
 import dask_hybrid as dh
-from dask_hybrid.pipeline.costs import Profile, Rule
-from dask_hybrid.pipeline.planner import plan_chain
+from dask_hybrid.pipeline.planning.costs import Profile, Rule
+from dask_hybrid.pipeline.planning.planner import plan_chain
 
 from .scale import QUICK
 

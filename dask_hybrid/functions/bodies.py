@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import pickle
 import pkgutil
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from time import perf_counter
-from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -124,39 +121,3 @@ def _resolve(name: str) -> Callable[..., Any]:
             "package is installed on the GPU workers.",
             name=getattr(error, "name", None),
         ) from error
-
-
-def code_digest(*bodies: Any) -> str:
-    """A short digest of what the bodies do, equal across processes; it keys learned durations.
-
-    It ignores the values that they close over, which often change with each iteration.
-    """
-    return hashlib.blake2b(
-        repr([_outline(b, 3) for b in bodies]).encode(), digest_size=6
-    ).hexdigest()
-
-
-def _outline(value: Any, depth: int) -> Any:
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, [_outline(c, depth) for c in value.co_consts]
-    if isinstance(value, frozenset):
-        return sorted(map(repr, value))
-    if not callable(value):
-        return repr(value)
-    if isinstance(value, partial):
-        return _outline(value.func, depth)
-    value = inspect.unwrap(getattr(value, "__func__", value))
-    if not isinstance(value, FunctionType):
-        return getattr(value, "__name__", type(value).__name__)
-    inner = [part for part in closed_over(value) if callable(part)] if depth else []
-    return _outline(value.__code__, depth), [_outline(part, depth - 1) for part in inner]
-
-
-def closed_over(function: FunctionType) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    return values

@@ -15,8 +15,9 @@ from dask.utils import funcname
 
 from dask_hybrid.devices.libraries import LIBRARIES
 from dask_hybrid.functions import setups
-from dask_hybrid.functions.bodies import Sealed, code_digest
+from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.call import call
+from dask_hybrid.hashing.code import code_digest
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tlz
 from dask.bag.core import map_chunk, reify, starmap_chunk
-from dask.utils import key_split
+from dask.utils import funcname
 
 from dask_hybrid._compat import (
     Alias,
@@ -20,11 +20,10 @@ from dask_hybrid._compat import (
     TaskRef,
     _identity_cast,
 )
-from dask_hybrid.functions.step import name_of, step_of
-from dask_hybrid.graph.purity import Traits
-from dask_hybrid.pipeline.ops import Kind, Op
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.subgraph import drained
 
-Key = Hashable
+Kind = Literal["map", "filter", "flatten", "block"]
 _BUILDERS = (NestedContainer.to_container, _identity_cast, list, tuple, set, dict)
 
 
@@ -68,11 +67,6 @@ class Block:
         return drained(self.task.key, result)
 
 
-def drained(key: Key, result: Any) -> Any:
-    """A bag's partition may be lazy, and could then be neither measured, stored nor sent."""
-    return list(result) if type(key) is tuple and isinstance(result, Iterator) else result
-
-
 class Form(NamedTuple):
     """The shape of a task. `call` is None for a block, and `function` for a compound."""
 
@@ -90,26 +84,6 @@ def form_of_task(task: GraphNode) -> Form:
     if all(map(_is_plain, task.args)) and all(map(_is_plain, task.kwargs.values())):
         return Form("block", task.func)
     return Form("block")
-
-
-def read_op(key: Key, task: GraphNode, traits: Traits) -> Op:
-    """The operation that `task` is. `traits` are those that `Scanner` found in it."""
-    kind, function, call = form_of_task(task)
-    if step_of(function):
-        strangers: tuple[Any, ...] = ()
-    else:
-        strangers = traits.strangers + (() if type(key) is tuple else traits.library)
-    named = traits.steps or traits.hybrids or strangers
-    if step_of(function) or (named and any(each is function for each in named)):
-        name = name_of(function)
-    else:
-        name = name_of(named[0]) if named else key_split(key)
-    fixed = None
-    if len(task.dependencies) != 1:
-        fixed = "it has several inputs" if task.dependencies else "it starts the chain"
-    trusted = not strangers and not traits.one_shot
-    call = call or Block(unenforced(task) if traits.steps else task)
-    return Op(name, kind, call, function, trusted, fixed, traits.steps)
 
 
 def _reified(task: Task) -> Task | None:
@@ -185,7 +159,7 @@ def _is_plain(value: Any) -> bool:
 def enforcement(task: GraphNode) -> Mapping[str, Any] | None:
     """The keywords of a dataframe task that checks its function's result against `meta`."""
     if isinstance(task, Task) and "_meta" in task.kwargs and "_func" in task.kwargs:
-        return task.kwargs if name_of(task.func) == "apply_and_enforce" else None
+        return task.kwargs if funcname(task.func) == "apply_and_enforce" else None
     return None
 
 

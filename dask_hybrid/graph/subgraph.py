@@ -1,111 +1,19 @@
-"""Several tasks that run as one."""
+"""Running several tasks as one, in this thread.
+
+Workers import this module for their first fused task, so it imports little.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from dask_hybrid._compat import GraphNode, Task
-from dask_hybrid.devices.residence import keep_on_device
-from dask_hybrid.functions.hybrid import Hybrid
-from dask_hybrid.graph.reading import drained
+from dask_hybrid.graph.protocols import HoldsHybrids, Key, RunsTasks
 
-Key = Hashable
 _NOTE = "Raised by the step "
-
-
-class Program:
-    """A function of `inputs` that runs `tasks` in their order and returns the last one's result.
-
-    Parameters
-    ----------
-    names
-        The user's name for each task, which an exception is given as a note.
-    lazy
-        Bag tasks whose elements go to the next task one at a time, as Dask's own fusion has it.
-    on_device
-        The tasks are hybrid calls, whose results stay on the GPU until the last.
-    hybrids
-        Those that the tasks call, kept where the scheduler finds them at once.
-    """
-
-    def __init__(
-        self,
-        tasks: dict[Key, GraphNode],
-        inputs: tuple[Key, ...],
-        names: Sequence[str],
-        *,
-        lazy: frozenset[Key] = frozenset(),
-        on_device: bool = False,
-        hybrids: tuple[Hybrid, ...] = (),
-    ) -> None:
-        self.hybrids = hybrids
-        self.tasks = tasks
-        self.inputs = inputs
-        self.names = tuple(names)
-        self.lazy = lazy
-        self.on_device = on_device
-
-    @property
-    def __name__(self) -> str:
-        return "-".join(self.names if len(self.names) < 4 else (self.names[0], self.names[-1]))
-
-    def subgraph(self) -> tuple[dict[Key, GraphNode], tuple[Key, ...]]:
-        """Lets the scheduler find the files that it will read."""
-        return self.tasks, self.inputs
-
-    def __call__(self, *values: Any) -> Any:
-        # The partitions of a cuDF collection are on the device, and must stay there.
-        if self.on_device and not any(type(v).__module__.startswith("cudf") for v in values):
-            return keep_on_device(self._run, values)
-        return self._run(values)
-
-    def _run(self, arguments: Sequence[Any]) -> Any:
-        values = dict(zip(self.inputs, arguments, strict=True))
-        last_use = {need: key for key, task in self.tasks.items() for need in task.dependencies}
-        for name, (key, task) in zip(self.names, self.tasks.items(), strict=True):
-            try:
-                if key in self.lazy:
-                    values[key] = _named(task.args[0](values), name)  # type: ignore[attr-defined]
-                else:
-                    values[key] = task(values)
-            except Exception as error:
-                _blame(error, name)
-                raise
-            for need in task.dependencies:
-                if last_use[need] == key:
-                    del values[need]
-        return drained(key, values[key])
-
-    def __repr__(self) -> str:
-        return f"<fused {', '.join(self.names)}>"
-
-
-class Unfusable(Task):
-    """A task that Dask's own fusion leaves alone, also after further operations."""
-
-    __slots__ = ()
-
-    @property
-    def block_fusion(self) -> bool:
-        return True
-
-
-def _named(elements: Iterable[Any], name: str) -> Iterator[Any]:
-    try:
-        yield from elements
-    except Exception as error:
-        _blame(error, name)
-        raise
-
-
-def _blame(error: Exception, name: str) -> None:
-    if not any(str(note).startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-        try:
-            error.add_note(f"{_NOTE}{name}, in a task that dh.optimize fused.")
-        except (AttributeError, TypeError):  # a frozen exception
-            return
 
 
 def toposort(roots: Iterable[Any], needs: Callable[[Any], Iterable[Any]]) -> list[Any]:
@@ -124,15 +32,111 @@ def toposort(roots: Iterable[Any], needs: Callable[[Any], Iterable[Any]]) -> lis
     return list(done)
 
 
-def evaluate(tasks: Mapping[Key, GraphNode], keys: Sequence[Key]) -> list[Any]:
-    """Compute `keys` from a complete graph, in this thread."""
-    order = toposort(keys, lambda key: tasks[key].dependencies)
-    uses = Counter([*keys, *(need for key in order for need in tasks[key].dependencies)])
-    values: dict[Key, Any] = {}
-    for key in order:
-        values[key] = tasks[key](values)
-        for need in tasks[key].dependencies:
-            uses[need] -= 1
-            if not uses[need]:
+def upstream(tasks: Mapping[Key, GraphNode], keys: Iterable[Key]) -> dict[Key, GraphNode]:
+    """Those of `tasks` that make `keys`, each after its inputs."""
+    order = toposort(keys, lambda key: tasks[key].dependencies if key in tasks else ())
+    return {key: tasks[key] for key in order if key in tasks}
+
+
+def run_tasks(
+    tasks: Mapping[Key, Any],
+    values: dict[Key, Any],
+    *,
+    keep: Container[Key] = (),
+    names: Mapping[Key, str] | None = None,
+    lazy: Collection[Key] = (),
+) -> Any:
+    """Run `tasks` in their order, and return the last one's result.
+
+    Parameters
+    ----------
+    values
+        The tasks' inputs. Each result is added, and each value removed after its last use.
+    keep
+        The keys that stay in `values` all the same.
+    names
+        The user's name for each task, which an exception is given as a note.
+    lazy
+        Bag tasks whose elements go to the next task one at a time, as Dask's own fusion has it.
+    """
+    last_use = {need: key for key, task in tasks.items() for need in task.dependencies}
+    for key, task in tasks.items():
+        try:
+            if key in lazy:
+                values[key] = _noting_errors(task.args[0](values), names and names[key])
+            else:
+                values[key] = task(values)
+        except Exception as error:
+            _add_note(error, names and names[key])
+            raise
+        for need in task.dependencies:
+            if last_use[need] == key and need not in keep:
                 del values[need]
+    return values[key]
+
+
+def evaluate(tasks: Mapping[Key, GraphNode], keys: Sequence[Key]) -> list[Any]:
+    """Compute `keys` from a complete graph."""
+    values: dict[Key, Any] = {}
+    if keys:
+        run_tasks(upstream(tasks, keys), values, keep=set(keys))
     return [values[key] for key in keys]
+
+
+def drained(key: Key, result: Any) -> Any:
+    """A bag's partition may be lazy, and could then be neither measured, stored nor sent."""
+    return list(result) if type(key) is tuple and isinstance(result, Iterator) else result
+
+
+@dataclass(eq=False, repr=False)
+class Subgraph(RunsTasks, HoldsHybrids):
+    """A function of `inputs` that runs `tasks`. `run_tasks` describes `names` and `lazy`."""
+
+    tasks: dict[Key, GraphNode]
+    inputs: tuple[Key, ...]
+    names: dict[Key, str]
+    lazy: frozenset[Key] = frozenset()
+    hybrids: tuple[Any, ...] = ()
+
+    @property
+    def __name__(self) -> str:
+        names = list(self.names.values())
+        return "-".join(names if len(names) < 4 else (names[0], names[-1]))
+
+    @property
+    def output(self) -> Key:
+        return next(reversed(self.tasks))
+
+    def subgraph(self) -> tuple[Mapping[Key, GraphNode], Sequence[Key]]:
+        return self.tasks, self.inputs
+
+    def __call__(self, *arguments: Any) -> Any:
+        values = dict(zip(self.inputs, arguments, strict=True))
+        return drained(self.output, run_tasks(self.tasks, values, names=self.names, lazy=self.lazy))
+
+    def __repr__(self) -> str:
+        return f"<fused {', '.join(self.names.values())}>"
+
+
+class Unfusable(Task):
+    """A task that Dask's own fusion leaves alone, also after further operations."""
+
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def _noting_errors(elements: Iterable[Any], name: Any) -> Iterator[Any]:
+    try:
+        yield from elements
+    except Exception as error:
+        _add_note(error, name)
+        raise
+
+
+def _add_note(error: Exception, name: Any) -> None:
+    if name and not any(str(note).startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        with suppress(AttributeError, TypeError):  # a frozen exception
+            error.add_note(f"{_NOTE}{name}, in a task that dh.optimize fused.")

@@ -6,18 +6,15 @@ That is the state of a collection that was passed to `delayed`, as xarray's ``to
 from __future__ import annotations
 
 import hashlib
-import uuid
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from dask.bag.core import reify
 from dask.utils import key_split
 
 from dask_hybrid._compat import Alias, DataNode, GraphNode, Task, TaskRef, _execute_subgraph
-from dask_hybrid.functions.step import step_of
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.reading import by_element, rewired
-
-Key = Hashable
 
 
 def unwrapped(task: GraphNode) -> GraphNode:
@@ -35,17 +32,6 @@ def unwrapped(task: GraphNode) -> GraphNode:
 
 def is_fused(task: GraphNode) -> bool:
     return type(task) is Task and task.func is _execute_subgraph
-
-
-def split_input(key: Key, task: Any) -> Iterator[tuple[Key, GraphNode]]:
-    """Give the first argument of ``delayed(step)(data)`` a key, so that the step can move."""
-    step = step_of(task.func) if type(task) is Task and task.args else None
-    if step and step.movable and not isinstance(task.args[0], GraphNode):
-        data, *others = task.args
-        name = f"input-{uuid.uuid4().hex}"
-        yield name, DataNode(name, data)
-        task = Task(key, task.func, TaskRef(name), *others, **task.kwargs)
-    yield key, task
 
 
 def unfuse(key: Key, task: Any) -> Iterator[tuple[Key, GraphNode]]:

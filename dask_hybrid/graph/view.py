@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from dask.blockwise import Blockwise, optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
-from dask_hybrid._compat import Alias, DataNode, GraphNode, TaskRef, convert_legacy_task
-from dask_hybrid.graph.purity import NOTHING, PurityScanner
-from dask_hybrid.graph.unfusing import is_fused, split_input, unfuse, unwrapped
+from dask_hybrid._compat import Alias, DataNode, GraphNode, Task, TaskRef, convert_legacy_task
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.unfusing import is_fused, unfuse, unwrapped
 
-Key = Hashable
 Annotations = Mapping[str, Any]
 #: The origin of tasks from blockwise layers, which Dask fuses also where they have several inputs.
 BLOCKWISE = "blockwise"
 #: The annotations that say where a task runs, each with the value that says nothing.
 PLACEMENT: dict[str, Any] = {"resources": {}, "workers": (), "allow_other_workers": False}
+
+
+class Declarations(Protocol):
+    """What the user has declared about functions, of which this package knows nothing."""
+
+    def has_declared(self, *items: Any) -> bool:
+        """Whether these tasks call a step or a hybrid function."""
+
+    def has_user_code(self, *items: Any) -> bool:
+        """Whether these tasks call anything but Dask's pure operations."""
+
+    def is_movable(self, function: Any) -> bool: ...
 
 
 class Elementwise(MaterializedLayer):
@@ -41,16 +53,16 @@ class Graph:
     """
 
     def __init__(
-        self, graph: HighLevelGraph, requested: Collection[Key], scanner: PurityScanner
+        self, graph: HighLevelGraph, requested: Collection[Key], declarations: Declarations
     ) -> None:
         self.requested = set(requested)
-        self.scanner = scanner
+        self._declarations = declarations
         self.tasks: dict[Key, GraphNode] = {}
         self.unbuilt: dict[str, Blockwise] = {}
         self.annotations: dict[Key, Annotations] = {}
         self.origins: dict[Key, Key] = {}
         self.futures: dict[Key, Any] = {}
-        graph = _fuse_pure_layers(graph, requested, scanner)
+        graph = _fuse_pure_layers(graph, requested, declarations)
         for layer in graph.layers.values():
             if _can_wait(layer):
                 self.unbuilt[layer.output] = layer  # type: ignore[attr-defined, assignment]
@@ -63,18 +75,17 @@ class Graph:
             self.futures[key] = task
             return
         if not isinstance(task, GraphNode):
-            task = convert_legacy_task(key, task, graph.get_all_external_keys())  # type: ignore[arg-type]
-            task = task if isinstance(task, GraphNode) else DataNode(key, task)
+            task = as_node(key, task, graph.get_all_external_keys())
         if isinstance(task, Alias) and task.target == key:
             return
         if isinstance(layer, Blockwise | Elementwise):
             self.origins[key] = BLOCKWISE
         task = unwrapped(task)
         parts = [(key, task)]
-        if is_fused(task) and any(self.scanner.scan(task)[:2]):
+        if is_fused(task) and self._declarations.has_declared(task):
             parts = list(unfuse(key, task))
-        elif not task.dependencies and type(key) is not tuple:
-            parts = list(split_input(key, task))
+        elif _takes_literal(key, task) and self._declarations.is_movable(task.func):
+            parts = _split_input(key, task)
         if len(parts) > 1:
             self.origins.update((part, key) for part, _ in parts)
         self.tasks.update(parts)
@@ -103,6 +114,28 @@ class Graph:
         return layer.annotations and resolve(layer.annotations, key)
 
 
+def as_node(key: Key, task: Any, keys: Container[Any]) -> GraphNode:
+    """A graph's entry of any form, old or new, as a task, an alias or data."""
+    if not isinstance(task, GraphNode | TaskRef):
+        task = convert_legacy_task(key, task, keys)  # type: ignore[arg-type]
+    if isinstance(task, TaskRef):
+        return Alias(key, task.key)  # type: ignore[arg-type]
+    return task if isinstance(task, GraphNode) else DataNode(key, task)
+
+
+def tasks_of(graph: Mapping[Any, Any]) -> dict[Key, GraphNode]:
+    """All the tasks of a graph, built. Results that a cluster already holds are left out."""
+    graph = dict(graph)
+    nodes = {key: as_node(key, task, graph) for key, task in graph.items()}
+    return {key: node for key, node in nodes.items() if getattr(node, "target", None) != key}
+
+
+def spread(keys: Sequence[Any], most: int) -> list[Any]:
+    """Some of `keys`, from all over: the first, the last, and then those between."""
+    shares = (0, 1, *(i * 0.618 % 1 for i in range(1, 2 * most)))
+    return list(dict.fromkeys(keys[round(share * (len(keys) - 1))] for share in shares))[:most]
+
+
 def resolve(annotations: Annotations, key: Key) -> Annotations:
     """The annotations of one task. A layer's may be functions of the key."""
     if not any(map(callable, annotations.values())):
@@ -122,6 +155,20 @@ def placement_of(annotations: Iterable[Annotations | None]) -> dict[str, Any] | 
     return found
 
 
+def _takes_literal(key: Key, task: Any) -> bool:
+    """Whether this is ``delayed(function)(data)``."""
+    is_call = type(key) is not tuple and type(task) is Task and not task.dependencies
+    return is_call and bool(task.args) and not isinstance(task.args[0], GraphNode)
+
+
+def _split_input(key: Key, task: Task) -> list[tuple[Key, GraphNode]]:
+    """Give the first argument a key of its own, so that the function can move."""
+    data, *others = task.args
+    name = f"input-{uuid.uuid4().hex}"
+    call = Task(key, task.func, TaskRef(name), *others, **task.kwargs)
+    return [(name, DataNode(name, data)), (key, call)]
+
+
 def _can_wait(layer: Layer) -> bool:
     return (
         isinstance(layer, Blockwise)
@@ -136,7 +183,7 @@ def _can_wait(layer: Layer) -> bool:
 
 
 def _fuse_pure_layers(
-    graph: HighLevelGraph, requested: Collection[Key], scanner: PurityScanner
+    graph: HighLevelGraph, requested: Collection[Key], declarations: Declarations
 ) -> HighLevelGraph:
     """Let Dask fuse the blockwise layers that hold nothing of the user's, as it would anyway."""
     blockwise = {name: it for name, it in graph.layers.items() if isinstance(it, Blockwise)}
@@ -144,7 +191,7 @@ def _fuse_pure_layers(
         return graph
     keep = {key[0] if type(key) is tuple else key for key in requested}
     for name, layer in blockwise.items():
-        if layer.annotations or scanner.scan(*specimens(name, layer))[:3] != NOTHING[:3]:
+        if layer.annotations or declarations.has_user_code(*specimens(name, layer)):
             keep |= {name, *graph.dependencies[name]}
     fused = optimize_blockwise(graph, keys=list(keep))
     for name, layer in fused.layers.items():
@@ -161,8 +208,8 @@ def specimens(name: Any, layer: Layer) -> Iterable[Any]:
         return ()  # Dask's own, such as an overlap
     mapping = getattr(layer, "mapping", layer)
     if len(mapping) == 1:
-        return map(_as_node, mapping.values())
-    return map(_as_node, _one_of_each(name, mapping))
+        return map(_as_specimen, mapping.values())
+    return map(_as_specimen, _one_of_each(name, mapping))
 
 
 def _one_of_each(name: Any, mapping: Mapping[Any, Any]) -> Iterator[Any]:
@@ -175,5 +222,5 @@ def _one_of_each(name: Any, mapping: Mapping[Any, Any]) -> Iterator[Any]:
     return iter(families.values())
 
 
-def _as_node(task: Any) -> Any:
+def _as_specimen(task: Any) -> Any:
     return DataNode("", task) if type(task) is list else task

@@ -12,7 +12,6 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid import config
 from dask_hybrid._compat import Expr, Task, TaskRef
-from dask_hybrid.graph.purity import PurityScanner
 from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.view import Graph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
@@ -23,13 +22,14 @@ from dask_hybrid.optimizer.planning import Planning
 from dask_hybrid.optimizer.rebuilding import Rebuilder
 from dask_hybrid.optimizer.screening import may_gain, miniature
 from dask_hybrid.optimizer.stages import Stage, Stages, check_after
-from dask_hybrid.pipeline.profiler import Profiler
-from dask_hybrid.pipeline.sampling import Observed
+from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.pipeline.profiling.jobs import Observed
+from dask_hybrid.pipeline.profiling.profiler import Profiler
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.frames import Frames
     from dask_hybrid.optimizer.passes.caching import Caching
-    from dask_hybrid.pipeline.costs import Profile
+    from dask_hybrid.pipeline.planning.costs import Profile
 
 Key = Hashable
 _MOST_WATCHED = 64  # stages that measure themselves in one run: those with the most tasks
@@ -53,7 +53,7 @@ class Passes:
         self.planning: Planning | None = None
         self.caching: Caching | None = None
         self.draft: MutableGraph | None = None
-        scanner = PurityScanner()
+        scanner = self._scanner = PurityScanner()
         graphs, places = self._gather(scanner)
         if not graphs:
             return
@@ -97,7 +97,7 @@ class Passes:
         return list(graphs.values()), places
 
     def _plan(self, graph: Graph, delayed: Sequence[Key], thorough: bool) -> None:
-        self.stages = stages = Stages(graph)
+        self.stages = stages = Stages(graph, self._scanner)
         check_after(stages.all)
         self.device = Preference().device
         self.planning = Planning(

@@ -23,10 +23,10 @@ from dask_hybrid._compat import (
     is_valid_blockwise_op,
     optimize_until,
 )
-from dask_hybrid.graph.purity import PurityScanner
 from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.view import Elementwise
-from dask_hybrid.pipeline.planner import PlanReason
+from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.pipeline.planning.planner import PlanReason
 
 Key = Hashable
 
@@ -82,19 +82,21 @@ class Frames:
         users_code: set[str] = set()  # runs at or upstream of these
         sorted_late: set[str] = set()
         for expr in _upstream(roots):
-            traits = self._scanner.scan(*(x for x in expr.operands if not isinstance(x, FrameExpr)))
+            callees = self._scanner.scan(
+                *(x for x in expr.operands if not isinstance(x, FrameExpr))
+            )
             above = {need._name for need in expr.dependencies()}
-            if any(traits[:3]) or isinstance(expr, _DelayedExpr) or above & users_code:
+            if callees.has_user_code or isinstance(expr, _DelayedExpr) or above & users_code:
                 users_code.add(expr._name)
             # To make the tasks of a sort, Dask computes its input.
             sorts = isinstance(expr, BaseSetIndexSortValues) and above & users_code
             if sorts or above & sorted_late:
                 sorted_late.add(expr._name)
             if expr._name not in sorted_late:
-                found += [expr] if traits.steps or traits.hybrids else []
-            elif traits.steps:
+                found += [expr] if callees.steps or callees.hybrids else []
+            elif callees.steps:
                 text = (
-                    f"{traits.steps[0].__name__} is left as it is: it follows a sort, which Dask "
+                    f"{callees.steps[0].__name__} is left as it is: it follows a sort, which Dask "
                     "cannot plan without running your functions"
                 )
                 self.reasons.append(PlanReason("profile", False, text))

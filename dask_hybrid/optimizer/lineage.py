@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePath
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_hybrid._compat import DataNode, GraphNode, Task
-from dask_hybrid.functions.bodies import code_digest
-from dask_hybrid.graph.reading import Block, rewired
+from dask_hybrid.graph.reading import rewired
 from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.hashing.code import code_digest
 from dask_hybrid.optimizer.stages import Stage, Stages
 from dask_hybrid.pipeline.ops import Op, cache_obstacle
 
@@ -91,15 +90,6 @@ class Lineage:
             self._names[each] = _hash(digest, above)
         return self._names[stage]
 
-    def names_after(self, stage: Stage | None, ops: Sequence[Op]) -> list[str]:
-        """Names for `ops` that follow `stage` and are not in the graph."""
-        names = [self.name(stage) if stage else ""]
-        for op in ops:
-            subject = op.call.task if isinstance(op.call, Block) else (op.kind, op.call)
-            digest = self._digest(op, subject)[0] if op.trusted else code_digest(op.function)
-            names.append(_hash(digest, names[-1]))
-        return names[1:]
-
     def _representative(self, stage: Stage) -> GraphNode:
         """The same task of the stage in every process, though keys and their order are random."""
         tasks = self._stages.graph.tasks
@@ -123,7 +113,7 @@ class Lineage:
     def _rough_name(self, stage: Stage) -> str:
         """An undeclared function's state may change with every call, so only its code counts."""
         for each in self._unknown(stage, self._rough):
-            code = code_digest(*each.traits.strangers, *each.traits.steps)
+            code = code_digest(*each.callees.unknown, *each.callees.steps)
             self._rough[each] = _hash(each.op.name, code, sorted(map(self._rough.get, each.inputs)))  # type: ignore[type-var]
         return self._rough[stage]
 

@@ -7,9 +7,10 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from dask_hybrid._compat import Alias, GraphNode
+from dask_hybrid.functions.fused import DeviceSubgraph
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.graph.reading import form_of_task, rewired
-from dask_hybrid.graph.subgraph import Program, toposort
+from dask_hybrid.graph.subgraph import Subgraph, toposort
 from dask_hybrid.graph.view import Annotations
 from dask_hybrid.optimizer.stages import Stage, Stages
 
@@ -67,7 +68,7 @@ class MutableGraph:
         order = toposort(self.requested, lambda k: tasks[k].dependencies if k in tasks else ())
         self.tasks = {key: tasks[key] for key in order if key in tasks}
 
-    def program(self, keys: Sequence[Key], *, on_device: bool = False) -> Program:
+    def program(self, keys: Sequence[Key], *, on_device: bool = False) -> Subgraph:
         """The tasks of `keys`, which are in order, as one function."""
         tasks = {key: self.tasks[key] for key in keys}
         stages = [self.stage[key] for key in keys]
@@ -77,17 +78,17 @@ class MutableGraph:
             flows = {key for key, task in tasks.items() if form_of_task(task).kind != "block"}
             fed = (need for key in flows for need in tasks[key].dependencies)
             lazy = [key for key in fed if key in flows and needs.count(key) == 1]
-        hybrids = {each: None for stage in stages for each in stage.traits.hybrids}
+        hybrids = {each: None for stage in stages for each in stage.callees.hybrids}
         for task in tasks.values():  # a cache point holds those of the tasks that it took in
             if isinstance(held := getattr(getattr(task, "func", None), "hybrids", None), tuple):
                 hybrids.update((each, None) for each in held if isinstance(each, Hybrid))
-        return Program(
+        # A function with arrays=None takes its arguments as they are, so they must not change.
+        on_device = on_device and all(each.arrays for each in hybrids)
+        return (DeviceSubgraph if on_device else Subgraph)(
             tasks,
             tuple(dict.fromkeys(need for need in needs if need not in tasks)),
-            [stage.op.name for stage in stages],
+            {key: self.stage[key].op.name for key in keys},
             lazy=frozenset(lazy),
-            # A function with arrays=None takes its arguments as they are, so they must not change.
-            on_device=on_device and all(each.arrays for each in hybrids),
             hybrids=tuple(hybrids),
         )
 

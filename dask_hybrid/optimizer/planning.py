@@ -10,18 +10,18 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-from dask_hybrid.graph.view import placement_of
+from dask_hybrid.graph.view import placement_of, spread
 from dask_hybrid.optimizer.lineage import Lineage
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLarge
 from dask_hybrid.optimizer.passes.reordering import reorder
-from dask_hybrid.optimizer.stages import Stage, Stages, spread
-from dask_hybrid.pipeline.costs import Prices, Rule
+from dask_hybrid.optimizer.stages import Stage, Stages
 from dask_hybrid.pipeline.ops import rules_for
-from dask_hybrid.pipeline.planner import ChainPlan
-from dask_hybrid.pipeline.profiler import Profiler
-from dask_hybrid.pipeline.sampling import LARGEST_SAMPLE, ProfilingJob, SampleSource
-from dask_hybrid.pipeline.search import segments
-from dask_hybrid.pipeline.surveying import Findings, decide
+from dask_hybrid.pipeline.planning.costs import Prices, Rule
+from dask_hybrid.pipeline.planning.planner import ChainPlan
+from dask_hybrid.pipeline.planning.search import segments
+from dask_hybrid.pipeline.profiling.jobs import LARGEST_SAMPLE, ProfilingJob, SampleSource
+from dask_hybrid.pipeline.profiling.profiler import Profiler
+from dask_hybrid.pipeline.profiling.survey import Findings, decide
 
 logger = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ class Planning:
             Caching(draft, points, lambda stage: None, self.lineage.fingerprinter)
             share = 0
         picks = [each[0] if len(each) == 1 else each for each in needs]
-        hybrids = tuple({each: None for stage in stages for each in stage.traits.hybrids})
+        hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})
         # A second pass over the same input leaves out what only a first call costs.
         picks *= 2 if len(picks) == 1 and any(s.op.kind == "block" for s in chain[start:]) else 1
         return SampleSource(draft.tasks, picks, min(share, 1.0), placement, hybrids)
@@ -205,7 +205,7 @@ def _chains(run: Sequence[Stage]) -> Iterator[Sequence[Stage]]:
     """The stretches of trusted stages in `run`, each from its first step to its last."""
     for trusted, group in groupby(run, lambda stage: stage.op.trusted and not stage.rigid):
         stages = list(group)
-        steps = [i for i, stage in enumerate(stages) if stage.traits.steps and not stage.is_data]
+        steps = [i for i, stage in enumerate(stages) if stage.callees.steps and not stage.is_data]
         if trusted and steps:
             for start in range(steps[0], steps[-1] + 1, _LONGEST):
                 yield stages[start : min(start + _LONGEST, steps[-1] + 1)]

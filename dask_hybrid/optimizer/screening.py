@@ -12,12 +12,11 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import ensure_dict
 
 from dask_hybrid._compat import GraphNode, Task
-from dask_hybrid.graph.purity import PurityScanner
 from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.view import specimens
+from dask_hybrid.graph.view import specimens, spread
 from dask_hybrid.optimizer.mutable_graph import family
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
-from dask_hybrid.optimizer.stages import spread
+from dask_hybrid.pipeline.callees import PurityScanner
 
 _FEW = 32  # partitions; a filter's sample takes this many
 
@@ -29,8 +28,8 @@ def may_gain(
     if fuse and delayed and _may_have_chain(graph, delayed):
         return True
     for name, layer in graph.layers.items():
-        traits = scanner.scan(*specimens(name, layer))
-        if traits.steps or (fuse and (traits.hybrids or layer.annotations)):
+        callees = scanner.scan(*specimens(name, layer))
+        if callees.steps or (fuse and (callees.hybrids or layer.annotations)):
             return True
     return False
 
@@ -45,10 +44,10 @@ def miniature(
     """
     names = []
     for name, layer in graph.layers.items():
-        traits = scanner.scan(*specimens(name, layer))
-        if traits.hybrids or layer.annotations:
+        callees = scanner.scan(*specimens(name, layer))
+        if callees.hybrids or layer.annotations:
             return None
-        if traits.steps:
+        if callees.steps:
             if not layer.is_materialized() or len(layer) < 8 * _FEW or (name, 0) not in layer:
                 return None
             names.append(name)

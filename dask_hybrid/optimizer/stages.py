@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from dask.blockwise import Blockwise
 
 from dask_hybrid._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
-from dask_hybrid.graph.purity import Traits
-from dask_hybrid.graph.reading import read_op
 from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.view import Annotations, Graph
-from dask_hybrid.pipeline.ops import Op, order_error
+from dask_hybrid.pipeline.callees import Callees, PurityScanner
+from dask_hybrid.pipeline.ops import Op, order_error, read_op
 
 Key = Hashable
 
@@ -28,7 +27,7 @@ class Stage:
 
     key: Key  # of the task that stands for them all
     task: GraphNode
-    traits: Traits
+    callees: Callees
     annotations: Annotations | None
     layer: Blockwise | None = None  # if they are unbuilt
     members: list[Key] = field(default_factory=list)  # if they are built
@@ -40,7 +39,7 @@ class Stage:
 
     @cached_property
     def op(self) -> Op:
-        return read_op(self.key, self.task, self.traits)
+        return read_op(self.key, self.task, self.callees)
 
     @property
     def size(self) -> int:
@@ -53,7 +52,7 @@ class Stage:
     @cached_property
     def is_shuffle(self) -> bool:
         """Whether it is part of a P2P shuffle, which the scheduler knows by its keys."""
-        callees = getattr(self.task, "func", None), *self.traits.strangers
+        callees = getattr(self.task, "func", None), *self.callees.unknown
         modules = (str(getattr(each, "__module__", None)) for each in callees)
         return any(module.startswith("distributed.shuffle") for module in modules)
 
@@ -69,12 +68,6 @@ class Stage:
         return self.members if self.layer is None else sorted(self.layer.get_output_keys())
 
 
-def spread(keys: Sequence[Key], most: int) -> list[Key]:
-    """Some of `keys`, from all over: the first, the last, and then those between."""
-    shares = (0, 1, *(i * 0.618 % 1 for i in range(1, 2 * most)))
-    return list(dict.fromkeys(keys[round(share * (len(keys) - 1))] for share in shares))[:most]
-
-
 class _Unbuilt(NamedTuple):
     layer: str
     kind: type = Blockwise  # so that it equals no key
@@ -83,8 +76,8 @@ class _Unbuilt(NamedTuple):
 class Stages:
     """The stages of a graph, each after its inputs."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, scanner: PurityScanner) -> None:
+        self.graph, self._scanner = graph, scanner
         self._families: dict[Any, list[Key]] | None = None
         self._needs: dict[Any, Sequence[Any]] = {}
         roots = dict.fromkeys(map(self._node, sorted(graph.requested, key=str)))
@@ -144,12 +137,12 @@ class Stages:
         graph = self.graph
         numbers: dict[Any, int] = {}
         likeness: dict[Any, Any] = {None: -1}
-        traits: dict[Any, Traits] = {}
+        callees: dict[Any, Callees] = {}
         for node in nodes:
             signature: Any = node
             if type(node) is not _Unbuilt:
                 task = graph.tasks[node]
-                found = traits[node] = graph.scanner.scan(task)
+                found = callees[node] = self._scanner.scan(task)
                 family = node[0] if type(node) is tuple and node else None
                 # The partitions of one collection must all get one order, whatever feeds them.
                 whole = by_name and family is not None and found.steps
@@ -176,7 +169,7 @@ class Stages:
         self._of: dict[Any, Stage] = {}
         for node in nodes:
             if (stage := stages.get(likeness[node])) is None:
-                stage = stages[likeness[node]] = self._new_stage(node, traits.get(node))
+                stage = stages[likeness[node]] = self._new_stage(node, callees.get(node))
             self._of[node] = stage
             if stage.layer is None:
                 stage.members.append(node)
@@ -189,15 +182,15 @@ class Stages:
         place = {stage: i for i, stage in enumerate(self.all)}
         return all(place[each] < place[stage] for stage in self.all for each in stage.inputs)
 
-    def _new_stage(self, node: Any, traits: Traits | None) -> Stage:
+    def _new_stage(self, node: Any, callees: Callees | None) -> Stage:
         graph, layer, key = self.graph, None, node
         if type(node) is _Unbuilt:
             layer = graph.unbuilt[node.layer]
             key = (node.layer, *[0] * len(layer.output_indices))
         task = graph.task(key)
         assert task is not None
-        traits = traits or graph.scanner.scan(task)
-        return Stage(key, task, traits, graph.annotations_of(key), layer)
+        callees = callees or self._scanner.scan(task)
+        return Stage(key, task, callees, graph.annotations_of(key), layer)
 
     def _is_linked(self, stage: Stage, uses: Counter[Any]) -> bool:
         if len(stage.inputs) != 1 or stage.external or len(stage.task.dependencies) != 1:
@@ -211,7 +204,7 @@ class Stages:
         return all(uses[key] == 1 for key in source.members)
 
 
-def _callees(task: GraphNode, traits: Traits) -> tuple[Any, ...]:
+def _callees(task: GraphNode, callees: Callees) -> tuple[Any, ...]:
     """Equal for tasks that may be treated alike. A closure made in a loop counts by its code."""
     function = getattr(task, "func", None)
     while type(function) is partial:
@@ -220,11 +213,11 @@ def _callees(task: GraphNode, traits: Traits) -> tuple[Any, ...]:
         type(task),
         id(getattr(function, "__code__", function)),
         min(len(task.dependencies), 2),
-        traits.steps,
-        traits.hybrids,
-        *(id(getattr(each, "__code__", each)) for each in traits.strangers),
-        bool(traits.library),
-        traits.one_shot,
+        callees.steps,
+        callees.hybrids,
+        *(id(getattr(each, "__code__", each)) for each in callees.unknown),
+        bool(callees.library),
+        callees.one_shot,
     )
 
 
@@ -235,15 +228,15 @@ def _placement(annotations: Annotations) -> str:
 
 def check_after(stages: Sequence[Stage]) -> None:
     """Raise ValueError if a step is upstream of one that it must follow, and downstream of none."""
-    if not any(step.after for stage in stages for step in stage.traits.steps):
+    if not any(step.after for stage in stages for step in stage.callees.steps):
         return
     functions = [
-        stage.op.function if stage.op.step or not stage.traits.steps else stage.traits.steps[0]
+        stage.op.function if stage.op.step or not stage.callees.steps else stage.callees.steps[0]
         for stage in stages
     ]
     found: dict[int, set[Stage]] = {}
     for stage, function in zip(stages, functions, strict=True):
-        for predecessor in (each for step in stage.traits.steps[:1] for each in step.after):
+        for predecessor in (each for step in stage.callees.steps[:1] for each in step.after):
             if id(predecessor) not in found:
                 found[id(predecessor)] = {stages[i] for i in predecessor.find(functions)}
             named = found[id(predecessor)]

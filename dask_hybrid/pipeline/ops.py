@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
+from dask.utils import key_split
+
+from dask_hybrid._compat import GraphNode
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.step import Step, name_of, step_of, wrappers
-from dask_hybrid.pipeline.costs import Rule
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.reading import Block, Kind, form_of_task, unenforced
+from dask_hybrid.pipeline.callees import Callees
+from dask_hybrid.pipeline.planning.costs import Rule
 
-Kind = Literal["map", "filter", "flatten", "block"]
+HELD_BY_CLUSTER = "its input is held by the cluster, and so has no fingerprint"
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,32 @@ class Op:
         """Run it on a whole partition."""
         if self.kind == "block":
             return self.call(partition)
+        # Not with `map` and `filter`, which would take a step's StopIteration for the end.
         if self.kind == "flatten":
-            return list(chain.from_iterable(map(self.call, partition)))
-        return list((map if self.kind == "map" else filter)(self.call, partition))
+            return [item for element in partition for item in self.call(element)]
+        if self.kind == "filter":
+            return [element for element in partition if self.call(element)]
+        return [self.call(element) for element in partition]
+
+
+def read_op(key: Key, task: GraphNode, callees: Callees) -> Op:
+    """The operation that `task` is. `callees` are those that `PurityScanner` found in it."""
+    kind, function, call = form_of_task(task)
+    if step_of(function):
+        unknown: tuple[Any, ...] = ()
+    else:
+        unknown = callees.unknown + (() if type(key) is tuple else callees.library)
+    named = callees.steps or callees.hybrids or unknown
+    if step_of(function) or any(each is function for each in named):
+        name = name_of(function)
+    else:
+        name = name_of(named[0]) if named else key_split(key)
+    fixed = None
+    if len(task.dependencies) != 1:
+        fixed = "it has several inputs" if task.dependencies else "it starts the chain"
+    trusted = not unknown and not callees.one_shot
+    call = call or Block(unenforced(task) if callees.steps else task)
+    return Op(name, kind, call, function, trusted, fixed, callees.steps)
 
 
 def hybrid_of(function: Any) -> Hybrid | None:

@@ -15,9 +15,10 @@ from dask_hybrid import config
 from dask_hybrid._compat import Alias, DataNode, GraphNode
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.devices.residence import to_host
+from dask_hybrid.functions.fused import DeviceSubgraph
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.graph.reading import rewired
-from dask_hybrid.graph.subgraph import Program, evaluate
+from dask_hybrid.graph.subgraph import Subgraph, evaluate
 from dask_hybrid.resultcache import results
 from dask_hybrid.resultcache.fingerprint import Fingerprint, Fingerprinter, Unfingerprintable
 
@@ -61,7 +62,7 @@ class Cached:
     """
 
     hybrids: tuple[Hybrid, ...]  # for the scheduler to find
-    program: Program
+    program: Subgraph
     known: dict[Key, Fingerprint]
     location: Location
     recipe: Recipe | None = None
@@ -83,7 +84,7 @@ class Cached:
                 inputs.update(zip(self.known, evaluate(tasks, list(self.known)), strict=True))
             value = self.program(*(inputs[key] for key in self.program.inputs))
             # The entry may be read by a worker that has no GPU.
-            return to_host(value) if self.program.on_device else value
+            return to_host(value) if isinstance(self.program, DeviceSubgraph) else value
 
         fingerprinter = Fingerprinter()
         try:
@@ -94,7 +95,7 @@ class Cached:
             }
             fingerprint = self.fingerprint(data, fingerprinter)
         except Unfingerprintable as refusal:
-            _report(self.program.names[-1], str(refusal))
+            _report(self.program.names[self.program.output], str(refusal))
             return compute()
         where = self.location.here(on_worker=current_worker() is not None)
         return results.load_or_compute(fingerprint, compute, **where)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_hybrid.pipeline.ops import Op, rules_for
-from dask_hybrid.pipeline.search import segments
+from dask_hybrid.pipeline.planning.search import segments
 from dask_hybrid.stream.batching.shuffle_buffer import Advance
 from dask_hybrid.stream.options import whole
 from dask_hybrid.stream.stages.planning import Route

@@ -257,6 +257,7 @@ def test_a_damaged_entry_is_a_miss_even_where_a_hit_was_expected(calls, hybrid_d
     assert calls["scaled"] == len(files) == len(ends)
 
 
+@pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("kind", ["delayed", "array"])
 def test_the_inputs_of_a_cached_reduction_run_side_by_side(calls, kind):
     source = dh.step(lambda x: called("source") or x)

@@ -13,6 +13,7 @@ import dask_hybrid as dh
 from dask_hybrid.durations import history
 from dask_hybrid.durations.curves import Curve, Hardware, Point, Signature, size_class
 from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.graph.subgraph import Subgraph
 from dask_hybrid.optimizer.passes.hints import host_marker
 from tests.clusters import cluster, pool_here
 from tests.devices import cupy_standin
@@ -216,7 +217,7 @@ def test_a_step_kept_to_the_cpu_or_wrapped_in_host_code_splits_the_gpu_task(call
 def test_a_function_that_takes_its_arguments_as_they_are_gets_host_arrays(calls):
     as_is = dh.hybrid(lambda x: x, arrays=None)
     (task,) = tasks_of(*dh.optimize(chain(1, double, as_is))).values()
-    assert (len(task.func.tasks), task.func.on_device) == (2, False)
+    assert (len(task.func.tasks), type(task.func)) == (2, Subgraph)
 
 
 def test_parallel_gpu_work_is_not_put_in_one_task(calls):

@@ -10,7 +10,7 @@ from distributed import get_worker
 
 import dask_hybrid as dh
 from dask_hybrid.pipeline.ops import Op
-from dask_hybrid.pipeline.profiling import measure
+from dask_hybrid.pipeline.profiling.measurement import measure
 from tests.optimizer.steps import called, chain, crop, expensive, planned, smooth, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls")

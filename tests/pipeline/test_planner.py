@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from dask_hybrid.pipeline.costs import CostModel, Prices, Profile, Rule
-from dask_hybrid.pipeline.planner import LEAST_GAIN, plan_chain
-from dask_hybrid.pipeline.search import search
+from dask_hybrid.pipeline.planning.costs import CostModel, Prices, Profile, Rule
+from dask_hybrid.pipeline.planning.planner import LEAST_GAIN, plan_chain
+from dask_hybrid.pipeline.planning.search import search
 
 
 def profiles_of(*steps, size=1e6):
@@ -127,5 +127,5 @@ def test_a_gain_within_noise_moves_nothing():
 
 
 def test_the_planner_imports_no_dask():
-    code = "import sys, dask_hybrid.pipeline.planner; sys.exit('dask' in sys.modules)"
+    code = f"import sys, {plan_chain.__module__}; sys.exit('dask' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

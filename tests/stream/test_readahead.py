@@ -93,5 +93,5 @@ def test_files_are_found_in_elements_arguments_and_dasks_readers(store):
         (dd.read_parquet([f"ssdcache::{url}" for url in tables]), tables),
     ):
         found = reads_of(dh.stream(source)._dataset, [1, 0])
-        paths = [path.removeprefix("ssdcache::") for _, reads in found for _, path in reads]
+        paths = [read.path.removeprefix("ssdcache::") for _, reads in found for read in reads]
         assert paths == expected[::-1]

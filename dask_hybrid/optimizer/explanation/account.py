@@ -9,7 +9,7 @@ from dask_hybrid.optimizer.driver import Passes
 from dask_hybrid.optimizer.explanation.text import Chain, Explanation, Row
 from dask_hybrid.optimizer.planning import Decision
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.pipeline.planner import PlanReason
+from dask_hybrid.pipeline.planning.planner import PlanReason
 
 _TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a cluster
 
@@ -37,7 +37,7 @@ def account_for(passes: Passes) -> Explanation:
     shown = [
         chain
         for chain, run in zip(chains, runs, strict=True)
-        if any(any(stage.traits[:3]) for stage in run) or any(r.made for r in chain.reasons)
+        if any(stage.callees.has_user_code for stage in run) or any(r.made for r in chain.reasons)
     ]
     changed = passes.draft is not None
     return Explanation(
@@ -103,7 +103,7 @@ def _chain(passes: Passes, run: Sequence[Stage], decisions: Sequence[Decision]) 
 
 
 def _row(passes: Passes, stage: Stage, position: int) -> Row:
-    steps = stage.traits.steps
+    steps = stage.callees.steps
     words = {
         "undeclared": not stage.op.trusted,
         "step": bool(steps) and stage.op.trusted,

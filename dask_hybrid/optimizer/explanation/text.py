@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dask.utils import format_bytes
 
 from dask_hybrid.display.templating import render
-from dask_hybrid.pipeline.planner import PlanReason, duration, share
+from dask_hybrid.pipeline.planning.planner import PlanReason, duration, share
 
 MOST_CHAINS, MOST_ROWS, MOST_FILES = 12, 40, 20
 

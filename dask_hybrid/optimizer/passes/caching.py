@@ -191,7 +191,7 @@ class Caching:
         stages = toposort(seen, lambda stage: stage.inputs)
         # A miss must be able to do all of it on one worker.
         notes = [draft.annotations.get(key), *(stage.annotations for stage in stages)]
-        hybrids = [*cached.hybrids, *(each for stage in stages for each in stage.traits.hybrids)]
+        hybrids = [*cached.hybrids, *(each for stage in stages for each in stage.callees.hybrids)]
         pinned = tuple(dict.fromkeys(each for each in hybrids if each.pool))
         placement = placement_of(notes)
         if placement is None or len({each.pool for each in pinned}) > 1:

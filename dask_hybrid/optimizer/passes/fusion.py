@@ -12,7 +12,7 @@ from dask_hybrid.graph.view import BLOCKWISE, Graph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.hints import BRIEF, host_marker
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.pipeline.planner import PlanReason, duration
+from dask_hybrid.pipeline.planning.planner import PlanReason, duration
 
 Key = Hashable
 #: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.

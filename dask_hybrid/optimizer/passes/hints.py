@@ -48,7 +48,7 @@ def skip_the_queue(
     users = draft.dependents()
     crowds: dict[Key | None, list[Key]] = defaultdict(list)
     for key, stages in groups.items():
-        plain = not any(stage.traits.hybrids or stage.annotations for stage in stages)
+        plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
         if plain and len(stages) > 1 and sum(seconds.get(stage, 0) for stage in stages) < BRIEF:
             if key in draft.requested:
                 crowds[None].append(key)

@@ -28,7 +28,7 @@ class Preference:
     def _examine(self, stage: Stage) -> str | None:
         if stage.is_data:
             return None
-        if not any(map(self._prefers_gpu, stage.traits.hybrids)):
+        if not any(map(self._prefers_gpu, stage.callees.hybrids)):
             return "cpu"
         # Only a bare call can be handed an array that is still on the device.
         return "gpu" if stage.op.hybrid and stage.op.kind in ("map", "block") else "mixed"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from dask_hybrid._compat import DataNode
-from dask_hybrid.graph.zarr_chunks import zarr_behind
+from dask_hybrid.graph.files import zarr_behind
 from dask_hybrid.resultcache.fingerprint import distributions
 from dask_hybrid.resultcache.fingerprint.discovery import Context, Survey
 from dask_hybrid.resultcache.fingerprint.inputs import Input

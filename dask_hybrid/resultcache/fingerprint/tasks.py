@@ -15,7 +15,7 @@ from dask_hybrid._compat import (
     TaskRef,
     _execute_subgraph,
 )
-from dask_hybrid.graph import zarr_chunks
+from dask_hybrid.graph.files import chunk_keys, zarr_behind
 from dask_hybrid.resultcache.fingerprint import objects, storage
 from dask_hybrid.resultcache.fingerprint.record import Fingerprint
 from dask_hybrid.resultcache.fingerprint.walker import Walker
@@ -59,8 +59,8 @@ def _add_chunks(walker: Walker, task: Any) -> bool:
         return False
     view = _known(walker, task.args[0])
     # Were each task to watch the whole array, a run would take time quadratic in its chunks.
-    array = zarr_chunks.zarr_behind(view)
-    keys = None if array is None else zarr_chunks.keys(array, _known(walker, task.args[1]))
+    array = zarr_behind(view)
+    keys = None if array is None else chunk_keys(array, _known(walker, task.args[1]))
     if keys is None:
         return False
     walker.add_quietly(view)

@@ -25,7 +25,7 @@ from dask_hybrid.stream.stages.blocks import COLLATE, Costs, Load, SampleBlock
 from dask_hybrid.stream.stages.planning import Route, legs_for
 
 if TYPE_CHECKING:
-    from dask_hybrid.pipeline.surveying import Findings
+    from dask_hybrid.pipeline.profiling.survey import Findings
 
 logger = logging.getLogger(__name__)
 

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 import dask.config
 
-if TYPE_CHECKING:
-    from distributed import Client
+from dask_hybrid.graph.client import current_client
 
 SERIAL = ("sync", "synchronous", "single-threaded")
 PROCESSES = ("processes", "multiprocessing")
@@ -21,17 +18,6 @@ THREADS = ("threads", "threading")
 def scheduler_name() -> str | None:
     name = dask.config.get("scheduler", None)
     return name.lower() if isinstance(name, str) else None
-
-
-def current_client() -> Client | None:
-    distributed, chosen = sys.modules.get("distributed"), dask.config.get("scheduler", None)
-    if distributed is None or scheduler_name() in (*SERIAL, *PROCESSES, *THREADS):
-        return None
-    if isinstance(chosen := getattr(chosen, "__self__", chosen), distributed.Client):
-        return chosen
-    with suppress(ValueError):
-        return distributed.get_client()
-    return None
 
 
 def warm_workers() -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import dask.config
 
+from dask_hybrid.graph.client import current_client
 from dask_hybrid.stream.executors.clients import (
     PROCESSES,
     SERIAL,
     THREADS,
-    current_client,
     scheduler_name,
 )
 from dask_hybrid.stream.executors.local import LocalExecutor

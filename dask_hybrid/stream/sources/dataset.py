@@ -14,9 +14,8 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid._compat import DataNode, GraphNode, Task
-from dask_hybrid.graph.view import placement_of, resolve
-from dask_hybrid.optimizer.linear import Linear, extract
-from dask_hybrid.optimizer.stages import spread
+from dask_hybrid.graph.view import placement_of, resolve, spread
+from dask_hybrid.pipeline.chain import LinearChain, extract
 from dask_hybrid.pipeline.ops import rules_for
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.shards import permutation
@@ -53,7 +52,7 @@ class Dataset:
         self.placement = placement or {}
         self.retries = max((note.get("retries") or 0 for note in notes), default=0)
         if placement is None:  # No one worker can do all of a partition.
-            linear = Linear((), tuple(np.ravel(collection.to_delayed(optimize_graph=False))))
+            linear = LinearChain((), tuple(np.ravel(collection.to_delayed(optimize_graph=False))))
         else:
             linear = extract(collection)
         self.ops = linear.ops
@@ -90,10 +89,10 @@ class Dataset:
         start, stop = self._bounds[index : index + 2]
         return np.arange(start, stop) if self._dealt is None else np.sort(self._dealt[start:stop])
 
-    def for_profiling(self) -> Linear:
+    def for_profiling(self) -> LinearChain:
         """The chain, with partitions that are like the pieces."""
         if self.elements is None:
-            return Linear(self.ops, tuple(self.upstream.partitions))
+            return LinearChain(self.ops, tuple(self.upstream.partitions))
         picks: Any = spread(list(range(self.count)), 8)
         pieces = map(self.piece, picks)
         graph: dict[Any, Any] = {
@@ -101,7 +100,7 @@ class Dataset:
             for n, piece in enumerate(pieces)
         }
         layers = HighLevelGraph.from_collections("pieces", graph)
-        return Linear(self.ops, tuple(Delayed(key, layers, layer="pieces") for key in graph))
+        return LinearChain(self.ops, tuple(Delayed(key, layers, layer="pieces") for key in graph))
 
     def _cut(self, options: StreamOptions) -> None:
         upstream = self.upstream

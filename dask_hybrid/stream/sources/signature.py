@@ -10,18 +10,16 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from dask_hybrid._compat import Alias, DataNode, GraphNode, Task, TaskRef
-from dask_hybrid.functions.bodies import closed_over, code_digest
+from dask_hybrid._compat import Alias, GraphNode, Task, TaskRef
 from dask_hybrid.functions.step import name_of, wrappers
-from dask_hybrid.graph.purity import PurityScanner
 from dask_hybrid.graph.reading import Block, Bound, Rejects
 from dask_hybrid.graph.unfusing import is_fused
-from dask_hybrid.resultcache.cached import fingerprint_task
-from dask_hybrid.resultcache.fingerprint import Fingerprinter, Unfingerprintable
+from dask_hybrid.hashing.code import closed_over, code_digest
+from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.resultcache.legacy import LegacyDigests
 from dask_hybrid.stream.sources.dataset import Dataset
 from dask_hybrid.stream.stages.blocks import Key
 
@@ -49,27 +47,18 @@ def signature(dataset: Dataset) -> dict[str, Any]:
 
 
 def _graph_digest(dataset: Dataset, outliner: _Outliner) -> str:
-    upstream, scanner, taker = dataset.upstream, PurityScanner(), outliner.taker
-    readers = {
-        key: task
+    upstream, scanner = dataset.upstream, PurityScanner()
+    files = outliner.digests.files(
+        (key, task)
         for key in upstream.order
-        if (task := upstream.tasks.get(key)) is not None
-        and not any((traits := scanner.scan(task))[:3] or traits.one_shot)
-    }
-    taker.look_ahead(task for task in readers.values() if not task.dependencies)
+        if (task := upstream.tasks.get(key)) is not None and not scanner.has_user_code(task)
+    )
     found: dict[Key, str] = {}
-    prints: dict[Key, Any] = {}
     for key in upstream.order:
         if (task := upstream.tasks.get(key)) is None:
             found[key] = str(key)  # held by the cluster, under a name that its graph gave it
-            continue
-        files: list[Any] = []
-        if key in readers and all(need in prints for need in task.dependencies):
-            with suppress(Unfingerprintable):
-                prints[key] = fingerprint_task(task, prints, taker)
-                if not isinstance(task, DataNode):
-                    files = [(each.url, each.version) for each in prints[key].inputs]
-        found[key] = _digest(outliner.of(task, found), files)
+        else:
+            found[key] = _digest(outliner.of(task, found), files.get(key, []))
     return _digest([found[key] for key in upstream.keys])
 
 
@@ -77,7 +66,7 @@ class _Outliner:
     """Reduces a value to plain data that is equal in every process."""
 
     def __init__(self) -> None:
-        self.taker = Fingerprinter()
+        self.digests = LegacyDigests()
         self._functions: dict[int, tuple[Any, Any]] = {}
 
     def of(self, value: Any, known: Mapping[Key, Any] = {}, depth: int = _DEPTH) -> Any:
@@ -104,10 +93,7 @@ class _Outliner:
             )
         if callable(value):
             return self._of_function(value)
-        try:
-            return self.taker.of(value, files=False).digest
-        except Unfingerprintable:
-            return type(value).__name__
+        return self.digests.of_value(value)
 
     def _of_node(self, node: Any, known: Mapping[Key, Any], depth: int) -> Any:
         if isinstance(node, Alias | TaskRef):
@@ -131,7 +117,7 @@ class _Outliner:
             given = [self._settings(f.args, f.keywords) for f in layers if type(f) is partial]
             body = layers[-1]
             own = not str(getattr(body, "__module__", "")).startswith(("dask.", "numpy", "pandas"))
-            held = closed_over(body) if own and hasattr(body, "__closure__") else []
+            held = closed_over(body).values() if own and hasattr(body, "__closure__") else []
             code = code_digest(body) if own else None
             outline = name_of(function), code, given, self._settings(held, {})
             self._functions[id(function)] = function, outline

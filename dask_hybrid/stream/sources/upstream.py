@@ -15,10 +15,11 @@ from typing import Any
 from dask.delayed import Delayed
 from dask.sizeof import sizeof
 
-from dask_hybrid._compat import Alias, DataNode, GraphNode, Task, TaskRef, convert_legacy_task
+from dask_hybrid._compat import Alias, DataNode, GraphNode, Task, TaskRef
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.graph.purity import PurityScanner
 from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.graph.view import tasks_of
+from dask_hybrid.pipeline.callees import PurityScanner
 from dask_hybrid.stream.stages.blocks import Key, Piece
 
 _SMALL = 100_000  # bytes of shared data that may as well go with every task
@@ -38,16 +39,7 @@ class Upstream:
     def __init__(self, collection: Any, partitions: Sequence[Delayed], *, at_once: bool) -> None:
         self.partitions = partitions
         self.keys: list[Key] = [partition.key for partition in partitions]
-        graph = dict(partitions[0].dask)
-        self.tasks: dict[Key, GraphNode] = {}
-        for key, task in graph.items():
-            node = task
-            if not isinstance(task, GraphNode | TaskRef):
-                node = convert_legacy_task(key, task, graph)  # type: ignore[arg-type]
-            if isinstance(node, TaskRef):
-                node = Alias(key, node.key)  # type: ignore[arg-type]
-            if not (isinstance(node, Alias) and node.target == key):
-                self.tasks[key] = node if isinstance(node, GraphNode) else DataNode(key, node)
+        self.tasks = tasks_of(partitions[0].dask)
         self.order = toposort(self.keys, self._needs)
         self.futures: dict[Key, Any] = {}
         if any(key not in self.tasks for key in self.order):
@@ -116,7 +108,7 @@ class Upstream:
 
         for each in toposort([key], unknown):
             traits, needs = self._scanner.scan(self.tasks.get(each)), list(self._needs(each))
-            pure = not (traits.strangers or traits.one_shot or any(s.random for s in traits.steps))
+            pure = not (traits.unknown or traits.one_shot or any(s.random for s in traits.steps))
             known[each] = pure and len(needs) <= _NARROW and all(known[need] for need in needs)
         return known[key]
 

@@ -16,7 +16,7 @@ from dask_hybrid.stream.failures import Failure
 from dask_hybrid.stream.shards import Ticket
 
 if TYPE_CHECKING:
-    from dask_hybrid.pipeline.surveying import Findings
+    from dask_hybrid.pipeline.profiling.survey import Findings
 
 Key = Hashable
 #: What takes time besides the steps, which go by their position as written.

@@ -9,10 +9,10 @@ from itertools import groupby, takewhile
 from dask_hybrid import config
 from dask_hybrid.functions.find import hybrids_in
 from dask_hybrid.functions.hybrid import Hybrid
-from dask_hybrid.optimizer.linear import plan_for
+from dask_hybrid.pipeline.chain import plan_for
 from dask_hybrid.pipeline.ops import Op, rules_for
-from dask_hybrid.pipeline.planner import ChainPlan
-from dask_hybrid.pipeline.surveying import Findings, decide
+from dask_hybrid.pipeline.planning.planner import ChainPlan
+from dask_hybrid.pipeline.profiling.survey import Findings, decide
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.sources.dataset import Dataset
 from dask_hybrid.stream.sources.readahead import reads_of
@@ -153,9 +153,10 @@ def legs_for(
         legs.append(leg)
     legs[0].first = legs[-1].last = True
     if points:
-        from dask_hybrid.stream.stages.caching import Memo
+        from dask_hybrid.pipeline.caching import ChainCache
+        from dask_hybrid.stream.stages.caching import LAYOUT
 
-        legs[0].memo = Memo(points)
+        legs[0].memo = ChainCache([op for _, op in steps[:cached]], points, LAYOUT)
     return (legs[:-1], legs[-1]) if route.near else (legs, None)
 
 

@@ -14,6 +14,7 @@ from dask.utils import key_split
 
 from dask_hybrid.devices.residence import keep_on_device, to_host
 from dask_hybrid.functions.step import Seeded
+from dask_hybrid.graph.subgraph import run_tasks
 from dask_hybrid.pipeline.ops import Op
 from dask_hybrid.pipeline.values import size_of
 from dask_hybrid.stream.batching.collation import stack, take_rows
@@ -54,16 +55,11 @@ class StageRunner:
     def read(self, shared: dict[Key, Any]) -> None:
         parcel, ticket, began = self.parcel, self.parcel.ticket, perf_counter()
         tasks, values = parcel.piece.tasks, dict(shared)
-        last_use = {need: key for key, task in tasks.items() for need in task.dependencies}
         try:
             with Seeded(ticket.seed, ticket.epoch, ticket.lap, parcel.piece.partition) as chance:
-                for key, task in tasks.items():
-                    values[key] = task(values)
-                    for need in task.dependencies:
-                        if last_use[need] == key:
-                            del values[need]
+                made = run_tasks(tasks, values)
                 # A bag's partition may be lazy.
-                self._source = [values[key]] if self.manner.by_rows else list(values[key])
+                self._source = [made] if self.manner.by_rows else list(made)
             self.drew |= chance.used
         except Exception as error:
             self._fail(error, None, _names(tasks))

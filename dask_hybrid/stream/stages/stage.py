@@ -11,7 +11,7 @@ from dask_hybrid.stream.stages.blocks import Key, Load
 from dask_hybrid.stream.stages.runner import StageOptions, StageRunner, Steps, bytes_of
 
 if TYPE_CHECKING:
-    from dask_hybrid.stream.stages.caching import Memo
+    from dask_hybrid.pipeline.caching import ChainCache
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class PipelineStage:
     first: bool = False
     last: bool = False
     on_device: bool = False
-    memo: Memo | None = None
+    memo: ChainCache | None = None
     select_at: int | None = None
     survey: tuple[int, Sequence[Op], float] | None = None
 
@@ -53,7 +53,9 @@ class PipelineStage:
     def _carry(self, trip: StageRunner, load: Load, shared: dict[Key, Any]) -> None:
         parcel, at = trip.parcel, 0
         if self.memo:
-            at = self.memo.fill(trip, self.steps, shared)
+            from dask_hybrid.stream.stages.caching import fill
+
+            at = fill(self.memo, trip, self.steps, shared)
         elif self.first:
             trip.read(shared)
         stops = {self.select_at, self.survey[0] if self.survey and load.survey else None}
@@ -63,7 +65,7 @@ class PipelineStage:
             if stop == self.select_at:
                 trip.select()
             if self.survey and stop == self.survey[0] and load.survey and parcel.values:
-                from dask_hybrid.pipeline.surveying import survey
+                from dask_hybrid.pipeline.profiling.survey import survey
 
                 _, ops, budget = self.survey
                 sample = parcel.values if self.manner.by_rows else [parcel.values]

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.devices.current import current_worker
-from dask_hybrid.pipeline.costs import Profile, Rule
-from dask_hybrid.pipeline.profiling import OUT_OF_BUDGET
-from dask_hybrid.pipeline.search import segments
-from dask_hybrid.pipeline.surveying import Findings, Order
+from dask_hybrid.pipeline.planning.costs import Profile, Rule
+from dask_hybrid.pipeline.planning.search import segments
+from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET
+from dask_hybrid.pipeline.profiling.survey import Findings, Order
 
 if TYPE_CHECKING:
     from distributed import Client

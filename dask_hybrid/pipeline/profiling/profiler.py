@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import logging
-import sys
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from dask.base import get_scheduler
-
 from dask_hybrid import config
 from dask_hybrid._compat import TaskRef
 from dask_hybrid.functions.find import hybrids_in
-from dask_hybrid.pipeline.costs import Rule
+from dask_hybrid.graph.client import current_client
 from dask_hybrid.pipeline.ops import Op
-from dask_hybrid.pipeline.planner import ChainPlan
-from dask_hybrid.pipeline.profile_store import ProfileRecord, ProfileStore, part_of
-from dask_hybrid.pipeline.profiling import OUT_OF_BUDGET
-from dask_hybrid.pipeline.sampling import ProfilingJob, SampleSource
-from dask_hybrid.pipeline.search import segments
-from dask_hybrid.pipeline.surveying import UNTRIED, Findings, Order, decide
+from dask_hybrid.pipeline.planning.costs import Rule
+from dask_hybrid.pipeline.planning.planner import ChainPlan
+from dask_hybrid.pipeline.planning.search import segments
+from dask_hybrid.pipeline.profiling.jobs import ProfilingJob, SampleSource
+from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET
+from dask_hybrid.pipeline.profiling.store import ProfileRecord, ProfileStore, part_of
+from dask_hybrid.pipeline.profiling.survey import UNTRIED, Findings, Order, decide
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -33,18 +31,6 @@ logger = logging.getLogger(__name__)
 #: to be had ahead of the run.
 SourceFactory = Callable[[int, ChainPlan | None], SampleSource | None]
 _ROUND_TRIP = 1.0  # seconds beyond the budget for a worker to import, answer and be heard
-
-
-def blocking_client() -> Client | None:
-    """The client that `compute` would use, unless it is asynchronous."""
-    if "distributed" not in sys.modules:
-        return None
-    try:
-        client = getattr(get_scheduler(), "__self__", None)
-    except RuntimeError:
-        return None
-    is_client = isinstance(client, sys.modules["distributed"].Client)
-    return client if is_client and not client.asynchronous else None  # type: ignore[union-attr]
 
 
 class Profiler:
@@ -58,7 +44,8 @@ class Profiler:
     """
 
     def __init__(self) -> None:
-        self.client = blocking_client()
+        client = current_client()
+        self.client = None if client is None or client.asynchronous else client
         self.ledger = ProfileStore(config.directory() / "profiles")
         self.budget = self._left = config.get("optimizer.profile-budget")
         self.owed: tuple[int, ProfilingJob] | None = None

@@ -11,7 +11,7 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dask_hybrid.pipeline.costs import CostModel, Rule
+from dask_hybrid.pipeline.planning.costs import CostModel, Rule
 
 _EXACT = 10
 _EFFORT = 250_000  # sets kept, times the cube of the steps

@@ -8,8 +8,7 @@ import logging
 import secrets
 import sys
 import threading
-from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
@@ -18,17 +17,17 @@ from typing import Any
 from dask_hybrid._compat import DataNode, GraphNode
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.graph.subgraph import evaluate
-from dask_hybrid.pipeline.costs import Profile, Rule
+from dask_hybrid.graph.protocols import Key, RunsTasks
+from dask_hybrid.graph.subgraph import evaluate, upstream
 from dask_hybrid.pipeline.ops import Op
-from dask_hybrid.pipeline.profile_store import ProfileRecord, publish, to_records
-from dask_hybrid.pipeline.profiling import OUT_OF_BUDGET, Measurement
-from dask_hybrid.pipeline.surveying import Findings, Order, survey
+from dask_hybrid.pipeline.planning.costs import Profile, Rule
+from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET, Measurement
+from dask_hybrid.pipeline.profiling.store import ProfileRecord, publish, to_records
+from dask_hybrid.pipeline.profiling.survey import Findings, Order, survey
 from dask_hybrid.pipeline.values import size_of
 
 logger = logging.getLogger(__name__)
 
-Key = Hashable
 LARGEST_SAMPLE = 1000  # tasks that may be run to get one
 _GRACE = 0.25  # of the budget, for the call that was running when it ended
 
@@ -52,30 +51,22 @@ class SampleSource:
         return [key for key in dict.fromkeys([*picks, *needs]) if key not in self.tasks]
 
     def partitions(self, held: dict[Key, Any]) -> Iterator[Any]:
-        data = {key: DataNode(key, value) for key, value in held.items()}
-        tasks = _Copies(ChainMap(self.tasks, data), self.hybrids)  # type: ignore[arg-type]
+        graph = {key: DataNode(key, value) for key, value in held.items()} | self.tasks
         for pick in self.picks:
-            if type(pick) is list:
-                yield dict(zip(pick, evaluate(tasks, pick), strict=True))
-            else:
-                yield evaluate(tasks, [pick])[0]
+            keys = pick if type(pick) is list else [pick]
+            needed = upstream(graph, keys)
+            values = evaluate({k: _copy_task(t, self.hybrids) for k, t in needed.items()}, keys)
+            yield dict(zip(keys, values, strict=True)) if type(pick) is list else values[0]
 
 
-class _Copies(dict[Key, GraphNode]):
-    """Tasks, copied on first use: what a step changes in place must not be the graph's own."""
-
-    def __init__(self, tasks: ChainMap[Key, GraphNode], hybrids: Iterable[Hybrid]) -> None:
-        self._tasks, self._hybrids = tasks, tuple(hybrids)
-
-    def __missing__(self, key: Key) -> GraphNode:
-        task = self._tasks[key]
-        try:
-            task = _copy(task, self._hybrids)
-        except TypeError:
-            if not isinstance(task, DataNode):  # such as an open HDF5 file, which is only read
-                raise
-        self[key] = task
-        return task
+def _copy_task(task: GraphNode, hybrids: Iterable[Hybrid]) -> GraphNode:
+    """What a step changes in place must not be the graph's own data."""
+    try:
+        return _copy(task, hybrids)
+    except TypeError:
+        if isinstance(task, DataNode):
+            raise
+        return task  # It holds something like an open HDF5 file, which is only read.
 
 
 def _copy(value: Any, hybrids: Iterable[Hybrid]) -> Any:
@@ -161,7 +152,7 @@ class ProfilingJob:
 
 
 @dataclass(eq=False)
-class Observed:
+class Observed(RunsTasks):
     """A task of the real run that also measures: itself, or the `job` whose steps it starts."""
 
     task: GraphNode

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dask_hybrid.pipeline.costs import CostModel, Prices, Profile, Rule
-from dask_hybrid.pipeline.search import search, segments
+from dask_hybrid.pipeline.planning.costs import CostModel, Prices, Profile, Rule
+from dask_hybrid.pipeline.planning.search import search, segments
 
 # Another order gives other values, which a gain within the noise of a sample does not justify.
 LEAST_GAIN = 0.03

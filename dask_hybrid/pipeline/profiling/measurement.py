@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.pipeline.costs import Profile
 from dask_hybrid.pipeline.ops import Op
+from dask_hybrid.pipeline.planning.costs import Profile
 from dask_hybrid.pipeline.values import flaws_in, form_of, size_of
 
 OUT_OF_BUDGET = "the profile budget ran out"

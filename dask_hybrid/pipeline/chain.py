@@ -1,16 +1,11 @@
-"""The linear chain at the end of a collection, for a caller that runs the steps itself.
+"""The linear chain at the end of a collection, for the stream, which runs the steps itself.
 
-``plan_for(extract(collection))`` is the whole path to a plan. Its parts can be used alone::
-
-    rules = rules_for(ops)                             # ops.py; raises for a broken `after`
-    findings = survey(ops, rules, partitions, budget)  # surveying.py; call it where the data is
-    plan = decide(rules, findings)                     # no I/O: .order, .cached, .reasons
-
-Run a step as ``with Seeded(seed, epoch, *sample, position_as_written): op.call(value)``.
+``plan_for(extract(collection))`` gives the chain's order and cache points.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -21,21 +16,21 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid._compat import GraphNode, convert_legacy_task
-from dask_hybrid.graph.purity import PurityScanner
-from dask_hybrid.graph.reading import read_op
-from dask_hybrid.graph.view import Graph, placement_of
-from dask_hybrid.optimizer.lineage import HELD, Lineage
-from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLarge
-from dask_hybrid.optimizer.stages import Stages, spread
-from dask_hybrid.pipeline.ops import Op, rules_for
-from dask_hybrid.pipeline.planner import ChainPlan
-from dask_hybrid.pipeline.profiler import Profiler
-from dask_hybrid.pipeline.sampling import LARGEST_SAMPLE, SampleSource
-from dask_hybrid.pipeline.surveying import Findings, decide
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.reading import Block
+from dask_hybrid.graph.subgraph import upstream
+from dask_hybrid.graph.view import spread, tasks_of
+from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.pipeline.ops import HELD_BY_CLUSTER, Op, cache_obstacle, read_op, rules_for
+from dask_hybrid.pipeline.planning.planner import ChainPlan
+from dask_hybrid.pipeline.profiling.jobs import LARGEST_SAMPLE, SampleSource
+from dask_hybrid.pipeline.profiling.names import ProfileNamer
+from dask_hybrid.pipeline.profiling.profiler import Profiler
+from dask_hybrid.pipeline.profiling.survey import Findings, decide
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearChain:
     """A collection as a source and the operations that follow it.
 
     Partition ``i`` of the collection is partition ``i`` of the source with each of `ops` applied.
@@ -53,7 +48,7 @@ class Linear:
     partitions: tuple[Delayed, ...]
 
 
-def extract(collection: Any) -> Linear:
+def extract(collection: Any) -> LinearChain:
     """Split a bag, an array or a dataframe before its last run of one-to-one operations."""
     if hasattr(collection, "expr"):
         return _from_frame(collection)
@@ -71,43 +66,66 @@ def extract(collection: Any) -> Linear:
     name = f"source-{collection.name}"
     optimized = collection.__dask_optimize__(graph.cull_layers([keys[0][0]]), keys)
     source = HighLevelGraph.from_collections(name, dict(optimized))
-    return Linear(tuple(reversed(ops)), tuple(Delayed(key, source, layer=name) for key in keys))
+    return LinearChain(
+        tuple(reversed(ops)), tuple(Delayed(key, source, layer=name) for key in keys)
+    )
 
 
-def plan_for(chain: Linear, **options: Any) -> tuple[ChainPlan, Findings]:
+def plan_for(chain: LinearChain, **options: Any) -> tuple[ChainPlan, Findings]:
     """The plan for all of a chain, from kept profiles or else from a sample.
 
     The sample runs on the current client, if there is one. Nothing at or behind an untrusted
     operation is measured, so it stays as written. `options` are those of `plan_chain`.
     """
-    rules = rules_for(chain.ops)
-    graph = dict(chain.partitions[0].dask)
     keys = [partition.key for partition in chain.partitions]
-    stages = Stages(Graph(HighLevelGraph.from_collections("source", graph), keys, PurityScanner()))
-    lineage = Lineage(stages)
-    first = stages.of(keys[0]) if stages.graph.task(keys[0]) else None
-    names = lineage.names_after(first, chain.ops)
-    obstacle = lineage.obstacle(first) if first else HELD
+    tasks, scanner = tasks_of(chain.partitions[0].dask), PurityScanner()
+    count = sum(1 for _ in takewhile(lambda op: op.trusted, chain.ops))
+    picks = spread(keys, 8 if all(op.kind != "block" for op in chain.ops[:count]) else 2)
+    source_ops = {
+        key: read_op(key, task, scanner.scan(task)) for key, task in upstream(tasks, keys).items()
+    }
+    names, refusal = _profile_names(chain.ops[:count], upstream(tasks, keys[:1]), source_ops)
+
+    rules = rules_for(chain.ops)
+    needs = (need for key in source_ops for need in tasks[key].dependencies)
+    obstacles = (cache_obstacle(op.name, op.trusted, op.inner) for op in source_ops.values())
+    obstacle = next(filter(None, obstacles), refusal)
+    if not all(key in tasks for key in (*keys, *needs)):
+        obstacle = HELD_BY_CLUSTER
     if obstacle:  # It binds whichever step ends up first.
         rules = [replace(rule, blocks_cache=obstacle) for rule in rules]
-    count = sum(1 for _ in takewhile(lambda op: op.trusted, chain.ops))
 
     def source(start: int, head: ChainPlan | None) -> SampleSource | None:
-        if start or (first and not lineage.can_rerun(first)):
+        needed = upstream(tasks, picks)
+        if start or len(needed) > LARGEST_SAMPLE or not all(source_ops[k].trusted for k in needed):
             return None
-        picks = spread(keys, 8 if all(op.kind != "block" for op in chain.ops[:count]) else 2)
-        try:
-            draft = MutableGraph(stages, picks, LARGEST_SAMPLE)
-        except TooLarge:
-            return None
-        return SampleSource(draft.tasks, picks, placement=placement_of(draft.annotations.values()))
+        return SampleSource(needed, picks)
 
-    findings = Profiler().findings(chain.ops[:count], rules[:count], names[:count], source, options)
+    findings = Profiler().findings(chain.ops[:count], rules[:count], names, source, options)
     rest = len(rules) - count
     findings.profiles += [None] * rest
     tail = tuple(range(count, len(rules)))
     findings.trials = {order + tail: fault for order, fault in findings.trials.items()}
     return decide(rules, findings, **options), findings
+
+
+def _profile_names(
+    ops: Sequence[Op], source: Mapping[Key, GraphNode], source_ops: Mapping[Key, Op]
+) -> tuple[list[str], str | None]:
+    """The names of `ops` behind the tasks of `source`, and why those have no digest, if so."""
+    namer, refusal = ProfileNamer(), None
+    found: dict[Key, str] = {}
+    name = ""
+    for key, task in source.items() if len(source) <= LARGEST_SAMPLE else ():
+        inputs = [found.get(need, "") for need in task.dependencies]
+        name, why = namer.name(source_ops[key], task, inputs)
+        found[key], refusal = name, refusal or why
+    names = []
+    for op in ops:
+        subject = op.call.task if isinstance(op.call, Block) else (op.kind, op.call)
+        name, _ = namer.name(op, subject, [name])
+        names.append(name)
+    return names, refusal
 
 
 def _last_layer(
@@ -139,7 +157,7 @@ def _last_layer(
     return task, inputs
 
 
-def _from_frame(frame: Any) -> Linear:
+def _from_frame(frame: Any) -> LinearChain:
     from dask.dataframe.dask_expr import new_collection
 
     from dask_hybrid._compat import MapPartitions
@@ -155,4 +173,4 @@ def _from_frame(frame: Any) -> Linear:
         task = expr._task((expr._name, 0), 0)
         ops.append(read_op(task.key, task, scanner.scan(task)))
         expr = expr.frame
-    return Linear(tuple(reversed(ops)), tuple(new_collection(expr).to_delayed()))
+    return LinearChain(tuple(reversed(ops)), tuple(new_collection(expr).to_delayed()))

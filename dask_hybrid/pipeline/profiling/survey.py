@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from dask_hybrid.pipeline.costs import Profile, Rule
 from dask_hybrid.pipeline.ops import Op
-from dask_hybrid.pipeline.planner import ChainPlan, PlanReason, plan_chain
-from dask_hybrid.pipeline.profiling import Measurement, measure, try_order
-from dask_hybrid.pipeline.search import segments
+from dask_hybrid.pipeline.planning.costs import Profile, Rule
+from dask_hybrid.pipeline.planning.planner import ChainPlan, PlanReason, plan_chain
+from dask_hybrid.pipeline.planning.search import segments
+from dask_hybrid.pipeline.profiling.measurement import Measurement, measure, try_order
 
 Order = tuple[int, ...]
 UNTRIED = "it has not been tried on a sample yet"

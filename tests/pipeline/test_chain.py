@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.optimizer.linear import extract, plan_for
+from dask_hybrid.pipeline.chain import extract, plan_for
 from tests.optimizer.steps import crop, expensive, smooth, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls")

@@ -1,0 +1,16 @@
+"""Hybrid calls that the optimizer joined in one task, so that their results stay on the GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dask_hybrid.devices.residence import keep_on_device
+from dask_hybrid.graph.subgraph import Subgraph
+
+
+class DeviceSubgraph(Subgraph):
+    def __call__(self, *arguments: Any) -> Any:
+        # The partitions of a cuDF collection are on the device, and must stay there.
+        if any(type(each).__module__.startswith("cudf") for each in arguments):
+            return super().__call__(*arguments)
+        return keep_on_device(super().__call__, *arguments)

@@ -1,0 +1,1 @@
+from tests.optimizer.fixtures import calls, client, unmeasured  # noqa: F401
