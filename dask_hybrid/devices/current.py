@@ -7,6 +7,7 @@ import platform
 import sys
 import threading
 import weakref
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -123,7 +124,7 @@ def _probe() -> Device:
     reasons = [fault for name, fault in faults.items() if name or not models]
     if "cupy" not in models and "cupy" not in faults:
         reasons.insert(0, "CuPy is not installed")
-    remedy = "Check nvidia-smi there, and install dask-hybrid's cuda12 or cuda13 extra."
+    remedy = _remedy(models.keys(), faults.keys())
     if not models or ("cupy" in faults and list(models) == [None]):
         problem = f"advertises a GPU but cannot use it ({'; '.join(reasons)}), so it counts as "
         return Device("cpu", _cpu_model(), problem=f"{problem}a CPU worker. {remedy}")
@@ -134,6 +135,19 @@ def _probe() -> Device:
             f"for functions that need CuPy. {remedy}"
         )
     return Device("gpu", next(iter(models.values())), frozenset({None, *models}), problem=partly)
+
+
+def _remedy(working: Collection[str | None], failing: Collection[str | None]) -> str:
+    """What to do about the libraries that cannot use the GPU. None stands for the driver."""
+    steps = ["Check nvidia-smi there."] if None in failing else []
+    if "cupy" in failing:
+        steps.append(
+            "CuPy needs a CUDA toolkit that suits the driver: load your site's, or "
+            "`pip install 'cupy-cuda12x[ctk]'` (cupy-cuda13x for CUDA 13)."
+        )
+    elif "cupy" not in working:
+        steps.append("Install dask-hybrid's cuda12 or cuda13 extra, for CuPy and its toolkit.")
+    return " ".join(steps)
 
 
 @cache

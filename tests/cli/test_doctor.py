@@ -96,7 +96,9 @@ async def test_a_broken_cupy_is_found_on_a_worker(broken_cupy):
     async with cluster(cpus=0, gpus=0, emulate=False, plugin=False) as made:
         await made.add("gpu", name="g")
         _, problem = await problems_of(made)
-    assert problem.startswith("g: ") and "libnvrtc.so.12" in problem and "cuda12" in problem
+    assert problem.startswith("g: ") and "libnvrtc.so.12" in problem
+    # CuPy is there already, so the remedy is its toolkit.
+    assert "cupy-cuda12x[ctk]" in problem and "dask-hybrid's cuda12" not in problem
 
 
 async def test_a_sound_cluster_has_no_problem_and_says_what_is_emulated():
