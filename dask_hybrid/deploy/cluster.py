@@ -12,14 +12,12 @@ from distributed.deploy.cluster import Cluster
 
 from dask_hybrid import config
 from dask_hybrid.deploy.batch.jobs import JobPool, job_pools
-from dask_hybrid.deploy.node.machine import find_machine
+from dask_hybrid.deploy.node.machine import LOOPBACK, find_machine
 from dask_hybrid.deploy.node.pools import plan_pools
 from dask_hybrid.deploy.options import PoolOptions
 from dask_hybrid.deploy.pooled_cluster import Pool, PooledCluster
 from dask_hybrid.deploy.scaling.adaptive import PoolAdaptive, read_ranges
 from dask_hybrid.plugin import HybridScheduler
-
-LOOPBACK = "127.0.0.1"
 
 
 class HybridCluster(PooledCluster):
@@ -102,7 +100,8 @@ class HybridCluster(PooledCluster):
         else:
             place = place or {"host": LOOPBACK}
             quiet = {"silence_logs": silence_logs, "dashboard_address": f"{LOOPBACK}:0"}
-            pools = plan_pools(find_machine(), cpus, gpus, link | place | quiet)
+            shared, emulated = link | place | quiet, config.get("emulate-gpu")
+            pools = plan_pools(find_machine(), cpus, gpus, shared, emulated=emulated)
 
         options = link | place | options
         options |= _dashboard(options.get("dashboard_address", dashboard_address))

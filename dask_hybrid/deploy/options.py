@@ -10,26 +10,28 @@ from typing import Any
 from dask.utils import parse_bytes
 
 # What dask-cuda's worker takes beyond Dask's. A login node need not have dask-cuda to know them.
-CUDA_OPTIONS = frozenset(
+CUDA_SWITCHES = frozenset(
     {
-        "cudf_spill_stats",
-        "device_memory_limit",
         "enable_cudf_spill",
         "enable_infiniband",
         "enable_nvlink",
         "enable_rdmacm",
         "enable_tcp_over_ucx",
-        "pre_import",
-        "rmm_allocator_external_lib_list",
         "rmm_async",
-        "rmm_log_directory",
         "rmm_managed_memory",
-        "rmm_maximum_pool_size",
-        "rmm_pool_size",
-        "rmm_release_threshold",
         "rmm_track_allocations",
     }
 )
+CUDA_OPTIONS = CUDA_SWITCHES | {
+    "cudf_spill_stats",
+    "device_memory_limit",
+    "pre_import",
+    "rmm_allocator_external_lib_list",
+    "rmm_log_directory",
+    "rmm_maximum_pool_size",
+    "rmm_pool_size",
+    "rmm_release_threshold",
+}
 
 
 class PoolOptions:

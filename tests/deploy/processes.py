@@ -57,6 +57,7 @@ def facts(dask_worker):
         "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "threads": dask_worker.state.nthreads,
         "memory": dask_worker.memory_manager.memory_limit,
+        "lifetime": dask_worker.lifetime,
         "resources": dask_worker.state.total_resources,
         "cache": str(config.cache_directory()),
         "tuned": allocator.tuned,

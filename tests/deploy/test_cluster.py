@@ -1,10 +1,13 @@
 """A cluster of real processes on this machine."""
 
+import os
 import platform
 import resource
+import subprocess
 
 import dask.config
 import numpy as np
+import psutil
 import pytest
 from distributed import Client
 from distributed.core import Status
@@ -30,6 +33,7 @@ def page_faults():
 def client(tmp_path_factory):
     settings = {"hybrid.emulate-gpu": True, "hybrid.directory": str(tmp_path_factory.mktemp("h"))}
     gpu = {"devices": "4,5,6,7", "resources": {"nvlink": 1}, "rmm_pool_size": "1 GB"}
+    gpu["env"] = {"OMP_NUM_THREADS": 3}
     others = listening()
     with dask.config.set(settings):
         cluster = dh.HybridCluster(cpu=1, gpu=gpu, dashboard_address=":0")
@@ -45,6 +49,24 @@ def test_four_gpus_get_a_worker_each_and_cpu_workers_see_none(client):
     assert workers["gpu-0"]["resources"] == {"GPU": 1, "nvlink": 1}
     assert workers["cpu-0"]["threads"] == max(find_machine().cores - 4, 1)
     assert {worker["memory"] for worker in workers.values()} == {find_machine().memory // 5}
+
+
+def environment_at_birth(dask_worker):
+    """What the kernel gave the process, and so what the user's script saw as it was imported."""
+    environ = psutil.Process().environ()
+    return dask_worker.name, environ["CUDA_VISIBLE_DEVICES"], environ["OMP_NUM_THREADS"] == "3"
+
+
+def test_a_worker_has_its_environment_from_birth_also_after_a_restart(client):
+    expected = [("cpu-0", "", False), *((f"gpu-{n}", str(4 + n), True) for n in range(4))]
+    assert sorted(client.run(environment_at_birth).values()) == expected
+    client.restart_workers(["gpu-1"])
+    assert sorted(client.run(environment_at_birth).values()) == expected
+    # Nothing is left behind for our other children to inherit.
+    inherited = subprocess.check_output(["env", "-0"], text=True).split("\0")
+    for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"):
+        ours = [f"{name}={os.environ[name]}"] if name in os.environ else []
+        assert [line for line in inherited if line.startswith(f"{name}=")] == ours
 
 
 def test_the_plugin_places_hybrid_functions(client):

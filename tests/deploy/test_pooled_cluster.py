@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 async def test_jobs_of_two_pools_scale_apart_and_a_lost_one_is_replaced(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    cpu = {"cores": 1, "memory": "1 GiB"}
+    cpu = {"cores": 1, "memory": "1 GiB", "worker_extra_args": ["--lifetime", "1h"]}
     gpu = {"cores": 3, "memory": "2 GiB", "processes": 1, "cache_directory": "$NODE_SSD/c"}
     settings = {"hybrid.emulate-gpu": True, "distributed.deploy.lost-worker-timeout": "10ms"}
     options = {"system": LocalCluster, "dashboard_address": None, "asynchronous": True}
@@ -36,6 +36,7 @@ async def test_jobs_of_two_pools_scale_apart_and_a_lost_one_is_replaced(monkeypa
                 "gpu-job-0-gpu-0": (1, 2**30),
                 "gpu-job-0-cpu-0": (2, 2**30),
             }
+            assert workers["cpu-job-0-cpu-0"]["lifetime"] == 3600
             assert workers["gpu-job-0-cpu-0"]["cache"] == str(tmp_path / "c")
             assert await client.submit(dh.hybrid(worker_name).on("gpu")) == "gpu-job-0-gpu-0"
 

@@ -1,14 +1,19 @@
-"""Pools of dask-jobqueue jobs. Each job runs ``dask-hybrid worker``, which divides its node."""
+"""The pools of a `HybridCluster` on a batch system: dask-jobqueue's jobs, and their scripts.
+
+Each job runs ``dask-hybrid worker``, which divides its node between GPU and CPU workers.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +22,9 @@ from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
+from dask_hybrid.deploy.batch.gpu_requests import JobDescription, add_request, find_request
+from dask_hybrid.deploy.node.command_line import dry_run
+from dask_hybrid.deploy.node.machine import LOOPBACK, Machine
 from dask_hybrid.deploy.options import (
     CUDA_OPTIONS,
     PoolOptions,
@@ -25,6 +33,8 @@ from dask_hybrid.deploy.options import (
     whole_number,
 )
 from dask_hybrid.deploy.walltime import parse_walltime
+
+logger = logging.getLogger(__name__)
 
 SYSTEMS = {
     "slurm": "SLURMJob",
@@ -36,11 +46,82 @@ SYSTEMS = {
     "moab": "MoabJob",
     "local": "LocalJob",  # dask-jobqueue's subprocesses, for trying things out
 }
-_GPU_REQUEST = re.compile(
-    r"""gres\W+gpu|--gpus|['"]-(G|gpu)\b|gpu\w*=\d|request_?gpus""", re.IGNORECASE
-)
 _LISTS = "job_extra_directives", "job_script_prologue", "worker_extra_args"
 _SET_BY_US = {"scheduler", "name", "worker_command", "nanny"}
+# dask-jobqueue still reads these former names, but only while the present one is empty.
+_FORMER_NAMES = {
+    "job_directives_skip": "header_skip",
+    "job_extra_directives": "job_extra",
+    "job_script_prologue": "env_extra",
+    "worker_extra_args": "extra",
+}
+# sbatch refuses a job that has one of these beside the line that dask-jobqueue writes.
+_SLURM_REPLACES = {
+    "--mem-per-cpu": "--mem=",
+    "--mem-per-gpu": "--mem=",
+    "--cpus-per-gpu": "--cpus-per-task=",
+}
+# In worker_extra_args these are meant for each worker, as `dask worker` reads them.
+_PER_WORKER_FLAGS = {"--nthreads": "--threads-per-worker", "--memory-limit": "--memory-per-worker"}
+
+
+@dataclass
+class JobOptions:
+    """The arguments of a dask-jobqueue job. What is not given comes from its settings."""
+
+    job_class: Any
+    given: dict[str, Any]
+    source: str  # what errors call the pool
+
+    @property
+    def system(self) -> str:
+        """The key of `SYSTEMS`, also for a site's subclass; empty for any other class."""
+        systems = {class_name: system for system, class_name in SYSTEMS.items()}
+        names = (base.__name__ for base in self.job_class.__mro__)
+        return next((systems[name] for name in names if name in systems), "")
+
+    def get(self, name: str) -> Any:
+        value = self.given.get(name)
+        if value is None:
+            section = self.given.get("config_name") or self.job_class.default_config_name()
+            value = dask.config.get(f"jobqueue.{section}.{name}", None)
+        if not value and name in _FORMER_NAMES:
+            return self.get(_FORMER_NAMES[name]) or value
+        return value
+
+
+@dataclass(frozen=True)
+class JobPool:
+    """The jobs of one pool."""
+
+    name: str
+    count: int  # at the start
+    memory: int  # of each job
+    slots: dict[str, int]  # what one more job adds to each pool
+    options: JobOptions
+
+    limit = default_maximum = math.inf
+
+    def spec(self, index: int) -> dict[str, Any]:
+        """A job, as `SpecCluster` takes it."""
+        options = {"job_class": self.options.job_class, **self.options.given}
+        return {"cls": BatchJob, "options": options}
+
+    def script(self, address: str) -> str:
+        job = self.options.job_class(address, name=f"{self.name}-job-0", **self.options.given)
+        return job.job_script()
+
+    def scheduler_options(self, place: Mapping[str, Any]) -> dict[str, Any]:
+        """What the system's settings say of the scheduler. `place` overrides where it listens."""
+        configured = self.options.get("scheduler_options") or {}
+        options = {key.replace("-", "_"): value for key, value in configured.items()}
+        if place:
+            return {k: v for k, v in options.items() if k not in ("host", "interface")}
+        if options.keys() & {"host", "interface"}:
+            return options
+        if self.options.system == "local":
+            return {"host": LOOPBACK, **options}
+        return {"interface": self.options.get("interface"), **options}
 
 
 def job_pools(
@@ -54,7 +135,7 @@ def job_pools(
     if cpu.given is None and gpu.given is None:
         given = {"cpu": PoolOptions("cpu", {})}  # as jobqueue.yaml describes it
     pools = {
-        name: JobPool(name, _job_class(own[name] or system), options, shared)
+        name: _job_pool(name, _job_class(own[name] or system), options, shared)
         for name, options in given.items()
         if options.given not in (None, 0)
     }
@@ -78,135 +159,145 @@ def _job_class(system: Any) -> Any:
     )
 
 
-class JobPool:
-    """The jobs of one pool. What it is not told comes from ``jobqueue.<system>``."""
+def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]) -> JobPool:
+    """Check one pool's options, and work out its job's directives and command."""
+    if isinstance(options.given, int):
+        options.remaining = {"jobs": options.given}
+    is_gpu = name == "gpu"
+    count = options.pop_number("jobs") or 0
+    gpus = options.pop_number("gpus", minimum=1) if is_gpu else 0
+    processes = options.pop_number("processes", minimum=0 if is_gpu else 1)
+    cache, handover = options.pop("cache_directory"), options.pop("handover")
+    cuda_options = {key: options.pop(key) for key in sorted(CUDA_OPTIONS) if is_gpu}
+    job = _job_options(job_class, options, shared)
+    description = _describe(job, name)
+    cores, memory = description.cores, description.memory
 
-    limit = default_maximum = math.inf
+    expected_gpus = 0
+    if is_gpu:
+        gpus, expected_gpus = _ask_for_gpus(job, description, gpus)
+    elif processes is None:
+        processes = job.get("processes")
+    if job.system == "slurm":
+        replaced = [
+            line for flag, line in _SLURM_REPLACES.items() if description.option_values(flag)
+        ]
+        job.given["job_directives_skip"] = [*(job.get("job_directives_skip") or ()), *replaced]
 
-    def __init__(
-        self, name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]
-    ) -> None:
-        self.name = name
-        self.job_class = job_class
-        self.system = job_class.default_config_name()
-        self._source = options.source
-        if isinstance(options.given, int):
-            options.remaining = {"jobs": options.given}
-        self._section = options.pop("config_name") or self.system
-        self._options = shared | {"config_name": self._section}
-        self.count = options.pop_number("jobs") or 0
-        cores, memory = (self._required(options, key) for key in ("cores", "memory"))
-        self.cores = whole_number(f"{self._source}.cores", cores, 1)
-        self.memory = parse_size(f"{self._source}.memory", memory)
-        gpus = options.pop_number("gpus", minimum=1) if name == "gpu" else 0
-        processes = (
-            options.pop_number("processes")
-            if name == "gpu"
-            else options.pop_number("processes", minimum=1)
-        )
-        cache, handover = options.pop("cache_directory"), options.pop("handover")
-        cuda = {k: options.pop(k) for k in sorted(CUDA_OPTIONS) if name == "gpu"}
-        options.reject_unknown(
-            argument_names(*(c for c in job_class.__mro__ if c is not object)) - _SET_BY_US
-        )
-        self._options |= options.remaining
-        _check_security(self._options.get("security"))
-        for key in _LISTS:
-            if isinstance(text := self._setting(key), str):  # it would be read letter by letter
-                raise ValueError(f"{self._source}.{key} is {text!r}; it must be a list.")
+    flags = {"--gpu": gpus, "--cpu": processes, **_time_limits(job, handover)}
+    words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    words += [f"--gpu-option={k}={_literal(v)}" for k, v in cuda_options.items() if v is not None]
+    words += [f"--set={k}={_literal(v)}" for k, v in _settings_for_nodes(cache).items()]
+    node = Machine(cores, memory, gpus=tuple(map(str, range(expected_gpus))))
+    job.given |= {
+        "cores": cores,
+        "memory": memory,
+        "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
+        "worker_command": "dask_hybrid worker",
+        "worker_extra_args": _worker_arguments(job, words, node),
+    }
+    slots = {"gpu": expected_gpus, "cpu": 0 if processes == 0 else max(cores - expected_gpus, 0)}
+    pool = JobPool(name, count, memory, slots, job)
+    pool.script("tcp://SCHEDULER:8786")  # so that dask-jobqueue's own errors show now too
+    return pool
 
-        if name == "gpu":
-            gpus = self._ask_for_gpus(gpus)
-        elif processes is None:
-            processes = self._setting("processes")
-        driven = 1 if gpus is None else gpus
-        self.slots = {"gpu": driven, "cpu": 0 if processes == 0 else max(self.cores - driven, 0)}
-        arguments = {"--gpu": gpus, "--cpu": processes, **self._time_limit(handover)}
-        words = [f"{flag}={value}" for flag, value in arguments.items() if value is not None]
-        words += [f"--gpu-option={k}={_literal(v)}" for k, v in cuda.items() if v is not None]
-        words += [f"--set={k}={_literal(v)}" for k, v in _settings_for_nodes(cache).items()]
-        self._options |= {
-            "cores": self.cores,
-            "memory": self.memory,
-            "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
-            "worker_command": "dask_hybrid worker",
-            "worker_extra_args": [*map(self._quote, words), *self._setting("worker_extra_args")],
-        }
-        self.script("tcp://SCHEDULER:8786")  # any mistake shows now, not on submitting
 
-    def spec(self, index: int) -> dict[str, Any]:
-        return {"cls": BatchJob, "options": {"job_class": self.job_class, **self._options}}
+def _job_options(job_class: Any, options: PoolOptions, shared: dict[str, Any]) -> JobOptions:
+    """The pool's remaining options, which are dask-jobqueue's."""
+    bases = [base for base in job_class.__mro__ if base is not object]
+    options.reject_unknown(argument_names(*bases) - _SET_BY_US)
+    job = JobOptions(job_class, shared | options.remaining, options.source)
+    _check_security(job.given.get("security"))
+    for key in _LISTS:
+        if isinstance(text := job.get(key), str):  # it would be read letter by letter
+            raise ValueError(f"{job.source}.{key} is {text!r}; it must be a list.")
+    return job
 
-    def script(self, address: str) -> str:
-        return self.job_class(address, name=f"{self.name}-job-0", **self._options).job_script()
 
-    def scheduler_options(self, place: Mapping[str, Any]) -> dict[str, Any]:
-        """What the system's settings say of the scheduler. `place` overrides where it listens."""
-        configured = self._setting("scheduler_options") or {}
-        options = {key.replace("-", "_"): value for key, value in configured.items()}
-        if place:
-            return {k: v for k, v in options.items() if k not in ("host", "interface")}
-        if options.keys() & {"host", "interface"}:
-            return options
-        if self.system == "local":
-            return {"host": "127.0.0.1", **options}
-        return {"interface": self._setting("interface"), **options}
-
-    def _setting(self, name: str) -> Any:
-        return self._options.get(name, dask.config.get(f"jobqueue.{self._section}.{name}", None))
-
-    def _required(self, options: PoolOptions, name: str) -> Any:
-        if (value := options.pop(name) or self._setting(name)) is None:
+def _describe(job: JobOptions, pool: str) -> JobDescription:
+    for key in ("cores", "memory"):
+        if job.get(key) is None:
             raise ValueError(
-                f"{self._source} must say what one job has, as in "
-                f'{self.name}={{"cores": 16, "memory": "64 GB"}}; {name} is missing.'
+                f"{job.source} must say what one job has, as in "
+                f'{pool}={{"cores": 16, "memory": "64 GB"}}; {key} is missing.'
             )
-        return value
+    return JobDescription(
+        job.system,
+        cores=whole_number(f"{job.source}.cores", job.get("cores"), minimum=1),
+        memory=parse_size(f"{job.source}.memory", job.get("memory")),
+        resource_spec=job.get("resource_spec"),
+        directives=job.get("job_extra_directives") or (),
+        prologue=[line for line in job.get("job_script_prologue") or () if line],
+    )
 
-    def _ask_for_gpus(self, gpus: int | None) -> int | None:
-        """Add the system's request for GPUs, unless the user wrote one. None: as many as come."""
-        directives, resources = map(self._setting, ("job_extra_directives", "resource_spec"))
-        if _GPU_REQUEST.search(f"{directives} {resources}"):
-            return gpus
-        gpus = gpus or 1
-        line = {"slurm": f"--gres=gpu:{gpus}", "lsf": f'-gpu "num={gpus}"'}.get(self.system)
-        if line:
-            self._options["job_extra_directives"] = [*(directives or ()), line]
-        elif self.system == "htcondor":
-            self._options["job_extra_directives"] = {**dict(directives or {}), "request_gpus": gpus}
-        elif self.system == "pbs" and not resources:
-            chunk = f"select=1:ncpus={self.cores}:mem={math.ceil(self.memory / 2**20)}MB"
-            self._options["resource_spec"] = f"{chunk}:ngpus={gpus}"
-        elif (self.system != "local" and not (directives or resources)) or self.system == "pbs":
+
+def _ask_for_gpus(
+    job: JobOptions, description: JobDescription, gpus: int | None
+) -> tuple[int | None, int]:
+    """Add a request to `job`, unless the user wrote one.
+
+    Returns the GPU workers to start, with None for as many as the job gets, and how many to expect.
+    """
+    if request := find_request(description):
+        if request.gpus is not None and request.gpus < (gpus or 1):
             raise ValueError(
-                f"{self._source} does not ask the batch system for GPUs. Add your site's request "
-                'to resource_spec or job_extra_directives, such as "-l gpu=1" or "ngpus=1".'
+                f"{job.source} has gpus={gpus or 1}, but its own directives ask the batch system "
+                f"for {request.gpus}. Make them agree, or leave one of them out."
             )
-        return gpus
+        return gpus, gpus or request.gpus or 1
+    gpus = gpus or 1
+    if (added := add_request(description, gpus)) is not None:
+        job.given |= added
+        return gpus, gpus
+    remedy = (
+        "Add your site's request to resource_spec or job_extra_directives, such as "
+        '"-l gpu=1" or "ngpus=1".'
+    )
+    if job.system == "pbs" or not (description.directives or description.resource_spec):
+        raise ValueError(f"{job.source} does not ask the batch system for GPUs. {remedy}")
+    # At some sites a queue or a property brings them.
+    logger.warning("%s does not seem to ask the batch system for GPUs. %s", job.source, remedy)
+    return gpus, gpus
 
-    def _time_limit(self, handover: Any) -> dict[str, str]:
-        try:
-            seconds = parse_walltime(self.system, self._setting("walltime"))
-        except ValueError as error:
-            raise ValueError(f"{self._source}.{error}") from None
-        limits = {"--walltime": f"{seconds}s"} if seconds else {}
-        if handover is None:
-            return limits
-        with suppress(ValueError, KeyError, TypeError, IndexError):
-            if 0 < (notice := parse_timedelta(handover)) < (seconds or math.inf):
-                return limits | {"--handover": f"{notice:g}s"}
+
+def _time_limits(job: JobOptions, handover: Any) -> dict[str, str]:
+    """The worker command's flags for the job's wall time."""
+    try:
+        seconds = parse_walltime(job.system, job.get("walltime"))
+    except ValueError as error:
+        raise ValueError(f"{job.source}.{error}") from None
+    limits = {"--walltime": f"{seconds}s"} if seconds else {}
+    if handover is None:
+        return limits
+    with suppress(ValueError, KeyError, TypeError, IndexError):
+        if 0 < (notice := parse_timedelta(handover)) < (seconds or math.inf):
+            return limits | {"--handover": f"{notice:g}s"}
+    raise ValueError(
+        f'{job.source}.handover is {handover!r}; it must be a duration such as "5 minutes", '
+        "shorter than the walltime."
+    )
+
+
+def _worker_arguments(job: JobOptions, words: list[str], node: Machine) -> list[str]:
+    """Our `words`, quoted, and then the user's, which are the shell's to read. All are checked."""
+    extra = " ".join(map(str, job.get("worker_extra_args") or ()))
+    for flag, ours in _PER_WORKER_FLAGS.items():
+        extra = re.sub(rf"(?<!\S){flag}(?![\w-])", ours, extra)
+    interface = ["--interface", job.get("interface")] if job.get("interface") else []
+    try:
+        if dry_run(f"{shlex.join([*words, *interface])} {extra}", node)["name"]:
+            raise ValueError("Leave out --name: the cluster knows a job's workers by their names.")
+    except ValueError as error:
         raise ValueError(
-            f'{self._source}.handover is {handover!r}; it must be a duration such as "5 minutes", '
-            "shorter than the walltime."
-        )
-
-    def _quote(self, word: str) -> str:
-        """Variables reach the worker as text; it expands those in folders itself."""
-        if self.system != "local":
-            return shlex.quote(word)
-        if len(word.split()) > 1:  # there is no shell, and the script is split at every space
-            raise ValueError(f"dask-jobqueue's local jobs cannot take a space, as in {word!r}.")
-        return word
+            f"{job.source}.worker_extra_args would stop `dask-hybrid worker`: {error}"
+        ) from None
+    if job.system != "local":
+        # Variables reach the worker as text; it expands those in folders itself.
+        words = [shlex.quote(word) for word in words]
+    elif spaced := [word for word in words if len(word.split()) > 1]:
+        # There is no shell, and the script is split at every space.
+        raise ValueError(f"dask-jobqueue's local jobs cannot take a space, as in {spaced[0]!r}.")
+    return [*words, extra] if extra else words
 
 
 class BatchJob(ProcessInterface):

@@ -19,7 +19,7 @@ import dask.config
 from dask.utils import format_bytes
 
 from dask_hybrid import config
-from dask_hybrid.deploy.node import allocator, scratch
+from dask_hybrid.deploy.node import allocator, rmm_pool, scratch
 from dask_hybrid.deploy.node.machine import VISIBLE, find_gpus
 from dask_hybrid.devices.current import local_gpu, worker_device
 from dask_hybrid.scheduler.plugin import active_plugin
@@ -66,6 +66,10 @@ def _examine_worker(worker: Worker) -> dict[str, Any]:
             findings.append(Finding(PROBLEM, f"It {device.problem}"))
         elif device.pool == "cpu":
             findings += _misnamed_resource(worker.state.total_resources)
+        if rmm_pool.is_unshared(worker):
+            text = "CuPy and PyTorch cannot use the GPU memory that RMM's pool has reserved."
+            remedy = "Give `dask cuda worker` --set-rmm-allocator-for-libs cupy, or cupy,torch."
+            findings.append(Finding(NOTE, text, remedy))
         report |= {
             "pool": device.pool,
             "model": device.model,

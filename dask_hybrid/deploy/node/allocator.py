@@ -26,8 +26,7 @@ tuned = False
 def dask_setup(worker: Worker) -> None:
     """Let the worker reuse freed arrays, unless the user has chosen other settings.
 
-    Variables would do the same, but the nanny leaks them into its own process, and from there
-    into every later cluster.
+    Variables would do the same, but a preload comes too late to set them.
     """
     global tuned
     if os.environ.get(TRIM) != NANNY_DEFAULT or MMAP in os.environ:

@@ -13,6 +13,7 @@ from distributed.diagnostics import nvml
 from distributed.system import memory_limit
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from typing import Any
 import dask.config
 from distributed import Nanny, Worker
 
-from dask_hybrid import config
 from dask_hybrid.deploy.node.machine import VISIBLE, Machine
 from dask_hybrid.deploy.node.nannies import cpu_nanny, gpu_nanny
 from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, argument_names
@@ -63,14 +62,13 @@ class LocalPool:
 
 
 def plan_pools(
-    machine: Machine, cpu: PoolOptions, gpu: PoolOptions, shared: dict[str, Any]
+    machine: Machine, cpu: PoolOptions, gpu: PoolOptions, shared: dict[str, Any], *, emulated: bool
 ) -> dict[str, LocalPool]:
     """A worker for each GPU, with a core to drive it, and CPU workers on the other cores.
 
     Each process gets an equal part of the memory that no ``memory_limit`` has claimed.
     `shared` holds the nanny's options that a pool need not repeat.
     """
-    emulated = config.get("emulate-gpu")
     devices, gpus = _choose_devices(machine, gpu, emulated)
     gpu_threads = gpu.pop_number(*_THREADS, minimum=1) or 1
     threads = cpu_threads(

@@ -1,7 +1,5 @@
 """Job scripts. No job is submitted here."""
 
-import subprocess
-
 import dask.config
 import pytest
 import yaml
@@ -10,24 +8,8 @@ from distributed import Security
 from distributed.core import Status
 
 import dask_hybrid as dh
-from dask_hybrid.cli.worker import worker
+from tests.deploy.batch.scripts import JOB, parsed, unstarted
 from tests.deploy.processes import ROOT
-
-JOB = {"cores": 8, "memory": "16 GB"}
-
-
-def unstarted(*args, **options):
-    """An asynchronous cluster starts nothing until it is awaited."""
-    cluster = dh.HybridCluster(*args, asynchronous=True, **options)
-    cluster.status = Status.closed
-    return cluster
-
-
-def parsed(script):
-    """What the worker command makes of the script's last line, after a real shell has."""
-    arguments = script.splitlines()[-1].partition(" -m dask_hybrid worker ")[2]
-    words = subprocess.check_output(["sh", "-c", rf"printf '%s\0' {arguments}"], text=True)
-    return worker.make_context("worker", words.split("\0")[:-1]).params
 
 
 @pytest.mark.filterwarnings("ignore:OAR Job memory")
@@ -50,18 +32,6 @@ async def test_only_the_gpu_pool_asks_for_gpus(system, options, request_):
     assert request_ in gpu and "--gpu=2" in gpu
     assert request_ not in cpu and "--gpu=0" in cpu
     assert cpu in cluster.job_script() and gpu in cluster.job_script()
-
-
-async def test_the_users_own_request_for_gpus_stands():
-    gpu = JOB | {"job-extra-directives": ["--gpus=a100:3"]}
-    script = unstarted(gpu=gpu, system="slurm").job_script("gpu")
-    assert "--gres" not in script
-    assert parsed(script)["gpu"] is None
-
-
-async def test_a_directive_that_only_mentions_gpus_is_no_request():
-    gpu = JOB | {"job_extra_directives": ["--partition=gpus", "--qos=a100-gpu"]}
-    assert "--gres=gpu:1" in unstarted(gpu=gpu, system="slurm").job_script("gpu")
 
 
 async def test_the_whole_job_and_its_settings_reach_the_worker_as_text():

@@ -10,6 +10,7 @@ import pytest
 from distributed import Client
 
 import dask_hybrid as dh
+from tests.deploy.batch.scripts import JOB, unstarted
 from tests.deploy.processes import ROOT, by_name, facts, wait_until, worker_name
 
 
@@ -29,9 +30,36 @@ def queued():
     return subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split()
 
 
+@pytest.mark.parametrize(
+    "directives",
+    [
+        ["--mem-per-gpu=4G"],
+        ["--mem-per-cpu=1G", "--cpus-per-gpu=2"],
+        ["--gres=scratch:10"],
+        ["--gres=scratch:10,gpu:2"],
+        ["--gpus-per-task=2"],
+        ["-G2"],
+    ],
+    ids=" ".join,
+)
+async def test_slurm_accepts_the_script_and_reads_two_gpus_in_it(directives):
+    job = JOB | {"gpus": 2, "job_extra_directives": directives}
+    script = unstarted(gpu=job, system="slurm").job_script("gpu")
+    submit = "sbatch", "--hold", "--parsable"
+    job_id = subprocess.check_output(submit, input=script, text=True).strip()
+    try:
+        shown = subprocess.check_output(["scontrol", "show", "job", job_id], text=True)
+    finally:
+        subprocess.run(["scancel", job_id], check=True)
+    requests = re.findall(r"TresPer(?:Job|Node|Task)=(\S+)", shown)
+    assert re.findall(r"gpu[:=](\d+)", " ".join(requests)) == ["2"]
+    assert ("scratch" in shown) == ("scratch" in directives[0])
+
+
 def test_a_gpu_job_comes_for_its_work_and_is_given_back(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     job = {"system": "slurm", "memory": "2 GB", "log_directory": str(tmp_path)}
+    job["worker_extra_args"] = ["--lifetime", "1h", "--resources", "GPU=1"]
     job["job_script_prologue"] = [f"export TMPDIR={tmp_path}/$SLURM_JOB_ID", "mkdir $TMPDIR"]
     cpu = job | {"cores": 1, "walltime": "00:05:00"}
     gpu = job | {"cores": 3, "gpus": 2, "cache_directory": "$TMPDIR/cache"}
@@ -53,6 +81,8 @@ def test_a_gpu_job_comes_for_its_work_and_is_given_back(tmp_path, monkeypatch):
             "gpu-job-0-gpu-1": "1",
             "gpu-job-0-cpu-0": "",
         }
+        assert workers["gpu-job-0-cpu-0"]["resources"] == {}
+        assert {worker["lifetime"] for worker in workers.values()} == {3600}
         job_id = cluster.workers["gpu-job-0"].job_id
         assert {worker["cache"] for worker in workers.values()} == {f"{tmp_path}/{job_id}/cache"}
 

@@ -1,4 +1,3 @@
-import dask.config
 import pytest
 
 from dask_hybrid.deploy.node import pools
@@ -9,8 +8,10 @@ GB = 10**9
 NODE = Machine(64, 240 * GB, ("4", "5", "6", "7"))
 
 
-def divide(cpu=None, gpu=None, machine=NODE):
-    planned = pools.plan_pools(machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu), {})
+def divide(cpu=None, gpu=None, machine=NODE, emulated=False):
+    planned = pools.plan_pools(
+        machine, PoolOptions("cpu", cpu), PoolOptions("gpu", gpu), {}, emulated=emulated
+    )
     return planned["cpu"], planned["gpu"]
 
 
@@ -56,9 +57,8 @@ def test_a_job_that_was_given_no_gpu_takes_none_unasked():
 
 
 def test_emulation_needs_no_gpu_and_no_dask_cuda():
-    with dask.config.set({"hybrid.emulate-gpu": True}):
-        assert divide(machine=Machine(8, GB))[1].count == 1
-        cpu, gpu = divide(gpu={"n_workers": 4, "rmm_pool_size": "1 GB"}, machine=Machine(8, GB))
+    assert divide(machine=Machine(8, GB), emulated=True)[1].count == 1
+    cpu, gpu = divide(None, {"n_workers": 4, "rmm_pool_size": "1 GB"}, Machine(8, GB), True)
     assert (sum(cpu.threads), gpu.count) == (4, 4)
 
 
