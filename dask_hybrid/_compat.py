@@ -6,6 +6,9 @@ cache does not.
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pkgutil import resolve_name
 from typing import Any
 
@@ -55,3 +58,36 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return resolve_name(_LAZY[name])
+
+
+# Functions that Dask puts into array tasks. They go by name, as `dask.array` is slow to import.
+CALLS_FIRST_ARGUMENT = frozenset({"dask.array.core._pass_extra_kwargs", "dask.utils.apply"})
+SLICING = frozenset(
+    {"dask.array.chunk.getitem", "dask.array.chunk.trim", "dask.array.overlap._trim"}
+)
+JOINING = frozenset(
+    {
+        "dask.array.core._concatenate2",
+        "dask.array.core.concatenate3",
+        "dask.array.core.concatenate_axes",
+        "dask.array.core.concatenate_shaped",
+    }
+)
+
+
+def restrict_replicas(allowed: Callable[[Any, Any], set[Any] | None]) -> None:
+    """Have Dask's memory managers copy a result only to ``allowed(scheduler, task)``, unless None.
+
+    It changes the class, since retiring a worker may make a manager that nothing else can reach.
+    """
+    from distributed.active_memory_manager import ActiveMemoryManagerExtension as Manager
+
+    find = inspect.unwrap(Manager._find_recipient)
+
+    @wraps(find)
+    def find_allowed(self: Any, ts: Any, candidates: set[Any] | None, *args: Any) -> Any:
+        if (workers := allowed(self.scheduler, ts)) is not None:
+            candidates = workers if candidates is None else candidates & workers
+        return find(self, ts, candidates, *args)
+
+    Manager._find_recipient = find_allowed  # type: ignore[assignment,method-assign]

@@ -52,6 +52,17 @@ def _size(value: Any) -> int:
     return int(_number(value))
 
 
+def _share_or_size(value: Any) -> float:
+    text = str(value).strip()
+    if text.endswith("%"):
+        return _number(text[:-1], 0, 100) / 100
+    return _size(value) if text[-1:].isalpha() else _number(value)
+
+
+def _rate(value: Any) -> float:
+    return _number(_size(value.removesuffix("/s") if isinstance(value, str) else value), 1)
+
+
 def _seconds(value: Any) -> float:
     if isinstance(value, str):
         from dask.utils import parse_timedelta
@@ -92,6 +103,10 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "directory": _FOLDER,
     "history": _FLAG,
     "emulate-gpu": _FLAG,
+    "gpu.memory-limit": (_share_or_size, 'a share from 0 to 1, or a size such as "10 GB"'),
+    "gpu.overlap": (lambda value: _whole(value, 0), "a whole number from 0"),
+    "gpu.on-error": _word("cpu", "raise"),
+    "gpu.emulated-bandwidth": (_rate, 'bytes a second, such as "10 GB/s"'),
     "scheduler.queue": _word("tqdp", "fifo"),
     "scheduler.ageing": (lambda value: _number(value, 1e-9, 1), "a number above 0 and up to 1"),
     "scheduler.plain": _word("any", "cpu", "gpu"),

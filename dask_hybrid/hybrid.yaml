@@ -5,6 +5,12 @@ hybrid:
   history: true        # false neither reads nor writes learned durations.
   emulate-gpu: false   # Workers that advertise a GPU run the GPU body on host arrays.
 
+  gpu:
+    memory-limit: 0.8  # Device memory for resident data and running calls: a share of what is free, or a size.
+    overlap: 5         # Tasks that a GPU worker runs beyond its threads, so that copies overlap kernels.
+    on-error: cpu      # A body that fails only on the GPU: cpu runs it there, raise fails its task.
+    emulated-bandwidth: 10 GB/s  # What an emulated GPU's uploads and downloads are charged at.
+
   scheduler:
     queue: tqdp        # tqdp: short jobs first, with ageing. fifo: in order of arrival.
     ageing: 0.75       # Each new job multiplies the estimates of the waiting ones by this.

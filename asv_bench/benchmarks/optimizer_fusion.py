@@ -1,14 +1,12 @@
 """The fuse pass against Dask's own handling, on distributed clusters. Planning is timed."""
 
 import asyncio
-import importlib.util
 import logging
 import statistics
 import tempfile
 import time
 from contextlib import AsyncExitStack
 from functools import partial
-from pathlib import Path
 
 import dask
 import dask.array as da
@@ -16,6 +14,7 @@ import numpy as np
 from distributed import Client, Scheduler, Worker
 
 import dask_hybrid as dh
+from simulation.standins import cupy_standin, device
 
 from .scale import QUICK
 
@@ -78,14 +77,6 @@ def host_only(x):
     return np.asarray(x)[:1].copy()
 
 
-def stand_in_for_cupy():
-    path = Path(__file__).parents[2] / "tests" / "devices" / "cupy_standin.py"
-    spec = importlib.util.spec_from_file_location("cupy_standin", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 async def seconds_on_devices(optimize):
     """Seconds, and uploads for each chunk that ran on the GPU."""
     meta = np.empty(0)
@@ -97,7 +88,7 @@ async def seconds_on_devices(optimize):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         settings = {"hybrid.directory": folder, "distributed.worker.profile.enabled": False}
         stack.enter_context(dask.config.set(settings))
-        gpu = stack.enter_context(stand_in_for_cupy().installed(bandwidth=LINK))
+        gpu = stack.enter_context(cupy_standin.installed(slowdown=device.PAGEABLE / LINK))
         scheduler = await stack.enter_async_context(Scheduler(dashboard=False, **LOCAL))
         for resources in [{}] * CPUS + [{"GPU": 1}] * GPUS:
             worker = Worker(scheduler.address, nthreads=1, resources=resources, **LOCAL)
@@ -107,10 +98,11 @@ async def seconds_on_devices(optimize):
         start = time.perf_counter()
         result = await client.compute(*optimize(x))
         seconds = time.perf_counter() - start
+        totals = scheduler.plugins["hybrid"].manager.policy.journal.tallies.values()
+        gpu_calls = sum(each.counts["gpu_calls"] for each in totals)
     assert result.tolist() == [n + 3 for n in range(CHUNKS)]
     uploads = sum(size == CHUNK_LENGTH * 8 for size in gpu.uploads)
-    # Each call on the GPU waits for its stream once, and a chunk makes three.
-    return seconds, uploads * 3 / max(len(gpu.synchronized), 1)
+    return seconds, uploads * 3 / max(gpu_calls, 1)  # a chunk makes three calls
 
 
 def devices():

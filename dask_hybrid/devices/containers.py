@@ -28,73 +28,86 @@ def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = True) -> An
     converted once. Lazy sequences (a bag's partitions) are run to their end, unless `drain` is
     false, which makes them leaves.
     """
-    seen: dict[int, tuple[Any, Any]] = {}  # holds the original too, so that its id stays its own
+    return _Conversion(leaf, drain).visit(value)
 
-    def visit(item: Any) -> Any:
+
+class _Conversion:
+    """Not nested functions, whose cycle would keep device memory until a garbage collection."""
+
+    def __init__(self, leaf: Callable[[Any], Any], drain: bool) -> None:
+        self._leaf = leaf
+        self._drain = drain
+        self._seen: dict[int, tuple[Any, Any]] = {}  # with the original, which keeps its id unique
+
+    def visit(self, item: Any) -> Any:
         if type(item) in _SCALARS:
             return item
-        if id(item) not in seen:
-            seen[id(item)] = item, item  # a cycle ends here
-            seen[id(item)] = item, rebuild(item)
-        return seen[id(item)][1]
+        if id(item) not in self._seen:
+            self._seen[id(item)] = item, item  # a cycle ends here
+            self._seen[id(item)] = item, self._rebuild(item)
+        return self._seen[id(item)][1]
 
-    def changes(items: Any) -> dict[Any, Any]:
-        return {name: new for name, old in items if (new := visit(old)) is not old}
+    def _changes(self, items: Any) -> dict[Any, Any]:
+        return {name: new for name, old in items if (new := self.visit(old)) is not old}
 
-    def rebuild(item: Any) -> Any:
+    def _rebuild(self, item: Any) -> Any:
         if isinstance(item, tuple):
-            if not (changed := changes(enumerate(item))):
+            if not (changed := self._changes(enumerate(item))):
                 return item
             parts = [changed.get(i, old) for i, old in enumerate(item)]
             return getattr(item, "_make", type(item))(parts)
         if isinstance(item, list | dict):
-            changed = changes(item.items() if isinstance(item, dict) else enumerate(item))
+            changed = self._changes(item.items() if isinstance(item, dict) else enumerate(item))
             item = copy.copy(item) if changed else item
             for name, new in changed.items():
                 item[name] = new
             return item
         if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            changed = changes(
-                (f.name, getattr(item, f.name, None)) for f in dataclasses.fields(item)
-            )
+            fields = dataclasses.fields(item)
+            changed = self._changes((f.name, getattr(item, f.name, None)) for f in fields)
             item = copy.copy(item) if changed else item
             for name, new in changed.items():
                 object.__setattr__(item, name, new)
             return item
-        if is_lazy(item):
-            return iter([visit(part) for part in item]) if drain else leaf(item)
+        if self._drain and is_lazy(item):
+            return iter([self.visit(part) for part in item])
         if xarray := sys.modules.get("xarray"):
             if isinstance(item, xarray.Variable):
                 # An index must stay in pandas.
-                if isinstance(item, xarray.IndexVariable) or not changes([(0, data := item.data)]):
-                    return item
-                # xarray cannot hold a tensor.
-                fits = hasattr(new := visit(data), "__array_function__") or np.isscalar(new)
-                return item.copy(deep=False, data=new) if fits else item
+                return item if isinstance(item, xarray.IndexVariable) else self._variable(item)
             if isinstance(item, xarray.DataArray | xarray.Dataset):
-                if coords := changes(item.coords.variables.items()):
-                    item = item.assign_coords(coords)
-                if isinstance(item, xarray.Dataset):
-                    data = changes((name, item.variables[name]) for name in item.data_vars)
-                    return item.assign(data) if data else item
-                new = visit(item.variable)
-                return item if new is item.variable else item.copy(deep=False, data=new.data)
-        return leaf(item)
+                return self._labelled(item, is_dataset=isinstance(item, xarray.Dataset))
+        return self._leaf(item)
 
-    try:
-        return visit(value)
-    finally:
-        seen.clear()  # the closures form a cycle, which would keep device memory until a collection
+    def _variable(self, variable: Any) -> Any:
+        data = variable.data
+        new = self.visit(data)
+        # xarray cannot hold a tensor.
+        fits = hasattr(new, "__array_function__") or np.isscalar(new)
+        return variable.copy(deep=False, data=new) if fits and new is not data else variable
+
+    def _labelled(self, item: Any, is_dataset: bool) -> Any:
+        if coords := self._changes(item.coords.variables.items()):
+            item = item.assign_coords(coords)
+        if is_dataset:
+            data = self._changes((name, item.variables[name]) for name in item.data_vars)
+            return item.assign(data) if data else item
+        new = self.visit(item.variable)
+        return item if new is item.variable else item.copy(deep=False, data=new.data)
+
+
+def leaves(value: Any) -> list[Any]:
+    """What `convert` would visit in `value`, in the same order for equal values."""
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    convert(value, collect, drain=False)
+    return found
 
 
 def holds(value: Any, test: Callable[[Any], bool]) -> bool:
     """Whether `test` is true of anything inside `value`."""
-    found = False
-
-    def look(item: Any) -> Any:
-        nonlocal found
-        found = found or test(item)
-        return item
-
-    convert(value, look, drain=False)
-    return found
+    return any(map(test, leaves(value)))

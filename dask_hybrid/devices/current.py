@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dask_hybrid import config
 from dask_hybrid.devices.libraries import LIBRARIES, Library
@@ -63,7 +63,8 @@ class _Running(threading.local):
     device: str | None = None
     pool: str | None = None  # of the body, which on an emulated GPU is not that of the device
     library: Library | None = None
-    resident = False  # whether results stay on the device
+    resident = False  # whether the caller of a hybrid function takes DeviceArrays
+    task: Any = None  # a `gpu.RunningTask`, on a GPU worker that has the worker plugin
 
 
 running = _Running()

@@ -1,49 +1,75 @@
-"""What a task tells the scheduler about its hybrid calls, beside its duration."""
+"""What the scheduler tells a GPU worker about a task, and what the task reports back."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from distributed import Worker
-    from distributed.worker_state_machine import TaskState
 
 # The name of our task metadata, of the scheduler's annotation, and of the workers' event topic.
 TOPIC = "dask-hybrid"
 
 
-def _current_task(worker: Worker | None) -> TaskState | None:
-    if worker is None:
-        return None
-    from distributed.worker import thread_state
+class Hints(NamedTuple):
+    """The scheduler's annotation on a task.
 
-    return worker.state.tasks.get(getattr(thread_state, "key", None))  # type: ignore[arg-type]
+    Attributes
+    ----------
+    movable
+        A CPU worker could run it instead.
+    overlap
+        How many tasks beyond the worker's threads may run while it does.
+    upload_for
+        The library into which to upload an input that it slices or joins, as that is read again.
+    failing
+        The code of its functions that must run their CPU body.
+    alone
+        It may have caused a fatal error, so no other user's code runs beside it.
+    """
+
+    movable: bool = False
+    overlap: int = 0
+    upload_for: str | None = None
+    failing: tuple[str, ...] = ()
+    alone: bool = False
+
+    @classmethod
+    def read(cls, annotations: Mapping[str, Any] | None) -> Hints:
+        return cls(**(annotations or {}).get(TOPIC, {}))
+
+
+def report_of(worker: Worker, key: Any) -> dict[str, Any]:
+    """What reaches the scheduler with the result of this attempt at `key`."""
+    if (task := worker.state.tasks.get(key)) is None:
+        return {}
+    if task.metadata is None:
+        task.metadata = {}
+    report = task.metadata.get(TOPIC)
+    if report is None or report["run"] != task.run_id:
+        report = task.metadata[TOPIC] = {"run": task.run_id}
+    return report
 
 
 def note(worker: Worker | None, **amounts: float) -> None:
-    """Add to the running task's totals, which reach the scheduler with its result.
+    """Add to the running task's report.
 
-    ``setup`` is seconds spent loading; ``gpu_calls``, ``gpu_seconds`` and ``fed_calls`` (those
-    that got device data) describe GPU bodies; ``fallback`` says that the duration is no measure
-    of the worker's device.
+    ``setup`` is seconds spent loading, and ``fallback`` says that the duration is no measure of
+    the worker's device. ``gpu_calls`` counts GPU bodies, and ``fed_calls`` those that got device
+    data. The names that end in ``_seconds`` and ``_bytes`` divide up the task's time and copies.
     """
-    if (task := _current_task(worker)) is None:
+    if worker is None:
         return
-    if task.metadata is None:
-        task.metadata = {}
-    totals = task.metadata.get(TOPIC)
-    if totals is None or totals["run"] != task.run_id:
-        totals = task.metadata[TOPIC] = {"run": task.run_id}
+    report = report_of(worker, running_key())
     for name, amount in amounts.items():
-        totals[name] = totals.get(name, 0) + amount
+        report[name] = report.get(name, 0) + amount
 
 
-def report_out_of_memory(worker: Worker | None) -> bool:
-    """Tell the scheduler; whether it has a CPU worker to give the running task to."""
-    if worker is None or (task := _current_task(worker)) is None:
-        return False
-    send(worker, "out-of-memory", key=task.key)
-    return (task.annotations or {}).get(TOPIC) == "movable"
+def running_key() -> Any:
+    from distributed.worker import thread_state
+
+    return getattr(thread_state, "key", None)
 
 
 def send(worker: Worker, action: str, **details: Any) -> None:

@@ -99,7 +99,7 @@ def _gpu_body_causes(
             "paths or other objects, and check that arrays= names their library.",
         )
     busy = row["busy_seconds"]["gpu"] - counts["setup"]
-    in_body = counts["gpu_seconds"]
+    in_body = sum(counts[f"{part}_seconds"] for part in ("kernel", "upload", "download"))
     outside = busy - in_body
     if calls >= MANY_CALLS * tasks and in_body < SHORT_SECONDS * calls:
         yield (

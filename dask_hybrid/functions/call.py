@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_hybrid import config
+from dask_hybrid.devices.calls import Arguments, holding, run, run_on_gpu
 from dask_hybrid.devices.containers import holds, is_lazy
 from dask_hybrid.devices.current import current_worker, local_gpu, running, worker_device
-from dask_hybrid.devices.libraries import LIBRARIES, is_out_of_memory
-from dask_hybrid.devices.metadata import note, report_out_of_memory
-from dask_hybrid.devices.residence import Arguments, free_device_memory, run
+from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
+from dask_hybrid.devices.gpu import GPU, gpu_of
+from dask_hybrid.devices.libraries import LIBRARIES, free_cached_blocks
+from dask_hybrid.devices.metadata import note, running_key, send
 from dask_hybrid.functions.pickling import GPU_PACKAGES
 
 if TYPE_CHECKING:
@@ -45,7 +47,9 @@ def call(function: Hybrid, arguments: Arguments) -> Any:
         return _run(function, "gpu", "cpu", arguments)
     here = local_gpu() if worker is None else worker_device(worker)
     if function.arrays in here.libraries:
-        return _call_on_gpu(function, arguments, "cpu" if here.emulated else "cuda", worker)
+        if running.pool == "gpu":  # the outermost body has the slot, and deals with errors
+            return _run(function, "gpu", "cuda", arguments)
+        return _call_on_gpu(function, arguments, worker)
     if function.pool == "gpu":
         _object_to_cpu(function, worker)
     return _run(function, "cpu", "cpu", arguments)
@@ -87,53 +91,144 @@ def _infer(function: Hybrid, arguments: Arguments, inferrer: FrameType) -> Any:
         ) from error
 
 
-def _call_on_gpu(function: Hybrid, arguments: Arguments, device: str, worker: Worker | None) -> Any:
-    if running.pool == "gpu":  # the outermost body decides what happens if memory runs out
-        return _run(function, "gpu", device, arguments)
-    can_leave, (args, kwargs) = function.pool is None, arguments
-    read: dict[int, list[Any]] = {}  # a bag's lazy partitions, kept for a second attempt
-
-    def attempt(pool: str, device: str) -> Any:
-        fresh = tuple(iter(read[i]) if i in read else arg for i, arg in enumerate(args))
-        return _run(function, pool, device, (fresh, kwargs))
-
-    def is_repeatable() -> bool:
-        unread = [arg for i, arg in enumerate(args) if i not in read], kwargs
-        return not holds(unread, lambda leaf: isinstance(leaf, Iterator))
-
-    if can_leave and function.arrays is not None:
-        read = {i: list(arg) for i, arg in enumerate(args) if is_lazy(arg)}
-        # Uploading a masked array would silently drop its mask.
-        if (function.arrays, device) == ("cupy", "cuda") and holds(
-            (arguments, read), np.ma.isMaskedArray
-        ):
-            return attempt("cpu", "cpu")
-    try:
-        return attempt("gpu", device)
-    except Exception as error:
-        if can_leave and device == "cpu" and _lacks_gpu_package(error) and is_repeatable():
-            _warn_once(
-                f"An emulated GPU cannot import what the GPU body of {function.__name__} needs, "
-                "so it runs the CPU body."
-            )
-            return attempt("cpu", "cpu")
-        if not is_out_of_memory(error):
-            raise
-        traceback.clear_frames(error.__traceback__)  # they hold the failed call's arrays
-        free_device_memory()
-        if not can_leave:
-            raise
-    if report_out_of_memory(worker):
-        from distributed import Reschedule
-
-        raise Reschedule
-    if not is_repeatable():
+def _call_on_gpu(function: Hybrid, arguments: Arguments, worker: Worker | None) -> Any:
+    """Run the GPU body, and the CPU body if that fails and the function may leave the GPU."""
+    gpu, may_leave = gpu_of(worker), function.pool is None
+    call = _RepeatableCall(function, arguments, gpu)
+    if may_leave and (function.code in gpu.failing or gpu.is_lost or call.has_masks):
+        return call.on_cpu_instead(worker)
+    for frugal in (False, True):
+        try:
+            return call.on_gpu(frugal)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                return _after_error(call, error, worker)
+            traceback.clear_frames(error.__traceback__)  # they hold the failed call's arrays
+            if not may_leave and (frugal or not call.is_repeatable):
+                raise
+        if not call.is_repeatable:
+            break
+    free_cached_blocks()
+    if worker is not None:
+        send(worker, "out-of-memory", key=running_key())
+    if running.task and running.task.hints.movable:
+        raise MoveToCPU
+    if not call.is_repeatable:
         raise MemoryError(
             f"{function.__name__} ran out of GPU memory, and its input cannot be read twice. "
             "Use smaller partitions, or add a CPU worker and register dh.HybridScheduler()."
         )
-    note(worker, fallback=1)
-    return attempt("cpu", "cpu")
+    return call.on_cpu_instead(worker)
+
+
+def _after_error(call: _RepeatableCall, error: Exception, worker: Worker | None) -> Any:
+    """The CPU body's result, if the fault may be the GPU's. Otherwise `error` is raised."""
+    function, gpu = call.function, call.gpu
+    gpu.diagnose(error)
+    if function.pool is not None or worker is None or _is_reschedule(error):
+        raise error
+    if gpu.is_lost and running.task:
+        # Its inputs may be lost with the device, so the task starts again elsewhere.
+        if gpu.suspects == {running.task.key} and gpu.falls_back:
+            _keep_on_cpu(function, error, gpu, worker)
+            raise MoveToCPU
+        raise error
+    if gpu.emulated and _lacks_gpu_package(error) and call.is_repeatable:
+        _warn_once(
+            f"An emulated GPU cannot import what the GPU body of {function.__name__} needs, "
+            "so it runs the CPU body."
+        )
+        return call.on_cpu()
+    # An emulated GPU has just run the CPU body, unless there is another.
+    is_same = gpu.emulated and not function.has_gpu_body
+    if is_same or not (gpu.falls_back and call.is_repeatable):
+        raise error
+    try:
+        result = call.on_cpu_instead(worker)
+    except Exception as on_cpu:
+        raise on_cpu from None  # so the fault is not the GPU's, and this is what plain Dask raises
+    _keep_on_cpu(function, error, gpu, worker)
+    return result
+
+
+def _keep_on_cpu(function: Hybrid, error: Exception, gpu: GPU, worker: Worker) -> None:
+    if function.code in gpu.failing:
+        return
+    gpu.failing.add(function.code)
+    message = (
+        f"{function.__name__} failed on the GPU, so it runs on the CPU from now on "
+        f"({type(error).__name__}: {error}). {_remedy(function, error)} "
+        'To get the error instead, set hybrid.gpu.on-error to "raise".'
+    )
+    if running.task:  # the scheduler warns once for all workers
+        send(worker, "gpu-error", key=running.task.key, code=function.code, message=message)
+    else:
+        logger.warning("%s", message)
+        worker.log_event("warn", message)  # Dask's clients raise these as warnings
+
+
+def _remedy(function: Hybrid, error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return "Install what its GPU body needs on the GPU workers, or correct the name."
+    if function.arrays == "cudf":
+        return "Convert the columns that cuDF lacks a type for, or give it a GPU body with @f.gpu."
+    if isinstance(error, TypeError) and not function.has_gpu_body:
+        return (
+            "Pass the NumPy arrays that it uses as arguments, so that they move too, or give it "
+            "a GPU body with @f.gpu (cupyx.scipy has most of SciPy)."
+        )
+    return "Find the fault with dh.check, and mend the GPU body or give it one with @f.gpu."
+
+
+class _RepeatableCall:
+    """One call of a hybrid function, which may take several attempts."""
+
+    def __init__(self, function: Hybrid, arguments: Arguments, gpu: GPU) -> None:
+        self.function = function
+        self.gpu = gpu
+        self._args, self._kwargs = arguments
+        self._partitions: dict[int, list[Any]] = {}  # a bag's lazy ones, by position
+        if function.arrays is not None:
+            for position, arg in enumerate(self._args):
+                if is_lazy(arg):
+                    with holding("host"):
+                        self._partitions[position] = list(arg)
+
+    @property
+    def is_repeatable(self) -> bool:
+        unread = [arg for i, arg in enumerate(self._args) if i not in self._partitions]
+        return not holds((unread, self._kwargs), lambda leaf: isinstance(leaf, Iterator))
+
+    @property
+    def has_masks(self) -> bool:
+        """Uploading a masked array would silently drop its mask."""
+        given = self._args, self._kwargs, self._partitions
+        uploads = self.function.arrays == "cupy" and not self.gpu.emulated
+        return uploads and holds(given, np.ma.isMaskedArray)
+
+    def on_gpu(self, frugal: bool) -> Any:
+        function = self.function
+        body = _body(function, "gpu", "cpu" if self.gpu.emulated else "cuda")
+        library = LIBRARIES[function.arrays]
+        return run_on_gpu(body, self._fresh(), library, self.gpu, function.code, frugal=frugal)
+
+    def on_cpu(self) -> Any:
+        return _run(self.function, "cpu", "cpu", self._fresh())
+
+    def on_cpu_instead(self, worker: Worker | None) -> Any:
+        note(worker, fallback=1)
+        return self.on_cpu()
+
+    def _fresh(self) -> Arguments:
+        read = self._partitions
+        args = tuple(iter(read[i]) if i in read else arg for i, arg in enumerate(self._args))
+        return args, self._kwargs
+
+
+def _is_reschedule(error: Exception) -> bool:
+    from distributed import Reschedule
+
+    return isinstance(error, Reschedule)
 
 
 def _lacks_gpu_package(error: Exception) -> bool:
@@ -141,11 +236,13 @@ def _lacks_gpu_package(error: Exception) -> bool:
 
 
 def _run(function: Hybrid, pool: str, device: str, arguments: Arguments) -> Any:
+    return run(_body(function, pool, device), arguments, LIBRARIES[function.arrays], pool, device)
+
+
+def _body(function: Hybrid, pool: str, device: str) -> Callable[..., Any]:
     body = function.cpu_body if pool == "cpu" else function.gpu_body
     assert body is not None
-    if function.setup:
-        body = partial(body, function.setup.value(device))
-    return run(body, arguments, LIBRARIES[function.arrays], pool, device)
+    return partial(body, function.setup.value(device)) if function.setup else body
 
 
 def _inferrer() -> FrameType | None:

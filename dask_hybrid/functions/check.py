@@ -18,9 +18,9 @@ from dask.base import compute, is_dask_collection
 from dask.utils import format_time, funcname
 
 from dask_hybrid import config
+from dask_hybrid.devices.calls import to_host
 from dask_hybrid.devices.containers import convert
 from dask_hybrid.devices.current import Device, local_gpu, worker_device
-from dask_hybrid.devices.residence import to_host
 from dask_hybrid.functions.differences import differences
 from dask_hybrid.functions.hybrid import Hybrid
 

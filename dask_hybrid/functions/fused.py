@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_hybrid.devices.residence import keep_on_device
+from dask_hybrid.devices.calls import keep_on_device
+from dask_hybrid.graph.protocols import TakesDeviceArrays
 from dask_hybrid.graph.subgraph import Subgraph
 
 
-class DeviceSubgraph(Subgraph):
+class DeviceSubgraph(Subgraph, TakesDeviceArrays):
     def __call__(self, *arguments: Any) -> Any:
         # The partitions of a cuDF collection are on the device, and must stay there.
         if any(type(each).__module__.startswith("cudf") for each in arguments):

@@ -17,6 +17,7 @@ from dask_hybrid.devices.libraries import LIBRARIES
 from dask_hybrid.functions import setups
 from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.call import call
+from dask_hybrid.graph.protocols import TakesDeviceArrays
 from dask_hybrid.hashing.code import code_digest
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ Body = Callable[..., Any]
 _UNSET: Any = object()
 
 
-class Hybrid:
+class Hybrid(TakesDeviceArrays):
     """A function with a body for the CPU, the GPU or both. Made by `hybrid`."""
 
     # Those in this process. A scheduler that has none need not search its tasks.
@@ -116,6 +117,11 @@ class Hybrid:
     @property
     def has_cpu_body(self) -> bool:
         return self._cpu is not None
+
+    @property
+    def has_gpu_body(self) -> bool:
+        """Whether it has one apart from the CPU body."""
+        return self._gpu is not None
 
     @property
     def cpu_body(self) -> Body | None:
@@ -217,7 +223,8 @@ def hybrid(
 ) -> Any:
     """Make a function that runs on whichever device its worker has.
 
-    On a GPU worker its arguments move to the GPU and its result comes back to the host.
+    On a GPU worker its arguments move to the GPU, and its result stays there
+    until the host needs it.
     `HybridScheduler` decides which worker that is. Anywhere else it is an ordinary function.
 
     Parameters

@@ -13,9 +13,10 @@ from time import perf_counter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from dask_hybrid.devices.calls import entered
 from dask_hybrid.devices.current import current_worker
+from dask_hybrid.devices.libraries import free_cached_blocks
 from dask_hybrid.devices.metadata import note, send
-from dask_hybrid.devices.residence import entered, free_device_memory
 from dask_hybrid.functions.bodies import Sealed
 
 if TYPE_CHECKING:
@@ -121,4 +122,4 @@ def _empty(shelves: Iterable[_Shelf], devices: tuple[str, ...]) -> None:
     if held:
         gc.collect()  # models are full of cycles
     if "cuda" in held:
-        free_device_memory()
+        free_cached_blocks()

@@ -16,12 +16,13 @@ import numpy as np
 from dask.tokenize import normalize_token
 
 from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.graph.protocols import TakesDeviceArrays
 
 Function = Callable[..., Any]
 After = Function | str | Iterable[Function | str] | None
 
 
-class Step:
+class Step(TakesDeviceArrays):
     """A function together with what its author promises about it. Made by `step`."""
 
     def __init__(
@@ -61,6 +62,9 @@ class Step:
     def release(self, *args: Any, **kwargs: Any) -> Any:
         """Drop what the hybrid function's ``setup`` loaded."""
         return self._hybrid("release").release(*args, **kwargs)
+
+    def takes_device_arrays(self) -> bool:
+        return isinstance(self.__wrapped__, Hybrid)
 
     def _hybrid(self, method: str) -> Hybrid:
         if not isinstance(self.__wrapped__, Hybrid):

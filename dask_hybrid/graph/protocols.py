@@ -26,6 +26,13 @@ class HoldsHybrids(Protocol):
     hybrids: tuple[Any, ...]
 
 
+class TakesDeviceArrays(Protocol):
+    """A task's function that a GPU worker may give `DeviceArray`s, and that may return such."""
+
+    def takes_device_arrays(self) -> bool:
+        return True
+
+
 def declares(value: object, protocol: type) -> bool:
     """Whether `value`'s class names `protocol` as a base. It is far quicker than `isinstance`."""
     return protocol in type(value).__mro__

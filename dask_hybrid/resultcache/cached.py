@@ -13,8 +13,8 @@ from typing import Any
 
 from dask_hybrid import config
 from dask_hybrid._compat import Alias, DataNode, GraphNode
+from dask_hybrid.devices.calls import to_host
 from dask_hybrid.devices.current import current_worker
-from dask_hybrid.devices.residence import to_host
 from dask_hybrid.functions.fused import DeviceSubgraph
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.graph.reading import rewired

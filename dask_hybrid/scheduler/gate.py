@@ -154,11 +154,12 @@ class Gate:
             ts.worker_restrictions = {worker.address}
             borrowed.append((ts, ts.priority, ts.annotations))
             ts.priority = task.priority[0], LAST_GENERATION, next(self._sent)
-            if worker.pool == "gpu" and kind.pool is None and kind.model.functions:
+            if worker.pool == "gpu" and kind.model.functions:
                 if kind not in movable:
-                    movable[kind] = self.policy.state.can_run(kind, "cpu")
-                if movable[kind]:
-                    ts.annotations = {**(ts.annotations or {}), TOPIC: "movable"}
+                    movable[kind] = kind.pool is None and self.policy.state.can_run(kind, "cpu")
+                hints = {"movable": movable[kind], "failing": self.policy.state.failing_in(kind)}
+                own = ts.annotations or {}
+                ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}
         try:
             self._transition([ts for ts, _, _ in borrowed], "processing")
         finally:

@@ -25,7 +25,7 @@ from dask_hybrid.scheduler.worker_tracker import WorkerTracker
 
 if TYPE_CHECKING:
     from distributed import Scheduler
-    from distributed.scheduler import TaskState
+    from distributed.scheduler import TaskState, WorkerState
 
 logger = logging.getLogger(__name__)
 
@@ -144,9 +144,10 @@ class Manager:
         notes = dict((details.get("metadata") or {}).get(TOPIC) or {})
         if notes.pop("run", None) != ts.run_id:
             notes = {}
+        notes.pop("resident", None)
         tally.counts.update(notes)
         setup = notes.get("setup", 0.0)
-        seconds = max(stop - start - setup, 0.0)
+        seconds = max(stop - start - setup - notes.get("wait_seconds", 0.0), 0.0)
         if record and task and task.worker is worker and not notes.get("fallback"):
             record.task = None
             self.copies.remove(task)
@@ -164,6 +165,12 @@ class Manager:
         if action == "out-of-memory" and record and record.task and record.task.worker:
             self.policy.overflowed(record.task)
             record.kind = record.kind._replace(pool=record.kind.pool or "cpu")
+        elif action == "gpu-error" and message["code"] not in self.policy.state.failing:
+            self.policy.state.failing.add(message["code"])
+            self.policy.dispatcher.invalidate()
+            self.warn(message["message"], record.job.client if record and record.job else None)
+        elif action == "gpu-lost":
+            self._gpu_lost(message["worker"], message["suspects"])
         elif action == "released" and (worker := self.tracker.workers.get(message["worker"])):
             on_gpu = worker.pool == "gpu" and not worker.hardware.emulated
             if ("cuda" if on_gpu else "cpu") in message["devices"]:
@@ -172,6 +179,21 @@ class Manager:
             self.on_device.add(message["key"])
             if ts := self.scheduler.tasks.get(message["key"]):
                 self._keep_on_gpu(ts)
+
+    def _gpu_lost(self, address: str, suspects: list[Key]) -> None:
+        self.warn(
+            f"Worker {address} restarts, as a fatal CUDA error has made its GPU unusable. "
+            "What it had on the device is computed again."
+        )
+        for ts in filter(None, map(self.scheduler.tasks.get, suspects)):
+            # If it happens again, the worker then knows which task is at fault.
+            ts.annotations = {**(ts.annotations or {}), TOPIC: {"alone": True}}
+
+    def recipients(self, ts: TaskState) -> set[WorkerState] | None:
+        """The workers to which Dask may copy a result, or None for any."""
+        if ts.key not in self.on_device:
+            return None
+        return set(filter(None, map(self.scheduler.workers.get, self.tracker.pool("gpu"))))
 
     def _keep_on_gpu(self, source: TaskState) -> None:
         job = None

@@ -13,7 +13,7 @@ import distributed
 from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from dask_hybrid import config
+from dask_hybrid import _compat, config
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.durations import history
 from dask_hybrid.durations.curves import Durations
@@ -95,6 +95,7 @@ class PlacementPlugin(SchedulerPlugin):
             manager.on_device |= former.manager.on_device
             former._stop()
         scheduler.extensions[TOPIC] = self
+        _compat.restrict_replicas(_recipients)
         self.manager = manager
         for address in manager.tracker.workers.keys() - scheduler.workers.keys():
             manager.tracker.remove(address)
@@ -246,6 +247,11 @@ class PlacementPlugin(SchedulerPlugin):
 def active_plugin(scheduler: Scheduler) -> PlacementPlugin | None:
     """The plugin that last started on `scheduler`. Its `manager` is None if it has stopped."""
     return scheduler.extensions.get(TOPIC)
+
+
+def _recipients(scheduler: Scheduler, ts: Any) -> set[Any] | None:
+    plugin = active_plugin(scheduler)
+    return plugin.manager.recipients(ts) if plugin and plugin.manager else None
 
 
 def _check_internals(scheduler: Scheduler) -> None:

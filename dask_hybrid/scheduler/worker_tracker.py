@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid import config
-from dask_hybrid.devices.probe import describe
+from dask_hybrid.devices.worker_plugin import describe
 from dask_hybrid.durations.curves import MOST_MODELS, Hardware
 from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.workers import WorkerModel

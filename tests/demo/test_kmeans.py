@@ -5,8 +5,8 @@ from dask_hybrid.demo import kmeans
 from dask_hybrid.demo.comparison import PINNED, PLUGIN, STOCK, Result
 from dask_hybrid.demo.errors import Refusal
 from dask_hybrid.demo.run import check, summary
+from simulation.standins import cupy_standin
 from tests.clusters import cluster
-from tests.devices import cupy_standin
 
 POINTS = np.array([[0.0, 0], [0, 2], [10, 0], [10, 4]])
 CENTRES = np.array([[1.0, 0], [9, 0], [99, 99]])

@@ -8,8 +8,8 @@ import pytest
 from distributed import Client, Scheduler, SpecCluster, Worker
 
 import dask_hybrid as dh
+from simulation.standins import cupy_standin
 from tests.clusters import LOCAL
-from tests.devices import cupy_standin
 
 KINDS = ["stand-in", pytest.param("real", marks=pytest.mark.gpu)]
 
@@ -28,12 +28,7 @@ def cupy_of(kind):
 
 @contextmanager
 def memory_limit(cupy, nbytes):
-    """No array larger than `nbytes` fits on the device."""
-    if cupy.ndarray is cupy_standin.ndarray:
-        cupy_standin.ledger.capacity = nbytes
-        yield
-        cupy_standin.ledger.capacity = None
-        return
+    """Only `nbytes` more fit on the device."""
     pool = cupy.get_default_memory_pool()
     pool.free_all_blocks()
     pool.set_limit(size=pool.total_bytes() + nbytes)

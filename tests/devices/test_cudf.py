@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import dask_hybrid as dh
-from tests.devices import cudf_standin
+from simulation.standins import cudf_standin
 from tests.devices.gpus import KINDS, cupy_of, memory_limit, on_gpu, shared_cluster
 
 TABLE = pd.DataFrame({"a": [1.0, 2.0, 3.0, 4.0], "word": list("wxyz")}, index=[3, 4, 5, 6])

@@ -9,8 +9,8 @@ from distributed import WorkerPlugin
 import dask_hybrid as dh
 from dask_hybrid.devices.current import worker_device
 from dask_hybrid.devices.libraries import LIBRARIES
+from simulation.standins import cupy_standin
 from tests.clusters import cluster, until
-from tests.devices import cupy_standin
 
 where = dh.hybrid(lambda x: dh.device())
 
@@ -99,11 +99,10 @@ async def test_without_the_plugin_a_gpu_only_task_on_a_cpu_worker_names_the_reme
             await c.client.submit(dh.hybrid(cpu=None, gpu=abs), 1)
 
 
-async def test_an_emulated_gpu_runs_the_cpu_body_only_for_want_of_a_gpu_package(monkeypatch):
+async def test_an_emulated_gpu_runs_the_cpu_body_for_want_of_a_gpu_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupyx", None)
     function = dh.hybrid(cpu=abs, gpu="cupyx.scipy.special:abs")
     async with cluster(cpus=0) as c:
         assert await c.client.submit(function, -1) == 1
-        for other in function.on("gpu"), dh.hybrid(cpu=abs, gpu="misspelt:abs"):
-            with pytest.raises(ImportError, match="Check its spelling"):
-                await c.client.submit(other, -1)
+        with pytest.raises(ImportError, match="Check its spelling"):
+            await c.client.submit(function.on("gpu"), -1)

@@ -1,14 +1,16 @@
+import sys
 import weakref
 
 import dask.bag as db
 import numpy as np
 import pytest
+from distributed import wait
 
 import dask_hybrid as dh
-from dask_hybrid.devices.libraries import is_out_of_memory
+from dask_hybrid.devices.errors import is_out_of_memory
 from dask_hybrid.devices.libraries.cupy import CuPy
+from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here
-from tests.devices import cupy_standin
 from tests.devices.gpus import memory_limit
 
 SMALL, LARGE, LIMIT = 10, 2**20, 2**21
@@ -103,7 +105,7 @@ async def test_the_failed_call_s_arrays_are_gone_when_the_pool_is_freed(cupy, mo
     async with cluster(cpus=0, emulate=False) as c:
         outer = dh.hybrid(lambda x: (dh.device(), dh.hybrid(cpu=len, gpu=hoard)(x)))
         assert await c.client.submit(outer, np.ones(3)) == ("cpu", 3)
-    assert alive == [False]
+    assert alive == [False, False]  # before the second attempt, and after it
 
 
 def hoard(x):
@@ -111,7 +113,28 @@ def hoard(x):
     raise MemoryError(RMM)
 
 
-async def test_other_errors_are_the_user_s(cupy):
+async def test_a_user_s_except_does_not_swallow_the_move(cupy):
+    def careful(n):
+        try:
+            return large(n)
+        except Exception:
+            return "swallowed"
+
+    async with cluster(cpus=1, emulate=False) as c:
+        with memory_limit(cupy, LIMIT):
+            results = await c.client.gather(c.client.map(careful, [LARGE + i for i in range(3)]))
+    assert results == [("cpu", "cpu", LARGE + i) for i in range(3)]
+
+
+@pytest.mark.parametrize("wrap", [dh.hybrid, lambda plain: plain], ids=["hybrid", "plain"])
+async def test_what_is_resident_is_evicted_for_a_second_attempt_on_the_gpu(cupy, wrap):
+    def scratch():
+        return sys.modules["cupy"].zeros(LIMIT // 10).size, dh.device()
+
     async with cluster(cpus=0, emulate=False) as c:
-        with pytest.raises(ZeroDivisionError):
-            await c.client.submit(dh.hybrid(cpu=abs, gpu=lambda x: 1 / x), 0)
+        with memory_limit(cupy, LIMIT):
+            kept = c.client.map(dh.hybrid(lambda x, i: x + i), [np.zeros(2**13)] * 12, range(12))
+            await wait(kept)
+            assert c.gpus[0].data.device_only
+            assert await c.client.submit(wrap(scratch)) == (LIMIT // 10, "cuda")
+        assert [chunk[0] for chunk in await c.client.gather(kept)] == list(range(12))

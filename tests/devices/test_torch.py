@@ -1,18 +1,23 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import xarray as xr
+from distributed import wait
 
 import dask_hybrid as dh
 from tests.clusters import cluster
 
 torch = pytest.importorskip("torch")
+torch_standin = pytest.importorskip("simulation.standins.torch_standin")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    return request.param
+    with torch_standin.installed() if request.param == "stand-in" else nullcontext():
+        yield "cpu" if request.param == "cpu" else "cuda"
 
 
 @pytest.fixture
@@ -54,10 +59,10 @@ def test_strings_and_other_objects_pass_untouched(hybrid):
 
 def test_gradients_are_dropped_and_bfloat16_comes_back_as_float32(hybrid):
     def load(device):
-        return torch.nn.Linear(2, 1, device=device)
+        return torch.ones(2, 1).to(device).requires_grad_()
 
-    def forward(model, x):
-        return {"graph": model(x), "short": (x * 1.5).bfloat16(), "scalar": x.sum()}
+    def forward(weights, x):
+        return {"graph": x @ weights, "short": (x * 1.5).bfloat16(), "scalar": x.sum()}
 
     result = hybrid(forward, setup=load)(np.ones((3, 2), "float32"))
     assert type(result["graph"]) is np.ndarray and result["graph"].shape == (3, 1)
@@ -83,11 +88,24 @@ async def test_pytorch_running_out_falls_back_to_the_cpu_body():
         assert (await c.client.submit(function, np.ones(2))).tolist() == [-1, -1]
 
 
-async def test_only_tensors_and_models_on_a_gpu_tie_their_consumers_to_it(cupy, device):
-    def make():
-        return [torch.ones(1, device=device)], torch.nn.Linear(1, 1, device=device)
+def test_a_gpu_body_runs_on_the_default_stream_which_cupy_and_numba_wait_for():
+    is_default = dh.hybrid(lambda: not torch.cuda.current_stream().ptr, arrays="torch")
+    with torch_standin.installed(), torch.cuda.Stream():
+        assert is_default.on("gpu")()
 
+
+async def test_only_tensors_on_a_gpu_tie_their_consumers_to_it_and_they_can_travel(cupy, device):
     async with cluster(cpus=0, emulate=False) as c:
-        futures = [c.client.submit(lambda i: make()[i], i) for i in (0, 1)]
-        await c.client.gather(futures)
-        assert len(c.plugin.manager.on_device) == (2 if device == "cuda" else 0)
+        future = c.client.submit(lambda: [torch.ones(2).to(device)])
+        (tensor,) = await future
+        assert tensor.cpu().tolist() == [1, 1]
+        assert len(c.plugin.manager.on_device) == (device == "cuda")
+
+
+@pytest.mark.gpu
+async def test_a_model_on_a_gpu_ties_its_consumers_to_it():
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    async with cluster(cpus=0, emulate=False) as c:
+        await wait(future := c.client.submit(torch.nn.Linear, 1, 1, device="cuda"))
+        assert c.plugin.manager.on_device == {future.key}

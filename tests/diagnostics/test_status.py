@@ -8,8 +8,8 @@ from distributed import Client, LocalCluster
 import dask_hybrid as dh
 from dask_hybrid.diagnostics.causes import find_causes
 from dask_hybrid.display.formatting import duration
+from simulation.standins import cupy_standin
 from tests.clusters import LOCAL, cluster, until
-from tests.devices import cupy_standin
 from tests.diagnostics.work import SCRIPT, backlog, timed
 
 
@@ -154,8 +154,8 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
         (1.0, 2.0, {}, ["no-speedup"]),
         (0.002, 0.001, {}, ["short-tasks"]),
         (1.0, 0.1, {"out_of_memory": 1}, ["out-of-memory"]),
-        (1.0, 0.1, {"gpu_seconds": 0.1}, ["fused-io"]),
-        (1.0, 0.1, {"gpu_seconds": 0.1, "setup": 0.9}, []),
+        (1.0, 0.1, {"kernel_seconds": 0.1}, ["fused-io"]),
+        (1.0, 0.1, {"kernel_seconds": 0.1, "setup": 0.9}, []),
     ],
 )
 def test_a_cause_is_named_only_on_evidence(cpu, gpu, counts, expected):
@@ -167,7 +167,7 @@ def test_a_cause_is_named_only_on_evidence(cpu, gpu, counts, expected):
         "tasks": {"cpu": 10, "gpu": 10},
         "busy_seconds": {"cpu": 10 * cpu, "gpu": 10 * gpu},
         "offered": ["cpu", "gpu"],
-        "counts": {"gpu_calls": 10, "fed_calls": 10, "gpu_seconds": 10 * gpu} | counts,
+        "counts": {"gpu_calls": 10, "fed_calls": 10, "kernel_seconds": 10 * gpu} | counts,
     }
     pools = {"cpu": {"workers": 1}, "gpu": {"workers": 1}}
     assert [c["cause"] for c in find_causes({"pools": pools, "prefixes": [row]})] == expected

@@ -13,7 +13,7 @@ import dask_hybrid
 
 FILES = {
     "with_cupy.py": """
-from tests.devices import cupy_standin
+from simulation.standins import cupy_standin
 
 cupy_standin.install()
 """,

@@ -12,8 +12,8 @@ import pytest
 
 import dask_hybrid as dh
 from dask_hybrid.functions import setups
+from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here, until
-from tests.devices import cupy_standin
 
 LOADS = []
 MAY_FINISH = threading.Event()

@@ -15,8 +15,8 @@ from dask_hybrid.durations.curves import Curve, Hardware, Point, Signature, size
 from dask_hybrid.functions.find import hybrids_in
 from dask_hybrid.graph.subgraph import Subgraph
 from dask_hybrid.optimizer.passes.hints import host_marker
+from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here
-from tests.devices import cupy_standin
 from tests.optimizer.steps import called, chain, tasks_of, undeclared
 
 META = np.empty(0)

@@ -145,7 +145,8 @@ class Chaos:
 @pytest.mark.parametrize("seed", range(3))
 async def test_no_task_is_lost_or_stuck_whatever_happens(seed):
     calls.clear()
-    async with cluster(2, 1, config={"distributed.scheduler.allowed-failures": 100}) as c:
+    settings = {"distributed.scheduler.allowed-failures": 100, "hybrid.gpu.on-error": "raise"}
+    async with cluster(2, 1, config=settings) as c:
         chaos = Chaos(c, seed)
         await chaos.run()
         for worker in chaos.workers():

@@ -259,7 +259,7 @@ async def test_a_cluster_without_hybrid_functions_is_left_alone():
 
 async def test_a_worker_that_cannot_describe_itself_is_named_and_gets_no_hybrid_task(monkeypatch):
     async with cluster(1, 0) as c:
-        monkeypatch.setattr("dask_hybrid.devices.probe.worker_device", lambda worker: 1 / 0)
+        monkeypatch.setattr("dask_hybrid.devices.worker_plugin.worker_device", lambda worker: 1 / 0)
         with pytest.warns(UserWarning, match="gets no hybrid tasks.*ZeroDivisionError"):
             await c.add("cpu")
             await until(lambda: c.plugin.manager.tracker.problems)

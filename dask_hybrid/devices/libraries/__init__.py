@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import logging
 from typing import Any
 
 from dask_hybrid.devices.libraries.base import Library
@@ -10,15 +10,11 @@ from dask_hybrid.devices.libraries.cudf import CuDF
 from dask_hybrid.devices.libraries.cupy import CuPy
 from dask_hybrid.devices.libraries.torch import Torch
 
+logger = logging.getLogger(__name__)
+
 LIBRARIES: dict[str | None, Library] = {
     library.name: library for library in (CuPy(), Torch(), CuDF(), Library())
 }
-# CUDA's own libraries give only the name of a status; RMM raises a plain MemoryError.
-_CUDA = re.compile(
-    r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUDA (error: )?out of memory"
-    r"|CU[A-Z_]+_ALLOC(ATION)?_FAILED"
-)
-_RMM = re.compile(f"bad_alloc|out_of_memory|{_CUDA.pattern}")
 
 
 def imported() -> list[Library]:
@@ -30,11 +26,10 @@ def on_device(value: Any) -> bool:
     return any(library.on_device(value) for library in imported())
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether `error`, or its cause, says that the GPU's memory ran out."""
-    if error is None:
-        return False
-    if type(error).__name__ == "OutOfMemoryError":  # CuPy's and PyTorch's
-        return True
-    signs = _RMM if isinstance(error, MemoryError) else _CUDA
-    return bool(signs.search(str(error))) or is_out_of_memory(error.__cause__)
+def free_cached_blocks() -> None:
+    """Have each library's memory pool give its unused blocks back to the device."""
+    for library in imported():
+        try:
+            library.free()
+        except Exception as error:  # it may be one that cannot use this GPU
+            logger.debug("%s could not free its memory: %s", library.name, error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,12 +15,13 @@ class Library:
     """An array library. This base class is ``arrays=None``, which moves nothing.
 
     Conversions take one object, and return it as it is unless it is theirs to convert. Only
-    `probe`, `stream`, `to_device` and `for_cpu` may import the library.
+    `probe`, `stream`, `kernels`, `to_device` and `for_cpu` may import the library.
     """
 
     name: str | None = None
     converts_on_cpu = False  # whether a CPU body also gets this library's arrays
     keeps_kind = False  # whether device arguments make for a device result
+    has_arrays = False  # whether its device objects are arrays, which can stay between tasks
 
     def probe(self) -> str:
         """The GPU's model, or any exception if this library cannot use one."""
@@ -29,9 +31,28 @@ class Library:
             raise RuntimeError(f"the CUDA driver answered with error {code}")
         return model.value.decode()
 
+    def imported(self) -> Any:
+        """The library's module if something has imported it, else None."""
+        return sys.modules.get(self.name or "")
+
+    def is_active(self) -> bool:
+        """Whether this process may hold device data of the library, which is imported."""
+        return True
+
+    # Ordering work
+
     def stream(self) -> AbstractContextManager[None]:
         """Queues work on this thread's own stream, and waits for it on leaving."""
         return nullcontext()
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """The same for a user's body."""
+        return self.stream()
+
+    # Moving values
+
+    def can_upload(self, value: Any) -> bool:
+        return False
 
     def to_device(self, value: Any) -> Any:
         return value
@@ -40,22 +61,47 @@ class Library:
         """A host value in the form that a CPU body expects."""
         return value
 
-    def to_host(self, value: Any) -> Any:
+    def to_host(self, value: Any, *, pinned: bool = False) -> Any:
         return value
 
     def on_device(self, value: Any) -> bool:
         return False
 
+    def nbytes(self, value: Any) -> int:
+        return value.nbytes
+
+    # Values that stay on the device
+
+    def can_keep(self, value: Any) -> bool:
+        """Whether `value` is a device object that an upload of its download would give again."""
+        return False
+
+    def copy(self, value: Any) -> Any:
+        """A compact copy on the device, of the type that a download and an upload would give."""
+        return value.copy()
+
+    def index(self, array: Any, index: tuple[Any, ...]) -> Any:
+        """NumPy's basic indexing."""
+        return array[index]
+
+    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+        return np.concatenate(arrays, axis)
+
+    def transpose(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.transpose(axes)
+
+    # Memory
+
     def free(self) -> None:
         """Give cached device memory back."""
 
-    def is_active(self) -> bool:
-        """Whether this process may hold device data of the library, which is imported."""
-        return True
+    def available_bytes(self) -> int | None:
+        """What this library could allocate now, or None if it cannot tell."""
+        return None
 
-    def imported(self) -> Any:
-        """The library's module if something has imported it, else None."""
-        return sys.modules.get(self.name or "")
+    def watch_peak(self, report: Callable[[int], None]) -> AbstractContextManager[Any]:
+        """Calls `report` with the bytes that the block has allocated, as far as it can tell."""
+        return nullcontext()
 
 
 def is_numeric(value: Any) -> bool:
@@ -66,3 +112,13 @@ def is_numeric(value: Any) -> bool:
 def native(array: np.ndarray) -> np.ndarray:
     """`array` in this machine's byte order, which netCDF and FITS files often are not."""
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def rmm_pool_bytes() -> int:
+    """The size of RMM's pool, which the driver counts as used although it may all be free."""
+    if (rmm := sys.modules.get("rmm")) is None:
+        return 0
+    resource = rmm.mr.get_current_device_resource()
+    while not hasattr(resource, "pool_size") and hasattr(resource, "get_upstream"):
+        resource = resource.get_upstream()  # dask-cuda wraps the pool to log or track it
+    return resource.pool_size() if hasattr(resource, "pool_size") else 0

@@ -26,17 +26,30 @@ class CuDF(Library):
         yield
         cupy.cuda.runtime.deviceSynchronize()
 
-    def to_device(self, value: Any) -> Any:
-        import cudf
+    def can_upload(self, value: Any) -> bool:
         import pandas as pd
 
-        is_pandas = isinstance(value, pd.DataFrame | pd.Series | pd.Index)
-        return cudf.from_pandas(value) if is_pandas else value
+        return isinstance(value, pd.DataFrame | pd.Series | pd.Index)
 
-    def to_host(self, value: Any) -> Any:
+    def to_device(self, value: Any) -> Any:
+        import cudf
+
+        return cudf.from_pandas(value) if self.can_upload(value) else value
+
+    def to_host(self, value: Any, *, pinned: bool = False) -> Any:
         return value.to_pandas() if self.on_device(value) else value
 
     def on_device(self, value: Any) -> bool:
         cudf = self.imported()
         kinds = ("DataFrame", "Series", "Index", "MultiIndex")
         return isinstance(value, tuple(getattr(cudf, kind, ()) for kind in kinds))
+
+    def nbytes(self, value: Any) -> int:
+        usage = value.memory_usage()
+        return int(usage.sum() if hasattr(usage, "sum") else usage)
+
+    def can_keep(self, value: Any) -> bool:
+        return self.on_device(value)
+
+    def available_bytes(self) -> int:
+        return CuPy().available_bytes()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
-from dask_hybrid.devices.libraries.base import Library, is_numeric, native
+from dask_hybrid.devices.libraries.base import Library, is_numeric, native, rmm_pool_bytes
 
 
 class CuPy(Library):
     name = "cupy"
+    has_arrays = True
 
     def __init__(self) -> None:
         self._thread = threading.local()
@@ -32,28 +34,75 @@ class CuPy(Library):
             # Blocking streams run beside each other, but wait for the default stream, on which
             # plain tasks may still be writing our inputs.
             self._thread.stream = cupy.cuda.Stream(non_blocking=False)
-        with self._thread.stream:
-            yield
-            self._thread.stream.synchronize()
+        with self._thread.stream as stream:
+            try:
+                yield
+            finally:  # after an error too, or its arrays would be reused while kernels read them
+                stream.synchronize()
+
+    def can_upload(self, value: Any) -> bool:
+        return is_numeric(value)
 
     def to_device(self, value: Any) -> Any:
         import cupy
 
+        # CuPy stages the copy in its own pool of pinned buffers.
         return cupy.asarray(native(value)) if is_numeric(value) else value
 
-    def to_host(self, value: Any) -> Any:
+    def to_host(self, value: Any, *, pinned: bool = False) -> Any:
         if not self.on_device(value):
             return value
+        if pinned and self.can_keep(value):
+            import cupyx
+
+            return value.get(out=cupyx.empty_pinned(value.shape, value.dtype))
         host = value.get()
         # CuPy's reductions give 0-d arrays where NumPy's give scalars.
         return host[()] if getattr(host, "ndim", None) == 0 else host
 
     def on_device(self, value: Any) -> bool:
-        if isinstance(value, getattr(self.imported(), "ndarray", ())):
-            return True
-        return str(type(value).__module__).startswith("cupyx.scipy.sparse") and hasattr(
-            value, "get"
-        )
+        is_sparse = str(type(value).__module__).startswith("cupyx.scipy.sparse")
+        return self._is_array(value) or (is_sparse and hasattr(value, "get"))
+
+    def nbytes(self, value: Any) -> int:
+        return getattr(value, "nbytes", 0)  # a sparse matrix has none
+
+    def can_keep(self, value: Any) -> bool:
+        return self._is_array(value) and value.ndim > 0
 
     def free(self) -> None:
         self.imported().get_default_memory_pool().free_all_blocks()
+
+    def available_bytes(self) -> int:
+        import cupy
+
+        pool = cupy.get_default_memory_pool()
+        free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes() + rmm_pool_bytes()
+        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def watch_peak(self, report: Callable[[int], None]) -> AbstractContextManager[Any]:
+        return _hook_class(self.imported().cuda.MemoryHook)(report)
+
+    def _is_array(self, value: Any) -> bool:
+        return isinstance(value, getattr(self.imported(), "ndarray", ()))
+
+
+@cache
+def _hook_class(base: Any) -> Any:
+    class PeakHook(base):
+        """Follows one thread's allocations from CuPy's pool. RMM's allocator calls no hook."""
+
+        name = "dask-hybrid"
+
+        def __init__(self, report: Callable[[int], None]) -> None:
+            self.report = report
+            self.used = 0
+
+        def malloc_postprocess(self, **details: Any) -> None:
+            self.used += details["mem_size"]
+            self.report(self.used)
+
+        def free_postprocess(self, **details: Any) -> None:
+            self.used -= details["mem_size"]
+
+    return PeakHook

@@ -25,6 +25,7 @@ class PolicyState:
     slots: Counter[str] = field(default_factory=Counter)
     # The processes, with their pool, that have or are loading each setup.
     loaded: dict[str, set[tuple[Hashable, str]]] = field(default_factory=dict)
+    failing: set[str] = field(default_factory=set)
     unplaced: float = 0.0  # seconds of plain work in Dask's own queue
     outranked: bool = False  # whether the user gave that a higher priority than any held task
     has_priorities: bool = False  # whether any task of the present jobs has a user's priority
@@ -41,11 +42,16 @@ class PolicyState:
         jobs = self.queue.jobs if self.has_priorities else ()
         return min((urgency(job) for job in jobs if job.ready), default=0)
 
+    def failing_in(self, kind: TaskKind) -> tuple[str, ...]:
+        """The code of `kind`'s functions that have failed on a GPU and must stay on the CPU."""
+        codes = (name.rpartition(":")[2] for name in kind.model.functions) if self.failing else ()
+        return tuple(code for code in codes if code in self.failing)
+
     def suits(self, kind: TaskKind, hardware: Hardware) -> bool:
         """Whether that class of device may run `kind`."""
         if kind.pool == "gpu":
             return hardware.pool == "gpu" and kind.libraries <= hardware.libraries
-        if kind.pool != "cpu" or hardware.pool == "cpu":
+        if hardware.pool == "cpu" or not (kind.pool == "cpu" or self.failing_in(kind)):
             return True
         if kind.restriction is None:
             return not self.slots["cpu"]

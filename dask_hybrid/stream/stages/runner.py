@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from dask.utils import key_split
 
-from dask_hybrid.devices.residence import keep_on_device, to_host
+from dask_hybrid.devices.calls import keep_on_device, to_host
 from dask_hybrid.functions.step import Seeded
 from dask_hybrid.graph.subgraph import run_tasks
 from dask_hybrid.pipeline.ops import Op

@@ -88,3 +88,17 @@ async def test_with_plain_gpu_hybrid_functions_still_use_the_cpu_workers():
     async with cluster(plugin=dh.HybridScheduler(plain="gpu")) as c:
         pools = await c.client.gather(c.client.map(dh.hybrid(pool_of), range(20)))
         assert set(pools) == {"cpu", "gpu"}
+
+
+@pytest.mark.parametrize("managing", [True, False], ids=["Dask's memory manager", "none"])
+async def test_retiring_a_gpu_worker_moves_the_user_s_device_data_only_to_another(cupy, managing):
+    settings = {"distributed.scheduler.active-memory-manager.start": managing}
+    async with cluster(cpus=2, gpus=2, emulate=False, config=settings) as c:
+        first, second = (worker.address for worker in c.gpus)
+        ballast = await c.client.scatter(np.ones(2**20), workers=second)  # Dask prefers the empty
+        own = c.client.submit(upload, workers=first, allow_other_workers=True)
+        await wait(own)
+        assert first in await c.scheduler.retire_workers([first])
+        assert [w.address for w in c.scheduler.tasks[own.key].who_has] == [second]
+        assert not await c.scheduler.retire_workers([second])
+        assert (await own).tolist() == [1, 1] and ballast.status == "finished"

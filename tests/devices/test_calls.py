@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import dask.bag as db
 import numpy as np
@@ -9,8 +10,8 @@ import pytest
 import xarray as xr
 
 import dask_hybrid as dh
-from dask_hybrid.devices.residence import keep_on_device
-from tests.devices import cupy_standin
+from dask_hybrid.devices.calls import keep_on_device
+from simulation.standins import cupy_standin, device
 from tests.devices.gpus import KINDS, cupy_of, on_gpu, shared_cluster
 
 MEETING = threading.Barrier(2)
@@ -32,9 +33,9 @@ def client(cupy):
 def ledger(cupy, client):
     if cupy.ndarray is not cupy_standin.ndarray:
         pytest.skip("only the stand-in counts transfers")
-    for log in cupy_standin.ledger.uploads, cupy_standin.ledger.downloads:
+    for log in device.gpu.uploads, device.gpu.downloads:
         log.clear()
-    return cupy_standin.ledger
+    return device.gpu
 
 
 def package(value):
@@ -88,8 +89,8 @@ def test_a_generator_runs_on_the_device_and_yields_host_arrays(client):
             yield package(x), dh.device(), x + 1
 
     bag = db.from_sequence([np.ones(1)] * 2, npartitions=1).map(np.negative)
-    for given, device, result in bag.map_partitions(described.on("gpu")).compute():
-        assert (given, device, type(result), result[0]) == ("cupy", "cuda", np.ndarray, 0)
+    for given, where, result in bag.map_partitions(described.on("gpu")).compute():
+        assert (given, where, type(result), result[0]) == ("cupy", "cuda", np.ndarray, 0)
 
 
 def test_a_masked_array_keeps_its_mask(client):
@@ -142,21 +143,20 @@ def test_each_thread_runs_on_a_stream_of_its_own_and_keeps_it(client):
 
 
 def test_a_call_returns_only_after_its_stream_has_finished(client, ledger):
-    stream = dh.hybrid(lambda: sys.modules["cupy"].cuda.get_current_stream().ptr)
-    ledger.synchronized.clear()
-    assert [on_gpu(client, stream)] == ledger.synchronized
+    def is_pending():
+        stream = dh.hybrid(lambda: cupy_standin.launch(0.05) or device.current_stream())()
+        return stream.done_at > time.perf_counter()
+
+    assert not on_gpu(client, is_pending)
 
 
-def test_the_scheduler_hears_of_transfers_and_of_bodies_that_got_no_device_data(
-    client, ledger, monkeypatch
-):
+def test_the_scheduler_hears_of_transfers_and_of_bodies_that_got_no_device_data(client):
     def notes(*arguments):
         future = client.submit(dh.hybrid(lambda x: x), *arguments, workers="gpu-0", pure=False)
         future.result()
         key = future.key
         return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.tasks[key].metadata)
 
-    monkeypatch.setattr(ledger, "bandwidth", 8 / 0.02)
     fed, unfed = notes(np.ones(1))["dask-hybrid"], notes("a path")["dask-hybrid"]
     assert (fed["gpu_calls"], fed["fed_calls"], unfed["fed_calls"]) == (1, 1, 0)
-    assert fed["gpu_seconds"] >= 0.04
+    assert fed["upload_bytes"] == 8 and "upload_bytes" not in unfed

@@ -1,50 +1,54 @@
-"""What the scheduler runs on each worker to learn its device and which results stay on it."""
+"""Users' own device data, as opposed to the results that the worker plugin keeps on the device.
+
+A task that is given such data must run on a GPU worker, and the data can move only to one.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import sys
-from dataclasses import asdict, fields, is_dataclass
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from importlib.util import find_spec
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
-from distributed import Worker, WorkerPlugin
+from distributed.protocol import cuda_serialize, dask_serialize
 
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.current import worker_device
-from dask_hybrid.devices.metadata import TOPIC, send
 
 _DEVICE_PACKAGES = ("cupy", "cupyx", "cudf", "cuml", "cugraph", "rmm", "pylibcudf", "dask_cuda")
 
 
-async def describe(dask_worker: Worker) -> dict[str, Any]:
-    """The fields of the worker's `Device`."""
-    device = await asyncio.to_thread(worker_device, dask_worker)
-    if device.pool == "gpu":
-        await dask_worker.plugin_add(DeviceData(), name=TOPIC, catch_errors=False)
-    return asdict(device) | {"libraries": list(device.libraries)}
+def is_device_data(kind: type, key: Any, data: Mapping[Any, Any]) -> bool:
+    """Whether ``data[key]``, which is of type `kind`, lives on the GPU."""
+    # The type is enough for most; reading the value might bring it back from disk.
+    return _is_device_type(kind) or (
+        _may_wrap(kind) and key in data and _lives_on_device(data[key], depth=3)
+    )
 
 
-class DeviceData(WorkerPlugin):
-    """Tells the scheduler of each result that lives on the GPU, before it hears of the result."""
+def register_serializers() -> None:
+    """Let device data travel, by pickle, where Dask's own serializers would fail.
 
-    def setup(self, worker: Worker) -> None:
-        self.worker = worker
-        for key, task in worker.state.tasks.items():
-            if task.state == "memory":
-                self._report(key)
+    Dask's for CuPy imports RMM or Numba, and its for tensors calls ``numpy()``. Pickle goes through
+    the host too, and needs nothing registered where the data arrives.
+    """
+    if "cupy" in sys.modules and not (find_spec("rmm") or find_spec("numba")):
+        for family in (dask_serialize, cuda_serialize):
+            for package in ("cupy", "cupyx"):
+                family.register_lazy(package, _nothing)
+    if (torch := sys.modules.get("torch")) is not None:
+        usual = dask_serialize.dispatch(torch.Tensor)
+        if getattr(usual, "__module__", None) != __name__:
+            dask_serialize.register(torch.Tensor, lambda t: _decline() if t.is_cuda else usual(t))
 
-    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
-        if finish == "memory" and start != "flight":
-            self._report(key)
 
-    def _report(self, key: Any) -> None:
-        kind, data = self.worker.state.tasks[key].type or object, self.worker.data
-        # The type is enough for most; reading the value might bring it back from disk.
-        if _is_device_type(kind) or (
-            _may_wrap(kind) and key in data and _lives_on_device(data[key], depth=3)
-        ):
-            send(self.worker, "on-device", key=key)
+def _nothing() -> None:
+    pass
+
+
+def _decline() -> NoReturn:
+    raise NotImplementedError  # Dask goes on to its next serializer
 
 
 def _package(kind: type) -> str:

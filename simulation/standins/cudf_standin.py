@@ -6,6 +6,7 @@ Its rules follow cuDF 26.10's source:
   (cudf/core/dataframe.py).
 - ``__array__`` raises TypeError (cudf/core/frame.py), and so does iterating over a series
   (cudf/core/mixins/notiterable.py).
+- A column of float16, or of objects of mixed types, is refused (cudf/core/column/column.py).
 - ``values`` is a CuPy array; ``to_pandas`` is the way to the host.
 
 It is stricter than cuDF in one way: it takes no pandas object as an operand.
@@ -19,7 +20,7 @@ from types import ModuleType
 
 import pandas as pd
 
-from tests.devices import cupy_standin
+from simulation.standins import cupy_standin, device
 
 
 def _unwrap(value):
@@ -86,10 +87,18 @@ class Index(_Frame):
 def from_pandas(value):
     if not isinstance(value, pd.DataFrame | pd.Series | pd.Index):
         raise TypeError(f"from_pandas unsupported for object of type {type(value).__name__}")
-    nbytes, capacity = pd.DataFrame(value).memory_usage().sum(), cupy_standin.ledger.capacity
-    if capacity is not None and nbytes > capacity:
-        raise MemoryError("std::bad_alloc: out_of_memory: CUDA error: cudaErrorMemoryAllocation")
-    return _wrap(value.copy())
+    table = pd.DataFrame(value)
+    for _, column in table.items():
+        if column.dtype == "float16":
+            raise TypeError("Unsupported type float16")
+        if column.dtype == object and pd.api.types.infer_dtype(column).startswith("mixed"):
+            raise TypeError("Cannot convert a column of mixed types")
+    result = _wrap(value.copy())
+    try:
+        device.gpu.allocate(result, table.memory_usage().sum())
+    except MemoryError:
+        raise MemoryError("std::bad_alloc: out_of_memory: cudaErrorMemoryAllocation") from None
+    return result
 
 
 @contextmanager

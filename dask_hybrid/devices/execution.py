@@ -1,0 +1,201 @@
+"""Runs a Dask task on a GPU worker, keeping arrays on the device between the functions in it.
+
+Dask fuses reading, slicing, a hybrid function and writing into one task. This evaluates such a
+task call by call. Hybrid functions, and Dask's own functions that only move values, get
+`DeviceArray`s. Every other function gets NumPy.
+"""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_hybrid._compat import (
+    Alias,
+    DataNode,
+    GraphNode,
+    Task,
+    TaskRef,
+    _execute_subgraph,
+)
+from dask_hybrid.devices.arrays import DeviceArray, downloaded
+from dask_hybrid.devices.calls import entered
+from dask_hybrid.devices.containers import convert, holds, leaves
+from dask_hybrid.devices.gpu import RunningTask
+from dask_hybrid.devices.libraries import LIBRARIES, Library
+from dask_hybrid.devices.libraries.base import is_numeric
+from dask_hybrid.devices.rearranging import callee, is_container, is_rearranging, is_slicing
+from dask_hybrid.graph.protocols import TakesDeviceArrays, declares
+from dask_hybrid.graph.subgraph import toposort
+
+logger = logging.getLogger(__name__)
+
+
+class OnDevice(NamedTuple):
+    """A value with `DeviceArray`s in it. Other values need not be searched for any."""
+
+    value: Any
+
+
+def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> Any:
+    """The result of `node`, given those of its dependencies. Either may be `OnDevice`."""
+    if isinstance(node, TaskRef):
+        return values[node.key]
+    if isinstance(node, Alias):
+        return values[node.target]
+    if isinstance(node, DataNode):
+        return node.value
+    if not isinstance(node, GraphNode):
+        return node
+    if type(node).__call__ is not Task.__call__:
+        inputs = {key: _on_host(values[key]) for key in node.dependencies}
+        return _call_on_host(node, [inputs], {}, task)
+    assert isinstance(node, Task)
+    if node.func is _execute_subgraph:
+        return _evaluate_fused(node, values, task)
+    args = [evaluate(arg, values, task) for arg in node.args]
+    kwargs = {name: evaluate(arg, values, task) for name, arg in node.kwargs.items()}
+    if is_container(node):
+        built = _apply(node.func, args, kwargs)
+        return OnDevice(built) if any(isinstance(arg, OnDevice) for arg in args) else built
+    function = callee(node.func, args)
+    if _takes_device_arrays(function):
+        with entered(None, resident=True):
+            return _marked(_apply(node.func, args, kwargs))
+    if is_rearranging(function):
+        return _rearrange(node.func, args, kwargs, task)
+    return _call_on_host(node.func, args, kwargs, task)
+
+
+def _evaluate_fused(node: Task, values: Mapping[Hashable, Any], task: RunningTask) -> Any:
+    inner, output, names, *arguments = node.args
+    known = {name: evaluate(arg, values, task) for name, arg in zip(names, arguments, strict=True)}
+    order = toposort([output], lambda key: () if key in known else inner[key].dependencies)
+    order = [key for key in order if key not in known]
+    last_use = {need: key for key in order for need in inner[key].dependencies}
+    for key in order:
+        known[key] = evaluate(inner[key], known, task)
+        for need in inner[key].dependencies:
+            if last_use[need] == key:
+                del known[need]
+    return known[output]
+
+
+def _apply(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return func(*map(_unmarked, args), **{name: _unmarked(arg) for name, arg in kwargs.items()})
+
+
+def _unmarked(value: Any) -> Any:
+    return value.value if isinstance(value, OnDevice) else value
+
+
+def _marked(value: Any) -> Any:
+    return OnDevice(value) if holds(value, lambda leaf: isinstance(leaf, DeviceArray)) else value
+
+
+def _on_host(value: Any) -> Any:
+    return downloaded(value.value) if isinstance(value, OnDevice) else value
+
+
+def _takes_device_arrays(function: Any) -> bool:
+    return declares(function, TakesDeviceArrays) and function.takes_device_arrays()
+
+
+def _call_on_host(
+    func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], task: RunningTask
+) -> Any:
+    args = [_on_host(arg) for arg in args]
+    kwargs = {name: _on_host(arg) for name, arg in kwargs.items()}
+    if not all(map(_writes_nothing, (func, *args, *kwargs.values()))):
+        task.distrust((args, kwargs))
+    with task.holding("host"):
+        return func(*args, **kwargs)
+
+
+def _writes_nothing(value: Any) -> bool:
+    """Whether `value` is data, or a function that is known not to write into its arguments."""
+    if type(value) is partial:
+        return all(map(_writes_nothing, (value.func, *value.args, *value.keywords.values())))
+    if not callable(value) or _takes_device_arrays(value):
+        return True
+    if type(value) is not FunctionType or value.__closure__:
+        return False
+    return value.__globals__.get("__name__", "").partition(".")[0] in ("dask", "xarray")
+
+
+def _rearrange(
+    func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], task: RunningTask
+) -> Any:
+    """Slice or join where most of the data is."""
+    function = callee(func, args)
+    operands = [_unmarked(arg) for arg in args]
+    if func is operator.getitem and type(operands[0]) in (tuple, list, dict):  # several results
+        selected = operands[0][_on_host(args[1])]
+        return _marked(selected) if isinstance(args[0], OnDevice) else selected
+    if task.inputs or any(isinstance(arg, OnDevice) for arg in args):
+        try:
+            if (moved := _on_device(func, operands, kwargs, task)) is not None:
+                return OnDevice(moved)
+        except Exception as error:  # the host gives the result, or the error that NumPy raises
+            logger.debug("%s runs on the host after %r", function, error)
+    return _call_on_host(func, args, kwargs, task)
+
+
+def _on_device(
+    func: Callable[..., Any], operands: list[Any], kwargs: dict[str, Any], task: RunningTask
+) -> DeviceArray | None:
+    """The result from the device, or None if it is better made on the host."""
+
+    def resident(leaf: Any) -> Any:
+        copy = task.resident(None, leaf)
+        return leaf if copy is None else copy
+
+    arrays = [x for x in leaves(operands) if isinstance(x, DeviceArray | np.ndarray)]
+    if not arrays or not all(isinstance(x, DeviceArray) or is_numeric(x) for x in arrays):
+        return None
+    total = sum(array.nbytes for array in arrays)
+    there = [x for x in map(resident, arrays) if isinstance(x, DeviceArray)]
+    if there and 2 * sum(array.nbytes for array in there) >= total:
+        library = there[0].library
+        operands = convert(operands, resident, drain=False)
+    elif (wanted := _upload_for(func, operands, kwargs, arrays, task)) is not None:
+        library = wanted
+        operands = convert(operands, partial(_uploaded, library=library, task=task), drain=False)
+    else:
+        return None
+    if not library.has_arrays:
+        return None
+    with library.stream():
+        result = func(*operands, **kwargs)
+    return result if isinstance(result, DeviceArray) else None
+
+
+def _upload_for(
+    func: Callable[..., Any],
+    operands: list[Any],
+    kwargs: dict[str, Any],
+    arrays: list[Any],
+    task: RunningTask,
+) -> Library | None:
+    """The library for an input that is on its way to a kernel, and that later rounds read again."""
+    name = task.hints.upload_for
+    if name is None or not any(id(array) in task.origins for array in arrays):
+        return None
+    if (
+        is_slicing(callee(func, operands))
+        and 2 * func(*operands, **kwargs).nbytes < arrays[0].nbytes
+    ):
+        return None  # a halo is not worth its whole chunk's upload
+    library = task.gpu.storage_for(LIBRARIES[name])
+    task.gpu.memory.measure(library)
+    return library
+
+
+def _uploaded(leaf: Any, library: Library, task: RunningTask) -> Any:
+    return task.upload(library, leaf)[0] if is_numeric(leaf) and leaf.ndim else leaf

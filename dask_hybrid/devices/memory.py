@@ -1,0 +1,175 @@
+"""Which of a worker's keys have arrays on its GPU, within a budget.
+
+The budget covers those arrays and what the running calls have reserved. To stay within it, the
+key that was used longest ago leaves the device, by a download unless the host has it too.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from time import monotonic
+from typing import Any
+
+from dask_hybrid.devices.arrays import DeviceArray, downloaded
+from dask_hybrid.devices.containers import leaves
+from dask_hybrid.devices.libraries import Library
+from dask_hybrid.devices.slots import Slots
+
+REMEASURE = 1.0  # seconds after which the device is asked again how much is free
+
+
+@dataclass(eq=False)
+class Residency:
+    """What the device has of one key's value, for as long as the worker has that value."""
+
+    key: Hashable
+    # By library, and by position among the value's leaves.
+    arrays: dict[tuple[Library, int], DeviceArray] = field(default_factory=dict)
+    # A result that Dask's own store does not have. It holds DeviceArrays until it is evicted.
+    result: Any = None
+    used: int = 0
+    used_before: int = 0
+    released: bool = False
+    uploading: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.footprint for array in self.arrays.values())
+
+
+class DeviceMemory:
+    """`limit` is the budget in bytes or, up to 1, as a share of what the device has free."""
+
+    def __init__(self, limit: float) -> None:
+        self.budget: float = sys.maxsize  # until a library has been asked
+        self.resident_bytes = 0
+        self.evictions = 0
+        self.reservations = Slots(self.budget)
+        self._limit = limit
+        self._measured_at = -math.inf
+        self._most_reserved = 0.0
+        self._resident: OrderedDict[Residency, None] = OrderedDict()  # least recently used first
+        self._changes: dict[Hashable, bool] = {}
+        self._ticks = count(1)
+        self._lock = threading.RLock()
+
+    def measure(self, library: Library) -> None:
+        """Set the budget anew, so that it follows models and other libraries' data."""
+        if self.reservations.holders or monotonic() - self._measured_at < REMEASURE:
+            return
+        self._measured_at = monotonic()
+        if self._limit > 1:
+            self.budget = self._limit
+        elif (free := library.available_bytes()) is not None:
+            # An emulated device has a fixed size, of which our arrays take nothing.
+            self.budget = self._limit * (free + (self.resident_bytes if library.name else 0))
+        self._most_reserved /= 2
+
+    def reserve(self, holder: Hashable, nbytes: float, priority: Any) -> None:
+        """Wait until `nbytes` fit beside the other running calls, and evict to make room."""
+        # Running more calls at once is not worth the half of the budget that data can keep.
+        self.reservations.capacity = max(self.budget / 2, self.budget - self.resident_bytes)
+        self.reservations.acquire(holder, nbytes, priority)
+        self._most_reserved = max(self._most_reserved, min(self.reservations.taken, self.budget))
+        self.evict(self.budget - self.reservations.taken)
+
+    def make_room(self, nbytes: int) -> bool:
+        """Evict so that a result of `nbytes` can stay; whether it can."""
+        target = self.budget - self.reservations.taken - nbytes
+        if target >= 0:
+            self.evict(target)
+        return target >= 0
+
+    def evict(self, target: float = 0) -> None:
+        """Bring what is resident down to `target` bytes."""
+        while True:
+            with self._lock:
+                if self.resident_bytes <= target or not self._resident:
+                    return
+                victim = next(iter(self._resident))
+                result = victim.result
+                self._drop(victim)
+                self.evictions += 1
+            if result is not None:
+                for leaf in leaves(result):
+                    if isinstance(leaf, DeviceArray):
+                        leaf.to_host(may_pin=False)  # it may stay on the host for long
+                with self._lock:
+                    if victim.result is result:
+                        victim.result = downloaded(result)
+
+    def touch(self, residency: Residency) -> None:
+        with self._lock:
+            residency.used_before, residency.used = residency.used, next(self._ticks)
+            if residency in self._resident:
+                self._resident.move_to_end(residency)
+
+    def keep_result(self, residency: Residency, result: Any) -> None:
+        """Count a result for which `make_room` has been called."""
+        with self._lock:
+            residency.result, residency.used = result, next(self._ticks)
+            for index, leaf in enumerate(leaves(result)):
+                if isinstance(leaf, DeviceArray):
+                    self._add(residency, index, leaf)
+
+    def keep_copy(self, residency: Residency, index: int, array: DeviceArray) -> bool:
+        """Keep an upload if there is room, or if it displaces only data that has gone stale.
+
+        Repeated passes over data that is larger than the device would evict each chunk just
+        before its next use. So a chunk gives way only to one that was read twice since it was.
+        """
+        with self._lock:
+            excess = self.resident_bytes + self._most_reserved + array.footprint - self.budget
+            stale = []
+            for other in self._resident:
+                if excess <= 0 or other.used >= residency.used_before:
+                    break
+                if other.result is None:
+                    stale.append(other)
+                    excess -= other.nbytes
+            if excess > 0 or residency.released:
+                return False
+            for other in stale:
+                self._drop(other)
+            self.evictions += len(stale)
+            self._add(residency, index, array)
+            return True
+
+    def stored_on_host(self, residency: Residency) -> None:
+        """Dask's store has its result now. Its arrays stay as copies."""
+        with self._lock:
+            residency.result = None
+            # Without the host's values, which would otherwise survive being spilled.
+            residency.arrays = {at: array.detached() for at, array in residency.arrays.items()}
+
+    def release(self, residency: Residency) -> None:
+        with self._lock:
+            self._drop(residency)
+            self._changes.pop(residency.key, None)
+            residency.result, residency.released = None, True
+
+    def take_changes(self) -> dict[Hashable, bool]:
+        """The keys that came to the device or were evicted since the last call, and which."""
+        with self._lock:
+            changes, self._changes = self._changes, {}
+        return changes
+
+    def _add(self, residency: Residency, index: int, array: DeviceArray) -> None:
+        residency.arrays[array.library, index] = array
+        self.resident_bytes += array.footprint
+        self._resident[residency] = None
+        if residency.result is None:
+            self._changes[residency.key] = True
+
+    def _drop(self, residency: Residency) -> None:
+        if residency in self._resident:
+            del self._resident[residency]
+            self.resident_bytes -= residency.nbytes
+            self._changes[residency.key] = False
+        residency.arrays = {}

@@ -1,0 +1,311 @@
+"""The plugin that the scheduler installs on each GPU worker.
+
+It keeps results on the device, overlaps tasks' copies with kernels, and restarts the worker after
+a fatal CUDA error. Dask has no hooks for these, so it wraps ``Worker.execute``, the ``get_data``
+handler and ``worker.data``.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import sys
+from collections.abc import Hashable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from distributed import Reschedule, Status, Worker, WorkerPlugin
+from distributed.threadpoolexecutor import ThreadPoolExecutor
+from distributed.worker_state_machine import ExecuteSuccessEvent, RescheduleEvent, UnpauseEvent
+
+from dask_hybrid import config
+from dask_hybrid.devices import libraries
+from dask_hybrid.devices.arrays import DeviceArray, downloaded
+from dask_hybrid.devices.containers import convert, leaves
+from dask_hybrid.devices.current import running, worker_device
+from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
+from dask_hybrid.devices.execution import OnDevice, evaluate
+from dask_hybrid.devices.gpu import RunningTask, gpu_of
+from dask_hybrid.devices.metadata import TOPIC, Hints, report_of, send
+from dask_hybrid.devices.user_data import is_device_data, register_serializers
+from dask_hybrid.devices.worker_data import DeferredResult, WorkerData, is_small_container
+
+if TYPE_CHECKING:
+    from distributed.worker_state_machine import TaskState
+
+logger = logging.getLogger(__name__)
+
+DRAIN = 10.0  # seconds for running tasks to end after a fatal error
+
+
+async def describe(dask_worker: Worker) -> dict[str, Any]:
+    """The fields of the worker's `Device`. The scheduler runs this on each worker."""
+    device = await asyncio.to_thread(worker_device, dask_worker)
+    if device.pool == "gpu":
+        plugin = dask_worker.plugins.get(TOPIC)
+        if not isinstance(plugin, GPUWorkerPlugin):
+            await dask_worker.plugin_add(plugin := GPUWorkerPlugin(), TOPIC, catch_errors=False)
+        plugin.introduce()
+    overlap = config.get("gpu.overlap") if device.pool == "gpu" else 0
+    return asdict(device) | {"libraries": list(device.libraries), "overlap": overlap}
+
+
+class GPUWorkerPlugin(WorkerPlugin):
+    def setup(self, worker: Worker) -> None:
+        self.worker = worker
+        self.gpu = gpu_of(worker)
+        self.running: dict[Hashable, RunningTask] = {}
+        self._user_data: set[Hashable] = set()
+        self._overlap = config.get("gpu.overlap")
+        self._restart: asyncio.Task[None] | None = None
+        data: Any = worker.data
+        self.data = data if isinstance(data, WorkerData) else WorkerData(data, self.gpu)
+        worker.memory_manager.data = worker.state.data = self.data  # type: ignore[assignment]
+        if TOPIC not in worker.executors:
+            threads = self.gpu.threads + self._overlap
+            worker.executors[TOPIC] = ThreadPoolExecutor(threads, thread_name_prefix="Dask-Hybrid")
+        self._execute, worker.execute = worker.execute, self.execute  # type: ignore[method-assign]
+        self._get_data, worker.handlers["get_data"] = worker.handlers["get_data"], self.get_data
+        worker.metrics[TOPIC] = self.metrics
+
+    def teardown(self, worker: Worker) -> None:
+        # The store stays, as it may have results on the device.
+        worker.execute = self._execute  # type: ignore[method-assign]
+        worker.metrics.pop(TOPIC, None)
+        if worker.handlers["get_data"] == self.get_data:
+            worker.handlers["get_data"] = self._get_data
+
+    def introduce(self) -> None:
+        """Start afresh with a scheduler plugin that knows nothing of this worker."""
+        self.gpu.failing.clear()
+        for key, task in self.worker.state.tasks.items():
+            if task.state == "memory":
+                self._report_user_data(key)
+
+    def metrics(self, worker: Worker) -> dict[str, float]:
+        """The figures in each heartbeat."""
+        memory = self.gpu.memory
+        return {
+            **self.gpu.link.totals,
+            "resident_bytes": memory.resident_bytes,
+            "evictions": memory.evictions,
+            **({"budget_bytes": memory.budget} if memory.budget < sys.maxsize else {}),
+        }
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if finish == "memory" and key not in self.data.device_only:
+            self._report_user_data(key)
+        elif start == "memory":
+            self._user_data.discard(key)
+        elif finish == "long-running" and (task := self.running.get(key)):
+            task.secede()
+
+    def _report_user_data(self, key: Any) -> None:
+        """Tell the scheduler of a user's own device data, before it hears of the result."""
+        kind = self.worker.state.tasks[key].type or object
+        if is_device_data(kind, key, self.data.host):
+            register_serializers()
+            self._user_data.add(key)
+            send(self.worker, "on-device", key=key)
+
+    async def get_data(self, comm: Any, keys: Any, **options: Any) -> Any:
+        await self._download(keys)
+        if self.gpu.is_lost:
+            keys = set(keys) - self._lost_keys()
+        return await self._get_data(comm, keys=keys, **options)
+
+    async def _download(self, keys: Any) -> None:
+        try:
+            await self.data.download(keys)
+        except Exception as error:
+            await asyncio.to_thread(self.gpu.diagnose, error)
+            self._leave_if_lost()
+            if not self.gpu.is_lost:
+                raise
+
+    async def execute(self, key: Any, *, stimulus_id: str) -> Any:
+        ts = self.worker.state.tasks[key]
+        if not self._can_evaluate(ts):
+            await self._download([dep.key for dep in ts.dependencies])
+        if self.gpu.is_lost:
+            return RescheduleEvent(key=key, stimulus_id=stimulus_id)
+        if not self._can_evaluate(ts):
+            return await self._execute(key, stimulus_id=stimulus_id)
+        hints = Hints.read(ts.annotations)
+        self.gpu.failing.update(hints.failing)
+        task = self.running[key] = RunningTask(self.gpu, key, ts.priority, hints)
+        inputs = [dep.key for dep in ts.dependencies if dep.key in self.data.host]
+        spec = ts.run_spec
+        wrapper = ts.run_spec = _Evaluation(
+            spec, task, {k: self.data.residency_of(k) for k in inputs}
+        )  # type: ignore[assignment]
+        if hints.overlap and self._overlap:
+            ts.annotations = {**(ts.annotations or {}), "executor": TOPIC}
+            self._admit_more()
+        try:
+            # Dask reads the inputs before it first yields to the loop.
+            self.data.lend(dep.key for dep in ts.dependencies)
+            event = await self._execute(key, stimulus_id=stimulus_id)
+        finally:
+            self.data.lend(())
+            del self.running[key]
+            self._set_threads()
+            if ts.run_spec is wrapper:
+                ts.run_spec = spec
+        self._leave_if_lost()
+        if isinstance(event, ExecuteSuccessEvent):
+            self._complete(event, task)
+        return event
+
+    def _can_evaluate(self, ts: TaskState) -> bool:
+        """Coroutines, actors and tasks for the user's own executor run as Dask would run them."""
+        executor = (ts.annotations or {}).get("executor", "default")
+        return (
+            ts.run_spec is not None
+            and not ts.run_spec.is_coro
+            and ts.key not in self.worker.state.actors
+            and executor in ("default", TOPIC)
+            and isinstance(self.worker.executors.get(executor), ThreadPoolExecutor)
+        )
+
+    def _set_threads(self) -> None:
+        """Tasks that overlap do not count against the worker's threads, so others are as before."""
+        wishes = [task.hints.overlap for task in self.running.values() if task.hints.overlap]
+        extra = min(len(wishes), max(wishes, default=0), self._overlap)
+        self.worker.state.nthreads = self.gpu.threads + extra
+
+    def _admit_more(self) -> None:
+        self._set_threads()
+        state = self.worker.state
+        if state.running and state.ready and state.executing_count < state.nthreads:
+            # Of all events, this one does nothing to a running worker but fill its threads.
+            self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"{TOPIC}-overlap"))
+
+    def _complete(self, event: ExecuteSuccessEvent, task: RunningTask) -> None:
+        """Give Dask the result's true size, and the scheduler the task's times."""
+        changes = self.gpu.memory.take_changes()
+        if (deferred := DeferredResult.behind(event.value)) is not None:
+            event.nbytes = deferred.host_bytes
+            changes[task.key] = True
+        if changes or task.hints.overlap or "kernel" in task.seconds:
+            report = report_of(self.worker, task.key)
+            report.update(
+                {f"{name}_seconds": s for name, s in task.seconds.items() if name in _TOLD}
+            )
+            report["resident"] = list(changes.items())
+
+    def _lost_keys(self) -> set[Hashable]:
+        return {*self.data.device_only, *self._user_data}
+
+    def _leave_if_lost(self) -> None:
+        if self.gpu.is_lost and self._restart is None:
+            self.worker.status = Status.closing_gracefully
+            self._restart = asyncio.create_task(self._leave())
+
+    async def _leave(self) -> None:
+        """Give up the device's data, hand over the rest, and end. The nanny restarts it."""
+        worker, stimulus_id = self.worker, f"{TOPIC}-lost"
+        logger.error(
+            "Worker %s restarts, as a fatal CUDA error has made its GPU unusable", worker.address
+        )
+        send(worker, "gpu-lost", suspects=list(self.gpu.suspects or ()))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN):
+                while worker.state.executing:
+                    await asyncio.sleep(0.01)
+        for key in self._lost_keys():
+            worker.batched_send(
+                {"op": "release-worker-data", "key": key, "stimulus_id": stimulus_id}
+            )
+        while worker.batched_stream.buffer and not worker.batched_stream.closed():
+            await asyncio.sleep(0.01)
+        with suppress(OSError):
+            await worker.scheduler.retire_workers(workers=[worker.address], remove=False)
+            # As expected, so that Dask blames none of the tasks that wait here.
+            await worker.scheduler.unregister(
+                address=worker.address, expected=True, close=False, stimulus_id=stimulus_id
+            )
+        await worker.close(nanny=False, reason="fatal-cuda-error")
+
+
+_TOLD = ("wait", "host", "input_upload")
+
+
+class _Evaluation:
+    """Takes the place of a task's ``run_spec`` while it runs."""
+
+    is_coro = False
+
+    def __init__(self, spec: Any, task: RunningTask, residencies: dict[Any, Any]) -> None:
+        self.spec = spec
+        self.task = task
+        self.residencies = residencies
+
+    def __repr__(self) -> str:
+        return repr(self.spec)
+
+    def __call__(self, values: dict[Any, Any]) -> Any:
+        task, gpu = self.task, self.task.gpu
+        task.inputs = [
+            (residency, values[key])
+            for key, residency in self.residencies.items()
+            if _may_hold_arrays(values[key])
+        ]
+        running.task = task
+        try:
+            with ExitStack() as stack:
+                if task.hints.alone:
+                    stack.enter_context(task.holding("host", gpu.threads))
+                    stack.enter_context(task.holding("memory", float("inf")))
+                return self._run(values)
+        except MoveToCPU:
+            raise Reschedule from None
+        except Exception as error:
+            gpu.diagnose(error)
+            if gpu.is_lost and gpu.suspects != {task.key}:
+                raise Reschedule from None
+            raise
+        finally:
+            running.task = None
+            task.forget_inputs()
+
+    def _run(self, values: dict[Any, Any]) -> Any:
+        task, memory = self.task, self.task.gpu.memory
+        try:
+            result = evaluate(self.spec, values, task)
+        except Exception as error:
+            # A plain task's own GPU code must not fail for the memory that we keep.
+            if not (is_out_of_memory(error) and memory.resident_bytes):
+                raise
+        else:
+            return self._stored(result)
+        memory.evict()
+        libraries.free_cached_blocks()
+        return self._stored(evaluate(self.spec, values, task))
+
+    def _stored(self, result: Any) -> Any:
+        """What to give Dask: the result itself, or a stand-in for one that stays on the device."""
+        if not isinstance(result, OnDevice):
+            return result
+        value = result.value
+        arrays = [leaf for leaf in leaves(value) if isinstance(leaf, DeviceArray)]
+        if not (
+            arrays
+            and (isinstance(value, DeviceArray) or is_small_container(value))
+            and all(array.library.has_arrays for array in arrays)
+            and self.task.gpu.memory.make_room(sum(array.nbytes for array in arrays))
+        ):
+            return downloaded(value)
+        return DeferredResult.standing_for(convert(value, _detached, drain=False))
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detached() if isinstance(leaf, DeviceArray) else leaf
+
+
+def _may_hold_arrays(value: Any) -> bool:
+    """A bag's long partitions are not worth searching for every task."""
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, np.ndarray) or is_small_container(value) or package == "xarray"

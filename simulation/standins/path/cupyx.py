@@ -1,0 +1,3 @@
+"""The stand-in for CuPy installs this package too."""
+
+import cupy  # noqa: F401
