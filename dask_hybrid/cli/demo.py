@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from dask_hybrid import config
-from dask_hybrid.demo.errors import Refusal
+from dask_hybrid.demo.errors import DemoError
 
 _PATH = click.Path(path_type=Path, readable=False)  # the demo has its own messages
 
@@ -47,5 +47,5 @@ def demo(
             pools={pool: count for pool, count in (("cpu", cpu), ("gpu", gpu)) if count},
             say=click.echo,
         )
-    except Refusal as refusal:
-        raise click.ClickException(str(refusal)) from None
+    except DemoError as error:
+        raise click.ClickException(str(error)) from None

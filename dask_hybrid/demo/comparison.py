@@ -1,8 +1,7 @@
-"""The same iterations of K-means on one cluster, scheduled in three ways."""
+"""Runs the same iterations of K-means on one cluster, scheduled in three ways, for `run`."""
 
 from __future__ import annotations
 
-import signal
 import time
 import uuid
 from pathlib import Path
@@ -11,82 +10,88 @@ from typing import NamedTuple
 import dask
 import numpy as np
 from dask.delayed import Delayed
-from distributed import Client, Worker, as_completed
+from distributed import Client, as_completed
 from tqdm import tqdm
 
-from dask_hybrid.demo.kmeans import Part, assign, run_chunk, update
-from dask_hybrid.devices.current import Device, worker_device
+from dask_hybrid.demo.kmeans import ChunkResult, Iteration, combine, run_chunk
 from dask_hybrid.plugin import HybridScheduler
 
 PINNED, STOCK, PLUGIN = "pinned to the GPUs", "stock Dask, both pools", "dask-hybrid"
+_PROGRESS = "{desc:<23} {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt} tasks, {elapsed_s:.1f} s"
 
 
-class Course(NamedTuple):
+class Workload(NamedTuple):
     path: Path  # the points, as .npy
     chunks: list[slice]
-    centres: np.ndarray
+    first_centres: np.ndarray
     iterations: int
 
 
-class Result(NamedTuple):
+class RunResult(NamedTuple):
+    """What one way of scheduling computed, and how long it took."""
+
     name: str
     seconds: float
-    centres: np.ndarray
+    iterations: list[Iteration]
     tasks: dict[str, int]  # by pool
     finish: dict[str, float]  # seconds from the start, by pool
-    overruns: int
+    overruns: int  # tasks whose real work took longer than the emulated device would
 
 
-def race(client: Client, course: Course, gpus: list[str]) -> list[Result]:
+def compare_schedulers(client: Client, workload: Workload, gpus: list[str]) -> list[RunResult]:
     """The plugin goes last, starts with nothing learned, and stays registered."""
-    results = [_run(client, course, PINNED, gpus), _run(client, course, STOCK, [])]
+    results = [_run(client, workload, PINNED, gpus), _run(client, workload, STOCK, [])]
     with dask.config.set({"hybrid.history": False}):
         client.register_plugin(HybridScheduler(plain="any"))
-    return [*results, _run(client, course, PLUGIN, [])]
+    return [*results, _run(client, workload, PLUGIN, [])]
 
 
-def warm_up(course: Course, dask_worker: Worker) -> Device:
-    """Import, and compile the kernels, so that the first way does not pay for the others."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the demo closes its workers itself
-    device = worker_device(dask_worker)
-    if device.pool == "gpu" and not device.emulated and "cupy" in device.libraries:
-        import cupy
+def warm_up(client: Client, workload: Workload) -> None:
+    """Run a chunk on every worker, so that the first way does not pay for imports and kernels.
 
-        points = np.load(course.path, mmap_mode="r")[course.chunks[0]]
-        assign.gpu_body(cupy.asarray(np.array(points)), cupy.asarray(course.centres))
-    return device
+    It takes real tasks: cuBLAS's handle and the CUDA stream belong to the thread that runs them.
+    """
+    arguments = str(workload.path), workload.chunks[0], workload.first_centres
+    futures = [
+        client.submit(run_chunk, *arguments, workers=address, pure=False)
+        for address, threads in client.nthreads().items()
+        for _ in range(threads)
+    ]
+    client.gather(futures)
 
 
-def _iteration(course: Course, centres: np.ndarray, gpus: list[str]) -> list[Delayed]:
+def _tasks(workload: Workload, centres: np.ndarray, pinned_to: list[str]) -> list[Delayed]:
+    """One iteration's tasks. They are dealt out evenly, which is the best that pinning can do."""
     name, tasks = f"assign-{uuid.uuid4().hex}", []
-    for i, rows in enumerate(course.chunks):
-        # Dealt out evenly, which is the best that pinning can do.
-        with dask.annotate(**({"workers": gpus[i % len(gpus)]} if gpus else {})):
-            arguments = str(course.path), rows, centres
+    for i, rows in enumerate(workload.chunks):
+        with dask.annotate(**({"workers": pinned_to[i % len(pinned_to)]} if pinned_to else {})):
+            arguments = str(workload.path), rows, centres
             tasks.append(dask.delayed(run_chunk)(*arguments, dask_key_name=(name, i)))
     return tasks
 
 
-def _run(client: Client, course: Course, name: str, gpus: list[str]) -> Result:
+def _run(client: Client, workload: Workload, name: str, pinned_to: list[str]) -> RunResult:
     """One iteration at a time: given them all as one graph, stock Dask does much worse."""
-    shape = "{desc:<23} {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt} tasks, {elapsed_s:.1f} s"
-    total, centres, started = course.iterations * len(course.chunks), course.centres, time.time()
-    done: list[Part] = []
-    with tqdm(total=total, desc=name, bar_format=shape, mininterval=0.25) as bar:
-        for _ in range(course.iterations):
-            futures = client.compute(_iteration(course, centres, gpus), optimize_graph=False)
+    total = workload.iterations * len(workload.chunks)
+    centres, started = workload.first_centres, time.time()
+    iterations: list[Iteration] = []
+    done: list[ChunkResult] = []
+    with tqdm(total=total, desc=name, bar_format=_PROGRESS, mininterval=0.25) as bar:
+        for _ in range(workload.iterations):
+            futures = client.compute(_tasks(workload, centres, pinned_to), optimize_graph=False)
             for _ in as_completed(futures):
                 bar.update()
-            parts = client.gather(futures)
-            centres = update(centres, parts)
-            done += parts
+            chunks = client.gather(futures)
+            iterations.append(combine(centres, chunks))
+            centres = iterations[-1].centres
+            done += chunks
         seconds = time.time() - started
-    ends = {pool: [p.ended - started for p in done if p.pool == pool] for pool in ("cpu", "gpu")}
-    return Result(
+    ends = {pool: [c.ended - started for c in done if c.pool == pool] for pool in ("cpu", "gpu")}
+    return RunResult(
         name,
         seconds,
-        centres,
+        iterations,
         tasks={pool: len(times) for pool, times in ends.items()},
         finish={pool: max(times) for pool, times in ends.items() if times},
-        overruns=sum(part.overran for part in done),
+        overruns=sum(chunk.overran for chunk in done),
     )

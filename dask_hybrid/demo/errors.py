@@ -1,5 +1,5 @@
 """The error that the demo shows as a message, without a traceback."""
 
 
-class Refusal(Exception):
-    """Its text names the cause and the remedy."""
+class DemoError(Exception):
+    """A file, an option or a result that ends the demo. The text names the cause and the remedy."""

@@ -1,4 +1,4 @@
-"""K-means: the hybrid function that the demo schedules, and the plain NumPy that checks it."""
+"""K-means for the demo: the hybrid function that it schedules, and the NumPy around that."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from dask_hybrid.functions.hybrid import hybrid
 
 # Shirahata et al. (SWoPP 2010) timed a K-means map at 65 s on a core and 12 to 17 s on a GPU.
 EMULATED_SECONDS = {"cpu": 65 / 200, "gpu": 14 / 200}
-BLOCK = 200_000  # intermediate values that plain NumPy holds at once
+BLOCK_SIZE = 200_000  # intermediate values that plain NumPy holds at once
 
 
-class Part(NamedTuple):
+class ChunkResult(NamedTuple):
     """What one task found, and where and when."""
 
     sums: np.ndarray
@@ -24,6 +24,13 @@ class Part(NamedTuple):
     pool: str
     ended: float
     overran: bool  # whether the real work took longer than the emulated device would
+
+
+class Iteration(NamedTuple):
+    """The centres after one iteration, and the number of points that each is the mean of."""
+
+    centres: np.ndarray
+    counts: np.ndarray
 
 
 @hybrid
@@ -40,20 +47,21 @@ def assign(points: Any, centres: Any, at_least: float = 0.0) -> tuple[Any, Any]:
     return found
 
 
-def run_chunk(path: str, rows: slice, centres: np.ndarray) -> Part:
+def run_chunk(path: str, rows: slice, centres: np.ndarray) -> ChunkResult:
     """Every worker can map the file, so no way of scheduling is favoured by where the data is."""
     here, started = worker_device(current_worker()), time.monotonic()
     emulated = EMULATED_SECONDS[here.pool] if here.emulated else 0.0
     sums, counts = assign(np.array(np.load(path, mmap_mode="r")[rows]), centres, emulated)
     overran = 0 < 1.25 * emulated < time.monotonic() - started
-    return Part(sums, counts, here.pool, time.time(), overran)
+    return ChunkResult(sums, counts, here.pool, time.time(), overran)
 
 
-def update(centres: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
+def combine(centres: np.ndarray, chunks: Sequence[ChunkResult]) -> Iteration:
     """The next centres. One that has lost all its points stays where it is."""
-    sums = np.sum([part.sums for part in parts], axis=0)
-    counts = np.sum([part.counts for part in parts], axis=0)[:, None]
-    return np.where(counts > 0, sums / np.maximum(counts, 1), centres)
+    sums = np.sum([chunk.sums for chunk in chunks], axis=0)
+    counts = np.sum([chunk.counts for chunk in chunks], axis=0)
+    means = sums / np.maximum(counts, 1)[:, None]
+    return Iteration(np.where(counts[:, None] > 0, means, centres), counts)
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -61,25 +69,26 @@ def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     origin = centres.mean(axis=0)  # far from it, the product would lose the differences
     shifted = centres - origin
     halves = (shifted**2).sum(axis=1) / 2
-    blocks = _blocks(points, max(centres.shape))
-    return np.concatenate([(halves - (b - origin) @ shifted.T).argmin(axis=1) for b in blocks])
+    labels = [
+        (halves - (block - origin) @ shifted.T).argmin(axis=1)
+        for block in blocks(points, max(centres.shape))
+    ]
+    return np.concatenate(labels)
 
 
 def plain_kmeans(points: np.ndarray, centres: np.ndarray, iterations: int) -> np.ndarray:
-    """Lloyd's algorithm, without Dask or hybrid functions. It breaks ties as `assign` does."""
+    """Lloyd's algorithm, without Dask or hybrid functions."""
     centres = centres.copy()
     for _ in range(iterations):
-        distances = (
-            ((b[:, None] - centres) ** 2).sum(axis=2) for b in _blocks(points, centres.size)
-        )
-        labels = np.concatenate([block.argmin(axis=1) for block in distances])
+        labels = nearest(points, centres)
         for cluster in np.unique(labels):
             centres[cluster] = points[labels == cluster].mean(axis=0)
     return centres
 
 
-def _blocks(points: np.ndarray, values_each: int) -> Iterator[np.ndarray]:
-    step = max(1, BLOCK // values_each)
+def blocks(points: np.ndarray, values_each: int) -> Iterator[np.ndarray]:
+    """The points in slices, for a computation that needs `values_each` for each point."""
+    step = max(1, BLOCK_SIZE // values_each)
     return (points[start : start + step] for start in range(0, len(points), step))
 
 

@@ -1,4 +1,8 @@
-"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, (12), 12%, $5."""
+"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, (12), 12%, $5.
+
+`tables` reads a CSV's columns with these. Nothing says in which locale a file was written, so the
+decimal mark is worked out from the values.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from dask_hybrid.demo.errors import Refusal
+from dask_hybrid.demo.errors import DemoError
 
 _MISSING = frozenset(
     {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "na", "n/a", "n.a.", "nan", "<na>"}
@@ -62,19 +66,22 @@ def read_columns(
 
     A column keeps to one decimal mark. If its own values do not show which, the others' may.
     """
-    values, readings, shown = {}, {}, set()
+    values, readings = {}, {}
+    shown = set()  # the decimal marks that some column is certain to use
     for i, cells in columns.items():
         # Nearly every column is plain, and reading it at once is many times faster.
         with suppress(ValueError):
             if comma_delimited and "_" not in "".join(cells):
                 values[i] = np.array(cells, dtype=np.float64)
-                shown |= {"."} if (values[i] % 1 > 0).any() else set()
+                if np.any(np.modf(values[i])[0] != 0, where=np.isfinite(values[i])):
+                    shown.add(".")
                 continue
         readings[i] = _readings(cells, names[i], lines)
         if len(readings[i]) == 1:
             shown |= set(readings[i])
     for i, options in readings.items():
-        first, last = (list(options.values())[end] for end in (0, -1))
+        alternatives = list(options.values())
+        first, last = alternatives[0], alternatives[-1]
         differing = np.flatnonzero((first != last) & ~np.isnan(first))
         if not len(differing):
             values[i] = first
@@ -84,7 +91,7 @@ def read_columns(
             values[i] = options["."]  # with no comma anywhere, 1.234 is what it seems
         else:
             row = differing[0]
-            raise Refusal(
+            raise DemoError(
                 f"{columns[i][row]!r} on line {lines[row]} ({names[i]}) may mean {first[row]:g} "
                 f"or {last[row]:g}. Save it with a decimal point and no thousands separator."
             )
@@ -108,7 +115,7 @@ def _readings(cells: Sequence[str], name: str, lines: Sequence[int]) -> dict[str
         fault = (
             "has another decimal mark than those above" if is_number(cell) else "is not a number"
         )
-        raise Refusal(
+        raise DemoError(
             f"{cell[:40]!r} on line {lines[reached]} ({name}) {fault}. "
             "Correct it, or leave the cell empty."
         )

@@ -1,10 +1,13 @@
-"""The demo from start to end, and what it says."""
+"""The demo from start to end, and what it prints. ``dask-hybrid demo`` calls `run_demo`."""
 
 from __future__ import annotations
 
 import logging
+import multiprocessing
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -12,22 +15,24 @@ from typing import Any
 
 import dask.config
 import numpy as np
-from distributed import Client
+from distributed import Client, Worker
 
 from dask_hybrid import config
 from dask_hybrid.demo import kmeans
-from dask_hybrid.demo.comparison import Course, Result, race, warm_up
-from dask_hybrid.demo.errors import Refusal
-from dask_hybrid.demo.points import Data, read
+from dask_hybrid.demo.comparison import RunResult, Workload, compare_schedulers, warm_up
+from dask_hybrid.demo.errors import DemoError
+from dask_hybrid.demo.files import InputPoints, read_points
+from dask_hybrid.demo.verification import first_wrong_iteration
 from dask_hybrid.deploy.cluster import HybridCluster
-from dask_hybrid.devices.current import local_gpu
+from dask_hybrid.deploy.node.machine import find_gpus
+from dask_hybrid.devices.current import Device, local_gpu, worker_device
 from dask_hybrid.diagnostics.report import report
 from dask_hybrid.diagnostics.status import status
 from dask_hybrid.display.formatting import counted, duration, printable, ratio, table
 
 Say = Callable[[str], None]
 
-CHUNKS_A_SLOT = 6
+CHUNKS_PER_SLOT = 6
 EMULATED_POOLS = {"cpu": 6, "gpu": 2}
 # Points times columns times clusters in one iteration. Emulated workers share the real cores, so
 # their real work must stay well under the durations that they emulate.
@@ -44,12 +49,12 @@ def run_demo(
     pools: dict[str, int],
     say: Say,
 ) -> None:
-    """Raises `Refusal` for a file that cannot be read or written, before any worker starts."""
-    data = read(file) if file else None
+    """Raises `DemoError` for a file that cannot be read or written, before any worker starts."""
+    data = read_points(file) if file else None
     _check_writable(output)
-    emulated = config.get("emulate-gpu") or "cupy" not in local_gpu().libraries
+    emulated = config.get("emulate-gpu") or not _cupy_has_gpu()
     rng = np.random.default_rng(0)
-    points = _points(data, clusters, BUDGET["emulated" if emulated else "real"], rng, say)
+    points = _points_to_fit(data, clusters, BUDGET["emulated" if emulated else "real"], rng, say)
     centres = kmeans.first_centres(_sample(points, SEED_SAMPLE, rng), clusters, rng)
     if len(centres) < clusters:
         say(f"There are only {counted(len(centres), 'distinct point')}, so as many clusters.")
@@ -66,28 +71,42 @@ def run_demo(
         _cluster(emulated, EMULATED_POOLS | pools if emulated else pools) as client,
     ):
         np.save(path := Path(scratch, "points.npy"), points)
-        count = min(len(points), CHUNKS_A_SLOT * sum(client.nthreads().values()))
+        count = min(len(points), CHUNKS_PER_SLOT * sum(client.nthreads().values()))
         edges = np.linspace(0, len(points), count + 1).astype(int).tolist()
-        course = Course(path, [slice(*ends) for ends in pairwise(edges)], centres, iterations)
-        devices = client.run(warm_up, course)
+        workload = Workload(path, [slice(*ends) for ends in pairwise(edges)], centres, iterations)
+        devices = client.run(_prepare_worker)
         gpus = [address for address, device in devices.items() if "cupy" in device.libraries]
         if not gpus:
-            raise Refusal("No worker can use a GPU. Run `dask-hybrid doctor` to find out why.")
+            raise DemoError("No worker can use a GPU. Run `dask-hybrid doctor` to find out why.")
         say(
             f"{counted(iterations, 'iteration')} of {counted(count, 'task')}, on "
             f"{len(devices) - len(gpus)} CPU and {len(gpus)} GPU workers "
             f"({devices[gpus[0]].model}):\n"
         )
-        results = race(client, course, gpus)
+        warm_up(client, workload)
+        results = compare_schedulers(client, workload, gpus)
         learned = status(client).to_dict()
         written = [report(client, output / "report.html")]
     say(summary(results, learned, emulated))
-    check(results, kmeans.plain_kmeans(points, centres, iterations), points)
+    check(results, points, centres)
     say("\nThe centres of all three ways match plain NumPy.")
     if data:
-        written += _write(data, results[-1].centres, points, output, say)
+        written += _write(data, results[-1].iterations[-1].centres, points, output, say)
     for path in written:
         say(f"Wrote {printable(str(path))}")
+
+
+def _cupy_has_gpu() -> bool:
+    """Asks a process that then ends, as a GPU in exclusive mode allows only one CUDA context."""
+    if not find_gpus():
+        return False
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return "cupy" in process.submit(local_gpu).result().libraries
+
+
+def _prepare_worker(dask_worker: Worker) -> Device:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the demo closes its workers itself
+    return worker_device(dask_worker)
 
 
 def _check_writable(output: Path) -> None:
@@ -95,13 +114,13 @@ def _check_writable(output: Path) -> None:
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()
     except OSError as error:
-        raise Refusal(
+        raise DemoError(
             f"Cannot write to the folder {output}: {error.strerror}. Choose another with --output."
         ) from None
 
 
-def _points(
-    data: Data | None, clusters: int, budget: int, rng: np.random.Generator, say: Say
+def _points_to_fit(
+    data: InputPoints | None, clusters: int, budget: int, rng: np.random.Generator, say: Say
 ) -> np.ndarray:
     columns = data.points.shape[1] if data else 16
     most = max(budget // (columns * clusters), 4 * clusters)
@@ -136,13 +155,14 @@ def _cluster(emulated: bool, pools: dict[str, int]) -> Iterator[Client]:
         try:
             cluster = HybridCluster(each.get("cpu"), each.get("gpu"), plugin=False, **options)
         except ValueError as error:
-            raise Refusal(str(error)) from None
+            raise DemoError(str(error)) from None
         with cluster, Client(cluster) as client:
             client.wait_for_workers(len(cluster.worker_spec), timeout=120)
             yield client
 
 
-def summary(results: list[Result], learned: dict[str, Any], emulated: bool) -> str:
+def summary(results: list[RunResult], learned: dict[str, Any], emulated: bool) -> str:
+    """The table of the three ways, the speedup in the status `learned`, and the plugin's gains."""
     *others, ours = results
     note = " (emulated)" * emulated
     rows = [
@@ -170,9 +190,9 @@ def summary(results: list[Result], learned: dict[str, Any], emulated: bool) -> s
         lines.append("No speedup was learned, as only one pool ran tasks.")
     for other in others:
         gain = other.seconds / ours.seconds
-        verdict = (
-            "" if gain > 1.03 else ", which is no gain" if gain > 0.97 else ", which is a loss"
-        )
+        verdict = ""
+        if gain <= 1.03:
+            verdict = ", which is no gain" if gain > 0.97 else ", which is a loss"
         lines.append(f"Gain over {other.name}{note}: {ratio(gain)}{verdict}.")
     if any(10 * result.overruns > sum(result.tasks.values()) for result in results):
         lines.append(
@@ -181,20 +201,18 @@ def summary(results: list[Result], learned: dict[str, Any], emulated: bool) -> s
     return "\n".join(lines)
 
 
-def check(results: list[Result], expected: np.ndarray, points: np.ndarray) -> None:
-    """Sums are added in another order, so allow for rounding, in each column's own scale."""
-    allowed = 1e-9 * np.abs(points).max(axis=0)
+def check(results: list[RunResult], points: np.ndarray, first_centres: np.ndarray) -> None:
+    """Raise unless every way of scheduling computed K-means."""
     for result in results:
-        error = np.abs(result.centres - expected)
-        if not (error <= allowed).all():
-            raise Refusal(
-                f"The centres from '{result.name}' differ from plain NumPy's by up to "
-                f"{error.max():.3g}, so no result was written."
+        if number := first_wrong_iteration(points, first_centres, result.iterations):
+            raise DemoError(
+                f"The centres from '{result.name}' differ from plain NumPy's in iteration "
+                f"{number}, so no result was written."
             )
 
 
 def _write(
-    data: Data, centres: np.ndarray, fitted: np.ndarray, output: Path, say: Say
+    data: InputPoints, centres: np.ndarray, fitted: np.ndarray, output: Path, say: Say
 ) -> list[Path]:
     further = kmeans.plain_kmeans(fitted, centres, 1)
     if np.abs(further - centres).max() > 0.01 * np.ptp(fitted, axis=0).max():
@@ -202,4 +220,4 @@ def _write(
     try:
         return data.write(output, centres, kmeans.nearest(data.points, centres))
     except OSError as error:
-        raise Refusal(f"Cannot write the result: {error}. Try another --output.") from None
+        raise DemoError(f"Cannot write the result: {error}. Try another --output.") from None

@@ -17,18 +17,25 @@ def test_the_demo_clusters_a_file_three_ways_and_leaves_the_history_alone(
     (tmp_path / "my data.csv").write_text("\r\n".join(["name;x;y", *rows]))
     # None of these is among the base dependencies.
     (absent := tmp_path / "absent").mkdir()
-    for package in ("pandas", "scipy", "bokeh", "pyarrow", "cupy"):
+    for package in ("pandas", "scipy", "bokeh", "pyarrow", "torch"):
         (absent / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
+    # There is a GPU, and a CuPy that fails. Trying it would leave a CUDA context in the client.
+    (absent / "cupy.py").write_text(
+        "import multiprocessing\n"
+        "print('CuPy in a child:', bool(multiprocessing.parent_process()))\n"
+        "raise ImportError"
+    )
     options = ["-k", "2", "-n", "1", "--cpu", "1", "--gpu", "1"]
     done = subprocess.run(
         [sys.executable, "-m", "dask_hybrid", "demo", "my data.csv", *options],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(absent)},
+        env=os.environ | {"PYTHONPATH": str(absent), "CUDA_VISIBLE_DEVICES": "0"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr and done.stderr.count("100%") >= 3
+    assert set(re.findall(r"CuPy in a child: (\w+)", done.stdout)) == {"True"}
     assert "EMULATED" in done.stdout and "match plain NumPy" in done.stdout
     assert re.search(r"pinned to the GPUs +[\d.]+ m?s +0 +- +12 ", done.stdout)
     for line in ("Learned speedup", "Gain over pinned to the GPUs", "Gain over stock Dask"):

@@ -1,9 +1,12 @@
+import asyncio
+
 import numpy as np
 import pytest
+from distributed import Client
 
 from dask_hybrid.demo import kmeans
-from dask_hybrid.demo.comparison import PINNED, PLUGIN, STOCK, Result
-from dask_hybrid.demo.errors import Refusal
+from dask_hybrid.demo.comparison import PINNED, PLUGIN, STOCK, RunResult, Workload, warm_up
+from dask_hybrid.demo.errors import DemoError
 from dask_hybrid.demo.run import check, summary
 from simulation.standins import cupy_standin
 from tests.clusters import cluster
@@ -22,8 +25,22 @@ async def test_an_iteration_is_the_same_on_a_gpu_on_a_cpu_and_in_plain_numpy(tmp
                 for rows, w in [(slice(3), made.gpus[0]), (slice(3, 4), made.cpus[0])]
             ]
     assert [part.pool for part in parts] == ["gpu", "cpu"] and POINTS[:3].nbytes in gpu.uploads
-    assert kmeans.update(CENTRES, parts).tolist() == NEXT
+    assert kmeans.combine(CENTRES, parts).centres.tolist() == NEXT
     assert kmeans.plain_kmeans(POINTS, CENTRES, 1).tolist() == NEXT
+
+
+async def test_warming_up_happens_on_the_threads_that_run_tasks(tmp_path):
+    np.save(path := tmp_path / "points.npy", POINTS)
+
+    def blocking(address):
+        with Client(address, set_as_default=False) as client:
+            warm_up(client, Workload(path, [slice(3)], CENTRES, 1))
+
+    with cupy_standin.installed() as gpu:
+        async with cluster(1, 1, emulate=False, plugin=False) as made:
+            await asyncio.to_thread(blocking, made.scheduler.address)
+            assert [worker.state.executed_count for worker in made.cpus + made.gpus] == [1, 1]
+    assert POINTS[:3].nbytes in gpu.uploads
 
 
 def test_points_far_from_the_origin_get_their_nearest_centre():
@@ -35,15 +52,14 @@ def test_there_are_no_more_centres_than_distinct_points():
     assert sorted(centres.tolist()) == POINTS.tolist()
 
 
-def result(name, seconds, centres=CENTRES, overruns=0):
-    return Result(name, seconds, centres, {"cpu": 5, "gpu": 5}, {"gpu": seconds}, overruns)
+def result(name, seconds, centres=NEXT, overruns=0):
+    iterations = [kmeans.Iteration(np.array(centres), np.array([2, 2, 0]))]
+    return RunResult(name, seconds, iterations, {"cpu": 5, "gpu": 5}, {"gpu": seconds}, overruns)
 
 
-@pytest.mark.parametrize("error", [1e-6, np.nan])
-def test_wrong_centres_fail_the_demo(error):
-    check([result(PLUGIN, 1, CENTRES + 1e-12)], CENTRES, POINTS)
-    with pytest.raises(Refusal, match="differ from plain NumPy"):
-        check([result(PLUGIN, 1, CENTRES + error)], CENTRES, POINTS)
+def test_wrong_centres_fail_the_demo():
+    with pytest.raises(DemoError, match="'dask-hybrid' differ from plain NumPy's in iteration 1"):
+        check([result(STOCK, 1), result(PLUGIN, 1, CENTRES)], POINTS, CENTRES)
 
 
 def test_a_loss_is_called_a_loss_and_a_busy_machine_is_admitted():

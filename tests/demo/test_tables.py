@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dask_hybrid.demo.errors import Refusal
+from dask_hybrid.demo.errors import DemoError
 from dask_hybrid.demo.tables import read_table
 
 NUMBERS = [[1.5, -2], [1234.25, 4], [0.125, 6000]]
@@ -15,6 +15,7 @@ FORMS = {
     "UTF-16": PLAIN.replace(",", "\t").encode("utf-16"),
     "UTF-16 without BOM": PLAIN.encode("utf-16-le"),
     "Windows-1252": PLAIN.replace("a,", "Größe,").encode("cp1252"),
+    "Shift JIS": PLAIN.replace("a,", "重さ、高さ,").encode("shift_jis"),
     "blank lines": "\n" + PLAIN.replace("\n", "\n\n") + ",\n",
     "padded": PLAIN.replace(",", " ,  "),
     "trailing delimiter": PLAIN.replace("\n", ",\n"),
@@ -54,11 +55,18 @@ def test_every_ordinary_form_gives_the_same_numbers(form):
         ("0,1\n2,3\n", [[0, 1], [2, 3]]),
         ("1.234\t2.345\n3.456\t4.567\n", [[1.234, 2.345], [3.456, 4.567]]),
         ("a,b\n1,NA\n2\n3,4\n", [[1, np.nan], [2, np.nan], [3, 4]]),
+        ("a,b\n1,inf\n3,4\n", [[1, np.inf], [3, 4]]),
         ("a,b,c\n1,,\n2,3,4\n5,6,7\n", [[1, np.nan, np.nan], [2, 3, 4], [5, 6, 7]]),
     ],
 )
 def test_small_and_gappy_tables_lose_no_row(content, numbers):
     np.testing.assert_array_equal(read(content).numbers, numbers)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_names_and_currency_signs_are_decoded_however_short_the_file(encoding):
+    table = read("Größe\n£65\n€28\n".encode(encoding))
+    assert (table.columns, table.numbers.tolist()) == (["Größe"], [[65], [28]])
 
 
 def test_whatever_is_left_out_is_said():
@@ -76,6 +84,7 @@ def test_whatever_is_left_out_is_said():
         ("a;b\n1,234;2\n5,678;3\n", "'1,234' on line 2 .* may mean 1234 or 1.234"),
         ("a;b\n1,5;2\n2.5;3\n", "'2.5' on line 3 .* another decimal mark"),
         (PLAIN.replace("4\n", "4,9\n"), "line 3 has 3 values where the others have 2"),
+        (PLAIN.replace("34.2", "3\0\0"), "on line 3 .* is not a number"),
         ("a,b\n", "no rows of numbers"),
         ("Dear all,\nsee you at 5 today.\n", "numbers"),
         ("[[1, 2], [3, 4]]", "JSON"),
@@ -83,5 +92,5 @@ def test_whatever_is_left_out_is_said():
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_line(content, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(DemoError, match=message):
         read(content)

@@ -1,13 +1,16 @@
+import bz2
 import gzip
 import io
+import lzma
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from dask_hybrid.demo import kmeans
-from dask_hybrid.demo.errors import Refusal
-from dask_hybrid.demo.points import read
+from dask_hybrid.demo.errors import DemoError
+from dask_hybrid.demo.files import read_points
 
 GRID = np.arange(12).reshape(6, 2)
 NOISE = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)
@@ -27,7 +30,7 @@ def encoded(image, format, **options):
 def load(tmp_path):
     def load(name, content):
         (tmp_path / name).write_bytes(content)
-        return read(tmp_path / name)
+        return read_points(tmp_path / name)
 
     return load
 
@@ -67,6 +70,11 @@ def test_a_table_is_written_back_whole_with_a_cluster_column(load, tmp_path):
     assert table.read_text().split() == ["name;x;cluster", "ann;0,5;0", "bob;;-1", "cy;9;1"]
     assert "line 3" in data.notes[-1]
     assert load("like a bitmap.txt", b"BMI,age\n21,30\n").points.tolist() == [[21, 30]]
+
+
+@pytest.mark.parametrize("compress", [partial(bz2.compress, compresslevel=1), lzma.compress])
+def test_a_table_may_be_compressed(compress, load):
+    assert load("t.csv.z", compress(b"1,2\n3,4\n")).points.tolist() == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -120,5 +128,5 @@ BAD = {
 @pytest.mark.parametrize("name", BAD)
 def test_an_unreadable_file_is_refused_with_its_cause(name, load):
     content, cause = BAD[name]
-    with pytest.raises(Refusal, match=f"Cannot read .*{name}: .*{cause}"):
+    with pytest.raises(DemoError, match=f"Cannot read .*{name}: .*{cause}"):
         load(name, content)
