@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 # Not lazily: importing the subpackage later would bind its name here, and hide the function.
-from dask_hybrid.stream import stream
+from dask_hybrid.stream import mix, stream
 
 if TYPE_CHECKING:
     from dask_hybrid.deploy.cluster import HybridCluster
@@ -27,6 +27,7 @@ __all__ = [
     "device",
     "explain",
     "hybrid",
+    "mix",
     "optimize",
     "report",
     "rng",

@@ -45,6 +45,7 @@ __all__ = [
 # These load on first use, as their packages are optional or slow to import.
 _LAZY = {
     "BaseSetIndexSortValues": "dask.dataframe.dask_expr._shuffle:BaseSetIndexSortValues",
+    "Elemwise": "dask.dataframe.dask_expr._expr:Elemwise",
     "FrameExpr": "dask.dataframe.dask_expr._expr:Expr",
     "Lengths": "dask.dataframe.dask_expr._expr:Lengths",
     "Literal": "dask.dataframe.dask_expr._expr:Literal",

@@ -124,6 +124,7 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "cluster.cpu": _POOL,
     "cluster.gpu": _POOL,
     "stream.memory-limit": _SIZE,
+    "stream.shuffle-buffer": (_optional(_size), _SIZE[1]),
 }
 
 # The defaults that the file cache needs, as hybrid.yaml has them, for `_is_untouched` processes.

@@ -37,3 +37,4 @@ hybrid:
 
   stream:
     memory-limit: 1 GB # Samples that one stream prepares ahead.
+    shuffle-buffer: null # Samples that it shuffles together. Default: half of its memory limit.

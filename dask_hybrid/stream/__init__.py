@@ -1,19 +1,23 @@
-"""Feeding a training loop from a Dask collection. See docs/stream.md.
+"""Feeding a training loop. docs/stream.md and docs/training.md are the manual.
 
-`dataset` cuts the collection into pieces, and `shares` says which a rank takes and in what order.
-`offload` groups the steps into `legs`, which `local_pool` or `cluster_pool` runs on each share.
-`supply` keeps shares coming, `mixer` makes batches of them, and `feeder` is their thread.
+`sources` cuts the data into pieces, and `order` says which a rank takes and when. `stages` groups
+the steps by where they run, and `executors` runs them on each piece. `batching` makes batches of
+the results, in a thread. `core` has the object that the user holds.
+
+The package imports this module at once, so it must import little.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
+
+from dask_hybrid.stream.sources.mix import mix
 
 if TYPE_CHECKING:
     from dask_hybrid.stream.core import Stream
 
-__all__ = ["stream"]
+__all__ = ["mix", "stream"]
 
 
 def stream(
@@ -23,11 +27,17 @@ def stream(
     shuffle: bool = False,
     seed: int = 0,
     drop_last: bool = False,
+    pad: bool = True,
     ordered: bool = True,
     rank: int | None = None,
     world_size: int | None = None,
     batches_per_epoch: int | None = None,
+    dim: Hashable | None = None,
+    window: Mapping[Any, int] | None = None,
+    stride: Mapping[Any, int] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    output: Literal["numpy", "torch"] | None = None,
+    device: Any = None,
     on_error: Literal["raise", "skip"] = "raise",
     optimize: bool = True,
     memory_limit: int | str | None = None,
@@ -38,8 +48,10 @@ def stream(
 
     Parameters
     ----------
-    collection : bag, array, dataframe or series
-        Its elements or rows are the samples.
+    collection
+        A Dask bag, array, dataframe or series, whose elements or rows are the samples. Also a
+        tuple or a dict of aligned ones, an xarray object, a list, a map-style ``Dataset``, or
+        what `mix` returns.
     batch_size : int
         Samples in a batch, on each rank.
     shuffle : bool
@@ -48,17 +60,30 @@ def stream(
         Decides the order and what `rng` draws. It must be the same on all ranks.
     drop_last : bool
         Leave out the samples that do not fill a batch on every rank. Otherwise the last batch may
-        be short, and up to ``world_size - 1`` samples are repeated to make the ranks equal.
+        be short.
+    pad : bool
+        Repeat up to ``world_size - 1`` samples to make the ranks equal. False repeats none, as
+        validation needs, and some ranks may then have one batch more than others.
     ordered : bool
         False builds batches from whatever has arrived.
     rank, world_size : int, optional
-        By default those of ``torch.distributed``, or else of the launcher's environment.
+        By default those of ``torch.distributed``, or else of the launcher's environment, as they
+        are when a pass begins.
     batches_per_epoch : int, optional
         End each epoch after exactly this many, starting over if the samples run out. Several
         ranks need it where the number of samples is unknown.
+    dim : str, optional
+        The dimension of an xarray object along which its samples lie.
+    window, stride : dict, optional
+        Make each sample a window on an xarray object, with these sizes by dimension. The other
+        dimensions stay whole. Windows start `stride` apart, by default so that they touch.
     collate : callable, optional
         Makes a batch from a list of samples. By default they are stacked into NumPy arrays,
         inside tuples and dicts if they are such.
+    output : "numpy" or "torch", optional
+        What a batch is made of. By default NumPy's arrays, or tensors if there is a `device`.
+    device : str, int or torch.device, optional
+        Put the tensors there ahead of time.
     on_error : "raise" or "skip"
         What to do about a sample that a step fails on. Skipped ones are counted and logged.
     optimize : bool
@@ -79,8 +104,7 @@ def stream(
     ...     for batch in loader:
     ...         train(batch)
     """
-    # Workers import this package for its `legs`, and need little of the rest.
-    from dask_hybrid.stream.executors.clients import warm_workers
+    from dask_hybrid.stream.executors.warmup import warm_workers
     from dask_hybrid.stream.options import checked_options
 
     options = checked_options(
@@ -88,11 +112,17 @@ def stream(
         shuffle=shuffle,
         seed=seed,
         drop_last=drop_last,
+        pad=pad,
         ordered=ordered,
         rank=rank,
         world_size=world_size,
         batches_per_epoch=batches_per_epoch,
+        dim=dim,
+        window=window,
+        stride=stride,
         collate=collate,
+        output=output,
+        device=device,
         on_error=on_error,
         optimize=optimize,
         memory_limit=memory_limit,

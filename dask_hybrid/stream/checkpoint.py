@@ -1,21 +1,27 @@
-"""What has been consumed, and its form in a state dict. docs/stream.md has the format."""
+"""The form of a stream's position in a state dict, for `Stream`. docs/training.md describes it."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple, get_args
 
 from dask_hybrid.pipeline.ops import Op, rules_for
 from dask_hybrid.pipeline.planning.search import segments
-from dask_hybrid.stream.batching.shuffle_buffer import Advance
-from dask_hybrid.stream.options import whole
-from dask_hybrid.stream.stages.planning import Route
+from dask_hybrid.stream.options import StreamOptions, whole_number
+from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
+from dask_hybrid.stream.order.progress import PartlyConsumed, Progress, Ranges, merged
+from dask_hybrid.stream.order.resharding import Cursor, Position
+from dask_hybrid.stream.order.splits import Sharding
+from dask_hybrid.stream.planning import StreamPlan
+from dask_hybrid.stream.source_pipeline import SourcePipeline
+from dask_hybrid.stream.sources.signature import as_of_version_1
+from dask_hybrid.stream.sources.source import describe_kind, piece_size_for
 
-VERSION = 1
+_FIXED_SETTINGS = ("shuffle", "seed", "drop_last", "pad", "ordered")
 _DIFFERENCES = {
-    "kind": "is of a Dask {old}, and this is a Dask {new}",
+    "kind": "is of a {old}, and this is a {new}",
     "samples": "is of {old} samples, and this has {new}",
     "pieces": "is of data that is partitioned differently",
     "steps": "is of the steps {old}, and this has {new}",
@@ -24,117 +30,202 @@ _DIFFERENCES = {
 }
 
 
-@dataclass
-class Position:
-    epoch: int = 0
-    batches: int = 0
-    finished: list[list[int]] = field(default_factory=list)  # ranges of shares, sorted and apart
-    partial: dict[int, int] = field(default_factory=dict)  # by share, its last consumed key
+class Checkpoint(NamedTuple):
+    position: Position
+    plans: Sequence[StreamPlan]
 
-    @property
-    def first_unfinished(self) -> int:
-        return self.finished[0][1] if self.finished and not self.finished[0][0] else 0
 
-    def is_finished(self, share: int) -> bool:
-        at = bisect_right(self.finished, share, key=lambda span: span[0])
-        return bool(at) and share < self.finished[at - 1][1]
-
-    def touches(self, start: int, stop: int) -> bool:
-        """Whether anything of these shares has been consumed."""
-        spans = [*self.finished, *([share, share + 1] for share in self.partial)]
-        return any(first < stop and start < end for first, end in spans)
-
-    def advance(self, by: Advance) -> None:
-        self.batches += 1
-        for share, key in by.items():
-            if key is not None:
-                self.partial[share] = key
-                continue
-            self.partial.pop(share, None)
-            spans = self.finished
-            at = bisect_right(spans, share, key=lambda span: span[0])
-            spans.insert(at, [share, share + 1])
-            for left in (at, at - 1):
-                if 0 <= left < len(spans) - 1 and spans[left][1] == spans[left + 1][0]:
-                    spans[left][1] = spans.pop(left + 1)[1]
+class _Mismatch(Exception):
+    """The state is whole, but of another stream. The message continues "The state"."""
 
 
 def to_state(
-    position: Position, route: Route, settings: dict[str, Any], data: dict[str, Any]
+    checkpoint: Checkpoint,
+    pipelines: Sequence[SourcePipeline],
+    weights: Sequence[float] | None,
+    options: StreamOptions,
 ) -> dict[str, Any]:
+    position = checkpoint.position
+    assert position.sharding
+    cursors = position.cursors or [None] * len(pipelines)
+    sources = list(map(_source_state, pipelines, cursors, checkpoint.plans))
+    fixed = {name: getattr(options, name) for name in _FIXED_SETTINGS}
     return {
         "version": VERSION,
         "epoch": position.epoch,
         "batches": position.batches,
-        "finished": [list(span) for span in position.finished],
-        # Many JSON readers round a 64-bit number.
-        "partial": {str(share): f"{key:x}" for share, key in position.partial.items()},
-        "plan": {name: list(v) if type(v) is tuple else v for name, v in vars(route).items()},
-        "settings": dict(settings),
-        "data": {name: list(v) if type(v) is list else v for name, v in data.items()},
+        "settings": asdict(position.sharding) | fixed,
+        **({"weights": list(weights), "sources": sources} if weights else sources[0]),
     }
 
 
 def from_state(
-    state: Any, ops: Sequence[Op], settings: dict[str, Any], data: dict[str, Any]
-) -> tuple[Position, Route]:
+    state: Any,
+    pipelines: Sequence[SourcePipeline],
+    weights: Sequence[float] | None,
+    options: StreamOptions,
+) -> Checkpoint:
     """Raises ValueError, with the reason, unless `state` is one of a stream like this."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"load_state_dict takes the dict that state_dict() gave, not a {type(state).__name__}."
         )
-    if "version" in state and state["version"] != VERSION:
+    if state.get("version", VERSION) not in (1, VERSION):
         raise ValueError(
-            f"The state has version {state['version']!r}, and this dask-hybrid reads only "
+            f"The state has version {state['version']!r}, and this dask-hybrid reads only up to "
             f"{VERSION}. Load it with the release that saved it."
         )
     try:
-        state["version"]
-        difference = _difference(state, settings, data)
-        if not difference:
-            return _position(state), _route(state["plan"], ops)
+        return _checkpoint(state, pipelines, weights, options)
+    except _Mismatch as mismatch:
+        raise refusal(f"{mismatch}. Build the stream as it was", state["epoch"]) from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         what = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"This is not a stream's state, or it is damaged: {what}") from None
-    raise ValueError(
-        f"The state {difference}. Build the stream as it was, or start that epoch again with "
-        f"set_epoch({state.get('epoch', 0)})."
+
+
+def refusal(reason: object, epoch: int) -> ValueError:
+    return ValueError(f"The state {reason}, or start that epoch again with set_epoch({epoch}).")
+
+
+def _source_state(
+    pipeline: SourcePipeline, cursor: Cursor | None, plan: StreamPlan
+) -> dict[str, Any]:
+    layout = asdict(cursor.layout) if cursor else None
+    cursor = cursor or Cursor(pipeline.layout)
+    progress, remaining = cursor.progress, cursor.remaining
+    return {
+        "layout": layout,
+        "remaining": None if remaining is None else list(map(list, remaining)),
+        "samples": cursor.samples,
+        "cycle": progress.cycle,
+        "finished": list(map(list, progress.finished)),
+        # Many JSON readers round a 64-bit number.
+        "partial": {f"{each.start}:{each.stop}": f"{each.key:x}" for each in progress.partial},
+        "plan": {name: list(v) if type(v) is tuple else v for name, v in vars(plan).items()},
+        "data": copy.deepcopy(pipeline.signature),
+    }
+
+
+def _checkpoint(
+    state: Mapping[str, Any],
+    pipelines: Sequence[SourcePipeline],
+    weights: Sequence[float] | None,
+    options: StreamOptions,
+) -> Checkpoint:
+    is_version_1 = state["version"] == 1
+    epoch, batches = (whole_number(state[name], name, 0) for name in ("epoch", "batches"))
+    sharding = _sharding({"pad": True, **state["settings"]}, options)
+    old_weights, new_weights = state.get("weights"), weights and list(weights)
+    if (old_weights and list(old_weights)) != new_weights:
+        raise _Mismatch(f"is of a mixture with weights={old_weights}, and this has {new_weights}")
+    cursors, plans = [], []
+    for saved, pipeline in zip(state["sources"] if weights else [state], pipelines, strict=True):
+        if is_version_1:
+            cursors.append(_version_1_cursor(saved, pipeline, sharding))
+        else:
+            _check_data(saved["data"], pipeline.signature)
+            cursor = _cursor(saved, pipeline)
+            cursors += [cursor] if saved["layout"] else []
+        plans.append(_plan(saved["plan"], pipeline.source.ops))
+    return Checkpoint(Position(epoch, batches, sharding, tuple(cursors)), plans)
+
+
+def _sharding(settings: Mapping[str, Any], options: StreamOptions) -> Sharding:
+    names = list(_FIXED_SETTINGS)
+    counted = settings["batches_per_epoch"]
+    if bool(counted) != bool(options.batches_per_epoch):
+        names.append("batches_per_epoch")
+    for name in names:
+        if (old := settings[name]) != (new := getattr(options, name)):
+            raise _Mismatch(f"was saved with {name}={old!r}, and this stream has {name}={new!r}")
+    rank = whole_number(settings["rank"], "rank", 0)
+    return Sharding(
+        rank,
+        whole_number(settings["world_size"], "world_size", rank + 1),
+        whole_number(settings["batch_size"], "batch_size", 1),
+        options.drop_last,
+        options.pad,
+        counted and whole_number(counted, "batches_per_epoch", 1),
     )
 
 
-def _difference(
-    state: Mapping[str, Any], settings: dict[str, Any], data: dict[str, Any]
-) -> str | None:
-    for name, value in settings.items():
-        if (old := state["settings"][name]) != value:
-            hint = " (each rank saves and loads its own)" if name == "rank" else ""
-            return f"was saved with {name}={old!r}, and this stream has {name}={value!r}{hint}"
+def _check_data(saved: Mapping[str, Any], signature: Mapping[str, Any]) -> None:
     for name, text in _DIFFERENCES.items():
-        old, new = state["data"][name], data[name]
+        old, new = saved[name], signature[name]
         if (list(old) if isinstance(old, tuple) else old) != new:
-            return text.format(old=old, new=new)
-    return None
+            if name == "kind":
+                old, new = describe_kind(old), describe_kind(new)
+            raise _Mismatch(text.format(old=old, new=new))
 
 
-def _position(state: Mapping[str, Any]) -> Position:
-    finished = [
-        [whole(n, "a share", 0) for n in (start, stop)] for start, stop in state["finished"]
-    ]
-    bounds = [bound for span in finished for bound in span]
-    if bounds != sorted(set(bounds)):
-        raise ValueError("the finished shares are out of order")
-    partial = {int(share): int(key, 16) for share, key in state["partial"].items()}
-    if not all(0 <= key < 1 << 64 for key in partial.values()):
+def _cursor(saved: Mapping[str, Any], pipeline: SourcePipeline) -> Cursor:
+    partial = []
+    for span, key in saved["partial"].items():
+        ((start, stop),) = _ranges([map(int, span.split(":"))])
+        partial.append(PartlyConsumed(start, stop, _key(key)))
+    cycle, samples = (whole_number(saved[name], name, 0) for name in ("cycle", "samples"))
+    return Cursor(
+        _layout(saved["layout"]) if saved["layout"] else pipeline.layout,
+        None if saved["remaining"] is None else _ranges(saved["remaining"]),
+        samples,
+        Progress(cycle, _ranges(saved["finished"]), tuple(partial)),
+    )
+
+
+def _layout(saved: Mapping[str, Any]) -> Layout:
+    if saved["shuffle"] not in get_args(Shuffle):
+        raise ValueError(f"its shuffle is {saved['shuffle']!r}")
+    return Layout(
+        whole_number(saved["version"], "version", 1),
+        saved["shuffle"],
+        whole_number(saved["piece_size"], "piece_size", 1),
+        whole_number(saved["buffer_bytes"], "buffer_bytes", 0),
+        saved["sample_bytes"] and whole_number(saved["sample_bytes"], "sample_bytes", 1),
+    )
+
+
+def _version_1_cursor(
+    state: Mapping[str, Any], pipeline: SourcePipeline, sharding: Sharding
+) -> Cursor:
+    """Version 1 has no layout, and goes on numbering the splits when a rank starts over."""
+    shuffle: Shuffle = "dealt" if pipeline.options.shuffle else "none"
+    layout = Layout(1, shuffle, piece_size_for(sharding.batch_size))
+    pieces = pipeline.pieces(layout, state["epoch"])
+    _check_data(state["data"], as_of_version_1(pipeline.signature, pieces))
+    count = max(len(pipeline.order(pieces).splits(sharding)), 1)
+    finished = _ranges(state["finished"])
+    cycle = finished[0][1] // count if finished and not finished[0][0] else 0
+    if not sharding.batches_per_epoch:
+        cycle = 0
+    first = cycle * count
+    finished = merged((max(a - first, 0), min(b - first, count)) for a, b in finished)
+    partial = tuple(
+        PartlyConsumed(int(number) - first, int(number) - first + 1, _key(key))
+        for number, key in state["partial"].items()
+    )
+    samples = state["batches"] * sharding.batch_size
+    return Cursor(layout, None, samples, Progress(cycle, finished, partial))
+
+
+def _ranges(saved: Any) -> Ranges:
+    ranges = tuple((whole_number(a, "a start", 0), whole_number(b, "a stop", 0)) for a, b in saved)
+    if ranges != merged(ranges):
+        raise ValueError("its ranges are out of order")
+    return ranges
+
+
+def _key(text: str) -> int:
+    if not 0 <= (key := int(text, 16)) < 1 << 64:
         raise ValueError("a key is out of range")
-    epoch, batches = (whole(state[name], name, 0) for name in ("epoch", "batches"))
-    return Position(epoch, batches, finished, partial)
+    return key
 
 
-def _route(plan: Mapping[str, Any], ops: Sequence[Op]) -> Route:
+def _plan(saved: Mapping[str, Any], ops: Sequence[Op]) -> StreamPlan:
     rules = rules_for(ops)
 
     def permitted(given: Sequence[Any]) -> tuple[int, ...]:
-        order = tuple(whole(index, "a step", 0) for index in given)
+        order = tuple(whole_number(index, "a step", 0) for index in given)
         runs = segments([rule.movable for rule in rules])
         if (
             len(order) != len(ops)
@@ -144,13 +235,13 @@ def _route(plan: Mapping[str, Any], ops: Sequence[Op]) -> Route:
             raise ValueError("the steps' declarations do not permit its order")
         return order
 
-    order = permitted(plan["order"])
+    order = permitted(saved["order"])
     # Caching and placement change no value, so what no longer suits the steps is only dropped.
     cached = [
         n
-        for n in sorted({whole(n, "a cache point", 1) for n in plan["cached"]})
+        for n in sorted({whole_number(n, "a cache point", 1) for n in saved["cached"]})
         if n <= len(ops) and not any(rules[index].blocks_cache for index in order[:n])
     ]
-    near = min(whole(plan["near"], "near", 0), len(ops) - max(cached, default=0))
-    following = None if plan["next_order"] is None else permitted(plan["next_order"])
-    return Route(order, tuple(cached), near, following)
+    near = min(whole_number(saved["near"], "near", 0), len(ops) - max(cached, default=0))
+    following = None if saved["next_order"] is None else permitted(saved["next_order"])
+    return StreamPlan(order, tuple(cached), near, following)

@@ -1,89 +1,89 @@
-"""The object that `stream` returns."""
+"""The object that `stream` returns. It keeps the consumer's place, and starts each epoch."""
 
 from __future__ import annotations
 
 import asyncio
-import copy
+import math
+import operator
 import os
 import sys
 import weakref
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from time import perf_counter
 from typing import Any
 
 from dask_hybrid.stream import checkpoint
-from dask_hybrid.stream.batching.producer import BatchProducer
-from dask_hybrid.stream.checkpoint import Position
-from dask_hybrid.stream.executors.selection import Pools
-from dask_hybrid.stream.executors.throttle import Throttle
-from dask_hybrid.stream.options import StreamOptions, whole
-from dask_hybrid.stream.ranks import refuse_in_torch_worker
-from dask_hybrid.stream.shards import samples_per_rank
-from dask_hybrid.stream.sources.dataset import Dataset
-from dask_hybrid.stream.sources.signature import signature
-from dask_hybrid.stream.stages.blocks import PLANNING
-from dask_hybrid.stream.stages.planning import Route, first_route, placed, with_findings
+from dask_hybrid.stream.batching.producer import Batch, BatchProducer
+from dask_hybrid.stream.checkpoint import Checkpoint
+from dask_hybrid.stream.executors.selection import ExecutorSelector
+from dask_hybrid.stream.lightning import TrainerLoop, calling_trainer
+from dask_hybrid.stream.options import StreamOptions, whole_number
+from dask_hybrid.stream.order.mixture import mixed_batches, mixed_sharding
+from dask_hybrid.stream.order.resharding import Cursor, Position, resharded
+from dask_hybrid.stream.order.splits import Sharding
+from dask_hybrid.stream.ranks import rank_and_world_size, refuse_in_torch_worker
+from dask_hybrid.stream.source_pipeline import pipelines_for
+from dask_hybrid.stream.sources.mix import Mixture
+from dask_hybrid.stream.sources.source import describe_kind
 from dask_hybrid.stream.stats import StreamStats
 
 
 class Stream:
     """Batches of a collection. Each pass is the next epoch, and only one is under way at a time."""
 
-    def __init__(self, collection: Any, options: StreamOptions) -> None:
+    def __init__(self, data: Any, options: StreamOptions) -> None:
         refuse_in_torch_worker()
-        self._collection, self._options = collection, options
-        self._dataset = dataset = Dataset(collection, options)
-        self._batches = options.batches_per_epoch
-        if self._batches is None and dataset.length is not None:
-            self._batches = -(-samples_per_rank(dataset.length, options) // options.batch_size)
-        if self._batches is None and options.world_size > 1:
-            raise ValueError(
-                f"With {options.world_size} ranks, this stream needs batches_per_epoch=: "
-                f"{self._why_no_length()}, and ranks that run out unevenly hang the training."
-            )
+        self._data, self._options = data, options
+        self._weights = data.weights if isinstance(data, Mixture) else None
+        self._pipelines = pipelines_for(data, options)
         self._position = Position()
-        self._begun = False  # whether a pass has started from `_position`
-        self._route: Route | None = None
-        self._feeder: BatchProducer | None = None
-        self._throttle = Throttle(options.memory_limit)
-        self._waits = StreamStats(dataset.ops)
-        self._pools = Pools(dataset, options)
-        weakref.finalize(self, self._pools.close)
-        if data := sys.modules.get("torch.utils.data"):  # for DataLoader(stream, batch_size=None)
-            data.IterableDataset.register(Stream)
+        self._has_begun = False  # whether a pass has started from `_position`
+        self._passes_since_load = math.inf
+        self._producer: BatchProducer | None = None
+        self._stats = StreamStats(self._pipelines)
+        self._executors = ExecutorSelector([pipeline.source for pipeline in self._pipelines])
+        self._sharding()  # for its checks
+        weakref.finalize(self, self._executors.close_later).atexit = False
+        if torch_data := sys.modules.get("torch.utils.data"):
+            torch_data.IterableDataset.register(Stream)  # for DataLoader(stream, batch_size=None)
 
     def __repr__(self) -> str:
-        count = "batches" if self._batches is None else f"{self._batches} batches"
-        size, kind = self._options.batch_size, self._dataset.kind
-        return f"<Stream: {count} of {size} from a Dask {kind}, epoch {self.epoch}>"
+        count = "batches"
+        with suppress(TypeError, ValueError):
+            count = f"{len(self)} batches"
+        kind = "mixture" if self._weights else describe_kind(self._pipelines[0].source.kind)
+        return f"<Stream: {count} of {self._options.batch_size} from a {kind}, epoch {self.epoch}>"
 
     def __len__(self) -> int:
-        if self._batches is None:
-            raise TypeError(
-                f"This stream has no len(): {self._why_no_length()}. Pass batches_per_epoch=."
-            )
-        return self._batches
+        if self._options.batches_per_epoch:
+            return self._options.batches_per_epoch
+        if reason := self._why_no_length():
+            raise TypeError(f"This stream has no len(): {reason}. Pass batches_per_epoch=.")
+        lengths, sharding = [each.length or 0 for each in self._pipelines], self._sharding()
+        if self._weights:
+            return mixed_batches(self._weights, lengths, sharding)
+        return sharding.batches_for(lengths[0])
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
         refuse_in_torch_worker()
-        self._pools.refuse_to_block_client()
-        return self._pass()
+        self._executors.refuse_to_block_client()
+        return self._batches()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        batches, end = self._pass(), object()
-        feeder = None
+        batches, end = self._batches(), object()
+        producer = None
         try:
             while (batch := await asyncio.to_thread(next, batches, end)) is not end:
-                feeder = self._feeder
+                producer = self._producer
                 yield batch
         finally:
             # If this was cancelled, the thread is still inside `batches`.
-            if self._feeder and (feeder is self._feeder or batches.gi_running):  # type: ignore[attr-defined]
+            if self._producer and (producer is self._producer or batches.gi_running):  # type: ignore[attr-defined]
                 self._end_pass()
 
     def __enter__(self) -> Stream:
@@ -93,8 +93,13 @@ class Stream:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kept = {"_position": self._upcoming(), "_route": self._route}
-        return Stream, (self._collection, self._options), kept
+        plans = [pipeline.plan for pipeline in self._pipelines]
+        return Stream, (self._data, self._options), (self._upcoming(), plans)
+
+    def __setstate__(self, state: tuple[Position, list[Any]]) -> None:
+        self._position, plans = state
+        for pipeline, plan in zip(self._pipelines, plans, strict=True):
+            pipeline.plan = plan
 
     @property
     def epoch(self) -> int:
@@ -103,103 +108,161 @@ class Stream:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. After `load_state_dict`, its own epoch keeps its place."""
-        epoch = whole(epoch, "epoch", 0)
-        if self._begun or epoch != self.epoch:
+        epoch = whole_number(epoch, "epoch", 0)
+        if self._has_begun or epoch != self.epoch:
             self._end_pass()
-            self._position, self._begun = Position(epoch), False
+            self._position, self._has_begun = Position(epoch), False
 
     def state_dict(self) -> dict[str, Any]:
         """What has been consumed, and the plan, as a small dict that JSON can hold."""
-        settings = self._options.settings
-        return checkpoint.to_state(self._position, self._planned(), settings, self._signature)
+        position = replace(self._position, sharding=self._position.sharding or self._sharding())
+        plans = [pipeline.planned(self._executors.bandwidth()) for pipeline in self._pipelines]
+        saved = Checkpoint(position, plans)
+        return checkpoint.to_state(saved, self._pipelines, self._weights, self._options)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from `state`.
+        """Make the next pass continue from `state`, which any rank may have saved.
 
         Raises
         ------
         ValueError
-            If it is of other data, steps or settings. The stream is then left as it was.
+            If it is of other data, steps or settings, or does not tell this rank's place. The
+            stream is then left as it was.
         """
-        settings, ops = self._options.settings, self._dataset.ops
-        position, route = checkpoint.from_state(state, ops, settings, self._signature)
+        saved = checkpoint.from_state(state, self._pipelines, self._weights, self._options)
+        # The result is not kept, since the ranks may change before the pass begins.
+        self._for_this_rank(saved.position)
         self._end_pass()
-        self._position, self._route, self._begun = position, route, False
+        self._has_begun, self._passes_since_load = False, 0
+        self.__setstate__((saved.position, list(saved.plans)))
 
     def stats(self) -> dict[str, Any]:
         """How long the consumer has waited, on which step, and more. See docs/stream.md."""
-        return self._waits.summary(self._route, self._feeder, self._throttle.width)
+        return self._stats.summary(self._producer)
 
     def close(self) -> None:
         """End the pass under way and stop the local pool. A later pass starts a new one."""
         self._end_pass()
-        self._pools.close()
+        self._executors.close()
 
-    @cached_property
-    def _signature(self) -> dict[str, Any]:
-        return signature(self._dataset)
+    def _why_no_length(self) -> str | None:
+        return next(filter(None, (each.why_no_length for each in self._pipelines)), None)
 
-    def _why_no_length(self) -> str:
-        if self._dataset.sizes is None:
-            return "the number of samples is not known before they are read"
-        skips = self._options.on_error == "skip"
-        return (
-            f"""{'on_error="skip"' if skips else "a filter"} makes the number of samples unknown"""
+    def _sharding(self) -> Sharding:
+        """From the ranks as they are now: a trainer may set them up after the stream is made."""
+        options = self._options
+        rank, ranks = rank_and_world_size(options.rank, options.world_size)
+        reason = self._why_no_length()
+        if ranks > 1 and reason and options.pad and not options.batches_per_epoch:
+            raise ValueError(
+                f"With {ranks} ranks, this stream needs batches_per_epoch=: {reason}, and ranks "
+                "that run out unevenly hang the training. For validation, pass pad=False."
+            )
+        return Sharding(
+            rank,
+            ranks,
+            options.batch_size,
+            options.drop_last,
+            options.pad,
+            options.batches_per_epoch,
         )
-
-    def _planned(self) -> Route:
-        if self._route is None:
-            self._route = first_route(self._dataset, self._options, self._pools.speed())
-        return self._route
 
     def _upcoming(self) -> Position:
-        return Position(self.epoch + 1) if self._begun else self._position
+        return Position(self.epoch + 1) if self._has_begun else self._position
 
-    def _pass(self) -> Generator[Any, None, None]:
+    def _for_this_rank(self, position: Position) -> Position:
+        old, new = position.sharding, self._sharding()
+        if old is None or not position.cursors:
+            cursors = [Cursor(pipeline.layout) for pipeline in self._pipelines]
+            return Position(position.epoch, 0, new, tuple(cursors))
+        shardings = (mixed_sharding(old), mixed_sharding(new)) if self._weights else (old, new)
+        cursors = []
+        for pipeline, cursor in zip(self._pipelines, position.cursors, strict=True):
+            order = pipeline.order(pipeline.pieces(cursor.layout, position.epoch))
+            try:
+                cursors.append(resharded(cursor, order, *shardings, ordered=self._options.ordered))
+            except ValueError as reason:
+                raise checkpoint.refusal(reason, position.epoch) from None
+        batches = position.batches
+        if old.batches_per_epoch and new.batches_per_epoch:  # The same part of the epoch is left.
+            batches = batches * new.batches_per_epoch // old.batches_per_epoch
+        return Position(position.epoch, batches, new, tuple(cursors))
+
+    def _batches(self) -> Generator[Any, None, None]:
         self._end_pass()
-        began = perf_counter()
-        pool = self._pools.current()  # first, so that its processes start during the planning
-        route = self._planned()
-        position = self._upcoming()
-        if not position.batches and route.next_order not in (None, route.order):
-            route = self._route = replace(route, order=route.next_order, near=0)  # type: ignore[arg-type]
-        self._feeder = feeder = BatchProducer(
-            *(self._dataset, self._options, route, copy.deepcopy(position)),
-            *(pool, self._throttle, self._batches),
-        )
-        self._position, self._begun, owner = position, True, os.getpid()
-        self._waits.wait(perf_counter() - began, {PLANNING: 1.0})
-        try:
-            while True:
-                began = perf_counter()
-                batch = feeder.next()
-                if self._feeder is not feeder:
-                    raise RuntimeError(
-                        "This pass over the stream was ended by another, or by close(), "
-                        "set_epoch() or load_state_dict(). For two at once, make two streams."
-                    )
-                self._waits.wait(perf_counter() - began, batch.blame if batch else {})
-                if batch is None:
-                    break
-                position.advance(batch.advance)
-                self._waits.count(batch.samples)
-                self._adopt_findings(feeder)
-                yield batch.value
-            self._position, self._begun = Position(position.epoch + 1), False
-        finally:
-            if self._feeder is feeder and os.getpid() == owner:
-                self._end_pass()
+        self._passes_since_load += 1
+        if (trainer := calling_trainer()) is None:
+            yield from self._pass(self._upcoming())
+            return
+        start = self._start_under(trainer)
+        count = yield from self._pass(start, fetches_ahead=trainer.fetches_ahead)
+        # Where a plain loop resumes with an empty pass, Lightning has gone on to the next epoch.
+        if start.batches and not count:
+            yield from self._pass(self._upcoming(), fetches_ahead=trainer.fetches_ahead)
 
-    def _adopt_findings(self, feeder: BatchProducer) -> None:
-        assert self._route
-        if feeder.findings and self._route.next_order is None:
-            self._route = with_findings(self._route, self._dataset.ops, feeder.findings)
+    def _start_under(self, trainer: TrainerLoop) -> Position:
+        start = self._upcoming()
+        if start == Position() or not trainer.is_training:
+            return Position(trainer.epoch)
+        if trainer.most_batches < operator.length_hint(self, sys.maxsize):  # limit_train_batches
+            return start if start.batches < trainer.most_batches else Position(start.epoch + 1)
+        # Lightning goes on counting the old run's batches, and so may end a resumed pass early.
+        return self._position if self._passes_since_load == 2 else start
+
+    def _pass(self, start: Position, *, fetches_ahead: bool = False) -> Generator[Any, None, int]:
+        """The batches of one epoch. Returns how many there were."""
+        producer = self._start_producer(start)
+        # A batch that was fetched ahead counts as consumed only when the next is asked for.
+        self._position, self._has_begun = start, not fetches_ahead
+        owner, count = os.getpid(), 0
+        try:
+            while batch := self._next_batch(producer):
+                count += 1
+                if not fetches_ahead:
+                    self._position = batch.position
+                yield batch.value
+                if self._producer is producer:
+                    self._position, self._has_begun = batch.position, True
+            self._position, self._has_begun = Position(start.epoch + 1), False
+            for pipeline, costs in zip(self._pipelines, producer.costs, strict=True):
+                pipeline.review_places(costs, self._executors.bandwidth())
+        finally:
+            if self._producer is producer and os.getpid() == owner:
+                self._end_pass()
+        return count
+
+    def _start_producer(self, start: Position) -> BatchProducer:
+        began, position = perf_counter(), self._for_this_rank(start)
+        assert position.sharding
+        # First, so that its processes start during the planning.
+        executor = self._executors.current(position.sharding.world_size)
+        for pipeline in self._pipelines:
+            pipeline.planned(executor.bandwidth)
+            if not start.batches:
+                pipeline.begin_epoch()
+        self._producer = BatchProducer(
+            self._pipelines, self._weights, self._options, position, executor
+        )
+        self._stats.add_planning(perf_counter() - began)
+        return self._producer
+
+    def _next_batch(self, producer: BatchProducer) -> Batch | None:
+        began = perf_counter()
+        batch = producer.next()
+        if self._producer is not producer:
+            raise RuntimeError(
+                "This pass over the stream was ended by another, or by close(), set_epoch() or "
+                "load_state_dict(). For two at once, make two streams."
+            )
+        self._stats.add_wait(perf_counter() - began, batch.seconds if batch else {})
+        if batch:
+            self._stats.add_batch(batch.samples)
+            for pipeline, findings in zip(self._pipelines, producer.findings, strict=True):
+                pipeline.learn_order(findings)
+        return batch
 
     def _end_pass(self) -> None:
-        feeder, self._feeder = self._feeder, None
-        if feeder is None:
-            return
-        feeder.stop()
-        self._waits.costs.add(feeder.costs)
-        if self._route and self._options.optimize and not self._begun:
-            self._route = placed(self._route, self._dataset, feeder.costs, self._pools.speed())
+        producer, self._producer = self._producer, None
+        if producer:
+            producer.stop()
+            self._stats.add_pass(producer)

@@ -1,4 +1,4 @@
-"""This process's place in a data-parallel job."""
+"""This process's place in a data-parallel job. `Stream` asks whenever a pass begins."""
 
 from __future__ import annotations
 
@@ -18,8 +18,24 @@ _LAUNCHERS = (
 )
 
 
-def launched_as() -> tuple[int, int] | None:
-    """The rank and the world size, if anything says what they are."""
+def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, with the launcher's values for those that were left out."""
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        if (launched := _launched_as()) is None and (rank or world_size):
+            raise ValueError(
+                "Give both rank= and world_size=: neither torch.distributed nor a launcher's "
+                "environment supplies the other."
+            )
+        default_rank, default_size = launched or (0, 1)
+        rank, world_size = default_rank if rank is None else rank, world_size or default_size
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank is {rank}, but must be from 0 and below world_size, {world_size}.")
+    return rank, world_size
+
+
+def _launched_as() -> tuple[int, int] | None:
     group = sys.modules.get("torch.distributed")
     if group and group.is_available() and group.is_initialized():
         return group.get_rank(), group.get_world_size()

@@ -46,6 +46,8 @@ def collection(kind, sizes):
         bag = db.from_sequence(parts, partition_size=2).flatten()
     elif kind == "filtered":
         bag = bag.filter(dh.step(lambda number: number >= 0))
+    elif kind == "cacheable":
+        bag = bag.map(dh.step(abs))
     return bag.map(tagged)
 
 

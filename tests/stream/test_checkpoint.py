@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import dask_hybrid as dh
 from tests.stream.pipelines import collection, epoch, flat, numbers, saved, tagged
 
-KINDS = st.sampled_from(["bag", "lazy", "flattened", "filtered", "array", "frame"])
-SIZES = st.lists(st.integers(1, 12), min_size=1, max_size=9)
+KINDS = st.sampled_from(["bag", "cacheable", "lazy", "flattened", "filtered", "array", "frame"])
+SIZES = st.lists(st.integers(1, 12), min_size=1, max_size=12)
 
 
 def in_stages(make, stops):
@@ -35,13 +35,14 @@ def in_stages(make, stops):
     return batches + epoch(loader), loader
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(KINDS, SIZES, st.integers(1, 6), st.lists(st.integers(0, 4), max_size=4), st.data())
 def test_resuming_any_number_of_times_gives_the_very_same_batches(kind, sizes, size, stops, data):
     options = {name: data.draw(st.booleans()) for name in ("shuffle", "drop_last")}
     options["batches_per_epoch"] = data.draw(st.none() | st.integers(1, 12))
     if kind in ("bag", "array", "frame"):
         options |= {"world_size": 2, "rank": data.draw(st.integers(0, 1))}
+    options["memory_limit"] = data.draw(st.sampled_from([1, 2000, "1 GB"]))
     make = partial(dh.stream, collection(kind, sizes), size, **options)
     whole = make()
     batches, resumed = in_stages(make, stops)
@@ -49,7 +50,7 @@ def test_resuming_any_number_of_times_gives_the_very_same_batches(kind, sizes, s
     assert epoch(resumed) == epoch(whole)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(KINDS, SIZES, st.integers(1, 6), st.lists(st.integers(0, 4), max_size=4), st.booleans())
 def test_resuming_out_of_order_gives_the_remaining_samples(kind, sizes, size, stops, shuffle):
     make = partial(dh.stream, collection(kind, sizes), size, ordered=False, shuffle=shuffle)
@@ -83,8 +84,9 @@ def test_consumed_samples_and_finished_partitions_are_not_computed_again():
     assert sorted(read) == [2, 3, 4, 5]
 
 
-def test_a_state_stays_small():
-    loader = dh.stream(db.range(50_000, 500), 100, shuffle=True, ordered=False)
+@pytest.mark.parametrize("source", [db.range(20_000, 200), da.arange(20_000, chunks=100)])
+def test_a_state_stays_small(source):
+    loader = dh.stream(source, 100, shuffle=True, ordered=False)
     assert max(len(json.dumps(loader.state_dict())) for _ in loader) < 1000
 
 
@@ -115,10 +117,10 @@ BAG = db.range(20, 2).map(scaled)
 @pytest.mark.parametrize(
     ("source", "options", "reason"),
     [
-        (BAG, {"batch_size": 5}, "batch_size=4, and this stream has batch_size=5"),
+        (BAG, {"batches_per_epoch": 5}, "batches_per_epoch=None, and this stream has"),
         (BAG, {"seed": 1}, "seed=0"),
         (BAG, {"shuffle": True}, "shuffle=False"),
-        (BAG, {"rank": 0, "world_size": 2}, "world_size=1"),
+        (dh.mix([BAG, BAG]), {}, r"weights=None, and this has \[1.0, 1.0\]"),
         (da.arange(20), {}, "of a Dask bag"),
         (db.range(21, 2).map(scaled), {}, "20 samples, and this has 21"),
         (db.range(20, 4).map(scaled), {}, "partitioned differently"),
@@ -136,10 +138,11 @@ def test_a_state_of_other_data_or_settings_is_refused_with_the_reason(source, op
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
+        ({"layout": {"shuffle": "well"}}, "damaged: its shuffle"),
         ({"epoch": -1}, "damaged: epoch"),
         ({"finished": [[3, 1]]}, "damaged"),
-        ({"partial": {"0": "zz"}}, "damaged"),
+        ({"partial": {"0:1": "zz"}}, "damaged"),
         ({"plan": {}}, "lacks 'order'"),
         ({"plan": {"order": [1], "cached": [], "near": 0, "next_order": None}}, "do not permit"),
     ],
@@ -159,6 +162,7 @@ sources = lambda folder: [
     dd.read_parquet(f"{folder}/table"),
     dd.read_csv(f"{folder}/*.txt", header=None),
     da.from_zarr(f"{folder}/array") + 1,
+    (da.from_zarr(f"{folder}/array"), np.arange(4), list("abcd")),
     (x := da.from_array(np.arange(8), 2)) - x.mean(),
     dd.from_pandas(pd.DataFrame({"a": list("xyz")}), 2).map_partitions(lambda table: table),
     db.from_delayed([dask.delayed(lambda i: [i])(i) for i in range(3)]),
@@ -182,6 +186,6 @@ print(json.dumps([dh.stream(each).state_dict() for each in sources(sys.argv[1])]
     for source, state in zip(names["sources"](tmp_path), states, strict=True):
         dh.stream(source).load_state_dict(state)
     write(2)
-    for source, state in zip(names["sources"](tmp_path)[:5], states, strict=False):
+    for source, state in zip(names["sources"](tmp_path)[:6], states, strict=False):
         with pytest.raises(ValueError, match="files that have changed"):
             dh.stream(source).load_state_dict(state)

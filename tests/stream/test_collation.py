@@ -106,6 +106,31 @@ def test_a_dataframe_gives_a_dict_of_columns_with_lists_stacked(dtype):
     assert next(iter(dh.stream(frame.ids, 4))).tolist() == first["ids"].tolist()
 
 
+@pytest.mark.parametrize("dtype", ["Int64", "UInt64", "int64[pyarrow]", "category"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_null_masks_an_integer_column_and_changes_no_other_value(dtype, shuffle):
+    values = [2**53 + 1, 2**53 + 3, None, 2**53 + 5]
+    ids = pd.Series(values, dtype="Int64").astype(dtype)
+    table = pd.DataFrame(
+        {"id": ids, "whole": pd.array(range(4), "Int8"), "flag": ids.isna().astype("boolean")}
+    )
+    table.loc[0, "flag"] = None
+    (batch,) = dh.stream(dd.from_pandas(table, npartitions=2), 4, shuffle=shuffle)
+    order = batch["whole"].argsort()
+    assert batch["id"][order].tolist() == values
+    assert batch["id"].dtype == ("uint64" if dtype == "UInt64" else "int64")
+    assert (type(batch["whole"]), batch["whole"].dtype) == (np.ndarray, "int8")
+    assert batch["flag"][order].tolist() == [None, False, True, False]
+
+
+def test_a_masked_column_stays_whole_beside_one_that_is_stacked_late():
+    ids = pd.array([2**53 + 1, None, 3, 4], dtype="Int64")
+    table = pd.DataFrame({"id": ids, "tokens": [[1], [2], [3, 4], [5, 6]]})
+    first, second = dh.stream(table, 2)
+    assert (first["id"].tolist(), first["id"].dtype) == ([2**53 + 1, None], "int64")
+    assert second["tokens"].tolist() == [[3, 4], [5, 6]]
+
+
 def test_lists_of_several_lengths_in_a_column_are_for_collate():
     with dask.config.set({"dataframe.convert-string": False}):
         frame = dd.from_pandas(pd.DataFrame({"ids": [[1], [2, 3]], "y": [0, 1]}), npartitions=1)

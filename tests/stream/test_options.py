@@ -23,6 +23,16 @@ BAG = db.range(8, 2)
         ({"batches_per_epoch": 0}, "batches_per_epoch must be"),
         ({"collate": "list"}, "collate= takes a function"),
         ({"on_error": "ignore"}, '"raise" or "skip"'),
+        ({"pad": False, "batches_per_epoch": 2}, "only one of the two"),
+        ({"output": "jax"}, '"numpy" or "torch"'),
+        ({"output": "numpy", "device": "cpu"}, 'device= needs output="torch"'),
+        ({"dim": "time"}, "need named dimensions"),
+        ({"dim": ["time"]}, "one dimension"),
+        ({"dim": "time", "window": {"x": 2}}, "not both"),
+        ({"window": 2}, "sizes by dimension"),
+        ({"window": {"x": 0}}, r"window\['x'\] must be a whole number"),
+        ({"stride": {"x": 1}}, "needs window="),
+        ({"window": {"x": 2}, "stride": {"y": 1}}, "'y', which window= lacks"),
         ({"memory_limit": "lots"}, "memory_limit is 'lots'"),
     ],
 )
@@ -33,7 +43,14 @@ def test_a_bad_argument_is_named_at_once(options, message):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [([1, 2], "from_sequence"), ((BAG, BAG), "Join them"), (da.ones(3).sum(), "no dimensions")],
+    [
+        (iter([1, 2]), "from_sequence"),
+        ("data.csv", "read_text"),
+        ([BAG, BAG], "Pass a tuple"),
+        ((1, 2), "Pass samples in a list"),
+        ({}, "empty dict"),
+        (da.ones(3).sum(), "no dimensions"),
+    ],
 )
 def test_what_is_not_a_collection_of_samples_gets_a_remedy(source, message):
     with pytest.raises((TypeError, ValueError), match=message):

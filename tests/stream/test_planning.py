@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.stream.sources.dataset import Dataset
+from dask_hybrid.stream.planning import StreamPlan, placed
+from dask_hybrid.stream.sources.collections import bag_source
 from dask_hybrid.stream.stages.blocks import Costs
-from dask_hybrid.stream.stages.planning import Route, placed
 from tests.stream.pipelines import busy, flat, saved
 
 
@@ -123,9 +123,8 @@ def test_only_a_cheap_declared_step_that_enlarges_the_data_goes_next_to_the_cons
     last, seconds, size, near
 ):
     bag = db.range(2, 1).map(load).map(last)
-    dataset = Dataset(bag, dh.stream(bag)._options)
     costs = Costs({0: 0.5, 1: seconds}, {0: 8, 1: 1e6}, {0: 1e6, 1: size})
-    assert placed(Route((0, 1)), dataset, costs, 1e9).near == near
+    assert placed(StreamPlan((0, 1)), bag_source(bag), costs, 1e9).near == near
 
 
 def test_a_step_gives_the_same_next_to_the_consumer_and_is_moved_only_between_epochs():

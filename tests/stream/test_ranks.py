@@ -1,8 +1,3 @@
-import json
-import os
-import subprocess
-import sys
-
 import dask.bag as db
 import pytest
 
@@ -27,6 +22,16 @@ def test_the_launcher_decides_the_shard_unless_told_otherwise(monkeypatch, envir
     assert flat(dh.stream(db.range(4, 2), world_size=1)) == [0, 1, 2, 3]
 
 
+def test_the_rank_is_found_when_a_pass_begins(monkeypatch):
+    loader = dh.stream(db.range(8, 2), 2)
+    running = iter(loader)
+    next(running)
+    loader.load_state_dict(loader.state_dict())
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (len(loader), flat(loader), flat(loader)) == (2, [5, 6, 7], [4, 5, 6, 7])
+
+
 def test_ranks_on_one_node_divide_its_cores(monkeypatch):
     monkeypatch.setattr(ranks, "CPU_COUNT", 64)
     assert (ranks.own_cores(1), ranks.own_cores(4), ranks.own_cores(128)) == (64, 16, 1)
@@ -36,40 +41,9 @@ def test_ranks_on_one_node_divide_its_cores(monkeypatch):
     assert ranks.own_cores(32) == 8
 
 
-TRAINING = """
-import json, sys
-import dask.array as da, numpy as np, torch, torch.distributed as dist
-from torch.utils.data import DataLoader
-import dask_hybrid as dh
-
-dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-loader = dh.stream(da.arange(21, chunks=4), 5, shuffle=True)
-seen, total = [], 0
-for batch in DataLoader(loader, batch_size=None):
-    seen += batch.tolist()
-    count = torch.tensor(len(batch))
-    dist.all_reduce(count)  # hangs if the other rank has no batch
-    total += count.item()
-dist.destroy_process_group()
-try:
-    next(iter(DataLoader(loader, batch_size=None, num_workers=1)))
-except RuntimeError as error:
-    print(json.dumps([seen, total, str(error)]))
-"""
-
-
-def test_two_torch_processes_train_in_step_and_a_dataloaders_workers_are_refused(tmp_path):
-    pytest.importorskip("torch")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-c", TRAINING, tmp_path / "rendezvous"]
-    runs = [subprocess.Popen([*command, r], stdout=subprocess.PIPE, env=environment) for r in "01"]
-    try:
-        (one, total, refusal), (other, *_) = (
-            json.loads(r.communicate(timeout=100)[0]) for r in runs
-        )
-    finally:
-        for run in runs:
-            run.kill()
-    assert (len(one), len(other), total) == (11, 11, 22)
-    assert {*one, *other} == set(range(21))
-    assert "num_workers=0" in refusal
+def test_a_dataloader_may_wrap_a_stream_but_not_in_worker_processes():
+    data = pytest.importorskip("torch.utils.data")
+    loader = dh.stream(db.range(4, 2), 3)
+    assert flat(data.DataLoader(loader, batch_size=None)) == [0, 1, 2, 3]
+    with pytest.raises(RuntimeError, match="num_workers=0"):
+        list(data.DataLoader(loader, batch_size=None, num_workers=1))

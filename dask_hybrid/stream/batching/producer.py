@@ -1,274 +1,194 @@
-"""The thread that prepares the batches of one epoch."""
+"""The thread that prepares the batches of one epoch. `Stream` starts one for each pass."""
 
 from __future__ import annotations
 
-import itertools
-import logging
 import threading
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dask.utils import format_bytes
+import numpy as np
 
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.stream.batching.shuffle_buffer import ROUNDS, Advance, ShuffleBuffer
-from dask_hybrid.stream.checkpoint import Position
-from dask_hybrid.stream.executors.prefetcher import Pool, TaskPrefetcher
-from dask_hybrid.stream.executors.throttle import Throttle
+from dask_hybrid.stream.batching.handoff import Handoff, Stopped
+from dask_hybrid.stream.batching.reader import Part, SampleReader
+from dask_hybrid.stream.collation import interleave, leaves_of, make_batch
+from dask_hybrid.stream.executors.base import StageExecutor
 from dask_hybrid.stream.options import StreamOptions
-from dask_hybrid.stream.shards import Share, Ticket, shares_for
-from dask_hybrid.stream.sources.dataset import Dataset
-from dask_hybrid.stream.stages.blocks import COLLATE, Costs, Load, SampleBlock
-from dask_hybrid.stream.stages.planning import Route, legs_for
+from dask_hybrid.stream.order.mixture import mixed_sharding, next_turns, quota
+from dask_hybrid.stream.order.resharding import Position
+from dask_hybrid.stream.source_pipeline import SourcePipeline
+from dask_hybrid.stream.stages.blocks import COLLATE, Activity, bytes_of
+from dask_hybrid.stream.tensors import TensorOutput, refuse_torch_dtypes
 
-if TYPE_CHECKING:
-    from dask_hybrid.pipeline.profiling.survey import Findings
-
-logger = logging.getLogger(__name__)
-
-_AHEAD = 2  # batches that are kept ready; the rest of the buffer is parcels
-_PATIENCE = 0.1  # seconds between looks at a consumer that is waiting
+_AHEAD = 2  # batches that are kept ready; the rest of the buffer is blocks
 
 
 @dataclass
 class Batch:
     value: Any
     samples: int
-    advance: Advance
     nbytes: int
-    blame: dict[int | str, float] = field(default_factory=dict)  # what it took to make
-
-
-class _Stopped(Exception):
-    pass
+    position: Position  # once it has been consumed
+    seconds: dict[tuple[int, Activity], float]  # what it took to make, by source
 
 
 class BatchProducer:
-    """Starts at `position`, and goes on until the epoch ends, a sample fails or it is stopped."""
+    """Starts at `position`, and goes on until the epoch ends, a sample fails or it is stopped.
+
+    `weights` are those of a mixture, or None for a single source.
+    """
 
     def __init__(
         self,
-        dataset: Dataset,
+        pipelines: Sequence[SourcePipeline],
+        weights: Sequence[float] | None,
         options: StreamOptions,
-        route: Route,
         position: Position,
-        pool: Pool,
-        throttle: Throttle,
-        batches: int | None,
+        executor: StageExecutor,
     ) -> None:
-        self.costs = Costs()
-        self.findings: Findings | None = None
-        self.held = self.running = 0
-        self._dataset, self._options, self._route = dataset, options, route
-        self._position, self._pool, self._throttle = position, pool, throttle
-        self._made, self._wanted = position.batches, batches
-        self._mixer = ShuffleBuffer(options.shuffle, options.collate)
-        self._unmixed: list[SampleBlock] = []  # the rest of the latest load, last first
-        self._supply: TaskPrefetcher | None = None
-        self._blame: dict[int | str, float] = {}
-        self._ready: deque[Batch] = deque()
-        self._changed = threading.Condition()
-        self._news = self._stopped = self._ended = self._waiting = self._warned = False
-        self._error: BaseException | None = None
-        # Settings and the steps' globals are read now, as the consumer has them.
-        legs, self._near = legs_for(route, dataset, options, apart=pool.apart)
-        self._legs = pool.prepare(legs, dataset.placement)
-        self._thread = threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True)
-        self._thread.start()
+        assert position.sharding
+        self.buffered = self.running = self._reserved_bytes = 0
+        self._weights, self._options, self._position = weights, options, position
+        self._rank = position.sharding.rank
+        self._handoff: Handoff[Batch] = Handoff()
+        self._tensors = TensorOutput(options.device) if options.output == "torch" else None
+        sharding = mixed_sharding(position.sharding) if weights else position.sharding
+        self._readers = [
+            SampleReader(
+                pipeline,
+                cursor,
+                position.epoch,
+                sharding,
+                executor,
+                self._handoff,
+                self._start_tasks,
+            )
+            for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
+        ]
+        self._quotas = [
+            quota(cursor.samples_left(pipeline.length), position.sharding)
+            for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
+        ]
+        self.costs = [reader.costs for reader in self._readers]
+        self.findings = [reader.findings for reader in self._readers]
+        threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True).start()
 
     def next(self) -> Batch | None:
         """Wait for a batch. None ends the epoch."""
-        with self._changed:
-            while not (self._ready or self._ended or self._stopped):
-                self._waiting = True
-                self._changed.wait()
-            self._waiting = False
-            if self._ready:
-                self._wake()
-                return self._ready.popleft()
-        if self._error:
-            raise self._error
-        return None
+        batch = self._handoff.get()
+        if batch and self._tensors:
+            self._tensors.hand_over(batch.value)
+        return batch
 
     def stop(self) -> None:
-        """Free everything. It does not wait, since the garbage collector may call it anywhere."""
-        with self._changed:
-            self._stopped = True
-            self._ready.clear()
-            self._wake()
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._news = True
-            self._changed.notify_all()
+        """Free everything, without waiting."""
+        self._handoff.stop()
 
     def _run(self) -> None:
+        error = None
         try:
-            for batch in self._batches():
-                with self._changed:
-                    self._ready.append(batch)
-                    self._changed.notify_all()
-                del batch
-                while self._made != self._wanted:
-                    self._pump(needed=False)
-                    if len(self._ready) < _AHEAD:
-                        break
-                    self._wait(None)
-        except _Stopped:
+            self._produce()
+        except Stopped:
             pass
-        except BaseException as error:
-            self._error = error
+        except BaseException as raised:
+            error = raised
+        try:
+            while self._readers:
+                self._readers.pop().close()
         finally:
-            try:
-                if self._supply:
-                    self._supply.close()
-            finally:
-                self._supply = self._legs = None
-                self._mixer, self._unmixed = ShuffleBuffer(False, None), []
-                self.held = self.running = 0
-                with self._changed:
-                    self._ended = True
-                    self._changed.notify_all()
+            self.buffered = self.running = 0
+            self._handoff.end(error)
 
-    def _wait(self, timeout: float | None) -> bool:
-        """Wait for news, and say whether there was any."""
-        with self._changed:
-            news = self._changed.wait_for(lambda: self._news, timeout)
-            self._news = False
-        if self._stopped:
-            raise _Stopped
-        return news
-
-    def _pump(self, *, needed: bool) -> None:
-        assert self._supply
-        if self._stopped:
-            raise _Stopped
-        with self._changed:
-            held = self._mixer.nbytes + sum(batch.nbytes for batch in self._ready)
-        held += sum(parcel.nbytes for parcel in self._unmixed)
-        self._supply.pump(held, needed=needed)
-        self.held, self.running = int(held + self._supply.nbytes), self._supply.running
-
-    def _batches(self) -> Iterator[Batch]:
-        options, mixer, position = self._options, self._mixer, self._position
-        dataset, size = self._dataset, options.batch_size
-        exact = dataset.length is not None
-        shares = shares_for(dataset.count, dataset.sizes, options, position.epoch, exact=exact)
-        for lap in itertools.count(position.first_unfinished // max(len(shares), 1)):
-            if self._made == self._wanted or (lap and not options.batches_per_epoch):
+    def _produce(self) -> None:
+        wanted = self._options.batches_per_epoch
+        if wanted and self._position.batches >= wanted:
+            return
+        for reader in self._readers:
+            reader.begin()
+        while batch := self._next_batch():
+            self._handoff.put(batch)
+            if self._options.shuffle:  # Batches are then copies, made while their blocks are held.
+                self._reserved_bytes = (_AHEAD + 1) * batch.nbytes
+            del batch
+            if self._position.batches == wanted:
                 return
-            before = self._made * size + mixer.ready
-            for _ in self._lap(shares, lap):
-                while mixer.ready >= size:
-                    yield self._batch(size)
-                    if self._made == self._wanted:
-                        return
-            is_last = not options.batches_per_epoch or self._made + 1 == self._wanted
-            if is_last and mixer.ready and not options.drop_last:
-                yield self._batch(mixer.ready)
-            elif options.batches_per_epoch:
-                untouched = not position.touches(lap * len(shares), (lap + 1) * len(shares))
-                if untouched and self._made * size + mixer.ready == before:
-                    raise ValueError(
-                        f"Rank {options.rank} has no samples, and so cannot give "
-                        f"batches_per_epoch={self._wanted}. Check the filters and the data."
-                    )
-                if not lap:
-                    logger.info(
-                        "Rank %d ran out of samples after %d of %d batches, and starts over.",
-                        *(options.rank, self._made, self._wanted),
-                    )
+            self._start_tasks()
+            while len(self._handoff.ready()) >= _AHEAD:
+                self._handoff.wait(None)
+                self._start_tasks()
 
-    def _lap(self, shares: list[Share], lap: int) -> Iterator[None]:
-        """Give the mixer each share that is not finished, and yield whenever it may have more."""
-        options, mixer, position = self._options, self._mixer, self._position
-        sizes = self._dataset.sizes
-        tickets = [
-            Ticket(
-                *(number, share, options.seed, position.epoch, lap, options.shuffle),
-                size=sizes[share.piece] if sizes else None,
-                after=position.partial.get(number),
-            )
-            for number, share in enumerate(shares, lap * len(shares))
-            if not position.is_finished(number)
-        ]
-        if self._supply:
-            self._supply.close()
-        survey = self._route.next_order is None and not self.findings
-        self._supply = supply = TaskPrefetcher(
-            *(self._dataset, tickets, self._pool, self._legs, self._throttle),
-            ordered=options.ordered,
-            survey=survey,
-            wake=self._wake,
+    def _start_tasks(self, needed_by: SampleReader | None = None) -> None:
+        self._handoff.check_stopped()
+        batch_bytes = sum(batch.nbytes for batch in self._handoff.ready())
+        reserved = max(batch_bytes, self._reserved_bytes) / len(self._readers)
+        for reader in self._readers:
+            reader.start_tasks(reserved, needed=reader is needed_by)
+        self.buffered = int(batch_bytes + sum(reader.nbytes for reader in self._readers))
+        self.running = sum(reader.running for reader in self._readers)
+
+    def _next_batch(self) -> Batch | None:
+        options = self._options
+        turns = self._mixed_turns(self._weights) if self._weights else self._single_turns()
+        if not len(turns) or (options.drop_last and len(turns) < options.batch_size):
+            return None
+        began = perf_counter()
+        parts: list[Part] = []
+        places = []
+        for source, reader in enumerate(self._readers):
+            own = np.flatnonzero(turns == source)
+            # A short batch counts in full, since the other ranks' may not be short.
+            taken = reader.take(len(own), counted_as=None if self._weights else options.batch_size)
+            for part in taken:
+                parts.append(part)
+                places.append(own[: part.length])
+                own = own[part.length :]
+        samples = interleave([part.samples for part in parts], places)
+        value = self._finished(samples, len(turns))
+        self.costs[0].spend(COLLATE, seconds := perf_counter() - began)
+        cursors = tuple(reader.cursor for reader in self._readers)
+        self._position = replace(
+            self._position, batches=self._position.batches + 1, cursors=cursors
         )
-        arrivals = itertools.count()
-        while not supply.exhausted:
-            if (load := self._arrival(supply)) is None:
-                mixer.release()
-                yield
-                continue
-            unmixed = self._unmixed = load.parcels[::-1]
-            del load
-            while unmixed:
-                self._check(unmixed[-1])
-                if options.ordered:  # Shares that an earlier run finished keep their turns.
-                    turn, turns = unmixed[-1].ticket.number - lap * len(shares), len(shares)
-                else:
-                    turn, turns = next(arrivals), len(tickets)
-                mixer.add(unmixed.pop(), turn, turns)
-                yield
-        mixer.release()
-        yield
+        self.findings = [reader.findings for reader in self._readers]
+        return Batch(value, len(turns), bytes_of(samples), self._position, self._blame(seconds))
 
-    def _arrival(self, supply: TaskPrefetcher) -> Load | None:
-        """The next load; None if the mixer should let go of what it holds back instead."""
-        hungry = False
-        while (load := supply.take()) is None:
-            if self._waiting and not hungry:
-                hungry = True
-                self._throttle.starved()
-            self._pump(needed=True)
-            if not self._wait(_PATIENCE) and self._waiting:
-                hungry = False
-                if not self._options.ordered and supply.all_started and self._mixer.holds_back:
-                    return None
-        if self._near:
-            load = self._near(load)
-        supply.measure(load)
-        self.costs.add(load.costs)
-        self.findings = self.findings or load.findings
-        self._blame = load.costs.seconds
-        self._warn_if_cramped(load)
-        return load
+    def _single_turns(self) -> np.ndarray:
+        """Wait for the samples of the next batch, and give the source of each."""
+        options, wanted = self._options, self._options.batches_per_epoch
+        may_fall_short = self._position.batches + 1 == wanted and not options.drop_last
+        (reader,) = self._readers
+        count = reader.fill(options.batch_size, repeats=bool(wanted), may_fall_short=may_fall_short)
+        return np.zeros(count, int)
 
-    def _check(self, parcel: SampleBlock) -> None:
-        for failure in parcel.failures:
-            if self._options.on_error == "raise":
-                raise failure.exception()
-            logger.warning("Skipped: %s", failure.message)
-            self.costs.counts["skipped" if failure.code is not None else "skipped_partitions"] += 1
+    def _mixed_turns(self, weights: Sequence[float]) -> np.ndarray:
+        """The same, up to the first turn of a source that has run out."""
+        taken = [reader.cursor.samples for reader in self._readers]
+        turns = next_turns(weights, taken, self._options.batch_size)
+        for source, reader in enumerate(self._readers):
+            places = np.flatnonzero(turns == source)
+            wanted = int(min(len(places), self._quotas[source] - taken[source]))
+            found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
+            if found < len(places):
+                turns = turns[: places[found]]
+        return turns
 
-    def _batch(self, count: int) -> Batch:
-        began, mixer = perf_counter(), self._mixer
-        nbytes = mixer.bytes_of(count)
-        with Seeded(self._options.seed, self._position.epoch, self._options.rank, self._made, 0):
-            value, advance = mixer.take(count)
-        seconds = perf_counter() - began
-        self.costs.spend(COLLATE, seconds)
-        self._made += 1
-        blame, self._blame = self._blame, {}
-        blame[COLLATE] = blame.get(COLLATE, 0.0) + seconds
-        return Batch(value, count, advance, nbytes, blame)
+    def _finished(self, samples: Any, count: int) -> Any:
+        options, position = self._options, self._position
+        with Seeded(options.seed, position.epoch, self._rank, position.batches, 0):
+            batch = make_batch(samples, count, options.collate)
+        if self._tensors:
+            return self._tensors.prepare(batch)
+        if not options.collate:
+            for column in leaves_of(batch):
+                refuse_torch_dtypes(column)
+        return batch
 
-    def _warn_if_cramped(self, load: Load) -> None:
-        least = load.nbytes // len(load.parcels) * (ROUNDS + 1 if self._options.shuffle else 2)
-        if least > self._throttle.limit and not self._warned and not self._position.epoch:
-            self._warned = True
-            logger.warning(
-                "The stream needs %s to prepare anything ahead, but its memory limit is %s. "
-                "Use smaller partitions, or raise hybrid.stream.memory-limit.",
-                *map(format_bytes, (least, self._throttle.limit)),
-            )
+    def _blame(self, collating: float) -> dict[tuple[int, Activity], float]:
+        seconds: dict[tuple[int, Activity], float] = {}
+        for source, reader in enumerate(self._readers):
+            latest, reader.latest_costs = reader.latest_costs, {}
+            seconds |= {(source, activity): each for activity, each in latest.items()}
+        seconds[0, COLLATE] = seconds.get((0, COLLATE), 0.0) + collating
+        return seconds

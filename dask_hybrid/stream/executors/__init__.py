@@ -1,1 +1,1 @@
-"""Running a stream's stages in local processes, in threads or on a cluster."""
+"""Where stages run, on this machine or on a cluster, and how many tasks are in flight."""

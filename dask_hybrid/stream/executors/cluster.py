@@ -1,4 +1,4 @@
-"""Running legs on a Dask cluster."""
+"""Running stages on a Dask cluster, for a stream that has a client."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from time import monotonic, perf_counter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import cloudpickle
 from dask.delayed import Delayed
 from dask.utils import key_split
 from distributed import Client, Scheduler
@@ -22,155 +24,83 @@ from distributed.comm import get_address_host
 from dask_hybrid._compat import GraphNode
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.reading import rewired
-from dask_hybrid.stream.executors.shipping import Shipped
+from dask_hybrid.stream.executors.base import (
+    CLUSTER_BANDWIDTH,
+    Capacity,
+    Placement,
+    StageTask,
+    StageToken,
+    Submit,
+)
+from dask_hybrid.stream.order.splits import BlockSpec
+from dask_hybrid.stream.planning import hybrids_of
 from dask_hybrid.stream.sources.readahead import Reads, copy_ahead
-from dask_hybrid.stream.stages.blocks import TRANSFER, Key, Load
+from dask_hybrid.stream.stages.blocks import TRANSFER, Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_HEAVY = 200_000  # bytes of pickled steps that are better sent once
-_STALE = 1.0  # seconds after which to ask again which workers there are
+_LARGE_STAGE = 200_000  # bytes of pickled steps that are better sent once
+_REFRESH_AFTER = 1.0  # seconds after which to ask again which workers there are
 _DETOUR_AFTER = 2.0  # seconds after which to fetch through the scheduler as well
-_ADAPTIVE_MOST = 1024
+_MOST_IF_ADAPTIVE = 1024
 _CLOSED = "The stream's Dask client was closed. state_dict() still has its place."
-_copying: dict[str, Callable[[], None]] = {}  # on a worker
+_stoppers: dict[str, Callable[[], None]] = {}  # on a worker, of the copies that it has begun
 
 
-@dataclass
-class _Stage:
-    function: Shipped
-    name: str
-    placement: dict[str, Any]
-    held: list[Any]  # the future of a heavy leg
+class _PreparedStage(NamedTuple):
+    function: StageTask
+    prefix: str  # of its tasks' keys
+    sent_once: list[Any]  # the future of a large stage
+
+
+class _Workers(NamedTuple):
+    """What the stream needs to know of the cluster's workers."""
+
+    threads: int
+    one_per_host: list[str]
+    cpu_nodes: list[list[str]]  # for each worker without a GPU, all such on its host
+    needs_steering: bool  # there are several hosts, or workers with GPUs beside the others
 
 
 class ClusterExecutor:
-    apart = True
+    separates_hybrids = True
 
     def __init__(self, client: Client) -> None:
-        self.client = client
-        self.speed = 0.5e9
+        self.bandwidth = CLUSTER_BANDWIDTH
+        self._client = client
         self._loop = client.loop.asyncio_loop  # type: ignore[union-attr]
-        self._nodes: list[list[str]] = []  # for each CPU worker, those of its host
-        self._steered = False
-        self._threads, self._asked = 1, monotonic()
-        self._placement: dict[str, Any] = {}
-        self._direct = client.direct_to_workers
-        self._on_loop(self._look()).result()
+        self._fetches_directly = client.direct_to_workers
+        self._refreshed = monotonic()
+        self._on_loop(self._refresh_workers()).result()
 
-    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        if self.client.status not in ("running", "connecting"):
-            coroutine.close()
-            raise RuntimeError(_CLOSED)
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    async def _look(self) -> None:
-        workers = (await self.client.scheduler.identity(n_workers=-1))["workers"]  # type: ignore[union-attr]
-        hosts: defaultdict[str, list[str]] = defaultdict(list)
-        for address, about in sorted(workers.items()):
-            if not any(is_gpu_resource(name) and n for name, n in about["resources"].items()):
-                hosts[get_address_host(address)].append(address)
-        self._nodes = [addresses for addresses in hosts.values() for _ in addresses]
-        self._steered = bool(hosts) and (len(hosts) > 1 or len(self._nodes) < len(workers))
-        self._hosts = {get_address_host(address): address for address in workers}
-        self._threads = max(1, sum(about["nthreads"] for about in workers.values()))
-        if self._direct is None:
-            # Only then is it sure that this process can reach the workers.
-            here = isinstance(getattr(self.client.cluster, "scheduler", None), Scheduler)
-            self._direct = here or self._hosts.keys() == {"127.0.0.1"}
-
-    def capacity(self) -> tuple[int, int]:
-        if monotonic() - self._asked > _STALE:
-            self._asked = monotonic()
-            self._on_loop(self._look())
+    def capacity(self) -> Capacity:
+        if monotonic() - self._refreshed > _REFRESH_AFTER:
+            self._refreshed = monotonic()
+            self._on_loop(self._refresh_workers())
+        busy = 2 * self._workers.threads
         # An adaptive cluster grows only if it sees more work than it has threads for.
-        adaptive = getattr(self.client.cluster, "_adaptive", None) is not None
-        return 2 * self._threads, _ADAPTIVE_MOST if adaptive else 2 * self._threads
+        is_adaptive = getattr(self._client.cluster, "_adaptive", None) is not None
+        return Capacity(busy, _MOST_IF_ADAPTIVE if is_adaptive else busy)
 
-    def prepare(self, legs: Sequence[PipelineStage], placement: dict[str, Any]) -> list[_Stage]:
-        self._placement = placement
-        stages = []
-        for leg in legs:
-            found = {
-                each: None for _, op in leg.steps for each in hybrids_in(op.function or op.call)
-            }
-            function = Shipped(leg, tuple(found))
-            names = [op.name.strip("<>").replace("-", "_") for _, op in leg.steps] or ["read"]
-            name = "_".join(["stream", *dict.fromkeys([names[0], names[-1]])])
-            held = []
-            if len(function.pickled or b"") > _HEAVY:
-                key = f"stream_steps-{function.token}"
-                held.append(
-                    self.client.submit(pickle.loads, function.pickled, key=key, **placement)
-                )
-                function.pickled = None
-            stages.append(_Stage(function, name, placement, held))
-        return stages
+    def prepare(self, stages: Sequence[PipelineStage], placement: Placement, name: str) -> Submit:
+        prepared = []
+        for number, stage in enumerate(stages):
+            hybrids = tuple({each: None for step in stage.steps for each in hybrids_of(step.op)})
+            token, pickled = StageToken.new(f"{name}-{number}"), cloudpickle.dumps(stage)
+            function, sent_once = StageTask(token, pickled, hybrids), []
+            if len(pickled) > _LARGE_STAGE:
+                key, function.pickled = f"stream_steps-{token.version}", None
+                sent_once.append(self._client.submit(pickle.loads, pickled, key=key, **placement))
+            prepared.append(_PreparedStage(function, _key_prefix(stage), sent_once))
+        return partial(self._submit, prepared, placement)
 
-    def submit(self, legs: list[_Stage], load: Load, inputs: Sequence[Any]) -> Future[Load]:
-        if self.client.status not in ("running", "connecting"):
-            raise RuntimeError(_CLOSED)
-        arguments: list[Any] = [load, *inputs]
-        for stage in legs:
-            placement = stage.placement
-            if self._steered and not (placement or stage.function.hybrids or inputs):
-                placement = self._cpu_pool(load.parcels[0].ticket.share.piece)
-            elif stage.held and not (placement or stage.function.hybrids or inputs) and self._nodes:
-                # Dask would run them all where the steps are.
-                node = self._nodes[0]
-                chosen = node[load.parcels[0].ticket.number % len(node)]
-                placement = {"workers": [chosen], "allow_other_workers": True}
-            function: Any = stage.function
-            if stage is legs[0] and (found := _hybrids_of(load)):
-                function = _Carrying(function, found)
-            key = f"{stage.name}-{uuid.uuid4().hex}"
-            # Without a timeout, Dask runs them in the order submitted.
-            future = self.client.submit(
-                function, *arguments, *stage.held, key=key, fifo_timeout=0, **placement
-            )
-            arguments = [future]
-        return self._on_loop(self._fetch(arguments))
-
-    def _cpu_pool(self, piece: int) -> dict[str, Any]:
-        """A piece goes to the same node in every epoch, since that has its files and results."""
-        nodes = self._nodes
-        return {"workers": nodes[piece % len(nodes)], "allow_other_workers": True} if nodes else {}
-
-    async def _fetch(self, futures: list[Any]) -> Load:
-        future, client = futures.pop(), self.client
-        attempts: list[asyncio.Future[Load]] = []
-        try:
-            await future.exception()  # waits without fetching
-            began = perf_counter()
-            for direct in (True, False) if self._direct else (False,):
-                attempts.append(asyncio.ensure_future(client.gather(future, direct=direct)))
-                # A worker that has just died would be tried until the connection times out.
-                done, _ = await asyncio.wait(
-                    attempts,
-                    timeout=_DETOUR_AFTER if direct else None,
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
-                if done:
-                    break
-            load = done.pop().result()
-        finally:
-            # Cutting a transfer off would make its worker log an error.
-            ended = asyncio.gather(*attempts, return_exceptions=True)
-            if not any(attempt.done() for attempt in attempts):
-                ended.add_done_callback(lambda _: future.release())
-            else:
-                future.release()
-        seconds = perf_counter() - began
-        load = load.fresh()  # A worker in this process hands over its own object.
-        load.costs.spend(TRANSFER, seconds)
-        if load.nbytes > 1e6:  # Waiting for a busy worker or a lock is not the link's doing.
-            self.speed = max(load.nbytes / seconds, 0.9 * self.speed)
-        return load
-
-    def start_hub(self, tasks: dict[Key, GraphNode], inputs: dict[Key, Any]) -> Any:
+    def compute_shared(
+        self, tasks: dict[Key, GraphNode], inputs: dict[Key, Any], placement: Placement
+    ) -> Any:
         # Under their own keys, they might be handed the last epoch's results.
         token = uuid.uuid4().hex
         keys = {key: (f"{key_split(key)}-{token}", n) for n, key in enumerate(tasks)}
@@ -179,65 +109,151 @@ class ClusterExecutor:
             keys[key]: rewired(task, keys[key], {need: names[need] for need in task.dependencies})
             for key, task in tasks.items()
         }
-        return self.client.get(graph, next(reversed(graph)), sync=False, **self._placement)
+        return self._client.get(graph, next(reversed(graph)), sync=False, **placement)
 
-    def start_all(self, partitions: list[Delayed]) -> list[Any]:
-        return self.client.compute(partitions, optimize_graph=False)
+    def compute_whole(self, partitions: list[Delayed]) -> list[Any]:
+        return self._client.compute(partitions, optimize_graph=False)
 
-    def read_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
+    def copy_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
         """One worker on each node copies, with the settings that its readers have."""
         by_worker: defaultdict[str, Reads] = defaultdict(list)
         for piece, each in reads:
-            node = self._cpu_pool(piece).get("workers", [])
-            for address in node[:1] or self._hosts.values():
+            for address in self._node_of(piece)[:1] or self._workers.one_per_host:
                 by_worker[address] += each
         token = uuid.uuid4().hex
+        started = {
+            address: self._on_loop(self._run_on(address, _start_copying, token, each))
+            for address, each in by_worker.items()
+        }
 
-        async def tell(function: Any, address: str, *arguments: Any) -> None:
-            try:
-                await self.client.run(function, token, *arguments, workers=[address])
-            except Exception as error:
-                logger.info("Cannot copy files ahead on %s: %r", address, error)
-
-        started = [self._on_loop(tell(_start_copying, *each)) for each in by_worker.items()]
+        def stop_on(address: str, _: Future[None]) -> None:
+            with suppress(RuntimeError):  # The client has closed.
+                self._on_loop(self._run_on(address, _stop_copying, token))
 
         def stop() -> None:
-            def then(address: str) -> Callable[[Any], None]:
-                def send(_: Any) -> None:
-                    with suppress(RuntimeError):  # The client has closed.
-                        self._on_loop(tell(_stop_copying, address))
-
-                return send
-
-            for address, future in zip(by_worker, started, strict=True):
-                future.add_done_callback(then(address))
+            for address, future in started.items():
+                future.add_done_callback(partial(stop_on, address))
 
         return stop
 
     def close(self) -> None:
         """The client is the user's."""
 
+    def _submit(
+        self,
+        stages: Sequence[_PreparedStage],
+        placement: Placement,
+        payload: Payload,
+        inputs: Sequence[Any],
+    ) -> Future[Payload]:
+        self._check_open()
+        first_block, arguments = payload.blocks[0], [payload, *inputs]
+        for stage in stages:
+            function, where = stage.function, placement
+            if not (placement or function.hybrids or inputs):
+                where = self._preferred_workers(first_block.spec, stage)
+            if stage is stages[0] and first_block.piece.data is None:
+                in_source = hybrids_in(list(first_block.piece.tasks.values()))
+                function = replace(function, hybrids=(*function.hybrids, *in_source))
+            key = f"{stage.prefix}-{uuid.uuid4().hex}"
+            # Without a timeout, Dask runs them in the order submitted.
+            future = self._client.submit(
+                function, *arguments, *stage.sent_once, key=key, fifo_timeout=0, **where
+            )
+            arguments = [future]
+        return self._on_loop(self._fetch(arguments))
 
-@dataclass
-class _Carrying:
-    """A leg whose source calls hybrid functions, with those where the scheduler finds them."""
+    def _preferred_workers(self, spec: BlockSpec, stage: _PreparedStage) -> Placement:
+        workers = self._node_of(spec.split.piece)
+        if not self._workers.needs_steering:
+            if not (stage.sent_once and workers):
+                return {}
+            workers = [workers[spec.number % len(workers)]]  # or all would run where the stage is
+        return {"workers": workers, "allow_other_workers": True}
 
-    function: Shipped
-    hybrids: tuple[Any, ...]
+    def _node_of(self, piece: int) -> list[str]:
+        """A piece goes to the same node in every epoch, since that has its files and results."""
+        nodes = self._workers.cpu_nodes
+        return nodes[piece % len(nodes)] if nodes else []
 
-    def __call__(self, *arguments: Any) -> Load:
-        return self.function(*arguments)
+    async def _fetch(self, futures: list[Any]) -> Payload:
+        future = futures.pop()  # so that nothing else keeps the result on the cluster
+        attempts: list[asyncio.Future[Payload]] = []
+        try:
+            await future.exception()  # waits without fetching
+            began = perf_counter()
+            for direct in (True, False) if self._fetches_directly else (False,):
+                attempts.append(asyncio.ensure_future(self._client.gather(future, direct=direct)))
+                # A worker that has just died would be tried until the connection times out.
+                done, _ = await asyncio.wait(
+                    attempts,
+                    timeout=_DETOUR_AFTER if direct else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                if done:
+                    break
+            payload = done.pop().result()
+        finally:
+            # Cutting a transfer off would make its worker log an error.
+            ended = asyncio.gather(*attempts, return_exceptions=True)
+            if any(attempt.done() for attempt in attempts):
+                future.release()
+            else:
+                ended.add_done_callback(lambda _: future.release())
+        seconds = perf_counter() - began
+        payload = payload.copied()  # A worker in this process hands over its own object.
+        payload.costs.spend(TRANSFER, seconds)
+        if payload.nbytes > 1e6:  # Waiting for a busy worker or a lock is not the link's doing.
+            self.bandwidth = max(payload.nbytes / seconds, 0.9 * self.bandwidth)
+        return payload
+
+    async def _refresh_workers(self) -> None:
+        workers = (await self._client.scheduler.identity(n_workers=-1))["workers"]  # type: ignore[union-attr]
+        hosts = {get_address_host(address): address for address in workers}
+        cpu_hosts: defaultdict[str, list[str]] = defaultdict(list)
+        for address, about in sorted(workers.items()):
+            if not any(is_gpu_resource(name) and n for name, n in about["resources"].items()):
+                cpu_hosts[get_address_host(address)].append(address)
+        cpu_nodes = [addresses for addresses in cpu_hosts.values() for _ in addresses]
+        self._workers = _Workers(
+            threads=max(1, sum(about["nthreads"] for about in workers.values())),
+            one_per_host=list(hosts.values()),
+            cpu_nodes=cpu_nodes,
+            needs_steering=len(cpu_hosts) > 1 or 0 < len(cpu_nodes) < len(workers),
+        )
+        if self._fetches_directly is None:
+            # Only then is it sure that this process can reach the workers.
+            is_here = isinstance(getattr(self._client.cluster, "scheduler", None), Scheduler)
+            self._fetches_directly = is_here or hosts.keys() == {"127.0.0.1"}
+
+    async def _run_on(self, address: str, function: Any, *arguments: Any) -> None:
+        try:
+            await self._client.run(function, *arguments, workers=[address])
+        except Exception as error:
+            logger.info("Cannot copy files ahead on %s: %r", address, error)
+
+    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        try:
+            self._check_open()
+        except RuntimeError:
+            coroutine.close()
+            raise
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def _check_open(self) -> None:
+        if self._client.status not in ("running", "connecting"):
+            raise RuntimeError(_CLOSED)
 
 
-def _hybrids_of(load: Load) -> tuple[Any, ...]:
-    piece = load.parcels[0].piece
-    return () if piece.origins is not None else hybrids_in(list(piece.tasks.values()))
+def _key_prefix(stage: PipelineStage) -> str:
+    names = [step.op.name.strip("<>").replace("-", "_") for step in stage.steps] or ["read"]
+    return "_".join(["stream", *dict.fromkeys([names[0], names[-1]])])
 
 
 async def _start_copying(token: str, reads: Reads) -> None:
-    _copying[token] = await asyncio.to_thread(copy_ahead, reads)
+    _stoppers[token] = await asyncio.to_thread(copy_ahead, reads)
 
 
 def _stop_copying(token: str) -> None:
-    if stop := _copying.pop(token, None):
+    if stop := _stoppers.pop(token, None):
         stop()

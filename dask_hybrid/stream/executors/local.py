@@ -1,127 +1,159 @@
-"""Running legs on this machine, in processes or in threads."""
+"""Running stages on this machine, in threads or in processes, for a stream without a client."""
 
 from __future__ import annotations
 
+import atexit
 import logging
 import math
-import os
 import queue
+import threading
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import dask.threaded
+import dask.local
 from dask.delayed import Delayed
 
 from dask_hybrid._compat import DataNode, GraphNode
-from dask_hybrid.stream.executors.child import CannotTravel, Child
-from dask_hybrid.stream.executors.shipping import Shipped
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.stream.executors.base import (
+    PROCESS_BANDWIDTH,
+    Capacity,
+    NotPicklableError,
+    Placement,
+    Submit,
+)
 from dask_hybrid.stream.sources.readahead import Reads, copy_ahead
-from dask_hybrid.stream.stages.blocks import Key, Load
+from dask_hybrid.stream.stages.blocks import Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
+
+if TYPE_CHECKING:
+    from dask_hybrid.stream.executors.processes import PickledStage, ProcessPool
 
 logger = logging.getLogger(__name__)
 
-_ATTEMPTS = 4  # as many as a Dask cluster gives a task whose worker dies
+_EXIT_GRACE = 1.0  # seconds
+_futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+
+
+class DaemonThreads:
+    """Runs calls first in, first out. `ThreadPoolExecutor` would let a slow step block Ctrl-C."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._calls = queue.SimpleQueue()
+        for _ in range(count):
+            threading.Thread(target=self._serve, name="dask-hybrid-pool", daemon=True).start()
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        _futures.add(future)
+        self._calls.put((future, partial(function, *arguments)))
+        return future
+
+    def close(self) -> None:
+        """Cancel the calls that have not begun. The threads end after the others."""
+        with suppress(queue.Empty):
+            while call := self._calls.get_nowait():
+                call[0].cancel()
+        for _ in range(self.count):
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            _complete(*call)
+            del call
+
+
+def _complete(future: Future[Any], function: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+@atexit.register
+def _let_short_calls_end() -> None:
+    """Native code that is cut off by the interpreter's end may abort the process."""
+    wait([future for future in list(_futures) if not future.cancel()], _EXIT_GRACE)
 
 
 class LocalExecutor:
-    """Each of `workers` threads runs a leg itself or, with `processes`, in a child."""
+    separates_hybrids = False
 
-    apart = False
+    def __init__(self, workers: int, processes: ProcessPool | None) -> None:
+        self.bandwidth = PROCESS_BANDWIDTH if processes else math.inf
+        self._workers = workers
+        self._processes = processes
+        # With one thread more, a process has its next task while its last result is being read.
+        self._threads = DaemonThreads(workers + bool(processes))
+        self._thread_slots = threading.Semaphore(workers)
+        self._is_picklable = True
 
-    def __init__(self, workers: int, *, processes: bool) -> None:
-        self.workers, self.processes = workers, processes
-        self.speed = 1e9 if processes else math.inf
-        # First in, first out: so a task never waits for a hub that has not started.
-        self._threads = ThreadPoolExecutor(workers, "dask-hybrid-pool")
-        self._children = [Child() for _ in range(workers if processes else 0)]
-        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for slot in range(workers):
-            self._idle.put(slot)
-        self._owner = os.getpid()
-        self._closed = self._stays_here = False
+    def capacity(self) -> Capacity:
+        return Capacity(self._workers + 1, self._workers + 1)
 
-    def capacity(self) -> tuple[int, int]:
-        return self.workers + 1, self.workers + 1
-
-    def prepare(
-        self, legs: Sequence[PipelineStage], placement: dict[str, Any]
-    ) -> tuple[PipelineStage, Shipped | None]:
-        (leg,) = legs
-        try:
-            return leg, Shipped(leg) if self.processes else None
-        except Exception as error:
-            self._keep_here(f"{type(error).__name__}: {error}")
-            return leg, None
-
-    def submit(self, legs: Any, load: Load, inputs: Sequence[Future[Any]]) -> Future[Load]:
-        return self._threads.submit(self._run, legs[0], legs[1], load, inputs)
-
-    def _run(
-        self, leg: PipelineStage, shipped: Shipped | None, load: Load, inputs: Sequence[Future[Any]]
-    ) -> Load:
-        values = [each.result() for each in inputs]
-        if shipped and not self._stays_here:
+    def prepare(self, stages: Sequence[PipelineStage], placement: Placement, name: str) -> Submit:
+        (stage,) = stages
+        pickled = None
+        if self._processes and self._is_picklable:
             try:
-                return self._run_in_child(shipped, load, values)
-            except CannotTravel as problem:
-                self._keep_here(str(problem))
-        if leg.steps or not leg.last:
-            load.parcels = [replace(each, piece=each.piece.detached()) for each in load.parcels]
-        return leg(load, *values)
+                pickled = self._processes.pickled(stage, name)
+            except NotPicklableError as problem:
+                self._fall_back_to_threads(problem)
+        return partial(self._threads.submit, self._run, stage, pickled)
 
-    def _run_in_child(self, shipped: Shipped, load: Load, values: list[Any]) -> Load:
-        slot = self._idle.get()
-        try:
-            for _ in range(_ATTEMPTS):
-                child = self._children[slot]
-                try:
-                    return child.run(shipped, load, values)
-                except ConnectionError:
-                    child.kill()
-                    if self._closed:
-                        raise
-                    self._children[slot] = Child()
-                    if self._closed:
-                        self._children[slot].kill()
-                    logger.warning("A worker process of the stream died; another takes its place.")
-        finally:
-            self._idle.put(slot)
-        partitions = sorted({parcel.piece.partition for parcel in load.parcels})
-        raise RuntimeError(
-            f"{_ATTEMPTS} worker processes died on the samples from partition {partitions[0]} on, "
-            f"the last with status {child.process.returncode}. A step may be crashing or running "
-            'out of memory; dask.config.set(scheduler="sync") runs the steps in this process.'
-        )
-
-    def _keep_here(self, reason: str) -> None:
-        if not self._stays_here:
-            self._stays_here = True
-            logger.warning("The stream runs in threads, since it cannot be pickled (%s).", reason)
-
-    def start_hub(self, tasks: dict[Key, GraphNode], inputs: dict[Key, Any]) -> Future[Any]:
+    def compute_shared(
+        self, tasks: dict[Key, GraphNode], inputs: dict[Key, Any], placement: Placement
+    ) -> Future[Any]:
         def compute() -> Any:
             graph = {**tasks, **{key: DataNode(key, each.result()) for key, each in inputs.items()}}
-            workers = self.workers if len(tasks) > 8 else 1
-            with ThreadPoolExecutor(workers) as pool:
-                return dask.threaded.get(graph, next(reversed(tasks)), pool=pool)  # type: ignore[arg-type]
+            with closing(DaemonThreads(min(self._workers, len(tasks)))) as threads:
+                last = next(reversed(tasks))
+                return dask.local.get_async(threads.submit, threads.count, graph, last)
 
+        # It is submitted before the tasks that wait for it, so those cannot take all the threads.
         return self._threads.submit(compute)
 
-    def start_all(self, partitions: list[Delayed]) -> list[Any]:
+    def compute_whole(self, partitions: list[Delayed]) -> list[Any]:
         raise ValueError(
             "This collection has a peer-to-peer shuffle, or tasks that are kept to different "
             "workers, so streaming it needs a distributed Client."
         )
 
-    def read_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
+    def copy_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
         return copy_ahead([read for _, each in reads for read in each])
 
     def close(self) -> None:
-        if os.getpid() == self._owner:  # A forked copy must leave the original's children alone.
-            self._closed = True
-            self._threads.shutdown(wait=False, cancel_futures=True)
-            for child in self._children:
-                child.kill()
+        self._threads.close()
+        if self._processes:
+            self._processes.close()
+
+    def _run(
+        self,
+        stage: PipelineStage,
+        pickled: PickledStage | None,
+        payload: Payload,
+        inputs: Sequence[Future[Any]],
+    ) -> Payload:
+        values = [each.result() for each in inputs]
+        if self._processes and pickled and self._is_picklable:
+            try:
+                return self._processes.run(pickled, payload, values)
+            except NotPicklableError as problem:
+                self._fall_back_to_threads(problem)
+        if stage.steps or not stage.is_last:
+            payload.blocks = [replace(each, piece=each.piece.copied()) for each in payload.blocks]
+        with self._thread_slots:
+            return stage(payload, *values)
+
+    def _fall_back_to_threads(self, problem: NotPicklableError) -> None:
+        if self._is_picklable:
+            self._is_picklable = False
+            logger.warning("The stream runs in threads, since it cannot be pickled (%s).", problem)

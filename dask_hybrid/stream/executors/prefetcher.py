@@ -1,59 +1,34 @@
-"""Keeping the parcels of one lap coming, within the throttle."""
+"""Keeping the blocks of one cycle coming, within the throttle. The reader drives it."""
 
 from __future__ import annotations
 
 import logging
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
 
-from dask.delayed import Delayed
-
-from dask_hybrid._compat import GraphNode
-from dask_hybrid.stream.executors.throttle import Throttle
-from dask_hybrid.stream.shards import Ticket
-from dask_hybrid.stream.sources.dataset import Dataset
-from dask_hybrid.stream.sources.readahead import Reads, reads_of
-from dask_hybrid.stream.sources.upstream import SharedDependencies
-from dask_hybrid.stream.stages.blocks import TRANSFER, Key, Load, SampleBlock
-from dask_hybrid.stream.stages.stage import PipelineStage
+from dask_hybrid.stream.executors.base import StageExecutor, Submit
+from dask_hybrid.stream.executors.throttle import TaskCounts, Throttle
+from dask_hybrid.stream.order.splits import BlockSpec
+from dask_hybrid.stream.sources.graph import SharedDependencies
+from dask_hybrid.stream.sources.readahead import reads_by_piece
+from dask_hybrid.stream.sources.source import Pieces
+from dask_hybrid.stream.stages.blocks import TRANSFER, Payload, SampleBlock
 
 logger = logging.getLogger(__name__)
 
-# Out of order, a slow share holds up those in its task, so only a long epoch groups them.
-_MANY_SHARES = 256
-
-
-class Pool(Protocol):
-    """Where legs run. Cancelling a future, or dropping a handle, frees what is behind it."""
-
-    speed: float  # bytes a second from a worker to the consumer
-    apart: bool  # whether hybrid steps gain from tasks of their own
-
-    def capacity(self) -> tuple[int, int]:
-        """How many tasks in flight keep it busy, and the most that are of any use."""
-
-    def prepare(self, legs: Sequence[PipelineStage], placement: dict[str, Any]) -> Any:
-        """`legs` in the form that `submit` takes."""
-
-    def submit(self, legs: Any, load: Load, inputs: Sequence[Any]) -> Future[Load]: ...
-
-    def start_hub(self, tasks: dict[Key, GraphNode], inputs: dict[Key, Any]) -> Any: ...
-
-    def start_all(self, partitions: list[Delayed]) -> list[Any]: ...
-
-    def read_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
-        """Start copying what these pieces will read. Returns a function that stops it."""
-
-    def close(self) -> None: ...
+# Out of order, a slow block holds up the others of its task, so only a long epoch joins them.
+_MANY_BLOCKS = 256
 
 
 @dataclass(eq=False)
-class _Flight:
-    future: Future[Load]
-    shares: int
+class _Task:
+    specs: list[BlockSpec]
+    future: Future[Payload]
+    nbytes: int = 0  # once it has finished
 
 
 class TaskPrefetcher:
@@ -61,108 +36,151 @@ class TaskPrefetcher:
 
     def __init__(
         self,
-        dataset: Dataset,
-        tickets: Sequence[Ticket],
-        pool: Pool,
-        legs: Any,
+        pieces: Pieces,
+        executor: StageExecutor,
+        submit: Submit,
         throttle: Throttle,
         *,
         ordered: bool,
-        survey: bool,
         wake: Callable[[], None],
     ) -> None:
-        self._dataset, self._pool, self._legs, self._throttle = dataset, pool, legs, throttle
-        self._ordered, self._survey, self._wake = ordered, survey, wake
-        self._tickets = deque(tickets)
-        self._flights: list[_Flight] = []
-        pieces = [ticket.share.piece for ticket in tickets]
-        partitions = pieces if dataset.elements is None else []
-        path = next(((each.seed, each.epoch, each.lap) for each in tickets), ())
-        self._hubs: SharedDependencies | None = SharedDependencies(
-            dataset.upstream, partitions, path, pool.start_hub, pool.start_all
-        )
-        self._groups = not (dataset.upstream.hubs or dataset.upstream.futures) and (
-            ordered or len(tickets) > _MANY_SHARES
-        )
+        self._pieces, self._executor, self._submit = pieces, executor, submit
+        self._throttle, self._ordered, self._wake = throttle, ordered, wake
+        # Runs of consecutive blocks: what tasks left out, and last the rest of the cycle.
+        self._unstarted: list[deque[BlockSpec]] = []
+        self._running: list[_Task] = []
+        self._finished: list[_Task] = []
+        self._finished_bytes = self._blocks_started = 0
+        self._shared: SharedDependencies | None = None
+        self._joins_blocks = self._survey = False
         self._stop_copying: Callable[[], None] | None = None
-        try:
-            if reads := reads_of(dataset, pieces):
-                self._stop_copying = pool.read_ahead(reads)
-        except Exception as error:  # The steps will read the files anyway, and meet any real fault.
-            logger.warning("The stream cannot copy its files ahead: %r", error)
 
     @property
     def all_started(self) -> bool:
-        return not self._tickets
+        return not self._unstarted
 
     @property
-    def exhausted(self) -> bool:
-        return not (self._tickets or self._flights)
+    def is_exhausted(self) -> bool:
+        return not (self._unstarted or self._running or self._finished)
 
     @property
-    def running(self) -> int:
-        return sum(not flight.future.done() for flight in self._flights)
+    def counts(self) -> TaskCounts:
+        return TaskCounts(len(self._running), len(self._finished))
 
     @property
     def nbytes(self) -> float:
         """Of what has arrived, and what is expected."""
-        each = self._throttle.share_bytes or 0
-        return each * sum(flight.shares for flight in self._flights)
+        expected = (self._throttle.expected_bytes(len(task.specs)) for task in self._running)
+        return self._finished_bytes + sum(expected)
 
-    def pump(self, held: int, *, needed: bool) -> None:
-        """Start what the throttle admits beside `held` bytes. If `needed`, start one regardless."""
-        throttle = self._throttle
-        busy, most = self._pool.capacity()
-        throttle.fit(most, busy)
-        while self._tickets:
-            count = throttle.group(len(self._tickets)) if self._groups else 1
-            running = self.running
-            in_hand = len(self._flights) - running
-            # Out of order, there must be a second task to pass a slow one.
-            stuck = needed and not in_hand and running < (1 if self._ordered else 2)
-            if not (stuck or throttle.admits(count, running, in_hand, held + self.nbytes)):
-                return
-            self._start([self._tickets.popleft() for _ in range(count)])
-
-    def _start(self, tickets: Sequence[Ticket]) -> None:
-        assert self._hubs
-        parcels = [
-            SampleBlock(ticket, self._dataset.piece(ticket.share.piece)) for ticket in tickets
-        ]
-        load = Load(parcels, parcels[0].piece.inputs, self._survey)
-        self._survey = False
-        future = self._pool.submit(self._legs, load, self._hubs.take(load.inputs))
-        self._flights.append(_Flight(future, len(tickets)))
-        future.add_done_callback(lambda _: self._wake())
-
-    def take(self) -> Load | None:
-        """The next load, if it has arrived. Raises what its task raised."""
-        candidates = self._flights[:1] if self._ordered else self._flights
-        flight = next((each for each in candidates if each.future.done()), None)
-        if flight is None:
-            return None
-        self._flights.remove(flight)
+    def schedule(self, specs: Sequence[BlockSpec], *, survey: bool = False) -> None:
+        """Name the blocks to fetch. With `survey`, the first task profiles the steps."""
+        if not specs:
+            return
+        graph, first = self._pieces.source.graph, specs[0]
+        indices = [spec.split.piece for spec in specs]
+        self._unstarted, self._survey = [deque(specs)], survey
+        compute = partial(self._executor.compute_shared, placement=graph.placement or {})
+        self._shared = SharedDependencies(graph, (first.seed, first.epoch, first.cycle), compute)
+        if graph.shared and self._pieces.source.elements is None:
+            self._shared.expect(indices, self._executor.compute_whole)
+        has_inputs = bool(graph.shared or graph.futures)
+        self._joins_blocks = not has_inputs and (self._ordered or len(specs) > _MANY_BLOCKS)
         try:
-            load = flight.future.result()
+            if reads := reads_by_piece(self._pieces, indices):
+                self._stop_copying = self._executor.copy_ahead(reads)
+        except Exception as error:  # The steps will read the files anyway, and meet any real fault.
+            logger.warning("The stream cannot copy its files ahead: %r", error)
+
+    def start_tasks(self, held: float, lookahead: int, *, needed: bool) -> None:
+        """Start what the throttle admits beside `held` bytes.
+
+        The shuffle buffer will next want `lookahead` blocks. If one is `needed` now, its task
+        starts whatever the throttle says.
+        """
+        throttle, capacity = self._throttle, self._executor.capacity()
+        throttle.fit(capacity.most, capacity.busy)
+        self._collect_finished()
+        while self._unstarted:
+            run = self._unstarted[0]
+            count = throttle.blocks_per_task(len(run)) if self._joins_blocks else 1
+            for_shuffle = self._blocks_started < lookahead
+            admitted = throttle.admits(
+                count, self.counts, held + self.nbytes, for_shuffle=for_shuffle
+            )
+            if not (admitted or (needed and self._is_stuck())):
+                return
+            self._start([run.popleft() for _ in range(count)])
+            if not run:
+                del self._unstarted[0]
+
+    def take(self) -> Payload | None:
+        """The next payload, if it has arrived. Raises what its task raised."""
+        self._collect_finished()
+        if not self._can_take():
+            return None
+        task = self._finished.pop(0)
+        self._finished_bytes -= task.nbytes
+        self._blocks_started -= len(task.specs)
+        try:
+            payload = task.future.result()
         except CancelledError as error:
             raise RuntimeError(
                 "The stream's tasks were cancelled, as when its Dask client was closed or its "
                 "cluster restarted. state_dict() still has its place."
             ) from error
-        running = self.running
-        self._throttle.taken(len(self._flights) - running, running)
-        return load
-
-    def measure(self, load: Load) -> None:
-        """Learn from a load that has been through all its steps."""
-        seconds = sum(each for on, each in load.costs.seconds.items() if on != TRANSFER)
-        self._throttle.measured(len(load.parcels), load.nbytes, seconds)
+        self._throttle.on_taken(self.counts)
+        return payload
 
     def close(self) -> None:
-        for flight in self._flights:
-            flight.future.cancel()
-        self._flights.clear()
-        self._tickets.clear()
-        self._hubs = self._legs = None
+        for task in self._running:
+            task.future.cancel()
+        self._unstarted, self._running, self._finished = [], [], []
+        self._shared, self._finished_bytes = None, 0
         if self._stop_copying:
             self._stop_copying()
+
+    def _can_take(self) -> bool:
+        if not (self._finished and self._ordered):
+            return bool(self._finished)
+        earlier = [*(task.specs for task in self._running), *self._unstarted[:1]]
+        return all(self._finished[0].specs[0].number < specs[0].number for specs in earlier)
+
+    def _is_stuck(self) -> bool:
+        """Whether the next block could not come without another task."""
+        if not self._ordered:  # There must be a second task to pass a slow one.
+            return not self._finished and len(self._running) < 2
+        following = self._unstarted[0][0].number
+        started = [*self._running, *self._finished[:1]]
+        return all(following < task.specs[0].number for task in started)
+
+    def _start(self, specs: list[BlockSpec]) -> None:
+        assert self._shared
+        blocks = [SampleBlock(spec, self._pieces[spec.split.piece]) for spec in specs]
+        inputs = blocks[0].piece.inputs
+        payload = Payload(blocks, inputs, self._throttle.task_bytes, self._survey)
+        future = self._submit(payload, self._shared.take(inputs))
+        self._running.append(_Task(specs, future))
+        self._blocks_started += len(specs)
+        self._survey = False
+        future.add_done_callback(lambda _: self._wake())
+
+    def _collect_finished(self) -> None:
+        for task in [task for task in self._running if task.future.done()]:
+            self._running.remove(task)
+            if not task.future.cancelled() and task.future.exception() is None:
+                self._measure(task, task.future.result())
+            if self._ordered:
+                insort(self._finished, task, key=lambda each: each.specs[0].number)
+            else:
+                self._finished.append(task)
+
+    def _measure(self, task: _Task, payload: Payload) -> None:
+        count, task.nbytes = len(payload.blocks), payload.nbytes
+        self._finished_bytes += task.nbytes
+        seconds = sum(each for on, each in payload.costs.seconds.items() if on != TRANSFER)
+        self._throttle.on_measured(max(block.nbytes for block in payload.blocks), seconds / count)
+        if left_out := task.specs[count:]:
+            del task.specs[count:]
+            self._blocks_started -= len(left_out)
+            insort(self._unstarted, deque(left_out), key=lambda run: run[0].number)

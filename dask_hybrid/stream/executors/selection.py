@@ -4,53 +4,53 @@ from __future__ import annotations
 
 import asyncio
 import math
-from typing import TYPE_CHECKING
+import multiprocessing
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import dask.config
 
 from dask_hybrid.graph.client import current_client
-from dask_hybrid.stream.executors.clients import (
-    PROCESSES,
-    SERIAL,
-    THREADS,
-    scheduler_name,
-)
-from dask_hybrid.stream.executors.local import LocalExecutor
-from dask_hybrid.stream.executors.prefetcher import Pool
-from dask_hybrid.stream.options import StreamOptions
+from dask_hybrid.stream.executors.base import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
 from dask_hybrid.stream.ranks import own_cores
-from dask_hybrid.stream.sources.dataset import Dataset
+from dask_hybrid.stream.sources.source import Source
 
 if TYPE_CHECKING:
     from distributed import Client
 
+_SERIAL = ("sync", "synchronous", "single-threaded")
+_PROCESSES = ("processes", "multiprocessing")
+_THREADS = ("threads", "threading")
 
-class Pools:
-    """Chooses anew for each epoch, and keeps a pool for as long as the choice stays the same."""
 
-    def __init__(self, dataset: Dataset, options: StreamOptions) -> None:
-        self._dataset, self._options = dataset, options
-        self._pool: Pool | None = None
-        self._choice: Client | tuple[int, bool] | None = None
+class _LocalPool(NamedTuple):
+    workers: int
+    processes: bool
 
-    def current(self) -> Pool:
-        choice = self._client() or self._local()
-        if self._pool is None or choice != self._choice:
+
+class ExecutorSelector:
+    """Chooses anew for each epoch, and keeps an executor for as long as the choice is the same."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self._executor: StageExecutor | None = None
+        self._choice: Client | _LocalPool | None = None
+
+    def current(self, world_size: int) -> StageExecutor:
+        choice = self._client() or _LocalPool(_worker_count(world_size), self._uses_processes())
+        if self._executor is None or choice != self._choice:
             self.close()
-            if isinstance(choice, tuple):
-                self._pool = LocalExecutor(choice[0], processes=choice[1])
-            else:
-                from dask_hybrid.stream.executors.cluster import ClusterExecutor
+            self._executor, self._choice = _start(choice), choice
+        return self._executor
 
-                self._pool = ClusterExecutor(choice)
-            self._choice = choice
-        return self._pool
-
-    def speed(self) -> float:
-        """As `Pool.speed`, without starting one."""
-        if self._pool:
-            return self._pool.speed
-        return 0.5e9 if self._client() or self._local()[1] else math.inf
+    def bandwidth(self) -> float:
+        """That of the executor, without starting one."""
+        if self._executor:
+            return self._executor.bandwidth
+        if self._client():
+            return CLUSTER_BANDWIDTH
+        return PROCESS_BANDWIDTH if self._uses_processes() else math.inf
 
     def refuse_to_block_client(self) -> None:
         try:
@@ -61,21 +61,48 @@ class Pools:
             raise RuntimeError("With an asynchronous client, write: async for batch in loader.")
 
     def close(self) -> None:
-        pool, self._pool, self._choice = self._pool, None, None
-        if pool:
-            pool.close()
+        executor, self._executor, self._choice = self._executor, None, None
+        if executor:
+            executor.close()
+
+    def close_later(self) -> None:
+        """For the garbage collector, which may run in a thread that closing waits for."""
+        if self._executor:
+            threading.Thread(target=self.close, daemon=True).start()
 
     def _client(self) -> Client | None:
-        for future in self._dataset.upstream.futures.values():
-            return future.client
-        return current_client()
+        futures = (future for source in self._sources for future in source.graph.futures.values())
+        return next((future.client for future in futures), None) or current_client()
 
-    def _local(self) -> tuple[int, bool]:
-        """How many workers, and whether they are processes. Bags get those, as in Dask."""
-        dataset, name = self._dataset, scheduler_name()
-        if name in SERIAL:
-            return 1, False
-        workers = dask.config.get("num_workers", None) or own_cores(self._options.world_size)
-        if name in (*PROCESSES, *THREADS):
-            return workers, name in PROCESSES
-        return workers, dataset.kind == "bag" and (bool(dataset.ops) or dataset.elements is None)
+    def _uses_processes(self) -> bool:
+        if multiprocessing.current_process().daemon:  # It may not have children.
+            return False
+        if (name := _scheduler_name()) in (*_SERIAL, *_THREADS, *_PROCESSES):
+            return name in _PROCESSES
+        return any(source.needs_processes for source in self._sources)
+
+
+def _start(choice: Client | _LocalPool) -> StageExecutor:
+    # Each is slow to import, and a stream needs only one.
+    if isinstance(choice, _LocalPool):
+        from dask_hybrid.stream.executors.local import LocalExecutor
+
+        if not choice.processes:
+            return LocalExecutor(choice.workers, None)
+        from dask_hybrid.stream.executors.processes import ProcessPool
+
+        return LocalExecutor(choice.workers, ProcessPool(choice.workers))
+    from dask_hybrid.stream.executors.cluster import ClusterExecutor
+
+    return ClusterExecutor(choice)
+
+
+def _worker_count(world_size: int) -> int:
+    if _scheduler_name() in _SERIAL:
+        return 1
+    return dask.config.get("num_workers", None) or own_cores(world_size)
+
+
+def _scheduler_name() -> str | None:
+    name = dask.config.get("scheduler", None)
+    return name.lower() if isinstance(name, str) else None

@@ -1,1 +1,1 @@
-"""Cutting a collection into the pieces that a stream reads."""
+"""What a stream can read, each as pieces and the steps that follow them."""

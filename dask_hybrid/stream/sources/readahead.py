@@ -1,36 +1,34 @@
-"""Finding the ``ssdcache::`` files that pieces will read, and copying them ahead."""
+"""Copying the ``ssdcache::`` files that pieces will read ahead of them, for the prefetcher."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask_hybrid.graph import files
 from dask_hybrid.graph.files import PREFIX, Read
-
-if TYPE_CHECKING:
-    from dask_hybrid.stream.sources.dataset import Dataset
+from dask_hybrid.stream.sources.source import Pieces
 
 Reads = list[Read]
 _PROBED = 8  # pieces in which to look for a file before giving up
 
 
-def reads_of(dataset: Dataset, pieces: Sequence[int]) -> list[tuple[int, Reads]]:
-    """What each of `pieces` reads through the cache, as far as its data and tasks show it."""
-    opener = files.opener_of(op.call for op in dataset.ops)
+def reads_by_piece(pieces: Pieces, indices: Sequence[int]) -> list[tuple[int, Reads]]:
+    """What each of these pieces reads through the cache, as far as its data and tasks show it."""
+    source = pieces.source
+    graph, opener = source.graph, files.opener_of(op.call for op in source.ops)
     found: list[tuple[int, Reads]] = []
-    for count, index in enumerate(pieces):
+    for count, index in enumerate(indices):
         if count == _PROBED and not found:
             break
-        if dataset.elements is not None:
-            parts = [dataset.elements[place] for place in dataset.places(index).tolist()]
+        piece = pieces[index]
+        if source.elements is not None:
+            parts = piece.data
         else:
-            piece = dataset.piece(index)
-            hubs = (key for key in piece.inputs if key in dataset.upstream.hubs)
-            graphs = [piece.tasks, *(dataset.upstream.recipe(key)[0] for key in hubs)]
-            parts = [task for tasks in graphs for task in tasks.values()]
-        if reads := files.reads_of(parts, dataset.upstream.tasks.get, opener):
+            shared = (graph.subgraph(key)[0] for key in piece.inputs if key in graph.shared)
+            parts = [task for tasks in (piece.tasks, *shared) for task in tasks.values()]
+        if reads := files.reads_of(parts, graph.tasks.get, opener):
             found.append((index, reads))
     return found
 

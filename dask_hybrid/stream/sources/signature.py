@@ -1,4 +1,4 @@
-"""Telling whether a saved state is of this data.
+"""The digests by which a checkpoint tells whether a saved state is of this data.
 
 A result's fingerprint would be too strict here. It covers all that a function can reach, such as
 the log that it writes, and a state must still load after those have changed. So the user's
@@ -9,57 +9,70 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from dask_hybrid._compat import Alias, GraphNode, Task, TaskRef
 from dask_hybrid.functions.step import name_of, wrappers
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.reading import Block, Bound, Rejects
+from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.unfusing import is_fused
 from dask_hybrid.hashing.code import closed_over, code_digest
 from dask_hybrid.pipeline.callees import PurityScanner
 from dask_hybrid.resultcache.legacy import LegacyDigests
-from dask_hybrid.stream.sources.dataset import Dataset
-from dask_hybrid.stream.stages.blocks import Key
+from dask_hybrid.stream.sources.source import Pieces, Source
 
 _PLAIN = frozenset({str, bytes, int, float, bool, complex, type(None), range, slice})
 _DEPTH = 12
 
 
-def signature(dataset: Dataset) -> dict[str, Any]:
+def signature(source: Source) -> dict[str, Any]:
     outliner = _Outliner()
-    if dataset.elements is not None:
-        source = hashlib.blake2b(digest_size=8)
-        for start in range(0, len(dataset.elements), 1024):
-            source.update(ascii(outliner.of(list(dataset.elements[start : start + 1024]))).encode())
-        digest = source.hexdigest()
+    if source.elements is not None:
+        elements = hashlib.blake2b(digest_size=8)
+        for start in range(0, len(source.elements), 1024):
+            outline = outliner.of(list(source.elements[start : start + 1024]))
+            elements.update(ascii(outline).encode())
+        digest = elements.hexdigest()
     else:
-        digest = _graph_digest(dataset, outliner)
+        digest = _graph_digest(source, outliner)
     return {
-        "kind": dataset.kind,
-        "samples": None if dataset.sizes is None else int(sum(dataset.sizes)),
-        "pieces": _digest(dataset.count, [int(size) for size in dataset.sizes or ()]),
-        "steps": [op.name for op in dataset.ops],
-        "code": _digest([(op.kind, outliner.of(op.call)) for op in dataset.ops]),
+        "kind": source.kind,
+        **_partitioning(len(source.graph.keys), source.sizes),
+        "steps": [op.name for op in source.ops],
+        "code": _digest([(op.kind, outliner.of(op.call)) for op in source.ops]),
         "source": digest,
     }
 
 
-def _graph_digest(dataset: Dataset, outliner: _Outliner) -> str:
-    upstream, scanner = dataset.upstream, PurityScanner()
+def as_of_version_1(current: dict[str, Any], pieces: Pieces) -> dict[str, Any]:
+    """A state of version 1 describes the pieces, which depend on the batch size."""
+    return current | _partitioning(len(pieces), pieces.sizes)
+
+
+def _partitioning(count: int, sizes: Sequence[int] | None) -> dict[str, Any]:
+    samples = None if sizes is None else int(sum(sizes))
+    return {"samples": samples, "pieces": _digest(count, [int(size) for size in sizes or ()])}
+
+
+def _graph_digest(source: Source, outliner: _Outliner) -> str:
+    graph, scanner = source.graph, PurityScanner()
+    keys, *others = source.identity or [graph.keys]
+    tasks = {key: graph.tasks.get(key) for key in toposort(keys, graph.inputs_of)}
     files = outliner.digests.files(
         (key, task)
-        for key in upstream.order
-        if (task := upstream.tasks.get(key)) is not None and not scanner.has_user_code(task)
+        for key, task in tasks.items()
+        if task is not None and not scanner.has_user_code(task)
     )
     found: dict[Key, str] = {}
-    for key in upstream.order:
-        if (task := upstream.tasks.get(key)) is None:
+    for key, task in tasks.items():
+        if task is None:
             found[key] = str(key)  # held by the cluster, under a name that its graph gave it
         else:
             found[key] = _digest(outliner.of(task, found), files.get(key, []))
-    return _digest([found[key] for key in upstream.keys])
+    return _digest([found[key] for key in keys], *map(outliner.of, others))
 
 
 class _Outliner:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dask_hybrid._compat import DataNode, GraphNode
-from dask_hybrid.stream.failures import Failure
-from dask_hybrid.stream.shards import Ticket
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.pipeline.values import size_of
+from dask_hybrid.stream.order.splits import BlockSpec, ids_for
+from dask_hybrid.stream.stages.failures import Failure
 
 if TYPE_CHECKING:
     from dask_hybrid.pipeline.profiling.survey import Findings
 
-Key = Hashable
-#: What takes time besides the steps, which go by their position as written.
+#: What takes time: a step, by its position as written, or one of the names below.
+Activity = int | str
 READ, CACHE, COLLATE, TRANSFER, PLANNING = "read", "cache", "collate", "transfer", "planning"
 
 
@@ -27,79 +29,102 @@ class Piece(NamedTuple):
     """How to get one piece of the source."""
 
     partition: int
-    tasks: dict[Key, GraphNode]  # each after its needs; the last one makes it
-    inputs: tuple[Key, ...] = ()  # what they need from tasks that other pieces need too
+    tasks: dict[Key, GraphNode]  # each after its inputs; the last one makes the piece
+    inputs: tuple[Key, ...] = ()  # the results that they share with other pieces
     #: Partition and position of each element, where the piece is not a whole partition.
     origins: np.ndarray | None = None
+
+    @property
+    def data(self) -> Any:
+        """The piece itself, if it needs no computing; or else None."""
+        last = next(reversed(self.tasks.values()), None)
+        return last.value if isinstance(last, DataNode) else None
 
     def origin(self, position: int) -> tuple[int, int]:
         if self.origins is None:
             return self.partition, position
         return tuple(self.origins[position].tolist())
 
-    def detached(self) -> Piece:
+    def copied(self) -> Piece:
         """With a copy of its data: a step may change its argument, and the next epoch reads it."""
-        key, last = next(reversed(self.tasks.items()))
-        if isinstance(last, DataNode):
+        if self.data is not None:
+            key = next(reversed(self.tasks))
             with suppress(TypeError):  # such as open files
-                return self._replace(tasks={key: DataNode(key, copy.deepcopy(last.value))})
+                return self._replace(tasks={key: DataNode(key, copy.deepcopy(self.data))})
         return self
 
 
 @dataclass
 class SampleBlock:
-    """The samples of one share, on their way through the steps.
+    """The samples of one split, on their way through the steps.
 
-    A chunk or a table is a single value until the end. Then `values` become the samples in their
-    order, stacked if possible, and `keys` is set.
+    A chunk or a table is a single value until the last stage ends. Then `values` become the samples
+    in their order, stacked if possible, and `keys` their sort keys.
     """
 
-    ticket: Ticket
+    spec: BlockSpec
     piece: Piece
-    codes: list[int] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
     values: Any = field(default_factory=list)
-    keys: np.ndarray | None = None
+    keys: np.ndarray = field(default_factory=lambda: ids_for(0))
     failures: list[Failure] = field(default_factory=list)
     nbytes: int = 0
 
 
 @dataclass
 class Costs:
-    """Totals by step, or by one of the names above."""
+    """Totals of time, of the bytes that entered and left each step, and of events."""
 
-    seconds: dict[int | str, float] = field(default_factory=dict)
+    seconds: dict[Activity, float] = field(default_factory=dict)
     bytes_in: dict[int, float] = field(default_factory=dict)
     bytes_out: dict[int, float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
-    def spend(self, on: int | str, seconds: float) -> None:
+    def spend(self, on: Activity, seconds: float) -> None:
         self.seconds[on] = self.seconds.get(on, 0.0) + seconds
 
     def add(self, other: Costs) -> None:
         for name, ours in vars(self).items():
-            theirs: Mapping[Any, float] = getattr(other, name)
-            for key, amount in list(theirs.items()):
+            for key, amount in list(getattr(other, name).items()):
                 ours[key] = ours.get(key, 0) + amount
 
 
 @dataclass
-class Load:
-    """The parcels of one task."""
+class Payload:
+    """The argument and the result of one task.
 
-    parcels: list[SampleBlock]
-    inputs: tuple[Key, ...] = ()  # the keys of the task's further arguments
-    survey: bool = False  # whether to profile the steps that could not be profiled ahead
+    Attributes
+    ----------
+    inputs
+        The keys of the task's further arguments.
+    max_bytes
+        Once its blocks have grown to this size, the task leaves out the others.
+    survey
+        Whether to profile the steps that could not be profiled ahead, into `findings`.
+    """
+
+    blocks: list[SampleBlock]
+    inputs: tuple[Key, ...] = ()
+    max_bytes: float = math.inf
+    survey: bool = False
     findings: Findings | None = None
     costs: Costs = field(default_factory=Costs)
 
     @property
     def nbytes(self) -> int:
-        return sum(parcel.nbytes for parcel in self.parcels)
+        return sum(block.nbytes for block in self.blocks)
 
     def __sizeof__(self) -> int:  # for the worker's memory manager
         return self.nbytes
 
-    def fresh(self) -> Load:
+    def copied(self) -> Payload:
         """A copy to work on, since Dask may run a task again on the same arguments."""
-        parcels = [replace(each, failures=list(each.failures)) for each in self.parcels]
-        return replace(self, parcels=parcels, costs=copy.deepcopy(self.costs))
+        blocks = [replace(block, failures=list(block.failures)) for block in self.blocks]
+        return replace(self, blocks=blocks, costs=copy.deepcopy(self.costs))
+
+
+def bytes_of(value: Any) -> int:
+    try:
+        return int(size_of(value))
+    except Exception:  # the user's own containers and properties
+        return 0

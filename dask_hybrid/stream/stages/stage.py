@@ -1,17 +1,66 @@
-"""A group of steps that run in one place, as a function of a load."""
+"""Running the steps that share a place: reading, caching, seeding, timing and catching failures.
+
+An executor calls a `PipelineStage` with a payload, on a worker or next to the consumer.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from dask.utils import key_split
+
+from dask_hybrid.devices.calls import keep_on_device, to_host
+from dask_hybrid.functions.step import Seeded
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.subgraph import run_tasks
 from dask_hybrid.pipeline.ops import Op, rules_for
-from dask_hybrid.stream.stages.blocks import Key, Load
-from dask_hybrid.stream.stages.runner import StageOptions, StageRunner, Steps, bytes_of
+from dask_hybrid.stream.collation import count_rows, stack_if_alike, take_rows
+from dask_hybrid.stream.order.splits import ITEM_BITS, ITEM_MASK, ids_for
+from dask_hybrid.stream.stages import seeding
+from dask_hybrid.stream.stages.blocks import (
+    CACHE,
+    COLLATE,
+    READ,
+    Costs,
+    Payload,
+    SampleBlock,
+    bytes_of,
+)
+from dask_hybrid.stream.stages.failures import Failure, describe_element
 
 if TYPE_CHECKING:
     from dask_hybrid.pipeline.caching import ChainCache
+
+_DROPPED = object()
+
+
+class PlacedStep(NamedTuple):
+    written_at: int  # its position as written
+    op: Op
+
+
+class SurveyPoint(NamedTuple):
+    """Before the stage's step number `at`, a task may profile `ops` for `budget` seconds."""
+
+    at: int
+    ops: Sequence[Op]
+    budget: float
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """What all the stages of a source have in common."""
+
+    by_rows: bool  # a partition is a chunk or a table, not a list of samples
+    stacked: bool  # batches are stacked, so a block may be stacked ahead
+    skip_failures: bool
+    retries: int = 0
+    consumer: tuple[str, int] = field(default_factory=seeding.process_id)
 
 
 @dataclass(eq=False)
@@ -20,60 +69,314 @@ class PipelineStage:
 
     Attributes
     ----------
-    memo
+    is_first, is_last
+        The first stage reads the piece, and the last puts the samples in order and stacks them.
+    cache
         Takes the first steps through the result cache.
     select_at
         The step before which to drop the samples that are another rank's or already consumed:
         the first from which on each sample is on its own.
-    survey
-        The step before which a load may profile some steps, those steps, and the budget.
     """
 
-    steps: Steps
-    manner: StageOptions
-    first: bool = False
-    last: bool = False
+    steps: Sequence[PlacedStep]
+    options: StageOptions
+    is_first: bool = False
+    is_last: bool = False
     on_device: bool = False
-    memo: ChainCache | None = None
+    cache: ChainCache | None = None
     select_at: int | None = None
-    survey: tuple[int, Sequence[Op], float] | None = None
+    survey: SurveyPoint | None = None
+    _generators: dict[int, list[Any]] = field(default_factory=dict)
 
-    def __call__(self, load: Load, *inputs: Any) -> Load:
-        shared = dict(zip(load.inputs, inputs, strict=False))
-        for _ in range(self.manner.retries + 1):
-            done = load.fresh()
-            for parcel in done.parcels:
-                self._carry(
-                    StageRunner(parcel, done.costs, self.manner, self.on_device), done, shared
-                )
-            if not any(parcel.failures for parcel in done.parcels):
+    def __call__(self, payload: Payload, *inputs: Any) -> Payload:
+        shared = dict(zip(payload.inputs, inputs, strict=False))
+        with seeding.global_generators_borrowed(self.options.consumer) as isolated:
+            for _ in range(self.options.retries + 1):
+                result = payload.copied()
+                self._process(result, shared, isolated)
+                if not any(block.failures for block in result.blocks):
+                    break
+        return result
+
+    def generators_of(self, step: PlacedStep) -> list[Any]:
+        """Those that the step holds, as this process has them."""
+        if step.written_at not in self._generators:
+            may_draw = _is_random(step.op) or not step.op.trusted
+            found = seeding.generators_held_by([step.op.call]) if may_draw else []
+            self._generators[step.written_at] = found
+        return self._generators[step.written_at]
+
+    def _process(self, payload: Payload, shared: dict[Key, Any], isolated: bool) -> None:
+        nbytes = 0
+        for count, block in enumerate(payload.blocks, 1):
+            StageRunner(self, block, payload, shared, isolated).run()
+            nbytes += block.nbytes
+            if nbytes >= payload.max_bytes:
+                del payload.blocks[count:]
+                return
+
+
+@dataclass
+class _StepRun:
+    """One step's work on one block."""
+
+    written_at: int
+    op: Op
+    generators: list[Any]
+    seeds_globals: bool
+    seconds: float = 0.0
+    calls: int = 0
+    first_sizes: tuple[int, int] | None = None  # of the first sample, before and after
+
+    def costs(self) -> Costs:
+        before, after = (size * self.calls for size in self.first_sizes or (0, 0))
+        step = self.written_at
+        return Costs({step: self.seconds}, {step: before}, {step: after})
+
+
+class StageRunner:
+    """Runs one stage's steps on one block of samples."""
+
+    def __init__(
+        self,
+        stage: PipelineStage,
+        block: SampleBlock,
+        payload: Payload,
+        shared: dict[Key, Any],
+        isolated: bool,
+    ) -> None:
+        self._stage, self._block, self._payload = stage, block, payload
+        self._options, self._costs = stage.options, payload.costs
+        self._shared, self._isolated = shared, isolated
+        self._drew = False  # whether anything has called dh.rng()
+        # The source's elements, for the message of a failure.
+        self._elements = block.piece.data if block.piece.origins is not None else None
+
+    def run(self) -> None:
+        stage, block, done = self._stage, self._block, 0
+        if stage.cache:
+            self._load_or_compute(stage.cache)
+            done = stage.cache.points[-1]
+        elif stage.is_first:
+            self._read()
+        survey_at = stage.survey.at if stage.survey and self._payload.survey else None
+        for stop in sorted({stage.select_at, survey_at} - {None}):  # type: ignore[type-var]
+            self._run_steps(stage.steps[done:stop])
+            done = stop  # type: ignore[assignment]
+            if stop == stage.select_at:
+                self._select()
+            if stop == survey_at and block.values:
+                self._survey()
+        self._run_steps(stage.steps[done:])
+        if stage.is_last:
+            self._pack()
+        block.piece = block.piece._replace(tasks={})
+        block.nbytes = bytes_of(block.values) + block.keys.nbytes
+
+    def _read(self) -> None:
+        block, spec, began = self._block, self._block.spec, perf_counter()
+        tasks, values = block.piece.tasks, []
+        path = spec.seed, spec.epoch, spec.cycle, block.piece.partition
+        try:
+            if block.piece.data is None:
+                seeding.seed_tasks(list(tasks.values()), path, isolated=self._isolated)
+            with Seeded(*path) as chance:
+                partition = run_tasks(tasks, dict(self._shared))
+                # A bag's partition may be lazy.
+                values = [partition] if self._options.by_rows else list(partition)
+            self._drew |= chance.used
+        except Exception as error:
+            self._fail(error, None, ", ".join(dict.fromkeys(map(key_split, tasks))))
+        if not (self._options.by_rows or block.failures):
+            self._check_length(len(values))
+        block.values = self._elements = values
+        block.ids = ids_for(len(values)).tolist()
+        self._costs.spend(READ, perf_counter() - began)
+
+    def _load_or_compute(self, cache: ChainCache) -> None:
+        # The result cache is slow to import, and many streams do without it.
+        from dask_hybrid.pipeline.caching import Incomplete
+
+        block, costs = self._block, self._costs
+        began, spent_before = perf_counter(), sum(costs.seconds.values())
+
+        def compute(value: Any, start: int, stop: int) -> Any:
+            if start:
+                block.ids, block.values = value
+            else:
+                self._read()
+            self._run_steps(self._stage.steps[start:stop])
+            value = block.ids, block.values
+            return Incomplete(value) if block.failures or self._drew else value
+
+        inputs = {key: self._shared[key] for key in block.piece.inputs}
+        (block.ids, block.values), hit = cache.load_or_compute(block.piece.tasks, inputs, compute)
+        costs.counts["cache_hits" if hit else "cache_misses"] += 1
+        spent_inside = sum(costs.seconds.values()) - spent_before
+        costs.spend(CACHE, perf_counter() - began - spent_inside)
+
+    def _select(self) -> None:
+        block = self._block
+        places = block.spec.select(np.array(block.ids, np.uint64))[0].tolist()
+        block.ids = [block.ids[place] for place in places]
+        block.values = [block.values[place] for place in places]
+
+    def _survey(self) -> None:
+        from dask_hybrid.pipeline.profiling.survey import survey
+
+        assert self._stage.survey
+        _, ops, budget = self._stage.survey
+        partitions = self._block.values if self._options.by_rows else [self._block.values]
+        rules = rules_for(ops, check=False)
+        self._payload.findings = survey(ops, rules, partitions, budget, cache=False)
+        self._payload.survey = False
+
+    def _run_steps(self, steps: Sequence[PlacedStep]) -> None:
+        start = 0
+        for n, step in enumerate(steps):
+            if step.op.kind == "flatten":
+                self._map(steps[start:n])
+                self._flatten(step)
+                start = n + 1
+            elif step.op.kind == "block" and not self._options.by_rows:
+                self._map(steps[start:n])
+                self._map_partition(step)
+                start = n + 1
+        self._map(steps[start:])
+
+    def _map(self, steps: Sequence[PlacedStep]) -> None:
+        """Take each sample through all of `steps` before the next, so that it stays in cache."""
+        if not steps:
+            return
+        block, runs = self._block, self._runs_for(steps)
+        apply = partial(keep_on_device, self._apply) if self._stage.on_device else self._apply
+        ids, values = [], []
+        for sample_id, value in zip(block.ids, block.values, strict=True):
+            if block.failures and not self._options.skip_failures:
                 break
-        return done
+            if (result := apply(runs, sample_id, value)) is not _DROPPED:
+                ids.append(sample_id)
+                values.append(result)
+        block.ids, block.values = ids, values
+        for run in runs:
+            self._costs.add(run.costs())
 
-    def _carry(self, trip: StageRunner, load: Load, shared: dict[Key, Any]) -> None:
-        parcel, at = trip.parcel, 0
-        if self.memo:
-            from dask_hybrid.stream.stages.caching import fill
+    def _flatten(self, step: PlacedStep) -> None:
+        block = self._block
+        self._map([step])
+        ids: list[int] = []
+        next_ids: dict[int, int] = {}  # for the items of each element of the source
+        for sample_id, items in zip(block.ids, block.values, strict=True):
+            element = sample_id & ~ITEM_MASK
+            first = next_ids.get(element, element)
+            next_ids[element] = first + len(items)
+            ids += range(first, first + len(items))
+        block.ids, block.values = ids, [item for items in block.values for item in items]
 
-            at = fill(self.memo, trip, self.steps, shared)
-        elif self.first:
-            trip.read(shared)
-        stops = {self.select_at, self.survey[0] if self.survey and load.survey else None}
-        for stop in sorted(stop for stop in stops if stop is not None):
-            trip.run(self.steps[at:stop])
-            at = stop
-            if stop == self.select_at:
-                trip.select()
-            if self.survey and stop == self.survey[0] and load.survey and parcel.values:
-                from dask_hybrid.pipeline.profiling.survey import survey
+    def _map_partition(self, step: PlacedStep) -> None:
+        """What a function of a bag's whole partition gives has no link to what it was given."""
+        block = self._block
+        if any(failure.sample_id is None for failure in block.failures):
+            return
+        block.ids, block.values, self._elements = [0], [block.values], None
+        self._map([step])
+        block.values = block.values[0] if block.values else []
+        block.ids = ids_for(len(block.values)).tolist()
 
-                _, ops, budget = self.survey
-                sample = parcel.values if self.manner.by_rows else [parcel.values]
-                rules = rules_for(ops, check=False)
-                load.findings = survey(ops, rules, sample, budget, cache=False)
-                load.survey = False
-        trip.run(self.steps[at:])
-        if self.last:
-            trip.pack()
-        parcel.piece = parcel.piece._replace(tasks={})
-        parcel.nbytes = bytes_of(parcel.values) + (0 if parcel.keys is None else parcel.keys.nbytes)
+    def _runs_for(self, steps: Sequence[PlacedStep]) -> list[_StepRun]:
+        """Seeding takes longer than a small step, so only some steps have it done.
+
+        Those are the random ones, which the plan may move, and the first of any undeclared ones in
+        a row, which it keeps together. A step that draws without saying so gets the first seed.
+        """
+        runs: list[_StepRun] = []
+        for step in steps:
+            op = step.op
+            if not op.trusted:
+                seeds = not runs or runs[-1].op.trusted
+            else:
+                seeds = _is_random(op) or (
+                    bool(op.inner) and not any(r.seeds_globals for r in runs)
+                )
+            generators = self._stage.generators_of(step)
+            runs.append(_StepRun(step.written_at, op, generators, seeds and self._isolated))
+        return runs
+
+    def _apply(self, runs: Sequence[_StepRun], sample_id: int, value: Any) -> Any:
+        spec = self._block.spec
+        origin = self._block.piece.origin(sample_id >> ITEM_BITS)
+        sample_path = spec.seed, spec.epoch, spec.cycle, *origin, sample_id & ITEM_MASK
+        for run in runs:
+            kind, path, began = run.op.kind, (*sample_path, run.written_at), perf_counter()
+            if run.seeds_globals:
+                seeding.seed_global_generators(path)
+            if run.generators:
+                seeding.seed_generators(run.generators, path)
+            try:
+                with Seeded(*path) as chance:
+                    result = run.op.call(value)
+                    if kind == "filter":
+                        result = value if result else _DROPPED
+                    elif kind == "flatten" or (kind == "block" and not self._options.by_rows):
+                        result = list(result)
+            except Exception as error:
+                self._fail(error, None if kind == "block" else sample_id, run.op.name)
+                return _DROPPED
+            run.seconds += perf_counter() - began
+            run.calls += 1
+            self._drew |= chance.used
+            if result is _DROPPED:
+                return result
+            if run.first_sizes is None:
+                run.first_sizes = bytes_of(value), bytes_of(result)
+            value = result
+        return value
+
+    def _pack(self) -> None:
+        block, stacked, began = self._block, self._options.stacked, perf_counter()
+        if self._options.by_rows and block.values:
+            rows = to_host(block.values[0])
+            count = count_rows(rows, block.piece.partition)
+            self._check_length(count)
+            places, block.keys = block.spec.select(ids_for(count))
+            block.values = take_rows(rows, places, stacked=stacked)
+        else:
+            places, block.keys = block.spec.select(np.array(block.ids, np.uint64))
+            samples = [block.values[place] for place in places.tolist()]
+            block.values = stack_if_alike(samples) if stacked else samples
+        block.ids = []
+        if self._options.skip_failures and block.spec.split.piece_size is not None:
+            block.failures = list(filter(self._is_of_this_split, block.failures))
+        self._costs.spend(COLLATE, perf_counter() - began)
+
+    def _is_of_this_split(self, failure: Failure) -> bool:
+        """Cached steps also run on the samples of other ranks, and on those already consumed."""
+        if failure.sample_id is None:
+            return True
+        places, _ = self._block.spec.select(np.array([failure.sample_id], np.uint64))
+        return bool(len(places))
+
+    def _check_length(self, count: int) -> None:
+        promised = self._block.spec.split.piece_size
+        if promised not in (None, count):
+            raise ValueError(
+                f"Partition {self._block.piece.partition} gave {count} rows, but the collection "
+                f"promises {promised}. Tell map_blocks the new shape with chunks=, or, if the "
+                "files have changed, build the collection again."
+            )
+
+    def _fail(self, error: Exception, sample_id: int | None, step: str) -> None:
+        piece = self._block.piece
+        subject = f"partition {piece.partition}"
+        if sample_id is not None:
+            position, item = sample_id >> ITEM_BITS, sample_id & ITEM_MASK
+            subject = "the sample at partition {}, position {}".format(*piece.origin(position))
+            if item:
+                subject += f", item {item}"
+            if self._elements:
+                subject += describe_element(self._elements[position])
+        self._block.failures.append(Failure.of(error, sample_id, step, subject))
+
+
+def _is_random(op: Op) -> bool:
+    return any(step.random for step in op.inner)

@@ -1,0 +1,278 @@
+"""Stacking samples into arrays, and cutting and joining what has been stacked.
+
+Stages stack each block, and the producer makes batches of the blocks. Stacked samples are
+*columns*: an array, or tuples and dicts of columns. A list is never columns, so it can stand for
+samples that are not stacked.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dask_hybrid.stream.tensors import tensor_to_array
+
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
+
+
+class RaggedError(ValueError):
+    """Samples that differ too much to be stacked."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A column of windows on one array. They are copied out late, since they may overlap.
+
+    Attributes
+    ----------
+    axes, sizes, strides, counts
+        For each dimension that has windows. Its axis is None if `array` lacks it.
+    places
+        The column's windows, by their numbers in C order; None for all.
+    """
+
+    array: np.ndarray
+    axes: tuple[int | None, ...]
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    counts: tuple[int, ...]
+    places: np.ndarray | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes + (0 if self.places is None else self.places.nbytes)
+
+    def __len__(self) -> int:
+        return int(np.prod(self.counts)) if self.places is None else len(self.places)
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        assert self.places is not None
+        numbers = np.unravel_index(self.places[span], self.counts)
+        shape = list(self.array.shape)
+        starts = [np.zeros_like(numbers[0])] * len(shape)
+        for axis, size, stride, number in zip(
+            self.axes, self.sizes, self.strides, numbers, strict=True
+        ):
+            if axis is not None:
+                shape[axis], starts[axis] = size, number * stride
+        if not shape:
+            return np.full(len(numbers[0]), self.array)
+        return sliding_window_view(self.array, tuple(shape))[tuple(starts)]
+
+
+def stack(samples: Sequence[Any], *, strict: bool = False, where: str = "") -> Any:
+    """The columns of `samples`. `strict` refuses what would need converting to a common type."""
+    first = samples[0]
+    kinds = set(map(type, samples))
+    if strict and len(kinds) > 1:
+        raise _ragged("types", where, [kind.__name__ for kind in kinds])
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return np.array(samples)
+    if all(issubclass(kind, Mapping) for kind in kinds):
+        if any(sample.keys() != first.keys() for sample in samples):
+            raise _ragged("keys", where, [sorted(map(str, sample)) for sample in samples])
+        return {
+            key: stack([each[key] for each in samples], strict=strict, where=f"{where}[{key!r}]")
+            for key in first
+        }
+    if all(issubclass(kind, tuple) for kind in kinds):
+        if len(set(map(len, samples))) > 1:
+            raise _ragged("lengths", where, list(map(len, samples)))
+        parts = enumerate(zip(*samples, strict=True))
+        return _like(first, [stack(p, strict=strict, where=f"{where}[{i}]") for i, p in parts])
+    if all(map(_is_array_like, kinds)):
+        return _stack_arrays(samples, strict, where)
+    if any(issubclass(kind, Mapping | tuple | list | np.ndarray) for kind in kinds):
+        raise _ragged("types", where, [kind.__name__ for kind in kinds])
+    return np.fromiter(samples, object, len(samples))
+
+
+def stack_if_alike(samples: list[Any]) -> Any:
+    """Columns, or else the list: those of one batch may yet agree, and if not, it says why."""
+    with suppress(Exception):
+        return stack(samples, strict=True)
+    return samples
+
+
+def _is_array_like(kind: type) -> bool:
+    if issubclass(kind, str | bytes):
+        return False
+    protocols = ("__array__", "__array_interface__")
+    return issubclass(kind, list | range) or any(hasattr(kind, name) for name in protocols)
+
+
+def _stack_arrays(samples: Sequence[Any], strict: bool, where: str) -> np.ndarray:
+    try:
+        arrays = list(map(as_array, samples))
+    except ValueError:
+        raise _ragged("shapes", where, ["lists whose items differ in shape"]) from None
+    if len({each.shape for each in arrays}) > 1:
+        raise _ragged("shapes", where, [each.shape for each in arrays])
+    if strict and len({each.dtype for each in arrays}) > 1:
+        raise _ragged("dtypes", where, [each.dtype for each in arrays])
+    return (np.ma.stack if any(map(np.ma.isMaskedArray, arrays)) else np.stack)(arrays)
+
+
+def as_array(value: Any) -> np.ndarray:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return tensor_to_array(value)
+    array = value if np.ma.isMaskedArray(value) else np.asarray(value)
+    # NumPy's strings lose trailing zeros, and would turn the numbers beside them into text.
+    return np.array(value, object) if array.dtype.kind in "SU" and array is not value else array
+
+
+def _ragged(what: str, where: str, found: Sequence[Any]) -> RaggedError:
+    examples = " and ".join(list(dict.fromkeys(map(str, found)))[:2])
+    return RaggedError(
+        f"The samples of a batch cannot be stacked: sample{where} has different {what} "
+        f"({examples}). Make them equal in a step, or pass collate=, such as collate=list."
+    )
+
+
+def _like(model: tuple[Any, ...], parts: Any) -> tuple[Any, ...]:
+    return model._make(parts) if hasattr(model, "_make") else tuple(parts)
+
+
+def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """`function` of the corresponding leaves of nested tuples and dicts, in the same structure."""
+    if not isinstance(first, dict | tuple):
+        return function(first, *others)
+    if any(type(other) is not type(first) or len(other) != len(first) for other in others):
+        raise RaggedError
+    if isinstance(first, dict):
+        return {key: map_leaves(function, first[key], *(o[key] for o in others)) for key in first}
+    return _like(first, [map_leaves(function, *each) for each in zip(first, *others, strict=True)])
+
+
+def leaves_of(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, dict | tuple):
+        for part in nested.values() if isinstance(nested, dict) else nested:
+            yield from leaves_of(part)
+    else:
+        yield nested
+
+
+def cut(samples: Any, start: int, stop: int) -> Any:
+    """Some of a list of samples, or of columns."""
+    return map_leaves(lambda column: column[start:stop], samples)
+
+
+def unstack(samples: Any, count: int) -> list[Any]:
+    """`count` samples as a list, whether or not they are stacked."""
+    if isinstance(samples, list):
+        return samples
+    if np.ma.isMaskedArray(samples):  # `np.ma.masked` is a float, and would make the others so.
+        null = np.ma.masked_all((), samples.dtype)
+        return [null if sample is np.ma.masked else sample for sample in samples]
+    if isinstance(samples, np.ndarray):
+        return list(samples)
+    parts = samples.values() if isinstance(samples, dict) else samples
+    fields = zip(*(unstack(part, count) for part in parts), strict=True) if parts else [()] * count
+    if isinstance(samples, dict):
+        return [dict(zip(samples, each, strict=True)) for each in fields]
+    return [_like(samples, each) for each in fields]
+
+
+def interleave(parts: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
+    """The samples of each of `parts`, at its `places`: columns if all are alike, or else a list."""
+    if len(parts) == 1:
+        return parts[0]
+    count = sum(map(len, places))
+
+    def join(*columns: Any) -> np.ndarray:
+        if not all(isinstance(column, np.ndarray) for column in columns):
+            raise RaggedError
+        if len({(column.shape[1:], column.dtype) for column in columns}) > 1:
+            raise RaggedError
+        make = np.ma.empty if any(map(np.ma.isMaskedArray, columns)) else np.empty
+        joined = make((count, *columns[0].shape[1:]), columns[0].dtype)
+        for column, place in zip(columns, places, strict=True):
+            joined[place] = column
+        return joined
+
+    with suppress(RaggedError, KeyError):
+        return map_leaves(join, *parts)
+    samples: list[Any] = [None] * count
+    for part, place in zip(parts, places, strict=True):
+        for index, sample in zip(place.tolist(), unstack(part, len(place)), strict=True):
+            samples[index] = sample
+    return samples
+
+
+def make_batch(samples: Any, count: int, collate: Callable[[list[Any]], Any] | None) -> Any:
+    if collate or isinstance(samples, list):
+        return (collate or stack)(unstack(samples, count))
+    return map_leaves(lambda column: column if column.flags.writeable else column.copy(), samples)
+
+
+def count_rows(partition: Any, number: int) -> int:
+    """The rows of a chunk or a table, or of each of several in tuples and dicts."""
+    counts = []
+    for leaf in leaves_of(partition):
+        if isinstance(leaf, list | Windows):
+            counts.append(len(leaf))
+        elif shape := getattr(leaf, "shape", ()):
+            counts.append(shape[0])
+        else:
+            raise ValueError(f"Partition {number} gave a {type(leaf).__name__}, which has no rows.")
+    if len(set(counts)) != 1:
+        raise ValueError(
+            f"The collections are not aligned: in partition {number} they have {counts} rows. "
+            "Give them the same partitions, or known lengths by persisting them."
+        )
+    return counts[0]
+
+
+def take_rows(partition: Any, places: np.ndarray, *, stacked: bool) -> Any:
+    """A copy of some rows of what `count_rows` takes: columns where possible, or else a list."""
+    taken = map_leaves(lambda leaf: _take(leaf, places, stacked), partition)
+    if any(isinstance(leaf, list) for leaf in leaves_of(taken)):
+        return unstack(taken, len(places))
+    return taken
+
+
+def _take(rows: Any, places: np.ndarray, stacked: bool) -> Any:
+    if isinstance(rows, Windows):
+        return replace(rows, places=places)
+    if isinstance(rows, list):
+        samples = [rows[place] for place in places.tolist()]
+        return stack_if_alike(samples) if stacked else samples
+    if isinstance(rows, np.ndarray):
+        return _with_lists_stacked(rows[places], stacked)
+    if hasattr(rows, "iloc"):
+        table = rows.to_pandas() if hasattr(rows, "to_pandas") else rows
+        if not hasattr(table, "columns"):
+            return _take(_column_values(table), places, stacked)
+        return {name: _take(_column_values(each), places, stacked) for name, each in table.items()}
+    return as_array(rows.tocsr()[places].toarray() if hasattr(rows, "nnz") else rows[places])
+
+
+def _column_values(series: Any) -> np.ndarray:
+    """Integers and booleans with nulls are masked. pandas would give floats, which round."""
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype):
+        return series.to_numpy()
+    values_dtype = dtype.categories.dtype if hasattr(dtype, "categories") else dtype
+    values_dtype = getattr(values_dtype, "numpy_dtype", values_dtype)
+    if values_dtype.kind not in "iub":
+        return series.to_numpy()
+    nulls = series.isna().to_numpy()
+    values = np.zeros(len(series), values_dtype)
+    values[~nulls] = series[~nulls].to_numpy(values_dtype)
+    return np.ma.MaskedArray(values, nulls) if nulls.any() else values
+
+
+def _with_lists_stacked(column: np.ndarray, stacked: bool) -> Any:
+    if not stacked or column.dtype != object or column.ndim != 1 or not len(column):
+        return column
+    try:
+        return stack(column.tolist(), strict=True)
+    except RaggedError:
+        nested = (list, tuple, dict, np.ndarray)
+        return column.tolist() if any(isinstance(each, nested) for each in column) else column

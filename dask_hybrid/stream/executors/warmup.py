@@ -1,0 +1,27 @@
+"""Having a cluster's workers import the stream's code while the consumer does, for `stream`."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+
+from dask_hybrid.graph.client import current_client
+
+
+def warm_workers() -> None:
+    if (client := current_client()) and client.status == "running":
+
+        async def ask() -> None:
+            with suppress(Exception):  # The first task will meet any fault, and report it.
+                await client.run(_import_in_thread, on_error="ignore")
+
+        asyncio.run_coroutine_threadsafe(ask(), client.loop.asyncio_loop)  # type: ignore[union-attr]
+
+
+async def _import_in_thread() -> None:
+    await asyncio.to_thread(_import)
+
+
+def _import() -> None:
+    import dask_hybrid.pipeline.caching
+    import dask_hybrid.stream.executors.base  # noqa: F401

@@ -1,0 +1,203 @@
+"""Dividing an epoch between the ranks. The reader asks here which samples to prepare.
+
+A source is read in *pieces*, and a *split* is the part of one piece that falls to one rank. Within
+its piece a sample has an *id*: its position, and below that its number among the results of a
+`flatten`. Its *sort key* is the id, or when shuffling a hash of it, and samples leave a piece in
+the order of their keys. So a sample's turn does not depend on which others a filter drops, and
+one key says how much of a piece has been consumed.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_hybrid.stream.order.progress import Progress, Ranges, count_of, sliced
+
+ITEM_BITS = 32
+ITEM_MASK = (1 << ITEM_BITS) - 1
+
+
+class Split(NamedTuple):
+    piece: int
+    piece_size: int | None = None  # before any filter
+    span: tuple[int, int] | None = None  # of its samples, in the order of their keys
+    stripe: tuple[int, int] | None = None  # (r, n): every n-th sample, from the r-th
+    offset: int = 0  # of its first sample, with the epoch's pieces laid end to end
+    is_padding: bool = False  # its samples are another split's too
+
+    @property
+    def size(self) -> int:
+        """How many samples it has before any filter, where the piece's size is known."""
+        return self.span[1] - self.span[0] if self.span else self.piece_size or 0
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """All that a worker must know to pick a split's samples and to seed their steps."""
+
+    number: int  # among the rank's splits
+    split: Split
+    seed: int
+    epoch: int
+    cycle: int
+    shuffle: bool
+    after: int | None = None  # the key up to which it has been consumed
+
+    def sort_keys(self, ids: np.ndarray) -> np.ndarray:
+        if not self.shuffle:
+            return ids
+        path = self.epoch, self.cycle, self.split.piece, 0, 0  # of a length that no dh.rng() has
+        salt = np.random.SeedSequence(self.seed, spawn_key=path).generate_state(1, np.uint64)
+        return _scramble(ids + salt)
+
+    def select(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where in `ids` the samples are that it has yet to give, in order; and their keys."""
+        keys = self.sort_keys(ids)
+        wanted = np.ones(len(ids), bool)
+        if self.split.span:
+            first_cycle = replace(self, cycle=0)  # A rank keeps its samples when it starts over.
+            whole_piece = first_cycle.sort_keys(ids_for(self.split.piece_size or 0))
+            own = np.sort(whole_piece)[slice(*self.split.span)]
+            first_keys = first_cycle.sort_keys(ids)
+            wanted &= (own[0] <= first_keys) & (first_keys <= own[-1])
+        if self.split.stripe:
+            rank, ranks = self.split.stripe
+            wanted &= ((ids >> ITEM_BITS) + (ids & ITEM_MASK)) % ranks == rank
+        if self.after is not None:
+            wanted &= keys > np.uint64(self.after)
+        places = np.flatnonzero(wanted)
+        places = places[np.argsort(keys[places], kind="stable")]
+        return places, keys[places]
+
+    def remaining_keys(self) -> np.ndarray:
+        """The keys of the samples that it has yet to give, if no step drops any."""
+        return self.select(ids_for(self.split.piece_size or 0))[1]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The arguments that decide how samples are divided between ranks and batches."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    drop_last: bool
+    pad: bool
+    batches_per_epoch: int | None
+
+    def own_range(self, total: int, *, exact: bool) -> tuple[int, int]:
+        """Which of `total` samples this rank takes. Padding reaches past the end.
+
+        `exact` says that no step drops any of them.
+        """
+        rank, ranks = self.rank, self.world_size
+        start, stop = total * rank // ranks, total * (rank + 1) // ranks
+        if exact and self.batches_per_epoch:
+            # With fewer samples than ranks, some must share.
+            count = min(max(stop - start, 1), self.batches_per_epoch * self.batch_size)
+            return start, start + count
+        if not exact or not (self.drop_last or self.pad):
+            return start, stop
+        count = -(-total // ranks)
+        if self.drop_last:
+            count = total // (ranks * self.batch_size) * self.batch_size
+        return rank * count, (rank + 1) * count
+
+    def batches_for(self, total: int) -> int:
+        start, stop = self.own_range(total, exact=True)
+        return -(-(stop - start) // self.batch_size)
+
+
+@dataclass(frozen=True)
+class EpochOrder:
+    """The pieces of one source in one epoch.
+
+    Attributes
+    ----------
+    sizes
+        Of the pieces, before any filter, if they are known.
+    exact
+        Whether they are known, and no step drops a sample.
+    """
+
+    pieces: int
+    sizes: Sequence[int] | None
+    exact: bool
+    seed: int
+    epoch: int
+    shuffle: bool
+
+    @property
+    def whole(self) -> Ranges:
+        return ((0, self._offsets[-1]),)
+
+    def splits(self, sharding: Sharding, remaining: Ranges | None = None) -> list[Split]:
+        """A rank's splits: of the whole epoch, or of the samples `remaining` in it."""
+        if self.sizes is None:
+            rank, ranks = sharding.rank, sharding.world_size
+            dealt = self.pieces - self.pieces % ranks
+            striped = [Split(piece, stripe=(rank, ranks)) for piece in self._order[dealt:]]
+            return [*map(Split, self._order[rank:dealt:ranks]), *striped]
+        samples = self.whole if remaining is None else remaining
+        if not (total := count_of(samples)):
+            return []
+        start, stop = sharding.own_range(total, exact=self.exact)
+        own = self._cut(sliced(samples, start, stop))
+        wrap = max(start // total, 1) * total  # There may be more ranks than samples.
+        repeated = self._cut(sliced(samples, start - wrap, stop - wrap))
+        return [*own, *(split._replace(is_padding=True) for split in repeated)]
+
+    def specs(self, splits: Sequence[Split], progress: Progress) -> list[BlockSpec]:
+        """What `progress` has left of `splits`."""
+        common = self.seed, self.epoch, progress.cycle, self.shuffle
+        return [
+            BlockSpec(number, split, *common, after=progress.last_key(number))
+            for number, split in enumerate(splits)
+            if not progress.is_finished(number)
+        ]
+
+    @cached_property
+    def _order(self) -> Sequence[int]:
+        if not self.shuffle:
+            return range(self.pieces)
+        return permutation(self.pieces, self.seed, self.epoch).tolist()
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        assert self.sizes is not None
+        return [0, *accumulate(int(self.sizes[piece]) for piece in self._order)]
+
+    def _cut(self, ranges: Iterable[tuple[int, int]]) -> Iterator[Split]:
+        for start, stop in ranges:
+            while start < stop:
+                turn = bisect_right(self._offsets, start) - 1
+                first, end = self._offsets[turn], self._offsets[turn + 1]
+                span = start - first, min(stop, end) - first
+                is_whole = span == (0, end - first)
+                yield Split(
+                    self._order[turn], end - first, None if is_whole else span, offset=start
+                )
+                start = end
+
+
+def ids_for(count: int) -> np.ndarray:
+    return np.arange(count, dtype=np.uint64) << np.uint64(ITEM_BITS)
+
+
+def permutation(count: int, *entropy: int) -> np.ndarray:
+    salt = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+    return np.argsort(_scramble(np.arange(count, dtype=np.uint64) + salt))
+
+
+def _scramble(numbers: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: one to one, so keys never tie, and the same in every NumPy."""
+    x = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,121 @@
+"""One source of a stream, with what lasts from epoch to epoch. `Stream` has one for each."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dask_hybrid.pipeline.profiling.survey import Findings
+from dask_hybrid.stream import planning
+from dask_hybrid.stream.executors.throttle import Throttle
+from dask_hybrid.stream.options import StreamOptions
+from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
+from dask_hybrid.stream.order.splits import EpochOrder
+from dask_hybrid.stream.planning import StreamPlan
+from dask_hybrid.stream.sources.mix import Mixture
+from dask_hybrid.stream.sources.opening import open_source
+from dask_hybrid.stream.sources.signature import signature
+from dask_hybrid.stream.sources.source import Pieces, Source, piece_size_for
+from dask_hybrid.stream.stages.blocks import Costs
+
+
+@dataclass(eq=False)
+class SourcePipeline:
+    """
+    Attributes
+    ----------
+    options
+        The stream's, with this source's seed and its part of the memory.
+    sample_bytes
+        What one sample took, if it had to be measured.
+    """
+
+    source: Source
+    options: StreamOptions
+    plan: StreamPlan | None = None
+    sample_bytes: int | None = None
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @cached_property
+    def throttle(self) -> Throttle:
+        return Throttle(self.options.memory_limit)
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        return signature(self.source)
+
+    @cached_property
+    def why_no_length(self) -> str | None:
+        if not self.source.why_no_length and self.options.on_error == "skip":
+            return 'on_error="skip" makes the number of samples unknown'
+        return self.source.why_no_length
+
+    @cached_property
+    def length(self) -> int | None:
+        return None if self.why_no_length else int(sum(self.source.sizes or ()))
+
+    @cached_property
+    def layout(self) -> Layout:
+        """That of an epoch that begins now. It must not depend on the plan, which is timed."""
+        shuffle: Shuffle = "groups"
+        if not self.options.shuffle:
+            shuffle = "none"
+        elif self.source.elements is not None and not self.source.regroups:
+            shuffle = "dealt" if planning.may_be_cached(self.source) else "elements"
+        piece_size = piece_size_for(self.options.batch_size)
+        return Layout(VERSION, shuffle, piece_size, self.options.shuffle_buffer)
+
+    def pieces(self, layout: Layout, epoch: int) -> Pieces:
+        return Pieces(self.source, layout, self.options.seed, epoch)
+
+    def order(self, pieces: Pieces) -> EpochOrder:
+        sizes = pieces.sizes
+        exact = sizes is not None and self.length is not None
+        return EpochOrder(
+            len(pieces), sizes, exact, pieces.seed, pieces.epoch, self.options.shuffle
+        )
+
+    def planned(self, bandwidth: float) -> StreamPlan:
+        if self.plan is None and self.options.optimize:
+            self.plan = planning.first_plan(self.pieces(self.layout, 0), bandwidth)
+        elif self.plan is None:
+            self.plan = planning.as_written(self.source)
+        return self.plan
+
+    def begin_epoch(self) -> None:
+        """The steps change their order only between epochs."""
+        if (
+            self.plan
+            and self.plan.next_order is not None
+            and self.plan.next_order != self.plan.order
+        ):
+            self.plan = replace(self.plan, order=self.plan.next_order, near=0)
+
+    def learn_order(self, findings: Findings | None) -> None:
+        if findings and self.plan and self.plan.next_order is None:
+            self.plan = planning.with_findings(self.plan, self.source.ops, findings)
+
+    def review_places(self, costs: Costs, bandwidth: float) -> None:
+        if self.plan and self.options.optimize:
+            self.plan = planning.placed(self.plan, self.source, costs, bandwidth)
+
+
+def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
+    if not isinstance(data, Mixture):
+        return [SourcePipeline(open_source(data, options), options)]
+    count = len(data.sources)
+    # With one seed, the sources would get the same order and the same draws.
+    seeds = np.random.SeedSequence(options.seed).generate_state(count, np.uint64).tolist()
+    part = replace(
+        options,
+        memory_limit=options.memory_limit // count,
+        shuffle_buffer=options.shuffle_buffer // count,
+    )
+    return [
+        SourcePipeline(open_source(each, options), replace(part, seed=seed))
+        for each, seed in zip(data.sources, seeds, strict=True)
+    ]

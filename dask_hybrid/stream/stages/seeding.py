@@ -1,0 +1,148 @@
+"""Seeding the generators, other than `dh.rng()`, that the user's functions draw from.
+
+Those are the global ones of NumPy, `random` and PyTorch, and any that a function holds. A worker
+gets a copy of the latter in every epoch, which would otherwise repeat its draws. Stages call this
+before each sample.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+import socket
+import struct
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from dask_hybrid.devices.current import current_worker
+from dask_hybrid.graph.walking import TaskWalker, held_by, is_users, reachable_from
+from dask_hybrid.pipeline.callees import PurityScanner
+
+_SEEDS = struct.Struct("<IIQ")
+_DEPTH = 12
+
+
+def process_id() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+@contextmanager
+def global_generators_borrowed(consumer: tuple[str, int]) -> Iterator[bool]:
+    """Says whether a task may seed them: if it shares its process with no consumer or task."""
+    worker = current_worker()
+    if process_id() == consumer or (worker and worker.state.nthreads > 1):
+        yield False
+    else:
+        with global_generators_restored():
+            yield True
+
+
+@contextmanager
+def global_generators_restored() -> Iterator[None]:
+    """Undo whatever is drawn from the global generators, or seeded into them, inside."""
+    torch = sys.modules.get("torch")
+    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+    torch_state = torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        if torch:
+            torch.set_rng_state(torch_state)
+
+
+def seed_global_generators(path: tuple[int, ...]) -> None:
+    # The three are the same algorithm, so one seed would give them related draws.
+    numpy_seed, torch_seed, python_seed = _SEEDS.unpack(_hash(path))
+    np.random.seed(numpy_seed)
+    random.seed(python_seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(torch_seed)
+
+
+def seed_generators(generators: Iterable[Any], path: tuple[int, ...]) -> None:
+    for number, generator in enumerate(generators):
+        seed = int.from_bytes(_hash((*path, number))[:8])
+        if isinstance(generator, np.random.BitGenerator):
+            generator.state = type(generator)(seed).state
+        elif isinstance(generator, np.random.RandomState):
+            kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+            generator.set_state(kind(seed).state)
+        elif isinstance(generator, random.Random):
+            generator.seed(seed)
+        else:
+            generator.manual_seed(seed)
+
+
+def seed_tasks(tasks: Sequence[Any], path: tuple[int, ...], *, isolated: bool) -> None:
+    """Seed what the user's functions in `tasks` draw from. Dask's random arrays keep theirs."""
+    callees = PurityScanner().scan(*tasks)
+    functions = [*callees.unknown, *(step for step in callees.steps if step.random)]
+    seed_generators(generators_held_by(functions), path)
+    if isolated:
+        seed_global_generators(path)
+
+
+def generators_held_by(functions: Iterable[Any]) -> list[Any]:
+    """The generators in the attributes, closures, arguments and globals of `functions`."""
+    finder = _GeneratorFinder()
+    finder.walk(functions, _DEPTH)
+    return finder.generators
+
+
+class _GeneratorFinder(TaskWalker):
+    def __init__(self) -> None:
+        self.generators: list[Any] = []
+        torch = sys.modules.get("torch")
+        # The owners of `np.random.rand` and `random.random` are the global generators.
+        owners = [
+            getattr(function, "__self__", None) for function in (np.random.rand, random.random)
+        ]
+        self._seen = {id(each): each for each in (*owners, torch and torch.default_generator)}
+
+    def visit(self, item: Any, depth: int) -> None:
+        if not depth or id(item) in self._seen or isinstance(item, type | ModuleType):
+            return
+        self._seen[id(item)] = item
+        if isinstance(item, np.random.Generator):
+            self.visit(item.bit_generator, depth)
+        elif _is_generator(item):
+            self.generators.append(item)
+        elif not type(item).__module__.startswith(("distributed", "logging", "threading")):
+            self.walk(_parts_of(item), depth - 1)
+
+
+def _is_generator(item: Any) -> bool:
+    torch = sys.modules.get("torch")
+    kinds = np.random.BitGenerator, np.random.RandomState, random.Random
+    return isinstance(item, (*kinds, torch.Generator) if torch else kinds)
+
+
+def _parts_of(item: Any) -> list[Any]:
+    if callable(item):
+        if isinstance(item, FunctionType) and is_users(item.__module__):
+            _import_torch_if_named(item)
+        return [getattr(item, "__self__", None), *reachable_from(item)]
+    method = getattr(type(item), "__getitem__", None)  # a Dataset, perhaps inside another
+    if isinstance(method, FunctionType):
+        return reachable_from(MethodType(method, item))
+    return held_by(item)
+
+
+def _import_torch_if_named(function: FunctionType) -> None:
+    """Were the function's own ``import torch`` the first, its first draw would be unseeded."""
+    if "torch" in function.__code__.co_names:
+        with suppress(ImportError):
+            import_module("torch")
+
+
+def _hash(path: tuple[int, ...]) -> bytes:
+    return hashlib.blake2b(repr(path).encode(), digest_size=_SEEDS.size).digest()

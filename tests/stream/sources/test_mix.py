@@ -1,0 +1,91 @@
+from functools import partial
+from itertools import islice
+
+import dask.array as da
+import dask.bag as db
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dask_hybrid as dh
+from tests.stream.pipelines import collection, epoch, flat, lazy_bag, saved
+
+WEB, BOOKS = db.range(300, 5), da.arange(1000, 1040, chunks=8)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_each_batch_has_the_weights_until_a_source_runs_out(shuffle):
+    loader = dh.stream(dh.mix([WEB, BOOKS], weights=[3, 1]), 8, shuffle=shuffle, drop_last=True)
+    batches = list(loader)
+    assert [int((batch >= 1000).sum()) for batch in batches] == [2] * len(loader) == [2] * 20
+    assert len(set(np.concatenate(batches))) == 160
+
+
+def test_in_a_counted_epoch_a_source_that_runs_out_starts_over():
+    drawn = flat(dh.stream(dh.mix([WEB, lazy_bag([[1000, 1001], [1002]])]), 4, batches_per_epoch=6))
+    assert (drawn[::2], drawn[1::2]) == (list(range(12)), [1000, 1001, 1002] * 4)
+
+
+def test_one_source_twice_gets_two_orders_and_its_own_draws():
+    source = collection("bag", [20])
+    (batch,) = epoch(dh.stream(dh.mix([source, source]), 40, shuffle=True))
+    assert [number for number, _ in batch[::2]] != [number for number, _ in batch[1::2]]
+    assert len({draw for _, draw in batch}) == 40
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from(["bag", "lazy"]), st.lists(st.floats(0.1, 3), min_size=3, max_size=3), st.data()
+)
+def test_a_mixture_resumes_with_the_very_same_batches_on_any_rank(kind, weights, data):
+    mixture = dh.mix(
+        [collection(kind, [9, 4, 7]), collection("bag", [30]), collection("cacheable", [5] * 5)],
+        weights,
+    )
+    count = data.draw(st.none() | st.integers(1, 15))
+    world_size = data.draw(st.integers(1, 2)) if count or kind == "bag" else 1
+    options = {name: data.draw(st.booleans()) for name in ("shuffle", "drop_last")}
+    make = partial(dh.stream, mixture, 3, world_size=world_size, batches_per_epoch=count, **options)
+    saving, whole = make(rank=world_size - 1), epoch(make(rank=0))
+    states = [saved(saving) for _ in saving]
+    assert len(states) == len(whole)
+    assert (kind == "lazy" and not count) or len(whole) == len(saving)
+    for done in {1, len(whole) // 2 + 1, len(whole)}:
+        (resumed := make(rank=0)).load_state_dict(states[done - 1])
+        assert epoch(resumed) == whole[done:]
+
+
+def test_other_ranks_go_on_with_the_weights_and_repeat_nothing():
+    make = partial(dh.stream, dh.mix([WEB, BOOKS], weights=[3, 1]), shuffle=True, drop_last=True)
+    before = [make(8, rank=rank, world_size=2) for rank in range(2)]
+    seen = [batch for loader in before for batch in islice(loader, 2)]
+    for rank in range(4):
+        (loader := make(4, rank=rank, world_size=4)).load_state_dict(saved(before[0]))
+        seen += list(loader)
+    assert all((batch >= 1000).mean() == 0.25 for batch in seen)
+    assert len(set(np.concatenate(seen))) == len(np.concatenate(seen)) == 160
+
+
+def test_stats_name_the_steps_of_every_source():
+    loader = dh.stream(dh.mix([WEB.map(abs), WEB.map(int), WEB.map(lambda x: 1 / 0)], [1, 1, 0]))
+    list(loader)
+    assert [name for name in loader.stats()["steps"] if "(" not in name] == ["abs", "int"]
+
+
+@pytest.mark.parametrize(
+    ("sources", "weights", "message"),
+    [
+        (WEB, None, "takes a list"),
+        ([], None, "takes a list"),
+        ([dh.mix([WEB])], None, "cannot take a mixture"),
+        ([WEB, BOOKS], [1], "must be 2 numbers"),
+        ([WEB, BOOKS], "31", "must be 2 numbers"),
+        ([WEB, BOOKS], [1, -1], "not negative"),
+        ([WEB, BOOKS], [0, 0], "not all 0"),
+        ([WEB, BOOKS], [1, np.nan], "finite"),
+    ],
+)
+def test_bad_arguments_are_named(sources, weights, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dh.mix(sources, weights)

@@ -1,0 +1,116 @@
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import dask
+import dask.array as da
+import dask.bag as db
+import numpy as np
+import pytest
+
+import dask_hybrid as dh
+from tests.stream.pipelines import flat, saved
+
+MODULE_GENERATOR = np.random.default_rng(0)
+
+
+def from_module(_):
+    return MODULE_GENERATOR.random()
+
+
+def from_argument(_, generator):
+    return generator.random()
+
+
+class Noisy:
+    def __init__(self):
+        self.transform = SimpleNamespace(generators=[np.random.RandomState(0)])
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, _):
+        return self.transform.generators[0].rand()
+
+
+def held_generators():
+    closed_over, numbers = random.Random(0), db.range(12, 4)
+    in_source = np.random.default_rng(0)
+    return [
+        numbers.map(from_module),
+        numbers.map(dh.step(lambda _: closed_over.random(), random=True)),
+        numbers.map(from_argument, generator=np.random.Generator(np.random.Philox(0))),
+        numbers.map(partial(from_argument, generator=np.random.default_rng(0))),
+        db.from_delayed([dask.delayed(lambda: list(in_source.random(3)))() for _ in range(4)]),
+        Noisy(),
+    ]
+
+
+def in_processes():
+    return dask.config.set(scheduler="processes", num_workers=2)
+
+
+def test_generators_that_functions_hold_repeat_no_draw_in_any_worker_or_epoch():
+    mixture = dh.mix(held_generators())
+    with in_processes(), dh.stream(mixture, 72) as loader:
+        draws = flat(loader) + flat(loader)
+    assert len(set(draws)) == 144
+    with dask.config.set(scheduler="sync"):
+        assert flat(dh.stream(mixture, 72)) == draws[:72]
+
+
+def test_the_seed_decides_what_the_global_generators_draw_and_spares_the_consumers():
+    def draw(sample):
+        return (*sample, np.random.rand(), random.random())
+
+    def consumer_state():
+        return np.random.get_state()[1].tolist(), np.random.get_state()[2], random.getstate()
+
+    bag = db.from_sequence([()] * 8, 4).map(dh.step(draw, random=True)).map(draw).map(draw)
+    before = consumer_state()
+    with in_processes(), dh.stream(bag, 3, collate=list) as loader:
+        running = iter(loader)
+        head, state = next(running), saved(loader)
+        first, second = [head, *running], list(loader)
+        loader.load_state_dict(state)
+        assert list(loader) == first[1:]
+    assert len({x for batch in first + second for sample in batch for x in sample}) == 2 * 8 * 6
+    assert consumer_state() == before
+
+
+def test_in_threads_the_consumers_generators_are_not_seeded():
+    bag = db.range(4, 1).map(lambda _: np.random.rand())
+    assert flat(dh.stream(bag)) != flat(dh.stream(bag))
+
+
+def test_dasks_random_arrays_keep_their_values():
+    for array in (
+        da.random.default_rng(1).random(8, chunks=3),
+        da.random.RandomState(1).random_sample(8, chunks=3),
+    ):
+        assert flat(dh.stream(array)) == array.compute().tolist()
+
+
+@pytest.mark.slow
+def test_torchs_generators_are_seeded_too():
+    torch = pytest.importorskip("torch")
+
+    def late_import(_):
+        import torch
+
+        return torch.rand((), dtype=torch.float64).item()
+
+    def draws(function):
+        with (
+            dask.config.set(scheduler="processes", num_workers=1),
+            dh.stream(db.range(6, 3).map(function)) as loader,
+        ):
+            first, second = flat(loader), flat(loader)
+            loader.set_epoch(0)
+            assert flat(loader) == first
+        return first + second
+
+    generator, before = torch.Generator().manual_seed(0), torch.get_rng_state()
+    assert len(set(draws(late_import))) == 12
+    assert len(set(draws(lambda _: torch.rand((), generator=generator).item()))) == 12
+    assert torch.equal(torch.get_rng_state(), before)
