@@ -7,7 +7,6 @@ Needs PyTorch and dask[dataframe]. The model is untrained; put your own in `load
 
 import argparse
 import zlib
-from contextlib import nullcontext
 
 import dask.dataframe as dd
 import numpy as np
@@ -53,10 +52,8 @@ def main(arguments=None):
     parser.add_argument("--column", default="text")
     parser.add_argument("--scheduler", help="its address; by default this machine is used")
     options = parser.parse_args(arguments)
-    cluster = nullcontext(options.scheduler) if options.scheduler else dh.HybridCluster()
-    with cluster as address, Client(address) as client:
-        if options.scheduler:  # a HybridCluster has it already
-            client.register_plugin(dh.HybridScheduler())
+    with Client(options.scheduler or dh.HybridCluster(plugin=False)) as client:
+        client.register_plugin(dh.HybridScheduler())
         embed_parquet(options.source, options.target, options.column)
         print(dh.status(client))
 

@@ -6,7 +6,6 @@ Needs zarr and SciPy, and CuPy on the GPU workers only.
 """
 
 import argparse
-from contextlib import nullcontext
 
 import dask.array as da
 import numpy as np
@@ -36,10 +35,8 @@ def main(arguments=None):
     parser.add_argument("--sigma", type=float, default=2.0, help="in pixels")
     parser.add_argument("--scheduler", help="its address; by default this machine is used")
     options = parser.parse_args(arguments)
-    cluster = nullcontext(options.scheduler) if options.scheduler else dh.HybridCluster()
-    with cluster as address, Client(address) as client:
-        if options.scheduler:  # a HybridCluster has it already
-            client.register_plugin(dh.HybridScheduler())
+    with Client(options.scheduler or dh.HybridCluster(plugin=False)) as client:
+        client.register_plugin(dh.HybridScheduler())
         filter_zarr(options.source, options.target, options.sigma)
         print(dh.status(client))
 

@@ -61,10 +61,7 @@ async def cluster(cpus=2, gpus=1, *, nthreads=1, plugin=True, emulate=True, conf
             await made.add(pool, nthreads)
         made.client = await made.connect()
         if plugin:
-            # Releases up to 2026.3.0 are tested through the older spelling.
-            client = made.client
-            register = getattr(client, "register_scheduler_plugin", client.register_plugin)
-            await register(dh.HybridScheduler() if plugin is True else plugin)
+            await made.client.register_plugin(dh.HybridScheduler() if plugin is True else plugin)
         yield made
         scheduler.validate_state()
         if made.plugin is not None:

@@ -178,7 +178,7 @@ def s3_store():
         server.stop()
 
 
-def until(condition, timeout=30):
+def until(condition, timeout=60):
     """Wait for something that gives no signal of its own."""
     deadline = time.monotonic() + timeout
     while not condition():

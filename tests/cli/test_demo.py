@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from dask_hybrid.cli import main
+from tests.deploy.processes import python_path
 
 
 def test_the_demo_clusters_a_file_three_ways_and_leaves_the_history_alone(
@@ -29,7 +30,7 @@ def test_the_demo_clusters_a_file_three_ways_and_leaves_the_history_alone(
     done = subprocess.run(
         [sys.executable, "-m", "dask_hybrid", "demo", "my data.csv", *options],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(absent), "CUDA_VISIBLE_DEVICES": "0"},
+        env=os.environ | {"PYTHONPATH": python_path(absent), "CUDA_VISIBLE_DEVICES": "0"},
         capture_output=True,
         text=True,
     )

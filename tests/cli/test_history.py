@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from dask_hybrid.cli import main
 from tests.clusters import cluster
-from tests.diagnostics.work import timed
+from tests.diagnostics.work import replace_durations, timed
 
 
 def run(*arguments):
@@ -17,12 +17,13 @@ def run(*arguments):
 async def test_history_shows_what_a_scheduler_learned_and_clears_only_that(hybrid_directory):
     assert "has no durations" in run() and run("--json") == "[]\n"
     async with cluster(1, 1) as made:
-        blur, (cpu,), (gpu,) = timed("blur", 0.1, 0.02), made.cpus, made.gpus
+        blur, (cpu,), (gpu,) = timed("blur", 0, 0), made.cpus, made.gpus
         for i, worker in enumerate([cpu, gpu, gpu]):
             await made.client.submit(blur, i, workers=worker.address)
+        replace_durations(made, cpu=1.5, gpu=0.25)  # which counts as one more task on each
     on_cpu, on_gpu = json.loads(run("--json"))
-    assert (on_cpu["prefix"], on_cpu["tasks"], on_gpu["tasks"]) == ("blur", 1, 2)
-    assert on_gpu["speedup"] == on_cpu["seconds"] / on_gpu["seconds"]
+    assert (on_cpu["prefix"], on_cpu["tasks"], on_gpu["tasks"]) == ("blur", 2, 3)
+    assert (on_cpu["seconds"], on_gpu["seconds"], on_gpu["speedup"]) == (1.5, 0.25, 6)
     lines = [line for line in run("show", "BLUR").splitlines() if line.startswith("blur")]
     assert len(lines) == 2 and all("emulated" in line for line in lines)
     assert "no durations for 'other'" in run("show", "other")

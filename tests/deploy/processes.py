@@ -3,12 +3,11 @@
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from distributed import get_worker
+from distributed import Worker, get_worker
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +20,7 @@ def running(*arguments, log, env=None):
             [sys.executable, "-m", *map(str, arguments)],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+            env={**os.environ, "PYTHONPATH": python_path(), **(env or {})},
         )
     try:
         yield process
@@ -30,11 +29,20 @@ def running(*arguments, log, env=None):
         process.wait()
 
 
-def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+def python_path(*folders):
+    """PYTHONPATH for a process that imports the tests, and the same Dask as this one."""
+    paths = [*folders, ROOT, os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(path) for path in paths if path)
+
+
+def start_workers_in_this_process(monkeypatch):
+    """Make `HybridCluster` start its workers without nannies, which saves a second for each."""
+
+    def start(address, devices=None, emulated=None, silence_logs=None, config=None, **options):
+        return Worker(address, resources={"GPU": 1} if devices else {}, **options)
+
+    for name in ("cpu_nanny", "gpu_nanny"):
+        monkeypatch.setattr(f"dask_hybrid.deploy.node.pools.{name}", start)
 
 
 def listening(pid=None):

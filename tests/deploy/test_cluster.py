@@ -16,7 +16,8 @@ import dask_hybrid as dh
 from dask_hybrid import config
 from dask_hybrid.deploy.node.machine import find_machine
 from dask_hybrid.scheduler.plugin import active_plugin
-from tests.deploy.processes import by_name, facts, listening, wait_until, worker_name
+from tests.deploy.processes import by_name, facts, listening, worker_name
+from tests.servers import until
 
 EMPTY = {"cpu": 0, "gpu": 0, "dashboard_address": None, "asynchronous": True}
 
@@ -120,18 +121,18 @@ def test_scaling_a_pool_keeps_its_results_and_frees_its_devices(client):
     # Scattered data cannot be computed again.
     data = [client.scatter(f"on {n}", workers=[f"gpu-{n}"], hash=False) for n in range(4)]
     cluster.scale(gpu=0)
-    wait_until(lambda: set(cluster.workers) == {"cpu-0"})
+    until(lambda: set(cluster.workers) == {"cpu-0"})
     assert client.gather(data) == [f"on {n}" for n in range(4)]
 
     cluster.scale(cpu=0, gpu=1)
-    wait_until(lambda: set(cluster.workers) == {"gpu-4"})
+    until(lambda: set(cluster.workers) == {"gpu-4"})
     assert client.gather(data) == [f"on {n}" for n in range(4)]
     assert by_name(client.run(facts))["gpu-4"]["visible"] == "4"
     # It has the settings under which the cluster was made.
     assert client.run(config.get, "emulate-gpu").popitem()[1] is True
 
     cluster.scale(0)
-    wait_until(lambda: not cluster.workers)
+    until(lambda: not cluster.workers)
 
 
 async def test_the_plugin_can_be_chosen_or_left_out():

@@ -10,14 +10,14 @@ from distributed import Client
 
 import dask_hybrid as dh
 from tests.clusters import until
-from tests.deploy.processes import ROOT, by_name, facts, worker_name
+from tests.deploy.processes import by_name, facts, python_path, worker_name
 
 # dask-jobqueue leaves the pipes of its local jobs open.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 
 async def test_jobs_of_two_pools_scale_apart_and_a_lost_one_is_replaced(monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     cpu = {"cores": 1, "memory": "1 GiB", "worker_extra_args": ["--lifetime", "1h"]}
     gpu = {"cores": 3, "memory": "2 GiB", "processes": 1, "cache_directory": "$NODE_SSD/c"}
     settings = {"hybrid.emulate-gpu": True, "distributed.deploy.lost-worker-timeout": "10ms"}

@@ -7,11 +7,12 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import aiohttp
+
+from tests.servers import until
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 FLAGS = (
@@ -29,9 +30,12 @@ def chromium(profile):
     with subprocess.Popen(command, start_new_session=True, **quiet) as process:
         try:
             announced = Path(profile, "DevToolsActivePort")
-            while not (announced.exists() and "\n" in announced.read_text()):
+
+            def has_started():
                 assert process.poll() is None, "Chromium did not start"
-                time.sleep(0.02)
+                return announced.exists() and "\n" in announced.read_text()
+
+            until(has_started)
             yield f"http://127.0.0.1:{announced.read_text().split()[0]}"
         finally:
             if process.poll() is None:

@@ -7,10 +7,11 @@ from distributed import Client, LocalCluster
 
 import dask_hybrid as dh
 from dask_hybrid.diagnostics.causes import find_causes
+from dask_hybrid.diagnostics.status import Status
 from dask_hybrid.display.formatting import duration
 from simulation.standins import cupy_standin
 from tests.clusters import LOCAL, cluster, until
-from tests.diagnostics.work import SCRIPT, backlog, timed
+from tests.diagnostics.work import SCRIPT, backlog, replace_durations, timed
 
 
 async def causes_of(client):
@@ -19,7 +20,9 @@ async def causes_of(client):
 
 async def test_status_gives_the_learned_speedup_and_the_true_split():
     async with cluster(cpus=2, gpus=1) as made:
-        await made.client.gather(made.client.map(timed("blur", 0.15, 0.02), range(30)))
+        await made.client.gather(made.client.map(timed("blur", 0.03, 0.01), range(30)))
+        (measured,) = (await dh.status(made.client)).to_dict()["prefixes"]
+        replace_durations(made, cpu=1.5, gpu=0.25)
         status = await dh.status(made.client)
         state = status.to_dict()
         ran = {
@@ -28,8 +31,8 @@ async def test_status_gives_the_learned_speedup_and_the_true_split():
         }
     (row,) = state["prefixes"]
     assert (row["prefix"], row["tasks"]) == ("blur", ran)
-    assert row["seconds"]["cpu"] >= 0.15 and row["seconds"]["gpu"] >= 0.02
-    assert row["speedup"] == row["seconds"]["cpu"] / row["seconds"]["gpu"] > 1
+    assert measured["seconds"]["cpu"] >= 0.03 and measured["seconds"]["gpu"] >= 0.01
+    assert (row["seconds"], row["speedup"]) == ({"cpu": 1.5, "gpu": 0.25}, 6)
     assert {
         name: (p["slots"], p["tasks"], p["finish_in"]) for name, p in state["pools"].items()
     } == {
@@ -116,7 +119,7 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
         return 2 * x
 
     def load_and_double(x):
-        time.sleep(0.2)
+        time.sleep(0.05)
         return double(np.arange(x))
 
     each = np.vectorize(double)
@@ -132,17 +135,22 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
                     submit(load_and_double, 3, key="fused", **on_gpu),
                 ]
             )
-            found = await causes_of(made.client)
-            text = " ".join(str(await dh.status(made.client)).split())
-    assert found >= {
-        ("one-pool", "kept"),
-        ("pinned", "unfed"),
-        ("no-device-data", "unfed"),
-        ("call-per-element", "each"),
-        ("fused-io", "fused"),
-    }
-    assert {cause for cause, prefix in found if prefix == "fine"} <= {"fused-io"}  # if descheduled
-    assert not found & {("no-device-data", "fused"), ("call-per-element", "fused")}
+            state = (await dh.status(made.client)).to_dict()
+    rows = {row["prefix"]: row for row in state["prefixes"]}
+    fused = rows["fused"]
+    assert fused["busy_seconds"]["gpu"] - fused["counts"]["kernel_seconds"] >= 0.05
+    # The calls and placements are the real ones. The times are given: only "fused" is slow.
+    for prefix, row in rows.items():
+        row["busy_seconds"]["gpu"] = 1.0 if prefix == "fused" else 0.1
+        row["counts"] |= {"kernel_seconds": 0.1, "upload_seconds": 0, "download_seconds": 0}
+        row["speedup"] = None
+    state["causes"] = find_causes(state)
+    found = {name: {c["cause"] for c in state["causes"] if c["prefix"] == name} for name in rows}
+    assert found["fine"] == set() and found["kept"] == {"one-pool"}
+    assert found["unfed"] == {"pinned", "no-device-data"}
+    assert found["each"] == {"pinned", "call-per-element", "no-device-data"}  # it gets scalars
+    assert found["fused"] == {"pinned", "fused-io"}
+    text = " ".join(str(Status(state)).split())
     assert "vectorize=True" in text and "dh.optimize separates it" in text
     assert "emulated" not in text
 

@@ -23,6 +23,16 @@ def timed(name, cpu, gpu):
     return dh.hybrid(cpu=body(cpu), gpu=body(gpu))
 
 
+def replace_durations(made, **seconds):
+    """Make the plugin forget what it measured, and learn these `seconds` for each pool instead."""
+    durations = made.plugin.manager.policy.state.durations
+    for signature, curves in list(durations.models.items()):
+        nbytes = durations.typical_size(signature)
+        for hardware in list(curves):
+            curves[hardware].points.clear()
+            durations.record(signature, hardware, nbytes, seconds[hardware.pool])
+
+
 @dh.hybrid
 def blocked(x, event="go"):
     Event(event).wait()

@@ -8,11 +8,13 @@ import numpy as np
 
 import dask_hybrid as dh
 from dask_hybrid.demo.kmeans import plain_kmeans
+from tests.deploy.processes import start_workers_in_this_process
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "kmeans.py"
 
 
 def test_the_example_finds_the_centres_that_plain_numpy_does(monkeypatch, capsys):
+    start_workers_in_this_process(monkeypatch)
     monkeypatch.setattr(
         dh, "HybridCluster", partial(dh.HybridCluster, 1, 1, dashboard_address=None)
     )

@@ -11,7 +11,8 @@ from distributed import Client
 
 import dask_hybrid as dh
 from tests.deploy.batch.scripts import JOB, unstarted
-from tests.deploy.processes import ROOT, by_name, facts, wait_until, worker_name
+from tests.deploy.processes import by_name, facts, python_path, worker_name
+from tests.servers import until
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,7 @@ def queued():
     return subprocess.check_output(["squeue", "-h", "-o", "%i"], text=True).split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "directives",
     [
@@ -57,7 +59,7 @@ async def test_slurm_accepts_the_script_and_reads_two_gpus_in_it(directives):
 
 
 def test_a_gpu_job_comes_for_its_work_and_is_given_back(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     job = {"system": "slurm", "memory": "2 GB", "log_directory": str(tmp_path)}
     job["worker_extra_args"] = ["--lifetime", "1h", "--resources", "GPU=1"]
     job["job_script_prologue"] = [f"export TMPDIR={tmp_path}/$SLURM_JOB_ID", "mkdir $TMPDIR"]
@@ -88,15 +90,15 @@ def test_a_gpu_job_comes_for_its_work_and_is_given_back(tmp_path, monkeypatch):
 
         # Idle, it is given back. A CPU job takes its result.
         cluster.adapt(cpu=(0, 1), gpu=(0, 1))
-        wait_until(lambda: set(cluster.workers) == {"cpu-job-0"} and job_id not in queued())
+        until(lambda: set(cluster.workers) == {"cpu-job-0"} and job_id not in queued())
         assert result.result() == ran_on
         (worker,) = client.run(facts).values()
         assert worker["cache"].startswith(f"{tmp_path}/{cluster.workers['cpu-job-0'].job_id}/")
-    wait_until(lambda: not queued())
+    until(lambda: not queued())
 
 
 def test_a_job_hands_its_results_to_its_successor_before_its_time_is_up(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     # SLURM's shortest limit is a minute, so the first job's worker is told a shorter one.
     first = f"$(mkdir {tmp_path}/first 2>/dev/null && echo --walltime=8s --handover=7s)"
     job = {"cores": 1, "memory": "1 GB", "jobs": 1, "log_directory": str(tmp_path)}
@@ -107,6 +109,6 @@ def test_a_job_hands_its_results_to_its_successor_before_its_time_is_up(tmp_path
     ):
         result = client.submit(worker_name)
         ran_on = result.result(timeout=60)
-        wait_until(lambda: set(cluster.workers) == cluster.observed == {"cpu-job-1"})
+        until(lambda: set(cluster.workers) == cluster.observed == {"cpu-job-1"})
         assert result.result() == ran_on
-    wait_until(lambda: not queued())
+    until(lambda: not queued())

@@ -12,7 +12,7 @@ import pytest
 from distributed.core import Status
 
 from dask_hybrid.deploy.node import nannies, rmm_pool
-from tests.deploy.processes import ROOT
+from tests.deploy.processes import python_path
 
 # NVIDIA's libraries, as far as dask-cuda uses them to start a worker.
 STAND_INS = {
@@ -139,7 +139,7 @@ def test_dask_cuda_starts_one_worker_for_each_gpu_as_we_assume(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     env = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT), *sys.path]),
+        "PYTHONPATH": python_path(tmp_path),
         "CUDA_VISIBLE_DEVICES": "3,5",
         "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
     }

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import dask.config
 import pytest
-from distributed import Client, Event, Worker, wait
+from distributed import Client, Event, wait
 from distributed.deploy import ProcessInterface
 
 import dask_hybrid as dh
@@ -12,16 +12,12 @@ from dask_hybrid.deploy.node import pools as node_pools
 from dask_hybrid.durations.curves import Hardware
 from dask_hybrid.scheduler.plugin import active_plugin
 from tests.clusters import until
-from tests.deploy.processes import worker_name
+from tests.deploy.processes import start_workers_in_this_process, worker_name
 
 
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
-    def start(address, devices=None, emulated=None, silence_logs=None, config=None, **options):
-        return Worker(address, resources={"GPU": 1} if devices else {}, **options)
-
-    monkeypatch.setattr(node_pools, "cpu_nanny", start)
-    monkeypatch.setattr(node_pools, "gpu_nanny", start)
+    start_workers_in_this_process(monkeypatch)
     with dask.config.set({"hybrid.emulate-gpu": True}):
         yield
 
