@@ -17,8 +17,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -q -n 3 --dist loadfile -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
+test-slow: $(VENV)/.installed-test $(VENV)/sources
+	PYTHONPATH=$(abspath $(VENV))/sources $(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -38,6 +38,12 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "pip>=25.1"
+
+# The clients and readers that the file cache's slow tests use. They are kept apart, since gcsfs
+# would change the digest of pandas that a sample in tests/released holds.
+$(VENV)/sources: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ \
+		adlfs gcsfs huggingface-hub netCDF4 rasterio tifffile
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(PIP) --editable .

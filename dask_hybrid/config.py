@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
 import site
@@ -12,8 +11,6 @@ from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import platformdirs
 
 Parser = Callable[[Any], Any]
 
@@ -141,7 +138,7 @@ _CACHE_DEFAULTS = {
 
 
 def _is_untouched() -> bool:
-    """Whether nothing can have changed a Dask setting in this process.
+    """Whether nothing can have changed one of our settings in this process.
 
     Importing Dask takes a quarter of a second, which a program that only reads ``ssdcache::``
     URLs would otherwise wait before its first copy begins.
@@ -151,9 +148,15 @@ def _is_untouched() -> bool:
 
 @cache
 def _has_dask_settings() -> bool:
-    return any(name.startswith("DASK_") for name in os.environ) or any(
-        os.path.exists(folder) for folder in _dask_folders()
-    )
+    """Whether the environment or a file of Dask's may hold one of our settings."""
+    variables = [name.upper() for name in os.environ if name.startswith("DASK_")]
+    if any("HYBRID" in name or name.endswith("CONFIG") for name in variables):
+        return True
+    try:
+        files = [file for folder in _dask_folders() for file in Path(folder).glob("*")]
+        return any(b"hybrid" in file.read_bytes() for file in files)
+    except OSError:
+        return True
 
 
 def _dask_folders() -> list[str]:
@@ -202,6 +205,8 @@ def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
 
 def directory() -> Path:
     """Home of the history and the profiles. It may not exist yet."""
+    import platformdirs
+
     return get("directory") or platformdirs.user_cache_path("dask-hybrid")
 
 
@@ -212,6 +217,8 @@ def cache_directory() -> Path:
 
 def check() -> None:
     """Raise ValueError for a misspelt ``hybrid.*`` key or a bad value."""
+    import difflib
+
     import dask.config
 
     for key in list(_keys(dask.config.get("hybrid", {}))):

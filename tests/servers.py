@@ -27,7 +27,8 @@ class Hold:
 class WebStore:
     """Objects in a dict, served with whichever features and faults a test asks for.
 
-    `faults` is used up one a request: a status, "cut" (hang up in mid-body) or "silent".
+    `faults` is used up one a request: a status, a status with headers, "cut" (hang up in mid-body)
+    or "silent". `route` may answer a request itself and return None; else it names the object.
     """
 
     def __init__(self):
@@ -37,6 +38,9 @@ class WebStore:
         self.compress = False
         self.modified = None  # a time, to send Last-Modified
         self.faults = []
+        self.route = lambda handler, name: name
+        self.extra_headers = lambda name: {}
+        self.received = []  # the headers of each request
         self.requests = []  # method, name, first byte
         self.sent = 0  # bytes of bodies
         self.holds = []
@@ -77,13 +81,19 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         store = self.server.store
         name = unquote(urlsplit(self.path).path).lstrip("/")
-        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        wanted = self.headers.get("Range") or self.headers.get("x-ms-range", "")
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", wanted)
         with store.lock:
             store.requests.append((self.command, name, int(asked[1]) if asked else 0))
+            store.received.append(self.headers)
             fault = store.faults.pop(0) if store.faults else None
         if fault == "silent":
             self.close_connection = True
             return store.closing.wait()
+        if isinstance(fault, tuple):
+            return self.answer(fault[0], {**fault[1], "Content-Length": 0})
+        if (name := store.route(self, name)) is None:
+            return
         if self.command == "HEAD" and not store.head:
             fault = 405
         data = store.objects.get(name)
@@ -92,6 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
             data, headers = links, {"Content-Type": "text/html"}
         if isinstance(fault, int) or data is None:
             return self.answer(fault if isinstance(fault, int) else 404, {"Content-Length": 0})
+        headers |= store.extra_headers(name)
         if store.etags:
             headers["ETag"] = store.etag(name, data)
         if store.modified:
@@ -116,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
             if not store.lengths and fault != "cut":
                 self.wfile.write(b"0\r\n\r\n")
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def links(self, name):
         prefix = name.rstrip("/") + "/" if name else ""
@@ -145,11 +156,17 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def web_store():
-    """A `WebStore` on a port of its own. Starting one takes about a millisecond."""
+def web_store(tls=None):
+    """A `WebStore` on a port of its own. Starting one takes about a millisecond.
+
+    With an SSL context as `tls`, it speaks HTTPS.
+    """
     store = WebStore()
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.store, store.url = store, f"http://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+            store.url = store.url.replace("http", "https")
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:
             yield store

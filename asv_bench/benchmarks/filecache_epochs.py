@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import zlib
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -20,7 +21,7 @@ WORKLOADS = {
     "small": (20 if QUICK else 600, 110_000, 0.004),
     "large": (2, 2_000_000, 0.02) if QUICK else (24, 16_000_000, 0.1),
 }
-POLICIES = ["ssdcache", "simplecache", "copy-first"]
+POLICIES = ["ssdcache", "ssdcache-by-url", "simplecache", "copy-first"]
 
 
 def start(policy, sources, urls, folder):
@@ -31,6 +32,9 @@ def start(policy, sources, urls, folder):
         copies = [str(folder / source.name) for source in sources]
         fsspec.filesystem("http").get(urls, copies)
         return open, copies
+    if policy == "ssdcache-by-url":  # Each file is opened by its URL, with no filesystem kept.
+        fsspec.url_to_fs(f"ssdcache::{urls[0]}", cache_storage=folder)[0].prefetch(urls)
+        return partial(fsspec.open, cache_storage=folder), [f"ssdcache::{url}" for url in urls]
     fs = fsspec.filesystem(policy, target_protocol="http", cache_storage=str(folder))
     if policy == "ssdcache":
         fs.prefetch(urls)
@@ -78,7 +82,7 @@ class Epochs:
         return {workload: measure(workload) for workload in WORKLOADS}
 
     def track_first_epoch(self, results, workload, policy):
-        """Target for ssdcache: at most 1.15."""
+        """Target for ssdcache: at most 1.08."""
         return results[workload][policy][0]
 
     def track_second_epoch(self, results, workload, policy):
@@ -94,7 +98,7 @@ if __name__ == "__main__":
     for workload in WORKLOADS:
         for policy, (first, second, copies) in measure(workload, sys.argv[1:] or POLICIES).items():
             print(
-                f"{workload:6} {policy:12} first epoch {first:5.2f}, second {second:5.2f} "
+                f"{workload:6} {policy:15} first epoch {first:5.2f}, second {second:5.2f} "
                 f"times local disk (emulated link); {copies:.2f} copies sent",
                 flush=True,
             )

@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 from dask_hybrid import config
 from dask_hybrid.filecache import SSDCacheFileSystem
-from dask_hybrid.filecache.passthrough import bare
-from dask_hybrid.filecache.prefetch.handle import Prefetch
+from dask_hybrid.filecache.prefetch.prefetcher import Prefetch
+from dask_hybrid.filecache.settings import cache_folder
+from dask_hybrid.filecache.target import PREFIX, without_prefix
 from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.stores import store_at
+from dask_hybrid.storage.store import store_at
 
 _directory = click.option(
     "--directory", metavar="PATH", help="The cache's folder, in place of hybrid.cache.directory."
@@ -48,8 +49,14 @@ def fetch(
     with _plain_errors():
         given = dict(map(_option, options))
         config.get("cache.max-size", max_size, argument="--max-size")
-        arguments = {"cache_storage": _folder(directory), "max_size": max_size, **given}
-        sources = [fsspec.core.url_to_fs(f"ssdcache::{bare(url)}", **arguments)[0] for url in urls]
+        arguments = {
+            "cache_storage": cache_folder(directory, "--directory"),
+            "max_size": max_size,
+            **given,
+        }
+        sources = [
+            fsspec.core.url_to_fs(PREFIX + without_prefix(url), **arguments)[0] for url in urls
+        ]
     handles = [fs.prefetch(url) for fs, url in zip(sources, urls, strict=True)]
     try:
         done, total, copied = _follow(handles)
@@ -75,13 +82,15 @@ def fetch(
 def stats(directory: str | None, as_json: bool) -> None:
     """Show what the cache holds, and how often it has been hit."""
     with _plain_errors():
-        figures = SSDCacheFileSystem("file", cache_storage=_folder(directory)).stats()
+        figures = SSDCacheFileSystem(
+            "file", cache_storage=cache_folder(directory, "--directory")
+        ).stats()
     if as_json:
         return click.echo(json.dumps(figures, indent=2))
     limit, reads = figures["max_size"], figures["hits"] + figures["misses"]
     rows = {
         "Directory": figures["directory"],
-        "Size": format_bytes(figures["bytes"])
+        "Size": format_bytes(figures["disk_bytes"])
         + ("" if limit is None else f" of {format_bytes(limit)}"),
         "Files": f"{figures['files']} whole, {figures['partial_files']} in part",
         "Results": f"{figures['results']} ({format_bytes(figures['result_bytes'])})",
@@ -98,7 +107,7 @@ def stats(directory: str | None, as_json: bool) -> None:
 def clear(directory: str | None) -> None:
     """Delete the cached files and results, and nothing else."""
     with _plain_errors():
-        freed, in_use = store_at(_folder(directory)).clear()
+        freed, in_use = store_at(cache_folder(directory, "--directory")).clear()
     click.echo(f"Freed {format_bytes(freed)}.")
     if in_use:
         click.echo(f"{format_bytes(in_use)} is in use, and goes once its readers have finished.")
@@ -119,11 +128,6 @@ def _follow(handles: list[Prefetch]) -> tuple[int, int, int]:
             bar.total = total
             bar.set_postfix_str(format_bytes(copied), refresh=False)
             bar.update(done - bar.n)
-
-
-def _folder(directory: str | None) -> str:
-    chosen = config.get("cache.directory", directory, argument="--directory")
-    return str(chosen or config.cache_directory())
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid.storage import stores
+from dask_hybrid.storage.store import stores_in_use
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker
@@ -83,7 +83,7 @@ async def _handle() -> list[dict[str, Any]]:
 
 def _read_stats() -> list[dict[str, Any]]:
     found = []
-    for store in stores.in_use():
+    for store in stores_in_use():
         if store.index.home and os.path.exists(store.index.home):
             with suppress(Exception):
                 found.append({"directory": store.directory, **store.stats()})

@@ -1,8 +1,8 @@
-"""The ``ssdcache::`` filesystem, and the disk store that it shares with the result cache.
+"""The ``ssdcache::`` filesystem, which reads another through the disk store.
 
-From the disk up: `store` (with `index`, `entry`, `space`, `eviction`, `wants`) keeps copies;
-`downloader` (with `opening`, `copier`, `transfer`, `sources`) fetches them; `planner` prefetches;
-`reader` and `filesystem` face fsspec.
+A read goes from `filesystem`, which faces fsspec, through `target` and `reader`. If `freshness`
+trusts the copy, that is all. Otherwise `download` asks one of the `sources`. `prefetch` downloads
+ahead of the readers, and `versions` tells the result cache whether an object has changed.
 """
 
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem

@@ -1,8 +1,7 @@
-"""The file objects that `open` returns."""
+"""What the filesystem hands out for reading: file objects, and local paths."""
 
 from __future__ import annotations
 
-import atexit
 import errno
 import io
 import operator
@@ -10,22 +9,24 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, NamedTuple
+
+from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.reader import Reader
-from dask_hybrid.filecache.sources.base import PIECE, Version
-from dask_hybrid.storage.entry import BLOCK
-from dask_hybrid.storage.errors import ObjectChangedError, StoreUnavailableError
-
-if TYPE_CHECKING:
-    from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
+from dask_hybrid.filecache.settings import RemoteFile, temporary_folder
+from dask_hybrid.filecache.sources.base import ObjectChangedError
+from dask_hybrid.storage.errors import CacheFullError, StoreUnavailableError, warn_once
+from dask_hybrid.storage.store import BLOCK
+from dask_hybrid.storage.versions import Version
 
 _BUFFER = 32 * 1024
+_LONGEST_NAME = 255  # bytes
 
 
-class _Raw(io.RawIOBase):
+class _RawFile(io.RawIOBase):
     mode = "rb"
 
     def __init__(self, reader: Reader) -> None:
@@ -35,8 +36,7 @@ class _Raw(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def tell(self) -> int:
         return self._position
@@ -76,10 +76,10 @@ class CachedFile(io.BufferedReader):
     #: Set for the files of ``open_local``; called before the first of them is copied whole.
     on_name: Callable[[], None] | None = None
 
-    def __init__(self, fs: SSDCacheFileSystem, path: str) -> None:
-        self.fs, self.path = fs, path
-        self._reader = Reader(fs._locate, path)
-        super().__init__(_Raw(self._reader), _BUFFER)
+    def __init__(self, fs: AbstractFileSystem, reader: Reader) -> None:
+        self.fs, self.path = fs, reader.remote.path
+        self._reader = reader
+        super().__init__(_RawFile(reader), _BUFFER)
 
     @property
     def size(self) -> int:
@@ -96,117 +96,79 @@ class CachedFile(io.BufferedReader):
         if self.on_name is None:
             raise AttributeError("Only the files of fsspec.open_local have a local name.")
         self.on_name()
-        try:
-            return self._local_path()
-        except ObjectChangedError:
-            if self._reader.committed:
-                raise
-        freshness.invalidate(self.fs._locate(self.path).key)
-        with CachedFile(self.fs, self.path) as fresh:
-            return fresh._local_path()
+        return local_file(self._reader).path
 
     def __repr__(self) -> str:
         return f"<CachedFile {self.full_name}>"
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        version = tuple(self._reader.found.version) if self._reader.committed else None
+        version = tuple(self._reader.version) if self._reader.committed else None
         return _reopen, (self.fs, self.path, self.tell(), version)
 
     def __reduce__(self) -> tuple:
         return self.__reduce_ex__(None)
 
-    def _local_path(self) -> str:
-        store = self.fs._locate(self.path).settings.store
-        # Many readers go by the extension. A query may hold a secret, so it stays off the disk.
-        name = os.path.basename(self.path.partition("?")[0].partition("#")[0].rstrip("/"))
-        name = name[-60:] if name.strip(".") and "@" not in name else "file"
-        try:
-            return store.hold(self._reader.complete_copy(), name)
-        except StoreUnavailableError as problem:
-            store.warn(problem)
-        path = os.path.join(tempfile.mkdtemp(dir=_overflow(os.getpid())), name)
-        with open(path, "wb") as file:
-            while data := self._reader.read(file.tell(), file.tell() + 8 * PIECE):
-                file.write(data)
-        return path
-
 
 def _reopen(
-    fs: SSDCacheFileSystem, path: str, position: int, version: tuple[str | None, int] | None
+    fs: AbstractFileSystem, path: str, position: int, version: tuple[str | None, int] | None
 ) -> CachedFile:
-    file = CachedFile(fs, path)
-    if version and Version(*version) != file._reader.found.version:
+    file = fs.open(path)
+    if version and _differs(file._reader.version, Version(*version)):
         file.close()
-        freshness.invalidate(fs._locate(path).key)  # It may be this node's copy that is behind.
-        file = CachedFile(fs, path)
-        if Version(*version) != file._reader.found.version:
+        freshness.invalidate(file._reader.remote.key)  # It may be this node's copy that is behind.
+        file = fs.open(path)
+        if _differs(file._reader.version, Version(*version)):
             file.close()
-            raise ObjectChangedError(f"{path} has changed since it was opened")
+            raise ObjectChangedError(f"{path} has changed")
     file._reader.committed = version is not None
     file.seek(position)
     return file
 
 
-@cache
-def _overflow(pid: int) -> str:
-    """A temporary folder, until this process exits, for local paths that the cache cannot hold."""
-    path = tempfile.mkdtemp(prefix="ssdcache-")
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == pid:
-            shutil.rmtree(path, ignore_errors=True)
-
-    return path
+def _differs(now: Version, then: Version) -> bool:
+    # An object that had only just been written gets its tag later.
+    return now.size != then.size or then.tag not in (None, now.tag)
 
 
-class PassingFile(io.BufferedIOBase):
-    """The target's own file, open for writing. The copy is dropped whenever the write may land."""
+class LocalFile(NamedTuple):
+    """A whole object under a local path. It lasts until `release`, or as long as this process."""
 
-    def __init__(self, file: Any, drop: Callable[[], None]) -> None:
-        self._file, self._drop = file, drop
+    path: str
+    release: Callable[[], None]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_file"), name)
 
-    def readable(self) -> bool:
-        return self._file.readable()
+def local_file(reader: Reader) -> LocalFile:
+    """The reader's object as a local file: its copy if it can be, and else a temporary file."""
+    store, name = reader.remote.store, _local_name(reader.remote)
+    try:
+        entry = reader.complete_copy()
+        return LocalFile(store.pin(entry, name), partial(store.unpin, entry))
+    except CacheFullError:
+        warn_once(
+            store.directory,
+            "local paths",
+            f"The cache in {store.directory} is full of files that are in use, so further local "
+            f"paths are copies in {tempfile.gettempdir()}. A path from open_local stays until its "
+            "process exits. To release each sooner, use `with fs.local_path(url) as path`; to hold "
+            "more, raise max_size.",
+        )
+    except StoreUnavailableError as problem:
+        store.warn_of_bypass(problem)
+    folder = tempfile.mkdtemp(dir=temporary_folder(os.getpid()))
+    local = LocalFile(os.path.join(folder, name), partial(shutil.rmtree, folder, True))
+    try:
+        with open(local.path, "wb") as file:
+            file.writelines(reader.chunks())
+    except BaseException:
+        local.release()
+        raise
+    return local
 
-    def writable(self) -> bool:
-        return self._file.writable()
 
-    def seekable(self) -> bool:
-        return self._file.seekable()
-
-    def read(self, size: int | None = -1) -> bytes:
-        return self._file.read(size)
-
-    def write(self, data: Any) -> int:
-        return self._file.write(data)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._file.tell()
-
-    def truncate(self, size: int | None = None) -> int:
-        return self._file.truncate(size)
-
-    def flush(self) -> None:
-        if not self._file.closed:
-            self._file.flush()
-
-    def close(self) -> None:
-        if not self.closed:
-            try:
-                self._file.__exit__(None, None, None)  # Unlike `close`, some commit only here.
-            finally:
-                self._drop()
-                super().close()
-
-    def commit(self) -> None:
-        try:
-            self._file.commit()
-        finally:
-            self._drop()
+def _local_name(remote: RemoteFile) -> str:
+    """The object's own name, as many readers go by it. A URL's secrets stay off the disk."""
+    path = remote.path
+    if "://" in path:
+        path = path.partition("?")[0].partition("#")[0].partition("://")[2].partition("/")[2]
+    name = os.path.basename(path.rstrip("/"))
+    return os.fsdecode(os.fsencode(name)[-_LONGEST_NAME:]) if name.strip(".") else "file"

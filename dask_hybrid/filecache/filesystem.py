@@ -1,46 +1,94 @@
-"""The ``ssdcache`` filesystem."""
+"""The ``ssdcache`` filesystem, which fsspec finds through an entry point."""
 
 from __future__ import annotations
 
-import difflib
+import asyncio
+import contextvars
+import math
 import os
-from collections.abc import Iterable
-from contextlib import closing, suppress
-from functools import cache
-from typing import Any
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
+from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
 from dask_hybrid import config
-from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.bulk import read_ranges, save, side_by_side
-from dask_hybrid.filecache.file import CachedFile, PassingFile
-from dask_hybrid.filecache.passthrough import PassThrough, bare
-from dask_hybrid.filecache.prefetch.handle import Prefetch
-from dask_hybrid.filecache.prefetch.planner import planner_for
+from dask_hybrid.filecache import freshness, writes
+from dask_hybrid.filecache.file import CachedFile, local_file
+from dask_hybrid.filecache.prefetch.prefetcher import Prefetch, start_prefetch
 from dask_hybrid.filecache.reader import Reader
-from dask_hybrid.filecache.settings import Remote, Settings
-from dask_hybrid.filecache.sources import source_for
-from dask_hybrid.filecache.sources.base import Source, on_shared_loop
+from dask_hybrid.filecache.settings import parse_options
+from dask_hybrid.filecache.sources.base import thread_pool
+from dask_hybrid.filecache.target import PREFIX, Target, without_prefix
 from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.schema import COMPLETE
-from dask_hybrid.storage.space import SpaceBudget
-from dask_hybrid.storage.stores import store_at
+from dask_hybrid.storage.store import COMPLETE
 
-_OPTIONS = ("cache_storage", "max_size", "min_free", "check", "connections", "retries", "timeout")
+T = TypeVar("T")
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# The keywords of a call that are known to have no bearing on which bytes it returns.
+_HARMLESS_KEYWORDS = frozenset[str]().union(
+    {"block_size", "cache_type", "cache_options", "default_cache", "fill_cache", "size"},
+    {"batch_size", "chunk_size", "concurrency", "max_concurrency", "timeout", "callback"},
+    {"start", "end", "refresh", "detail", "maxdepth", "withdirs"},
+)
+# zarr reads one of these whenever it opens a store.
+_ZARR_METADATA = ("/zarr.json", "/.zmetadata", "/.zgroup", "/.zarray")
 
 
-class _Configured(type(AbstractFileSystem)):  # type: ignore[misc]
+class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
+    """fsspec's reuse of instances, and a handle of its own for each URL that is opened."""
+
     @property
     def _defaults(cls) -> str:
         # fsspec reuses an instance whose token is the same, so the settings must be part of it.
         return repr(config.cache_settings())
 
+    def __call__(cls, *args: Any, fo: str | None = None, **kwargs: Any) -> Any:
+        fs = super().__call__(*args, **kwargs)
+        if not fs._target.source.reusable:
+            cls._cache.pop(fs._fs_token, None)
+        if fo is None:
+            return fs
+        if fs._target.url_loop.may_skip(fo):
+            return fs._handle(os.urandom(8), opened_at=0)
+        # The opening covers whatever is read through the handle: of a list, `fo` is only the first.
+        freshness.record_opening(fs._target.root_of(fo), now := time.time())
+        return fs._handle(os.urandom(8), opened_at=now)
 
-class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: SSDCacheFileSystem, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._target.call(name, without_prefix(path), *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, getattr(AbstractFileSystem, name).__doc__
+    return method
+
+
+def _awaitable(name: str) -> Callable[..., Any]:
+    async def method(self: SSDCacheFileSystem, *args: Any, **kwargs: Any) -> Any:
+        return await _without_blocking(getattr(self, name), *args, **kwargs)
+
+    method.__name__, method.__doc__ = f"_{name}", f"`{name}` as a coroutine."
+    return method
+
+
+def _on_target(name: str) -> property:
+    return property(
+        lambda self: getattr(self._target, name),
+        lambda self, value: setattr(self._target, name, value),
+    )
+
+
+class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
     """Reads another filesystem through a cache on this node's disk, which all processes share.
 
     Put ``ssdcache::`` before a URL, or make one with ``fsspec.filesystem("ssdcache", ...)``.
@@ -50,10 +98,15 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     target_protocol, target_options
         The filesystem to read. Or give one as `fs`.
     cache_storage : path
-        The cache's folder. By default ``hybrid.cache.directory``.
+        The cache's folder, or ``"TMP"`` for one that goes when this process does. By default
+        ``hybrid.cache.directory``.
     max_size, min_free, check, connections, retries, timeout
         By default, the settings of these names under ``hybrid.cache``.
-    **kwargs
+    check_files, expiry_time, cache_check
+        As for fsspec's ``filecache``. The first two stand for values of `check`.
+    asynchronous : bool
+        Whether to declare itself asynchronous, for callers that await ``_cat_file`` and the like.
+    **options
         Further options for the target, such as ``anon=True``.
 
     Examples
@@ -65,8 +118,9 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
 
     protocol = "ssdcache"
     local_file = True  # fsspec.open_local works
-    _strip_tokenize_options = ("fo",)
     _extra_tokenize_attributes = ("_defaults",)
+    _intrans = _on_target("in_transaction")
+    _transaction = _on_target("transaction")
 
     def __init__(
         self,
@@ -74,107 +128,214 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         target_options: dict[str, Any] | None = None,
         fs: AbstractFileSystem | None = None,
         *,
-        cache_storage: str | os.PathLike[str] | None = None,
-        max_size: int | str | None = None,
-        min_free: int | str | None = None,
-        check: str | float | None = None,
-        connections: int | None = None,
-        retries: int | None = None,
-        timeout: str | float | None = None,
-        fo: str | None = None,
         asynchronous: bool = False,
-        **kwargs: Any,
+        **options: Any,
     ) -> None:
-        super().__init__()
         if (target_protocol is None) == (fs is None):
             raise ValueError(
                 "ssdcache needs one filesystem to read: a URL such as ssdcache::s3://bucket/key, "
                 "or either target_protocol= or fs=."
             )
-        for name in kwargs:
-            if close := difflib.get_close_matches(name, _OPTIONS, n=1, cutoff=0.8):
-                raise TypeError(
-                    f"ssdcache has no option {name}. Did you mean {close[0]}? "
-                    "If it is the target's, put it in target_options."
-                )
-        directory = config.get("cache.directory", cache_storage, argument="cache_storage")
-        self._settings = Settings(
-            store_at(directory or config.cache_directory()),
-            SpaceBudget(
-                config.get("cache.max-size", max_size, argument="max_size"),
-                config.get("cache.min-free", min_free, argument="min_free"),
-            ),
-            config.get("cache.check", check, argument="check"),
-            config.get("cache.connections", connections, argument="connections"),
-            config.get("cache.retries", retries, argument="retries"),
-            config.get("cache.timeout", timeout, argument="timeout"),
-        )
-        options = {**kwargs, **(target_options or {})}
-        options.pop("asynchronous", None)
+        settings, options = parse_options(options)
+        options |= target_options or {}
+        for name in ("asynchronous", "loop"):  # The target always runs on fsspec's own loop.
+            options.pop(name, None)
         if fs is None:
             fs = fsspec.filesystem(target_protocol, **options)
         elif options:
             raise ValueError(
                 f"{', '.join(options)} cannot be applied to the filesystem given as fs."
             )
-        self._connect(fs)
-        self._adopt_paths_of(fs)
+        self._target = Target(fs, settings)
+        self._opened_at = 0.0
+        #: New at each opening of a data set. It tells other processes to check their copies.
+        self._opening_token: bytes | None = None
+        super().__init__()
+        self.async_impl = self.asynchronous = asynchronous
+        # On the class these are fsspec's own, which is how it parses a chained URL.
+        self._strip_protocol = self._target.strip
+        self._parent = lambda path: fs._parent(without_prefix(path))
+        self.root_marker, self.sep = fs.root_marker, fs.sep
+
+    def __reduce__(self) -> tuple:
+        return _unpickle, (type(self), self.storage_args, self.storage_options, self._opening_token)
 
     @property
     def fs(self) -> AbstractFileSystem:
         """The target."""
-        if self._connected_in != os.getpid():
-            self._connect(self._target)
-        return self._target
+        return self._target.source.fs
 
-    def prefetch(
-        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-    ) -> Prefetch:
+    def unstrip_protocol(self, name: str) -> str:
+        name = without_prefix(name)
+        return PREFIX + (name if "://" in name else self.fs.unstrip_protocol(name))
+
+    # The cache
+
+    def prefetch(self, paths: Paths) -> Prefetch:
         """Start copying files, globs or folders, in this order and after any earlier prefetch.
 
         It returns at once. If they do not all fit, it keeps ahead of whichever processes on the
         node read them, and evicts none that it has copied before it is read.
         """
-        names = [paths] if isinstance(paths, str | os.PathLike) else paths
-        if isinstance(paths, bytes) or not isinstance(names, Iterable):
-            raise TypeError(f"prefetch takes a path or a list of them, not {paths!r}.")
-        planner = planner_for(self._settings.store)
-        return planner.submit(
-            self._locate, [os.fspath(name) for name in names], self._settings.timeout
-        )
+        return start_prefetch(self._target, _as_list(paths, "prefetch"))
+
+    @contextmanager
+    def local_path(self, paths: Paths) -> Iterator[Any]:
+        """A read-only local path to a file, for the length of a ``with`` block.
+
+        For a glob or a list, it gives a list. Unlike those of ``fsspec.open_local``, the files may
+        be evicted once the block has ended.
+
+        Examples
+        --------
+        >>> with fs.local_path("bucket/scene.tif") as path:  # doctest: +SKIP
+        ...     image = tifffile.imread(path)
+        """
+        names = _as_list(paths, "local_path")
+        one = isinstance(paths, str | os.PathLike)
+        if one and self._target.is_glob(names[0]):
+            found = self.glob(names[0], detail=True)
+            names, one = sorted(name for name in found if found[name]["type"] == "file"), False
+            if not names:
+                raise FileNotFoundError(paths)
+        with ExitStack() as stack:
+            if len(names) > 1:
+                stack.callback(self.prefetch(names).cancel)
+            local = []
+            for name in names:
+                with closing(self._reader(name)) as reader:
+                    file = local_file(reader)
+                stack.callback(file.release)
+                local.append(file.path)
+            yield local[0] if one else local
 
     def is_cached(self, path: str | os.PathLike[str]) -> bool:
         """Whether this node holds a whole copy. It does not ask the source if that is current."""
-        remote = self._locate(path)
         with suppress(StoreUnavailableError, OSError):
-            if (entry := remote.settings.store.lookup(remote.key)) and entry.state == COMPLETE:
+            entry = freshness.stored_entry(self._target.locate(path))
+            if entry and entry.state == COMPLETE:
                 return os.path.getsize(entry.path) == entry.size
         return False
 
     def stats(self) -> dict[str, Any]:
         """What the node's cache holds, and how it has done since it was last cleared."""
-        store, room = self._settings[:2]
+        store, budget = self._target.settings.store, self._target.settings.budget
         try:
-            return {"directory": store.directory, "max_size": room.max_size, **store.stats()}
+            return {"directory": store.directory, "max_size": budget.max_size, **store.stats()}
         except StoreUnavailableError as problem:
             raise OSError(f"The cache in {store.directory} cannot be used: {problem}") from None
 
+    def cache_size(self) -> int:
+        """The bytes that the node's cache holds."""
+        return self.stats()["bytes"]
+
+    def pop_from_cache(self, path: str | os.PathLike[str]) -> None:
+        """Delete the copy of one file."""
+        self._target.drop([os.fspath(path)])
+
+    def clear_cache(self) -> None:
+        """Delete the copies of all files in the cache's folder. Stored results stay."""
+        self._target.settings.store.discard_files(checked_before=math.inf)
+
+    def clear_expired_cache(self, expiry_time: float | str | None = None) -> None:
+        """Delete the copies that have not been checked for this long, by default `check`."""
+        settings = self._target.settings
+        age = config.get("cache.check", expiry_time or settings.check, argument="expiry_time")
+        if not isinstance(age, float):
+            raise ValueError("clear_expired_cache needs an expiry_time, in seconds.")
+        settings.store.discard_files(checked_before=time.time() - age)
+
+    # Names and sizes. Listing a folder, or asking for a file's details, opens it as a data set.
+
+    exists, lexists, isdir, isfile = map(_forwarded, ("exists", "lexists", "isdir", "isfile"))
+    checksum, ukey, sign = map(_forwarded, ("checksum", "ukey", "sign"))
+    created, modified = map(_forwarded, ("created", "modified"))
+    mkdir, makedirs, rmdir = map(_forwarded, ("mkdir", "makedirs", "rmdir"))
+
     def info(self, path: Any, **kwargs: Any) -> dict[str, Any]:
-        remote = self._locate(path)
-        info = self.fs.info(remote.path, **kwargs)
-        # Readers plan by this size, so it must not be that of a newer version than they will get.
-        if seen := freshness.last_seen(remote.key):
-            size, tag = info.get("size"), info.get("ETag")
-            if size not in (None, seen.size) or (tag and seen.tag and tag not in seen.tag):
-                freshness.invalidate(remote.key)
+        target, path = self._target, self._strip_protocol(path)
+        asked = target.listed_at if target.has_current_listing() else time.time()
+        self._open_data_set(path, at=asked)
+        info = target.call("info", path, **kwargs)
+        if not _selects(kwargs):
+            target.observe([{**info, "name": path}], asked)
         return info
+
+    def ls(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._list("ls", path, *args, **kwargs)
+
+    def find(
+        self,
+        path: Any,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        found = self._list(
+            "find", path, maxdepth=maxdepth, withdirs=withdirs, detail=True, **kwargs
+        )
+        return found if detail else sorted(found)
+
+    def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
+        detail = kwargs.pop("detail", False)
+        found = self._list("glob", path, maxdepth=maxdepth, detail=True, **kwargs)
+        return found if detail else list(found)
+
+    def walk(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        self._open_data_set(path)
+        return self._target.call("walk", without_prefix(path), *args, **kwargs)
+
+    def du(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        self._open_data_set(path)
+        return self._target.call("du", without_prefix(path), *args, **kwargs)
+
+    def expand_path(self, path: Any, recursive: bool = False, *args: Any, **kwargs: Any) -> Any:
+        path = without_prefix(path)
+        for name in path if isinstance(path, list) else [path]:
+            if recursive or self._target.is_glob(name):
+                self._open_data_set(name)
+        return self._target.call("expand_path", path, recursive, *args, **kwargs)
+
+    def invalidate_cache(self, path: str | None = None) -> None:
+        """Forget the target's listings, and check the copies at or under `path` anew."""
+        self._open_data_set(path or "")
+        self._target.call("invalidate_cache", path and without_prefix(path))
+
+    def _list(self, method: str, path: Any, *args: Any, **kwargs: Any) -> Any:
+        asked = time.time()
+        self._open_data_set(path, at=asked)
+        found = self._target.call(method, without_prefix(path), *args, **kwargs)
+        if not _selects(kwargs):
+            entries = found.values() if isinstance(found, dict) else found
+            self._target.observe([info for info in entries if isinstance(info, dict)], asked)
+        return found
+
+    def _open_data_set(self, path: Any, at: float | None = None) -> None:
+        """Have what is at or under `path`, or a glob's folder, checked at its next read."""
+        freshness.record_opening(self._target.root_of(path), at or time.time())
+        self._opening_token = os.urandom(8)
+
+    def _handle(self, token: bytes, opened_at: float) -> SSDCacheFileSystem:
+        """An equal filesystem, which shares all but its record of being opened."""
+        handle = object.__new__(type(self))
+        handle.__dict__ = {**self.__dict__, "_opening_token": token, "_opened_at": opened_at}
+        return handle
+
+    # Reading
+
+    def _reader(self, path: Any) -> Reader:
+        return self._target.reader(path, self._opened_at)
 
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
+        path = self._strip_protocol(path)
         if _selects(kwargs):
-            return self.fs.cat_file(self._strip_protocol(path), start=start, end=end, **kwargs)
-        with closing(Reader(self._locate, path)) as reader:
+            return self._target.call("cat_file", path, start=start, end=end, **kwargs)
+        if f"/{path}".endswith(_ZARR_METADATA):
+            self._open_data_set(path.rpartition("/")[0])
+        with closing(self._reader(path)) as reader:
             return reader.read(start, end)
 
     def cat_ranges(
@@ -186,18 +347,22 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         on_error: str = "return",
         **kwargs: Any,
     ) -> list[Any]:
+        """The bytes of each range. All those of one path are of one version."""
         if not isinstance(paths, list):
             raise TypeError("paths must be a list.")
+        paths = self._strip_protocol(paths)
         if _selects(kwargs):
-            return self.fs.cat_ranges(bare(paths), starts, ends, on_error=on_error, **kwargs)
+            return self._target.call("cat_ranges", paths, starts, ends, on_error=on_error, **kwargs)
         starts, ends = (x if isinstance(x, Iterable) else [x] * len(paths) for x in (starts, ends))
-        return read_ranges(self._locate, list(zip(paths, starts, ends, strict=True)), on_error)
+        ranges = list(zip(paths, starts, ends, strict=True))
+        return _read_ranges(self, ranges, on_error)
 
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
     ) -> Any:
         if _selects(kwargs):
-            return self.fs.cat(bare(path), recursive=recursive, on_error=on_error, **kwargs)
+            path = without_prefix(path)
+            return self._target.call("cat", path, recursive=recursive, on_error=on_error, **kwargs)
         paths = self.expand_path(path, recursive=recursive)
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], **kwargs)
@@ -221,9 +386,28 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
         outfile: Any = None,
         **kwargs: Any,
     ) -> None:
+        rpath, lpath = stringify_path(rpath), lpath if outfile is None else outfile
         if _selects(kwargs):
-            return self.fs.get_file(self._strip_protocol(rpath), lpath, callback=callback, **kwargs)
-        save(self, stringify_path(rpath), lpath if outfile is None else outfile, callback)
+            rpath = self._strip_protocol(rpath)
+            return self._target.call("get_file", rpath, lpath, callback=callback, **kwargs)
+        if rpath.endswith("/") and not isfilelike(lpath):
+            return os.makedirs(lpath, exist_ok=True)
+        try:
+            reader = self._reader(rpath)
+        except (FileNotFoundError, IsADirectoryError):
+            if isfilelike(lpath) or not self.isdir(rpath):
+                raise
+            return os.makedirs(lpath, exist_ok=True)
+        with closing(reader), ExitStack() as stack:
+            callback.set_size(reader.version.size)
+            if not isfilelike(lpath):
+                if _is_same_file(reader.remote.path, lpath):
+                    raise shutil.SameFileError(f"{rpath} and {lpath} are the same file.")
+                os.makedirs(os.path.dirname(os.path.abspath(lpath)), exist_ok=True)
+                lpath = stack.enter_context(open(lpath, "wb"))
+            for data in reader.chunks():
+                lpath.write(data)
+                callback.relative_update(len(data))
 
     def get(
         self,
@@ -236,18 +420,20 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     ) -> None:
         if isfilelike(lpath):
             return self.get_file(rpath, lpath, **kwargs)
+        rpath = without_prefix(rpath)
         lpath = lpath if isinstance(lpath, list) else stringify_path(lpath)
-        pairs = self._pairs(
-            AbstractFileSystem.get, bare(rpath), lpath, recursive, {"maxdepth": maxdepth}
-        )
+        options = {"recursive": recursive, "maxdepth": maxdepth}
+        if _selects(kwargs):
+            return self._target.call("get", rpath, lpath, callback=callback, **options, **kwargs)
+        pairs = writes.planned_copies(self, AbstractFileSystem.get, rpath, lpath, **options)
         callback.set_size(len(pairs))
 
         def get_one(pair: tuple[str, str]) -> None:
             with callback.branched(*pair) as child:
-                self.get_file(*pair, callback=child, **kwargs)
+                self.get_file(*pair, callback=child)
             callback.relative_update(1)
 
-        side_by_side(get_one, pairs, min(self._settings.connections, 16))
+        _map_in_threads(get_one, pairs, min(self._target.settings.connections, 16))
 
     def open_many(self, files: Any) -> list[Any]:
         """fsspec's hook for entering ``open_files``, which is how ``open_local`` opens."""
@@ -267,30 +453,216 @@ class SSDCacheFileSystem(PassThrough, metaclass=_Configured):
     def commit_many(self, files: Any) -> None:
         """fsspec's hook for leaving ``open_files``. Closing them has done everything."""
 
-    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> Any:
-        if mode == "rb" and not _selects(kwargs):
-            return CachedFile(self, path)
-        file = self.fs._open(path, mode=mode, **kwargs)
-        return file if mode == "rb" else PassingFile(file, lambda: self._drop([path]))
+    def open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
+        if mode == "rb" and not (args or kwargs):  # the usual call, by the shortest way
+            return CachedFile(self, self._target.reader(path, self._opened_at))
+        return super().open(path, mode, *args, **kwargs)
 
-    def _connect(self, target: AbstractFileSystem) -> None:
-        self._target = on_shared_loop(target)
-        self._source: Source = source_for(self._target, self._settings.connections)
-        self._connected_in = os.getpid()
+    def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Any:
+        if mode == "rb":
+            if _selects(kwargs):
+                return self._target.call("open", path, mode, **kwargs)
+            return CachedFile(self, self._reader(path))
+        kind = writes.WriteThroughFile if autocommit else writes.StagedFile
+        return kind(self._target, path, mode, kwargs)
 
-    def _locate(self, path: Any) -> Remote:
-        if self._connected_in != os.getpid():
-            self._connect(self._target)
-        path = self._strip_protocol(path)
-        return Remote(self._source, path, self._source.key(path), self._settings)
+    # Writing
 
-    def _drop(self, paths: Iterable[str]) -> None:
-        keys = [self._locate(path).key for path in paths]
-        for key in keys:
-            freshness.invalidate(key)
-        self._settings.store.discard(keys)
+    def pipe_file(self, path: Any, value: bytes, *args: Any, **kwargs: Any) -> Any:
+        value = bytes(value) if self._intrans else value  # The caller may reuse its buffer.
+        return self._write(
+            lambda: [path], "pipe_file", without_prefix(path), value, *args, **kwargs
+        )
+
+    def pipe(self, path: Any, value: bytes | None = None, **kwargs: Any) -> Any:
+        if self._intrans:
+            return super().pipe(path if isinstance(path, dict) else {path: value}, **kwargs)
+        given = path if isinstance(path, dict) else {path: value}
+        values = {self._strip_protocol(name): data for name, data in given.items()}
+        return self._write(values.keys, "pipe", values, **kwargs)
+
+    def touch(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._write(lambda: [path], "touch", without_prefix(path), *args, **kwargs)
+
+    def put_file(self, lpath: Any, rpath: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._intrans:  # The local file may be gone by the commit.
+            return super().put_file(lpath, rpath, *args, **kwargs)
+        return self._write(
+            lambda: [rpath], "put_file", lpath, without_prefix(rpath), *args, **kwargs
+        )
+
+    def put(self, lpath: Any, rpath: Any, recursive: bool = False, **kwargs: Any) -> Any:
+        lpath = os.fspath(lpath) if isinstance(lpath, os.PathLike) else lpath
+        if self._intrans:
+            return super().put(lpath, without_prefix(rpath), recursive=recursive, **kwargs)
+        return self._transfer("put", lpath, without_prefix(rpath), recursive, kwargs)
+
+    def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
+        return self._write(lambda: [path2], "cp_file", *without_prefix([path1, path2]), **kwargs)
+
+    def copy(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> Any:
+        return self._transfer(
+            "copy", without_prefix(path1), without_prefix(path2), recursive, kwargs
+        )
+
+    def mv(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> Any:
+        return self._transfer("mv", without_prefix(path1), without_prefix(path2), recursive, kwargs)
+
+    def rm_file(self, path: Any) -> Any:
+        return self._write(lambda: [path], "rm_file", without_prefix(path))
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> Any:
+        path, options = without_prefix(path), {"recursive": recursive, "maxdepth": maxdepth}
+
+        def deleted() -> Iterator[str]:
+            yield from path if isinstance(path, list) else [path]
+            with suppress(FileNotFoundError):
+                yield from self._target.call("expand_path", path, **options)
+
+        return self._write(deleted, "rm", path, **options)
+
+    def _transfer(
+        self, method: str, source: Any, destination: Any, recursive: bool, kwargs: dict[str, Any]
+    ) -> Any:
+        """Have the target `put`, `copy` or `mv`, as it may be faster at it."""
+
+        def changed() -> list[str]:
+            plan = AbstractFileSystem.put if method == "put" else AbstractFileSystem.copy
+            # A local move takes a whole folder even when it is not asked to.
+            options = {"recursive": recursive or method == "mv", "maxdepth": kwargs.get("maxdepth")}
+            with self._target.source.lock:
+                pairs = writes.planned_copies(self.fs, plan, source, destination, **options)
+            moved = [old for old, _ in pairs] if method == "mv" else []
+            return moved + [new for _, new in pairs]
+
+        return self._write(changed, method, source, destination, recursive=recursive, **kwargs)
+
+    def _write(
+        self, paths: Callable[[], Iterable[str]], method: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call a method of the target that changes `paths()`: now, or when the transaction ends."""
+
+        def write() -> Any:
+            changed = list(paths())
+            try:
+                return self._target.call(method, *args, **kwargs)
+            finally:  # A write that failed may have been partly done.
+                self._target.drop(changed)
+
+        if self._intrans:
+            return self.transaction.files.append(writes.DeferredWrite(write))
+        return write()
+
+    # The same as coroutines, under the names that fsspec gives them
+
+    _cat_file, _cat, _cat_ranges = map(_awaitable, ("cat_file", "cat", "cat_ranges"))
+    _get_file, _get, _put_file, _put = map(_awaitable, ("get_file", "get", "put_file", "put"))
+    _info, _size, _sizes, _du = map(_awaitable, ("info", "size", "sizes", "du"))
+    _exists, _isdir, _isfile = map(_awaitable, ("exists", "isdir", "isfile"))
+    _ls, _find, _glob, _expand_path = map(_awaitable, ("ls", "find", "glob", "expand_path"))
+    _pipe_file, _pipe, _mkdir, _makedirs = map(
+        _awaitable, ("pipe_file", "pipe", "mkdir", "makedirs")
+    )
+    _cp_file, _copy, _mv_file = map(_awaitable, ("cp_file", "copy", "mv"))
+    _rm_file, _rm = map(_awaitable, ("rm_file", "rm"))
+
+    async def _walk(self, path: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        levels = await _without_blocking(self.walk, path, *args, **kwargs)
+        while level := await _without_blocking(next, levels, None):
+            yield level
+
+    async def open_async(self, path: Any, mode: str = "rb", **kwargs: Any) -> AsyncFile:
+        return AsyncFile(await _without_blocking(self.open, path, mode, **kwargs))
 
 
-def _selects(options: dict[str, Any]) -> bool:
-    """Whether the options of one call may choose other bytes than its path alone does."""
-    return any(map(options.get, ("version_id", "headers", "params", "auth", "cookies")))
+class AsyncFile:
+    """An open file whose `read`, `write` and `close` are coroutines."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    async def read(self, length: int = -1) -> bytes:
+        return await _without_blocking(self._file.read, length)
+
+    async def write(self, data: bytes) -> int:
+        return await _without_blocking(self._file.write, data)
+
+    async def close(self) -> None:
+        await _without_blocking(self._file.close)
+
+    async def __aenter__(self) -> AsyncFile:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def _unpickle(
+    cls: type[SSDCacheFileSystem], args: tuple, options: dict[str, Any], token: bytes | None
+) -> SSDCacheFileSystem:
+    fs = cls(*args, **options)
+    return fs._handle(token, freshness.first_seen(token)) if token else fs
+
+
+def _selects(keywords: dict[str, Any]) -> bool:
+    """Whether the keywords of one call may choose other bytes than its path alone does."""
+    return any(
+        name not in _HARMLESS_KEYWORDS and value is not None for name, value in keywords.items()
+    )
+
+
+def _as_list(paths: Paths, method: str) -> list[str]:
+    names = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if isinstance(paths, bytes) or not isinstance(names, Iterable):
+        raise TypeError(f"{method} takes a path or a list of them, not {paths!r}.")
+    return [os.fspath(name) for name in names]
+
+
+def _read_ranges(
+    fs: SSDCacheFileSystem, ranges: list[tuple[str, Any, Any]], on_error: str
+) -> list[Any]:
+    """The bytes of each ``(path, start, end)``, or with ``on_error="return"`` its exception."""
+    results: list[Any] = [None] * len(ranges)
+    versions: dict[str, set[Any]] = {path: set() for path, _, _ in ranges}
+
+    def read(path: str, indices: list[int]) -> None:
+        try:
+            with closing(fs._reader(path)) as reader:
+                for index in indices:
+                    _, start, end = ranges[index]
+                    results[index] = reader.read(start, end)
+                versions[path].add(reader.version)
+        except Exception as error:
+            if on_error == "raise":
+                raise
+            for index in indices:
+                results[index] = error
+
+    connections = fs._target.settings.connections
+    _map_in_threads(lambda i: read(ranges[i][0], [i]), range(len(ranges)), connections)
+    for path in [path for path, seen in versions.items() if len(seen) > 1]:
+        # One reader stays with one version.
+        read(path, [index for index, (name, _, _) in enumerate(ranges) if name == path])
+    return results
+
+
+def _map_in_threads(function: Callable[[T], None], items: Sequence[T], threads: int) -> None:
+    if len(items) == 1:
+        return function(items[0])
+    with ThreadPoolExecutor(threads, thread_name_prefix="ssdcache") as pool:
+        list(pool.map(function, items))
+
+
+async def _without_blocking(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    # Not the loop's default pool, whose few threads would limit the reads in flight.
+    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    return await asyncio.wrap_future(thread_pool("async", 64, os.getpid()).submit(call))
+
+
+def _is_same_file(path: str, other: str) -> bool:
+    with suppress(OSError):
+        return os.path.isabs(path) and os.path.samefile(path, other)
+    return False

@@ -1,28 +1,27 @@
-"""Reading one version of an object: from its copy, or from its source where that fails."""
+"""Reading one version of an object: from its copy, or from its source where that fails.
+
+Every read of the filesystem, and every open file, has a `Reader`.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.connections import READ, READ_AHEAD
-from dask_hybrid.filecache.download.downloader import SHORTEST_RUN, downloader
-from dask_hybrid.filecache.download.opening import Found
-from dask_hybrid.filecache.settings import Remote
-from dask_hybrid.storage.entry import BLOCK, Copy, Entry
-from dask_hybrid.storage.errors import (
-    CacheFullError,
-    CorruptEntryError,
-    ObjectChangedError,
-    StoreUnavailableError,
-)
-from dask_hybrid.storage.index import CONSUMED, HIT, MISS
-from dask_hybrid.storage.schema import COMPLETE
+from dask_hybrid.filecache.download.downloader import SHORTEST_REQUEST, OpenObject, get_downloader
+from dask_hybrid.filecache.semaphore import READ, READ_AHEAD, Priority
+from dask_hybrid.filecache.settings import RemoteFile
+from dask_hybrid.filecache.sources.base import ObjectChangedError, Span, is_strong
+from dask_hybrid.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
+from dask_hybrid.storage.store import BLOCK, COMPLETE, CONSUMED, HIT, MISS, Copy, Entry
+from dask_hybrid.storage.versions import Version
 
 _FURTHEST_AHEAD = 64 << 20
 _LARGEST_BUFFER = 16 << 20  # read ahead into memory, where there is no copy
+_CHUNK = 8 << 20
 _GLANCE = 512 << 10  # A read of less, such as a header or a footer, leaves the file yet to be read.
 _FOOTER = 64 << 10
 _SEQUENTIAL = 3  # adjacent reads; a buffered file makes two out of one
@@ -30,45 +29,60 @@ _REOPENINGS = 3
 
 
 class Reader:
-    """Not for several threads at once.
+    """One open object. Not for several threads at once.
 
-    If the object turns out to have changed, it moves to the new version as long as its user has
-    learnt nothing of the old one. After that it raises `ObjectChangedError`.
+    If the object turns out to have changed, the reader moves to the new version as long as that
+    agrees with all that its user has learnt. Otherwise it raises `ObjectChangedError`.
+
+    Parameters
+    ----------
+    locate, path
+        The object is ``locate(path)``. That is called anew for each request, since this may by
+        then be a forked child, which needs its own connections.
     """
 
-    def __init__(self, locate: Callable[[str], Remote], path: str) -> None:
-        self._locate, self._path = locate, path
-        self.committed = self._missed = False
-        self._served = self._reached = 0
-        self._next = self._streak = self._streak_start = self._ahead = 0
-        self._open()
+    #: Whether its user has learnt anything of this version.
+    committed = False
+    _missed = False
+    _served = _last_stop = 0
+    _streak = _streak_start = _requested_until = 0
+    _buffer_start, _buffer = 0, b""
+
+    def __init__(self, locate: Callable[[str], RemoteFile], path: str) -> None:
+        self._locate = locate
+        self.remote = remote = locate(path)
+        #: Checksums of what was read outside the copy. None: some of that is no longer known.
+        self._checksums: dict[Span, int] | None = {}
+        remote.settings.store.index.apply_backlog()
+        if copy := freshness.trusted_copy(remote, time.time()):
+            self._object = OpenObject(copy.entry.tag, copy.entry.size, copy)
+        else:
+            self._adopt(self._open(whole=False))
+
+    @property
+    def version(self) -> Version:
+        return self._object.version
 
     @property
     def size(self) -> int:
         self.committed = True
-        return self.found.size
+        return self._object.size
 
     def read(self, start: int | None, stop: int | None) -> bytes:
         """The bytes of ``[start:stop]``."""
         reopenings = 0
         while True:
-            first, last, _ = slice(start, stop).indices(self.found.size)
+            first, last, _ = slice(start, stop).indices(self._object.size)
             try:
                 data = self._read(first, last) if first < last else b""
-            except ObjectChangedError:
-                freshness.invalidate(self._remote.key)
-                if self.committed or (reopenings := reopenings + 1) > _REOPENINGS:
-                    raise ObjectChangedError(
-                        f"{self._path} changed while it was being read"
-                    ) from None
-                self.found.close()
-                self._open()
-                continue
-            self._count(first, len(data))
-            return data
+            except ObjectChangedError as change:
+                self._reopen(change, reopenings := reopenings + 1)
+            else:
+                self._count(first, len(data))
+                return data
 
     def read_into(self, start: int, view: memoryview) -> int:
-        copy, count = self.found.copy, min(len(view), self.found.size - start)
+        copy, count = self._object.copy, min(len(view), self._object.size - start)
         if copy and count > 0 and copy.entry.state == COMPLETE:
             with suppress(CorruptEntryError):  # `read` deals with that.
                 copy.read_into(start, view[:count])
@@ -78,50 +92,105 @@ class Reader:
         view[: len(data)] = data
         return len(data)
 
+    def chunks(self) -> Iterator[bytes]:
+        """All of the object, a few megabytes at a time."""
+        at = 0
+        while data := self.read(at, at + _CHUNK):
+            yield data
+            at += len(data)
+
     def complete_copy(self) -> Entry:
         """Bring all of the object into the cache, or raise `StoreUnavailableError`."""
-        if not (copy := self.found.copy):
-            raise self.found.problem or StoreUnavailableError("it could not be stored")
-        self._fill(copy, 0, copy.entry.size)
-        self._served = copy.entry.size
-        return copy.entry
+        reopenings = 0
+        while copy := self._object.copy:
+            try:
+                self._fill(copy, 0, copy.entry.size)
+            except ObjectChangedError as change:
+                self._reopen(change, reopenings := reopenings + 1)
+            else:
+                self._served = copy.entry.size
+                return copy.entry
+        raise self._object.problem or StoreUnavailableError("it could not be stored")
 
     def close(self) -> None:
-        self.found.close()
+        self._object.close()
         flags = MISS if self._missed else HIT
-        if self._served >= min(self.found.size // 2, _GLANCE):
+        if self._served >= min(self._object.size // 2, _GLANCE):
             flags |= CONSUMED
-        self._remote.settings.store.index.note(self._remote.key, flags)
+        self.remote.settings.store.index.record_read(self.remote.key, flags)
+
+    def _open(self, whole: bool) -> OpenObject:
+        downloader, since = get_downloader(), time.time()
+        remote = self._locate(self.remote.path)
+        found = downloader.run(
+            downloader.open(remote, since, Priority(READ), remote.settings.budget, whole=whole)
+        )
+        self._missed |= found.fetched
+        return found
+
+    def _adopt(self, found: OpenObject) -> None:
+        self._object = found
+        self._buffer_start, self._buffer = 0, found.head
+        self._checksums = {Span(0, len(found.head)): zlib.crc32(found.head)}
+
+    def _reopen(self, change: ObjectChangedError, attempt: int) -> None:
+        """Move to the version that the source has now, or raise."""
+        error = ObjectChangedError(f"{self.remote.path} changed")
+        if not change.same_size:
+            freshness.invalidate(self.remote.key)
+        if attempt > _REOPENINGS or (self.committed and not change.same_size):
+            raise error from None
+        # Where only the tag differs, ranges may be coming from mirrors that each have their own.
+        found = self._open(whole=change.same_size)
+        if self.committed and not self._agrees_with(found):
+            found.close()
+            raise error from None
+        self._object.close()
+        self._adopt(found)
+
+    def _agrees_with(self, whole: OpenObject) -> bool:
+        """Whether `whole` has all the bytes that this reader may have returned."""
+        if is_strong(self.version) and self.version == whole.version:
+            return True
+        checksums = self._known_checksums()
+        if checksums is None or whole.size != self._object.size:
+            return False
+        return all(zlib.crc32(whole.read(*span)) == crc for span, crc in checksums.items())
+
+    def _known_checksums(self) -> dict[Span, int] | None:
+        """Checksums of every byte that this reader has had; None if some have been lost."""
+        copy, size = self._object.copy, self._object.size
+        if not copy or self._checksums is None:
+            return self._checksums
+        blocks = (Span(at, min(at + BLOCK, size)) for at in range(0, size, BLOCK))
+        try:
+            copy.check_size()
+            stored = {span: zlib.crc32(copy.read(*span)) for span in blocks if copy.has(*span)}
+        except CorruptEntryError:
+            return None
+        return stored | self._checksums
 
     def _count(self, start: int, count: int) -> None:
         self.committed = True
-        if start != self._reached and start + count < self.found.size - _FOOTER:
+        if start != self._last_stop and start + count < self._object.size - _FOOTER:
             self._served += _GLANCE  # It has picked something out, such as a column.
-        self._served, self._reached = self._served + count, start + count
-
-    def _open(self) -> None:
-        self._remote = remote = self._locate(self._path)
-        remote.settings.store.index.catch_up()
-        since = time.time()
-        if copy := freshness.trusted_copy(remote, since):
-            self.found = Found.of(copy)
-        else:
-            engine = downloader()
-            self.found = engine.run(engine.find(remote, since, (READ, 0)))
-            self._missed |= self.found.fetched
-        self._buffer = 0, self.found.head
+        self._served, self._last_stop = self._served + count, start + count
 
     def _read(self, start: int, stop: int) -> bytes:
-        copy, whole = self.found.copy, self.found.whole
-        if whole:
-            whole.seek(start)
-            return whole.read(stop - start)
-        ahead = 0 if copy and copy.entry.state == COMPLETE else self._foresee(start, stop)
-        at, buffered = self._buffer
-        if at <= start and stop <= at + len(buffered):
-            return buffered[start - at : stop - at]
+        copy = self._object.copy
+        if copy and copy.entry.state == COMPLETE:
+            try:
+                return copy.read(start, stop)
+            except CorruptEntryError as problem:
+                self._give_up_copy(copy, problem)
+                copy = None
+        if self._object.spooled:
+            return self._object.read(start, stop)
+        ahead = self._predict_ahead(start, stop)
+        offset = start - self._buffer_start
+        if offset >= 0 and offset + stop - start <= len(self._buffer):
+            return self._buffer[offset : offset + stop - start]
         if copy:
-            store = self._remote.settings.store
             try:
                 if ahead:
                     self._read_ahead(copy, stop, ahead)
@@ -130,58 +199,67 @@ class Reader:
             except CacheFullError:
                 pass
             except StoreUnavailableError as problem:
-                store.warn(problem)
-                copy.close()
-                self.found = self.found._replace(copy=None, problem=problem)
-                if isinstance(problem, CorruptEntryError):
-                    store.remove(copy.entry.id)
+                self._give_up_copy(copy, problem)
         return self._read_through(start, stop, ahead)
+
+    def _give_up_copy(self, copy: Copy, problem: StoreUnavailableError) -> None:
+        self.remote.store.warn_of_bypass(problem)
+        if self.committed:
+            self._checksums = self._known_checksums()
+        copy.close()
+        self._object = self._object._replace(copy=None, problem=problem)
+        if isinstance(problem, CorruptEntryError):
+            self.remote.store.remove(copy.entry)
 
     def _fill(self, copy: Copy, start: int, stop: int) -> None:
         if copy.has(start, stop):
             return
         self._missed = True
-        engine = downloader()
+        downloader, span = get_downloader(), Span(start, stop)
         try:
-            # Located anew, since this may be a forked child, which needs its own connections.
-            engine.run(engine.fill(self._locate(self._path), copy.entry, start, stop, (READ, 0)))
+            downloader.run(
+                downloader.fill(self._locate(self.remote.path), copy.entry, span, Priority(READ))
+            )
         except StoreUnavailableError:
             if not copy.has(start, stop):  # Another process may have completed it meanwhile.
                 raise
 
-    def _foresee(self, start: int, stop: int) -> int:
+    def _predict_ahead(self, start: int, stop: int) -> int:
         """How far beyond this read the next ones are likely to go."""
-        if start != self._next:
-            self._streak, self._streak_start, self._ahead = 0, start, 0
-        self._streak, self._next = self._streak + 1, stop
+        if start != self._last_stop:
+            self._streak, self._streak_start, self._requested_until = 0, start, 0
+        self._streak += 1
         if self._streak < _SEQUENTIAL:
             return 0
-        limit = min(_FURTHEST_AHEAD, (self._remote.settings.room.max_size or 1 << 62) // 4)
-        return min(max(stop - self._streak_start, SHORTEST_RUN), limit)
+        max_size = self.remote.settings.budget.max_size
+        limit = min(_FURTHEST_AHEAD, max_size // 4) if max_size else _FURTHEST_AHEAD
+        return min(max(stop - self._streak_start, SHORTEST_REQUEST), limit)
 
     def _read_ahead(self, copy: Copy, start: int, count: int) -> None:
-        if self._ahead - start > count // 2:
+        if self._requested_until - start > count // 2:
             return
-        start, stop = max(start, self._ahead), min(start + count, copy.entry.size)
-        self._ahead = stop
-        if start < stop and not copy.has(start, stop):
+        span = Span(max(start, self._requested_until), min(start + count, copy.entry.size))
+        self._requested_until = span.stop
+        if span.start < span.stop and not copy.has(*span):
             self._missed = True
-            engine, remote, entry = downloader(), self._locate(self._path), copy.entry
+            downloader, remote, entry = get_downloader(), self._locate(self.remote.path), copy.entry
 
             async def fill() -> None:
                 with suppress(Exception):  # The read that gets there will meet it again.
-                    await engine.fill(remote, entry, start, stop, (READ_AHEAD, 0))
+                    await downloader.fill(remote, entry, span, Priority(READ_AHEAD))
 
-            engine.loop.call_soon_threadsafe(lambda: engine.spawn(fill()))
+            downloader.loop.call_soon_threadsafe(lambda: downloader.spawn(fill()))
 
     def _read_through(self, start: int, stop: int, ahead: int) -> bytes:
         self._missed = True
-        at, buffered = self._buffer
-        known = buffered[start - at :] if at <= start else b""
+        known = self._buffer[start - self._buffer_start :] if self._buffer_start <= start else b""
         start += len(known)
-        end = min(max(stop + min(ahead, _LARGEST_BUFFER), start + BLOCK), self.found.size)
-        engine = downloader()
-        remote = self._locate(self._path)
-        data = engine.run(engine.read_through(remote, self.found.version, start, end))
-        self._buffer = stop, data[stop - start :]
+        end = max(stop + min(ahead, _LARGEST_BUFFER), start + BLOCK)
+        span, downloader = Span(start, min(end, self._object.size)), get_downloader()
+        data = downloader.run(
+            downloader.read_through(self._locate(self.remote.path), self.version, span)
+        )
+        if self._checksums is not None:
+            self._checksums[span] = zlib.crc32(data)
+        self._buffer_start, self._buffer = stop, data[stop - start :]
         return known + data[: stop - start]

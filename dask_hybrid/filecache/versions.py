@@ -7,15 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_hybrid import config
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.downloader import downloader
-from dask_hybrid.filecache.download.transfer import ask_version
+from dask_hybrid.filecache.download.downloader import get_downloader
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
-from dask_hybrid.filecache.sources import source_for
-from dask_hybrid.filecache.sources.base import Source
+from dask_hybrid.filecache.settings import RemoteFile, parse_options
+from dask_hybrid.filecache.target import Target
 from dask_hybrid.storage.errors import StoreUnavailableError
 from dask_hybrid.storage.versions import Version, file_version
 
@@ -28,27 +27,14 @@ def version_on(fs: AbstractFileSystem, path: str) -> str | None:
     version, whatever ``hybrid.cache.check`` says.
     """
     fs = getattr(fs, "sync_fs", fs)  # zarr wraps a blocking filesystem.
-    if not isinstance(fs, SSDCacheFileSystem):
-        if isinstance(fs, LocalFileSystem):
-            return file_version(fs._strip_protocol(path)).text
-        if "target_protocol" in fs.storage_options or hasattr(fs, "cached_files"):
-            return None  # Another cache, or an archive, reads what it saw earlier.
-        retries, timeout = config.get("cache.retries"), config.get("cache.timeout")
-        return _ask(source_for(fs), fs._strip_protocol(path), retries, timeout).text
-
-    source, path, key, settings = fs._locate(path)
-    asked = time.time()
-    try:
-        version = _ask(source, path, settings.retries, settings.timeout)
-    except BaseException:
-        freshness.invalidate(key)
-        raise
-    freshness.record(key, freshness.Sighting(asked, version, source.viewer))
-    with suppress(StoreUnavailableError):
-        entry = settings.store.lookup(key)
-        if entry and version.tag and not version.matches(Version(entry.tag, entry.size)):
-            settings.store.remove(entry.id)
-    return version.text
+    if isinstance(fs, LocalFileSystem):
+        return file_version(fs._strip_protocol(path)).text
+    if isinstance(fs, SSDCacheFileSystem):
+        return _refresh(fs._target.locate(path)).text
+    if _may_be_behind(fs):
+        return None
+    downloader = get_downloader()
+    return downloader.run(downloader.version(_target_of(fs).locate(path))).text
 
 
 def listed_version(fs: AbstractFileSystem, info: dict[str, Any]) -> str | None:
@@ -57,11 +43,37 @@ def listed_version(fs: AbstractFileSystem, info: dict[str, Any]) -> str | None:
     None if the entry does not tell, as for a local file. Then ask `version_on`.
     """
     fs = getattr(fs, "sync_fs", fs)
-    source = (
-        fs._locate(info["name"]).source if isinstance(fs, SSDCacheFileSystem) else source_for(fs)
+    if not isinstance(fs, SSDCacheFileSystem) and _may_be_behind(fs):
+        return None
+    return _target_of(fs).source.listed_version(info).text
+
+
+def _may_be_behind(fs: AbstractFileSystem) -> bool:
+    """Whether `fs` is another cache, or an archive, and so reads what it saw earlier."""
+    return (
+        isinstance(fs, AbstractArchiveFileSystem)
+        or "target_protocol" in fs.storage_options
+        or hasattr(fs, "cached_files")
     )
-    return source.listed_version(info).text
 
 
-def _ask(source: Source, path: str, retries: int, timeout: float) -> Version:
-    return downloader().run(ask_version(source, path, retries, timeout))
+def _target_of(fs: AbstractFileSystem) -> Target:
+    if isinstance(fs, SSDCacheFileSystem):
+        return fs._target
+    settings, _ = parse_options({})
+    return Target(fs, settings)
+
+
+def _refresh(remote: RemoteFile) -> Version:
+    asked, downloader = time.time(), get_downloader()
+    try:
+        version = downloader.run(downloader.version(remote))
+    except BaseException:
+        freshness.invalidate(remote.key)
+        raise
+    freshness.observe(remote, asked, version)
+    with suppress(StoreUnavailableError):
+        entry = remote.store.lookup(remote.key)
+        if entry and version.tag and not version.matches(entry.version):
+            freshness.discard_stale(remote, entry)
+    return version

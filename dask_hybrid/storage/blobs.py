@@ -1,4 +1,4 @@
-"""Values by key in the file cache's store, under the same limits: home of the result cache."""
+"""Values by key in the disk store, under its limits. The result cache keeps its results here."""
 
 from __future__ import annotations
 
@@ -8,12 +8,8 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 from dask_hybrid import config
-from dask_hybrid.storage.entry import Copy, write
 from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.index import HIT
-from dask_hybrid.storage.schema import BLOB
-from dask_hybrid.storage.space import SpaceBudget
-from dask_hybrid.storage.stores import store_at
+from dask_hybrid.storage.store import BLOB, HIT, Copy, SpaceBudget, store_at, write_at
 
 
 class Blobs:
@@ -33,7 +29,7 @@ class Blobs:
         self._arguments = directory, max_size
         chosen = config.get("cache.directory", directory, argument="directory")
         self._store = store_at(chosen or config.cache_directory())
-        self._room = SpaceBudget(
+        self._budget = SpaceBudget(
             config.get("cache.max-size", max_size, argument="max_size"),
             config.get("cache.min-free"),
         )
@@ -45,8 +41,8 @@ class Blobs:
         """A real file of just the value, or None. It is not evicted while open or mapped."""
         if (copy := self._open(key)) is None:
             return None
-        self._store.index.note(_digest(key), HIT)
-        self._store.index.catch_up()
+        self._store.index.record_read(_digest(key), HIT)
+        self._store.index.apply_backlog()
         fd, copy.fd = copy.fd, -1
         return open(fd, "rb")
 
@@ -55,15 +51,15 @@ class Blobs:
         views = [memoryview(buffer) for buffer in buffers]
         flat = [v.cast("B") if v.c_contiguous else v.tobytes() for v in views if v.nbytes]
         try:
-            copy = self._store.begin(_digest(key), BLOB, sum(map(len, flat)), self._room)
+            copy = self._store.begin(_digest(key), BLOB, sum(map(len, flat)), self._budget)
             try:
-                write(copy.fd, 0, flat)
+                write_at(copy.fd, 0, flat)
                 self._store.finish(copy.entry)
             finally:
                 copy.close()
         except StoreUnavailableError as problem:
             self.discard(key)
-            self._store.warn(problem)
+            self._store.warn_of_bypass(problem)
             return False
         return True
 
@@ -80,7 +76,8 @@ class Blobs:
     def _open(self, key: str) -> Copy | None:
         digest = _digest(key)
         try:
-            return self._store.open(digest, self._store.lookup(digest))
+            entry = self._store.lookup(digest)
+            return self._store.open(digest, entry) if entry else None
         except StoreUnavailableError:
             return None
 

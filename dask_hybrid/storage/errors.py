@@ -1,11 +1,10 @@
-"""What can go wrong inside the cache.
+"""What can go wrong inside the disk store, and the warnings that both caches give about it.
 
 None of these is a FileNotFoundError, which zarr would read as an empty chunk.
 """
 
 from __future__ import annotations
 
-import errno
 import logging
 
 logger = logging.getLogger("dask_hybrid.filecache")
@@ -25,18 +24,11 @@ class StoreUnavailableError(Exception):
 
 
 class CacheFullError(StoreUnavailableError):
-    """There is no room until files that are open, or yet to be read, have been read."""
+    """There is no space until files that are open, or yet to be read, have been read."""
+
+    def __init__(self) -> None:
+        super().__init__("the cache is full of files that are in use or yet to be read")
 
 
 class CorruptEntryError(StoreUnavailableError):
     """A copy was truncated or removed behind the cache's back."""
-
-
-class ObjectChangedError(OSError):
-    """The object is no longer the version that was opened."""
-
-    def __init__(self, message: str = "The object changed while it was being read") -> None:
-        super().__init__(errno.ESTALE, f"{message}; open it again.")
-
-    def __reduce__(self) -> tuple:
-        return OSError, self.args

@@ -1,4 +1,4 @@
-"""Which copies make way for a new one.
+"""Which copies make way for a new one. The store asks, inside a transaction.
 
 An object that is new to the cache displaces the least recently used, so a new data set replaces an
 old one in a single pass. An object that was evicted and has come back is a sign of passes over
@@ -15,20 +15,20 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from sqlite3 import Connection
 
-_FORGOTTEN = 24 * 3600  # seconds without a read after which any copy gives way
-_ABANDONED = 600  # seconds without a reader after which a prefetch gives way to reads
-_WINDOW = 0.1  # the part of the cache that a prefetch may take from its own later files
+_UNUSED_AFTER = 24 * 3600  # seconds without a read after which any copy gives way
+_ABANDONED_AFTER = 600  # seconds without a reader after which a prefetch gives way to reads
+_WINDOW_SHARE = 0.1  # the part of the cache that a prefetch may take from its own later files
 
 Victim = tuple[int, int]  # id and bytes
 
 
-def history(db: Connection, key: bytes) -> tuple[float, float]:
-    """When `key` was used in its last stay, and its horizon."""
-    ghost = db.execute("SELECT used, prior FROM ghosts WHERE key = ?", (key,)).fetchone()
-    return ghost or (0.0, math.inf)
+def horizon(db: Connection, key: bytes) -> float:
+    ghost = db.execute("SELECT prior FROM ghosts WHERE key = ?", (key,)).fetchone()
+    return ghost[0] if ghost else math.inf
 
 
 def leave_ghost(db: Connection, entry_id: int) -> None:
+    """Remember when an entry was used in this stay, and in the one before: its next horizon."""
     db.execute(
         "INSERT OR REPLACE INTO ghosts (key, used, prior)"
         " SELECT key, used, prior FROM entries WHERE id = ? AND key IS NOT NULL",
@@ -43,8 +43,8 @@ def leave_ghost(db: Connection, entry_id: int) -> None:
 def victims(
     db: Connection, horizon: float, now: float, owner: int | None
 ) -> Generator[Victim, None, None]:
-    """Candidates, best first, to make room for a read or for the prefetch of `owner`."""
-    horizon = max(horizon, now - _FORGOTTEN)
+    """Candidates, best first, to make space for a read or for the prefetch of `owner`."""
+    horizon = max(horizon, now - _UNUSED_AFTER)
     spare = "SELECT id, charged FROM entries WHERE wanted = 0 AND held = 0"
     yield from _rows(db, f"{spare} AND used < ? ORDER BY used", horizon)
     yield from _rows(db, f"{spare} AND used >= ? ORDER BY used DESC", horizon)
@@ -55,7 +55,7 @@ def victims(
     )
     if owner is None:
         for (idle,) in db.execute(
-            "SELECT id FROM owners WHERE active < ?", (now - _ABANDONED,)
+            "SELECT id FROM owners WHERE active < ?", (now - _ABANDONED_AFTER,)
         ).fetchall():
             yield from _rows(db, f"{wanted} ORDER BY rank DESC", idle)
     elif _window_is_narrow(db, owner):
@@ -65,7 +65,7 @@ def victims(
 
 
 def _window_is_narrow(db: Connection, owner: int) -> bool:
-    (left,) = db.execute("SELECT bytes * ? FROM totals", (_WINDOW,)).fetchone()
+    (left,) = db.execute("SELECT bytes * ? FROM totals", (_WINDOW_SHARE,)).fetchone()
     sql = (
         "SELECT ready, coalesce(charged, 0) FROM wants LEFT JOIN entries USING (key)"
         " WHERE owner = ? ORDER BY rank"

@@ -1,42 +1,52 @@
 """Which objects are yet to be read, as every process on the node sees it.
 
-A prefetch announces its objects as *wants*, ranked in the order of reading. A want is *ready* once
-its object has been given room, and it ends when any process reads the object. The ready wants are
-the window ahead of the reader.
+A prefetch makes a request for each of its objects, ranked in the order of reading; they are the
+rows of the table ``wants``. A request is *ready* once its object has been given space, and it ends
+when any process reads the object. The ready requests are the window ahead of the reader.
+
+The store and the prefetcher call these functions inside a transaction.
 """
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 from sqlite3 import Connection
+from typing import NamedTuple
 
 # Reads in a row beyond the window after which the files in it count as skipped.
-_OVERTAKEN = 8
+_SKIPPED_AFTER = 8
 
 
-def announce(db: Connection, owner: int, ranked: Iterable[tuple[int, bytes]], asked: float) -> None:
-    """Add wants, except for objects that a quick reader has had since they were `asked` for."""
-    db.execute(
-        "INSERT INTO owners (id, active) VALUES (?, ?)"
-        " ON CONFLICT (id) DO UPDATE SET active = excluded.active",
-        (owner, time.time()),
-    )
+class PrefetchRequest(NamedTuple):
+    owner: int
+    rank: int
+
+
+def add(db: Connection, owner: int, keys: Iterable[tuple[int, bytes]], asked: float) -> None:
+    """Request each ``(rank, key)``, unless a quick reader has had it since it was `asked` for."""
     db.executemany(
         "INSERT INTO wants (owner, rank, key) SELECT ?, ?, ? WHERE NOT EXISTS"
         " (SELECT 1 FROM entries WHERE key = ? AND used > ? AND used != written)",
-        ((owner, rank, key, key, asked) for rank, key in ranked),
+        ((owner, rank, key, key, asked) for rank, key in keys),
     )
 
 
-def make_ready(db: Connection, owner: int, rank: int) -> None:
-    db.execute("UPDATE wants SET ready = 1 WHERE owner = ? AND rank = ?", (owner, rank))
+def mark_ready(db: Connection, requests: Iterable[PrefetchRequest]) -> None:
+    db.executemany("UPDATE wants SET ready = 1 WHERE owner = ? AND rank = ?", requests)
 
 
-def stands(db: Connection, owner: int, rank: int) -> bool:
+def is_pending(db: Connection, request: PrefetchRequest) -> bool:
     """Whether the object is still to be read."""
-    sql = "SELECT 1 FROM wants WHERE owner = ? AND rank = ?"
-    return db.execute(sql, (owner, rank)).fetchone() is not None
+    found = db.execute("SELECT 1 FROM wants WHERE owner = ? AND rank = ?", request)
+    return found.fetchone() is not None
+
+
+def any_at_all(db: Connection) -> bool:
+    return db.execute("SELECT 1 FROM wants LIMIT 1").fetchone() is not None
+
+
+def any_for(db: Connection, key: bytes) -> bool:
+    return db.execute("SELECT 1 FROM wants WHERE key = ? LIMIT 1", (key,)).fetchone() is not None
 
 
 def withdraw(db: Connection, owner: int, ranks: Iterable[int]) -> None:
@@ -44,7 +54,7 @@ def withdraw(db: Connection, owner: int, ranks: Iterable[int]) -> None:
 
 
 def consume(db: Connection, key: bytes, when: float) -> None:
-    """End the wants that one read of `key` satisfies: not those of a later pass."""
+    """End the requests that one read of `key` satisfies, which leaves those of a later pass."""
     rows = db.execute(
         "SELECT owner, rank, ready FROM wants WHERE key = ? ORDER BY owner, rank", (key,)
     )
@@ -62,8 +72,8 @@ def consume(db: Connection, key: bytes, when: float) -> None:
 
 
 def drop_skipped(db: Connection) -> None:
-    """End the wants that readers have left behind, or they would block the window for ever."""
+    """End the requests that readers have left behind, or they would block the window for ever."""
     sql = "SELECT id, reached FROM owners WHERE overtaken >= ?"
-    for owner, reached in db.execute(sql, (_OVERTAKEN,)).fetchall():
+    for owner, reached in db.execute(sql, (_SKIPPED_AFTER,)).fetchall():
         db.execute("DELETE FROM wants WHERE owner = ? AND rank < ?", (owner, reached))
         db.execute("UPDATE owners SET overtaken = 0 WHERE id = ?", (owner,))

@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 import sys
 import time
 from typing import BinaryIO, NamedTuple
 
-from dask_hybrid.storage.mounts import is_network
+from dask_hybrid.storage.mounts import filesystem, is_network
 
 _SECOND_NS = 1_000_000_000
 _LONGEST_TICK_NS = 12_000_000  # A server stamps files from a clock that ticks every 1 to 10 ms.
 # Linux stamps files from CLOCK_REALTIME_COARSE, for which Python has no name.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+# Since Linux 6.13, these give a write a precise time if the last one's has been looked at.
+_STAMPED_FINELY = ("ext4", "xfs", "btrfs", "tmpfs")
 _WITHOUT_ACCESS = getattr(os, "O_PATH", os.O_RDONLY)
 
 
@@ -103,10 +106,16 @@ def _wait_out_tick(path: str | os.PathLike[str], changed_ns: int) -> bool:
     if not -tick < age() < tick:
         return False
     if tick == _LONGEST_TICK_NS and not is_network(path):
+        if _kernel_version() >= (6, 13) and filesystem(path) in _STAMPED_FINELY:
+            return False
         tick = 1  # This kernel stamped it, so its clock need only move on.
     while -_SECOND_NS < age() < tick:
         time.sleep(0.001)
     return True
+
+
+def _kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def _regular(path: str | os.PathLike[str], status: os.stat_result) -> os.stat_result:

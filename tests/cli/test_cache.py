@@ -43,7 +43,7 @@ def test_fetch_reports_each_failure_and_keeps_the_rest(web, tmp_path):
 
 
 def test_fetch_stops_when_the_rest_do_not_fit(web):
-    done = run("fetch", f"{web.url}/d/", "--max-size", "2 kB")
+    done = run("fetch", f"{web.url}/d/", "--max-size", "10 kB")
     assert done.exit_code == 1
     assert "2 of 4 files" in done.output and "do not fit" in done.output
 

@@ -9,14 +9,20 @@ import pytest
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download import transfer
 from dask_hybrid.filecache.versions import version_on
-from dask_hybrid.storage import folder
 from tests.servers import s3_store, web_store
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_openings(monkeypatch):
+    """Some tests set the clock forward, and what they open would stay in the future."""
+    monkeypatch.setattr(freshness, "_opened_at", {})
+    monkeypatch.setattr(freshness, "_latest_opening", 0.0)
 
 
 @pytest.fixture
 def web(monkeypatch):
     monkeypatch.setattr(transfer, "_FIRST_DELAY", 0.002)
-    monkeypatch.setattr(freshness, "_seen", {})  # A port can come round again.
+    monkeypatch.setattr(freshness, "_observations", {})  # A port can come round again.
     with web_store() as store:
         yield store
 
@@ -36,7 +42,9 @@ def cached(tmp_path):
 def copies(tmp_path):
     """Lists the files of the entries in that folder."""
     return lambda: sorted(
-        path for path in tmp_path.glob("cache/*/g-*/*") if not path.name.startswith(folder.BOOKS)
+        path
+        for path in tmp_path.glob("cache/*/g-*/*")
+        if not path.name.startswith(("index", "reads", "claims"))
     )
 
 

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from distributed import Client
 
+from dask_hybrid.filecache import target
 from dask_hybrid.filecache.versions import listed_version
 from tests.filecache.conftest import current_version
 
@@ -115,3 +117,104 @@ def test_s3_faults_are_retried_and_refusals_are_not(web, cached, s3_options, noi
     web.faults = [500, "cut", None, 429, "cut"]
     assert fs.cat_file("bucket/a") == noise(MB)
     assert len(web.requests) == 7
+
+
+@pytest.fixture(params=["file", pytest.param("s3", marks=pytest.mark.slow)])
+def writable(request, tmp_path):
+    """A folder's URL and options, without the cache and with it."""
+    if request.param == "file":
+        return str(tmp_path), {}, f"ssdcache::file://{tmp_path}", {}
+    url = f"s3://{request.getfixturevalue('bucket')}/data"
+    options = request.getfixturevalue("s3_options")
+    # The writer must not share its listings with the cache's target.
+    direct = {"storage_options": {**options, "skip_instance_cache": True}}
+    return url, direct, f"ssdcache::{url}", {"storage_options": {"s3": options}}
+
+
+def rewrite_zarr(writable, value, length):
+    url, direct, cached_url, cached = writable
+    data = xr.Dataset({"t": ("time", np.full(length, value))})
+    data.to_zarr(url, mode="w", encoding={"t": {"chunks": 2}}, zarr_format=2, **direct)
+    return xr.open_zarr(cached_url, zarr_format=2, **cached).t.data
+
+
+def rewrite_csv(writable, value, length):
+    url, direct, cached_url, cached = writable
+    for number in range(2):
+        frame = pd.DataFrame({"t": [value] * (length // 2)})
+        frame.to_csv(f"{url}/{number}.csv", index=False, **direct)
+    return dd.read_csv(f"{cached_url}/*.csv", **cached).t
+
+
+def rewrite_parquet(writable, value, length):
+    url, direct, cached_url, cached = writable
+    for number in range(length // 2):  # A longer one has further files.
+        pd.DataFrame({"t": [value] * 2}).to_parquet(f"{url}/{number}.parquet", **direct)
+    return dd.read_parquet(cached_url, **cached).t
+
+
+def rewrite_listed_files(writable, value, length):
+    """fsspec makes the filesystem from the first URL, which stays the same."""
+    url, direct, cached_url, cached = writable
+    for name, text in {"first": "", "second": f"{value}\n" * length}.items():
+        if text or value == 1:
+            with fsspec.open(f"{url}/{name}", "wt", **direct.get("storage_options", {})) as file:
+                file.write(text)
+    return db.read_text([f"{cached_url}/first", f"{cached_url}/second"], **cached).map(int)
+
+
+@pytest.mark.parametrize(
+    "rewrite", [rewrite_zarr, rewrite_csv, rewrite_parquet, rewrite_listed_files]
+)
+def test_a_data_set_that_is_opened_again_is_new_on_workers_too(writable, client, rewrite):
+    for value, length in [(1, 4), (2, 4), (3, 6)]:
+        data = rewrite(writable, value, length)
+        assert list(data.compute()) == [value] * length
+
+
+def test_workers_check_a_data_set_once_however_often_it_is_computed(web, client, files):
+    for path in filter(lambda path: path.is_file(), files.glob("grid.zarr/**/*")):
+        web.put(str(path.relative_to(files)), path.read_bytes())
+    grid = xr.open_zarr(f"ssdcache::{web.url}/grid.zarr", zarr_format=2)
+    assert grid.t.sum().compute() == GRID.t.sum()
+    asked = len(web.requests)
+    assert grid.t.max().compute() == GRID.t.max() and len(web.requests) == asked
+
+
+def test_a_zarr_store_is_new_when_its_mapper_is_opened_again(cached, tmp_path):
+    mapper = cached("file").get_mapper(str(tmp_path / "a.zarr"))
+    for value in (1, 2):
+        zarr.create_array(tmp_path / "a.zarr", data=np.full(4, value), chunks=(2,), overwrite=True)
+        assert zarr.open_array(mapper, mode="r")[:].tolist() == [value] * 4
+
+
+@pytest.mark.parametrize(
+    ("check", "ask"), [("always", "size"), ("once", "glob"), ("never", "ls"), ("never", "size")]
+)
+def test_a_size_and_the_bytes_are_of_one_version(cached, bucket, s3_options, check, ask):
+    fs, path = cached("s3", check=check, **s3_options), f"{bucket}/a"
+    writer = fsspec.filesystem("s3", skip_instance_cache=True, **s3_options)
+    for data in (b"old", b"longer"):
+        writer.pipe_file(path, data)
+        size = {
+            "size": lambda: fs.size(path),
+            "ls": lambda: fs.ls(bucket, detail=True)[0]["size"],
+            "glob": lambda: fs.glob(f"{bucket}/*", detail=True)[path]["size"],
+        }[ask]()
+        assert (size, fs.cat_file(path)) == (len(data), data)
+        fs.ls(bucket)
+
+
+def test_a_long_listing_answers_for_its_files_and_vouches_for_their_copies(
+    cached, bucket, s3_options, monkeypatch
+):
+    fs, paths = cached("s3", **s3_options), [f"{bucket}/{number:02}" for number in range(17)]
+    fs.pipe(dict.fromkeys(paths, b"data"))
+    fs.cat(paths)
+    monkeypatch.setattr(target, "_PAUSE", 600)
+    calls, call = [], type(fs.fs)._call_s3
+    monkeypatch.setattr(
+        type(fs.fs), "_call_s3", lambda *args, **kw: calls.append(args[1]) or call(*args, **kw)
+    )
+    assert len(fs.ls(bucket, detail=True)) == 17 and fs.sizes(paths) == [4] * 17
+    assert len(fs.cat(paths)) == 17 and calls == ["list_objects_v2"]

@@ -1,10 +1,12 @@
 import errno
 import multiprocessing
 import os
+import pickle
 import time
 
 import fsspec
 import pytest
+from dask.tokenize import tokenize
 
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.versions import version_on
@@ -150,10 +152,10 @@ def test_any_filesystem_with_versions_in_its_info_is_checked(cached, noise, tmp_
 
 
 def test_what_a_process_remembers_is_bounded(web, monkeypatch):
-    monkeypatch.setattr(freshness, "_REMEMBERED", 200)
+    monkeypatch.setattr(freshness, "_MOST_OBSERVATIONS", 200)
     for number in range(1000):
         freshness.invalidate(bytes(number))
-    assert len(freshness._seen) <= 200
+    assert len(freshness._observations) <= 200
 
 
 def test_a_clock_that_is_set_back_does_not_vouch_for_a_copy(web, cached, monkeypatch):
@@ -169,3 +171,83 @@ def test_a_call_with_options_of_its_own_goes_to_the_source(web, cached):
     fs.cat_file(url)
     web.put("a", b"new")
     assert fs.cat_file(url, params={"revision": 2}) == b"new"
+
+
+def read(url):
+    with fsspec.open(f"ssdcache::{url}") as file:
+        return file.read()
+
+
+def test_a_url_that_is_opened_again_is_checked_again(web):
+    for data in (b"old", b"new", b"3rd"):
+        assert read(web.put("a", data)) == data
+
+
+@pytest.fixture
+def loop(web, monkeypatch):
+    """The URLs of a training loop that has been through its first epoch."""
+    monkeypatch.setattr(freshness, "_LOOP_PAUSE", 600)
+    urls = [web.put(str(number), b"old") for number in range(40)]
+    assert list(map(read, urls)) == [b"old"] * 40
+    return urls
+
+
+def test_a_loop_over_urls_checks_one_in_each_pass(web, loop):
+    assert list(map(read, loop + loop)) == [b"old"] * 80
+    assert (web.count("GET"), web.count("HEAD")) == (40, 2)
+
+
+def test_a_loop_notices_that_its_files_were_rewritten(web, loop):
+    web.objects.update(dict.fromkeys(web.objects, b"new"))
+    assert list(map(read, loop)) == [b"new"] * 40
+
+
+def test_a_pause_ends_a_loop(web, loop, monkeypatch):
+    read(loop[0])
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 601)
+    assert read(web.put("30", b"new")) == b"new"
+
+
+OPENINGS = {
+    "ls": lambda fs, root: fs.ls(root),
+    "glob": lambda fs, root: fs.glob(f"{root}/*"),
+    "find": lambda fs, root: fs.find(root),
+    "walk": lambda fs, root: list(fs.walk(root)),
+    "cat": lambda fs, root: fs.cat(f"{root}/*"),
+    "prefetch": lambda fs, root: fs.prefetch(f"{root}/*").wait(),
+    "info": lambda fs, root: fs.info(f"{root}/a"),
+    "invalidate_cache": lambda fs, root: fs.invalidate_cache(root),
+    "url": lambda fs, root: fsspec.url_to_fs(f"ssdcache::file://{root}"),
+}
+
+
+@pytest.mark.parametrize("how", OPENINGS)
+def test_opening_a_data_set_has_its_files_checked_and_no_others(tmp_path, how):
+    fs = fsspec.filesystem("ssdcache", target_protocol="file")
+    paths = [tmp_path / "set/a", tmp_path / "set/b", tmp_path / "set2/a"]
+    for data in (b"old", b"new"):
+        for path in paths:
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(data)
+            assert fs.cat_file(path) == b"old"
+    OPENINGS[how](fs, str(tmp_path / "set"))
+    assert (fs.cat_file(paths[0]), fs.cat_file(paths[2])) == (b"new", b"old")
+
+
+def test_a_filesystem_pickles_alike_until_it_opens_something(web):
+    fs, _ = fsspec.url_to_fs(f"ssdcache::{web.url}/set")
+    pickled = pickle.dumps(fs)
+    other, _ = fsspec.url_to_fs(f"ssdcache::{web.url}/other")
+    assert pickle.dumps(fs) == pickle.dumps(pickle.loads(pickled)) == pickled
+    assert other == fs and tokenize(other) == tokenize(fs)
+
+
+def test_openings_that_are_forgotten_are_still_honoured(web, cached, monkeypatch):
+    monkeypatch.setattr(freshness, "_MOST_OPENINGS", 5)
+    url, fs = web.put("a", b"old"), cached()
+    fs.cat_file(url)
+    fs.invalidate_cache(web.put("a", b"new"))
+    for number in range(20):
+        fs.invalidate_cache(f"{web.url}/other{number}")
+    assert len(freshness._opened_at) <= 6 and fs.cat_file(url) == b"new"

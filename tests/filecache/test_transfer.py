@@ -46,14 +46,18 @@ def test_silence_ends_in_an_error_that_names_the_setting(web, cached):
         cached(retries=0, timeout="50ms").cat_file(web.put("a", b"data"))
 
 
+@pytest.mark.parametrize("earlier", [0, 1])  # After one plain reply, requests take the fast path.
 @pytest.mark.parametrize(
     ("status", "error"), [(403, aiohttp.ClientResponseError), (404, FileNotFoundError)]
 )
-def test_refusals_surface_at_once(web, cached, status, error):
+def test_refusals_surface_at_once(web, cached, status, error, earlier):
+    fs = cached()
+    for _ in range(earlier):
+        fs.cat_file(web.put("first", b"data"))
     web.faults = [status]
-    with pytest.raises(error):
-        cached().open(web.put("a", b"data"))
-    assert len(web.requests) == 1
+    with pytest.raises(error, match=f"{web.url}/a"):
+        fs.open(web.put("a", b"data"))
+    assert len(web.requests) == earlier + 1
 
 
 @pytest.mark.parametrize("size", [0, 1000, MB + 1])

@@ -6,9 +6,9 @@ import dask.config
 import numpy as np
 import pytest
 
-from dask_hybrid.storage import folder
+from dask_hybrid.storage import store
 from dask_hybrid.storage.blobs import Blobs
-from dask_hybrid.storage.stores import store_at
+from dask_hybrid.storage.store import store_at
 
 
 def value(blobs, key):
@@ -20,7 +20,9 @@ def value(blobs, key):
 
 
 def only_copy(directory):
-    (path,) = (p for p in directory.glob("*/g-*/*") if not p.name.startswith(folder.BOOKS))
+    (path,) = (
+        p for p in directory.glob("*/g-*/*") if not p.name.startswith(("index", "reads", "claims"))
+    )
     return path
 
 
@@ -36,7 +38,7 @@ def test_buffers_of_any_layout_are_stored_joined(tmp_path):
 
 
 def test_a_mapped_value_is_neither_evicted_nor_spoilt(tmp_path):
-    blobs = Blobs(tmp_path, max_size=1500)
+    blobs = Blobs(tmp_path, max_size=6000)
     blobs.put("a", [b"a" * 1000])
     with blobs.open("a") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -49,9 +51,9 @@ def test_a_mapped_value_is_neither_evicted_nor_spoilt(tmp_path):
 
 
 def test_a_value_that_cannot_be_stored_does_not_leave_the_old_one(tmp_path):
-    blobs = Blobs(tmp_path, max_size="1 kB")
-    blobs.put("k", [b"old"])
-    assert not blobs.put("k", [bytes(1001)])
+    blobs = Blobs(tmp_path, max_size="4 KiB")
+    assert blobs.put("k", [b"old"])
+    assert not blobs.put("k", [bytes(4097)])
     assert "k" not in blobs
 
 
@@ -92,10 +94,11 @@ def test_the_store_starts_afresh_when_its_books_are_harmed(tmp_path, harm):
 def test_a_reboot_drops_only_what_may_not_have_reached_the_disk(tmp_path, monkeypatch):
     blobs, index = Blobs(tmp_path), store_at(tmp_path).index
     blobs.put("settled", [b"settled"])
-    index.query("UPDATE entries SET written = written - 1000")
+    with index.transaction() as db:
+        db.execute("UPDATE entries SET written = written - 1000")
     blobs.put("recent", [b"recent"])
     index.disconnect()
-    monkeypatch.setattr(folder, "boot_id", lambda: "another")
+    monkeypatch.setattr(store, "_boot_id", lambda: "another")
     assert "recent" not in blobs
     assert value(blobs, "settled") == only_copy(tmp_path).read_bytes() == b"settled"
 

@@ -11,7 +11,12 @@ from dask_hybrid.storage import mounts
 from dask_hybrid.storage.versions import SpecialFileError, Version, file_version, open_file
 
 
-def test_every_write_changes_the_version_even_with_the_old_size_and_time(tmp_path):
+@pytest.mark.parametrize("as_on_an_old_kernel", [False, True])
+def test_every_write_changes_the_version_even_with_the_old_size_and_time(
+    tmp_path, monkeypatch, as_on_an_old_kernel
+):
+    if as_on_an_old_kernel:
+        monkeypatch.setattr("dask_hybrid.storage.versions._kernel_version", lambda: (5, 15))
     path, versions = tmp_path / "a", set()
     for number in range(20):
         path.write_bytes(bytes([number]))

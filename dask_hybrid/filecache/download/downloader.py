@@ -1,31 +1,84 @@
-"""Finding an object, in the store or at its source. One downloader serves a whole process."""
+"""Finding an object, in the store or at its source. Readers and the prefetcher call it.
+
+The first request for an object asks for its first bytes, and the reply tells its size and version.
+A small object is then complete. The rest of a larger one comes in ranges, as it is needed, if they
+can be joined safely; otherwise the object is taken whole, in one request.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import tempfile
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import IO, Any, NamedTuple, TypeVar
 
 from fsspec.asyn import get_loop
 
-from dask_hybrid.filecache.download import opening, transfer
-from dask_hybrid.filecache.download.connections import READ, Priority, PrioritySemaphore
-from dask_hybrid.filecache.download.copier import POLL, Copier
-from dask_hybrid.filecache.download.opening import Admit, Found
-from dask_hybrid.filecache.settings import Remote
-from dask_hybrid.filecache.sources.base import Version
-from dask_hybrid.storage import claims
-from dask_hybrid.storage.entry import BLOCK, Copy, Entry, blocks_in
+from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.download.copier import POLL, Copier, Pace
+from dask_hybrid.filecache.download.transfer import Body, fetch_range, retried, timed
+from dask_hybrid.filecache.semaphore import READ, Priority, PrioritySemaphore
+from dask_hybrid.filecache.settings import RemoteFile
+from dask_hybrid.filecache.sources.base import PIECE, IncompleteReplyError, Reply, Span, is_strong
 from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.index import CONSUMED
+from dask_hybrid.storage.locks import Claim
+from dask_hybrid.storage.store import (
+    BLOCK,
+    COMPLETE,
+    CONSUMED,
+    FILE,
+    Copy,
+    Entry,
+    SpaceBudget,
+    blocks_in,
+    write_at,
+)
+from dask_hybrid.storage.versions import Version
 
 T = TypeVar("T")
 
-_NUDGE = 0.05  # seconds that a read waits for a prefetch before it says that it is waiting
-SHORTEST_RUN, LONGEST_RUN = 1 << 20, 8 << 20  # bytes in one request for part of a large object
+SHORTEST_REQUEST, LONGEST_REQUEST = 1 << 20, 8 << 20  # bytes, for part of a large object
+_SMALL = 2 << 20  # Where objects are smaller than this, the first request asks for a whole one.
+_SPOOLED_IN_MEMORY = 32 << 20
+_PATIENCE = 0.05  # seconds that a read waits for a prefetch before it says that it is waiting
+
+
+class OpenObject(NamedTuple):
+    """One version of an object, and what there is of it on this node."""
+
+    tag: str | None
+    size: int
+    copy: Copy | None = None
+    head: bytes = b""  # its first bytes, if they came with the reply and were not stored
+    spooled: IO[bytes] | None = None  # all of it, outside the cache
+    fetched: bool = False
+    problem: StoreUnavailableError | None = None  # why there is no copy
+
+    @classmethod
+    def of(cls, copy: Copy, *, fetched: bool = False) -> OpenObject:
+        return cls(copy.entry.tag, copy.entry.size, copy, fetched=fetched)
+
+    @property
+    def version(self) -> Version:
+        return Version(self.tag, self.size)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Bytes that are known to be on this node."""
+        if self.copy:
+            return self.copy.read(start, stop)
+        if self.spooled:
+            self.spooled.seek(start)
+            return self.spooled.read(stop - start)
+        return self.head[start:stop]
+
+    def close(self) -> None:
+        if self.copy:
+            self.copy.close()
+        if self.spooled:
+            self.spooled.close()
 
 
 class Downloader:
@@ -33,15 +86,19 @@ class Downloader:
 
     def __init__(self) -> None:
         self.loop = get_loop()
-        self.gate = PrioritySemaphore()
-        self._opening: dict[tuple[str, bytes], asyncio.Event] = {}
+        self._shared_semaphore = PrioritySemaphore()
+        #: The objects that are being opened, each with those who wait for that to end.
+        self._opening: dict[tuple[str, bytes], list[asyncio.Event]] = {}
         self._copiers: dict[int, Copier] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if asyncio._get_running_loop() is self.loop:
             coroutine.close()
-            raise RuntimeError("ssdcache blocks, so it cannot be called on fsspec's event loop.")
+            raise RuntimeError(
+                "This call blocks, so it cannot be made on fsspec's event loop. Make the "
+                "filesystem with asynchronous=True, and await its coroutines."
+            )
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
             return future.result()
@@ -55,46 +112,87 @@ class Downloader:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def find(
-        self, remote: Remote, since: float, priority: Priority, admit: Admit | None = None
-    ) -> Found:
-        """Open a version that is fresh enough for a read that began at `since`."""
-        async with self._alone(remote, priority):
+    async def version(self, remote: RemoteFile) -> Version:
+        """Ask the source afresh."""
+        semaphore = self._semaphore(remote)
+        await semaphore.acquire(Priority(READ), remote.connections)
+        try:
+            return await retried(remote, lambda: timed(remote, remote.source.version(remote.path)))
+        finally:
+            semaphore.release()
+
+    async def open(
+        self,
+        remote: RemoteFile,
+        since: float,
+        priority: Priority,
+        budget: SpaceBudget,
+        keep: Callable[[OpenObject, float], Awaitable[OpenObject]] | None = None,
+        whole: bool = False,
+    ) -> OpenObject:
+        """Open a version that is fresh enough for a read that began at `since`.
+
+        Parameters
+        ----------
+        keep
+            Stores the first reply, given the time of its request, in place of `store_head`.
+        whole
+            Whether to fetch nothing in ranges, so that all of the object is here afterwards.
+        """
+        index, semaphore = remote.settings.store.index, self._semaphore(remote)
+        name, claim = (index.root, remote.key), Claim.on_key(remote.key)
+        await self._wait_for_turn(remote, priority, claim)
+        waiters = self._opening[name] = []
+        try:
             try:
-                found = await opening.existing(remote, since) or await transfer.retried(
-                    remote.source, remote.settings.retries, lambda: opening.first_request(remote)
-                )
+                if copy := await _current_copy(remote, since, whole):
+                    return OpenObject.of(copy)
+                asked = time.time()
+                found = await retried(remote, lambda: _first_request(remote, budget, whole))
             finally:
-                self.gate.release()
-            return found if found.copy or found.whole else await opening.keep(remote, found, admit)
+                semaphore.release()
+            if found.copy or found.spooled:
+                return found
+            try:
+                return (
+                    await keep(found, asked) if keep else store_head(remote, found, asked, budget)
+                )
+            except StoreUnavailableError as problem:
+                remote.store.warn_of_bypass(problem)
+                freshness.observe(remote, asked, found.version)
+                return found._replace(problem=problem)
+        finally:
+            index.claims.release(claim)
+            del self._opening[name]
+            for waiter in waiters:
+                waiter.set()
 
-    async def fill(
-        self, remote: Remote, entry: Entry, start: int, stop: int, priority: Priority
-    ) -> None:
+    async def fill(self, remote: RemoteFile, entry: Entry, span: Span, priority: Priority) -> None:
         """Bring these bytes of a partial copy to the disk."""
-        blocks = start // BLOCK, blocks_in(stop)
-        with self.copier(entry) as copier:
-            remote.settings.store.reserve(copier.copy, *blocks, remote.settings.room)
-            pace = remote.settings.connections, _run_size(remote, stop - start)
+        blocks = range(span.start // BLOCK, blocks_in(span.stop))
+        with self.copier(remote, entry) as copier:
+            remote.store.reserve(copier.copy, blocks, remote.settings.budget)
+            pace = Pace(remote.connections, _request_size(remote, span))
             await copier.fill(remote, blocks, priority, lambda: pace)
-            copier.finish_if_full(remote)
 
-    async def read_through(self, remote: Remote, version: Version, start: int, stop: int) -> bytes:
+    async def read_through(self, remote: RemoteFile, version: Version, span: Span) -> bytes:
         """These bytes of this version, straight from the source."""
+        start, stop = span
         data = memoryview(bytearray(stop - start))
-        step = stop - start if remote.source.all_or_nothing else _run_size(remote, stop - start)
+        step = stop - start if remote.source.sent_whole else _request_size(remote, span)
+        semaphore = self._semaphore(remote)
 
         def sink(offset: int, piece: memoryview) -> None:
             data[offset - start : offset - start + len(piece)] = piece
 
-        async def part(at: int) -> None:
-            await self.gate.acquire((READ, 0), remote.settings.connections)
+        async def fetch_part(at: int) -> None:
+            await semaphore.acquire(Priority(READ), remote.connections)
             try:
-                await transfer.fetch_range(remote, version, at, min(at + step, stop), sink)
+                await fetch_range(remote, version, Span(at, min(at + step, stop)), sink)
             finally:
-                self.gate.release()
+                semaphore.release()
 
-        parts = [self.spawn(part(at)) for at in range(start, stop, step)]
+        parts = [self.spawn(fetch_part(at)) for at in range(start, stop, step)]
         try:
             await asyncio.gather(*parts)
         finally:
@@ -103,9 +201,9 @@ class Downloader:
         return bytes(data)
 
     @contextmanager
-    def copier(self, entry: Entry) -> Iterator[Copier]:
+    def copier(self, remote: RemoteFile, entry: Entry) -> Iterator[Copier]:
         if entry.id not in self._copiers:
-            self._copiers[entry.id] = Copier(Copy(entry, write=True), self.gate)
+            self._copiers[entry.id] = Copier(entry, self._semaphore(remote))
         copier = self._copiers[entry.id]
         copier.users += 1
         try:
@@ -116,60 +214,175 @@ class Downloader:
                 del self._copiers[entry.id]
                 copier.copy.close()
 
-    @asynccontextmanager
-    async def _alone(self, remote: Remote, priority: Priority) -> AsyncIterator[None]:
-        """Be the only one on the node to open this object. It enters with a place in the gate."""
-        index = remote.settings.store.index
-        name, span = (index.root, remote.key), claims.of_key(remote.key)
-        reading, nudged, began = priority[0] == READ, False, time.time()
+    def _semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
+        return remote.source.semaphore or self._shared_semaphore
+
+    async def _wait_for_turn(self, remote: RemoteFile, priority: Priority, claim: Claim) -> None:
+        """Return with a connection, and as the only one on the node who is opening this object."""
+        index, semaphore = remote.store.index, self._semaphore(remote)
+        name = index.root, remote.key
+        reading, announced, began = priority.purpose == READ, False, time.time()
         while True:
-            if other := self._opening.get(name):
+            if name in self._opening:
+                self._opening[name].append(opened := asyncio.Event())
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_NUDGE if reading and not nudged else None):
-                        await other.wait()
+                    async with asyncio.timeout(_PATIENCE if reading and not announced else None):
+                        await opened.wait()
             else:
                 if not index.home:
                     with suppress(StoreUnavailableError), index.connection():
                         pass  # It brings the file of claims.
-                # The place comes first, or a read could wait for a prefetch that is still in line.
-                await self.gate.acquire(priority, remote.settings.connections)
+                # The connection first, or a read could wait for a prefetch that is still in line.
+                await semaphore.acquire(priority, remote.connections)
                 if name not in self._opening and (
-                    index.claims.take(span) or (reading and _stuck(remote, began))
+                    index.claims.take(claim) or (reading and _claimant_is_stuck(remote, began))
                 ):
-                    break
-                self.gate.release()
-                await asyncio.sleep(POLL if time.time() - began < 1 else _NUDGE)
-            if reading and not nudged and time.time() - began >= _NUDGE:
-                index.note(remote.key, CONSUMED)  # A prefetch may be waiting for room for it.
-                nudged = True
-        done = self._opening[name] = asyncio.Event()
-        try:
-            yield
-        finally:
-            index.claims.release(span)
-            del self._opening[name]
-            done.set()
-
-
-def _run_size(remote: Remote, size: int) -> int:
-    return min(max(size // remote.settings.connections, SHORTEST_RUN), LONGEST_RUN)
-
-
-def _stuck(remote: Remote, began: float) -> bool:
-    """Whether the process that claims this object has stopped, rather than being slow."""
-    if not 0 < remote.settings.timeout < time.time() - began:
-        return False
-    index = remote.settings.store.index
-    with suppress(StoreUnavailableError, OSError):
-        for (entry_id,) in index.query("SELECT id FROM entries WHERE key = ?", remote.key):
-            return time.time() - os.path.getmtime(index.path(entry_id)) > remote.settings.timeout
-    return True
+                    return
+                semaphore.release()
+                await asyncio.sleep(POLL if time.time() - began < 1 else _PATIENCE)
+            if reading and not announced and time.time() - began >= _PATIENCE:
+                index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
+                announced = True
 
 
 _downloaders: dict[int, Downloader] = {}
 
 
-def downloader() -> Downloader:
+def get_downloader() -> Downloader:
     """This process's own. A parent's is kept, so that its clean-ups never run in the child."""
     pid = os.getpid()
     return _downloaders.get(pid) or _downloaders.setdefault(pid, Downloader())
+
+
+def _request_size(remote: RemoteFile, span: Span) -> int:
+    share = (span.stop - span.start) // remote.connections
+    return min(max(share, SHORTEST_REQUEST), LONGEST_REQUEST)
+
+
+def _claimant_is_stuck(remote: RemoteFile, began: float) -> bool:
+    """Whether the process that claims this object has stopped, rather than being slow."""
+    timeout = remote.settings.timeout
+    if not 0 < timeout < time.time() - began:
+        return False
+    return time.time() - remote.store.last_written(remote.key) > timeout
+
+
+async def _current_copy(remote: RemoteFile, since: float, whole: bool) -> Copy | None:
+    """The copy in the store, if it is trusted or the source confirms it."""
+    store, source = remote.settings.store, remote.source
+    with suppress(StoreUnavailableError):
+        entry = freshness.stored_entry(remote)
+        if not entry or (whole and entry.state != COMPLETE):
+            return None
+        if copy := freshness.trusted_copy(remote, since):
+            return copy
+        asked, version = time.time(), entry.version
+        try:
+            current = version.tag is not None and await retried(
+                remote, lambda: timed(remote, source.is_current(remote.path, version))
+            )
+        except FileNotFoundError:
+            freshness.discard_stale(remote, entry)
+            raise
+        if not current:
+            freshness.discard_stale(remote, entry)
+            return None
+        store.confirm(entry, asked)
+        entry = entry._replace(checked=asked)
+        freshness.observe(remote, asked, version, entry)
+        return store.open(remote.key, entry)
+    return None
+
+
+async def _first_request(remote: RemoteFile, budget: SpaceBudget, whole: bool) -> OpenObject:
+    """One attempt to learn an object's version and size from the reply with its first bytes."""
+    source = remote.source
+    first = BLOCK
+    if source.typical_size <= _SMALL:
+        first = min(_SMALL, BLOCK * max(1, blocks_in(2 * source.typical_size)))
+    asked = time.time()
+    reply = await timed(remote, source.get(remote.path, None if whole else Span(0, first)))
+    if reply.span and not _is_usable_start(reply):
+        reply.close()
+        reply = await timed(remote, source.get(remote.path, None))
+    with closing(reply):
+        if reply.span and not _is_usable_start(reply):
+            raise IncompleteReplyError("The source sent a part in place of the whole.")
+        tag, size = reply.version
+        source.sent_whole = size is None or (not reply.span and size > max(first, _SMALL))
+        if size is None or source.sent_whole:
+            return await _spool(remote, reply, asked, budget)
+        body, pieces = Body(remote, reply), []
+        while piece := await body.read():
+            pieces.append(bytes(piece))
+        source.typical_size = size
+        return OpenObject(tag, size, head=b"".join(pieces), fetched=True)
+
+
+def _is_usable_start(reply: Reply) -> bool:
+    """Whether a range is all of its object, or a start to which the rest can be joined."""
+    assert reply.span
+    is_all = reply.span.stop == reply.version.size
+    return reply.span.start == 0 and (is_all or is_strong(reply.version))
+
+
+def store_head(
+    remote: RemoteFile, found: OpenObject, asked: float, budget: SpaceBudget
+) -> OpenObject:
+    """Put the bytes of the first reply into the store."""
+    head = memoryview(found.head)
+    if len(head) < found.size:
+        head = head[: len(head) // BLOCK * BLOCK]
+    copy = remote.store.add(remote.key, found.version, asked, head, budget)
+    freshness.observe(remote, asked, found.version, copy.entry)
+    return OpenObject.of(copy, fetched=True)
+
+
+async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBudget) -> OpenObject:
+    """Take a whole body: into the cache, or where that fails for a read, a temporary file."""
+    store = remote.store
+    copy: Copy | None = None
+    size, reserved = 0, reply.version.size or 0
+    body = Body(remote, reply)
+    piece: bytes | memoryview = b""  # what has been received and not yet written
+    try:
+        copy = store.begin(remote.key, FILE, reserved, budget)
+        while piece := await body.read():
+            if (end := size + len(piece)) > reserved:
+                # In steps that grow, but never past the limit for the step's own sake.
+                step = max(end, min(end + end // 16, budget.capacity))
+                store.extend(copy, reserved, step, budget)
+                reserved = step
+            if os.fstat(copy.fd).st_size < size:
+                raise StoreUnavailableError(f"{copy.entry.path} was truncated")
+            write_at(copy.fd, size, [piece])
+            size, piece = end, b""
+        os.ftruncate(copy.fd, size)
+        entry = copy.entry._replace(size=size, tag=reply.version.tag, checked=asked)
+        copy.entry = store.finish(entry)
+        remote.source.typical_size = size
+        freshness.observe(remote, asked, entry.version, copy.entry)
+        return OpenObject.of(copy, fetched=True)
+    except StoreUnavailableError as error:
+        if budget.request:
+            remote.source.typical_size = max(size, reserved, remote.source.typical_size)
+            raise
+        store.warn_of_bypass(error)
+        problem = error
+        spooled = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY)  # noqa: SIM115
+        if copy:
+            for at in range(0, size, PIECE):
+                spooled.write(copy.read(at, min(at + PIECE, size)))
+        spooled.write(piece)
+    finally:
+        if copy and copy.entry.state != COMPLETE:
+            copy.close()
+            store.remove(copy.entry)
+    try:
+        while piece := await body.read():
+            spooled.write(piece)
+    except BaseException:
+        spooled.close()
+        raise
+    size = spooled.tell()
+    return OpenObject(reply.version.tag, size, spooled=spooled, fetched=True, problem=problem)

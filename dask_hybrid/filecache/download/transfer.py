@@ -1,40 +1,91 @@
-"""Requests that survive a bad link: silence is timed, and failures are retried with backoff."""
+"""Requests that survive a bad link: silence is timed, and failures are retried with backoff.
+
+The downloader and the copier make all their requests through these functions.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import math
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, closing
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import cache
+from typing import Any, TypeVar
 
-from dask_hybrid.filecache.settings import Remote
-from dask_hybrid.filecache.sources.base import CutOff, Reply, Source, Version
-from dask_hybrid.storage.errors import ObjectChangedError, logger
+from dask_hybrid.filecache.settings import RemoteFile
+from dask_hybrid.filecache.sources.base import (
+    IncompleteReplyError,
+    ObjectChangedError,
+    Reply,
+    Span,
+    is_strong,
+)
+from dask_hybrid.storage.errors import logger
+from dask_hybrid.storage.versions import Version
 
 T = TypeVar("T")
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 60.0
+_LONGEST_RETRY_AFTER = 600.0  # seconds; a server that asks for more gets no further request
 _jitter = random.SystemRandom()  # The global generator is the user's, who may have seeded it.
 
 
-async def timed(source: Source, timeout: float, step: Awaitable[T]) -> T:
+class _Watchdog:
+    """Cancels the tasks that have waited past their deadlines.
+
+    One timer serves them all, since an `asyncio.timeout` for each piece of each body would take a
+    tenth of the time of a small download.
+    """
+
+    def __init__(self) -> None:
+        self.deadlines: dict[asyncio.Task[Any], float] = {}
+        self._loop = asyncio.get_running_loop()
+        self._next_check = math.inf
+
+    def watch(self, task: asyncio.Task[Any], timeout: float) -> None:
+        self.deadlines[task] = deadline = self._loop.time() + timeout
+        self._check_by(deadline)
+
+    def _check_by(self, deadline: float) -> None:
+        if deadline < self._next_check:
+            self._next_check = deadline
+            self._loop.call_at(deadline, self._check)
+
+    def _check(self) -> None:
+        now, self._next_check = self._loop.time(), math.inf
+        for task in [task for task, deadline in self.deadlines.items() if deadline <= now]:
+            del self.deadlines[task]
+            task.cancel()
+        self._check_by(min(self.deadlines.values(), default=math.inf))
+
+
+@cache
+def _watchdog(loop: asyncio.AbstractEventLoop) -> _Watchdog:
+    return _Watchdog()
+
+
+async def timed(remote: RemoteFile, step: Awaitable[T]) -> T:
+    """Await `step`, unless the source stays silent for too long."""
+    timeout, task = remote.settings.timeout, asyncio.current_task()
+    if not (timeout and task and remote.source.interruptible):
+        return await step
+    watchdog = _watchdog(task.get_loop())
+    watchdog.watch(task, timeout)
     try:
-        async with asyncio.timeout(timeout if timeout and source.interruptible else None) as limit:
-            return await step
-    except TimeoutError:
-        if not limit.expired():
+        return await step
+    except asyncio.CancelledError:
+        if task in watchdog.deadlines or task.uncancel():  # Somebody else has cancelled it.
             raise
         raise TimeoutError(
             f"The source was silent for {timeout:g} s; hybrid.cache.timeout sets this limit."
         ) from None
+    finally:
+        watchdog.deadlines.pop(task, None)
 
 
 async def retried(
-    source: Source,
-    retries: int,
-    attempt: Callable[[], Awaitable[T]],
-    progress: Callable[[], int] = int,
+    remote: RemoteFile, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int
 ) -> T:
     """Await `attempt()` until it succeeds, or fails too often with no `progress` in between."""
     failures = 0
@@ -43,69 +94,70 @@ async def retried(
         try:
             return await attempt()
         except Exception as error:
-            least = source.retry_after(error)
+            asked = remote.source.retry_after(error)
             failures = 1 if progress() > before else failures + 1
-            if least is None or failures > retries:
+            if asked is None or asked > _LONGEST_RETRY_AFTER or failures > remote.settings.retries:
                 raise
             logger.debug("Retrying after %s", type(error).__name__)
-        delay = _FIRST_DELAY * 2 ** min(failures - 1, 10) * _jitter.uniform(0.5, 1)
-        await asyncio.sleep(min(max(delay, least), _LONGEST_DELAY))
+        backoff = _FIRST_DELAY * 2 ** min(failures - 1, 10) * _jitter.uniform(0.5, 1)
+        await asyncio.sleep(max(min(backoff, _LONGEST_DELAY), asked))
 
 
-async def ask_version(source: Source, path: str, retries: int, timeout: float) -> Version:
-    return await retried(source, retries, lambda: timed(source, timeout, source.version(path)))
+class Body:
+    """The pieces of a reply, which must come to as many bytes as it said."""
 
+    def __init__(self, remote: RemoteFile, reply: Reply) -> None:
+        self._remote, self._reply = remote, reply
+        self._expected = reply.span.stop - reply.span.start if reply.span else reply.version.size
+        self._received = 0
 
-async def request(remote: Remote, span: tuple[int, int] | None) -> Reply:
-    source = remote.source
-    return await timed(source, remote.settings.timeout, source.get(remote.path, span))
-
-
-async def pieces(remote: Remote, reply: Reply) -> AsyncGenerator[bytes, None]:
-    """The body of `reply`, which must be as long as it said."""
-    expected = reply.span[1] - reply.span[0] if reply.span else reply.version.size
-    received = 0
-    try:
-        while piece := await timed(remote.source, remote.settings.timeout, reply.read()):
-            received += len(piece)
-            if expected is not None and received > expected:
-                break
-            yield piece
-    finally:
-        remote.settings.store.index.count_fetched(received)
-    if expected is not None and received != expected:
-        raise CutOff(f"The source sent {received} bytes in place of {expected}.")
+    async def read(self) -> bytes | memoryview:
+        """The next piece, valid until the next call; nothing at the end."""
+        step = self._reply.read()  # After the last byte, a source may still have a check to make.
+        piece = await (step if self._received == self._expected else timed(self._remote, step))
+        self._received += len(piece)
+        self._remote.settings.store.index.count_fetched(len(piece))
+        expected = self._received if self._expected is None else self._expected
+        if self._received > expected or (self._received < expected and not piece):
+            raise IncompleteReplyError(
+                f"The source sent {self._received} bytes in place of {expected}."
+            )
+        return piece
 
 
 async def fetch_range(
-    remote: Remote, version: Version, start: int, stop: int, sink: Callable[[int, memoryview], None]
+    remote: RemoteFile,
+    version: Version,
+    span: Span,
+    sink: Callable[[int, memoryview], None],
 ) -> None:
     """Pass these bytes of this very version to `sink`, in order, or raise `ObjectChangedError`."""
-    at = start
+    if not (is_strong(version) and remote.source.has_ranges):
+        raise ObjectChangedError("The object may have changed", same_size=True)
+    at, stop = span
 
     async def attempt() -> None:
         nonlocal at
         while at < stop:
             try:
-                reply = await request(remote, (at, stop))
+                reply = await timed(remote, remote.source.get_more(remote.path, Span(at, stop)))
             except FileNotFoundError:
-                raise ObjectChangedError("The object was deleted while it was being read") from None
+                raise ObjectChangedError("The object was deleted") from None
             before = at
             with closing(reply):
                 if not version.matches(reply.version):
-                    raise ObjectChangedError
+                    raise ObjectChangedError(same_size=reply.version.size in (None, version.size))
                 offset, end = reply.span or (0, None)  # A server may ignore the range.
-                async with aclosing(pieces(remote, reply)) as body:
-                    async for piece in body:
-                        if offset <= at and (
-                            part := memoryview(piece)[at - offset : stop - offset]
-                        ):
-                            sink(at, part)
-                            at += len(part)
-                        offset += len(piece)
-                        if offset >= stop and end != stop:
-                            break
+                body = Body(remote, reply)
+                while piece := await body.read():
+                    part = memoryview(piece)[at - offset : stop - offset]
+                    if offset <= at and part:
+                        sink(at, part)
+                        at += len(part)
+                    offset += len(piece)
+                    if offset >= stop and end != stop:
+                        break
             if at == before:
-                raise CutOff("The source did not send the range that was asked for.")
+                raise IncompleteReplyError("The source did not send the range that was asked for.")
 
-    await retried(remote.source, remote.settings.retries, attempt, lambda: at)
+    await retried(remote, attempt, lambda: at)

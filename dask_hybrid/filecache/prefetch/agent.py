@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import fsspec
 
-from dask_hybrid.filecache.prefetch.handle import Prefetch
+from dask_hybrid.filecache.prefetch.prefetcher import Prefetch
 from dask_hybrid.graph.files import Read
 
 logger = logging.getLogger(__name__)

@@ -1,23 +1,62 @@
-"""The far side of the cache: bytes together with their version, from any fsspec filesystem."""
+"""The far side of the cache: bytes together with their version, from any fsspec filesystem.
+
+A filesystem with a module of its own here is read in parallel ranges, since each of its replies
+says which version it belongs to. Every other is read by `generic`, an object as one stream.
+"""
 
 from __future__ import annotations
 
+import os
+from typing import Any
+from weakref import WeakValueDictionary
+
 from fsspec import AbstractFileSystem
 
-from dask_hybrid.filecache.sources.base import Source
+from dask_hybrid.filecache.sources import generic
+from dask_hybrid.filecache.sources.base import Source, class_names
+from dask_hybrid.filecache.sources.mount import MountSource
+
+# By process and filesystem, since all who read one must take turns at the same source.
+_generic_sources: WeakValueDictionary[tuple[int, int], Source] = WeakValueDictionary()
 
 
 def source_for(fs: AbstractFileSystem, connections: int = 10) -> Source:
-    # By class name, so that neither aiohttp nor botocore is imported for the other's sake.
-    families = {cls.__name__ for cls in type(fs).__mro__}
-    if "HTTPFileSystem" in families:
-        from dask_hybrid.filecache.sources.web import WebSource
+    """The source that reads `fs`, which must be usable in this process: see `reconnected`."""
+    # By name, and imported late, so that no client library is loaded for another's sake.
+    names = class_names(fs)
+    if "HTTPFileSystem" in names:
+        from dask_hybrid.filecache.sources.http import HTTPSource
 
-        return WebSource(fs)
-    if "S3FileSystem" in families:
+        return HTTPSource(fs)
+    if "S3FileSystem" in names:
         from dask_hybrid.filecache.sources.s3 import S3Source
 
         return S3Source(fs, connections)
-    from dask_hybrid.filecache.sources.blocking import AnySource, MountSource
+    if "GCSFileSystem" in names:
+        from dask_hybrid.filecache.sources.gcs import GCSSource
 
-    return MountSource(fs) if "LocalFileSystem" in families else AnySource(fs)
+        return GCSSource(fs)
+    if "AzureBlobFileSystem" in names:
+        from dask_hybrid.filecache.sources.azure import AzureSource
+
+        return AzureSource(fs)
+    if "HfFileSystem" in names:
+        from dask_hybrid.filecache.sources.huggingface import HuggingFaceSource
+
+        return HuggingFaceSource(fs)
+    if "LocalFileSystem" in names:
+        return MountSource(fs)
+    name = os.getpid(), id(fs)
+    return _generic_sources.get(name) or _generic_sources.setdefault(name, _generic(fs))
+
+
+def _generic(fs: AbstractFileSystem) -> Source:
+    names = class_names(fs)
+    if "FTPFileSystem" in names:
+        from dask_hybrid.filecache.sources.ftp import FTPSource
+
+        return FTPSource(fs)
+    opened: Any = getattr(fs, "of", None)
+    if "AbstractArchiveFileSystem" in names and hasattr(opened, "fs") and opened.mode == "rb":
+        return generic.ArchiveSource(fs, source_for(opened.fs), opened.path)
+    return generic.GenericSource(fs)

@@ -1,50 +1,128 @@
-"""What the downloader needs from a source."""
+"""What the downloader needs from a source, and the helpers that sources share."""
 
 from __future__ import annotations
 
+import asyncio
+import errno
 import hashlib
 import os
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop
 
+from dask_hybrid.filecache.semaphore import PrioritySemaphore
 from dask_hybrid.storage.versions import Version
 
-PIECE = 1 << 20  # the most that is taken from a body at once
+T = TypeVar("T")
+
+PIECE = 1 << 20  # the most that is taken from a blocking body at once
+# Starts the tag of a version that shows an object to be unchanged, but not byte for byte.
+_WEAK = "weak:"
+#: Seconds after which a time of modification in whole seconds is sure to move at the next write.
+SETTLING_TIME = 2.0
+
+#: The options of every filesystem that have no bearing on which bytes a path has.
+HARMLESS_OPTIONS = frozenset(
+    {"asynchronous", "loop", "batch_size", "use_listings_cache", "listings_expiry_time"}
+    | {"max_paths", "skip_instance_cache"}
+)
+
+# What filesystems call a version in `info`, and failing that, a time of modification.
+TAG_FIELDS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "sha", "hex", "CRC")
+TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "modified", "modify")
+
+
+class Span(NamedTuple):
+    """The bytes of an object from `start` up to `stop`."""
+
+    start: int
+    stop: int
+
+    @property
+    def header(self) -> str:
+        return f"bytes={self.start}-{self.stop - 1}"
 
 
 class Reply(NamedTuple):
     """A body that is on its way, and the version that it belongs to."""
 
     version: Version
-    span: tuple[int, int] | None  # the bytes that it holds; None if it is not a range, but all
-    read: Callable[[], Awaitable[bytes]]  # the next piece, or nothing at the end
+    span: Span | None  # the bytes that it holds; None if it is not a range, but all
+    #: The next piece, or nothing at the end. A piece is valid until the next is asked for.
+    read: Callable[[], Awaitable[bytes | memoryview]]
     close: Callable[[], object]
 
+    @classmethod
+    def of_bytes(cls, version: Version, span: Span | None, data: bytes) -> Reply:
+        pieces = [data]
 
-class CutOff(ConnectionError):
+        async def read() -> bytes:
+            return pieces.pop() if pieces else b""
+
+        return cls(version, span, read, pieces.clear)
+
+
+class IncompleteReplyError(ConnectionError):
     """A body ended early, or was not the one asked for."""
 
 
+class ObjectChangedError(OSError):
+    """The object is no longer the version that was opened.
+
+    With `same_size`, it may be that only the tag differs, as between a server's mirrors.
+    """
+
+    def __init__(self, what: str = "The object changed", *, same_size: bool = False) -> None:
+        super().__init__(errno.ESTALE, f"{what} while it was being read; open it again.")
+        self.same_size = same_size
+
+    def __reduce__(self) -> tuple:
+        return OSError, self.args
+
+
 class Source(ABC):
-    """One filesystem. Its coroutines run on fsspec's event loop and make one attempt each."""
+    """One filesystem. Its coroutines run on fsspec's event loop and make one attempt each.
+
+    Parameters
+    ----------
+    fs
+        The filesystem.
+    namespace
+        Whatever, beside its path, decides which object is meant.
+    """
 
     #: Whether a request may be abandoned for being silent.
     interruptible = True
+    #: Whether it can send a part of an object.
+    has_ranges = True
+    #: Whether it stays current, and so may serve later openings of its URL.
+    reusable = True
+    #: The most requests that it can have in flight, if it has a limit.
+    max_connections: int | None = None
+    #: What its requests wait for, if not the process's shared semaphore.
+    semaphore: PrioritySemaphore | None = None
+    #: Held during every blocking call to `fs`.
+    lock: AbstractContextManager[Any] = nullcontext()
 
     def __init__(self, fs: AbstractFileSystem, namespace: Any) -> None:
-        """`namespace` is whatever, beside its path, decides which object is meant."""
         self.fs = fs
-        self.viewer = _digest(_describe(fs.storage_options))
+        #: A digest of all its options. Other credentials may be refused what these were shown.
+        self.identity = _digest(_describe(fs.storage_options))
         self._namespace = _digest(_describe(namespace))
         #: The size of the last object opened, as a guess at the next.
         self.typical_size = 0
         #: Whether the last object had to be taken in one request.
-        self.all_or_nothing = False
+        self.sent_whole = False
 
     def key(self, path: str) -> bytes:
         """The object's name in the store: a hash, since URLs and options may hold secrets."""
@@ -55,36 +133,109 @@ class Source(ABC):
         """Ask afresh."""
 
     @abstractmethod
-    async def get(self, path: str, span: tuple[int, int] | None) -> Reply:
+    async def get(self, path: str, span: Span | None) -> Reply:
         """Ask for a range, or for all. The reply may be all, or a range that ends sooner."""
 
-    def listed_version(self, info: dict[str, Any]) -> Version:
+    async def get_more(self, path: str, span: Span) -> Reply:
+        """`get` a further range of an object that has been opened."""
+        return await self.get(path, span)
+
+    async def is_current(self, path: str, version: Version) -> bool:
+        """Whether the object still has this version of a stored copy."""
+        return version.matches(await self.version(path))
+
+    def listed_version(self, info: Mapping[str, Any]) -> Version:
         """The version in what the filesystem's `info` or `ls` says of an object."""
-        return Version(info.get("ETag"), info.get("size"))
+        return Version(None, info.get("size"))
+
+    def forget_listings(self) -> None:
+        """Have `fs` answer its next questions afresh. It may block."""
+        self.fs.invalidate_cache()
 
     def retry_after(self, error: Exception) -> float | None:
         """The least time to wait before another attempt; None if that would be futile."""
         return 0 if isinstance(error, TimeoutError | ConnectionError) else None
 
 
-def on_shared_loop(fs: AbstractFileSystem, **changes: Any) -> AbstractFileSystem:
-    """`fs` with these options changed, in a form that this process's shared loop can drive."""
-    foreign = fs.async_impl and (fs._pid != os.getpid() or fs.loop is not get_loop())
-    if not foreign and not changes:
-        return fs
+def etag_version(etag: str | None, size: int | None) -> Version:
+    return Version(_WEAK + etag if etag and etag.startswith("W/") else etag or None, size)
+
+
+def is_strong(version: Version) -> bool:
+    """Whether ranges that have this version may be joined."""
+    return (
+        version.tag is not None and version.size is not None and not version.tag.startswith(_WEAK)
+    )
+
+
+def info_tag(info: Mapping[str, Any]) -> str:
+    """All that a filesystem's `info` says of an object's version."""
+    return ",".join(f"{name}={info[name]}" for name in TAG_FIELDS + TIME_FIELDS if info.get(name))
+
+
+async def matches_info(source: Source, path: str, version: Version) -> bool:
+    """Whether an object still has a version whose tag is an `info_tag`.
+
+    Version 0.1 tagged its copies from GCS, Azure and the Hugging Face hub that way.
+    """
+    source.forget_listings()
+    info = await in_thread(source.fs.info, path)
+    return version.matches(Version(info_tag(info), info.get("size")))
+
+
+def class_names(fs: AbstractFileSystem) -> set[str]:
+    return {cls.__name__ for cls in type(fs).__mro__}
+
+
+def reconnected(fs: AbstractFileSystem, **changes: Any) -> AbstractFileSystem:
+    """A filesystem like `fs` but for these options, for this process and its shared event loop."""
     options = {k: v for k, v in fs.storage_options.items() if k not in ("asynchronous", "loop")}
     return type(fs)(*fs.storage_args, **{**options, **changes})
 
 
-def ranged(content_range: str) -> tuple[tuple[int, int], int | None]:
-    """The span and the whole size in a Content-Range header."""
-    if not (parts := re.fullmatch(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", content_range.strip())):
-        raise CutOff(f"The server sent a bad Content-Range: {content_range!r}")
-    return (int(parts[1]), int(parts[2]) + 1), None if parts[3] == "*" else int(parts[3])
+def on_shared_loop(fs: AbstractFileSystem) -> AbstractFileSystem:
+    """`fs`, unless it belongs to another event loop or process; then one like it."""
+    foreign = fs.async_impl and (fs._pid != os.getpid() or fs.loop is not get_loop())
+    return reconnected(fs) if foreign else fs
 
 
-def is_transient(status: int) -> bool:
-    return status in (408, 429) or (status >= 500 and status not in (501, 505))
+@cache
+def thread_pool(name: str, size: int, pid: int) -> ThreadPoolExecutor:
+    """This process's pool of that name. A forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(size, thread_name_prefix=f"ssdcache-{name}")
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    # The loop's default pool has too few threads for calls that only wait.
+    return await asyncio.wrap_future(
+        thread_pool("source", 256, os.getpid()).submit(function, *args)
+    )
+
+
+def parse_content_range(header: str) -> tuple[Span, int | None]:
+    """The span of a reply, and the size of the whole object."""
+    if not (parts := re.fullmatch(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", header.strip())):
+        raise IncompleteReplyError(f"The server sent a bad Content-Range: {header!r}")
+    return Span(int(parts[1]), int(parts[2]) + 1), None if parts[3] == "*" else int(parts[3])
+
+
+def http_retry_after(status: int, headers: Mapping[str, str]) -> float | None:
+    """`Source.retry_after` for an HTTP error. `headers` must answer to names in lower case."""
+    if not (status in (408, 429) or (status >= 500 and status not in (501, 505))):
+        return None
+    asked = headers.get("retry-after", "").strip()
+    if asked.isdecimal():
+        return float(asked)
+    # A date is by the server's clock, which may differ from this node's.
+    now = http_time(headers.get("date", "")) or time.time()
+    return max(0, (http_time(asked) or now) - now)
+
+
+def http_time(date: str) -> float | None:
+    with suppress(ValueError, TypeError):
+        parsed = parsedate_to_datetime(date)
+        return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+    return None
 
 
 def _describe(value: Any) -> str:

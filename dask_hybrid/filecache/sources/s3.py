@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import aiohttp
@@ -10,15 +11,27 @@ from botocore import exceptions
 from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache.sources.base import (
+    HARMLESS_OPTIONS,
     PIECE,
     Reply,
     Source,
-    Version,
-    is_transient,
-    on_shared_loop,
-    ranged,
+    Span,
+    etag_version,
+    http_retry_after,
+    parse_content_range,
+    reconnected,
 )
+from dask_hybrid.storage.versions import Version
 
+# The options that leave a path's bytes as they are. The endpoint is accounted for separately.
+_HARMLESS = HARMLESS_OPTIONS.union(
+    {"anon", "key", "secret", "token", "username", "password", "profile", "requester_pays"},
+    {"endpoint_url", "use_ssl", "client_kwargs", "config_kwargs", "cache_regions"},
+    {"default_block_size", "default_fill_cache", "default_cache_type", "max_concurrency"},
+    {"version_aware", "fixed_upload_size", "local_expiry_check", "s3_additional_kwargs", "session"},
+)
+# Of `s3_additional_kwargs`, which are mostly for uploads, those that choose what a read returns.
+_SELECTORS = ("VersionId", "PartNumber", "SSECustomerKey")
 _BROKEN_CONNECTION = (
     aiohttp.ClientConnectionError,
     aiohttp.ClientPayloadError,
@@ -30,61 +43,68 @@ _BROKEN_CONNECTION = (
 
 class S3Source(Source):
     def __init__(self, fs: AbstractFileSystem, connections: int) -> None:
-        endpoint = (
-            fs.endpoint_url
-            or fs.client_kwargs.get("endpoint_url")
-            or os.environ.get("AWS_ENDPOINT_URL_S3")
-            or os.environ.get("AWS_ENDPOINT_URL")
-        )
-        profile = fs.kwargs.get("profile") or os.environ.get("AWS_PROFILE")
-        super().__init__(fs, ["s3", endpoint or profile])  # A profile may name an endpoint.
+        super().__init__(fs, _namespace(fs))
         # botocore's own ten connections would put reads in line behind a prefetch.
         pool = {"max_pool_connections": connections, **fs.config_kwargs}
-        self.fs = on_shared_loop(fs, config_kwargs=pool)
+        self._downloading_fs = reconnected(fs, config_kwargs=pool)
 
     async def version(self, path: str) -> Version:
         answer = await self._call("head_object", path)
-        return Version(_tag(answer), answer.get("ContentLength"))
+        return etag_version(answer.get("ETag"), answer.get("ContentLength"))
 
-    async def get(self, path: str, span: tuple[int, int] | None) -> Reply:
-        extra = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+    async def get(self, path: str, span: Span | None) -> Reply:
         try:
-            answer = await self._call("get_object", path, **extra)
+            answer = await self._call("get_object", path, **{"Range": span.header} if span else {})
         except OSError as error:
-            if span and _status(error) == 416:  # An empty object has no ranges.
+            if span and _metadata(error).get("HTTPStatusCode") == 416:  # It is empty.
                 return await self.get(path, None)
             raise
         body = answer["Body"]
         span, size = None, answer.get("ContentLength")
         if "ContentRange" in answer:
-            span, size = ranged(answer["ContentRange"])
-        return Reply(Version(_tag(answer), size), span, lambda: body.read(PIECE), body.close)
+            span, size = parse_content_range(answer["ContentRange"])
+        return Reply(
+            etag_version(answer.get("ETag"), size), span, lambda: body.read(PIECE), body.close
+        )
+
+    def listed_version(self, info: Mapping[str, Any]) -> Version:
+        return etag_version(info.get("ETag"), info.get("size"))
 
     def retry_after(self, error: Exception) -> float | None:
-        if isinstance(error, _BROKEN_CONNECTION) or is_transient(_status(error)):
+        if isinstance(error, _BROKEN_CONNECTION):
             return 0
+        if status := _metadata(error).get("HTTPStatusCode"):
+            return http_retry_after(status, _metadata(error).get("HTTPHeaders", {}))
         return super().retry_after(error)
 
     async def _call(self, method: str, path: str, **extra: str) -> dict[str, Any]:
-        bucket, key, version_id = self.fs.split_path(path)
+        fs = self._downloading_fs
+        bucket, key, version_id = fs.split_path(path)
         if not key:
             raise FileNotFoundError(path)
         if version_id:
             extra["VersionId"] = version_id
         try:
-            return await self.fs._call_s3(
-                method, self.fs.kwargs, self.fs.req_kw, Bucket=bucket, Key=key, **extra
-            )
+            return await fs._call_s3(method, fs.kwargs, fs.req_kw, Bucket=bucket, Key=key, **extra)
         except FileNotFoundError as error:
             raise FileNotFoundError(path) from error
 
 
-def _tag(answer: dict[str, Any]) -> str | None:
-    return answer.get("ETag") or None
+def _namespace(fs: AbstractFileSystem) -> list[Any]:
+    endpoint = (
+        fs.endpoint_url
+        or fs.client_kwargs.get("endpoint_url")
+        or os.environ.get("AWS_ENDPOINT_URL_S3")
+        or os.environ.get("AWS_ENDPOINT_URL")
+    )
+    # A profile may name an endpoint.
+    profile = fs.kwargs.get("profile") or os.environ.get("AWS_PROFILE")
+    selectors = {k: v for k, v in fs.storage_options.items() if k not in _HARMLESS}
+    selectors |= {k: v for k, v in fs.s3_additional_kwargs.items() if k in _SELECTORS}
+    return ["s3", endpoint or profile, *([selectors] if selectors else [])]
 
 
-def _status(error: Exception) -> int:
+def _metadata(error: Exception) -> dict[str, Any]:
+    """botocore's description of the reply behind `error`, if there was one."""
     response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
-    if not isinstance(response, dict):
-        return 0
-    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}

@@ -14,7 +14,7 @@ import pytest
 
 from dask_hybrid.storage import mounts
 from dask_hybrid.storage.blobs import Blobs
-from dask_hybrid.storage.entry import BLOCK
+from dask_hybrid.storage.store import BLOCK
 from tests.servers import until
 
 MB = 1 << 20
@@ -96,7 +96,7 @@ def test_a_local_path_stays_until_its_process_exits(web, cached, noise, fork, tm
     )
     path = Path(paths.get())
     fs.cat_file(second)
-    fs._settings.store.clear()
+    fs._target.settings.store.clear()
     assert (path.name, path.read_bytes()) == ("a.nc", noise(MB))
     holder.kill()
     fs.cat_file(second)
@@ -198,7 +198,7 @@ def test_the_folder_is_private_has_no_secrets_and_spares_other_files(web, cached
     # In a child, since closing the index's file would drop this process's locks on it.
     stored = fork(lambda: [bytes(p) + p.read_bytes() for p in root.rglob("*") if p.is_file()])
     assert b"hunter2" not in b"".join(stored.result())
-    fs._settings.store.clear()
+    fs._target.settings.store.clear()
     assert (tmp_path / "cache" / "mine").read_text() == "keep"
 
 

@@ -1,15 +1,26 @@
-"""The limit on requests in flight, and the order in which those that wait are let through."""
+"""The limit on requests in flight, and the order in which the downloader lets them through."""
 
 from __future__ import annotations
 
 import asyncio
 import heapq
 import itertools
+from typing import NamedTuple
 
 # Why bytes are wanted, most urgent first.
 READ, READ_AHEAD, PREFETCH = range(3)
 
-Priority = tuple[int, int]  # one of the above, and a rank within it
+
+class Priority(NamedTuple):
+    purpose: int
+    rank: int = 0
+
+
+class _Waiter(NamedTuple):
+    priority: Priority
+    arrival: int
+    limit: int
+    turn: asyncio.Future[None]
 
 
 class PrioritySemaphore:
@@ -17,18 +28,18 @@ class PrioritySemaphore:
 
     def __init__(self) -> None:
         self._active = 0
-        self._waiting: list[tuple[Priority, int, int, asyncio.Future[None]]] = []
-        self._order = itertools.count()
+        self._waiting: list[_Waiter] = []
+        self._arrivals = itertools.count()
         self._granting = False
 
     async def acquire(self, priority: Priority, connections: int) -> None:
         """Wait for a place, of `connections` for a read, or of the background's share of them."""
-        limit = connections if priority[0] == READ else background_share(connections)
+        limit = connections if priority.purpose == READ else background_share(connections)
         if not self._waiting and self._active < limit:
             self._active += 1
             return
         turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (priority, next(self._order), limit, turn))
+        heapq.heappush(self._waiting, _Waiter(priority, next(self._arrivals), limit, turn))
         self._schedule()
         try:
             await turn
@@ -49,11 +60,11 @@ class PrioritySemaphore:
     def _grant(self) -> None:
         # One at a time, so that the winner can ask again before the next in line is served.
         self._granting = False
-        while self._waiting and self._waiting[0][3].cancelled():
+        while self._waiting and self._waiting[0].turn.cancelled():
             heapq.heappop(self._waiting)
-        if self._waiting and self._active < self._waiting[0][2]:
+        if self._waiting and self._active < self._waiting[0].limit:
             self._active += 1
-            heapq.heappop(self._waiting)[3].set_result(None)
+            heapq.heappop(self._waiting).turn.set_result(None)
             self._schedule()
 
 

@@ -1,0 +1,177 @@
+"""Any fsspec filesystem, through its `info`, `cat_file` and `open`.
+
+Its replies carry no version, and its files may share one position or one connection. So an object
+is read as one stream, with its version asked for before and after, and only a filesystem that is
+known to allow it reads several objects at once.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import IO, Any, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.asyn import get_loop, sync
+
+from dask_hybrid.filecache.semaphore import PrioritySemaphore
+from dask_hybrid.filecache.sources.base import (
+    PIECE,
+    SETTLING_TIME,
+    TAG_FIELDS,
+    TIME_FIELDS,
+    ObjectChangedError,
+    Reply,
+    Source,
+    Span,
+    class_names,
+    in_thread,
+    info_tag,
+    reconnected,
+    thread_pool,
+)
+from dask_hybrid.storage.versions import Version
+
+T = TypeVar("T")
+
+_IN_ONE_CALL = 8 << 20  # bytes up to which `cat_file` is used, which is often one request
+_THREAD_SAFE = frozenset(
+    {"ArrowFSWrapper", "HfFileSystem", "LocalFileSystem", "MemoryFileSystem", "WebHDFS"}
+    | {"SSDCacheFileSystem"}
+)
+
+
+class GenericSource(Source):
+    interruptible = False
+    has_ranges = False
+
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        # Version 0.1 read these in parallel and stored wrong bytes, with `fs` alone as namespace.
+        super().__init__(fs, ["stream", fs])
+        self.reusable = fs.cachable
+        # `fs` may itself read through ssdcache, which must then find a connection free.
+        self.semaphore = PrioritySemaphore()
+        if not _is_thread_safe(fs):
+            self.max_connections, self.lock = 1, threading.RLock()
+
+    async def version(self, path: str) -> Version:
+        return await in_thread(self._locked, self._version, path)
+
+    async def get(self, path: str, span: Span | None) -> Reply:
+        return await in_thread(self._locked, self._get, path)
+
+    def listed_version(self, info: Mapping[str, Any]) -> Version:
+        if info.get("type") == "directory":
+            return Version(None, None)
+        if "MemoryFileSystem" in class_names(self.fs):  # There, each write creates the file anew.
+            return Version(f"created={info.get('created')}", info.get("size"))
+        trusted = any(map(info.get, TAG_FIELDS)) or any(
+            map(_is_settled, map(info.get, TIME_FIELDS))
+        )
+        return Version(info_tag(info) if trusted else None, info.get("size"))
+
+    def forget_listings(self) -> None:
+        for fs in _layers(self.fs):
+            fs.invalidate_cache()
+
+    def _locked(self, function: Callable[..., T], *args: Any) -> T:
+        with self.lock:
+            return function(*args)
+
+    def _version(self, path: str) -> Version:
+        self.forget_listings()
+        return self.listed_version(self.fs.info(path))
+
+    def _get(self, path: str) -> Reply:
+        version = self._version(path)
+        if version.size is None or version.size > _IN_ONE_CALL:
+            return self._stream(path, version, _pieces(self.fs.open(path, "rb")))
+        data = bytes(self.fs.cat_file(path))
+        self._check_unchanged(path, version)
+        return Reply.of_bytes(version._replace(size=len(data)), None, data)
+
+    def _stream(self, path: str, version: Version, pieces: Generator[bytes, None, None]) -> Reply:
+        def read() -> bytes:
+            if not (data := next(pieces, b"")):
+                self._check_unchanged(path, version)
+            return data
+
+        def close() -> None:
+            thread_pool("close", 4, os.getpid()).submit(self._locked, pieces.close)
+
+        # Without a tag, nothing says that the size is that of the bytes to come.
+        announced = version if version.tag else Version(None, None)
+        return Reply(announced, None, lambda: in_thread(self._locked, read), close)
+
+    def _check_unchanged(self, path: str, version: Version) -> None:
+        if version.tag and self._version(path) != version:
+            raise ObjectChangedError
+
+
+class ArchiveSource(GenericSource):
+    """The members of the tar or zip file at `path` in the source `container`.
+
+    A member's header may stay the same when its bytes change, so the archive's version is part of
+    the member's. When the archive has changed, it is opened again.
+    """
+
+    def __init__(self, fs: AbstractFileSystem, container: Source, path: str) -> None:
+        super().__init__(fs)
+        self._container, self._path = container, path
+        self._first_fs = fs  # Sources are found by its id, which must not be reissued.
+        self._opened_version = self._archive_version()
+        self.reusable = self._opened_version.tag is not None
+        self.max_connections, self.lock = 1, threading.RLock()
+
+    def forget_listings(self) -> None:
+        if (version := self._archive_version()) != self._opened_version:
+            self.fs, self._opened_version = reconnected(self.fs), version
+
+    def listed_version(self, info: Mapping[str, Any]) -> Version:
+        if info.get("CRC"):
+            return super().listed_version(info)
+        archive = self._opened_version.text
+        return Version(archive and f"{archive},{info_tag(info)}", info.get("size"))
+
+    def _archive_version(self) -> Version:
+        return sync(get_loop(), self._container.version, self._path)
+
+
+def _pieces(file: IO[bytes]) -> Generator[bytes, None, None]:
+    with file:
+        while piece := file.read(PIECE):
+            yield piece
+
+
+def _layers(fs: AbstractFileSystem) -> list[AbstractFileSystem]:
+    """`fs`, and the filesystems to which it hands its calls."""
+    names = class_names(fs)
+    if "ReferenceFileSystem" in names:
+        inner = list(fs.fss.values())
+    elif "DirFileSystem" in names:
+        inner = [fs.fs]
+    else:
+        inner = [fs.sync_fs] if "AsyncFileSystemWrapper" in names else []
+    return [fs, *(layer for each in inner for layer in _layers(each))]
+
+
+def _is_thread_safe(fs: AbstractFileSystem) -> bool:
+    return all(
+        layer.async_impl or not class_names(layer).isdisjoint(_THREAD_SAFE) for layer in _layers(fs)
+    )
+
+
+def _is_settled(modified: Any) -> bool:
+    """Whether a time of modification is so long past that a further write would move it."""
+    if isinstance(modified, str):
+        with suppress(ValueError):
+            # FTP leaves out the "T" of ISO 8601.
+            text = f"{modified[:8]}T{modified[8:]}" if modified[:14].isdecimal() else modified
+            modified = datetime.fromisoformat(text)
+    if isinstance(modified, datetime):
+        modified = modified.replace(tzinfo=modified.tzinfo or UTC).timestamp()
+    return isinstance(modified, int | float) and 0 < modified < time.time() - SETTLING_TIME

@@ -1,0 +1,278 @@
+"""HTTP, through the session and the options of fsspec's own HTTP filesystem.
+
+GCS and the Hugging Face hub are read with the same requests, so their sources build on this one.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import aiohttp
+from fsspec import AbstractFileSystem
+from fsspec.implementations.http import HTTPFileSystem, get_client
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from dask_hybrid.filecache.sources.base import (
+    HARMLESS_OPTIONS,
+    SETTLING_TIME,
+    Reply,
+    Source,
+    Span,
+    etag_version,
+    http_retry_after,
+    http_time,
+    parse_content_range,
+)
+from dask_hybrid.filecache.sources.plain_http import (
+    CannotConnectError,
+    Connection,
+    NotPlainError,
+    PlainClient,
+    is_plain,
+)
+from dask_hybrid.storage.versions import Version
+
+# Options of a request or a session that choose the object, and those that only carry it.
+_SELECTORS = ("headers", "params", "auth", "cookies", "base_url")
+_TRANSPORT = frozenset(
+    {"ssl", "verify_ssl", "ssl_context", "proxy", "proxy_auth", "proxy_headers", "timeout"}
+    | {"read_bufsize", "trust_env", "connector", "connector_owner", "trace_configs"}
+    | {"raise_for_status", "allow_redirects", "max_redirects"}
+)
+# The downloader times silence itself; aiohttp's default would end any copy after five minutes.
+_NO_DEADLINE = aiohttp.ClientTimeout(total=None)
+_READ_BUFFER = 1 << 20
+_REDIRECTS_KEPT = 1024
+_ORIGIN = re.compile(r"https?://[^/?#]+")
+# One that needs no encoding, which would take as long as the rest of a plain request.
+_SIMPLE_URL = re.compile(rf"({_ORIGIN.pattern})((?:/[\w~-][\w~.-]*)+)", re.ASCII)
+
+
+class Request(NamedTuple):
+    """How to ask for one object."""
+
+    session: aiohttp.ClientSession
+    url: Any
+    headers: Mapping[str, str]
+    options: Mapping[str, Any]  # of `session.request`
+
+
+class AiohttpSource(Source):
+    """A source whose objects are the replies to GET requests."""
+
+    def __init__(self, fs: AbstractFileSystem, namespace: Any) -> None:
+        super().__init__(fs, namespace)
+        #: For objects that are being read in ranges, the request that their redirects led to.
+        self._redirected: dict[str, Request] = {}
+
+    @abstractmethod
+    async def _request_for(self, path: str) -> Request: ...
+
+    async def version(self, path: str) -> Version:
+        async with await _send("HEAD", await self._request_for(path), None) as response:
+            if not _is_refusal(response):
+                await self._raise_for_status(response, path)
+                return self._version_of(response.headers, _length(response))
+        # Some servers, and every pre-signed URL, refuse HEAD.
+        return await self._version_from_first_byte(path)
+
+    async def get(self, path: str, span: Span | None) -> Reply:
+        request = await self._request_for(path)
+        response = await _send("GET", request, span)
+        self._redirected.pop(path, None)
+        if response.history and response.status == 206:
+            self._redirected[path] = _last_hop(request, response)
+            if len(self._redirected) > _REDIRECTS_KEPT:
+                del self._redirected[next(iter(self._redirected))]
+        return await self._reply(response, path, span)
+
+    async def get_more(self, path: str, span: Span) -> Reply:
+        if (hop := self._redirected.get(path)) and (response := await _send_hop(hop, span)):
+            return await self._reply(response, path, span)
+        return await self.get(path, span)
+
+    def retry_after(self, error: Exception) -> float | None:
+        if isinstance(error, aiohttp.ClientResponseError):
+            return http_retry_after(error.status, error.headers or {})
+        if isinstance(error, aiohttp.ClientSSLError):
+            return None
+        if isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError):
+            return 0
+        return super().retry_after(error)
+
+    async def _version_from_first_byte(self, path: str) -> Version:
+        reply = await self.get(path, Span(0, 1))
+        reply.close()
+        return reply.version
+
+    async def _reply(self, response: aiohttp.ClientResponse, path: str, span: Span | None) -> Reply:
+        try:
+            # An empty object has no ranges, and those of a compressed body are of no use.
+            partial = response.status == 206
+            if span and (response.status == 416 or (partial and _is_compressed(response))):
+                response.release()
+                return await self.get(path, None)
+            if not response.ok:
+                await self._raise_for_status(response, path)
+            if partial:
+                span, size = parse_content_range(response.headers.get("Content-Range", ""))
+            else:
+                span, size = None, _length(response)
+            version = self._version_of(response.headers, size)
+            return Reply(version, span, response.content.readany, response.release)
+        except BaseException:
+            response.release()
+            raise
+
+    async def _raise_for_status(self, response: aiohttp.ClientResponse, path: str) -> None:
+        if response.status == 404:
+            raise FileNotFoundError(path)
+        response.raise_for_status()
+
+    def _version_of(self, headers: Mapping[str, str], size: int | None) -> Version:
+        """The version in a reply's `headers`, which must answer to names in lower case."""
+        if etag := headers.get("etag"):
+            return etag_version(etag, size)
+        if tag := headers.get("last-modified"):
+            now, modified = http_time(headers.get("date", "")), http_time(tag)
+            if now and modified and now - modified < SETTLING_TIME:
+                tag = None
+        return Version(tag, size)
+
+
+class HTTPSource(AiohttpSource):
+    """Any web server. Plain requests to a server that gives plain replies take `plain_http`."""
+
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        given = fs.kwargs, fs.client_kwargs
+        namespace: list[Any] = ["http", [[each.get(name) for name in _SELECTORS] for each in given]]
+        known = HARMLESS_OPTIONS.union(_SELECTORS, _TRANSPORT)
+        unknown = [{name: each[name] for name in each.keys() - known} for each in given]
+        super().__init__(fs, namespace + unknown if any(unknown) else namespace)
+        self._options = dict(fs.kwargs)
+        self._headers = self._options.pop("headers", None) or {}
+        for name in ("timeout", "proxy"):  # Those of the session go with every request.
+            if name in fs.client_kwargs:
+                self._options.setdefault(name, fs.client_kwargs[name])
+        self._asks_plainly = (
+            type(fs) is HTTPFileSystem
+            and fs.get_client is get_client
+            and {*fs.kwargs, *fs.client_kwargs} <= HARMLESS_OPTIONS | {"headers"}
+        )
+        #: By origin, for the servers that have answered; None for those that are not plain.
+        self._plain_clients: dict[str, PlainClient | None] = {}
+
+    async def get(self, path: str, span: Span | None) -> Reply:
+        origin, target = self._split(path)
+        if client := self._plain_clients.get(origin):
+            try:
+                return await self._plain_reply(await client.get(target, span), path, span)
+            except NotPlainError:
+                self._plain_clients[origin] = None
+            except CannotConnectError:  # aiohttp says why, in the usual terms.
+                self._plain_clients.pop(origin, None)
+        return await super().get(path, span)
+
+    def listed_version(self, info: Mapping[str, Any]) -> Version:
+        return etag_version(info.get("ETag"), info.get("size"))
+
+    async def _request_for(self, path: str) -> Request:
+        session = await self.fs.set_session()
+        return Request(session, self.fs.encode_url(path), self._headers, self._options)
+
+    async def _raise_for_status(self, response: aiohttp.ClientResponse, path: str) -> None:
+        self.fs._raise_not_found_for_status(response, path)  # Subclasses may have their own.
+
+    def _split(self, path: str) -> tuple[str, str]:
+        """A URL's scheme and authority, and its encoded path and query."""
+        if simple := _SIMPLE_URL.fullmatch(path):
+            return simple[1], simple[2]
+        origin = _ORIGIN.match(path)
+        return origin[0] if origin else "", self.fs.encode_url(path).raw_path_qs
+
+    async def _reply(self, response: aiohttp.ClientResponse, path: str, span: Span | None) -> Reply:
+        origin, _ = self._split(path)
+        if self._asks_plainly and response.ok and origin not in self._plain_clients:
+            url, sent = response.url, response.request_info.headers
+            plain = (
+                is_plain(response.headers)
+                and response.version == aiohttp.HttpVersion11
+                and not response.history
+                and "Cookie" not in sent
+            )
+            self._plain_clients[origin] = PlainClient(url.origin(), sent) if plain else None
+        return await super()._reply(response, path, span)
+
+    async def _plain_reply(self, connection: Connection, path: str, span: Span | None) -> Reply:
+        status, headers = connection.status, connection.headers
+        try:
+            if status == 206:
+                span, size = parse_content_range(headers.get("content-range", ""))
+                version = self._version_of(headers, size)
+                return Reply(version, span, connection.read, connection.release)
+            if status == 200:
+                version = self._version_of(headers, int(headers["content-length"]))
+                return Reply(version, None, connection.read, connection.release)
+            if status == 404:
+                raise FileNotFoundError(path)
+            if status != 416 or not span:
+                url, reason = self.fs.encode_url(path), connection.reason
+                asked = aiohttp.RequestInfo(url, "GET", CIMultiDictProxy(CIMultiDict()), url)
+                raise aiohttp.ClientResponseError(
+                    asked, (), status=status, message=reason, headers=CIMultiDict(headers)
+                )
+        except BaseException:
+            connection.release()
+            raise
+        connection.release()
+        return await self.get(path, None)  # An empty object has no ranges.
+
+
+async def _send(method: str, request: Request, span: Span | None) -> aiohttp.ClientResponse:
+    headers = {**request.headers, "Accept-Encoding": "identity"}
+    if span:
+        headers["Range"] = span.header
+    options: dict[str, Any] = {"timeout": _NO_DEADLINE, "read_bufsize": _READ_BUFFER}
+    options.update(request.options)
+    return await request.session.request(method, request.url, headers=headers, **options)
+
+
+async def _send_hop(hop: Request, span: Span) -> aiohttp.ClientResponse | None:
+    """Repeat the end of a chain of redirects. None if it is refused, as when it has expired."""
+    # A session without defaults, as the user's may hold credentials that are not for that host.
+    session = aiohttp.ClientSession(
+        connector=hop.session.connector, connector_owner=False, trust_env=hop.session.trust_env
+    )
+    try:
+        response = await _send("GET", hop._replace(session=session), span)
+    except (aiohttp.ClientError, ValueError):
+        return None
+    finally:
+        session.detach()
+    if _is_refusal(response):
+        response.release()
+        return None
+    return response
+
+
+def _is_refusal(response: aiohttp.ClientResponse) -> bool:
+    return not response.ok and http_retry_after(response.status, response.headers) is None
+
+
+def _last_hop(request: Request, response: aiohttp.ClientResponse) -> Request:
+    """The request in which a chain of redirects ended, with just the headers that went with it."""
+    options = {name: value for name, value in request.options.items() if name in _TRANSPORT}
+    headers = dict(response.request_info.headers)
+    headers.pop("Host", None)
+    return Request(request.session, response.url, headers, options)
+
+
+def _is_compressed(response: aiohttp.ClientResponse) -> bool:
+    return response.headers.get("Content-Encoding", "").lower() not in ("", "identity")
+
+
+def _length(response: aiohttp.ClientResponse) -> int | None:
+    return None if _is_compressed(response) else response.content_length

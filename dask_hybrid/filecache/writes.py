@@ -1,0 +1,130 @@
+"""Writes through the filesystem. They go to the target, and drop the copies that they outdate.
+
+Inside a transaction they are held back here, as most targets would make some of them at once.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from fsspec import AbstractFileSystem
+
+from dask_hybrid.filecache.settings import temporary_folder
+from dask_hybrid.filecache.target import Target
+
+
+class DeferredWrite:
+    """A write that a transaction makes when it is committed."""
+
+    def __init__(self, write: Callable[[], object]) -> None:
+        self.commit = write
+
+    def discard(self) -> None:
+        """Nothing has happened yet."""
+
+
+class StagedFile(io.BufferedWriter):
+    """A file that is written inside a transaction. It stays on the local disk until `commit`."""
+
+    def __init__(self, target: Target, path: str, mode: str, options: dict[str, Any]) -> None:
+        if "+" in mode:
+            raise ValueError(f"A transaction cannot open {path} with mode {mode}; use wb or ab.")
+        self.path = path
+        self._target, self._target_mode, self._options = target, mode, options
+        fd, self._staged_at = tempfile.mkstemp(dir=temporary_folder(os.getpid()))
+        super().__init__(io.FileIO(fd, "w"))
+
+    def commit(self) -> None:
+        self.close()
+        with (
+            open(self._staged_at, "rb") as staged,
+            WriteThroughFile(self._target, self.path, self._target_mode, self._options) as file,
+        ):
+            shutil.copyfileobj(staged, file)
+        self.discard()
+
+    def discard(self) -> None:
+        self.close()
+        os.unlink(self._staged_at)
+
+
+class WriteThroughFile(io.BufferedIOBase):
+    """The target's own file, open for writing. Closing it drops the copy."""
+
+    _file: Any = None
+
+    def __init__(self, target: Target, path: str, mode: str, options: dict[str, Any]) -> None:
+        self._target, self._path, self._lock = target, path, target.source.lock
+        self._file = target.call("open", path, mode, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def readable(self) -> bool:
+        return self._file.readable()
+
+    def writable(self) -> bool:
+        return self._file.writable()
+
+    def seekable(self) -> bool:
+        return self._file.seekable()
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._file.read(size)
+
+    def write(self, data: Any) -> int:
+        with self._lock:
+            return self._file.write(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def truncate(self, size: int | None = None) -> int:
+        return self._file.truncate(size)
+
+    def flush(self) -> None:
+        if not self._file.closed:
+            with self._lock:
+                self._file.flush()
+
+    def close(self) -> None:
+        if self._file is not None and not self.closed:
+            try:
+                with self._lock:
+                    self._file.__exit__(None, None, None)  # Unlike `close`, some commit only here.
+            finally:
+                self._target.drop([self._path])
+                super().close()
+
+
+def planned_copies(
+    fs: AbstractFileSystem, method: Callable[..., Any], *args: Any, **kwargs: Any
+) -> list[tuple[str, str]]:
+    """Source and destination of each file that fsspec's `get`, `put` or `copy` would copy."""
+    dry_run = _DryRun(fs)
+    method(dry_run, *args, **kwargs)
+    return dry_run.pairs
+
+
+class _DryRun:
+    """Stands in for a filesystem, and notes what it is asked to copy."""
+
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        self._fs = fs
+        self.pairs: list[tuple[str, str]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fs, name)
+
+    def cp_file(self, source: str, destination: str, **kwargs: Any) -> None:
+        self.pairs.append((source, destination))
+
+    get_file = put_file = cp_file
