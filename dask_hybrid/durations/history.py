@@ -1,7 +1,6 @@
 """Learned durations on disk, so that a new cluster starts warm.
 
-Each model has one small JSON file for each class of device, replaced atomically. Damage, or two
-schedulers writing at once, can therefore cost at most one curve's latest samples.
+Each model has one small JSON record for each class of device.
 """
 
 from __future__ import annotations
@@ -9,15 +8,13 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import os
-import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_hybrid import config
 from dask_hybrid.durations.curves import Curve, Hardware, Point, Signature, size_class
+from dask_hybrid.storage.records import RecordFolder
 
 VERSION = 1
 MOST_FILES = 4000
@@ -35,18 +32,11 @@ def folder() -> Path:
 
 def load(home: Path) -> list[Learned]:
     """All that is readable, oldest first."""
-    learned = []
-    for path in _by_age(home)[-MOST_FILES:]:
-        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
-            record = json.loads(path.read_bytes())
-            if record["version"] == VERSION:
-                learned.append(_decode(record))
-    return learned
+    return _records(home).values()
 
 
 def encode(model: Signature, hardware: Hardware, curve: Curve) -> dict[str, Any]:
     return {
-        "version": VERSION,
         "model": {"prefix": model.prefix, "functions": list(model.functions)},
         "hardware": hardware._asdict() | {"libraries": sorted(hardware.libraries, key=str)},
         "setup": curve.setup,
@@ -61,44 +51,25 @@ def encode(model: Signature, hardware: Hardware, curve: Curve) -> dict[str, Any]
 
 def save(home: Path, records: Iterable[dict[str, Any]]) -> None:
     """Write encoded curves. Raises OSError if the folder cannot be written."""
-    home.mkdir(parents=True, exist_ok=True)
+    folder, merged = _records(home), {}
     for record in records:
-        name = hashlib.sha256(json.dumps([record["model"], record["hardware"]]).encode())
-        path = home / f"{name.hexdigest()[:32]}.json"
-        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
-            old = json.loads(path.read_bytes())
-            if old["version"] > VERSION:
-                continue
-            _decode(old)
-            # Another scheduler may have measured sizes that this one has not.
-            ours = {size_class(point["nbytes"]) for point in record["points"]}
-            record["points"] += [p for p in old["points"] if size_class(p["nbytes"]) not in ours]
-        handle, draft = tempfile.mkstemp(".tmp", dir=home)
-        try:
-            with open(handle, "w") as file:
-                json.dump(record, file)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-    for path in _by_age(home)[:-MOST_FILES]:
-        path.unlink(missing_ok=True)
+        identity = json.dumps([record["model"], record["hardware"]])
+        name = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        # Another scheduler may have measured sizes that this one has not.
+        theirs = encode(*old)["points"] if (old := folder.get(name)) else []
+        ours = {size_class(point["nbytes"]) for point in record["points"]}
+        more = [point for point in theirs if size_class(point["nbytes"]) not in ours]
+        merged[name] = record | {"points": record["points"] + more}
+    folder.put(merged)
 
 
 def clear(home: Path) -> int:
     """Delete the history; how many curves it held."""
-    paths = _by_age(home)
-    for path in [*paths, *home.glob("tmp*.tmp")]:
-        path.unlink(missing_ok=True)
-    return len(paths)
+    return _records(home).clear()
 
 
-def _by_age(home: Path) -> list[Path]:
-    ages = {}
-    with suppress(OSError):
-        for path in home.glob("[0-9a-f]" * 32 + ".json"):
-            with suppress(OSError):
-                ages[path] = path.stat().st_mtime
-    return sorted(ages, key=ages.__getitem__)
+def _records(home: Path) -> RecordFolder[Learned]:
+    return RecordFolder(home, VERSION, _decode, MOST_FILES)
 
 
 def _decode(record: dict[str, Any]) -> Learned:
