@@ -19,22 +19,26 @@ from dask_hybrid.storage.errors import StoreUnavailableError
 from dask_hybrid.storage.versions import Version, file_version
 
 
-def version_on(fs: AbstractFileSystem, path: str) -> str | None:
+def version_on(fs: AbstractFileSystem, path: str, *, retries: int | None = None) -> str | None:
     """A string that changes whenever the object does, asked of its source afresh.
 
     None if the source offers nothing trustworthy. It raises as reading would, such as
     FileNotFoundError. After a call for an ``ssdcache::`` filesystem, this process reads no older
-    version, whatever ``hybrid.cache.check`` says.
+    version, whatever ``hybrid.cache.check`` says. `retries` overrides the setting.
     """
     fs = getattr(fs, "sync_fs", fs)  # zarr wraps a blocking filesystem.
     if isinstance(fs, LocalFileSystem):
         return file_version(fs._strip_protocol(path)).text
-    if isinstance(fs, SSDCacheFileSystem):
-        return _refresh(fs._target.locate(path)).text
-    if _may_be_behind(fs):
+    is_cached = isinstance(fs, SSDCacheFileSystem)
+    if not is_cached and _may_be_behind(fs):
         return None
+    remote = _target_of(fs).locate(path)
+    if retries is not None:
+        remote = remote._replace(settings=remote.settings._replace(retries=retries))
+    if is_cached:
+        return _refresh(remote).text
     downloader = get_downloader()
-    return downloader.run(downloader.version(_target_of(fs).locate(path))).text
+    return downloader.run(downloader.version(remote)).text
 
 
 def listed_version(fs: AbstractFileSystem, info: dict[str, Any]) -> str | None:

@@ -18,6 +18,7 @@ from dask_hybrid.devices.current import current_worker
 from dask_hybrid.devices.libraries import free_cached_blocks
 from dask_hybrid.devices.metadata import note, send
 from dask_hybrid.functions.bodies import Sealed
+from dask_hybrid.functions.observing import loading
 
 if TYPE_CHECKING:
     from distributed import Client, Worker
@@ -80,25 +81,26 @@ class Setup:
         return Setup, (self.load, None if self.load.is_being_sealed else self.token)
 
     @property
-    def _shelf(self) -> _Shelf:
+    def shelf(self) -> _Shelf:
         return self._own or _shelves.get(self.token) or _shelves.setdefault(self.token, _Shelf())
 
     def value(self, device: str) -> Any:
         """What it loaded for `device`. A failure is not kept, so the next caller tries again."""
-        shelf = self._shelf
+        shelf = self.shelf
         if (value := shelf.values.get(device, _NOTHING)) is not _NOTHING:
             return value
         load, started = self.load.load(), perf_counter()
         with shelf.locks[device]:
             if (value := shelf.values.get(device, _NOTHING)) is _NOTHING:
-                with entered(device):
-                    value = shelf.values[device] = load(device)
+                with entered(device), loading(shelf):
+                    value = load(device)
+                shelf.values[device] = value
         note(current_worker(), setup=perf_counter() - started)
         return value
 
     def release(self, devices: tuple[str, ...]) -> None:
         """Drop what it loaded in this process. Calls that are using it keep it until they end."""
-        _empty([self._shelf], devices)
+        _empty([self.shelf], devices)
 
 
 def release_versions(family: str, devices: tuple[str, ...]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -16,9 +17,12 @@ import numpy as np
 from dask.tokenize import normalize_token
 
 from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.functions.observing import observer
 from dask_hybrid.graph.protocols import TakesDeviceArrays
 
 Function = Callable[..., Any]
+Input = str | os.PathLike[str] | Function
+Inputs = Input | Iterable[Input] | None
 After = Function | str | Iterable[Function | str] | None
 
 
@@ -32,6 +36,7 @@ class Step(TakesDeviceArrays):
         random: bool,
         cache: bool | None,
         after: tuple[Predecessor, ...],
+        inputs: tuple[Input, ...] | None,
     ) -> None:
         self.__name__ = name_of(function)
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
@@ -42,8 +47,11 @@ class Step(TakesDeviceArrays):
         self.random = random
         self.cache = cache
         self.after = after
+        self.inputs = inputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (recording := observer.get()) is not None:
+            return recording.call_step(self, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -57,7 +65,7 @@ class Step(TakesDeviceArrays):
     def on(self, pool: str) -> Step:
         """This step, kept to the ``"cpu"`` or the ``"gpu"`` pool."""
         kept = self._hybrid("on").on(pool)
-        return Step(kept, self.movable, self.random, self.cache, self.after)
+        return Step(kept, self.movable, self.random, self.cache, self.after, self.inputs)
 
     def release(self, *args: Any, **kwargs: Any) -> Any:
         """Drop what the hybrid function's ``setup`` loaded."""
@@ -76,7 +84,8 @@ class Step(TakesDeviceArrays):
     def __dask_tokenize__(self) -> Any:
         body = (self.__module__, self.__qualname__) if self._is_importable() else self.__wrapped__
         after = [each.name for each in self.after]
-        return "step", normalize_token(body), self.movable, self.random, self.cache, after
+        token = "step", normalize_token(body), self.movable, self.random, self.cache, after
+        return token if self.inputs is None else (*token, normalize_token(self.inputs))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Step:
         return self
@@ -164,10 +173,16 @@ def step(
     random: bool = ...,
     cache: bool | None = ...,
     after: After = ...,
+    inputs: Inputs = ...,
 ) -> Step: ...
 @overload
 def step(
-    *, movable: bool = ..., random: bool = ..., cache: bool | None = ..., after: After = ...
+    *,
+    movable: bool = ...,
+    random: bool = ...,
+    cache: bool | None = ...,
+    after: After = ...,
+    inputs: Inputs = ...,
 ) -> Callable[[Function], Step]: ...
 def step(
     function: Function | None = None,
@@ -177,8 +192,9 @@ def step(
     random: bool = False,
     cache: bool | None = None,
     after: After = None,
+    inputs: Inputs = None,
 ) -> Any:
-    """Promise that a function's result depends only on its arguments and the files that they name.
+    """Promise that a function's result depends only on its arguments and on what it reads.
 
     `optimize` may then run it on a sample to measure it, and skip it when its result is cached.
     It stays an ordinary function.
@@ -196,15 +212,25 @@ def step(
         runs every time. By default the measured costs decide.
     after : step, function, name, or several of them
         Steps that this one must follow wherever they are in the same pipeline.
+    inputs : path, glob, URL, function, or a list of them
+        The files that it reads out of Python's sight, as OpenCV, HDF5 and Arrow do. A function
+        gets the step's arguments and returns such names. A cached result is computed again when
+        one of them changes. ``inputs=[]`` says that there are none.
 
     Examples
     --------
     >>> @dh.step(movable=True, random=True, after=crop)
     ... def flip(image):
     ...     return image[:, ::-1] if dh.rng().random() < 0.5 else image
+
+    >>> @dh.step(inputs=lambda path: [mask_of(path)])
+    ... def load(path):
+    ...     return cv2.imread(path), cv2.imread(mask_of(path))
     """
     if function is None:
-        return partial(step, movable=movable, random=random, cache=cache, after=after)
+        return partial(
+            step, movable=movable, random=random, cache=cache, after=after, inputs=inputs
+        )
     if not callable(function):
         raise TypeError(
             f"dh.step takes a function, not {function!r}. Its options are keywords, as in "
@@ -220,10 +246,13 @@ def step(
         if value not in (True, False):
             raise TypeError(f"{option}= must be True or False, not {value!r} (in step {name}).")
     predecessors = _predecessors(after, name)
+    declared = _inputs(inputs, name)
     if inner := step_of(function):  # Declaring it again lifts none of its restrictions.
         random = random or inner.random
         cache = inner.cache if cache is None else cache
         predecessors += inner.after
+        if inner.inputs is not None:
+            declared = (*inner.inputs, *(declared or ()))
     if random and cache:
         raise ValueError(
             f"Step {name} has both random=True and cache=True, but a cached result would repeat "
@@ -232,7 +261,21 @@ def step(
     if isinstance(function, Step):
         function = function.__wrapped__
     cache = None if cache is None else bool(cache)
-    return Step(function, bool(movable), bool(random), cache, predecessors)
+    return Step(function, bool(movable), bool(random), cache, predecessors, declared)
+
+
+def _inputs(inputs: Any, name: str) -> tuple[Input, ...] | None:
+    if inputs is None:
+        return None
+    several = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
+    given = tuple(inputs) if several and not callable(inputs) else (inputs,)
+    for each in given:
+        if not (callable(each) or isinstance(each, str | os.PathLike)):
+            raise TypeError(
+                "inputs= takes paths, globs, URLs, or a function of the step's arguments that "
+                f"returns them, not {each!r} (in step {name})."
+            )
+    return given
 
 
 def _predecessors(after: Any, name: str) -> tuple[Predecessor, ...]:
@@ -254,7 +297,7 @@ _source: ContextVar[Seeded | None] = ContextVar("dask_hybrid.rng", default=None)
 class Seeded:
     """A context in which `rng` depends on `seed` and `path`, and on nothing else.
 
-    The loader enters one around each call of a step, with the epoch, the sample's identity and
+    The stream enters one around each call of a step, with the epoch, the sample's identity and
     the step's position *as written* for a path. All are whole numbers from 0. Entering costs
     under a microsecond, since the generator is made on first use.
 
@@ -305,5 +348,7 @@ def rng() -> np.random.Generator:
     ... def noise(x):
     ...     return x + dh.rng().normal(size=x.shape)
     """
+    if (recording := observer.get()) is not None:
+        recording.note_draw("dh.rng()")
     source = _source.get()
     return np.random.default_rng() if source is None else source.generator

@@ -89,6 +89,13 @@ def opener_of(functions: Iterable[Any]) -> Opener:
     return finder.opener
 
 
+def zarr_slices(task: Any, lookup: Callable[[Any], Any]) -> list[tuple[Any, list[str]]]:
+    """The zarr arrays that a task slices, on any filesystem, each with the keys of its chunks."""
+    finder = _SliceFinder(lookup)
+    finder.walk((task,))
+    return finder.slices
+
+
 class _ReadFinder(TaskWalker):
     ignored = SCALARS | {type}
 
@@ -104,7 +111,8 @@ class _ReadFinder(TaskWalker):
         function, args = task.func, [self._known(arg) for arg in task.args]
         name = getattr(function, "__name__", type(function).__name__)
         if name in _SLICERS and len(args) > 1:
-            self.reads += _zarr_reads(args[0], args[1])
+            if (array := _zarr_behind(args[0])) is not None:
+                self.visit_slice(array, _literal(args[1]))
         elif name == "ParquetFunctionWrapper" and args:
             self.reads += _parquet_reads(function, _literal(args[0]))
         first, keywords = len(self.reads), task.kwargs
@@ -114,6 +122,12 @@ class _ReadFinder(TaskWalker):
         self.walk((*args, *keywords.values()), depth)
         if len(self.reads) > first and "storage_options" in keywords:
             self._give_options(first, _literal(keywords["storage_options"]))
+
+    def visit_slice(self, array: Any, index: Any) -> None:
+        fs = getattr(array.store, "fs", None)
+        if _is_cache(fs := getattr(fs, "sync_fs", fs)):
+            folder = "/".join(filter(None, [array.store.path.rstrip("/"), array.path]))
+            self.reads += [Read(fs, f"{folder}/{key}") for key in _chunk_keys(array, index) or ()]
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
         before, remaining = len(self.reads), iter(items)
@@ -165,6 +179,15 @@ class _ReadFinder(TaskWalker):
         if isinstance(options, dict):
             given = tuple(options.items())
             self.reads[first:] = [read._replace(options=given) for read in self.reads[first:]]
+
+
+class _SliceFinder(_ReadFinder):
+    def __init__(self, lookup: Callable[[Key], Any]) -> None:
+        super().__init__(lookup, None)
+        self.slices: list[tuple[Any, list[str]]] = []
+
+    def visit_slice(self, array: Any, index: Any) -> None:
+        self.slices.append((array, _chunk_keys(array, index) or [""]))
 
 
 class _OpenerFinder(TaskWalker):
@@ -234,17 +257,7 @@ def _parquet_reads(reader: Any, parts: Any) -> list[Read]:
     return [Read(reader.fs, piece[0], is_partial) for piece in pieces if isinstance(piece, tuple)]
 
 
-def _zarr_reads(source: Any, index: Any) -> list[Read]:
-    if (array := zarr_behind(source)) is None:
-        return []
-    fs = getattr(array.store, "fs", None)
-    if not _is_cache(fs := getattr(fs, "sync_fs", fs)):
-        return []
-    folder = "/".join(filter(None, [array.store.path.rstrip("/"), array.path]))
-    return [Read(fs, f"{folder}/{key}") for key in chunk_keys(array, _literal(index)) or ()]
-
-
-def zarr_behind(value: Any) -> Any:
+def _zarr_behind(value: Any) -> Any:
     """The zarr array of which `value` is an element-by-element view, or None."""
     while type(value).__module__.startswith("xarray."):
         name = type(value).__name__
@@ -258,7 +271,7 @@ def zarr_behind(value: Any) -> Any:
     return value if is_zarr else None
 
 
-def chunk_keys(array: Any, index: Any) -> list[str] | None:
+def _chunk_keys(array: Any, index: Any) -> list[str] | None:
     """The keys, within a zarr array's folder, that `index` reads. None if that is not plain."""
     index = index if isinstance(index, tuple) else (index,)
     if len(index) != array.ndim or not all(isinstance(each, slice) for each in index):

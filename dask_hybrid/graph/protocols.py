@@ -33,6 +33,12 @@ class TakesDeviceArrays(Protocol):
         return True
 
 
+class ReadsCollection(Protocol):
+    """A stream, which `explain` takes in place of what it reads."""
+
+    def collection(self) -> Any: ...
+
+
 def declares(value: object, protocol: type) -> bool:
     """Whether `value`'s class names `protocol` as a base. It is far quicker than `isinstance`."""
     return protocol in type(value).__mro__

@@ -1,1 +1,5 @@
-"""Digests of code and values that are equal in every process."""
+"""Digests of code and values, which are equal across processes.
+
+`hasher` walks a graph of objects, and `rules` says which function describes each type. The result
+cache keys its entries by these digests. `code` has the far cheaper digest of learned durations.
+"""

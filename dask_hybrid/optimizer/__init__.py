@@ -44,10 +44,11 @@ def optimize(
     >>> (fast,) = dh.optimize(images.map(decode).map(blur).map(crop))
     >>> fast.compute()
     """
-    from dask_hybrid.optimizer.driver import Passes
+    from dask_hybrid.optimizer.driver import run_passes
 
     collections, repack = _unpack(args, traverse)
-    return repack(Passes(collections, {"reorder": reorder, "cache": cache, "fuse": fuse}).results)
+    switches = {"reorder": reorder, "cache": cache, "fuse": fuse}
+    return repack(run_passes(collections, switches).results)
 
 
 def explain(
@@ -59,6 +60,8 @@ def explain(
 ) -> Explanation:
     """What `optimize` would do with the same arguments, and why.
 
+    A stream stands for the collection that it reads.
+
     Returns
     -------
     Explanation
@@ -68,9 +71,11 @@ def explain(
     --------
     >>> print(dh.explain(images.map(decode).map(blur).map(crop)))
     """
-    from dask_hybrid.optimizer.driver import Passes
-    from dask_hybrid.optimizer.explanation.account import account_for
+    from dask_hybrid.graph.protocols import ReadsCollection, declares
+    from dask_hybrid.optimizer.driver import run_passes
+    from dask_hybrid.optimizer.explanation.building import build_explanation
 
+    args = tuple(each.collection() if declares(each, ReadsCollection) else each for each in args)
     collections, _ = _unpack(args, traverse)
     if not collections:
         given = ", ".join(type(each).__name__ for each in args) or "nothing"
@@ -78,7 +83,7 @@ def explain(
             f"dh.explain needs a Dask collection that is not yet computed; got {given}."
         )
     switches = {"reorder": reorder, "cache": cache, "fuse": fuse}
-    return account_for(Passes(collections, switches, thorough=True))
+    return build_explanation(run_passes(collections, switches, thorough=True), collections)
 
 
 def _unpack(

@@ -6,7 +6,8 @@ what follows the last step stays an expression.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import dask.config
@@ -23,16 +24,19 @@ from dask_hybrid._compat import (
     is_valid_blockwise_op,
     optimize_until,
 )
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.view import Elementwise
 from dask_hybrid.pipeline.callees import PurityScanner
-from dask_hybrid.pipeline.planning.planner import PlanReason
-
-Key = Hashable
+from dask_hybrid.pipeline.planning.reasons import PlanReason
 
 
 class Optimized(FromGraph):
     """Finished tasks, which have this expression's own keys."""
+
+    @property
+    def _name(self) -> str:  # type: ignore[override]
+        return self.operand("name_prefix")
 
     def _layer(self) -> dict[Any, Any]:
         return dict(self.operand("layer"))
@@ -44,77 +48,31 @@ class Optimized(FromGraph):
         return f"Optimized({key_split(self._name)})"
 
 
-class Frames:
-    """The dataframes of one call. `graph` is None if none of them has a step to work on."""
+@dataclass
+class LoweredFrames:
+    """The dataframes of one call, whose expressions up to `outputs` have been made into `graph`."""
 
-    def __init__(self, collections: Sequence[Any], scanner: PurityScanner) -> None:
-        self.graph: HighLevelGraph | None = None
-        self.keys: list[Key] = []
-        self.reasons: list[PlanReason] = []
-        self._collections, self._scanner = collections, scanner
-        if not self._last_steps([each.expr for each in collections]):
-            return
-        whole = optimize_until(_ExprSequence(*(each.expr for each in collections)), "tuned-logical")
-        self._roots = list(whole.operands)
-        self.reasons.clear()
-        region = {expr._name for expr in _upstream(self._last_steps(self._roots))}
-        outside = (expr for expr in _upstream(self._roots) if expr._name not in region)
-        used = [*self._roots, *(need for expr in outside for need in expr.dependencies())]
-        self._outputs = list({each._name: each for each in used if each._name in region}.values())
-        if not self._outputs:
-            return
-        method = get_default_shuffle_method()
-        # A shuffle through the local disk would lose rows if a cluster were started later.
-        with dask.config.set({"dataframe.shuffle.method": method.replace("disk", "tasks")}):
-            self._lowered = _ExprSequence(*self._outputs).lower_completely().simplify().operands
-        layers, below = {}, {}
-        for expr in _upstream(self._lowered):
-            kind = Elementwise if is_valid_blockwise_op(expr) else MaterializedLayer
-            layers[expr._name] = kind(expr._layer())
-            layers[expr._name].annotations = None
-            below[expr._name] = {need._name for need in expr.dependencies()}
-        self.graph = HighLevelGraph(layers, below)
-        self.keys = [key for expr in self._lowered for key in expr.__dask_keys__()]
-
-    def _last_steps(self, roots: Sequence[FrameExpr]) -> list[FrameExpr]:
-        """The expressions that call a step or a hybrid function, and can be made into tasks now."""
-        found = []
-        users_code: set[str] = set()  # runs at or upstream of these
-        sorted_late: set[str] = set()
-        for expr in _upstream(roots):
-            callees = self._scanner.scan(
-                *(x for x in expr.operands if not isinstance(x, FrameExpr))
-            )
-            above = {need._name for need in expr.dependencies()}
-            if callees.has_user_code or isinstance(expr, _DelayedExpr) or above & users_code:
-                users_code.add(expr._name)
-            # To make the tasks of a sort, Dask computes its input.
-            sorts = isinstance(expr, BaseSetIndexSortValues) and above & users_code
-            if sorts or above & sorted_late:
-                sorted_late.add(expr._name)
-            if expr._name not in sorted_late:
-                found += [expr] if callees.steps or callees.hybrids else []
-            elif callees.steps:
-                text = (
-                    f"{callees.steps[0].__name__} is left as it is: it follows a sort, which Dask "
-                    "cannot plan without running your functions"
-                )
-                self.reasons.append(PlanReason("profile", False, text))
-        return found
+    collections: Sequence[Any]
+    roots: Sequence[FrameExpr]  # their simplified expressions
+    outputs: Sequence[FrameExpr]
+    lowered: Sequence[FrameExpr]  # the outputs, as they make tasks
+    graph: HighLevelGraph
+    keys: list[Key]
 
     def rebuild(self, tasks: Mapping[Key, Any], renames: Mapping[Key, Key]) -> list[Any]:
         new: dict[str, FrameExpr] = {}
-        for output, lowered in zip(self._outputs, self._lowered, strict=True):
+        for output, lowered in zip(self.outputs, self.lowered, strict=True):
             if isinstance(output, _DelayedExpr):
                 continue
             keys = [renames[key] for key in lowered.__dask_keys__()]
             needed = toposort(keys, lambda key: getattr(tasks.get(key), "dependencies", ()))
-            prefix, _, token = keys[0][0].rpartition("-")  # type: ignore[index]
+            name = keys[0][0]  # type: ignore[index]
             layer = {key: tasks[key] for key in needed if key in tasks}
+            # Dask takes expressions with one token for the same, whatever their names.
             new[output._name] = Optimized(
-                layer, output._meta, lowered.divisions, keys, prefix, _determ_token=token
+                layer, output._meta, lowered.divisions, keys, name, _determ_token=name
             )
-        for expr in _upstream(self._roots):
+        for expr in _upstream(self.roots):
             if expr._name not in new and any(x._name in new for x in expr.dependencies()):
                 operands = (
                     new.get(x._name, x) if isinstance(x, FrameExpr) else x for x in expr.operands
@@ -122,8 +80,66 @@ class Frames:
                 new[expr._name] = type(expr)(*operands)
         return [
             new_collection(new[root._name]) if root._name in new else collection
-            for root, collection in zip(self._roots, self._collections, strict=True)
+            for root, collection in zip(self.roots, self.collections, strict=True)
         ]
+
+
+def lower_frames(
+    collections: Sequence[Any], scanner: PurityScanner
+) -> tuple[LoweredFrames | None, list[PlanReason]]:
+    """The tasks up to the last steps, if there are any, and why other steps are left out."""
+    last, reasons = _last_steps([each.expr for each in collections], scanner)
+    if not last:
+        return None, reasons
+    whole = optimize_until(_ExprSequence(*(each.expr for each in collections)), "tuned-logical")
+    roots = list(whole.operands)
+    last, reasons = _last_steps(roots, scanner)
+    region = {expr._name for expr in _upstream(last)}
+    outside = (expr for expr in _upstream(roots) if expr._name not in region)
+    used = [*roots, *(need for expr in outside for need in expr.dependencies())]
+    outputs = list({each._name: each for each in used if each._name in region}.values())
+    if not outputs:
+        return None, reasons
+    method = get_default_shuffle_method()
+    # A shuffle through the local disk would lose rows if a cluster were started later.
+    with dask.config.set({"dataframe.shuffle.method": method.replace("disk", "tasks")}):
+        lowered = _ExprSequence(*outputs).lower_completely().simplify().operands
+    layers, below = {}, {}
+    for expr in _upstream(lowered):
+        kind = Elementwise if is_valid_blockwise_op(expr) else MaterializedLayer
+        layers[expr._name] = kind(expr._layer())
+        layers[expr._name].annotations = None
+        below[expr._name] = {need._name for need in expr.dependencies()}
+    keys = [key for expr in lowered for key in expr.__dask_keys__()]
+    graph = HighLevelGraph(layers, below)
+    return LoweredFrames(collections, roots, outputs, lowered, graph, keys), reasons
+
+
+def _last_steps(
+    roots: Sequence[FrameExpr], scanner: PurityScanner
+) -> tuple[list[FrameExpr], list[PlanReason]]:
+    """The expressions that call a step or a hybrid function, and can be made into tasks now."""
+    found, reasons = [], []
+    users_code: set[str] = set()  # runs at or upstream of these
+    sorted_late: set[str] = set()
+    for expr in _upstream(roots):
+        callees = scanner.scan(*(x for x in expr.operands if not isinstance(x, FrameExpr)))
+        above = {need._name for need in expr.dependencies()}
+        if callees.has_user_code or isinstance(expr, _DelayedExpr) or above & users_code:
+            users_code.add(expr._name)
+        # To make the tasks of a sort, Dask computes its input.
+        sorts = isinstance(expr, BaseSetIndexSortValues) and above & users_code
+        if sorts or above & sorted_late:
+            sorted_late.add(expr._name)
+        if expr._name not in sorted_late:
+            found += [expr] if callees.has_declared else []
+        elif callees.steps:
+            text = (
+                f"{callees.steps[0].__name__} is left as it is: it follows a sort, which Dask "
+                "cannot plan without running your functions"
+            )
+            reasons.append(PlanReason("profile", False, text))
+    return found, reasons
 
 
 def _upstream(roots: Sequence[FrameExpr]) -> list[FrameExpr]:

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 from functools import cached_property
 from itertools import islice
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dask_hybrid._compat import DataNode, GraphNode, Task
-from dask_hybrid.graph.reading import rewired
 from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.hashing.code import code_digest
 from dask_hybrid.optimizer.stages import Stage, Stages
-from dask_hybrid.pipeline.ops import Op, cache_obstacle
-
-if TYPE_CHECKING:
-    from dask_hybrid.resultcache.fingerprint import Fingerprinter
+from dask_hybrid.pipeline.ops import HELD_BY_CLUSTER
+from dask_hybrid.pipeline.profiling.names import ProfileNamer, rough_name
 
 _SCALARS = frozenset({int, float, str})
-HELD = "its input is held by the cluster, and so has no fingerprint"
 
 
 class Lineage:
@@ -29,6 +23,7 @@ class Lineage:
 
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
+        self.namer = ProfileNamer()
         self._names: dict[Stage, str] = {}
         self._rough: dict[Stage, str] = {}
         self._obstacles: dict[Stage, str | None] = {}
@@ -36,13 +31,7 @@ class Lineage:
         self.discovered: dict[Stage, str] = {}
 
     @cached_property
-    def fingerprinter(self) -> Fingerprinter:
-        from dask_hybrid.resultcache.fingerprint import Fingerprinter
-
-        return Fingerprinter()
-
-    @cached_property
-    def _tainted(self) -> set[Stage]:
+    def _unrepeatable(self) -> set[Stage]:
         found: set[Stage] = set()
         for stage in self._stages.all:
             if not stage.op.trusted or stage.rigid or not found.isdisjoint(stage.inputs):
@@ -59,7 +48,7 @@ class Lineage:
 
     def can_rerun(self, stage: Stage) -> bool:
         """Whether `stage` and all upstream of it may be run an extra time."""
-        return stage not in self._tainted
+        return stage not in self._unrepeatable
 
     def feeds_shuffle(self, stage: Stage) -> bool:
         return stage in self._before_shuffle
@@ -72,22 +61,22 @@ class Lineage:
 
     def obstacle_above(self, stage: Stage) -> str | None:
         found = next(filter(None, map(self.obstacle, stage.inputs)), None)
-        return found or (HELD if stage.external else None)
+        return found or (HELD_BY_CLUSTER if stage.external else None)
 
     def own_obstacle(self, stage: Stage) -> str | None:
-        op = stage.op
-        return cache_obstacle(op.name, op.trusted, op.inner) or self.discovered.get(stage)
+        return stage.op.cache_obstacle or self.discovered.get(stage)
 
     def name(self, stage: Stage) -> str:
-        """The stage's name in the ledger. It changes with its code, its arguments and its input."""
+        """The name of the stage's profile. It changes with its code, arguments and input."""
         if not stage.op.trusted:
             return self._rough_name(stage)
-        for each in self._unknown(stage, self._names, stop_at_strangers=True):
-            above = sorted(map(self.name, each.inputs))
-            digest, refusal = self._digest(each.op, self._representative(each))
+        for each in self._unknown(stage, self._names, only_trusted=True):
+            inputs = map(self.name, each.inputs)
+            self._names[each], refusal = self.namer.name(
+                each.op, self._representative(each), inputs
+            )
             if refusal:
-                self.discovered[each] = f"{each.op.name} cannot be fingerprinted: {refusal}"
-            self._names[each] = _hash(digest, above)
+                self.discovered[each] = refusal
         return self._names[stage]
 
     def _representative(self, stage: Stage) -> GraphNode:
@@ -98,27 +87,17 @@ class Lineage:
         keys: list[Any] = stage.members
         if all(type(key) is tuple and all(type(i) is int for i in key[1:]) for key in keys):
             return tasks[min(keys, key=lambda key: key[1:])]
-        return min(map(tasks.__getitem__, keys), key=_outline)
-
-    def _digest(self, op: Op, subject: Any) -> tuple[str, str | None]:
-        from dask_hybrid.resultcache.fingerprint import Unfingerprintable
-
-        if needs := getattr(subject, "dependencies", None):
-            subject = rewired(subject, None, dict.fromkeys(needs, DataNode("", None)))
-        try:
-            return self.fingerprinter.of(subject, files=False).digest, None
-        except Unfingerprintable as refusal:
-            return op.name + code_digest(*op.inner), str(refusal)
+        return min(map(tasks.__getitem__, keys), key=_sort_key)
 
     def _rough_name(self, stage: Stage) -> str:
-        """An undeclared function's state may change with every call, so only its code counts."""
         for each in self._unknown(stage, self._rough):
-            code = code_digest(*each.callees.unknown, *each.callees.steps)
-            self._rough[each] = _hash(each.op.name, code, sorted(map(self._rough.get, each.inputs)))  # type: ignore[type-var]
+            functions = (*each.callees.unknown, *each.callees.steps)
+            inputs = (self._rough[above] for above in each.inputs)
+            self._rough[each] = rough_name(each.op.name, functions, inputs)
         return self._rough[stage]
 
     def _unknown(
-        self, stage: Stage, known: dict[Stage, Any], *, stop_at_strangers: bool = False
+        self, stage: Stage, known: dict[Stage, Any], *, only_trusted: bool = False
     ) -> list[Stage]:
         if stage in known:
             return []
@@ -127,12 +106,12 @@ class Lineage:
             lambda each: [
                 above
                 for above in each.inputs
-                if above not in known and (above.op.trusted or not stop_at_strangers)
+                if above not in known and (above.op.trusted or not only_trusted)
             ],
         )
 
 
-def _outline(value: Any, depth: int = 4) -> str:
+def _sort_key(value: Any, depth: int = 4) -> str:
     """A quick description of a task's arguments, which mostly tells it from its like."""
     if type(value) is Task and _SCALARS.issuperset(map(type, value.args)) and not value.kwargs:
         return repr(value.args)
@@ -152,8 +131,4 @@ def _outline(value: Any, depth: int = 4) -> str:
         value = [value.value]
     elif not isinstance(value, list | tuple):
         value = [] if callable(value) else list(getattr(value, "__dict__", {}).values())
-    return ",".join(_outline(part, depth - 1) for part in value[:8]) if depth else ""
-
-
-def _hash(*parts: Any) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+    return ",".join(_sort_key(part, depth - 1) for part in value[:8]) if depth else ""

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from dask_hybrid._compat import Alias, GraphNode
 from dask_hybrid.functions.fused import DeviceSubgraph
-from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.graph.protocols import HoldsHybrids, Key, declares
 from dask_hybrid.graph.reading import form_of_task, rewired
-from dask_hybrid.graph.subgraph import Subgraph, toposort
+from dask_hybrid.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.graph.view import Annotations
 from dask_hybrid.optimizer.stages import Stage, Stages
 
-Key = Hashable
 
-
-class TooLarge(Exception):
+class TooLargeError(Exception):
     """More tasks are needed than the limit allows."""
 
 
@@ -40,7 +38,7 @@ class MutableGraph:
 
         def needs(key: Key) -> Iterable[Key]:
             if limit is not None and len(found) > limit:
-                raise TooLarge
+                raise TooLargeError
             if (task := graph.task(key, build_layer=limit is None)) is None:
                 return ()
             found[key] = task
@@ -64,11 +62,9 @@ class MutableGraph:
         return found
 
     def cull(self) -> None:
-        tasks = self.tasks
-        order = toposort(self.requested, lambda k: tasks[k].dependencies if k in tasks else ())
-        self.tasks = {key: tasks[key] for key in order if key in tasks}
+        self.tasks = upstream(self.tasks, self.requested)
 
-    def program(self, keys: Sequence[Key], *, on_device: bool = False) -> Subgraph:
+    def subgraph(self, keys: Sequence[Key], *, on_device: bool = False) -> Subgraph:
         """The tasks of `keys`, which are in order, as one function."""
         tasks = {key: self.tasks[key] for key in keys}
         stages = [self.stage[key] for key in keys]
@@ -79,9 +75,9 @@ class MutableGraph:
             fed = (need for key in flows for need in tasks[key].dependencies)
             lazy = [key for key in fed if key in flows and needs.count(key) == 1]
         hybrids = {each: None for stage in stages for each in stage.callees.hybrids}
-        for task in tasks.values():  # a cache point holds those of the tasks that it took in
-            if isinstance(held := getattr(getattr(task, "func", None), "hybrids", None), tuple):
-                hybrids.update((each, None) for each in held if isinstance(each, Hybrid))
+        for task in tasks.values():  # A cache point holds those of the tasks that it took in.
+            if declares(function := getattr(task, "func", None), HoldsHybrids):
+                hybrids.update(dict.fromkeys(function.hybrids))  # type: ignore[union-attr]
         # A function with arrays=None takes its arguments as they are, so they must not change.
         on_device = on_device and all(each.arrays for each in hybrids)
         return (DeviceSubgraph if on_device else Subgraph)(

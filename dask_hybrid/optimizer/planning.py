@@ -1,43 +1,50 @@
-"""Planning every chain of declared steps in a graph."""
+"""Planning a graph: the order and the cache points of each chain of steps, and what to fuse."""
 
 from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-from dask_hybrid.graph.view import placement_of, spread
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.graph.view import Graph, placement_of, spread
 from dask_hybrid.optimizer.lineage import Lineage
-from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLarge
+from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLargeError
+from dask_hybrid.optimizer.passes.fusion import Fusion
+from dask_hybrid.optimizer.passes.preference import Preference
 from dask_hybrid.optimizer.passes.reordering import reorder
-from dask_hybrid.optimizer.stages import Stage, Stages
+from dask_hybrid.optimizer.stages import Stage, Stages, check_after
+from dask_hybrid.pipeline.callees import PurityScanner
 from dask_hybrid.pipeline.ops import rules_for
-from dask_hybrid.pipeline.planning.costs import Prices, Rule
+from dask_hybrid.pipeline.planning.costs import Prices, Profile, Rule
 from dask_hybrid.pipeline.planning.planner import ChainPlan
 from dask_hybrid.pipeline.planning.search import segments
 from dask_hybrid.pipeline.profiling.jobs import LARGEST_SAMPLE, ProfilingJob, SampleSource
-from dask_hybrid.pipeline.profiling.profiler import Profiler
+from dask_hybrid.pipeline.profiling.profiler import Profiler, warn_of_obstacles
 from dask_hybrid.pipeline.profiling.survey import Findings, decide
 
 logger = logging.getLogger(__name__)
 
+MOST_TIMED = 64  # stages that measure themselves in one run: those with the most tasks
 _LONGEST = 256  # steps that are planned together
-_NOTICEABLE = 0.05  # seconds for a fingerprint, beyond what `Prices` allows for
+_NOTICEABLE = 0.005  # seconds for a fingerprint, beyond what `Prices` allows for
 
 
 @dataclass
-class Decision:
+class ChainDecision:
     """The plan for one chain of stages, which are as written."""
 
     stages: Sequence[Stage]
     plan: ChainPlan
     findings: Findings
     #: A survey for the real run to take, and the stage whose input it needs.
-    owed: tuple[Stage, ProfilingJob] | None = None
+    pending: tuple[Stage, ProfilingJob] | None = None
     wants_times: bool = False  # from the real run, to place a cache point next time
 
     @property
@@ -45,160 +52,81 @@ class Decision:
         return [self.stages[self.plan.order[count - 1]] for count in self.plan.cached]
 
 
-class Planning:
-    """The decisions for a graph, upstream first.
+@dataclass
+class GraphPlan:
+    """All that was decided about a graph, and all that is known of its costs.
 
-    `thorough` also measures steps about which there is nothing to decide, for `explain`.
+    Attributes
+    ----------
+    decisions
+        Upstream first.
+    delayed
+        The stages that Dask would not fuse: those of delayed objects.
+    timed
+        The stages that only a real run can measure, with the names of their profiles.
+    seconds
+        The time of one task, for the stages that have a profile.
     """
 
-    def __init__(
-        self,
-        stages: Stages,
-        device: Callable[[Stage], str | None],
-        surveyor: Profiler,
-        *,
-        reorder: bool,
-        cache: bool,
-        thorough: bool,
-    ) -> None:
-        self.stages, self.surveyor = stages, surveyor
-        self.lineage = Lineage(stages)
-        self.decisions: list[Decision] = []
-        self._device = device
-        self._options: dict[str, Any] = {"reorder": reorder, "cache": cache}
-        self._thorough = thorough
-        self._by_end: dict[Stage, Decision] = {}
-        chains = {chain[-1]: chain for run in stages.runs() for chain in _chains(run)}
-        for stage in stages.all:
-            if stage in chains:
-                self.decisions.append(self._decide(chains[stage]))
-                self._by_end[stage] = self.decisions[-1]
+    stages: Stages
+    lineage: Lineage
+    profiler: Profiler
+    device: Callable[[Stage], str | None]
+    delayed: set[Stage]
+    decisions: list[ChainDecision] = field(default_factory=list)
+    timed: dict[Stage, str] = field(default_factory=dict)
+    profiles: dict[Stage, Profile] = field(default_factory=dict)
+    seconds: dict[Stage, float] = field(default_factory=dict)
 
-    def reorder(self, draft: MutableGraph, extra: Decision | None = None) -> set[Stage]:
-        """Reorder `draft`, and say which of its stages are cache points."""
-        keys: dict[Stage, list[Any]] = defaultdict(list)
-        for key, stage in draft.stage.items():
-            keys[stage].append(key)
-        decisions = [self._by_end[stage] for stage in keys if stage in self._by_end]
-        points: set[Stage] = set()
-        for decision in [*decisions, *filter(None, [extra])]:
-            if decision.plan.moved:
-                reorder(draft, decision.stages, decision.plan.order, keys[decision.stages[-1]])
-            points.update(decision.points)
-        return points
+    @property
+    def fusion(self) -> Fusion:
+        return Fusion(self.stages.graph, self.device, self.delayed, self.seconds)
 
-    def _decide(self, chain: Sequence[Stage]) -> Decision:
-        lineage, options = self.lineage, dict(self._options)
-        rules = self._rules(chain)
-        findings = Findings([None] * len(chain))
-        owed, wants_times = None, False
-        if self._thorough or _has_choice(rules, **options):
-            names = [lineage.name(stage) for stage in chain]
-            rules = self._rules(chain)  # naming shows what has no fingerprint
-            findings = self.surveyor.findings(
-                [stage.op for stage in chain],
-                rules,
-                names,
-                lambda start, head: self._source(chain, start, head),
-                options,
-            )
-            if self.surveyor.owed and self.surveyor.budget:
-                start, job = self.surveyor.owed
-                if _has_choice(rules[start:], options["reorder"], cache=False):
-                    owed = chain[start], job
-                else:  # Timing the real tasks will do, and repeats nothing.
-                    wants_times = options["cache"] and not any(
-                        rule.blocks_cache for rule in rules[: start + 1]
-                    )
-        decision = Decision(chain, decide(rules, findings, **options), findings, owed, wants_times)
-        if decision.plan.cached:
-            decision.plan = self._check_cache(decision, rules)
-        for stage, profile in zip(chain, findings.profiles, strict=True):
-            if profile and profile.drew:
-                lineage.discovered.setdefault(stage, f"{stage.op.name} calls dh.rng()")
-        wanted = [s for s, rule in zip(chain, rules, strict=True) if rule.cache]
-        if options["cache"] and not self._thorough and not set(wanted) <= set(decision.points):
-            refusals = [r.text for r in decision.plan.reasons if r.topic == "cache" and not r.made]
-            logger.warning("cache=True cannot be honoured: %s", "; ".join(refusals))
-        return decision
+    def is_worthwhile(self, *, fuse: bool, keeps_annotations: bool) -> bool:
+        if any(d.plan.moved or d.plan.cached or d.pending or d.wants_times for d in self.decisions):
+            return True
+        return fuse and self.fusion.gains(self.stages.all, keeps_annotations=keeps_annotations)
 
-    def _rules(self, chain: Sequence[Stage]) -> list[Rule]:
-        lineage = self.lineage
-        rules = rules_for([stage.op for stage in chain], check=False)
-        above = lineage.obstacle_above(chain[0])  # It binds whichever step ends up first.
-        for i, stage in enumerate(chain):
-            obstacle = above or lineage.own_obstacle(stage)
-            fixed = rules[i].fixed_because
-            if lineage.feeds_shuffle(stage):
-                fixed = "it feeds a P2P rechunk or shuffle, whose keys cannot change"
-            rules[i] = replace(rules[i], blocks_cache=obstacle, fixed_because=fixed)
-        return rules
 
-    def _source(
-        self, chain: Sequence[Stage], start: int, head: ChainPlan | None
-    ) -> SampleSource | None:
-        """The input of ``chain[start]``, made as the real run will make it, cache and all."""
-        first, graph = chain[start], self.stages.graph
-        if not all(map(self.lineage.can_rerun, first.inputs)):
-            return None
-        count = _partitions_to_sample(chain[start:])
-        keys = spread(first.keys(), count) if count > 1 else [first.key]
-        needs = [list(graph.task(key).dependencies) for key in keys]  # type: ignore[union-attr]
-        wanted = [need for each in needs for need in each]
-        try:
-            draft = MutableGraph(self.stages, wanted, LARGEST_SAMPLE)
-        except TooLarge:
-            return None
-        stages = set(draft.stage.values())
-        # The sample of a reduction is all of its input, which many partitions share.
-        share = (
-            sum(stage.size for stage in stages) * len(keys) / first.size / (len(draft.tasks) or 1)
-        )
-        placement = placement_of(stage.annotations for stage in (*stages, *chain[start:]))
-        so_far = Decision(chain[:start], head, Findings([])) if head else None
-        if points := self.reorder(draft, so_far):
-            from dask_hybrid.optimizer.passes.caching import Caching
+def plan_graph(
+    graph: Graph,
+    scanner: PurityScanner,
+    profiler: Profiler,
+    delayed: Sequence[Key],
+    switches: Mapping[str, bool],
+    *,
+    thorough: bool,
+) -> GraphPlan:
+    """Plan `graph`, in which `delayed` are the keys of the delayed objects that were asked for.
 
-            Caching(draft, points, lambda stage: None, self.lineage.fingerprinter)
-            share = 0
-        picks = [each[0] if len(each) == 1 else each for each in needs]
-        hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})
-        # A second pass over the same input leaves out what only a first call costs.
-        picks *= 2 if len(picks) == 1 and any(s.op.kind == "block" for s in chain[start:]) else 1
-        return SampleSource(draft.tasks, picks, min(share, 1.0), placement, hybrids)
+    `thorough` also measures steps about which there is nothing to decide, and warns of nothing.
+    """
+    stages = Stages(graph, scanner)
+    check_after(stages.all)
+    roots = [stages.of(key) for key in delayed if graph.task(key) is not None]
+    loose = set(toposort(roots, lambda stage: stage.inputs))
+    plan = GraphPlan(stages, Lineage(stages), profiler, Preference().device, loose)
+    options = {"reorder": switches["reorder"], "cache": switches["cache"]}
+    chains = {chain[-1]: chain for run in stages.runs() for chain in _chains(run)}
+    by_end: dict[Stage, ChainDecision] = {}
+    for end in filter(chains.__contains__, stages.all):
+        by_end[end] = _decide(plan, by_end, chains[end], options, thorough)
+    plan.decisions += by_end.values()
+    _gather_profiles(plan)
+    return plan
 
-    def _check_cache(self, decision: Decision, rules: Sequence[Rule]) -> ChainPlan:
-        """The plan, once a real fingerprint has shown whether, and at what price, it can be had."""
-        from dask_hybrid.optimizer.passes.caching import Fingerprints
-        from dask_hybrid.resultcache.fingerprint import Fingerprinter, Unfingerprintable
 
-        point = decision.points[-1]
-        last = decision.stages[-1]
-        try:
-            draft = MutableGraph(self.stages, [last.key], LARGEST_SAMPLE)
-        except TooLarge:
-            return decision.plan
-        self.reorder(draft, decision)
-        key = next(key for key in reversed(draft.tasks) if draft.stage[key] is point)
-        options: dict[str, Any] = dict(self._options)
-        try:
-            for _ in range(2):  # The first also imports and looks up libraries.
-                start = perf_counter()
-                Fingerprints(draft.tasks, Fingerprinter(), likely=[key]).of(key)
-                if (seconds := perf_counter() - start) < _NOTICEABLE:
-                    return decision.plan
-            usual = Prices()
-            # A task takes the fingerprint, checks it, and checks it again before it stores.
-            seconds *= min(1, len(decision.stages) * 4 / len(draft.tasks))
-            options["prices"] = Prices(
-                read_overhead=usual.read_overhead + seconds,
-                write_overhead=usual.write_overhead + 1.5 * seconds,
-            )
-        except Unfingerprintable as refusal:
-            obstacle = f"it cannot be fingerprinted: {refusal}"
-            self.lineage.discovered[point] = f"{point.op.name} cannot be fingerprinted: {refusal}"
-            rules = [replace(rule, blocks_cache=obstacle) for rule in rules]
-        return decide(rules, decision.findings, **options)
+def apply_orders(draft: MutableGraph, decisions: Iterable[ChainDecision]) -> set[Stage]:
+    """Reorder `draft`, and say which of its stages are cache points."""
+    keys: dict[Stage, list[Key]] = defaultdict(list)
+    for key, stage in draft.stage.items():
+        keys[stage].append(key)
+    points: set[Stage] = set()
+    for decision in decisions:
+        if decision.plan.moved:
+            reorder(draft, decision.stages, decision.plan.order, keys[decision.stages[-1]])
+        points.update(decision.points)
+    return points
 
 
 def _chains(run: Sequence[Stage]) -> Iterator[Sequence[Stage]]:
@@ -211,9 +139,99 @@ def _chains(run: Sequence[Stage]) -> Iterator[Sequence[Stage]]:
                 yield stages[start : min(start + _LONGEST, steps[-1] + 1)]
 
 
+def _decide(
+    plan: GraphPlan,
+    earlier: Mapping[Stage, ChainDecision],
+    chain: Sequence[Stage],
+    options: dict[str, Any],
+    thorough: bool,
+) -> ChainDecision:
+    lineage, profiler = plan.lineage, plan.profiler
+    rules = _rules(lineage, chain)
+    findings, pending = Findings([None] * len(chain)), None
+    if thorough or _has_choice(rules, **options):
+        names = [lineage.name(stage) for stage in chain]
+        rules = _rules(lineage, chain)  # Naming has shown what has no fingerprint.
+        source = partial(_sample_source, plan, earlier, chain)
+        ops = [stage.op for stage in chain]
+        findings, pending = profiler.findings(ops, rules, names, source, options)
+    decision = ChainDecision(chain, decide(rules, findings, **options), findings)
+    if pending and profiler.budget:
+        start, job = pending
+        if _has_choice(rules[start:], options["reorder"], cache=False):
+            decision.pending = chain[start], job
+        elif options["cache"]:  # Timing the real tasks will do, and repeats nothing.
+            decision.wants_times = not any(rule.blocks_cache for rule in rules[: start + 1])
+    if decision.plan.cached:
+        decision.plan = _with_price_of_fingerprint(plan, decision, rules, options)
+    for stage, profile in zip(chain, findings.profiles, strict=True):
+        if profile and profile.obstacle:
+            lineage.discovered.setdefault(stage, profile.obstacle)
+    if options["cache"] and not thorough:
+        _warn(decision, rules)
+    return decision
+
+
+def _warn(decision: ChainDecision, rules: Sequence[Rule]) -> None:
+    warn_of_obstacles(decision.findings)
+    forced = {stage for stage, rule in zip(decision.stages, rules, strict=True) if rule.cache}
+    refusals = [r.text for r in decision.plan.reasons if r.topic == "cache" and not r.made]
+    seen = (profile.obstacle for profile in decision.findings.profiles if profile)
+    if not forced <= set(decision.points) and not any(seen):
+        logger.warning("cache=True cannot be honoured: %s", "; ".join(refusals))
+
+
+def _rules(lineage: Lineage, chain: Sequence[Stage]) -> list[Rule]:
+    rules = rules_for([stage.op for stage in chain], check=False)
+    above = lineage.obstacle_above(chain[0])  # It binds whichever step ends up first.
+    for i, stage in enumerate(chain):
+        obstacle = above or lineage.own_obstacle(stage)
+        fixed = rules[i].fixed_because
+        if lineage.feeds_shuffle(stage):
+            fixed = "it feeds a P2P rechunk or shuffle, whose keys cannot change"
+        rules[i] = replace(rules[i], blocks_cache=obstacle, fixed_because=fixed)
+    return rules
+
+
 def _has_choice(rules: Sequence[Rule], reorder: bool, cache: bool) -> bool:
     runs = segments([rule.movable and not rule.fixed_because for rule in rules])
     return (reorder and any(len(run) > 1 for run in runs)) or (cache and not rules[0].blocks_cache)
+
+
+def _sample_source(
+    plan: GraphPlan,
+    earlier: Mapping[Stage, ChainDecision],
+    chain: Sequence[Stage],
+    start: int,
+    head: ChainPlan | None,
+) -> SampleSource | None:
+    """The input of ``chain[start]``, made as the real run will make it, cache and all."""
+    first, graph = chain[start], plan.stages.graph
+    if not all(map(plan.lineage.can_rerun, first.inputs)):
+        return None
+    count = _partitions_to_sample(chain[start:])
+    keys = spread(first.keys(), count) if count > 1 else [first.key]
+    needs = [list(graph.task(key).dependencies) for key in keys]  # type: ignore[union-attr]
+    try:
+        draft = MutableGraph(plan.stages, [key for each in needs for key in each], LARGEST_SAMPLE)
+    except TooLargeError:
+        return None
+    stages = dict.fromkeys(draft.stage.values())
+    # The sample of a reduction is all of its input, which many partitions share.
+    share = sum(stage.size for stage in stages) * len(keys) / first.size / (len(draft.tasks) or 1)
+    placement = placement_of(stage.annotations for stage in (*stages, *chain[start:]))
+    decisions = [earlier[stage] for stage in stages if stage in earlier]
+    decisions += [ChainDecision(chain[:start], head, Findings([]))] if head else []
+    if points := apply_orders(draft, decisions):
+        from dask_hybrid.optimizer.passes.caching import insert_cache_points
+
+        insert_cache_points(draft, points, lambda stage: None)
+        share = 0
+    picks = [each[0] if len(each) == 1 else each for each in needs]
+    hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})
+    # A second pass over the same input leaves out what only a first call costs.
+    picks *= 2 if len(picks) == 1 and any(s.op.kind == "block" for s in chain[start:]) else 1
+    return SampleSource(draft.tasks, picks, min(share, 1.0), placement, hybrids)
 
 
 def _partitions_to_sample(chain: Sequence[Stage]) -> int:
@@ -227,3 +245,43 @@ def _partitions_to_sample(chain: Sequence[Stage]) -> int:
         for stage in chain
     )
     return 2 if alike else 1
+
+
+def _with_price_of_fingerprint(
+    plan: GraphPlan, decision: ChainDecision, rules: Sequence[Rule], options: dict[str, Any]
+) -> ChainPlan:
+    """The chain's plan, given how long each task will take to hash its steps and its data."""
+    from dask_hybrid.resultcache.fingerprints import Fingerprinter
+
+    first = decision.stages[0]
+    sources = [stage.task for stage in first.inputs if stage.is_data]
+    tasks = [*sources, *(stage.task for stage in decision.stages[: decision.plan.cached[-1]])]
+    began = perf_counter()
+    Fingerprinter().of(*tasks)  # Naming the stages has done the importing.
+    seconds = perf_counter() - began
+    if seconds < _NOTICEABLE * len(tasks):
+        return decision.plan
+    usual = Prices()
+    prices = replace(
+        usual,
+        read_overhead=usual.read_overhead + seconds,
+        write_overhead=usual.write_overhead + seconds,
+    )
+    return decide(rules, decision.findings, prices=prices, **options)
+
+
+def _gather_profiles(plan: GraphPlan) -> None:
+    sampled = {
+        stage: profile
+        for decision in plan.decisions
+        for stage, profile in zip(decision.stages, decision.findings.profiles, strict=True)
+        if profile or not decision.pending
+    }
+    unsampled = [s for s in plan.stages.all if not (s.op.trusted or s.rigid or s.is_data)]
+    unsampled += [stage for stage, profile in sampled.items() if profile is None]
+    unsampled.sort(key=lambda stage: -stage.size)
+    plan.timed.update((stage, plan.lineage.name(stage)) for stage in unsampled[:MOST_TIMED])
+    timed = {stage: plan.profiler.store.get(name).profile for stage, name in plan.timed.items()}
+    for found in (timed, sampled):
+        plan.profiles.update((stage, profile) for stage, profile in found.items() if profile)
+    plan.seconds.update((stage, profile.seconds) for stage, profile in plan.profiles.items())

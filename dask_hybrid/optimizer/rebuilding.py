@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from dask.bag.core import Bag, Item
@@ -12,9 +12,8 @@ from dask.core import flatten
 from dask.delayed import Delayed, DelayedLeaf
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, family
-
-Key = Hashable
 
 
 class Finished(MaterializedLayer):
@@ -67,83 +66,80 @@ class ByKey:
         return self.values.get(key, 0)
 
 
-class Rebuilder:
-    """Makes the collections. `finished` keeps Dask from fusing them again."""
+@dataclass
+class Layers:
+    """The rewritten tasks as the layers of a `HighLevelGraph`, which all the collections share."""
 
-    def __init__(
-        self,
-        draft: MutableGraph,
-        futures: Mapping[Key, Any],
-        renames: Mapping[Key, Key],
-        token: str,
-        *,
-        finished: bool,
-    ) -> None:
-        self._renames, self._finished = renames, finished
-        self._layers: dict[str, MaterializedLayer] = {}
-        self._below: dict[str, set[str]] = {}
-        self._home: dict[Key, str] = {}
-        self._graphs: dict[str, HighLevelGraph] = {}
-        if futures:
-            self._add(f"held-{token}", dict(futures), None, set())
-        # A layer has one set of annotations. Levels keep the layers free of cycles.
-        groups: dict[tuple[int, str], dict[Key, Any]] = defaultdict(dict)
-        place: dict[Key, tuple[int, str]] = {}
-        for key, task in draft.tasks.items():
-            notes = draft.annotations.get(key)
-            kind = repr([(k, k == "priority" or v) for k, v in notes.items()]) if notes else ""
-            above = (place[need] for need in task.dependencies if need in place)
-            place[key] = max((level + (other != kind) for level, other in above), default=0), kind
-            groups[place[key]][key] = task
-        for number, (_, tasks) in enumerate(sorted(groups.items())):
-            notes = dict(draft.annotations.get(next(iter(tasks)), {}))
-            if "priority" in notes:
-                ranks = {key: draft.annotations[key]["priority"] for key in tasks}
-                notes["priority"] = (
-                    ByKey(ranks) if len(set(ranks.values())) > 1 else notes["priority"]
-                )
-            needs = (need for task in tasks.values() for need in task.dependencies)
-            below = {self._home[need] for need in needs if need in self._home}
-            self._add(f"optimized-{number}-{token}", tasks, notes or None, below)
+    layers: dict[str, MaterializedLayer] = field(default_factory=dict)
+    dependencies: dict[str, set[str]] = field(default_factory=dict)
+    layer_of: dict[Key, str] = field(default_factory=dict)
+    _graphs: dict[str, HighLevelGraph] = field(default_factory=dict)
 
-    def _add(self, name: str, tasks: dict[Key, Any], notes: Any, below: set[str]) -> None:
-        self._layers[name] = MaterializedLayer(tasks)
-        self._layers[name].annotations = notes  # not those of an enclosing dask.annotate
-        self._below[name] = below
-        self._home.update(dict.fromkeys(tasks, name))
+    def add(self, name: str, tasks: dict[Key, Any], annotations: Any) -> None:
+        needs = (need for task in tasks.values() for need in getattr(task, "dependencies", ()))
+        self.dependencies[name] = {self.layer_of[need] for need in needs if need in self.layer_of}
+        self.layers[name] = MaterializedLayer(tasks)
+        self.layers[name].annotations = annotations  # not those of an enclosing dask.annotate
+        self.layer_of.update(dict.fromkeys(tasks, name))
 
-    def rebuild(self, collection: Any) -> Any:
-        if isinstance(
-            collection, DelayedLeaf
-        ):  # a constant, or a function that is yet to be called
-            return collection
-        keys = list(flatten(collection.__dask_keys__()))
-        new = [self._renames.get(key, key) for key in keys]
-        if not all(key in self._home for key in new):  # it only names results on the cluster
-            return collection
-        if isinstance(collection, Delayed):
-            layer = self._home[new[0]]
-            if layer not in self._graphs:
-                self._graphs[layer] = HighLevelGraph(self._layers, self._below).cull_layers([layer])
-            return Delayed(new[0], self._graphs[layer], collection._length, layer)
+    def graph_up_to(self, name: str) -> HighLevelGraph:
+        if name not in self._graphs:
+            self._graphs[name] = HighLevelGraph(self.layers, self.dependencies).cull_layers([name])
+        return self._graphs[name]
 
-        names = dict(zip(map(family, keys), map(family, new), strict=True))
-        layers, below = dict(self._layers), dict(self._below)
-        for key in new:
-            if (name := family(key)) not in layers:
-                layers[name] = (Finished if self._finished else MaterializedLayer)({})
-                layers[name].annotations, below[name] = None, set()
-            below[name].add(self._home[key])
-        graph = HighLevelGraph(layers, below).cull_layers(names.values())
-        if type(collection) in (Bag, OptimizedBag):
-            return OptimizedBag(graph, family(new[0]), collection.npartitions)
-        if type(collection) in (Item, OptimizedItem):
-            return OptimizedItem(graph, new[0], layer=family(new[0]))
-        rebuild, arguments = collection.__dask_postpersist__()
-        renames = {old: name for old, name in names.items() if old != name}
-        result = rebuild(graph, *arguments, **({"rename": renames} if renames else {}))
-        if type(result).__module__ == "dask.array.core":
-            from dask_hybrid.optimizer.optimized_array import OptimizedArray
 
-            return OptimizedArray(graph, result.name, result.chunks, result.dtype, result._meta)
-        return result
+def build_layers(draft: MutableGraph, futures: Mapping[Key, Any], token: str) -> Layers:
+    built = Layers()
+    if futures:
+        built.add(f"held-{token}", dict(futures), None)
+    # A layer has one set of annotations. Levels keep the layers free of cycles.
+    groups: dict[tuple[int, str], dict[Key, Any]] = defaultdict(dict)
+    place: dict[Key, tuple[int, str]] = {}
+    for key, task in draft.tasks.items():
+        notes = draft.annotations.get(key)
+        kind = repr([(k, k == "priority" or v) for k, v in notes.items()]) if notes else ""
+        above = (place[need] for need in task.dependencies if need in place)
+        place[key] = max((level + (other != kind) for level, other in above), default=0), kind
+        groups[place[key]][key] = task
+    for number, (_, tasks) in enumerate(sorted(groups.items())):
+        notes = dict(draft.annotations.get(next(iter(tasks)), {}))
+        if "priority" in notes:
+            priorities = {key: draft.annotations[key]["priority"] for key in tasks}
+            if len(set(priorities.values())) > 1:
+                notes["priority"] = ByKey(priorities)
+        built.add(f"optimized-{number}-{token}", tasks, notes or None)
+    return built
+
+
+def rebuild(collection: Any, built: Layers, renames: Mapping[Key, Key], *, finished: bool) -> Any:
+    """`collection`, made of the new tasks. `finished` keeps Dask from fusing them again."""
+    if isinstance(collection, DelayedLeaf):  # a constant, or a function that is yet to be called
+        return collection
+    keys = list(flatten(collection.__dask_keys__()))
+    new = [renames.get(key, key) for key in keys]
+    if not all(key in built.layer_of for key in new):  # It only names results on the cluster.
+        return collection
+    if isinstance(collection, Delayed):
+        layer = built.layer_of[new[0]]
+        return Delayed(new[0], built.graph_up_to(layer), collection._length, layer)
+
+    names = dict(zip(map(family, keys), map(family, new), strict=True))
+    layers, dependencies = dict(built.layers), dict(built.dependencies)
+    for key in new:
+        if (name := family(key)) not in layers:
+            layers[name] = (Finished if finished else MaterializedLayer)({})
+            layers[name].annotations, dependencies[name] = None, set()
+        dependencies[name].add(built.layer_of[key])
+    graph = HighLevelGraph(layers, dependencies).cull_layers(names.values())
+    if type(collection) in (Bag, OptimizedBag):
+        return OptimizedBag(graph, family(new[0]), collection.npartitions)
+    if type(collection) in (Item, OptimizedItem):
+        return OptimizedItem(graph, new[0], layer=family(new[0]))
+    make, arguments = collection.__dask_postpersist__()
+    changed = {old: name for old, name in names.items() if old != name}
+    result = make(graph, *arguments, **({"rename": changed} if changed else {}))
+    if type(result).__module__ == "dask.array.core":
+        from dask_hybrid.optimizer.optimized_array import OptimizedArray
+
+        return OptimizedArray(graph, result.name, result.chunks, result.dtype, result._meta)
+    return result

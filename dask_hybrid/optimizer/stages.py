@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import iscoroutinefunction
@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 from dask.blockwise import Blockwise
 
 from dask_hybrid._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.view import Annotations, Graph
-from dask_hybrid.pipeline.callees import Callees, PurityScanner
+from dask_hybrid.pipeline.callees import NOTHING, Callees, PurityScanner
 from dask_hybrid.pipeline.ops import Op, order_error, read_op
-
-Key = Hashable
 
 
 @dataclass(eq=False)
@@ -63,6 +62,11 @@ class Stage:
         if not isinstance(task, Task) or isinstance(task, NestedContainer):
             return False
         return type(task) is not Task or iscoroutinefunction(task.func) or self.is_shuffle
+
+    @cached_property
+    def as_plumbing(self) -> Stage:
+        """The stage of a task that a pass adds beside these, and that only passes a value on."""
+        return Stage(self.key, Alias(self.key), NOTHING, None, self.layer, self.members)  # type: ignore[arg-type]
 
     def keys(self) -> Sequence[Key]:
         return self.members if self.layer is None else sorted(self.layer.get_output_keys())
@@ -148,7 +152,7 @@ class Stages:
                 whole = by_name and family is not None and found.steps
                 inputs = None if whole else frozenset(likeness[n] for n in self._needs[node])
                 notes = graph.annotations.get(node)
-                signature = family, inputs, _callees(task, found), notes and _placement(notes)
+                signature = family, inputs, _likeness(task, found), notes and _placement(notes)
             likeness[node] = numbers.setdefault(signature, len(numbers))
 
         # Delayed chains that start alike and go different ways are separate from the start.
@@ -204,7 +208,7 @@ class Stages:
         return all(uses[key] == 1 for key in source.members)
 
 
-def _callees(task: GraphNode, callees: Callees) -> tuple[Any, ...]:
+def _likeness(task: GraphNode, callees: Callees) -> tuple[Any, ...]:
     """Equal for tasks that may be treated alike. A closure made in a loop counts by its code."""
     function = getattr(task, "func", None)
     while type(function) is partial:

@@ -16,7 +16,14 @@ from dask_hybrid._compat import Alias, Task, TaskRef
 from dask_hybrid.functions.find import Finder
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.step import Step, step_of
-from dask_hybrid.graph.purity import Purity, called_by, is_frame_reader, purity_of
+from dask_hybrid.graph.purity import (
+    Purity,
+    called_by,
+    is_frame_reader,
+    misapplied,
+    purity_of,
+    writes_to_argument,
+)
 from dask_hybrid.graph.walking import TaskWalker, held_by
 
 
@@ -83,9 +90,16 @@ class PurityScanner(TaskWalker):
         return (step := step_of(function)) is not None and step.movable
 
     def visit_task(self, task: Task, depth: int) -> None:
-        if task.func is apply and isinstance(task.args[0], TaskRef | Alias):
-            self._found = self._found.joined(Callees(unknown=(apply,)))
+        outer, self._found = self._found, NOTHING
         super().visit_task(task, depth)
+        found = self._found
+        if task.func is apply and isinstance(task.args[0], TaskRef | Alias):
+            found = found.joined(Callees(unknown=(apply,)))
+        if found.library:
+            writes = writes_to_argument(task.kwargs) and not found.steps
+            unsafe = found.library if writes else misapplied(task.func, found.library)
+            found = found.joined(Callees(unknown=unsafe)) if unsafe else found
+        self._found = outer.joined(found)
 
     def visit_data(self, value: Any, depth: int) -> None:
         # Data is passed to functions and not called, so its start tells enough.
@@ -114,7 +128,8 @@ class PurityScanner(TaskWalker):
             steps = _union((step,), given.steps)
             return Callees(steps, self._finder.search(function), one_shot=given.one_shot)
         if type(function) is partial:
-            return given
+            writes = writes_to_argument(function.keywords)
+            return given.joined(Callees(unknown=given.library)) if writes else given
         purity = purity_of(function)
         if purity is Purity.UNKNOWN:
             return Callees(hybrids=self._finder.search(function), unknown=(function,))

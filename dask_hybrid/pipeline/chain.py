@@ -17,15 +17,14 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid._compat import GraphNode, convert_legacy_task
 from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.reading import Block
 from dask_hybrid.graph.subgraph import upstream
 from dask_hybrid.graph.view import spread, tasks_of
 from dask_hybrid.pipeline.callees import PurityScanner
-from dask_hybrid.pipeline.ops import HELD_BY_CLUSTER, Op, cache_obstacle, read_op, rules_for
+from dask_hybrid.pipeline.ops import HELD_BY_CLUSTER, Op, read_op, rules_for
 from dask_hybrid.pipeline.planning.planner import ChainPlan
 from dask_hybrid.pipeline.profiling.jobs import LARGEST_SAMPLE, SampleSource
 from dask_hybrid.pipeline.profiling.names import ProfileNamer
-from dask_hybrid.pipeline.profiling.profiler import Profiler
+from dask_hybrid.pipeline.profiling.profiler import Profiler, warn_of_obstacles
 from dask_hybrid.pipeline.profiling.survey import Findings, decide
 
 
@@ -71,6 +70,16 @@ def extract(collection: Any) -> LinearChain:
     )
 
 
+def name_of_collection(collection: Any) -> str | None:
+    """Dask's name for a bag, an array or a dataframe, and None for anything else."""
+    if not hasattr(type(collection), "__dask_keys__") or isinstance(collection, Delayed):
+        return None
+    name = (
+        collection._name if hasattr(type(collection), "expr") else getattr(collection, "name", None)
+    )
+    return name if type(collection).__module__.startswith("dask") else None
+
+
 def plan_for(chain: LinearChain, **options: Any) -> tuple[ChainPlan, Findings]:
     """The plan for all of a chain, from kept profiles or else from a sample.
 
@@ -88,7 +97,7 @@ def plan_for(chain: LinearChain, **options: Any) -> tuple[ChainPlan, Findings]:
 
     rules = rules_for(chain.ops)
     needs = (need for key in source_ops for need in tasks[key].dependencies)
-    obstacles = (cache_obstacle(op.name, op.trusted, op.inner) for op in source_ops.values())
+    obstacles = (op.cache_obstacle for op in source_ops.values())
     obstacle = next(filter(None, obstacles), refusal)
     if not all(key in tasks for key in (*keys, *needs)):
         obstacle = HELD_BY_CLUSTER
@@ -101,7 +110,9 @@ def plan_for(chain: LinearChain, **options: Any) -> tuple[ChainPlan, Findings]:
             return None
         return SampleSource(needed, picks)
 
-    findings = Profiler().findings(chain.ops[:count], rules[:count], names, source, options)
+    findings, _ = Profiler().findings(chain.ops[:count], rules[:count], names, source, options)
+    if options.get("cache", True):
+        warn_of_obstacles(findings)
     rest = len(rules) - count
     findings.profiles += [None] * rest
     tail = tuple(range(count, len(rules)))
@@ -122,8 +133,7 @@ def _profile_names(
         found[key], refusal = name, refusal or why
     names = []
     for op in ops:
-        subject = op.call.task if isinstance(op.call, Block) else (op.kind, op.call)
-        name, _ = namer.name(op, subject, [name])
+        name, _ = namer.name(op, op.subject, [name])
         names.append(name)
     return names, refusal
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dask.utils import key_split
 
-from dask_hybrid._compat import GraphNode
+from dask_hybrid._compat import DataNode, GraphNode
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.step import Step, name_of, step_of, wrappers
 from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.reading import Block, Kind, form_of_task, unenforced
+from dask_hybrid.graph.purity import is_dasks_own
+from dask_hybrid.graph.reading import Block, Kind, form_of_task, rewired, unenforced
 from dask_hybrid.pipeline.callees import Callees
 from dask_hybrid.pipeline.planning.costs import Rule
 
-HELD_BY_CLUSTER = "its input is held by the cluster, and so has no fingerprint"
+HELD_BY_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
+_NOT_A_STEP = "only a step that the collection calls directly can move"
+_UNDECLARED = "is not declared with dh.step, so it may have side effects"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Op:
     trusted: bool = False
     fixed_because: str | None = None
     inner: tuple[Step, ...] = ()  # every step that it calls, directly or not
+    untrusted_because: str = _UNDECLARED
 
     @property
     def step(self) -> Step | None:
@@ -52,6 +56,23 @@ class Op:
     @property
     def hybrid(self) -> Hybrid | None:
         return hybrid_of(self.function)
+
+    @property
+    def subject(self) -> Any:
+        """All that decides what it does, for a fingerprint."""
+        return (
+            without_keys(self.call.task) if isinstance(self.call, Block) else (self.kind, self.call)
+        )
+
+    @property
+    def cache_obstacle(self) -> str | None:
+        """Why nothing may be cached at or after it, if so."""
+        if not self.trusted:
+            return f"{self.name} {self.untrusted_because}"
+        for each in self.inner:
+            if each.random or each.cache is False:
+                return f"{each.__name__} {'is random' if each.random else 'has cache=False'}"
+        return None
 
     def apply(self, partition: Any) -> Any:
         """Run it on a whole partition."""
@@ -82,22 +103,23 @@ def read_op(key: Key, task: GraphNode, callees: Callees) -> Op:
         fixed = "it has several inputs" if task.dependencies else "it starts the chain"
     trusted = not unknown and not callees.one_shot
     call = call or Block(unenforced(task) if callees.steps else task)
-    return Op(name, kind, call, function, trusted, fixed, callees.steps)
+    why = _UNDECLARED
+    if not unknown:
+        why = "is given an iterator, which can be read only once; give it a list"
+    elif all(map(is_dasks_own, unknown)):
+        why = "is an operation of Dask's that may have side effects"
+    return Op(name, kind, call, function, trusted, fixed, callees.steps, why)
+
+
+def without_keys(subject: Any) -> Any:
+    """A task with nothing in place of its inputs, whose keys differ from run to run."""
+    needs = subject.dependencies if isinstance(subject, GraphNode) else ()
+    return rewired(subject, None, dict.fromkeys(needs, DataNode("", None))) if needs else subject
 
 
 def hybrid_of(function: Any) -> Hybrid | None:
     """The hybrid function that `function` is, inside whatever partials and declarations."""
     return next((each for each in wrappers(function) if isinstance(each, Hybrid)), None)
-
-
-def cache_obstacle(name: str, trusted: bool, steps: Iterable[Step]) -> str | None:
-    """Why nothing may be cached at or after an operation, if so."""
-    if not trusted:
-        return f"{name} is not declared with dh.step, so it may have side effects"
-    for each in steps:
-        if each.random or each.cache is False:
-            return f"{each.__name__} {'is random' if each.random else 'has cache=False'}"
-    return None
 
 
 def rules_for(ops: Sequence[Op], *, check: bool = True) -> list[Rule]:
@@ -124,8 +146,8 @@ def rules_for(ops: Sequence[Op], *, check: bool = True) -> list[Rule]:
                 movable=bool(step and step.movable),
                 after=frozenset(after),
                 cache=step.cache if step else next((s.cache for s in op.inner[:1]), False),
-                blocks_cache=cache_obstacle(op.name, op.trusted, op.inner),
-                fixed_because=op.fixed_because,
+                blocks_cache=op.cache_obstacle,
+                fixed_because=op.fixed_because if step else _NOT_A_STEP,
             )
         )
     return rules

@@ -12,8 +12,15 @@ import numpy as np
 _BREADTH, _DEPTH = 32, 6
 
 
-def size_of(value: Any, depth: int = _DEPTH) -> float:
+def size_of(value: Any) -> float:
     """The bytes of data in `value`, estimated from a part of each long container."""
+    try:
+        return _size(value, _DEPTH)
+    except Exception:  # the user's own containers and properties
+        return 0.0
+
+
+def _size(value: Any, depth: int) -> float:
     if isinstance(value, str | bytes | bytearray):
         return max(len(value), 1)
     if value is None or isinstance(value, int | float | complex):
@@ -32,7 +39,7 @@ def size_of(value: Any, depth: int = _DEPTH) -> float:
     if parts is None or not depth:
         return sys.getsizeof(value)
     some = parts[:: max(1, len(parts) // _BREADTH)]
-    return sum(size_of(part, depth - 1) for part in some) * len(parts) / max(len(some), 1)
+    return sum(_size(part, depth - 1) for part in some) * len(parts) / max(len(some), 1)
 
 
 def form_of(value: Any, depth: int = _DEPTH) -> tuple[Hashable, Hashable, Hashable]:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from dask_hybrid.graph.protocols import ReadsCollection
 from dask_hybrid.stream import checkpoint
 from dask_hybrid.stream.batching.producer import Batch, BatchProducer
 from dask_hybrid.stream.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ from dask_hybrid.stream.sources.source import describe_kind
 from dask_hybrid.stream.stats import StreamStats
 
 
-class Stream:
+class Stream(ReadsCollection):
     """Batches of a collection. Each pass is the next epoch, and only one is under way at a time."""
 
     def __init__(self, data: Any, options: StreamOptions) -> None:
@@ -135,6 +136,10 @@ class Stream:
         self._end_pass()
         self._has_begun, self._passes_since_load = False, 0
         self.__setstate__((saved.position, list(saved.plans)))
+
+    def collection(self) -> Any:
+        """What it was made from."""
+        return self._data
 
     def stats(self) -> dict[str, Any]:
         """How long the consumer has waited, on which step, and more. See docs/stream.md."""

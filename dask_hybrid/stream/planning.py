@@ -165,7 +165,7 @@ def stages_for(
     if points:
         from dask_hybrid.pipeline.caching import ChainCache
 
-        stages[0].cache = ChainCache(ops[:cached], points, _CACHE_LAYOUT)
+        stages[0].cache = ChainCache(ops[:cached], points, _CACHE_LAYOUT, source.name)
     return PlacedStages(stages[:-1], stages[-1]) if plan.near else PlacedStages(stages, None)
 
 

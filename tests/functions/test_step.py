@@ -95,6 +95,7 @@ def test_a_users_decorator_is_not_covered_by_the_promise():
 def test_declaring_a_step_again_lifts_no_restriction():
     again = dh.step(dh.step(abs, random=True, cache=False, after="double"), movable=True)
     assert (again.movable, again.random, again.cache, len(again.after)) == (True, True, False, 1)
+    assert dh.step(dh.step(abs, inputs="a"), inputs=["b"]).inputs == ("a", "b")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,7 @@ def test_declaring_a_step_again_lifts_no_restriction():
         (lambda: dh.step(True), TypeError, "keywords"),
         (lambda: dh.step(abs, movable="no"), TypeError, "movable= must be True or False"),
         (lambda: dh.step(abs, after=3), TypeError, "after= takes steps"),
+        (lambda: dh.step(abs, inputs=[3]), TypeError, "inputs= takes paths"),
         (lambda: dh.step(abs, random=True, cache=True), ValueError, "repeat one draw"),
         (lambda: dh.step(dask.delayed(abs)), TypeError, "dask.delayed"),
         (lambda: double.on("gpu"), TypeError, "add @dh.hybrid"),

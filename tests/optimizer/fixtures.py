@@ -5,10 +5,13 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 
+from dask_hybrid.resultcache import cache
+
 
 @pytest.fixture
 def calls():
     """How often each of the steps in `steps.py` has run. It also makes Dask run in this thread."""
+    cache._warned.clear()
     counts = Counter()
     handler = logging.Handler()
     handler.emit = lambda record: counts.update([record.msg])

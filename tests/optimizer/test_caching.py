@@ -74,7 +74,6 @@ def test_a_cheap_step_is_cached_only_if_forced(calls):
         (dh.step(abs, random=True), "abs is random"),
         (dh.step(abs, cache=False), "abs has cache=False"),
         (undeclared, "undeclared is not declared"),
-        (dh.step(lambda x: x + 0 * dh.rng().random()), "calls dh.rng()"),
         (
             dh.step(partial(lambda x, db: x, db=sqlite3.connect(":memory:"))),
             "cannot be fingerprinted",
@@ -370,3 +369,46 @@ def test_a_new_process_hits_until_a_helper_is_edited(tmp_path):
     assert outcome("processes", "") == (True, "([4], [9], [6], [6], [3])")
     assert outcome("sync", "", "# Lines move.\n\n") == (False, "([4], [9], [6], [6], [3])")
     assert outcome("sync", " + 1") == (True, "([5], [10], [7], [7], [4])")
+
+
+def test_a_long_loop_over_a_cached_step_can_be_pickled_and_starts_from_its_last_entry(calls):
+    advance = kept(lambda x: called("advance") or x + 1)
+    with dask.config.set({"hybrid.optimizer.profile-budget": 0}):
+        for rounds, made in ((300, 300), (302, 2)):
+            (fast,) = dh.optimize(chain(0, *[advance] * rounds))
+            calls.clear()
+            assert (cloudpickle.loads(cloudpickle.dumps(fast)).compute(), calls["advance"]) == (
+                rounds,
+                made,
+            )
+
+
+@pytest.mark.parametrize("operation", ["map", "filter", "stream"])
+def test_a_partition_that_stop_iteration_cut_short_is_an_error_and_is_not_stored(operation):
+    bucket = kept(lambda price: next(edge for edge in (10, 50) if price < edge))
+    prices = db.from_sequence([1, 99, 1], npartitions=1)
+    bag = prices.filter(bucket) if operation == "filter" else prices.map(bucket)
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(dh.stream(bag)) if operation == "stream" else run(bag)
+    assert dh.explain(bag).entries[1] == 0
+
+
+@pytest.mark.usefixtures("unmeasured")
+@pytest.mark.parametrize("warm", [False, True])
+def test_what_a_shared_step_read_counts_for_every_partition_behind_it(calls, tmp_path, warm):
+    (tmp_path / "n").write_text("1")
+    offset = dask.delayed(dh.step(lambda folder: read(f"{folder}/n")))(str(tmp_path))
+    ends = [dask.delayed(kept(np.add))(offset, n) for n in range(2)]
+    if warm:
+        run(*ends)
+    fast = dh.optimize(*ends)
+    assert (dask.compute(*fast), calls["read"]) == ((1, 2), 1)
+    (tmp_path / "n").write_text("5")
+    assert dask.compute(*fast) == run(*ends) == (5, 6)
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_nothing_is_stored_behind_a_shared_step_that_was_seen_to_draw():
+    noise = chain(0, dh.step(lambda _: np.random.rand()))
+    ends = [dask.delayed(kept(np.add))(noise, n) for n in range(2)]
+    assert run(*ends) != run(*ends)

@@ -1,6 +1,7 @@
 import re
 from xml.etree import ElementTree
 
+import dask
 import dask.array as da
 import dask.bag as db
 import numpy as np
@@ -68,3 +69,53 @@ def test_the_picture_is_well_formed_and_users_names_stay_text():
     picture = ElementTree.fromstring(re.search("<svg.*</svg>", page, re.DOTALL)[0])
     words = [each.text for each in picture.iter("{http://www.w3.org/2000/svg}text")]
     assert (words.count("<script>&"), words.count("cached")) == (2, 1)
+
+
+def test_it_lists_the_files_that_a_run_read(tmp_path):
+    (tmp_path / "mask").write_text("cat")
+    load = dh.step(lambda folder: (folder / "MASK".lower()).read_text(), cache=True)
+    bag = db.from_sequence([tmp_path]).map(load)
+    dh.optimize(bag)[0].compute()
+    assert f"Files tracked:\n  {tmp_path}/mask" in str(dh.explain(bag))
+    (tmp_path / "mask").write_text("dog")
+    assert dh.explain(bag).entries == (1, 0)
+
+
+def test_it_sees_a_streams_entries_until_the_step_is_edited(tmp_path):
+    (tmp_path / "n").write_text("1")
+    settings = {"gain": 1}
+    load = dh.step(lambda n: settings["gain"] * len((tmp_path / "n").read_text()), cache=True)
+    bag = db.range(96, npartitions=1).map(load)
+    list(loader := dh.stream(bag, 32))
+    assert dh.explain(loader).entries == (3, 3)
+    explanation = dh.explain(bag)
+    assert (explanation.entries, explanation.files) == ((3, 3), (str(tmp_path / "n"),))
+    assert "Entries that dh.stream stored: 3, of which this node holds 3." in str(explanation)
+    settings["gain"] = 2
+    assert dh.explain(bag).stream_entries == (0, 0)
+
+
+def test_like_chains_are_shown_once():
+    bags = [db.range(4 + n, npartitions=2).map(dh.step(abs, cache=True)) for n in range(3)]
+    assert len(dh.explain(*bags).chains) == 1
+    assert dh.explain(*bags).chains[0].title.endswith("6 partitions in 3 like chains")
+
+
+def test_it_advises_declaring_only_what_can_be_declared():
+    stored = da.store(da.ones(4, chunks=2), np.zeros(4), compute=False, return_stored=True)
+    text = str(dh.explain(stored.map_blocks(expensive, meta=np.empty(0))))
+    assert "an operation of Dask's that may have side effects" in text
+    assert "not declared" not in text
+    assert "give it a list" in str(dh.explain(chain((n for n in [1]), dh.step(sum), expensive)))
+    wrapped = (
+        da.ones(1000).map_blocks(smooth, meta=np.empty(0))[:10].map_blocks(crop, meta=np.empty(0))
+    )
+    assert "not declared movable" not in str(dh.explain(wrapped))
+
+
+def test_a_larger_budget_measures_what_a_smaller_one_could_not():
+    with dask.config.set({"hybrid.optimizer.profile-budget": "0s"}):
+        assert "raise hybrid.optimizer.profile-budget" in str(dh.explain(pipeline()))
+    with dask.config.set({"hybrid.optimizer.profile-budget": "1us"}):
+        assert "not measured" in str(dh.explain(pipeline()))
+    assert "not measured" not in str(dh.explain(pipeline()))

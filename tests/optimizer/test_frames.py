@@ -63,6 +63,13 @@ def test_a_cached_step_gives_dasks_results_wherever_it_is_used(calls, use):
     assert not calls
 
 
+def test_frames_that_are_optimized_together_keep_their_own_values():
+    column = frame().a
+    doubled = column.map_partitions(dh.step(expensive, cache=True), meta=("a", int))
+    results = dask.compute(*dh.optimize(doubled, column))
+    assert [each.sum() for each in results] == [2 * TABLE.a.sum(), TABLE.a.sum()]
+
+
 def test_a_step_over_elements_is_cached_too(calls):
     series = dd.from_pandas(TABLE.a[:2], npartitions=1).map(expensive, meta=("a", int))
     dh.optimize(series)[0].compute()

@@ -7,6 +7,7 @@ import dask.array as da
 import dask.bag as db
 import numpy as np
 import pytest
+from dask.base import DaskMethodsMixin
 from distributed import get_worker
 
 import dask_hybrid as dh
@@ -18,6 +19,7 @@ from dask_hybrid.optimizer.passes.hints import host_marker
 from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here
 from tests.optimizer.steps import called, chain, tasks_of, undeclared
+from tests.servers import until
 
 META = np.empty(0)
 double, plus_one, square = (
@@ -186,8 +188,44 @@ def test_many_small_chains_are_not_queued_and_may_still_run_anywhere(client):
     futures = client.compute(fast)
     assert client.gather(futures) == list(range(2, 42))
     scheduler = client.cluster.scheduler
-    assert all(scheduler.tasks[future.key].loose_restrictions for future in futures)
-    assert not any(entry.finish == "queued" for entry in scheduler.transition_log)
+    # A restriction to today's workers would leave the tasks waiting once those are replaced.
+    assert not any(state.worker_restrictions for state in scheduler.tasks.values())
+    queued = {entry.key for entry in scheduler.transition_log if entry.finish == "queued"}
+    assert queued.isdisjoint(future.key for future in futures)
+
+
+def test_small_chains_run_on_the_workers_that_replace_todays(client):
+    fast = dh.optimize(*(chain(n, undeclared, undeclared) for n in range(40)))
+    client.cluster.scale(0)
+    until(lambda: not client.cluster.scheduler.workers)
+    futures = client.compute(fast)
+    until(lambda: futures[0].key in client.cluster.scheduler.tasks)
+    client.cluster.scale(1)
+    assert [future.result(timeout=30) for future in futures] == list(range(2, 42))
+
+
+def test_a_custom_collection_comes_back_as_it_is(calls):
+    class Pair(DaskMethodsMixin):
+        __dask_scheduler__ = staticmethod(dask.get)
+        __dask_optimize__ = staticmethod(lambda graph, keys: graph)
+
+        def __dask_graph__(self):
+            return {("p", i): (dh.step(abs, cache=True), -i) for i in range(2)}
+
+        def __dask_keys__(self):
+            return [("p", 0), ("p", 1)]
+
+        def __dask_postcompute__(self):
+            return tuple, ()
+
+        def __dask_tokenize__(self):
+            return "p"
+
+    pair, end = Pair(), chain(0, undeclared, undeclared)
+    same, fast = dh.optimize(pair, end)
+    assert (same is pair, fast is end) == (True, False)
+    assert (same.compute(), fast.compute()) == ((0, 1), 2)
+    assert "Nothing to gain" in str(dh.explain(pair))
 
 
 def test_a_coroutine_is_still_awaited(client):

@@ -8,8 +8,11 @@ from functools import partial, reduce
 import dask
 import dask.array as da
 import dask.bag as db
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 
 import dask_hybrid as dh
 from tests.optimizer.steps import called
@@ -140,3 +143,82 @@ def test_with_movable_steps_results_are_those_of_a_permitted_order():
         result = [each.tolist() for each in dh.optimize(collection)[0].compute()]
         moved += outcomes.index(result) > 0
     assert moved
+
+
+def write_sources(values):
+    """The same numbers as zarr, netCDF, Parquet and text, in two chunks each."""
+    dataset = xr.Dataset({"v": (("time", "x"), values)}, {"time": range(len(values))})
+    dataset.chunk(time=2).to_zarr("a.zarr", mode="w", consolidated=False)
+    for i, part in enumerate(np.split(values, 2)):
+        dataset.isel(time=slice(2 * i, 2 * i + 2)).to_netcdf(f"{i}.nc", engine="scipy")
+        pd.DataFrame({"v": part.ravel()}).to_parquet(f"{i}.parquet")
+        np.savetxt(f"{i}.txt", part.ravel(), "%d")
+
+
+def on_blocks(f, *fields):
+    return xr.apply_ufunc(f, *fields, dask="parallelized", output_dtypes=[int])
+
+
+def on_partitions(f, series):
+    return series.map_partitions(f, meta=("v", int))
+
+
+# Each reader, and the operations that may follow. In several, all partitions share an input.
+READERS = {
+    "zarr": (
+        lambda: xr.open_zarr("a.zarr", consolidated=False).v,
+        FIELD_OPERATIONS := [
+            lambda f, x, y: on_blocks(f, x),
+            lambda f, x, y: on_blocks(f, x - y.max("time")),
+            lambda f, x, y: on_blocks(f, x, y.sum("time")),
+            lambda f, x, y: x.shift(time=1, fill_value=0) + y,
+            lambda f, x, y: x.cumsum("time") % PRIME,
+        ],
+    ),
+    "netCDF": (lambda: xr.open_mfdataset("*.nc", engine="scipy").v, FIELD_OPERATIONS),
+    "parquet": (
+        lambda: dd.read_parquet("*.parquet").v,
+        [
+            lambda f, x, y: on_partitions(f, x),
+            lambda f, x, y: on_partitions(f, x - y.max()),
+            lambda f, x, y: x.cumsum() % PRIME,
+        ],
+    ),
+    "text": (
+        lambda: db.read_text("*.txt").map(int),
+        [lambda f, x, y: x.map(f), lambda f, x, y: x.map(f, y.sum())],
+    ),
+}
+
+
+@pytest.mark.usefixtures("unmeasured")
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("seed", range(3))
+def test_behind_real_readers_results_are_plain_dasks_also_after_an_edit(
+    reader, seed, tmp_path, monkeypatch
+):
+    def build():
+        rng = random.Random(f"{reader}{seed}")
+        read, operations = READERS[reader]
+        nodes = [read()]
+        for operation in [*rng.choices(operations, k=3), operations[1]]:
+            function = partial(mix, salt=rng.randrange(1000))
+            step = dh.step(function, cache=True if len(nodes) == 4 else rng.choice([None, True]))
+            nodes.append(operation(step, nodes[-1], rng.choice(nodes)))
+        return nodes[-1], rng.choice(nodes)
+
+    monkeypatch.chdir(tmp_path)
+    values = np.arange(12).reshape(4, 3)
+    for edit in range(2):
+        values[3, 0] += 100 * edit
+        write_sources(values)
+        wanted = build()
+        expected = dask.compute(*wanted, optimize_graph=False)
+        for _ in range(2):
+            np.testing.assert_equal(
+                list(map(np.asarray, dask.compute(*dh.optimize(*wanted)))),
+                list(map(np.asarray, expected)),
+            )
+        planned, held = dh.explain(*wanted).entries
+        assert planned == held > 0
+        xr.backends.file_manager.FILE_CACHE.clear()

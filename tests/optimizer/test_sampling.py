@@ -1,11 +1,13 @@
 import json
 import threading
+from functools import partial
 
 import dask
 import dask.array as da
 import dask.bag as db
 import numpy as np
 import pytest
+from dask.utils import M
 from distributed import get_worker
 
 import dask_hybrid as dh
@@ -60,12 +62,14 @@ def test_a_rebuilt_graph_finds_its_profiles_though_its_keys_are_new(calls):
     assert not calls
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"version": 1}', '{"version": 99}'])
+@pytest.mark.parametrize(
+    "damage", ["", "[]", '{"version": 1}', '{"version": 2}', '{"version": 99}']
+)
 def test_a_damaged_profile_is_measured_again(hybrid_directory, damage):
     value = chain(DATA, dh.step(np.copy, cache=False), smooth, crop)
     dh.optimize(value)
     for file in (hybrid_directory / "profiles").iterdir():
-        assert json.loads(file.read_text())["version"] == 1
+        assert json.loads(file.read_text())["version"] == 2
         file.write_text(damage)
     assert planned(value)[1:] == ["crop", "smooth"]
 
@@ -123,6 +127,13 @@ def test_a_method_called_on_a_delayed_object_is_undeclared():
     (fast,) = dh.optimize(chain(dask.delayed(rows, traverse=False).pop(), expensive))
     assert rows == [1, 2, 3]
     assert fast.compute() == 6
+
+
+def test_a_method_with_side_effects_is_not_run_for_a_sample(tmp_path):
+    (tmp_path / "a").touch()
+    for method in (M.unlink, partial(M.rename, target=tmp_path / "b")):
+        dh.explain(db.from_sequence([tmp_path / "a"]).map(method).map(dh.step(repr)))
+        assert (tmp_path / "a").exists()
 
 
 def test_dasks_writers_are_not_run_for_a_sample():

@@ -74,18 +74,22 @@ def test_the_model_scales_each_step_by_what_enters_it():
     assert model.cost((1, 0)) == pytest.approx(0.5 + 0.2 + 0.1)
 
 
-def test_twenty_free_steps_get_the_provably_best_order():
-    rules, profiles = random_chain(random.Random(0), 20, movable=1, after=0)
+@pytest.mark.parametrize("length", [20, 200])
+def test_free_steps_get_the_provably_best_order(length):
+    rules, profiles = random_chain(random.Random(0), length, movable=1, after=0)
     model = CostModel(profiles, 0, Prices())
-    by_rank = sorted(range(20), key=lambda i: (model.growth[i] - 1) / model.rate[i])
+    by_rank = sorted(range(length), key=lambda i: (model.growth[i] - 1) / model.rate[i])
     plan = plan_chain(rules, profiles, cache=False)
     assert model.cost(plan.order) == pytest.approx(model.cost(by_rank))
 
 
-def test_twenty_constrained_steps_keep_their_constraints():
-    rules, profiles = random_chain(random.Random(1), 20, movable=1, after=0.1)
-    order = plan_chain(rules, profiles).order
-    assert order != tuple(range(20)) == tuple(sorted(order))
+@pytest.mark.parametrize("length", [20, 200])
+def test_constrained_steps_keep_their_constraints(length):
+    rules, profiles = random_chain(random.Random(1), length, movable=1, after=2 / length)
+    plan = plan_chain(rules, profiles, source_seconds=10)
+    order = plan.order
+    assert plan.cached and not any(rules[i].blocks_cache for i in order[: plan.cached[-1]])
+    assert order != tuple(range(length)) == tuple(sorted(order))
     assert all(order.index(j) < order.index(i) for i in order for j in rules[i].after)
 
 

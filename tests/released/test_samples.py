@@ -73,6 +73,16 @@ def test_results_are_counted_and_cleared(cache):
     assert (after["files"], after["results"]) == (0, 0)
 
 
+def test_old_results_are_evicted_to_make_room(cache):
+    before = json.loads(command("cache", "stats", "--json"))
+    assert before["results"] == 2
+    fill = dh.step(lambda n: bytes(20_000 + n), cache=True)
+    with dask.config.set({"scheduler": "sync", "hybrid.cache.max-size": "30 kB"}):
+        for n in range(2):
+            dh.optimize(dask.delayed(fill)(n))[0].compute()
+    assert json.loads(command("cache", "stats", "--json"))["results"] == 1
+
+
 def test_a_program_gives_its_values_beside_old_profiles_and_results(cache, hybrid_directory):
     shutil.copytree(SAMPLES / "profiles", hybrid_directory / "profiles")
     with dask.config.set(scheduler="threads"):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
+from dask_hybrid.display.formatting import counted, duration, printable
 from dask_hybrid.display.templating import render
-from dask_hybrid.pipeline.planning.planner import PlanReason, duration, share
+from dask_hybrid.pipeline.planning.reasons import PlanReason, share
 
 MOST_CHAINS, MOST_ROWS, MOST_FILES = 12, 40, 20
 
@@ -50,11 +51,13 @@ class Chain:
     before: tuple[Row, ...]
     after: tuple[Row, ...]
     reasons: tuple[PlanReason, ...]
+    copies: int = 1  # how many like chains it stands for, whose partitions are summed
 
     @property
     def title(self) -> str:
         ends = dict.fromkeys([self.before[0].name, self.before[-1].name])
-        return f"{' to '.join(ends)}, {count(self.partitions, 'partition')}"
+        title = f"{' to '.join(ends)}, {counted(self.partitions, 'partition')}"
+        return title if self.copies == 1 else f"{title} in {self.copies:,} like chains"
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,14 +69,16 @@ class Explanation:
     chains : tuple
         Each has ``before`` and ``after``, whose rows have a ``name``, and ``reasons``.
     files : tuple of str
-        The inputs whose change makes a cached result be computed again.
+        The inputs whose change makes a cached result be computed again: those that its run read,
+        or, until it has run, those that are named.
     tasks : tuple of int
         How many there are before and after.
     seconds : tuple of float
         The predicted work, summed over all tasks: as written, in the first run, and in later ones.
         It covers what was measured, and the scheduler's time for each task.
-    entries : tuple of int
-        How many cache entries the plan has, and how many of them this node holds.
+    planned_entries, stream_entries : tuple of int
+        How many cache entries the plan has, or streams of these collections have stored, and how
+        many of them this node holds and are current. `entries` gives the pair that is in use.
     changed : bool
         False if `optimize` would return the collections as they are.
     """
@@ -83,7 +88,8 @@ class Explanation:
     files: tuple[str, ...] = ()
     tasks: tuple[int, int] = (0, 0)
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    entries: tuple[int, int] = (0, 0)
+    planned_entries: tuple[int, int] = (0, 0)
+    stream_entries: tuple[int, int] = (0, 0)
     changed: bool = False
 
     @property
@@ -91,11 +97,18 @@ class Explanation:
         return (*(reason for chain in self.chains for reason in chain.reasons), *self.notes)
 
     @property
+    def entries(self) -> tuple[int, int]:
+        only_streamed = self.stream_entries[1] and not self.planned_entries[1]
+        return self.stream_entries if only_streamed else self.planned_entries
+
+    @property
     def summary(self) -> list[str]:
+        streamed = "Entries that dh.stream stored: {:,}, of which this node holds {:,}."
+        streams = [streamed.format(*self.stream_entries)] if self.stream_entries[0] else []
         if not self.changed:
-            return ["Nothing to gain: dh.optimize returns this graph as it is."]
+            return ["Nothing to gain: dh.optimize returns this graph as it is.", *streams]
         written, first, later = self.seconds
-        total, stored = self.entries
+        total, stored = self.planned_entries
         gain = f"Predicted gain: {_times(written, first)}"
         work = f"Work: {duration(written)} as written, {duration(first)} as planned"
         facts = f"Tasks: {self.tasks[0]:,} as written, {self.tasks[1]:,} as planned."
@@ -103,7 +116,7 @@ class Explanation:
             gain += f" while the cache fills, then {_times(written, later)}"
             work += f", {duration(later)} from the cache"
             facts += f" Cache entries: {total:,}, of which this node holds {stored:,}."
-        return [f"{gain}.", f"{work}.", facts]
+        return [f"{gain}.", f"{work}.", facts, *streams]
 
     def __str__(self) -> str:
         lines = list(self.summary)
@@ -117,7 +130,7 @@ class Explanation:
             lines += ["", "Files tracked:", *(f"  {url}" for url in self.files[:MOST_FILES])]
         if len(self.files) > MOST_FILES:
             lines.append(f"  ... and {len(self.files) - MOST_FILES:,} more in .files")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     __repr__ = __str__
 
@@ -129,10 +142,6 @@ class Explanation:
             most_rows=MOST_ROWS,
             most_files=MOST_FILES,
         )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _times(before: float, after: float) -> str:

@@ -2,211 +2,265 @@
 
 Such a task holds the upstream tasks that only it needs, since a pruned graph could not recompute
 a miss. Those that are shared, that can run side by side, or that belong on another device or
-worker, stay in the graph, unless the entry is known to exist: then they travel along as a recipe,
-and a hit runs nothing.
+worker stay in the graph, and pass on what they were made from. If the entry is known to exist they
+leave the graph and travel along as a recipe, so that a hit runs nothing.
 """
 
 from __future__ import annotations
 
+import asyncio
 import uuid
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from dask_hybrid._compat import DataNode, GraphNode, Task, TaskRef
-from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.graph.files import reads_of
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.graph.view import placement_of
-from dask_hybrid.optimizer.mutable_graph import MutableGraph
+from dask_hybrid.hashing.mentions import gather
+from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.resultcache.cached import Cached, Location, Recipe, fingerprint_task, present
-from dask_hybrid.resultcache.fingerprint import Fingerprint, Fingerprinter, Unfingerprintable
-from dask_hybrid.resultcache.literals import Literals
+from dask_hybrid.resultcache.cache import current_records
+from dask_hybrid.resultcache.entries import Location
+from dask_hybrid.resultcache.fingerprints import Fingerprint, Fingerprinter
+from dask_hybrid.resultcache.task import CachedTask, Recipe, fingerprints_of, value_of
 
 if TYPE_CHECKING:
     from distributed import Client
 
-Key = Hashable
+Device = Callable[[Stage], str | None]
 
 
-class Fingerprints:
-    """Those of a draft's results as of now, each taken once.
+@dataclass
+class CacheLayout:
+    """What the pass made of a graph. Its keys are those that the results had before.
 
-    `guarded` ones also notice, when they are checked, an argument that was changed in place.
-    Once one proves to have a remote input, those behind `likely` are all looked up at once.
+    Attributes
+    ----------
+    points
+        The results that are stored.
+    subgraphs
+        All the work at and upstream of those, each part after its inputs.
+    tasks
+        For the results that still have a task of their own: its key now, and its function.
     """
 
-    def __init__(
-        self,
-        tasks: Mapping[Key, GraphNode],
-        fingerprinter: Fingerprinter,
-        *,
-        guarded: bool = False,
-        likely: Collection[Key] = (),
-    ) -> None:
-        self._guarded = guarded
-        self._likely = likely
-        self._tasks = dict(tasks)
-        self._fingerprinter = fingerprinter
-        self._found: dict[Key, Fingerprint] = {}
+    points: dict[Key, None]
+    subgraphs: dict[Key, Subgraph] = field(default_factory=dict)
+    tasks: dict[Key, tuple[Key, CachedTask]] = field(default_factory=dict)
+    stages: dict[Key, Stage] = field(default_factory=dict)
+    location: Location = field(default_factory=Location)
 
-    def of(self, key: Key) -> Fingerprint:
-        def unknown(key: Key) -> list[Key]:
-            if key not in self._tasks:
-                raise Unfingerprintable("an input is held by the cluster")
-            return [need for need in self._tasks[key].dependencies if need not in self._found]
-
-        for each in () if key in self._found else toposort([key], unknown):
-            task = self._tasks[each]
-            found = fingerprint_task(task, self._found, self._fingerprinter)
-            if self._guarded and (guard := Literals.of(each, task)):
-                found = replace(found, guards=(*found.guards, guard))
-            self._found[each] = found
-            if self._likely and any(file.filesystem is not None for file in found.inputs):
-                self._look_ahead()
-        return self._found[key]
-
-    def _look_ahead(self) -> None:
-        tasks, likely, self._likely = self._tasks, self._likely, ()
-        upstream = toposort(likely, lambda key: [k for k in tasks[key].dependencies if k in tasks])
-        # A task with inputs may get its storage options from them.
-        roots = (tasks[key] for key in upstream if not tasks[key].dependencies)
-        self._fingerprinter.look_ahead(roots)
+    def fingerprints(
+        self, keys: Iterable[Key], fingerprinter: Fingerprinter
+    ) -> dict[Key, Fingerprint]:
+        """Those of `keys` and of all upstream, as this process sees the code and the data now."""
+        parts = self.subgraphs
+        order = toposort(keys, lambda key: parts[key].inputs)
+        return fingerprints_of({key: parts[key] for key in order}, {}, fingerprinter)
 
 
-class Caching:
-    """Rewrites `draft` so that the results of the stages in `points` go through the cache.
+def insert_cache_points(
+    draft: MutableGraph, stages: Collection[Stage], device: Device
+) -> CacheLayout:
+    """Make the results of `stages` go through the cache. Tasks join only if `device` is equal."""
+    layout = CacheLayout({key: None for key in draft.tasks if draft.stage[key] in stages})
+    region = upstream(draft.tasks, layout.points)
+    task_of, part_of = _group(draft, region, layout.points, device)
+    members: dict[Key, list[Key]] = defaultdict(list)
+    for key in region:
+        members[part_of[key]].append(key)
+    parts: dict[Key, dict[Key, Subgraph]] = defaultdict(dict)
+    for key in filter(members.__contains__, region):
+        on_device = device(draft.stage[key]) == "gpu"
+        part = layout.subgraphs[key] = draft.subgraph(members[key], on_device=on_device)
+        parts[task_of[key]][key] = part
+        layout.stages[key] = draft.stage[key]
 
-    `device` says what a stage runs on; tasks are joined only where that is equal.
-    """
+    functions = {
+        key: _cached_task(own, layout)
+        for key, own in parts.items()
+        if not isinstance(region[key], DataNode)  # Shared data stays as it is.
+    }
+    token = uuid.uuid4().hex[:8]  # All changed keys get a longer one in the end.
+    traced = {need for each in functions.values() for need in each.inputs if need in functions}
+    new_keys = {key: renamed(key, token) for key in traced}
+    for key, function in functions.items():
+        function.is_traced = key in traced
+        layout.tasks[key] = new_keys.get(key, key), function
+        inputs = [new_keys.get(need, need) for need in function.inputs]
+        reads = any(t.data_producer for part in parts[key].values() for t in part.tasks.values())
+        _put_task(draft, key, new_keys.get(key, key), function, inputs, is_reader=reads)
+    # Under its old key, a result that was persisted before a file changed would be used again.
+    draft.changed.update(functions)
+    draft.cull()
+    return layout
 
-    def __init__(
-        self,
-        draft: MutableGraph,
-        points: Collection[Stage],
-        device: Callable[[Stage], str | None],
-        fingerprinter: Fingerprinter,
-    ) -> None:
-        self.draft = draft
-        wanted = [key for key in draft.tasks if draft.stage[key] in points]
-        self.fingerprints = Fingerprints(draft.tasks, fingerprinter, guarded=True, likely=wanted)
-        self.keys: list[Key] = []
-        self.refusals: list[str] = []
-        self._device = device
-        self._location = Location()
-        self._users = {key: set(users) for key, users in draft.dependents().items()}
-        for key in wanted:
-            try:
-                self._cache(key)
-            except Unfingerprintable as refusal:  # of this partition; the first one had passed
-                self.refusals.append(str(refusal))
-        # Under its old key, a result persisted before a file changed would be stored as new.
-        tasks = draft.tasks
-        points_left = (key for key in self.keys if key in tasks)
-        draft.changed.update(toposort(points_left, lambda key: tasks[key].dependencies))
 
-    def _cache(self, key: Key) -> None:
-        draft = self.draft
-        inside, device = self._private(key), self._device(draft.stage[key])
-        program = draft.program(inside, on_device=device == "gpu")
-        known = {k: self.fingerprints.of(k) for k in program.inputs if not self._is_data(k)}
-        cached = Cached(program.hybrids, program, known, self._location)
-        for each in inside[:-1]:
-            del draft.tasks[each]
-        for need in program.inputs:
-            self._users[need].difference_update(inside)
-            self._users[need].add(key)
-        draft.tasks[key] = Task(key, cached, *map(TaskRef, program.inputs))  # type: ignore[arg-type]
-        self.keys.append(key)
+def skip_upstream_of_hits(
+    draft: MutableGraph, layout: CacheLayout, fingerprinter: Fingerprinter, client: Client | None
+) -> None:
+    """Where some node has the entry, take what only a miss would need out of the graph."""
+    ends = [key for key in layout.tasks if key in layout.points]
+    deep = {
+        k: None for k in ends if any(need in layout.tasks for need in layout.tasks[k][1].inputs)
+    }
+    candidates = dict.fromkeys([*deep, *_prefetching(draft, layout, ends)])
+    found = layout.fingerprints(candidates, fingerprinter)
+    digests = {key: digest for key in candidates if (digest := found[key].digest)}
+    strings = cache(lambda: gather([each.notes for each in found.values()]).all_strings())
+    # A stale entry would have each partition repeat the shared work, so those must be checked.
+    wanted = {digest: key in deep for key, digest in digests.items()}
+    held = set(current_records(wanted, layout.location.entries(), strings))
+    if client and (missing := {d: check for d, check in wanted.items() if d not in held}):
+        held.update(*client.run(_held_here, missing, layout.location, on_error="ignore").values())
+    hits = {layout.tasks[key][0]: key for key, digest in digests.items() if digest in held}
+    if not hits:
+        return
 
-    def _is_data(self, key: Key) -> bool:
-        return isinstance(self.draft.tasks.get(key), DataNode)
+    users: dict[Key, set[Key]] = defaultdict(set)
+    for key, part in layout.subgraphs.items():
+        for need in part.inputs:
+            users[need].add(key)
+    recipes: dict[Stage, _SharedWork] = defaultdict(_SharedWork)
 
-    def _private(self, point: Key) -> list[Key]:
-        """`point`, after the tasks upstream that only it needs and that may join it."""
-        tasks, inside = self.draft.tasks, {point}
-        waiting: dict[Key, int] = {}
-        queue = [point]
-        for key in queue:
-            several = sum(not self._is_data(need) for need in tasks[key].dependencies) > 1
-            for need in tasks[key].dependencies:
-                if need not in tasks or (several and self._is_parallel(need, point)):
-                    continue
-                waiting[need] = waiting.get(need, len(self._users[need])) - 1
-                free = not waiting[need] and need not in self.draft.requested
-                if free and self._is_alike(need, point):
-                    inside.add(need)
-                    queue.append(need)
-        return toposort([point], lambda key: [k for k in tasks[key].dependencies if k in inside])
+    def needs(key: Key) -> Iterable[Key]:
+        if key in hits:
+            shared = recipes[layout.stages[hits[key]]]
+            if _expect_hit(draft, layout, hits[key], users, shared):
+                return ()
+        return draft.tasks[key].dependencies if key in draft.tasks else ()
 
-    def _is_parallel(self, key: Key, point: Key) -> bool:
-        """Whether one of several inputs is a delayed call, or one of many that `point` reduces."""
-        stage = self.draft.stage
-        return not self._is_data(key) and (
-            type(key) is not tuple or stage[key].size > stage[point].size
+    toposort(draft.requested, needs)  # A hit behind another hit is never reached.
+    for stage, shared in recipes.items():
+        draft.tasks[shared.key] = Task(shared.key, shared.recipe)
+        draft.stage[shared.key] = stage.as_plumbing
+    draft.cull()
+
+
+def _group(
+    draft: MutableGraph, region: dict[Key, GraphNode], points: Collection[Key], device: Device
+) -> tuple[dict[Key, Key], dict[Key, Key]]:
+    """For each task, the result in whose task it will run, and the one in whose subgraph."""
+    users = draft.dependents()
+    task_of: dict[Key, Key] = {}
+    part_of: dict[Key, Key] = {}
+
+    def is_data(key: Key) -> bool:
+        return isinstance(region.get(key), DataNode)
+
+    @cache
+    def has_several_inputs(key: Key) -> bool:
+        return sum(not is_data(need) for need in region[key].dependencies) > 1
+
+    def may_join(key: Key, owner: Key) -> bool:
+        if is_data(key):
+            return True
+        stage, goal = draft.stage[key], draft.stage[owner]
+        # One of several inputs runs beside the others, if it is a delayed call or is reduced.
+        is_parallel = type(key) is not tuple or stage.size > goal.size
+        return (
+            not (is_parallel and any(map(has_several_inputs, users[key])))
+            and device(stage) in (device(goal), None)
+            and draft.annotations.get(key) == draft.annotations.get(owner)
         )
 
-    def _is_alike(self, key: Key, point: Key) -> bool:
-        stage, notes = self.draft.stage, self.draft.annotations
-        together = self._device(stage[key]) in (self._device(stage[point]), None)
-        return self._is_data(key) or (together and notes.get(key) == notes.get(point))
+    for key in reversed(region):
+        task_of[key] = part_of[key] = key
+        owners = {task_of.get(user) for user in users.get(key, ())}
+        owner = owners.pop() if len(owners) == 1 and key not in draft.requested else None
+        if owner is not None and may_join(key, owner):
+            task_of[key] = owner
+            parts = {part_of[user] for user in users[key]}
+            if len(parts) == 1 and key not in points:
+                part_of[key] = parts.pop()
+    return task_of, part_of
 
-    def skip_upstream_of_hits(self, client: Client | None) -> None:
-        """Take out of the graph what only a miss would need, for entries that some node has."""
-        draft = self.draft
-        digests = {}
-        for key in self.keys:
-            if key in draft.tasks and draft.tasks[key].func.known:  # type: ignore[attr-defined]
-                try:
-                    digests[key] = self.fingerprints.of(key).digest
-                except Unfingerprintable:
-                    continue
-        hits = self._present(digests.values(), client)
-        before = dict(draft.tasks)
-        shared: dict[Stage, tuple[Key, Recipe, set[Stage]]] = {}
-        for key, digest in digests.items():
-            if digest in hits:
-                if draft.stage[key] not in shared:
-                    shared[draft.stage[key]] = f"recipe-{uuid.uuid4().hex}", Recipe({}), set()
-                self._expect_hit(key, before, *shared[draft.stage[key]])
-        for stage, (name, recipe, _) in shared.items():
-            draft.tasks[name] = DataNode(name, recipe)
-            draft.stage[name] = replace(stage, key=name, task=draft.tasks[name], annotations=None)
-        draft.cull()
 
-    def _expect_hit(
-        self, key: Key, tasks: dict[Key, GraphNode], name: Key, shared: Recipe, seen: set[Stage]
-    ) -> None:
-        draft = self.draft
-        cached: Cached = tasks[key].func  # type: ignore[attr-defined]
-        own = {key}
+def _cached_task(parts: dict[Key, Subgraph], layout: CacheLayout) -> CachedTask:
+    inputs = {need: None for part in parts.values() for need in part.inputs if need not in parts}
+    hybrids = {each: None for part in parts.values() for each in part.hybrids}
+    points = frozenset(key for key in parts if key in layout.points)
+    return CachedTask(parts, points, tuple(inputs), layout.location, tuple(hybrids))
 
-        def needs(each: Key) -> Iterable[Key]:
-            return [need for need in tasks[each].dependencies if need not in shared.tasks]
 
-        upstream = toposort([k for k in cached.known if k not in shared.tasks], needs)
-        for each in reversed(upstream):
-            if self._users[each] <= own:
-                own.add(each)
-        seen.update(draft.stage[each] for each in upstream)
-        stages = toposort(seen, lambda stage: stage.inputs)
-        # A miss must be able to do all of it on one worker.
-        notes = [draft.annotations.get(key), *(stage.annotations for stage in stages)]
-        hybrids = [*cached.hybrids, *(each for stage in stages for each in stage.callees.hybrids)]
-        pinned = tuple(dict.fromkeys(each for each in hybrids if each.pool))
-        placement = placement_of(notes)
-        if placement is None or len({each.pool for each in pinned}) > 1:
-            return
-        if placement:
-            draft.annotations[key] = {**draft.annotations.get(key, {}), **placement}
-        shared.tasks.update((each, tasks[each]) for each in upstream if each not in own)
-        recipe = Recipe({each: tasks[each] for each in upstream if each in own})
-        cached = replace(cached, recipe=recipe, hybrids=(*cached.hybrids, *pinned))
-        draft.tasks[key] = Task(key, cached, *map(TaskRef, [*cached.arguments, name]))  # type: ignore[arg-type]
+def _put_task(
+    draft: MutableGraph,
+    key: Any,
+    new_key: Any,
+    function: CachedTask,
+    inputs: Sequence[Any],
+    *,
+    is_reader: bool = False,
+) -> None:
+    draft.tasks[new_key] = Task(new_key, function, *map(TaskRef, inputs), _data_producer=is_reader)
+    if new_key not in draft.stage:
+        draft.stage[new_key], draft.stage[key] = draft.stage[key], draft.stage[key].as_plumbing
+        draft.tasks[key] = Task(key, value_of, TaskRef(new_key))
+        draft.changed.add(new_key)
+        if key in draft.annotations:
+            draft.annotations[new_key] = draft.annotations.pop(key)
 
-    def _present(self, digests: Iterable[str], client: Client | None) -> set[str]:
-        wanted = list(digests)
-        found = set(present(wanted, self._location))
-        if client and (wanted := [digest for digest in wanted if digest not in found]):
-            answers = client.run(present, wanted, self._location, on_error="ignore")
-            found.update(*answers.values())
-        return found
+
+def _prefetching(draft: MutableGraph, layout: CacheLayout, keys: Sequence[Key]) -> list[Key]:
+    """Those of `keys` whose files the scheduler would copy ahead, judged by one of each stage."""
+    reads: dict[Stage, bool] = {}
+    for key in keys:
+        if layout.stages[key] not in reads:
+            task = draft.tasks[layout.tasks[key][0]]
+            reads[layout.stages[key]] = bool(reads_of(task, draft.tasks.get))
+    return [key for key in keys if reads[layout.stages[key]]]
+
+
+async def _held_here(wanted: dict[bytes, bool], location: Location) -> list[bytes]:
+    return list(await asyncio.to_thread(current_records, wanted, location.entries(on_worker=True)))
+
+
+@dataclass
+class _SharedWork:
+    """The recipe of one stage's partitions, as it grows."""
+
+    key: str = field(default_factory=lambda: f"recipe-{uuid.uuid4().hex}")
+    recipe: Recipe = field(default_factory=Recipe)
+    stages: set[Stage] = field(default_factory=set)
+
+
+def _expect_hit(
+    draft: MutableGraph,
+    layout: CacheLayout,
+    key: Key,
+    users: dict[Key, set[Key]],
+    shared: _SharedWork,
+) -> bool:
+    """Make the task of `key` need nothing but the recipe, if one worker can do all of a miss."""
+    parts, recipe = layout.subgraphs, shared.recipe
+    new_key, function = layout.tasks[key]
+    order = toposort(
+        [key], lambda each: [k for k in parts[each].inputs if k not in recipe.subgraphs]
+    )
+    shared.stages.update(layout.stages[each] for each in order)
+    stages = toposort(shared.stages, lambda stage: stage.inputs)
+    hybrids = (*function.hybrids, *(each for stage in stages for each in stage.callees.hybrids))
+    pinned = [each for each in hybrids if each.pool]
+    placement = placement_of([draft.annotations.get(new_key), *(s.annotations for s in stages)])
+    if placement is None or len({each.pool for each in pinned}) > 1:
+        return False
+    if placement:
+        draft.annotations[new_key] = {**draft.annotations.get(new_key, {}), **placement}
+
+    own = {key}
+    for each in reversed(order):
+        if users[each] <= own:
+            own.add(each)
+    recipe.subgraphs.update((each, parts[each]) for each in order if each not in own)
+    recipe.points.update(each for each in order if each not in own and each in layout.points)
+    hit = _cached_task({each: parts[each] for each in order if each in own}, layout)
+    inputs = [shared.key] if hit.inputs else []
+    hybrids = tuple(dict.fromkeys([*function.hybrids, *pinned]))
+    hit = replace(hit, inputs=(), hybrids=hybrids, is_traced=function.is_traced, expects_hit=True)
+    _put_task(draft, key, new_key, hit, inputs)
+    return True

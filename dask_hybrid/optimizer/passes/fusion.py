@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from dask_hybrid._compat import Alias, DataNode, Task, TaskRef
+from dask_hybrid.display.formatting import duration
+from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.subgraph import Unfusable
 from dask_hybrid.graph.view import BLOCKWISE, Graph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.hints import BRIEF, host_marker
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.pipeline.planning.planner import PlanReason, duration
+from dask_hybrid.pipeline.planning.reasons import PlanReason
 
-Key = Hashable
 #: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.
 LONG = 0.1
 #: The share of all tasks that fusing must save to pay for rewriting the graph.
@@ -30,7 +31,7 @@ class Fusion:
     device
         For a stage: "gpu" for a hybrid call that prefers the GPU, "mixed" for other code that
         makes such calls, "cpu" for the rest, and None for data, which goes with anything.
-    loose
+    delayed
         The stages that Dask would not fuse: those of delayed objects.
     seconds
         The time of one task, for the stages that were measured.
@@ -40,10 +41,10 @@ class Fusion:
         self,
         graph: Graph,
         device: Callable[[Stage], str | None],
-        loose: Collection[Stage],
+        delayed: Collection[Stage],
         seconds: Mapping[Stage, float],
     ) -> None:
-        self._graph, self._device, self._loose, self._seconds = graph, device, loose, seconds
+        self._graph, self._device, self._delayed, self._seconds = graph, device, delayed, seconds
 
     def refusal(self, first: Stage, second: Stage) -> str | None:
         """Why a task of `first` must not join the task of `second` that it feeds, if so."""
@@ -55,7 +56,7 @@ class Fusion:
                 return "one of them wraps its hybrid function in code that needs host arrays"
             host = first if devices[0] == "cpu" else second
             return f"{host.op.name} would occupy a GPU"
-        if first in self._loose and devices == ("cpu", "cpu"):
+        if first in self._delayed and devices == ("cpu", "cpu"):
             if not first.op.trusted and (first.annotations or {}).get("retries"):
                 return f"a retry of {second.op.name} would run {first.op.name} again"
             shorter = min(self._seconds.get(first, 0), self._seconds.get(second, 0))
@@ -67,14 +68,14 @@ class Fusion:
         """Whether these neighbours would be one task without this pass."""
         if first.rigid or second.rigid:
             return False
-        return second not in self._loose or self._restores(first.key, [second.key])
+        return second not in self._delayed or self._restores(first.key, [second.key])
 
     def gains(self, stages: Collection[Stage], *, keeps_annotations: bool) -> bool:
         """Whether this pass would do anything that Dask would not."""
         saved = 0
         for stage in stages:
-            loose = stage in self._loose
-            if keeps_annotations and not loose and _HONOURED & set(stage.annotations or ()):
+            delayed = stage in self._delayed
+            if keeps_annotations and not delayed and _HONOURED & set(stage.annotations or ()):
                 return True
             for source in stage.inputs:
                 if source.requested or len(source.consumers) > 1 or source.size != stage.size:
@@ -149,11 +150,11 @@ class Fusion:
             if len(members[key]) > 1 or (
                 (marked or may_be_lazy) and not stage.rigid and not stage.is_data
             ):
-                program = draft.program(members[key][::-1], on_device=devices[key] == "gpu")
-                if marked and not program.hybrids:
-                    program.hybrids = (host_marker(),)
-                produces = any(each.data_producer for each in program.tasks.values())
-                task = kind(key, program, *map(TaskRef, program.inputs), _data_producer=produces)  # type: ignore[arg-type]
+                subgraph = draft.subgraph(members[key][::-1], on_device=devices[key] == "gpu")
+                if marked and not subgraph.hybrids:
+                    subgraph.hybrids = (host_marker(),)
+                produces = any(each.data_producer for each in subgraph.tasks.values())
+                task = kind(key, subgraph, *map(TaskRef, subgraph.inputs), _data_producer=produces)  # type: ignore[arg-type]
             elif kind is Unfusable and type(task) is Task:
                 task = Unfusable(key, task.func, *task.args, **task.kwargs)
             fused[key] = task

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import uuid
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import dask.config
+from dask.utils import key_split
+
+from dask_hybrid._compat import DataNode, Task, TaskRef
 from dask_hybrid.functions.hybrid import Hybrid, hybrid
+from dask_hybrid.graph.protocols import Key
+from dask_hybrid.graph.subgraph import Subgraph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.stages import Stage
 
 if TYPE_CHECKING:
     from distributed import Client
 
-Key = Hashable
 #: Seconds under which a task is shorter than a round trip to the scheduler.
 BRIEF = 0.01
 _MANY = 16  # tasks for each thread
@@ -43,24 +50,37 @@ def skip_the_queue(
 
     Fusing turns them into root tasks, which Dask hands out a few at a time so that their results
     do not pile up. A brief one then mostly waits for the round trip. Where all results are held
-    until the end anyway, nothing is lost by a loose restriction to every worker, which lifts that.
+    until the end anyway, nothing is lost by lifting that.
     """
     users = draft.dependents()
-    crowds: dict[Key | None, list[Key]] = defaultdict(list)
+    crowds: dict[tuple[Key | None, str], list[Key]] = defaultdict(list)
     for key, stages in groups.items():
-        plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
-        if plain and len(stages) > 1 and sum(seconds.get(stage, 0) for stage in stages) < BRIEF:
-            if key in draft.requested:
-                crowds[None].append(key)
-            elif len(users[key]) == 1:
-                crowds[users[key][0]].append(key)
-    if all(len(keys) <= _MANY for keys in crowds.values()):
-        return
-    threads = client.nthreads()
-    anywhere = {"workers": sorted(threads), "allow_other_workers": True}
-    for keys in crowds.values():
-        if threads and len(keys) > _MANY * sum(threads.values()):
-            roots = (key for key in keys if not draft.tasks[key].dependencies)
-            draft.annotations.update(
-                (key, anywhere) for key in roots if key not in draft.annotations
-            )
+        is_plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
+        is_brief = sum(seconds.get(stage, 0) for stage in stages) < BRIEF
+        task = draft.tasks[key]
+        is_root = not task.dependencies and type(getattr(task, "func", None)) is Subgraph
+        if is_plain and is_brief and is_root and (key in draft.requested or len(users[key]) == 1):
+            user = None if key in draft.requested else users[key][0]
+            crowds[user, key_split(key)].append(key)
+    large = [keys for keys in crowds.values() if len(keys) > _MANY]
+    threads = sum(client.nthreads().values()) if large else 0
+    for keys in large:
+        if 0 < threads * _MANY < len(keys):
+            _give_dependencies(draft, keys)
+
+
+def _give_dependencies(draft: MutableGraph, keys: Sequence[Any]) -> None:
+    """Dask queues no group of tasks that has a few dependencies, so one task gets empty ones.
+
+    A restriction to the workers would do the same, and would outlive them.
+    """
+    for key in keys:
+        if draft.tasks[key].data_producer:  # These are queued whatever their group.
+            draft.tasks[key] = Task(key, draft.tasks[key].func)  # type: ignore[attr-defined]
+    count = dask.config.get("distributed.scheduler.rootish-taskgroup-dependencies", 5)
+    name, key = f"unqueue-{uuid.uuid4().hex}", keys[0]
+    empty: dict[Any, Any] = {(name, i): DataNode((name, i), None) for i in range(count)}
+    function = replace(draft.tasks[key].func, inputs=tuple(empty))  # type: ignore[attr-defined]
+    draft.tasks[key] = Task(key, function, *map(TaskRef, empty))
+    draft.tasks = empty | draft.tasks
+    draft.stage.update(dict.fromkeys(empty, draft.stage[key].as_plumbing))

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+#: Another order gives other values, which a gain within the noise of a sample does not justify.
+LEAST_GAIN = 0.03
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -27,7 +30,7 @@ class Profile:
     size_out: float
     selectivity: float | None = None  # the share of elements that a filter keeps
     items: float = 1.0  # elements that enter it; 1 for a step that takes a whole partition
-    drew: bool = False  # it called dh.rng()
+    obstacle: str | None = None  # what it was seen to do that rules out caching at or after it
     storable: bool = True  # False for a result that can be read only once
     finished: bool = True  # False: it outran the budget, so `seconds` is a lower bound
 

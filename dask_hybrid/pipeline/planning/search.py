@@ -2,18 +2,19 @@
 
 The bytes that enter a step depend on which steps came before it and not on their order, so this
 is a shortest path through the sets of finished steps. Up to ten neighbouring movable steps, every
-set is visited. Beyond that, each length keeps the sets whose lower bound is least.
+set is visited. Up to 32, each length keeps the sets whose lower bound is least. Beyond that, the
+steps are sorted by Smith's rule, as far as their constraints allow.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask_hybrid.pipeline.planning.costs import CostModel, Rule
 
-_EXACT = 10
+_EXACT, _SEARCHED = 10, 32
 _EFFORT = 250_000  # sets kept, times the cube of the steps
 
 
@@ -82,7 +83,8 @@ class _Segment:
         self.model, self.part, self.volume = model, part, volume
         self.rate = model.rate[part.start : part.stop]
         self.growth = model.growth[part.start : part.stop]
-        self.needs = [sum(1 << (j - part.start) for j in rules[i].after if j in part) for i in part]
+        self.after = [[j - part.start for j in rules[i].after if j in part] for i in part]
+        self.needs = [sum(1 << j for j in earlier) for earlier in self.after]
         self.blocks = [bool(rules[i].blocks_cache) for i in part]
         # With no constraints, this order is the best one (Smith's rule).
         self.ranked = sorted(
@@ -91,6 +93,8 @@ class _Segment:
 
     def best(self, points: Sequence[bool] | None) -> SearchResult | None:
         """The cheapest order; given `points`, the cheapest that has a cache point."""
+        if len(self.part) > _SEARCHED:
+            return self._sorted(points)
         start = {0: _Path(0.0, self.volume, (), 0)}
         # `ahead` holds paths that have yet to reach their cache point.
         ahead, behind = (start, {}) if points else ({}, start)
@@ -102,6 +106,51 @@ class _Segment:
             return None
         (path,) = behind.values()
         return SearchResult(path.cost, tuple(self.part[i] for i in path.order), path.cached)
+
+    def _sorted(self, points: Sequence[bool] | None) -> SearchResult | None:
+        rank = {i: place for place, i in enumerate(self.ranked)}
+        urged = dict(rank)  # A step is as urgent as the most urgent one that waits for it.
+        for i in reversed(range(len(self.part))):
+            for j in self.after[i]:
+                urged[j] = min(urged[j], urged[i])
+        priorities: list[dict[int, Any]] = [{i: i for i in rank}, rank, urged]
+        if points:  # Also with all that may be cached first.
+            priorities += [{i: (self.blocks[i], each[i]) for i in each} for each in priorities]
+        found = (self._priced(self._by_priority(each), points) for each in priorities)
+        return min(filter(None, found), key=lambda each: each.cost, default=None)
+
+    def _by_priority(self, priority: dict[int, Any]) -> list[int]:
+        waiting = [len(earlier) for earlier in self.after]
+        followers: list[list[int]] = [[] for _ in self.part]
+        for i, earlier in enumerate(self.after):
+            for j in earlier:
+                followers[j].append(i)
+        ready = sorted((priority[i], i) for i, count in enumerate(waiting) if not count)
+        order = []
+        while ready:
+            order.append(heapq.heappop(ready)[1])
+            for i in followers[order[-1]]:
+                waiting[i] -= 1
+                if not waiting[i]:
+                    heapq.heappush(ready, (priority[i], i))
+        return order
+
+    def _priced(self, order: list[int], points: Sequence[bool] | None) -> SearchResult | None:
+        """The cost of `order`; given `points`, with the best of those that it can reach."""
+        model, volume, spent, blocked = self.model, self.volume, 0.0, False
+        savings = []  # for each cache point: what it adds to the cost, and its place
+        for count, i in enumerate(order, 1):
+            spent += self.rate[i] * volume
+            volume *= self.growth[i]
+            blocked = blocked or self.blocks[i]
+            if points and points[self.part[i]] and not blocked:
+                upkeep = model.prices.upkeep(model.unit[self.part[i]] * volume)
+                saved = spent * (1 - 1 / model.prices.runs)
+                savings.append((upkeep + model.risk * count - saved, count))
+        if points and not savings:
+            return None
+        added, cached = min(savings, default=(0.0, 0))
+        return SearchResult(spent + added, tuple(self.part[i] for i in order), cached)
 
     def _extend(
         self, paths: dict[int, _Path], points: Sequence[bool] | None, behind_too: dict[int, _Path]

@@ -1,11 +1,9 @@
-"""Taking a survey ahead of the run and within a deadline, or else during the run."""
+"""The tasks that take a survey: ahead of the run and within a deadline, or during the run."""
 
 from __future__ import annotations
 
 import contextvars
 import copy
-import logging
-import secrets
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,17 +14,14 @@ from typing import Any
 
 from dask_hybrid._compat import DataNode, GraphNode
 from dask_hybrid.functions.hybrid import Hybrid
-from dask_hybrid.functions.step import Seeded
-from dask_hybrid.graph.protocols import Key, RunsTasks
+from dask_hybrid.functions.step import Step
+from dask_hybrid.graph.protocols import HoldsHybrids, Key, RunsTasks
 from dask_hybrid.graph.subgraph import evaluate, upstream
 from dask_hybrid.pipeline.ops import Op
 from dask_hybrid.pipeline.planning.costs import Profile, Rule
-from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET, Measurement
+from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET, Measurement, profile_of_call
 from dask_hybrid.pipeline.profiling.store import ProfileRecord, publish, to_records
 from dask_hybrid.pipeline.profiling.survey import Findings, Order, survey
-from dask_hybrid.pipeline.values import size_of
-
-logger = logging.getLogger(__name__)
 
 LARGEST_SAMPLE = 1000  # tasks that may be run to get one
 _GRACE = 0.25  # of the budget, for the call that was running when it ended
@@ -74,18 +69,19 @@ def _copy(value: Any, hybrids: Iterable[Hybrid]) -> Any:
 
 
 @dataclass(eq=False)
-class ProfilingJob:
+class ProfilingJob(HoldsHybrids):
     """The survey of some steps, in a form that can travel to their data."""
 
-    hybrids: tuple[Hybrid, ...]  # for the scheduler to find
+    hybrids: tuple[Hybrid, ...]
     ops: Sequence[Op]
     rules: Sequence[Rule]
-    names: Sequence[str]  # in the ledger
+    names: Sequence[str]  # of their profiles
     known: Sequence[Profile | None]
     first: bool  # the steps start their chain
     also_try: Order | None
     options: dict[str, Any]
     folder: Path
+    budget: float  # that of the whole call
 
     def __call__(self, source: SampleSource, budget: float, *held: Any) -> dict[str, ProfileRecord]:
         """Survey a sample from `source`, and return what is known when the budget ends.
@@ -147,47 +143,37 @@ class ProfilingJob:
 
     def _records(self, findings: Findings) -> dict[str, ProfileRecord]:
         return dict(
-            zip(self.names, to_records(findings, self.rules, first=self.first), strict=True)
+            zip(
+                self.names,
+                to_records(findings, self.rules, self.budget, first=self.first),
+                strict=True,
+            )
         )
 
 
 @dataclass(eq=False)
-class Observed(RunsTasks):
+class ProfiledTask(RunsTasks):
     """A task of the real run that also measures: itself, or the `job` whose steps it starts."""
 
     task: GraphNode
     inputs: tuple[Key, ...]
-    name: str
+    steps: tuple[Step, ...]  # those that it calls
+    name: str  # of its profile
     folder: Path
     job: ProfilingJob | None = None
-    budget: float = 0.0
 
     def subgraph(self) -> tuple[dict[Key, GraphNode], tuple[Key, ...]]:
         return {self.task.key: self.task}, self.inputs
 
     def __call__(self, *values: Any) -> Any:
         inputs = dict(zip(self.inputs, values, strict=True))
-        if self.job:
-            if self.job.ops[0].kind != "block" and isinstance(values[0], Iterator):
-                inputs = {self.inputs[0]: list(values[0])}
-            if not any(isinstance(value, Iterator) for value in inputs.values()):
-                sample = inputs[self.inputs[0]] if len(inputs) == 1 else inputs
-                publish(self.job.run([sample], self.budget, finish_one=True), self.folder)
-            return self.task(inputs)
-        size = _size(values)
-        with Seeded(secrets.randbits(128)) as source:
-            start = perf_counter()
-            result = self.task(inputs)
-            seconds = perf_counter() - start
-        storable = not isinstance(result, Iterator)
-        profile = Profile(seconds, size, _size(result), drew=source.used, storable=storable)
-        publish({self.name: ProfileRecord(profile)}, self.folder)
-        return result
-
-
-def _size(value: Any) -> float:
-    try:
-        return size_of(value)
-    except Exception as error:  # the user's own containers and properties
-        logger.debug("Cannot size a %s: %r", type(value).__name__, error)
-        return 0.0
+        if self.job is None:
+            result, profile = profile_of_call(self.task, inputs, self.steps)
+            publish({self.name: ProfileRecord(profile)}, self.folder)
+            return result
+        if self.job.ops[0].kind != "block" and isinstance(values[0], Iterator):
+            inputs = {self.inputs[0]: list(values[0])}
+        if not any(isinstance(value, Iterator) for value in inputs.values()):
+            sample = inputs[self.inputs[0]] if len(inputs) == 1 else inputs
+            publish(self.job.run([sample], self.job.budget, finish_one=True), self.folder)
+        return self.task(inputs)

@@ -1,23 +1,29 @@
-"""Measuring a chain on a sample, and trying the planned order on it.
+"""Timing operations: a whole chain on a sample, or one call of the real run.
 
-Everything here runs the operations an extra time, so it refuses any that is not trusted.
+A sample runs the operations an extra time, so `measure` refuses any that is not trusted.
 """
 
 from __future__ import annotations
 
 import copy
 import statistics
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dask_hybrid.functions.step import Seeded
+from dask_hybrid.functions.step import Seeded, Step
+from dask_hybrid.graph.reading import Kind
 from dask_hybrid.pipeline.ops import Op
 from dask_hybrid.pipeline.planning.costs import Profile
-from dask_hybrid.pipeline.values import flaws_in, form_of, size_of
+from dask_hybrid.pipeline.values import size_of
+
+if TYPE_CHECKING:
+    from dask_hybrid.resultcache.recording.recorder import Recorder
 
 OUT_OF_BUDGET = "the profile budget ran out"
 _ENOUGH, _ENOUGH_TO_FILTER = 5, 256  # elements; whole partitions need only two
@@ -42,8 +48,53 @@ class _Call(NamedTuple):
     size_out: float
     items_in: int
     items_out: int
-    drew: bool
     storable: bool
+    obstacle: str | None = None
+    suspicion: str | None = None  # an obstacle, unless this was the step's first call
+
+
+@dataclass
+class Timer:
+    """Times calls. With a recording, it also sees what rules out caching their steps."""
+
+    clock: Callable[[], float] = perf_counter
+    recording: Recorder | None = None
+
+    def time(
+        self, function: Callable[[Any], Any], value: Any, steps: Sequence[Step]
+    ) -> tuple[Any, _Call]:
+        size, recording = size_of(value), self.recording
+        began = self.clock() - (recording.overhead if recording else 0)
+        result = function(value)
+        seconds = self.clock() - (recording.overhead if recording else 0) - began
+        call = _Call(max(seconds, 0), size, size_of(result), 1, 1, not isinstance(result, Iterator))
+        for step in steps if recording else ():
+            if (finding := recording.obstacles.pop(step, None)) and not step.random:  # type: ignore[union-attr]
+                obstacle = finding.reason if finding.is_certain else None
+                call = call._replace(obstacle=obstacle, suspicion=finding.reason)
+        return result, call
+
+
+@contextmanager
+def timing(code: Sequence[Any], clock: Callable[[], float] = perf_counter) -> Iterator[Timer]:
+    """A timer for calls of `code`, which holds steps."""
+    # A worker that only times undeclared functions need not spend the time to import these.
+    from dask_hybrid.hashing.mentions import gather
+    from dask_hybrid.resultcache.fingerprints import Fingerprinter
+    from dask_hybrid.resultcache.recording.session import recorded
+
+    mentions = gather([each.notes for each in map(Fingerprinter().of, code)])
+    with recorded(mentions, remote=False, root=sys._getframe(2)) as recording:
+        yield Timer(clock, recording)
+
+
+def profile_of_call(
+    function: Callable[[Any], Any], value: Any, steps: Sequence[Step]
+) -> tuple[Any, Profile]:
+    """The result and the profile of one real call of `function`, in which `steps` run."""
+    with timing([function]) if steps else nullcontext(Timer()) as timer:
+        result, call = timer.time(function, value, steps)
+    return result, _summarize("block", [call], [1.0])
 
 
 def measure(
@@ -72,19 +123,22 @@ def measure(
         least, most = 1 + any(op.step and op.step.movable for op in ops), 2
     calls: list[list[_Call]] = [[] for _ in ops]
     weights: list[float] = []
+    stack = ExitStack()
     try:
+        timer = stack.enter_context(timing([op.call for op in ops], clock))
         for sample, weight in _samples(partitions, by_element, most, found, clock):
-            value = _copy(sample)
+            value = copy.deepcopy(sample)  # It may be the graph's own data.
             made: list[_Call] = []
             for index, op in enumerate(ops):
                 if clock() - began > budget and (weights or not finish_one):
                     break
                 found.running = index, clock(), size_of(value)
-                value, call = _time(op, value, Seeded(0, len(weights), index), clock)
+                with Seeded(0, len(weights), index):
+                    value, call = _time(op, value, timer)
                 found.running = None
                 made.append(call)
                 if not weights:
-                    found.profiles[index] = _summarize(op, [call], [weight])
+                    found.profiles[index] = _summarize(op.kind, [call], [weight])
                 if not call.storable or (by_element and not value):
                     break
             whole = len(made) == len(ops) or (by_element and not value)
@@ -101,10 +155,12 @@ def measure(
     except Exception as error:
         name = ops[found.running[0]].name if found.running else "its input"
         found.problem = f"{name} failed on the sample with {type(error).__name__}: {error}"
+    finally:
+        stack.close()
     found.running = None
     for index, (op, made) in enumerate(zip(ops, calls, strict=True)):
         if made:  # An element that a filter rejected counts in the means of the later steps too.
-            found.profiles[index] = _summarize(op, made, weights)
+            found.profiles[index] = _summarize(op.kind, made, weights)
     if not found.problem and not all(found.profiles):
         _fill_behind_filter(ops, found, calls, weights, budget - (clock() - began))
     return found
@@ -133,20 +189,15 @@ def _samples(
         start = clock()
 
 
-def _time(op: Op, value: Any, source: Seeded, clock: Callable[[], float]) -> tuple[Any, _Call]:
-    if op.kind != "block" and not isinstance(value, Sequence):
-        value = list(value)
-    size, items = size_of(value), 1 if op.kind == "block" else len(value)
-    with source:
-        start = clock()
-        result = op.apply(value)
-        seconds = clock() - start
-    kept = 1 if op.kind == "block" else len(result)
-    storable = not isinstance(result, Iterator)
-    return result, _Call(seconds, size, size_of(result), items, kept, source.used, storable)
+def _time(op: Op, value: Any, timer: Timer) -> tuple[Any, _Call]:
+    if op.kind == "block":
+        return timer.time(op.apply, value, op.inner)
+    elements = value if isinstance(value, Sequence) else list(value)
+    result, call = timer.time(op.apply, elements, op.inner)
+    return result, call._replace(items_in=len(elements), items_out=len(result))
 
 
-def _summarize(op: Op, calls: Sequence[_Call], weights: Sequence[float]) -> Profile:
+def _summarize(kind: Kind, calls: Sequence[_Call], weights: Sequence[float]) -> Profile:
     scale = statistics.fmean(weights) / len(weights)
     size_in = sum(call.size_in for call in calls)
     size_out = sum(call.size_out for call in calls)
@@ -154,16 +205,17 @@ def _summarize(op: Op, calls: Sequence[_Call], weights: Sequence[float]) -> Prof
     # A first call often imports or compiles, and any call may be interrupted.
     pace = statistics.median_low(call.seconds / max(call.size_in, 1) for call in calls)
     selectivity = None
-    if op.kind == "filter":
+    if kind == "filter":
         selectivity = max(sum(call.items_out for call in calls), 0.5) / max(items, 1)
         size_out = size_out or size_in * selectivity
+    obstacles = [*(call.obstacle for call in calls), *(call.suspicion for call in calls[1:])]
     return Profile(
         pace * max(size_in, len(calls)) * scale,
         size_in * scale,
         size_out * scale,
         selectivity,
         items * scale,
-        drew=any(call.drew for call in calls),
+        obstacle=next(filter(None, obstacles), None),
         storable=all(call.storable for call in calls),
     )
 
@@ -198,55 +250,3 @@ def _scaled(profile: Profile, by: float) -> Profile:
         size_out=profile.size_out * by,
         items=profile.items * by,
     )
-
-
-def _copy(value: Any) -> Any:
-    # A step may change its argument in place, and the sample may be the graph's own data.
-    return copy.deepcopy(value)
-
-
-def try_order(
-    ops: Sequence[Op], order: Sequence[int], samples: Sequence[tuple[Any, Any]], budget: float = 1.0
-) -> str | None:
-    """What is wrong with running `ops` in `order` instead of as written, or None.
-
-    Values may differ. It must not raise, bring in NaN or infinity, or change the type, the shape
-    or the dtype. `samples` are those of a `Measurement`. The first is always tried, and the
-    others within `budget` seconds.
-    """
-    began = perf_counter()
-    by_element = all(op.kind != "block" for op in ops)
-    forms: tuple[list[Any], list[Any]] = [], []
-    flaws = np.zeros((2, 2))
-    for number, (sample, expected) in enumerate(samples):
-        if number and perf_counter() - began > budget:
-            break
-        value = _copy(sample)
-        for index in order:
-            try:
-                with Seeded(0, number, index), np.errstate(all="ignore"):
-                    value = ops[index].apply(value)
-            except Exception as error:
-                return f"{ops[index].name} raised {type(error).__name__}: {error}"
-        results = (expected, value) if by_element else ([expected], [value])
-        for side, values in enumerate(results):
-            forms[side].extend(map(form_of, values[:1]))
-            flaws[side] += flaws_in(values)
-        if all(results) and (change := _change(forms[0][-1], forms[1][-1])):
-            return change
-    if all(forms) and not set(forms[0]) & set(forms[1]):
-        # The filters let no element through in both orders, and shapes may vary by element.
-        (kind, _, dtype), (new_kind, _, new_dtype) = forms[0][0], forms[1][0]
-        if change := _change((kind, None, dtype), (new_kind, None, new_dtype)):
-            return change
-    for name, before, after in zip(("NaN", "infinity"), *flaws, strict=True):
-        if after > before:
-            return f"it brings in {name}"
-    return None
-
-
-def _change(before: Sequence[Any], after: Sequence[Any]) -> str | None:
-    for aspect, old, new in zip(("type", "shape", "dtype"), before, after, strict=True):
-        if old != new:
-            return f"it changes the result's {aspect} from {old} to {new}"
-    return None

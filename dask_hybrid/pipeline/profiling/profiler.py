@@ -1,4 +1,4 @@
-"""Getting the findings for a chain: from the ledger where it has them, else from a sample."""
+"""Getting the findings for a chain: from the store where it has them, else from a sample."""
 
 from __future__ import annotations
 
@@ -33,22 +33,23 @@ SourceFactory = Callable[[int, ChainPlan | None], SampleSource | None]
 _ROUND_TRIP = 1.0  # seconds beyond the budget for a worker to import, answer and be heard
 
 
-class Profiler:
-    """Spends one call's profile budget.
+def warn_of_obstacles(findings: Findings) -> None:
+    """Say once that a step was seen to do what rules out caching it."""
+    for profile in findings.profiles:
+        if profile and profile.obstacle:
+            from dask_hybrid.resultcache.cache import warn_once
 
-    Attributes
-    ----------
-    owed
-        After `findings`: the survey that could not be taken ahead, with the position of its
-        first step, for the real run to take.
-    """
+            warn_once(profile.obstacle)
+
+
+class Profiler:
+    """Spends one call's profile budget."""
 
     def __init__(self) -> None:
         client = current_client()
         self.client = None if client is None or client.asynchronous else client
-        self.ledger = ProfileStore(config.directory() / "profiles")
+        self.store = ProfileStore(config.directory() / "profiles")
         self.budget = self._left = config.get("optimizer.profile-budget")
-        self.owed: tuple[int, ProfilingJob] | None = None
 
     def findings(
         self,
@@ -57,21 +58,26 @@ class Profiler:
         names: Sequence[str],
         source: SourceFactory,
         options: dict[str, Any],
-    ) -> Findings:
-        """All that `decide` needs for a chain of trusted `ops`, as far as it can be had now."""
+    ) -> tuple[Findings, tuple[int, ProfilingJob] | None]:
+        """All that `decide` needs for a chain of trusted `ops`, as far as it can be had now.
+
+        The second value is the survey that is left for the real run to take, if any, with the
+        position of its first step.
+        """
         asked = []
         while True:
             findings, start, order = self._recall(rules, names, options)
-            self.owed = None
             if start is None:
-                return findings
+                return findings, None
             job = self._job(ops, rules, names, findings, start, order, options)
-            self.owed = start, job
-            problem = self.ledger.get(names[start]).problem
+            pending, record = (start, job), self.store.get(names[start])
+            # A larger budget is worth another try.
+            retries = record.problem == OUT_OF_BUDGET and record.budget < self.budget
+            problem = None if retries else record.problem
             if not problem and self._left <= 0:
                 problem = OUT_OF_BUDGET
             if problem or (start, order) in asked:
-                return replace(findings, problem=problem or findings.problem)
+                return replace(findings, problem=problem or findings.problem), pending
             asked.append((start, order))
             head = None
             if start:
@@ -80,14 +86,14 @@ class Profiler:
             if (found := source(start, head)) is None and start and (found := source(0, None)):
                 job = self._job(ops, rules, names, findings, 0, order, options)
             if found is None or not (records := self._take(job, found)):
-                return findings
-            self.ledger.put(records)
+                return findings, pending
+            self.store.put(records)
 
     def _recall(
         self, rules: Sequence[Rule], names: Sequence[str], options: dict[str, Any]
     ) -> tuple[Findings, int | None, Order | None]:
         """What is known; where the first gap is; and the order that lacks a trial."""
-        records = [self.ledger.get(name) for name in names]
+        records = [self.store.get(name) for name in names]
         seconds = records[0].source_seconds if records else None
         problem = next((record.problem for record in records if record.problem), None)
         findings = Findings([record.profile for record in records], seconds or 0.0, {}, problem)
@@ -142,7 +148,8 @@ class Profiler:
             not start,
             order and tuple(index - start for index in order[start:]),
             options,
-            self.ledger.folder,
+            self.store.path,
+            self.budget,
         )
 
     def _take(self, job: ProfilingJob, source: SampleSource) -> dict[str, ProfileRecord] | None:
@@ -160,7 +167,7 @@ class Profiler:
     ) -> dict[str, ProfileRecord] | None:
         if source.placement is None:
             return None
-        self.ledger.listen(client)
+        self.store.listen(client)
         future = None
         try:
             future = client.submit(

@@ -1,13 +1,10 @@
-"""Profiles and trials, kept between runs: one small JSON file a step."""
+"""Profiles and trials, kept between runs: one small record a step."""
 
 from __future__ import annotations
 
 import json
 import logging
-import os
-import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,15 +14,16 @@ from dask_hybrid.pipeline.planning.costs import Profile, Rule
 from dask_hybrid.pipeline.planning.search import segments
 from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET
 from dask_hybrid.pipeline.profiling.survey import Findings, Order
+from dask_hybrid.storage.records import RecordFolder
 
 if TYPE_CHECKING:
     from distributed import Client
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _TOPIC = "dask-hybrid-profiles"
-_MOST = 4096  # files; beyond that the older half goes
+_MOST = 4096
 
 
 @dataclass(frozen=True)
@@ -37,39 +35,36 @@ class ProfileRecord:
     #: For the last of a run of movable steps: its orders, counted from its start, and their faults.
     trials: dict[Order, str | None] = field(default_factory=dict)
     problem: str | None = None  # why a sample that starts here is not worth taking again
+    budget: float = 0.0  # the one that ran out, if that is the problem
 
-    def encode(self) -> str:
+    def encode(self) -> dict[str, Any]:
         fields = asdict(self) | {"trials": list(self.trials.items())}
         if self.problem != OUT_OF_BUDGET:  # Any other cause, such as a missing file, may pass.
             fields["problem"] = None
-        return json.dumps({"version": _VERSION, **fields})
+        return fields
 
     @classmethod
-    def decode(cls, text: str) -> ProfileRecord:
-        fields = json.loads(text)
-        if fields["version"] != _VERSION:
-            raise ValueError("another version")
-        profile = fields["profile"] and Profile(**fields["profile"])
+    def decode(cls, fields: dict[str, Any]) -> ProfileRecord:
+        profile = Profile(**fields["profile"]) if fields["profile"] else None
         amounts = [profile.seconds, profile.size_in, profile.size_out] if profile else []
         if not all(0 <= amount < 1e30 for amount in (*amounts, fields["source_seconds"] or 0)):
             raise ValueError("not a measurement")
         trials = {tuple(order): fault for order, fault in fields["trials"]}
-        return cls(profile or None, fields["source_seconds"], trials, fields["problem"])
+        budget = float(fields["budget"])
+        return cls(profile, fields["source_seconds"], trials, fields["problem"], budget)
 
 
 class ProfileStore:
-    """The records in `folder`. One that is damaged is absent, and a failure to write is logged."""
+    """The records in a folder. One that is damaged is absent, and a failure to write is logged."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._folder = RecordFolder(path, _VERSION, ProfileRecord.decode, _MOST)
         self._known: dict[str, ProfileRecord] = {}
 
     def get(self, name: str) -> ProfileRecord:
         if name not in self._known:
-            try:
-                self._known[name] = ProfileRecord.decode((self.folder / f"{name}.json").read_text())
-            except (OSError, ValueError, KeyError, TypeError):
-                self._known[name] = ProfileRecord()
+            self._known[name] = self._folder.get(name) or ProfileRecord()
         return self._known[name]
 
     def put(self, records: Mapping[str, ProfileRecord]) -> None:
@@ -82,45 +77,37 @@ class ProfileStore:
                 old.source_seconds if settled and old.source_seconds else new.source_seconds,
                 old.trials | new.trials,
                 new.problem,
+                new.budget,
             )
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for name in records:
-                draft = self.folder / f"{uuid.uuid4().hex}.part"
-                draft.write_text(self._known[name].encode())
-                draft.replace(self.folder / f"{name}.json")
-            self._trim()
+            self._folder.put({name: self._known[name].encode() for name in records})
         except OSError as error:
-            logger.info("Cannot keep profiles in %s: %s", self.folder, error)
-
-    def _trim(self) -> None:
-        if len(os.listdir(self.folder)) > _MOST:
-            with suppress(FileNotFoundError):  # another process is at it
-                files = sorted(self.folder.iterdir(), key=lambda file: file.stat().st_mtime)
-                for file in files[: -_MOST // 2]:
-                    file.unlink()
+            logger.info("Cannot keep profiles in %s: %s", self.path, error)
 
     def listen(self, client: Client) -> None:
         """Keep what `client`'s workers `publish`, since they may not see this folder."""
-        folder = self.folder
+        path = self.path
 
         def receive(event: tuple[float, dict[str, Any]]) -> None:
-            texts = event[1]["records"]
-            names = filter(str.isalnum, texts)
-            ProfileStore(folder).put({name: ProfileRecord.decode(texts[name]) for name in names})
+            sent = json.loads(event[1]["records"])
+            names = filter(str.isalnum, sent)
+            ProfileStore(path).put({name: ProfileRecord.decode(sent[name]) for name in names})
 
         client.subscribe_topic(_TOPIC, receive)
 
 
 def publish(records: Mapping[str, ProfileRecord], folder: Path) -> None:
-    """Send `records` from a running task to the ledger of the process that planned it."""
+    """Send `records` from a running task to the store of the process that planned it."""
     if worker := current_worker():
-        worker.log_event(_TOPIC, {"records": {n: each.encode() for n, each in records.items()}})
+        encoded = {name: record.encode() for name, record in records.items()}
+        worker.log_event(_TOPIC, {"records": json.dumps(encoded)})
     if worker is None or folder.parent.is_dir():
         ProfileStore(folder).put(records)
 
 
-def to_records(findings: Findings, rules: Sequence[Rule], *, first: bool) -> list[ProfileRecord]:
+def to_records(
+    findings: Findings, rules: Sequence[Rule], budget: float, *, first: bool
+) -> list[ProfileRecord]:
     """One record a step. `first` says that these steps start their chain."""
     records = [ProfileRecord(profile) for profile in findings.profiles]
     runs = segments([rule.movable for rule in rules])
@@ -141,7 +128,7 @@ def to_records(findings: Findings, rules: Sequence[Rule], *, first: bool) -> lis
         # If the first run of steps was finished, the next sample can start behind it.
         if gap in runs[0] or findings.problem != OUT_OF_BUDGET:
             start = next(run.start for run in runs if gap in run)
-            records[start] = replace(records[start], problem=findings.problem)
+            records[start] = replace(records[start], problem=findings.problem, budget=budget)
     return records
 
 

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
+from dask_hybrid.display.formatting import abridged
 from dask_hybrid.pipeline.ops import Op
 from dask_hybrid.pipeline.planning.costs import Profile, Rule
-from dask_hybrid.pipeline.planning.planner import ChainPlan, PlanReason, plan_chain
+from dask_hybrid.pipeline.planning.planner import ChainPlan, plan_chain
+from dask_hybrid.pipeline.planning.reasons import PlanReason
 from dask_hybrid.pipeline.planning.search import segments
-from dask_hybrid.pipeline.profiling.measurement import Measurement, measure, try_order
+from dask_hybrid.pipeline.profiling.measurement import Measurement, measure
+from dask_hybrid.pipeline.profiling.trials import try_order
 
 Order = tuple[int, ...]
 UNTRIED = "it has not been tried on a sample yet"
@@ -112,7 +115,7 @@ def decide(
         faults = {run: fault(_only(plan.order, run)) for run in moved}
         for run in [run for run in moved if faults[run]] or moved:
             pinned.update(run)
-            names = ", ".join(rules[i].name for i in plan.order[run.start : run.stop])
+            names = abridged([rules[i].name for i in plan.order[run.start : run.stop]])
             why = faults[run] or whole
             refusals.append(PlanReason("reorder", False, f"the order {names} is refused: {why}"))
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import dask
 from dask.bag.core import Bag
 
+from dask_hybrid.pipeline.chain import name_of_collection
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.sources import collections
 from dask_hybrid.stream.sources.aligned import aligned_source, is_xarray
@@ -24,11 +26,12 @@ def open_source(data: Any, options: StreamOptions) -> Source:
             "it in an xarray.DataArray."
         )
     if isinstance(data, Bag):
-        return collections.bag_source(data)
+        return replace(collections.bag_source(data), name=name_of_collection(data))
     if collections.is_array(data) or collections.is_frame(data):
         collections.check_has_rows(data)
         is_array = collections.is_array(data)
-        return collections.array_source(data) if is_array else collections.frame_source(data)
+        source = collections.array_source(data) if is_array else collections.frame_source(data)
+        return replace(source, name=name_of_collection(data))
     if isinstance(data, list | range):
         if data and dask.is_dask_collection(data[0]):
             raise TypeError(

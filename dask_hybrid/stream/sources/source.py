@@ -45,6 +45,8 @@ class Source:
         Its work is Python's, which threads would not speed up.
     identity
         The keys and values that say which data this is, where the partitions' tasks are ours.
+    name
+        That of the Dask collection, under which `explain` finds the stream's cache entries.
     """
 
     kind: str
@@ -57,6 +59,7 @@ class Source:
     sample_bytes: int | None = None
     needs_processes: bool = False
     identity: tuple[Sequence[Key], object] | None = None
+    name: str | None = None
 
     @property
     def regroups(self) -> bool:

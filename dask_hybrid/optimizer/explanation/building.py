@@ -1,0 +1,230 @@
+"""Turning what the passes did into an `Explanation`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+from dask_hybrid.hashing.mentions import gather
+from dask_hybrid.optimizer.driver import Outcome
+from dask_hybrid.optimizer.explanation.text import Chain, Explanation, Row
+from dask_hybrid.optimizer.planning import ChainDecision, GraphPlan
+from dask_hybrid.optimizer.stages import Stage
+from dask_hybrid.pipeline.caching import entries_of_streams
+from dask_hybrid.pipeline.chain import extract, name_of_collection
+from dask_hybrid.pipeline.planning.reasons import PlanReason
+from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET
+from dask_hybrid.resultcache.cache import current_records
+from dask_hybrid.resultcache.entries import Location
+from dask_hybrid.resultcache.recording.names import named_files
+
+_TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a cluster
+_MOST_REFUSALS = 5
+
+
+class _CacheFacts(NamedTuple):
+    entries: tuple[int, int] = (0, 0)  # how many there are, and how many this node holds
+    files: frozenset[str] = frozenset()
+    refusals: Sequence[str] = ()
+
+
+def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanation:
+    off = (name for name, is_on in outcome.switches.items() if not is_on)
+    notes = [*(PlanReason(name, False, "switched off") for name in off), *outcome.notes]
+    if (plan := outcome.plan) is None:
+        return Explanation(notes=tuple(notes))
+    decisions = {each.stages[0]: each for each in plan.decisions}
+    runs = plan.stages.runs()
+    chains = [
+        _chain(outcome, plan, run, [decisions[s] for s in run if s in decisions]) for run in runs
+    ]
+    before = sum(chain.partitions * (chain.before[-1].task + 1) for chain in chains)
+    after = len(outcome.draft.tasks) if outcome.draft else before
+    shown = [
+        chain
+        for chain, run in zip(chains, runs, strict=True)
+        if any(s.callees.has_user_code for s in run) or any(r.made for r in chain.reasons)
+    ]
+    ours, streams = _facts_of_plan(outcome, plan), _facts_of_streams(collections)
+    for why in ours.refusals:
+        notes.append(PlanReason("cache", False, f"a partition is not cached: {why}"))
+    return Explanation(
+        chains=tuple(_merge_alike(shown)),
+        notes=tuple(notes),
+        files=tuple(sorted(ours.files | streams.files)),
+        tasks=(before, after),
+        seconds=_predicted_seconds(plan, before, after),
+        planned_entries=ours.entries,
+        stream_entries=streams.entries,
+        changed=outcome.draft is not None,
+    )
+
+
+def _predicted_seconds(plan: GraphPlan, before: int, after: int) -> tuple[float, float, float]:
+    planned = {stage for each in plan.decisions for stage in each.stages}
+    rest = sum(seconds * s.size for s, seconds in plan.seconds.items() if s not in planned)
+    chains = [(each.plan, each.stages[0].size) for each in plan.decisions]
+    return (
+        rest + before * _TASK + sum(chain.written_seconds * size for chain, size in chains),
+        rest + after * _TASK + sum(chain.first_seconds * size for chain, size in chains),
+        rest + after * _TASK + sum(chain.later_seconds * size for chain, size in chains),
+    )
+
+
+def _facts_of_plan(outcome: Outcome, plan: GraphPlan) -> _CacheFacts:
+    if (layout := outcome.cache_layout) is None:
+        return _CacheFacts()
+    found = layout.fingerprints(layout.points, plan.lineage.namer.fingerprinter)
+    mentions = cache(lambda: gather([each.notes for each in found.values()]))
+    digests = [digest for key in layout.points if (digest := found[key].digest)]
+    entries = layout.location.entries()
+    records = current_records(
+        dict.fromkeys(digests, True), entries, lambda: mentions().all_strings()
+    )
+    held = sum(digest in records for digest in digests)
+    files = {file for record in records.values() for file in record.files}
+    files.update(named_files(mentions()) if held < len(digests) else ())
+    refusals = {refusal: None for key in layout.points if (refusal := found[key].refusal)}
+    return _CacheFacts((len(digests), held), frozenset(files), list(refusals)[:_MOST_REFUSALS])
+
+
+def _facts_of_streams(collections: Sequence[Any]) -> _CacheFacts:
+    digests = [
+        digest
+        for each in collections
+        if (name := name_of_collection(each))
+        for digest in entries_of_streams(name, lambda: extract(each).ops)  # noqa: B023
+    ]
+    if not digests:
+        return _CacheFacts()
+    records = current_records(dict.fromkeys(digests, True), Location().entries())
+    files = frozenset(file for record in records.values() for file in record.files)
+    return _CacheFacts((len(digests), len(records)), files)
+
+
+def _merge_alike(chains: Iterable[Chain]) -> Iterator[Chain]:
+    """Chains of the same operations with the same plan are shown once, with the first's costs."""
+    alike: dict[Any, list[Chain]] = defaultdict(list)
+    for chain in chains:
+        rows = tuple((r.name, r.written, r.task, r.gpu, r.cached, r.label) for r in chain.after)
+        moves = tuple(reason.text.partition(":")[0] for reason in chain.reasons)
+        alike[rows, moves].append(chain)
+    for first, *others in alike.values():
+        partitions = first.partitions + sum(each.partitions for each in others)
+        yield replace(first, partitions=partitions, copies=1 + len(others))
+
+
+def _chain(
+    outcome: Outcome, plan: GraphPlan, run: Sequence[Stage], decisions: Sequence[ChainDecision]
+) -> Chain:
+    place = {stage: i for i, stage in enumerate(run)}
+    before = [_row(plan, stage, i) for i, stage in enumerate(run)]
+    after, order = list(before), list(run)
+    reasons = list(_profile_reasons(outcome, plan, run, decisions))
+    cached = 0
+    for decision in decisions:
+        start, chosen = place[decision.stages[0]], decision.plan
+        first, reading = decision.findings.profiles[0], decision.findings.source_seconds
+        if start and first and reading and all(row.seconds is None for row in before[:start]):
+            source = before[start - 1]._replace(seconds=reading, size=first.size_in)
+            before[start - 1] = after[start - 1] = source
+        for n, (index, (seconds, size)) in enumerate(
+            zip(chosen.order, chosen.predicted, strict=True)
+        ):
+            row = before[start + index]._replace(cached=n + 1 in chosen.cached)
+            if decision.findings.profiles[index]:
+                row = row._replace(seconds=seconds, size=size)
+            after[start + n], order[start + n] = row, decision.stages[index]
+        cached = start + chosen.cached[-1] if chosen.cached else cached
+        reasons += chosen.reasons
+
+    fusion, fuses = plan.fusion, outcome.switches["fuse"]
+    as_written = [fusion.dask_fuses(*pair) for pair in pairwise(run)]
+    refusals = [fusion.reason(*pair) for pair in pairwise(order)]
+    planned = as_written
+    if outcome.draft:
+        planned = [
+            refusal is None if fuses or i + 1 < cached else as_written[i]
+            for i, refusal in enumerate(refusals)
+        ]
+    before, after = _numbered(before, as_written), _numbered(after, planned)
+    if fuses:
+        reasons += _fuse_reasons(before, after, run[-1])
+        reasons += [r for r, joined in zip(refusals, planned, strict=True) if r and not joined]
+    return Chain(run[0].size, tuple(before), tuple(after), tuple(reasons))
+
+
+def _row(plan: GraphPlan, stage: Stage, position: int) -> Row:
+    steps = stage.callees.steps
+    words = {
+        "undeclared": not stage.op.trusted,
+        "step": bool(steps) and stage.op.trusted,
+        "movable": any(step.movable for step in steps),
+        "random": any(step.random for step in steps),
+    }
+    label = ", ".join(word for word, applies in words.items() if applies)
+    gpu = plan.device(stage) in ("gpu", "mixed")
+    row = Row(stage.op.name, position, 0, gpu=gpu, label=label.replace("step, ", "") or "Dask")
+    if profile := plan.profiles.get(stage):
+        return row._replace(
+            seconds=profile.seconds,
+            size=profile.size_out,
+            selectivity=profile.selectivity,
+            at_least=not profile.finished,
+        )
+    return row
+
+
+def _numbered(rows: Sequence[Row], joined: Sequence[bool]) -> list[Row]:
+    numbered = [rows[0]]
+    for row, is_joined in zip(rows[1:], joined, strict=True):
+        numbered.append(row._replace(task=numbered[-1].task + (not is_joined)))
+    return numbered
+
+
+def _profile_reasons(
+    outcome: Outcome, plan: GraphPlan, run: Sequence[Stage], decisions: Sequence[ChainDecision]
+) -> Iterator[PlanReason]:
+    untrusted: dict[str, list[Stage]] = defaultdict(list)
+    for stage in run:
+        if not stage.op.trusted:
+            untrusted[stage.op.untrusted_because].append(stage)
+    for why, stages in untrusted.items():
+        names = _listing(list(dict.fromkeys(stage.op.name for stage in stages)))
+        text = f"{names}: {why.removeprefix('is ')}; never sampled, moved or cached"
+        untimed = any(stage in plan.timed and stage not in plan.profiles for stage in stages)
+        if outcome.draft and plan.profiler.budget and untimed:
+            text += "; the first real run measures the time"
+        yield PlanReason("profile", False, text)
+    for decision in decisions:
+        pairs = zip(decision.stages, decision.findings.profiles, strict=True)
+        if unmeasured := [stage.op.name for stage, profile in pairs if profile is None]:
+            why = decision.findings.problem or "no sample can be had ahead of the run"
+            if decision.pending or decision.wants_times:
+                why += "; the first real run measures it"
+            elif why == OUT_OF_BUDGET:
+                why += "; raise hybrid.optimizer.profile-budget"
+            yield PlanReason("profile", False, f"{_listing(unmeasured)}: not measured, as {why}")
+
+
+def _fuse_reasons(before: Sequence[Row], after: Sequence[Row], last: Stage) -> Iterator[PlanReason]:
+    for _, group in groupby(after, lambda row: row.task):
+        rows = list(group)
+        text = f"{_listing([row.name for row in rows])} run as one task"
+        if sum(row.gpu for row in rows) > 1:
+            yield PlanReason("fuse", True, f"{text} on the GPU, with one upload and one download")
+        elif len({before[row.written].task for row in rows}) > 1:
+            yield PlanReason("fuse", True, f"{text}, which saves scheduling {len(rows) - 1} more")
+    if last.consumers and (last.requested or len(last.consumers) > 1):
+        why = "requested" if last.requested else "shared"
+        yield PlanReason("fuse", False, f"{after[-1].name} ends its task: its result is {why}")
+
+
+def _listing(names: Sequence[str]) -> str:
+    if len(names) > 6:
+        return f"{', '.join(names[:4])} and {len(names) - 4:,} more"
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

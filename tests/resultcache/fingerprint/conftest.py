@@ -1,8 +1,0 @@
-import pytest
-
-from tests.resultcache.fingerprint.project import project  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def empty_working_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
