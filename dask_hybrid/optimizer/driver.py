@@ -116,7 +116,7 @@ def _rewrite(outcome: Outcome, plan: GraphPlan, requested: Sequence[Key]) -> Mut
 
         layout = outcome.cache_layout = caching.insert_cache_points(draft, points, plan.device)
         caching.skip_upstream_of_hits(draft, layout, plan.lineage.namer.fingerprinter, client)
-    measure_in_the_run(draft, plan)
+    measure_in_the_run(draft, plan.untimed, plan.pending_jobs, plan.profiler)
     groups = plan.fusion.apply(draft, only_restore=not fuses)
     if fuses and client:
         delayed = {key: stages for key, stages in groups.items() if stages[0] in plan.delayed}

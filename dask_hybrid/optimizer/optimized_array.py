@@ -6,7 +6,7 @@ from typing import Any
 
 from dask.array.core import Array
 
-from dask_hybrid.optimizer.rebuilding import UnlessFinished
+from dask_hybrid.optimizer.optimized_collections import UnlessFinished
 
 
 class OptimizedArray(Array):

@@ -31,7 +31,7 @@ from dask_hybrid.pipeline.profiling.survey import Findings, decide
 
 logger = logging.getLogger(__name__)
 
-MOST_TIMED = 64  # stages that measure themselves in one run: those with the most tasks
+_MOST_TIMED = 64  # stages that measure themselves in one run: those with the most tasks
 _LONGEST = 256  # steps that are planned together
 _NOTICEABLE = 0.005  # seconds for a fingerprint, beyond what `Prices` allows for
 
@@ -81,6 +81,17 @@ class GraphPlan:
     @property
     def fusion(self) -> Fusion:
         return Fusion(self.stages.graph, self.device, self.delayed, self.seconds)
+
+    @property
+    def untimed(self) -> dict[Stage, str]:
+        """Those of `timed` that have no profile yet."""
+        return {stage: name for stage, name in self.timed.items() if stage not in self.profiles}
+
+    @property
+    def pending_jobs(self) -> dict[Stage, ProfilingJob]:
+        """The surveys that the real run is to take, by the stage whose input each needs."""
+        pending = [decision.pending for decision in self.decisions if decision.pending]
+        return dict(sorted(pending, key=lambda each: -each[0].size)[:_MOST_TIMED])
 
     def is_worthwhile(self, *, fuse: bool, keeps_annotations: bool) -> bool:
         if any(d.plan.moved or d.plan.cached or d.pending or d.wants_times for d in self.decisions):
@@ -280,7 +291,7 @@ def _gather_profiles(plan: GraphPlan) -> None:
     unsampled = [s for s in plan.stages.all if not (s.op.trusted or s.rigid or s.is_data)]
     unsampled += [stage for stage, profile in sampled.items() if profile is None]
     unsampled.sort(key=lambda stage: -stage.size)
-    plan.timed.update((stage, plan.lineage.name(stage)) for stage in unsampled[:MOST_TIMED])
+    plan.timed.update((stage, plan.lineage.name(stage)) for stage in unsampled[:_MOST_TIMED])
     timed = {stage: plan.profiler.store.get(name).profile for stage, name in plan.timed.items()}
     for found in (timed, sampled):
         plan.profiles.update((stage, profile) for stage, profile in found.items() if profile)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from dask_hybrid._compat import Task, TaskRef
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
-from dask_hybrid.optimizer.planning import MOST_TIMED, GraphPlan
-from dask_hybrid.pipeline.profiling.jobs import ProfiledTask
+from dask_hybrid.optimizer.stages import Stage
+from dask_hybrid.pipeline.profiling.jobs import ProfiledTask, ProfilingJob
+from dask_hybrid.pipeline.profiling.profiler import Profiler
 
 
-def measure_in_the_run(draft: MutableGraph, plan: GraphPlan) -> None:
-    """Make one task of each stage that lacks a profile time itself, or survey its chain."""
-    profiler = plan.profiler
-    pending = [decision.pending for decision in plan.decisions if decision.pending]
-    jobs = dict(sorted(pending, key=lambda each: -each[0].size)[:MOST_TIMED])
-    names = {stage: name for stage, name in plan.timed.items() if stage not in plan.profiles}
+def measure_in_the_run(
+    draft: MutableGraph,
+    names: Mapping[Stage, str],
+    jobs: Mapping[Stage, ProfilingJob],
+    profiler: Profiler,
+) -> None:
+    """Make one task of each of these stages time itself under that name, or run that job."""
+    names, jobs = dict(names), dict(jobs)
     if not profiler.budget or not (jobs or names):
         return
     for key, task in draft.tasks.items():
