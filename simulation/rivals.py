@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 from dask_hybrid.scheduler.policy.backpressure import Backpressure
+from dask_hybrid.scheduler.policy.critical_path import Cost, CriticalPath
 
 
 class Rival:
@@ -15,7 +16,9 @@ class Rival:
     wake_at = None
 
     def __init__(self, queue=None, transfer=None):
-        self.window = Backpressure()
+        self.backpressure = Backpressure()
+        self.state = SimpleNamespace()
+        self.paths = CriticalPath(lambda kind: Cost(0, None, 0))
         self.free = {"cpu": deque(), "gpu": deque()}
         self.waiting = defaultdict(deque)  # by kind, in Dask's order
 
@@ -26,7 +29,7 @@ class Rival:
         return None
 
     def add(self, key, kind, job, priority, **details):
-        return SimpleNamespace(key=key, priority=priority, batch=None, worker=None)
+        return SimpleNamespace(key=key, priority=priority, task_set=None, feeds=False, worker=None)
 
     def ready(self, task, *details):
         self.waiting[task.key.name].append(task)

@@ -1,23 +1,28 @@
 """A discrete-event cluster that drives the scheduler's own `Policy`, or a rival.
 
-Workers run their tasks in the order received. Every message takes `latency` seconds, and a task
-waits for inputs that lie on another worker. Nothing else of Dask is modelled.
+Workers run their tasks in the order in which they have the inputs. Every message takes `latency`
+seconds, and a worker fetches one input at a time from each other worker. A GPU uploads what it does
+not have, and keeps it. Nothing else of Dask is modelled.
 """
 
 from __future__ import annotations
 
 import heapq
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 from dask_hybrid.durations.curves import Hardware, Signature
-from dask_hybrid.scheduler.policy.core import Policy
+from dask_hybrid.scheduler.policy.core import Measurement, Policy
+from dask_hybrid.scheduler.policy.critical_path import Node
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.tasks import Task, TaskKind
+from dask_hybrid.scheduler.policy.tasks import Inputs, Task, TaskKind
 from dask_hybrid.scheduler.policy.workers import OVERHEAD, WorkerModel
+from simulation.graphs import TaskGraph
 from simulation.workloads import Workload
 
 
@@ -35,12 +40,14 @@ class Item:
     priority: float = 0
     setup: float = 0
     plain: bool = False
+    persisted: bool = False
     # What became of it.
     worker: WorkerModel | None = None
     start: float | None = None
     stop: float | None = None
     submitted: float = 0
     runs: int = 0
+    on_device: bool = False
     dependents: list[Item] = field(default_factory=list, repr=False)
 
     def seconds(self, pool: str) -> float:
@@ -59,6 +66,13 @@ def items_of(workload: Workload) -> list[Item]:
     return [item for chain in chains for item in chain]
 
 
+def items_of_graph(graph: TaskGraph) -> list[Item]:
+    items: list[Item] = []
+    for step in graph.steps:
+        items.append(Item(step.kind, *graph.seconds[step.kind], [items[i] for i in step.after]))
+    return items
+
+
 class Simulation:
     def __init__(
         self,
@@ -70,10 +84,13 @@ class Simulation:
         threads: int = 1,
         latency: float = 0.004,
         bandwidth: float = 1e9,
+        link_rate: float = math.inf,
     ) -> None:
         self.policy = policy(queue, transfer=self._transfer)
         self.now = 0.0
-        self.latency, self.bandwidth = latency, bandwidth
+        self.latency, self.bandwidth, self.link_rate = latency, bandwidth, link_rate
+        self.policy.state.bandwidth, self.policy.state.link_rate = bandwidth, link_rate
+        self.moved = 0.0  # bytes between workers
         # Multiplies an item's duration on a worker.
         self.slowdown: Callable[[Item, WorkerModel], float] = lambda item, worker: 1.0
         self.workers: list[WorkerModel] = []
@@ -83,7 +100,9 @@ class Simulation:
         self._order = count()
         self._alarm: float | None = None
         self._tasks: dict[Item, Task] = {}
-        self._inboxes: dict[WorkerModel, deque[tuple[Item, float]]] = {}
+        self._inboxes: dict[WorkerModel, deque[Item]] = {}
+        self._links: dict[tuple[WorkerModel, WorkerModel], float] = {}
+        self._nodes: dict[Item, Node] = {}
         self._busy: dict[WorkerModel, int] = {}
         self._loaded: set[tuple[WorkerModel, str]] = set()
         self._missing: dict[Item, int] = {}
@@ -96,6 +115,7 @@ class Simulation:
     def add_worker(self, pool: str, model: str = "", threads: int = 1) -> WorkerModel:
         name = f"{pool}-{next(self._order)}"
         worker = WorkerModel(name, Hardware(pool, model), threads, node=name, process=name)
+        worker.overlap = 5 if pool == "gpu" else 0
         self.workers.append(worker)
         self._inboxes[worker], self._busy[worker] = deque(), 0
         self.policy.add_worker(worker, self.now)
@@ -106,36 +126,37 @@ class Simulation:
         self.workers.remove(worker)
         del self._inboxes[worker]
         self.policy.remove_worker(worker)
-        for task in [*worker.running, *worker.queued]:
+        for task in worker.sent:
             self.policy.remove(task, self.now)
-            kind, job = task.batch.kind, task.batch.job
-            self._tasks[task.key] = self.policy.add(task.key, kind, job, task.priority)
+            kind, job = task.kind, task.job
+            details = {"node": task.node, "feeds": task.feeds, "suspect": True}
+            self._tasks[task.key] = self.policy.add(task.key, kind, job, task.priority, **details)
             self._ready(task.key)
 
     def submit(self, items: Iterable[Item], client: str = "client") -> None:
         items = list(items)
         job = self.policy.job_for(client, self.now)
-        heights: dict[Item, int] = {}
-        for item in reversed(items):
-            for earlier in item.after:
-                earlier.dependents.append(item)
-                heights[earlier] = max(heights.get(earlier, 0), heights.get(item, 0) + 1)
         for item in items:
             item.submitted = self.now
+            for earlier in item.after:
+                earlier.dependents.append(item)
+        for item in items:
             kind = TaskKind(
                 Signature(item.name, () if item.plain else (item.name,)),
                 item.pool,
                 setups=(item.name,) if item.setup else (),
             )
+            before = [self._nodes[earlier] for earlier in item.after if earlier.stop is None]
+            self._missing[item] = len(before)
+            if item.after or item.dependents:
+                self._nodes[item] = self.policy.paths.add(kind, before)
+            feeds = bool(item.dependents) and not item.persisted
+            priority = -item.priority, next(self._order)
             self._tasks[item] = self.policy.add(
-                item,
-                kind,
-                job,
-                (-item.priority, next(self._order)),
-                height=heights.get(item, 0),
-                feeds=bool(item.dependents),
+                item, kind, job, priority, node=self._nodes.get(item), feeds=feeds
             )
-            self._missing[item] = sum(earlier.stop is None for earlier in item.after)
+        self.policy.paths.measure_new(extends=False)
+        for item in items:
             if not self._missing[item]:
                 self._ready(item)
 
@@ -155,33 +176,59 @@ class Simulation:
     def _tasks_or_arrivals(self) -> bool:
         return bool(self._tasks) or any(action is not _nothing for _, _, action in self._events)
 
-    def _transfer(self, task: Task, worker: WorkerModel | None) -> float:
+    def _transfer(self, task: Task, worker: WorkerModel) -> float:
         return sum(e.nbytes for e in task.key.after if e.worker is not worker) / self.bandwidth
 
     def _ready(self, item: Item) -> None:
         nbytes = sum(earlier.nbytes for earlier in item.after)
-        largest = max(item.after, key=lambda earlier: earlier.nbytes, default=None)
-        homes = (largest.worker.address,) if nbytes else ()
-        consumes = self.policy.window.consumed_by(item.after)
-        self.policy.ready(self._tasks[item], nbytes + item.size, homes, consumes)
+        inputs = Inputs(
+            nbytes + item.size, consumes=self.policy.backpressure.consumed_by(item.after)
+        )
+        if nbytes:
+            main = max(item.after, key=lambda earlier: earlier.nbytes)
+            inputs = inputs._replace(
+                own_bytes=nbytes,
+                homes=(main.worker.address,),
+                place="device" if main.on_device else main.worker.pool,
+            )
+        self.policy.ready(self._tasks[item], inputs)
+
+    def _fetch(self, item: Item, worker: WorkerModel) -> float:
+        """Bring the item's inputs to `worker` and its device; when they will be there."""
+        arrival = self.now + self.latency
+        uploads = 0.0
+        for earlier in filter(lambda earlier: earlier.nbytes, item.after):
+            if earlier.worker is not worker:
+                link = earlier.worker, worker
+                begins = max(self.now + self.latency, self._links.get(link, 0.0))
+                self._links[link] = begins + earlier.nbytes / self.bandwidth
+                arrival = max(arrival, self._links[link])
+                self.moved += earlier.nbytes
+            if worker.pool == "gpu" and not (earlier.on_device and earlier.worker is worker):
+                uploads += earlier.nbytes / self.link_rate
+                earlier.on_device |= earlier.worker is worker
+        return arrival + uploads
 
     def _dispatch(self) -> None:
         started = time.thread_time()
         placed = self.policy.dispatch(self.now)
         self.longest_call = max(self.longest_call, time.thread_time() - started)
         for task, worker in placed:
-            arrival = self.now + self.latency + self._transfer(task, worker)
-            self._inboxes[worker].append((task.key, arrival))
-            self.at(arrival, lambda worker=worker: self._work(worker))
+            self.at(self._fetch(task.key, worker), partial(self._arrive, task.key, worker))
         wake = self.policy.wake_at
         if wake is not None and not self.now < (self._alarm or 0) <= wake:
             self._alarm = wake + 1e-6
             self.at(self._alarm, _nothing)
 
+    def _arrive(self, item: Item, worker: WorkerModel) -> None:
+        if worker in self._inboxes:
+            self._inboxes[worker].append(item)
+            self._work(worker)
+
     def _work(self, worker: WorkerModel) -> None:
         inbox = self._inboxes.get(worker)
-        while inbox and inbox[0][1] <= self.now and self._busy[worker] < worker.threads:
-            item, _ = inbox.popleft()
+        while inbox and self._busy[worker] < worker.threads:
+            item = inbox.popleft()
             self._busy[worker] += 1
             setup = 0.0 if (worker, item.name) in self._loaded else item.setup
             self._loaded.add((worker, item.name))
@@ -200,18 +247,22 @@ class Simulation:
     def _report(self, item: Item, worker: WorkerModel, seconds: float, setup: float) -> None:
         if worker not in self._inboxes:
             return
-        task, window = self._tasks.pop(item), self.policy.window
-        moved = self._transfer(task, worker)
+        task, backpressure = self._tasks.pop(item), self.policy.backpressure
+        item.on_device = worker.pool == "gpu" and not item.plain
+        if node := self._nodes.pop(item, None):
+            self.policy.paths.finished(node)
         item.worker, item.stop, item.runs = worker, self.now, item.runs + 1
         self._finished_at = self.now
-        if item.dependents:
-            window.stored(item, item.nbytes, item.after, task.batch)
+        if task.feeds:
+            backpressure.stored(item, item.nbytes, item.after, task.task_set)
             self.stored += item.nbytes
             self.peak = max(self.peak, self.stored)
-        self.policy.finished(task, seconds, self.now, setup=setup, transfer=moved)
+        self.policy.finished(task, Measurement(seconds, setup, output=item.nbytes), self.now)
         for earlier in item.after:
-            if all(later.stop is not None for later in earlier.dependents):
-                window.freed(earlier)
+            if not earlier.persisted and all(
+                later.stop is not None for later in earlier.dependents
+            ):
+                backpressure.freed(earlier)
                 self.stored -= earlier.nbytes
         for later in item.dependents:
             self._missing[later] -= 1

@@ -98,7 +98,7 @@ async def seconds_on_devices(optimize):
         start = time.perf_counter()
         result = await client.compute(*optimize(x))
         seconds = time.perf_counter() - start
-        totals = scheduler.plugins["hybrid"].manager.policy.journal.tallies.values()
+        totals = scheduler.plugins["hybrid"].manager.policy.journal.totals.values()
         gpu_calls = sum(each.counts["gpu_calls"] for each in totals)
     assert result.tolist() == [n + 3 for n in range(CHUNKS)]
     uploads = sum(size == CHUNK_LENGTH * 8 for size in gpu.uploads)

@@ -77,19 +77,21 @@ def _folder() -> Path:
 
 def _rows(learned: list[stored.Learned]) -> list[dict[str, Any]]:
     """One for each prefix, device and size of input. The speedup is over the latest CPU."""
-    cpus = {(x.model, x.hardware.emulated): x.curve for x in learned if x.hardware.pool == "cpu"}
+    cpus = {
+        (x.signature, x.hardware.emulated): x.curve for x in learned if x.hardware.pool == "cpu"
+    }
     rows = []
-    for model, hardware, curve in sorted(learned, key=lambda x: (x.model, x.hardware[:3])):
-        cpu = cpus.get((model, hardware.emulated)) if hardware.pool == "gpu" else None
+    for signature, hardware, curve in sorted(learned, key=lambda x: (x.signature, x.hardware[:3])):
+        cpu = cpus.get((signature, hardware.emulated)) if hardware.pool == "gpu" else None
         for _, point in sorted(curve.points.items()):
             base = (
                 cpu.predict(point.nbytes) if cpu and cpu.knows(size_class(point.nbytes)) else None
             )
             rows.append(
                 {
-                    "prefix": model.prefix,
-                    "functions": [function.rpartition(":")[0] for function in model.functions],
-                    "code": [function.rpartition(":")[2] for function in model.functions],
+                    "prefix": signature.prefix,
+                    "functions": [function.rpartition(":")[0] for function in signature.functions],
+                    "code": [function.rpartition(":")[2] for function in signature.functions],
                     "pool": hardware.pool,
                     "device": hardware.model,
                     "emulated": hardware.emulated,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -74,16 +75,20 @@ def run(
 ) -> Any:
     """Call a CPU body, or a GPU body from within another, with `library`'s arrays on `device`."""
     keeps_kind = library.keeps_kind and holds(arguments, library.on_device)
+    if running.library is library and running.device == device:
+        result = _call(body, _adopt(arguments, library, device), library, pool, device)
+        return _adopt(result, library, device)
+    if running.library is not None and running.device == "cuda":
+        running.library.synchronize()  # the caller's kernels may still be writing the arguments
+    context: AbstractContextManager[Any] = nullcontext()
     if device == "cuda":
-        context = library.kernels()
-    else:
-        context = holding("host") if running.pool is None else nullcontext()
+        context = library.launching(library.kernel_stream())
+    elif running.pool is None:
+        context = holding("host")
     with context:
         result = _call(body, _adopt(arguments, library, device), library, pool, device)
         if library.name is None:
             return result
-        if running.library is library and running.device == device:
-            return _adopt(result, library, device)
         if device == "cuda" or library.converts_on_cpu:
             result = _as_numpy(result, library)
     return convert(result, library.to_device) if keeps_kind else _for_caller(result)
@@ -100,64 +105,97 @@ def run_on_gpu(
 ) -> Any:
     """Upload the arguments, and call the GPU body with the given `code` in a kernel slot.
 
-    Copies happen outside the slot, so they overlap with other tasks' kernels. The result stays
-    on the device if the caller takes `DeviceArray`s. A `frugal` call has the device to itself,
-    and leaves nothing there.
+    Copies happen outside the slot, and so does the wait for the body's kernels, so that the device
+    never idles for them. The result stays on the device if the caller takes `DeviceArray`s.
+    A `frugal` call has the device to itself, and leaves nothing there.
     """
-    storage, device = gpu.storage_for(library), "cpu" if gpu.emulated else "cuda"
-    task = None if frugal else running.task
+    storage, task = gpu.storage_for(library), None if frugal else running.task
     if library.name is not None and holds(arguments, is_lazy):
         with holding("host"):
             arguments = convert(arguments, lambda leaf: leaf)  # runs the steps behind a partition
     given = leaves(arguments)
-    keeps_kind = library.keeps_kind and any(map(library.on_device, given))
-    keeps_result = (running.resident or task is not None) and not (frugal or keeps_kind)
     nbytes = sum(_bytes_on_device(leaf, storage) for leaf in given)
-    is_fed = bool(nbytes or gpu.emulated or library.name is None or holds(given, library.on_device))
-    del given
+    has_own_data = any(map(library.on_device, given))
+    keeps_kind = library.keeps_kind and has_own_data
+    defers = (running.resident or task is not None) and not (frugal or keeps_kind)
     shape = code, nbytes.bit_length()
-    peak = 0
-
-    def allocated(used: int) -> None:
-        nonlocal peak
-        peak = max(peak, used)
-
-    def hand_on(leaf: Any) -> Any:
-        if not (keeps_result and storage.can_keep(leaf)):
-            return _as_numpy(leaf, library, gpu)
-        # The body may write into it again, if it is a buffer of its setup.
-        return DeviceArray(storage.copy(leaf), storage, gpu.link)
-
+    expected = nbytes + gpu.peaks.get(shape, UNKNOWN_PEAK * nbytes)
     if running.task:
         gpu.memory.measure(storage)
-    with holding("memory", math.inf if frugal else _expected_bytes(gpu, shape, nbytes)):
+    with holding("memory", math.inf if frugal else expected):
         if frugal:
             gpu.memory.evict()
             libraries.free_cached_blocks()
-        with storage.stream():
-            arguments = convert(arguments, lambda leaf: _own_copy(leaf, storage, gpu, task))
-        with holding("kernel"):
+        upload = partial(_uploaded, library=storage, gpu=gpu, task=task)
+        arguments = convert(arguments, upload, drain=library.name is not None)
+        watches = frugal or shape not in gpu.peaks
+        result, peak = _launch(body, arguments, library, gpu, defers, keeps_kind, watches)
+        kept = sum(leaf.nbytes for leaf in leaves(result) if isinstance(leaf, DeviceArray))
+        if task is not None:
+            gpu.memory.charge(task, kept)
+    if watches:
+        # The result and its copy, if no hook saw them. A frugal call follows one that failed.
+        _learn_peak(gpu, shape, max(peak, 2 * kept, 2 * expected if frugal else 0))
+    is_fed = bool(nbytes or has_own_data or gpu.emulated or library.name is None)
+    note(current_worker(), gpu_calls=1, fed_calls=is_fed)
+    if library.name is None:
+        return result
+    if running.resident:
+        return convert(result, _scalar_on_host, drain=False)
+    return _for_caller(downloaded(result))
+
+
+def _launch(
+    body: Callable[..., Any],
+    arguments: Arguments,
+    library: Library,
+    gpu: GPU,
+    defers: bool,
+    keeps_kind: bool,
+    watches: bool,
+) -> tuple[Any, int]:
+    """The body's result, and the device memory that it allocated if it `watches` that.
+
+    A result that it `defers` has `DeviceArray`s. Any other is downloaded before the next body runs.
+    """
+    storage, device = gpu.storage_for(library), "cpu" if gpu.emulated else "cuda"
+    peaks = [0]
+
+    def own_copy(leaf: Any) -> Any:
+        return storage.copy(leaf.array) if isinstance(leaf, DeviceArray) else leaf
+
+    def hand_on(leaf: Any) -> Any:
+        if not (defers and storage.can_keep(leaf)):
+            return _as_numpy(leaf, library, gpu)
+        # A copy, since the body may write into it again if it is a buffer of its setup.
+        return DeviceArray(storage.copy(leaf), storage, gpu.link)
+
+    with running.task.on_device() if running.task else nullcontext():
+        with holding("kernel"), gpu.launching(library) as launch:
             started = perf_counter()
-            watch = nullcontext() if shape in gpu.peaks else storage.watch_peak(allocated)
-            with nullcontext() if gpu.emulated else library.kernels(), watch:
-                result = _call(body, _adopt(arguments, library, device), library, "gpu", device)
-                del arguments
-                keeps_result = keeps_result and not holds(result, is_lazy)
+            with storage.watch_peak(peaks.append) if watches else nullcontext():
+                given = _adopt(
+                    convert(arguments, own_copy, drain=library.name is not None), library, device
+                )
+                result = _call(body, given, library, "gpu", device)
+                del given
+                defers = defers and not holds(result, is_lazy)
                 if gpu.emulated and library.converts_on_cpu:
                     result = _as_numpy(result, library)
-                if keeps_kind:
-                    result = convert(result, library.to_device)
-                elif library.name is not None:
-                    result = convert(result, hand_on)
-            seconds = perf_counter() - started
-    if frugal:  # what was reserved for the first attempt was too little
-        peak = max(peak, 2 * int(_expected_bytes(gpu, shape, nbytes)))
-    if frugal or shape not in gpu.peaks:
-        _learn_peak(gpu, shape, peak, result)
-    note(current_worker(), gpu_calls=1, fed_calls=is_fed, kernel_seconds=seconds)
-    if running.resident or library.name is None:
-        return result
-    return _for_caller(convert(result, _download) if keeps_result else result)
+                if library.name is not None:
+                    result = convert(result, library.to_device if keeps_kind else hand_on)
+            in_slot = perf_counter() - started
+        on_device = launch.wait()
+    seconds = max(in_slot, on_device)
+    # The rest of the wait was for the kernels of earlier bodies.
+    note(current_worker(), kernel_seconds=seconds, wait_seconds=perf_counter() - started - seconds)
+    return result, max(peaks)
+
+
+def _scalar_on_host(leaf: Any) -> Any:
+    """An array without dimensions is a NumPy scalar, which no later body gets as an array."""
+    is_scalar = isinstance(leaf, DeviceArray) and leaf.library.has_arrays and not leaf.ndim
+    return leaf.to_host() if is_scalar else leaf
 
 
 def holding(name: str, amount: float = 1) -> AbstractContextManager[None]:
@@ -182,32 +220,24 @@ def _bytes_on_device(leaf: Any, library: Library) -> int:
     return library.nbytes(leaf) if library.can_upload(leaf) else 0
 
 
-def _expected_bytes(gpu: GPU, shape: Hashable, arguments: int) -> float:
-    """The device memory to reserve for a call: the body's copy of its arguments, and its peak."""
-    if shape in gpu.peaks:
-        return arguments + gpu.peaks[shape]
-    return (1 + UNKNOWN_PEAK) * arguments
-
-
-def _learn_peak(gpu: GPU, shape: Hashable, measured: int, result: Any) -> None:
+def _learn_peak(gpu: GPU, shape: Hashable, peak: float) -> None:
     if len(gpu.peaks) > MOST_PEAKS:
         gpu.peaks.clear()
-    kept = sum(leaf.nbytes for leaf in leaves(result) if isinstance(leaf, DeviceArray))
-    gpu.peaks[shape] = max(measured, 2 * kept)  # the result and its copy, if no hook saw them
+    gpu.peaks[shape] = peak
 
 
-def _own_copy(leaf: Any, library: Library, gpu: GPU, task: RunningTask | None) -> Any:
-    """`leaf` on the device, where the body may write into it."""
+def _uploaded(leaf: Any, library: Library, gpu: GPU, task: RunningTask | None) -> Any:
+    """`leaf` on the device: as a `DeviceArray` if others may read it there, or else as it is."""
     if isinstance(leaf, DeviceArray):
         if leaf.library is library:
-            return library.copy(leaf.array)
+            return leaf
         leaf = leaf.to_host()
     if not library.can_upload(leaf):
         return leaf
     if task is None:
         return gpu.link.upload(library, leaf)
     uploaded, is_shared = task.upload(library, leaf)
-    return library.copy(uploaded.array) if is_shared else uploaded.array
+    return uploaded if is_shared else uploaded.array
 
 
 def _as_numpy(value: Any, library: Library, gpu: GPU | None = None) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from dask_hybrid.devices.containers import leaves
 from dask_hybrid.devices.current import worker_device
 from dask_hybrid.devices.errors import is_fatal
 from dask_hybrid.devices.libraries import Library
-from dask_hybrid.devices.libraries.base import is_numeric
+from dask_hybrid.devices.libraries.base import Launch, is_numeric
 from dask_hybrid.devices.libraries.emulated import Emulated
 from dask_hybrid.devices.memory import DeviceMemory, Residency
 from dask_hybrid.devices.metadata import Hints
@@ -40,6 +41,8 @@ class GPU:
 
     Attributes
     ----------
+    launched
+        The tasks whose kernels are queued or running.
     peaks
         The device memory that a body has needed, by its code and the size of its arguments.
     failing
@@ -53,6 +56,8 @@ class GPU:
         self.link = Link(pinned_limit=0 if emulated else host_memory // 8)
         self.memory = DeviceMemory(config.get("gpu.memory-limit"))
         self.kernel_slots, self.host_slots = Slots(threads), Slots(threads)
+        self.launched: set[RunningTask] = set()
+        self._idle_streams: dict[Library, list[Any]] = defaultdict(list)
         self.peaks: dict[Hashable, float] = {}
         self.failing: set[str] = set()
         self.falls_back = config.get("gpu.on-error") == "cpu"
@@ -70,6 +75,21 @@ class GPU:
         """The library that holds the device arrays of a body that uses `library`."""
         return self.emulated if self.emulated and library.has_arrays else library
 
+    @contextmanager
+    def launching(self, library: Library) -> Iterator[Launch]:
+        """Queue kernels on a slot's stream. The next body's follow them, so they need no wait."""
+        if self.emulated:
+            yield Launch()
+            return
+        idle = self._idle_streams[library]
+        with self._lock:
+            stream = idle.pop() if idle else library.kernel_stream()
+        try:
+            with library.launching(stream) as launch:
+                yield launch
+        finally:
+            idle.append(stream)
+
     def diagnose(self, error: BaseException) -> None:
         """Find out whether `error` has left the GPU unusable.
 
@@ -77,7 +97,7 @@ class GPU:
         """
         if self.is_lost or self.emulated:
             return
-        running = [*self.kernel_slots.holders, *self.host_slots.holders]
+        running = [*self.host_slots.holders, *self.launched]
         if _has_broken_context(error):
             with self._lock:
                 if self.suspects is None:
@@ -89,8 +109,8 @@ def _has_broken_context(error: BaseException) -> bool:
     active = [library for library in libraries.imported() if library.is_active()]
     for library in active:
         try:
-            with library.kernels():
-                return False
+            library.synchronize()
+            return False
         except Exception as answer:
             if is_fatal(answer):
                 return True
@@ -141,6 +161,8 @@ class RunningTask:
     hints: Hints
     inputs: list[tuple[Residency, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    began: float = 0.0
+    kernel_ended: float | None = None  # seconds after that
     _origins: dict[int, Origin] | None = None
     _seceded: bool = False
 
@@ -159,6 +181,8 @@ class RunningTask:
             else:
                 slots.acquire(self, amount, self.priority)
             began = self._add("wait", asked)
+            if name == "kernel":
+                gpu.launched.add(self)
             try:
                 yield
             finally:
@@ -168,6 +192,18 @@ class RunningTask:
             raise
         finally:
             slots.release(self)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """From asking for a kernel slot until the kernels have ended."""
+        try:
+            yield
+        except Exception as error:
+            self.gpu.diagnose(error)
+            raise
+        finally:
+            self.gpu.launched.discard(self)
+            self.kernel_ended = perf_counter() - self.began
 
     def secede(self) -> None:
         """Give up every slot for good, as the task now waits for other tasks."""

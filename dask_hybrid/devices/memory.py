@@ -56,6 +56,8 @@ class DeviceMemory:
         self._most_reserved = 0.0
         self._resident: OrderedDict[Residency, None] = OrderedDict()  # least recently used first
         self._changes: dict[Hashable, bool] = {}
+        self._in_hand: dict[Hashable, int] = {}
+        self._evicting = threading.Lock()
         self._ticks = count(1)
         self._lock = threading.RLock()
 
@@ -77,32 +79,46 @@ class DeviceMemory:
         self.reservations.capacity = max(self.budget / 2, self.budget - self.resident_bytes)
         self.reservations.acquire(holder, nbytes, priority)
         self._most_reserved = max(self._most_reserved, min(self.reservations.taken, self.budget))
-        self.evict(self.budget - self.reservations.taken)
+        self.evict(self._room())
 
-    def make_room(self, nbytes: int) -> bool:
-        """Evict so that a result of `nbytes` can stay; whether it can."""
-        target = self.budget - self.reservations.taken - nbytes
-        if target >= 0:
+    def charge(self, holder: Hashable, nbytes: int) -> None:
+        """Count the results that a running task has between its calls; 0 once it has ended."""
+        with self._lock:
+            self._in_hand[holder] = nbytes
+            if not nbytes:
+                del self._in_hand[holder]
+
+    def make_room(self, holder: Hashable, nbytes: int) -> bool:
+        """Evict so that a task's result of `nbytes` can stay; whether it can."""
+        self.charge(holder, nbytes)
+        if (target := self._room()) >= 0:
             self.evict(target)
         return target >= 0
 
+    def _room(self) -> float:
+        with self._lock:
+            return self.budget - self.reservations.taken - sum(self._in_hand.values())
+
     def evict(self, target: float = 0) -> None:
         """Bring what is resident down to `target` bytes."""
-        while True:
-            with self._lock:
-                if self.resident_bytes <= target or not self._resident:
-                    return
-                victim = next(iter(self._resident))
-                result = victim.result
-                self._drop(victim)
-                self.evictions += 1
-            if result is not None:
-                for leaf in leaves(result):
-                    if isinstance(leaf, DeviceArray):
-                        leaf.to_host(may_pin=False)  # it may stay on the host for long
-                with self._lock:
-                    if victim.result is result:
-                        victim.result = downloaded(result)
+        with self._evicting:  # a victim's memory is free only once it has been downloaded
+            while self.resident_bytes > target and self._evict_one():
+                pass
+
+    def _evict_one(self) -> bool:
+        with self._lock:
+            if (victim := next(iter(self._resident), None)) is None:
+                return False
+            result = victim.result
+            self._drop(victim)
+            self.evictions += 1
+        for leaf in leaves(result):
+            if isinstance(leaf, DeviceArray):
+                leaf.to_host(may_pin=False)  # it may stay on the host for long
+        with self._lock:
+            if victim.result is result:
+                victim.result = downloaded(result)
+        return True
 
     def touch(self, residency: Residency) -> None:
         with self._lock:

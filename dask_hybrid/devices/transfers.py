@@ -46,9 +46,8 @@ class Link:
         return host
 
     def download_in_order(self, library: Library, value: Any) -> Any:
-        """Download on the current stream, after the kernels that are queued there."""
-        with library.kernels():
-            pass  # so that their time does not count as the copy's
+        """Download what the kernels on the current stream are still writing."""
+        library.synchronize()
         return self.download(library, value, may_pin=False)
 
     def _charge_pinned(self, nbytes: int) -> None:

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -151,6 +152,7 @@ class GPUWorkerPlugin(WorkerPlugin):
         finally:
             self.data.lend(())
             del self.running[key]
+            self.gpu.memory.charge(task, 0)
             self._set_threads()
             if ts.run_spec is wrapper:
                 ts.run_spec = spec
@@ -191,10 +193,11 @@ class GPUWorkerPlugin(WorkerPlugin):
             changes[task.key] = True
         if changes or task.hints.overlap or "kernel" in task.seconds:
             report = report_of(self.worker, task.key)
-            report.update(
-                {f"{name}_seconds": s for name, s in task.seconds.items() if name in _TOLD}
-            )
+            for name in task.seconds.keys() & _TOLD:
+                report[f"{name}_seconds"] = report.get(f"{name}_seconds", 0) + task.seconds[name]
             report["resident"] = list(changes.items())
+            if task.kernel_ended is not None:
+                report["kernel_ended"] = task.kernel_ended
 
     def _lost_keys(self) -> set[Hashable]:
         return {*self.data.device_only, *self._user_data}
@@ -253,7 +256,7 @@ class _Evaluation:
             for key, residency in self.residencies.items()
             if _may_hold_arrays(values[key])
         ]
-        running.task = task
+        running.task, task.began = task, perf_counter()
         try:
             with ExitStack() as stack:
                 if task.hints.alone:
@@ -295,7 +298,7 @@ class _Evaluation:
             arrays
             and (isinstance(value, DeviceArray) or is_small_container(value))
             and all(array.library.has_arrays for array in arrays)
-            and self.task.gpu.memory.make_room(sum(array.nbytes for array in arrays))
+            and self.task.gpu.memory.make_room(self.task, sum(array.nbytes for array in arrays))
         ):
             return downloaded(value)
         return DeferredResult.standing_for(convert(value, _detached, drain=False))

@@ -98,8 +98,8 @@ def _gpu_body_causes(
             f"{counted(calls, 'call')}, so it probably computes on the host. Pass it arrays, not "
             "paths or other objects, and check that arrays= names their library.",
         )
-    busy = row["busy_seconds"]["gpu"] - counts["setup"]
     in_body = sum(counts[f"{part}_seconds"] for part in ("kernel", "upload", "download"))
+    busy = counts["host_seconds"]
     outside = busy - in_body
     if calls >= MANY_CALLS * tasks and in_body < SHORT_SECONDS * calls:
         yield (

@@ -55,23 +55,23 @@ def manager_of(scheduler: Scheduler) -> Manager:
 def overview(scheduler: Scheduler) -> dict[str, Any]:
     """The pools, the prefixes and the queue as they are now."""
     manager, now = manager_of(scheduler), monotonic()
-    cluster, snapshot = manager.policy.state, _snapshot(manager)
+    state, snapshot = manager.policy.state, _snapshot(manager)
     return {
         "emulated": _is_emulated(manager),
         "pools": {pool: _pool(manager, pool, snapshot, now) for pool in POOLS},
         "prefixes": _prefixes(manager, snapshot),
         "queue": {
-            "order": cluster.queue.discipline,
-            "length": len(cluster.queue.jobs),
-            "held": sum(job.ready for job in cluster.queue.jobs),
+            "order": state.queue.discipline,
+            "length": len(state.queue.jobs),
+            "held": sum(job.ready for job in state.queue.jobs),
             "jobs": _jobs(snapshot, now) if snapshot else [],
         },
         "stranded": [
-            {"prefix": kind.model.prefix, "reason": reason}
+            {"prefix": kind.signature.prefix, "reason": reason}
             for kind, reason in islice(manager.stranded.items(), MOST_PREFIXES)
         ],
         "problems": dict(manager.tracker.problems),
-        "copies": {node: dict(done) for node, done in manager.copies.progress().items()},
+        "copies": {node: dict(done) for node, done in manager.prefetcher.progress().items()},
     }
 
 
@@ -94,7 +94,7 @@ def _pool(
         "slots": sum(worker.threads for worker in workers),
         "devices": sorted({worker.hardware.model for worker in workers}),
         "running": sum(min(len(w.running) + w.others, w.threads) for w in workers),
-        "tasks": sum(t.tasks.get(pool, 0) for t in manager.policy.journal.tallies.values()),
+        "tasks": sum(t.tasks.get(pool, 0) for t in manager.policy.journal.totals.values()),
         "finish_in": max(0.0, finish + snapshot.at - now)
         if snapshot and finish is not None
         else None,
@@ -105,37 +105,37 @@ def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[
     journal = manager.policy.journal
     left: dict[Signature, list[int]] = defaultdict(lambda: [0, 0, 0])
     for job in manager.policy.state.queue.jobs:
-        for batch in job.batches.values():
-            totals = left[batch.kind.model]
-            totals[0] += batch.left
-            totals[1] += batch.sent
-            totals[2] += batch.waiting + batch.parked
+        for task_set in job.task_sets.values():
+            counts = left[task_set.kind.signature]
+            counts[0] += task_set.left
+            counts[1] += task_set.sent
+            counts[2] += task_set.waiting + task_set.parked
     planned: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
     for bucket in (
         (bucket for buckets in snapshot.buckets.values() for bucket in buckets) if snapshot else ()
     ):
         for pool in POOLS:
-            planned[bucket.kind.model][pool] += max(0.0, snapshot.overall.share(bucket, pool))  # type: ignore[union-attr]
+            planned[bucket.kind.signature][pool] += max(0.0, snapshot.overall.share(bucket, pool))  # type: ignore[union-attr]
     offered: dict[Signature, set[str]] = defaultdict(set)
-    for entry in islice(reversed(journal.entries), RECENT):
-        offered[entry.model].update(entry.estimates)
+    for entry in islice(reversed(journal.decisions), RECENT):
+        offered[entry.signature].update(entry.estimates)
     models = sorted(
-        dict.fromkeys([*left, *reversed(journal.tallies)]), key=lambda m: not m.functions
+        dict.fromkeys([*left, *reversed(journal.totals)]), key=lambda m: not m.functions
     )
     rows = []
     for model, learned in _learned(manager, models[:MOST_PREFIXES]).items():
-        tally, (unfinished, sent, waiting) = journal.tallies.get(model) or Totals(), left[model]
+        totals, (unfinished, sent, waiting) = journal.totals.get(model) or Totals(), left[model]
         rows.append(
             {
                 **learned,
-                "tasks": {pool: tally.tasks[pool] for pool in POOLS},
-                "busy_seconds": {pool: float(tally.seconds[pool]) for pool in POOLS},
+                "tasks": {pool: totals.tasks[pool] for pool in POOLS},
+                "busy_seconds": {pool: float(totals.seconds[pool]) for pool in POOLS},
                 "planned": {pool: round(tasks) for pool, tasks in planned[model].items()},
                 "sent": sent,
                 "held": unfinished - sent - waiting,
                 "waiting": waiting,
                 "offered": sorted(offered[model]),
-                "counts": dict(tally.counts),
+                "counts": dict(totals.counts),
             }
         )
     return rows
@@ -154,8 +154,8 @@ def _learned(manager: Manager, models: Iterable[Signature]) -> dict[Signature, d
             if curve and curve.knows(size_class(nbytes)):
                 both = seconds[hardware.pool], curve.predict(nbytes)
                 seconds[hardware.pool] = min(s for s in both if s is not None)
-        if not model.functions and (tally := manager.policy.journal.tallies.get(model)):
-            seconds |= {pool: tally.seconds[pool] / tasks for pool, tasks in tally.tasks.items()}
+        if not model.functions and (totals := manager.policy.journal.totals.get(model)):
+            seconds |= {pool: totals.seconds[pool] / tasks for pool, tasks in totals.tasks.items()}
         cpu, gpu = seconds["cpu"], seconds["gpu"]
         found[model] = {
             "prefix": model.prefix,
@@ -170,7 +170,7 @@ def _jobs(snapshot: PlanningSnapshot, now: float) -> list[dict[str, Any]]:
     return [
         {
             "client": job.client,
-            "prefixes": sorted({kind.model.prefix for kind in job.batches})[:8],
+            "prefixes": sorted({kind.signature.prefix for kind in job.task_sets})[:8],
             "age": now - job.arrived,
             "tasks": job.total,
             "left": job.left,
@@ -186,8 +186,8 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
     manager = manager_of(scheduler)
     journal, workers = manager.policy.journal, manager.tracker.workers
     spans = list(islice(reversed(journal.spans), most))
-    models = [model for model in reversed(journal.tallies) if model.functions]
-    models += [model for model in reversed(journal.tallies) if not model.functions]
+    models = [model for model in reversed(journal.totals) if model.functions]
+    models += [model for model in reversed(journal.totals) if not model.functions]
     return Recording(
         now=monotonic(),
         spans=spans,
@@ -205,7 +205,7 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
 
 def attempts(scheduler: Scheduler, keys: Collection[Hashable]) -> dict[Hashable, list[Decision]]:
     """The placements of each key. A prefix or a function's name stands for its latest tasks."""
-    entries = manager_of(scheduler).policy.journal.entries
+    entries = manager_of(scheduler).policy.journal.decisions
     found: dict[Hashable, list[Decision]] = {key: [] for key in keys}
     for entry in entries:
         if entry.key in found:
@@ -216,7 +216,7 @@ def attempts(scheduler: Scheduler, keys: Collection[Hashable]) -> dict[Hashable,
     meant: dict[Signature, set[Hashable]] = {}
     taken: Counter[Hashable] = Counter()
     for entry in reversed(entries):
-        if (model := entry.model) not in meant:
+        if (model := entry.signature) not in meant:
             meant[model] = names & {model.prefix, *(f.rpartition(":")[0] for f in model.functions)}
         for name in meant[model]:
             if taken[name] < EXAMPLES and entry.key not in found:
@@ -240,7 +240,7 @@ def facts(scheduler: Scheduler, key: Any, entries: list[Decision]) -> dict[str, 
         "waiting_on": len(ts.waiting_on or ()) if ts else 0,
         "kept_to": record.kind.pool if record else None,
         "left_to_dask": _why_left(manager, ts) if ts and not entries and not task else None,
-        "awaits_copy": bool(task and task.bucket is None and task in manager.copies.readers),
+        "awaits_copy": bool(task and task.bucket is None and task in manager.prefetcher.readers),
         "hold": _hold(manager, task) if task and task.held else None,
         "attempts": [
             {
@@ -249,7 +249,7 @@ def facts(scheduler: Scheduler, key: Any, entries: list[Decision]) -> dict[str, 
                 "reason": entry.reason.name.lower(),
                 "why": str(entry.reason),
                 "ago": now - entry.sent,
-                "hybrid": bool(entry.model.functions),
+                "hybrid": bool(entry.signature.functions),
                 "estimates": dict(entry.estimates),
                 "horizon": entry.horizon,
                 "transfer": entry.transfer,
@@ -274,13 +274,13 @@ def _why_left(manager: Manager, ts: TaskState) -> str:
 
 
 def _hold(manager: Manager, task: Task) -> dict[str, Any]:
-    cluster, snapshot, bucket = manager.policy.state, _snapshot(manager), task.bucket
+    state, snapshot, bucket = manager.policy.state, _snapshot(manager), task.bucket
     assert snapshot is not None and bucket is not None
-    job = task.batch.job
+    job = task.job
     return {
         "stranded": manager.stranded.get(bucket.kind),
-        "can_run": cluster.can_run(bucket.kind),
-        "window_full": manager.policy.window.is_full(task, cluster.slots.total()),
+        "can_run": state.can_run(bucket.kind),
+        "window_full": manager.policy.backpressure.is_full(task, state.width),
         "jobs_ahead": snapshot.jobs.index(job) if job in snapshot.buckets else len(snapshot.jobs),
         "alike": bucket.ready,
         "estimates": snapshot.estimates(bucket),

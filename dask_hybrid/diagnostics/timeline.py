@@ -140,14 +140,14 @@ def build_timeline(recording: Recording, last: float | None = None) -> Timeline 
     computations = _split_at_pauses(spans)
     labels = {
         model: label(model.prefix, [function.rpartition(":")[0] for function in model.functions])
-        for model in {span.model for span in spans}
+        for model in {span.signature for span in spans}
     }
     worker_lanes = _empty_lanes(spans, recording.workers)
     tasks: dict[str, Counter[str]] = defaultdict(Counter)
     busy: dict[str, float] = defaultdict(float)
     for computation in computations:
         for span in computation.spans:
-            prefix, offset = labels[span.model], computation.offset
+            prefix, offset = labels[span.signature], computation.offset
             interval = TaskInterval(span.start + offset, span.stop + offset, prefix)
             _add_to_free_lane(worker_lanes[span.worker], interval)
             tasks[prefix][span.pool] += 1
@@ -240,8 +240,8 @@ def _bound(
     seconds: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
     longest = 0.0
     for span in computation.spans:
-        took, speedup = span.stop - span.start, speedups.get(span.model) or 1.0
-        seconds[span.model][span.pool] += took
+        took, speedup = span.stop - span.start, speedups.get(span.signature) or 1.0
+        seconds[span.signature][span.pool] += took
         on_other_pool = took / speedup if span.pool == "cpu" else took * speedup
         longest = max(longest, min(took, on_other_pool))
     work = [

@@ -8,8 +8,9 @@ from statistics import median
 from typing import NamedTuple
 
 WINDOW = 9  # samples kept for each size: enough to outvote a straggler, few enough to follow drift
-MOST_MODELS = 2000
+MOST_SIGNATURES = 2000
 REACH = 2  # sizes this many doublings beyond those measured still count as known
+OOM_TIMES = 3  # one failure proves little, as another program may have had the memory
 OOM_MEMORY = 600.0  # busy seconds after which a size that did not fit on the GPU is tried again
 
 
@@ -38,13 +39,15 @@ def size_class(nbytes: float) -> int:
 
 
 class Point:
-    """Recent durations at one size class."""
+    """Recent durations at one size class: how long a task kept others from its slot."""
 
     def __init__(self, nbytes: float) -> None:
         self.nbytes = nbytes
         self.warm: deque[float] = deque(maxlen=WINDOW)
         self.first_calls: deque[float] = deque(maxlen=WINDOW)  # these may include compilation
-        self.stall = 0.0  # how long the slot waits for a task's inputs
+        self.kernel = 0.0  # seconds of those in which GPU bodies ran
+        self.delay = 0.0  # further seconds that overlap with other tasks, such as a download's
+        self.output = 0.0  # bytes of the result
         self.best = float("inf")
         self.at = 0.0  # the busy clock at the last sample
         self._seconds: float | None = None
@@ -53,6 +56,13 @@ class Point:
         self.nbytes += (nbytes - self.nbytes) / 4
         (self.first_calls if first_call else self.warm).append(seconds)
         self._seconds = None
+
+    def add_details(self, kernel: float, delay: float, output: float) -> None:
+        # The first calls' compilation should not linger.
+        weight = 1 if len(self.warm) <= 1 else 1 / 4
+        self.kernel += (kernel - self.kernel) * weight
+        self.delay += (delay - self.delay) * weight
+        self.output += (output - self.output) * weight
 
     @property
     def seconds(self) -> float:
@@ -68,13 +78,18 @@ class Point:
 
 
 class Curve:
-    """One model's durations on one class of device."""
+    """One signature's durations on one class of device."""
 
     def __init__(self) -> None:
         self.points: dict[int, Point] = {}
         self.setup: float | None = None
         self.overflows: dict[int, tuple[int, float]] = {}  # size class: GPU OOMs in a row, and when
         self.tasks = 0
+
+    @property
+    def busy_seconds(self) -> float:
+        """About how long its tasks have taken in all."""
+        return self.tasks * max((point.seconds for point in self.points.values()), default=0.0)
 
     def knows(self, size: int) -> bool:
         return bool(self.points) and min(self.points) - REACH <= size <= max(self.points) + REACH
@@ -99,49 +114,51 @@ class Curve:
             slope = min(max(slope, 0.0), near.seconds / max(near.nbytes, 1))
         return near.seconds + slope * (nbytes - near.nbytes)
 
+    def nearest(self, nbytes: float) -> Point | None:
+        size = size_class(nbytes)
+        return self.points.get(min(self.points, key=lambda s: abs(s - size), default=size))
+
     def overflowed(self, nbytes: float, clock: float) -> None:
         size = size_class(nbytes)
         self.overflows[size] = self.overflows.get(size, (0, clock))[0] + 1, clock
 
     def too_large(self, size: int, clock: float) -> bool:
         """Whether the GPU's memory is expected to run out."""
-        for failed, (times, at) in self.overflows.items():
-            # One failure proves little where the size is unknown or has fitted before.
-            doubtful = failed == 0 or any(fitted >= failed for fitted in self.points)
-            if failed <= size and times >= (3 if doubtful else 1) and clock - at < OOM_MEMORY:
-                return True
-        return False
+        return any(
+            failed <= size and times >= OOM_TIMES and clock - at < OOM_MEMORY
+            for failed, (times, at) in self.overflows.items()
+        )
 
 
 class Durations:
-    """The curves of the models used most recently."""
+    """The curves of the signatures used most recently."""
 
     def __init__(self) -> None:
-        self.models: OrderedDict[Signature, dict[Hardware, Curve]] = OrderedDict()
+        self.curves: OrderedDict[Signature, dict[Hardware, Curve]] = OrderedDict()
         self.changed: set[tuple[Signature, Hardware]] = set()  # since the history last saved them
 
-    def find(self, model: Signature, hardware: Hardware) -> Curve | None:
-        return self.models.get(model, {}).get(hardware if model.functions else ANYWHERE)
+    def find(self, signature: Signature, hardware: Hardware) -> Curve | None:
+        return self.curves.get(signature, {}).get(hardware if signature.functions else ANYWHERE)
 
-    def curve(self, model: Signature, hardware: Hardware) -> Curve:
+    def curve(self, signature: Signature, hardware: Hardware) -> Curve:
         """The curve to write to."""
-        if model not in self.models:
-            self.models[model] = {}
-            if len(self.models) > MOST_MODELS:
-                oldest, curves = self.models.popitem(last=False)
+        if signature not in self.curves:
+            self.curves[signature] = {}
+            if len(self.curves) > MOST_SIGNATURES:
+                oldest, curves = self.curves.popitem(last=False)
                 self.changed.difference_update((oldest, h) for h in curves)
-        self.models.move_to_end(model)
-        if not model.functions:
+        self.curves.move_to_end(signature)
+        if not signature.functions:
             hardware = ANYWHERE
         else:
-            self.changed.add((model, hardware))
-        if hardware not in (curves := self.models[model]):
+            self.changed.add((signature, hardware))
+        if hardware not in (curves := self.curves[signature]):
             curves[hardware] = Curve()
         return curves[hardware]
 
     def record(
         self,
-        model: Signature,
+        signature: Signature,
         hardware: Hardware,
         nbytes: float,
         seconds: float,
@@ -149,7 +166,7 @@ class Durations:
         first_call: bool = False,
         clock: float = 0.0,
     ) -> Point:
-        curve = self.curve(model, hardware)
+        curve = self.curve(signature, hardware)
         size = size_class(nbytes)
         point = curve.points.get(size) or curve.points.setdefault(size, Point(nbytes))
         point.add(nbytes, seconds, first_call)
@@ -158,8 +175,12 @@ class Durations:
         curve.overflows.pop(size, None)
         return point
 
-    def typical_size(self, model: Signature) -> float:
-        """The input size seen last, as a guess for tasks whose inputs do not exist yet."""
-        curves: Iterable[Curve] = self.models.get(model, {}).values()
-        points = [point for curve in curves for point in curve.points.values()]
-        return max(points, key=lambda point: point.at).nbytes if points else 0.0
+    def latest(self, signature: Signature) -> Point | None:
+        """The measurements at the input size that was seen last."""
+        curves: Iterable[Curve] = self.curves.get(signature, {}).values()
+        points = (point for curve in curves for point in curve.points.values())
+        return max(points, key=lambda point: point.at, default=None)
+
+    def typical_size(self, signature: Signature) -> float:
+        """A guess for tasks whose inputs do not exist yet."""
+        return point.nbytes if (point := self.latest(signature)) else 0.0

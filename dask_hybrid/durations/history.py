@@ -18,10 +18,11 @@ from dask_hybrid.storage.records import RecordFolder
 
 VERSION = 1
 MOST_FILES = 4000
+_DETAILS = "kernel", "delay", "output"  # optional
 
 
 class Learned(NamedTuple):
-    model: Signature
+    signature: Signature
     hardware: Hardware
     curve: Curve
 
@@ -43,9 +44,10 @@ def encode(model: Signature, hardware: Hardware, curve: Curve) -> dict[str, Any]
         "tasks": curve.tasks,
         "points": [
             {"nbytes": p.nbytes, "warm": list(p.warm), "first_calls": list(p.first_calls)}
+            | {name: getattr(p, name) for name in _DETAILS}
             for p in curve.points.values()
         ],
-        "overflows": {str(size): times for size, (times, _) in curve.overflows.items()},
+        "overflows": {},  # what did not fit today may fit in a later run
     }
 
 
@@ -81,6 +83,7 @@ def _decode(record: dict[str, Any]) -> Learned:
         point = Point(_amount(saved["nbytes"]))
         point.warm.extend(map(_amount, saved["warm"]))
         point.first_calls.extend(map(_amount, saved["first_calls"]))
+        point.kernel, point.delay, point.output = (_amount(saved.get(n, 0)) for n in _DETAILS)
         if point.warm or point.first_calls:
             curve.points[size_class(point.nbytes)] = point
     model, device = record["model"], record["hardware"]

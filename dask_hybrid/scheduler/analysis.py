@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.typing import Key
 
+from dask_hybrid.devices.rearranging import only_rearranges
 from dask_hybrid.durations.curves import Signature
 from dask_hybrid.functions.find import Finder
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.graph.files import Read, reads_of
+from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.scheduler.policy.tasks import Job, Task, TaskKind
 from dask_hybrid.scheduler.restrictions import Restriction
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 SHARED_URL = 8
 MANY_KINDS = 16
+FEW_TASKS = 8  # among many prefixes, those with no more tasks than this are learned together
 NEAR = 3  # a task with more inputs than this gathers unrelated work
 
 
@@ -32,12 +35,19 @@ class TaskRecord:
     kind: TaskKind
     saved: Restriction | None
     managed: bool = True
-    height: int = 0
     barrier: Key | None = None
     reads: list[Read] | None = None
+    library: str | None = None  # that of its hybrid function, or of the one that it slices for
     job: Job | None = None
     task: Task | None = None  # the attempt under way
-    rewritten: bool = False  # whether its restrictions are ours at present
+    written: tuple[Any, ...] | None = None  # its restrictions, while they are ours
+
+
+class Analysis(NamedTuple):
+    """The tasks of interest in a graph, and all of its tasks, each after its inputs."""
+
+    records: dict[TaskState, TaskRecord]
+    ordered: list[TaskState]
 
 
 def analyze_graph(
@@ -45,11 +55,12 @@ def analyze_graph(
     scheduler: Scheduler,
     plain: str,
     on_device: Container[Key],
+    known: Mapping[Key, TaskRecord],
     live: int,
-) -> Iterator[tuple[TaskState, TaskRecord]]:
-    """Hybrid tasks, their producers, readers of the file cache, and tasks kept to a pool.
+) -> Analysis:
+    """Hybrid tasks, what feeds and slices them, readers of cached files, and tasks kept to a pool.
 
-    `live` is how many batches the policy already has.
+    `known` are the records of earlier graphs, and `live` is how many kinds the policy has now.
     """
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
     finder = Finder()
@@ -58,29 +69,77 @@ def analyze_graph(
     if on_device:
         pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
     reads = _reads(tasks, scheduler)
-    if not (found or pools or reads):
-        return
-    tasks.sort(key=lambda ts: ts.priority[1:])  # type: ignore[index]  # Dask's order is topological
+    continues = known and any(dep.key in known for ts in tasks for dep in ts.dependencies)
+    if not (found or pools or reads or continues):
+        return Analysis({}, [])
+    tasks = _in_order([*tasks, *_unstarted_inputs(found, set(tasks), known)])
     barriers = _barriers(tasks)
-    heights = _heights(tasks, found, barriers)
+    feeding = _feeding(tasks, found)
+    libraries = _rearranging(tasks, found, known)
+    merges = live + len({ts.prefix for ts in tasks}) > MANY_KINDS
     kinds: dict[object, TaskKind] = {}
+    records = {}
     for ts in tasks:
         saved = Restriction.of(ts)
         if ts not in found:
-            is_producer = ts in heights and (not ts.dependencies or scheduler.is_rootish(ts))
-            wanted = (is_producer or ts in reads) and not is_unmanageable(ts)
+            is_producer = ts in feeding and (not ts.dependencies or scheduler.is_rootish(ts))
+            wanted = (is_producer or ts in reads or ts in libraries) and not is_unmanageable(ts)
             if saved or not (wanted or ts in pools):
                 continue
         prefix, functions = ts.prefix.name, found.get(ts, ())
-        # Keys named after files or samples make a prefix each, of which nothing could be learned.
-        if live + len(kinds) >= MANY_KINDS and len(ts.prefix) <= 2:
+        # Keys named after files or samples make a prefix each, of which little could be learned.
+        if merges and live + len(kinds) >= MANY_KINDS and len(ts.prefix) <= FEW_TASKS:
             prefix = "-".join(function.__name__ for function in functions) or "other"
-        key = prefix, functions, pools.get(ts), saved
+        rearranges = ts in libraries and not functions
+        # Sending a slice to a CPU worker would cost a download, and save the GPU nothing.
+        pool = None if rearranges and pools.get(ts) == "cpu" else pools.get(ts)
+        key = prefix, functions, pool, saved, rearranges
         if key not in kinds:
             kinds[key] = kind_of(*key)
         managed = not (is_unmanageable(ts) or (saved and saved.pins))
         barrier = barriers[ts].key if ts in barriers else None
-        yield ts, TaskRecord(kinds[key], saved, managed, heights.get(ts, 0), barrier, reads.get(ts))
+        library = libraries.get(ts)
+        records[ts] = TaskRecord(kinds[key], saved, managed, barrier, reads.get(ts), library)
+    return Analysis(records, tasks)
+
+
+def _in_order(tasks: list[TaskState]) -> list[TaskState]:
+    """Dask's order is topological within a submission, and keys that it knew keep their place."""
+    tasks.sort(key=lambda ts: ts.priority[1:])  # type: ignore[index]
+    among = set(tasks)
+    return toposort(tasks, lambda ts: among.intersection(ts.dependencies))
+
+
+def _unstarted_inputs(
+    hybrid: Iterable[TaskState], new: Container[TaskState], known: Container[Key]
+) -> set[TaskState]:
+    """Chunks that were persisted a moment ago, and can still be read where they will be used."""
+    return {
+        dep
+        for ts in hybrid
+        for dep in ts.dependencies
+        if dep.state == "queued" and dep not in new and dep.key not in known
+    }
+
+
+def _rearranging(
+    ordered: list[TaskState],
+    hybrid: Mapping[TaskState, tuple[Hybrid, ...]],
+    known: Mapping[Key, TaskRecord],
+) -> dict[TaskState, str | None]:
+    """Hybrid tasks and the slices and joins that touch them, with the library that each feeds."""
+    libraries = {ts: functions[0].arrays for ts, functions in hybrid.items()}
+    for ts in reversed(ordered):
+        if ts not in libraries and ts.dependencies:
+            after = next((later for later in ts.dependents if later in libraries), None)
+            if after is not None and only_rearranges(ts.run_spec):
+                libraries[ts] = libraries[after]
+    for ts in ordered:
+        if ts not in libraries:
+            follows = any(dep in libraries or dep.key in known for dep in ts.dependencies)
+            if follows and only_rearranges(ts.run_spec):
+                libraries[ts] = None
+    return libraries
 
 
 def _reads(tasks: list[TaskState], scheduler: Scheduler) -> dict[TaskState, list[Read]]:
@@ -99,7 +158,11 @@ def _reads(tasks: list[TaskState], scheduler: Scheduler) -> dict[TaskState, list
 
 
 def kind_of(
-    prefix: str, functions: tuple[Hybrid, ...], pool: str | None, saved: Restriction | None
+    prefix: str,
+    functions: tuple[Hybrid, ...],
+    pool: str | None,
+    saved: Restriction | None,
+    rearranges: bool,
 ) -> TaskKind:
     pools = {function.pool for function in functions} | {pool}
     caps = [function.cpu_copies for function in functions if function.cpu_copies is not None]
@@ -110,6 +173,7 @@ def kind_of(
         setups=tuple(sorted({f.setup.token for f in functions if f.setup})),
         cpu_copies=min(caps, default=None),
         restriction=saved,
+        rearranges=rearranges,
     )
 
 
@@ -149,24 +213,15 @@ def _barriers(ordered: list[TaskState]) -> dict[TaskState, TaskState]:
     return last
 
 
-def _heights(
-    ordered: list[TaskState], hybrid: Container[TaskState], barriers: dict[TaskState, TaskState]
-) -> dict[TaskState, int]:
-    """For each task whose result meets hybrid work, the hybrid tasks after it in its stage."""
+def _feeding(ordered: list[TaskState], hybrid: Container[TaskState]) -> set[TaskState]:
+    """The tasks whose result meets hybrid work."""
     # A plain task's result may also lie waiting beside a hybrid task's, as y does in f(x) + y.
     near: set[TaskState] = set()
     for ts in ordered:
         if ts in hybrid or (len(ts.dependencies) <= NEAR and not near.isdisjoint(ts.dependencies)):
             near.add(ts)
-    heights: dict[TaskState, int] = {}
+    feeding: set[TaskState] = set()
     for ts in reversed(ordered):
-        after = [
-            heights.get(later, 0) + (later in hybrid)
-            if barriers.get(later) is barriers.get(ts)
-            else 0
-            for later in ts.dependents
-            if later in heights or later in near
-        ]
-        if after:
-            heights[ts] = max(after)
-    return heights
+        if any(later in feeding or later in near for later in ts.dependents):
+            feeding.add(ts)
+    return feeding

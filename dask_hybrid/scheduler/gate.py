@@ -7,6 +7,7 @@ a resource that nobody has, wait in ``no-worker``, and get their real restrictio
 from __future__ import annotations
 
 import asyncio
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import count, islice, takewhile
@@ -20,23 +21,25 @@ from distributed.metrics import monotonic as dask_monotonic
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.durations.curves import Durations
 from dask_hybrid.scheduler.analysis import TaskRecord
+from dask_hybrid.scheduler.locations import DataLocations
 from dask_hybrid.scheduler.policy.backpressure import Backpressure
 from dask_hybrid.scheduler.policy.core import Policy
+from dask_hybrid.scheduler.policy.critical_path import Node
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.tasks import Task, TaskSet
+from dask_hybrid.scheduler.policy.tasks import Task, TaskKind, TaskSet
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.prefetch import FilePrefetcher
-from dask_hybrid.scheduler.restrictions import Restriction, restore
+from dask_hybrid.scheduler.restrictions import Restriction, current, restore, with_changes
 
 if TYPE_CHECKING:
     from distributed import Scheduler
     from distributed.scheduler import TaskState
 
 HOLD = {"held-by-dask-hybrid": 1.0}
-PORTABLE = 64 * 1024  # bytes of input that are not worth keeping a task near
 # On a worker, managed tasks run in the order sent, after any that Dask placed there: those
 # usually free memory, and would otherwise starve behind a queue that is always topped up.
 LAST_GENERATION = 2**31
+CHECKED_A_TICK = 500  # held tasks, for restrictions that have been set since
 
 
 class Gate:
@@ -44,14 +47,21 @@ class Gate:
         self, scheduler: Scheduler, queue: JobQueue, durations: Durations, wake: Callable[[], None]
     ) -> None:
         self.scheduler = scheduler
-        window = Backpressure(self._awaits)
         self.policy = Policy(
-            queue, durations, permits=self._permits, transfer=self._transfer, window=window
+            queue,
+            durations,
+            permits=self._permits,
+            transfer=self._transfer,
+            backpressure=Backpressure(self._awaits),
         )
-        self.copies = FilePrefetcher(scheduler, self.policy.state, wake)
+        self.prefetcher = FilePrefetcher(scheduler, self.policy.state, wake)
+        self.locations = DataLocations(scheduler, self.policy.state)
         self.records: dict[Key, TaskRecord] = {}
+        self.nodes: dict[Key, Node] = {}  # of the unfinished tasks that are on a path
         self.allowed: dict[Hashable, frozenset[str]] = {}  # by restriction; clear it when stale
+        self._wake = wake
         self._sent = count()
+        self._unchecked: list[TaskState] = []
 
     def _permits(self, restriction: Hashable, worker: WorkerModel) -> bool:
         if restriction not in self.allowed:
@@ -59,31 +69,26 @@ class Gate:
             self.allowed[restriction] = restriction.addresses(self.scheduler)
         return worker.address in self.allowed[restriction]
 
-    def _transfer(self, task: Task, worker: WorkerModel | None) -> float:
+    def _transfer(self, task: Task, worker: WorkerModel) -> float:
         scheduler = self.scheduler
-        ts = scheduler.tasks[task.key]  # type: ignore[index]
-        fetch = self.copies.transfer(task, worker)
-        if worker is not None:
-            return fetch + scheduler.get_comm_cost(ts, scheduler.workers[worker.address])
-        # An input that many tasks share crosses once for all of them.
-        shares = (dep.get_nbytes() / len(dep.waiters or (ts,)) for dep in ts.dependencies)
-        return fetch + sum(shares) / scheduler.bandwidth
+        ts, state = scheduler.tasks[task.key], scheduler.workers[worker.address]  # type: ignore[index]
+        return self.prefetcher.transfer(task, worker) + scheduler.get_comm_cost(ts, state)
 
-    def _awaits(self, key: Hashable, batch: TaskSet) -> bool:
-        """Whether a consumer of `key` waits, perhaps through others, for a held task of `batch`."""
+    def _awaits(self, key: Hashable, task_set: TaskSet) -> bool:
+        """Whether a consumer of `key` waits, perhaps through others, for a held task of a set."""
         stack = list(islice(self.scheduler.tasks[key].waiters or (), 4))  # type: ignore[index]
         for _ in range(64):
             if not stack:
                 break
             ts = stack.pop()
             task = getattr(self.records.get(ts.key), "task", None)
-            if task and task.batch is batch and task.worker is None:
+            if task and task.task_set is task_set and task.worker is None:
                 return True
             stack += islice(ts.waiting_on or (), 16)
         return False
 
     def follow(self, ts: TaskState, record: TaskRecord, state: str) -> None:
-        """Bring the hold and the policy's books in line with a managed task's new state.
+        """Bring the hold and the policy in line with a managed task's new state.
 
         A task that Dask already runs is left as it is until it leaves the worker: rewriting
         it would unbalance the worker's resources.
@@ -91,30 +96,59 @@ class Gate:
         if state == "processing":
             if record.task and record.task.worker is None:
                 self.drop(record, "released")  # another plugin let it through
-        elif state in ("waiting", "no-worker"):
+            return
+        if self._take_new_restrictions(ts, record):
+            self.drop(record, "released")
+        if state in ("waiting", "no-worker"):
             if record.task is None:
                 self._hold(ts, record)
             if state == "no-worker" and (task := record.task) and task.bucket is None:
                 if not record.reads:
                     self._ready(ts, task)
-                elif task not in self.copies.readers:
-                    self.copies.add(task, record.reads, partial(self._ready, ts, task))
+                elif task not in self.prefetcher.readers:
+                    self.prefetcher.add(task, record.reads, partial(self._ready, ts, task))
         else:
             self.drop(record, {"erred": "failed", "memory": "finished"}.get(state, "released"))
-            if record.rewritten:
+            if record.written:
                 restore(ts, record.saved)
-                record.rewritten = False
+                record.written = None
 
     def drop(self, record: TaskRecord, outcome: str) -> None:
         if record.task is not None:
             task, record.task = record.task, None
-            self.copies.remove(task)
+            self.prefetcher.remove(task)
             self.policy.remove(task, monotonic(), outcome)
+
+    def _take_new_restrictions(self, ts: TaskState, record: TaskRecord) -> bool:
+        """Note restrictions that somebody set while the task had ours; whether there were any."""
+        if record.written is None or all(map(operator.is_, current(ts), record.written)):
+            return False
+        record.saved = with_changes(ts, record.written, record.saved)
+        record.kind = record.kind._replace(restriction=record.saved)
+        record.written = current(ts)
+        return True
+
+    def _hold_anew_if_restricted(self, ts: TaskState) -> bool:
+        record = self.records.get(ts.key)
+        if record is None or not self._take_new_restrictions(ts, record):
+            return False
+        self.drop(record, "released")
+        self.follow(ts, record, ts.state)
+        self._wake()
+        return True
+
+    def check_restrictions(self) -> None:
+        """Setting restrictions causes no event, and a task that cannot run is never looked at."""
+        unchecked = self._unchecked = self._unchecked or list(self.scheduler.unrunnable)
+        for ts in unchecked[-CHECKED_A_TICK:]:
+            if ts.state == "no-worker":
+                self._hold_anew_if_restricted(ts)
+        del unchecked[-CHECKED_A_TICK:]
 
     def _hold(self, ts: TaskState, record: TaskRecord) -> None:
         ts.resource_restrictions, ts.loose_restrictions = HOLD, False
         ts.worker_restrictions = ts.host_restrictions = None
-        record.rewritten = True
+        record.written = current(ts)
         barrier = None if record.barrier is None else self.scheduler.tasks.get(record.barrier)
         assert record.job is not None and ts.priority is not None
         record.task = self.policy.add(
@@ -122,57 +156,78 @@ class Gate:
             record.kind,
             record.job,
             ts.priority,
-            height=record.height,
+            node=self.nodes.get(ts.key),
             feeds=bool(ts.dependents) and not ts.who_wants,
             barrier=barrier.key if barrier and barrier.state != "memory" else None,
+            suspect=bool(ts.suspicious),
         )
 
     def _ready(self, ts: TaskState, task: Task, homes: tuple[str, ...] = ()) -> None:
-        if not ts.dependencies:
-            self.policy.ready(task, homes=homes)
-            return
-        nbytes = ts.get_nbytes_deps()
-        if nbytes > PORTABLE and not homes:
-            own = max(ts.dependencies, key=lambda dep: dep.get_nbytes() / len(dep.waiters or (ts,)))
-            homes = tuple(worker.address for worker in islice(own.who_has or (), 8))
-        consumes = self.policy.window.consumed_by(dep.key for dep in ts.dependencies)
-        self.policy.ready(task, nbytes, homes, consumes)
+        """`homes` are the nodes that have its files, if it reads any."""
+        inputs = self.locations.inputs_of(ts, task.kind)
+        if homes:
+            inputs = inputs._replace(homes=homes, place=None)
+        consumes = self.policy.backpressure.consumed_by(dep.key for dep in ts.dependencies)
+        self.policy.ready(task, inputs._replace(consumes=consumes) if consumes else inputs)
 
     def dispatch(self) -> None:
         """Release what the policy chooses. Never call this from inside a transition."""
         scheduler = self.scheduler
-        self.copies.advance()
-        placed = self.policy.dispatch(monotonic())
+        self.prefetcher.advance()
         borrowed: list[tuple[TaskState, Any, Any]] = []
-        movable: dict[Hashable, bool] = {}
-        for task, worker in placed:
-            ts, kind = scheduler.tasks[task.key], task.batch.kind  # type: ignore[index]
-            saved = self.records[ts.key].saved
+        movable: dict[TaskKind, bool] = {}
+        for task, worker in self.policy.dispatch(monotonic()):
+            ts = scheduler.tasks[task.key]  # type: ignore[index]
+            if self._hold_anew_if_restricted(ts):
+                continue
+            record = self.records[ts.key]
             # Only allow_other_workers= leads to a worker that lacks the resources.
+            saved = record.saved
             supplied = saved and saved.is_supplied_by(scheduler.workers[worker.address])
             ts.resource_restrictions = dict(saved.resources) or None if saved and supplied else None
             ts.worker_restrictions = {worker.address}
+            record.written = current(ts)
             borrowed.append((ts, ts.priority, ts.annotations))
-            ts.priority = task.priority[0], LAST_GENERATION, next(self._sent)
-            if worker.pool == "gpu" and kind.model.functions:
-                if kind not in movable:
-                    movable[kind] = kind.pool is None and self.policy.state.can_run(kind, "cpu")
-                hints = {"movable": movable[kind], "failing": self.policy.state.failing_in(kind)}
+            generation = LAST_GENERATION - (task in worker.passing)
+            ts.priority = task.priority[0], generation, next(self._sent)
+            if worker.pool == "gpu":
                 own = ts.annotations or {}
-                ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}
+                hints = own.get(TOPIC, {}) | self._hints(ts, task, movable)
+                ts.annotations = {**own, TOPIC: hints}
         try:
             self._transition([ts for ts, _, _ in borrowed], "processing")
         finally:
-            for ts, priority, notes in borrowed:
-                ts.priority, ts.annotations = priority, notes
+            for ts, priority, own in borrowed:
+                ts.priority, ts.annotations = priority, own
         for ts, _, _ in borrowed:
             if ts.state == "no-worker":  # its worker stopped running a moment ago
                 self.drop(self.records[ts.key], "released")
                 self.follow(ts, self.records[ts.key], ts.state)
 
+    def _hints(self, ts: TaskState, task: Task, movable: dict[TaskKind, bool]) -> dict[str, Any]:
+        """The fields of `devices.metadata.Hints`."""
+        state, kind, record = self.policy.state, task.kind, self.records[ts.key]
+        if kind not in movable:
+            may_leave = bool(kind.signature.functions) and kind.pool is None
+            movable[kind] = may_leave and state.can_run(kind, "cpu")
+        # Without hybrid work in it, a task may use the GPU itself, and then keeps to the threads.
+        is_ours = (
+            kind.signature.functions
+            or kind.rearranges
+            or (ts.key in self.nodes and self.nodes[ts.key].consumer)
+        )
+        is_read_again = record.library and any(dep.who_wants for dep in ts.dependencies)
+        hints = {
+            "movable": movable[kind],
+            "overlap": task.overlap if is_ours and not task.suspect else 0,
+            "upload_for": record.library if is_read_again else None,
+            "failing": state.failing_in(kind),
+        }
+        return {name: value for name, value in hints.items() if value}
+
     def postpone_timeouts(self) -> None:
         """Keep ``no-workers-timeout`` from failing tasks that wait only for their turn."""
-        scheduler, cluster = self.scheduler, self.policy.state
+        scheduler, state = self.scheduler, self.policy.state
         if not scheduler.no_workers_timeout:
             return
         now, waiting = dask_monotonic(), scheduler.unrunnable
@@ -182,7 +237,7 @@ class Gate:
         for ts in list(islice(takewhile(lambda ts: waiting[ts] < limit, waiting), 20_000)):
             if (record := self.records.get(ts.key)) and record.task:
                 if record.kind not in runnable:
-                    runnable[record.kind] = cluster.can_run(record.kind)
+                    runnable[record.kind] = state.can_run(record.kind)
                 if runnable[record.kind]:
                     del waiting[ts]
                     waiting[ts] = now
@@ -191,7 +246,8 @@ class Gate:
         """Give every task its own restrictions back, and hand those that are ready to Dask."""
         held = []
         for key, record in self.records.items():
-            if record.rewritten and (ts := self.scheduler.tasks.get(key)):
+            if record.written and (ts := self.scheduler.tasks.get(key)):
+                self._take_new_restrictions(ts, record)
                 resources = ts.resource_restrictions
                 restore(ts, record.saved)
                 if ts.state == "processing":
@@ -199,7 +255,7 @@ class Gate:
                 elif ts.state == "no-worker":
                     held.append(ts)
         self.records.clear()
-        self.copies.close()
+        self.prefetcher.close()
         held.sort(key=lambda ts: ts.priority or ())
         asyncio.get_running_loop().call_soon(self._hand_back, iter(held))
 

@@ -14,11 +14,19 @@ from distributed.metrics import time
 
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.durations.curves import Durations, Signature
-from dask_hybrid.scheduler.analysis import MANY_KINDS, TaskRecord, analyze_graph, shuffle_barriers
+from dask_hybrid.scheduler.analysis import (
+    MANY_KINDS,
+    Analysis,
+    TaskRecord,
+    analyze_graph,
+    shuffle_barriers,
+)
 from dask_hybrid.scheduler.gate import Gate
+from dask_hybrid.scheduler.measuring import measurement, report_in, upload_rate
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
 from dask_hybrid.scheduler.policy.journal import Span
 from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
+from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.provisioning import is_gpu_expected
 from dask_hybrid.scheduler.recall import recall
 from dask_hybrid.scheduler.worker_tracker import WorkerTracker
@@ -31,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # A plugin that manages batch jobs may say that one is coming, which is nothing to warn of.
 AWAITED = "they need a GPU worker, and one has been asked for."
+_UNFINISHED = ("released", "waiting", "queued", "no-worker", "processing")
 
 
 class Manager:
@@ -48,7 +57,8 @@ class Manager:
         self.plain = plain
         self.gate = Gate(scheduler, queue, durations, wake)
         self.policy = self.gate.policy
-        self.copies = self.gate.copies
+        self.prefetcher = self.gate.prefetcher
+        self.locations = self.gate.locations
         self.records = self.gate.records
         self.tracker = WorkerTracker(scheduler, self.policy, self.workers_changed, self.warn)
         self.on_device: set[Key] = set()
@@ -65,14 +75,18 @@ class Manager:
         # Keys that are submitted again keep their record, but join the new job if they are idle.
         idle = [r for ts in tasks if (r := self.records.get(ts.key)) and r.task is None]
         new = [ts for ts in tasks if ts.key not in self.records] if self.records else tasks
-        live = sum(len(job.batches) for job in islice(self.policy.state.queue.jobs, MANY_KINDS))
-        found = list(analyze_graph(new, self.scheduler, self.plain, self.on_device, live))
+        live = sum(len(job.task_sets) for job in islice(self.policy.state.queue.jobs, MANY_KINDS))
+        analysis = analyze_graph(
+            new, self.scheduler, self.plain, self.on_device, self.records, live
+        )
+        self._add_paths(analysis)
+        found = analysis.records
         if not (found or idle):
             return
         job = job or self.policy.job_for(client, monotonic())
         for record in idle:
             record.job = job
-        for ts, record in found:
+        for ts, record in found.items():
             record.job = job
             self.records[ts.key] = record
             if not record.managed:
@@ -80,21 +94,52 @@ class Manager:
             elif ts.state in ("waiting", "no-worker"):
                 self.gate.follow(ts, record, ts.state)
         # A queued task may not carry restrictions.
-        self.gate.requeue(ts for ts, record in found if record.managed and ts.state == "queued")
+        self.gate.requeue(ts for ts in found if found[ts].managed and ts.state == "queued")
         # Reading a large graph takes a while, which is no gap between submissions.
         job.extended = monotonic()
         self._wake()
+
+    def _add_paths(self, analysis: Analysis) -> None:
+        """Give the policy the tasks that lie on a path from a task of interest."""
+        paths, nodes, extends = self.policy.paths, self.gate.nodes, False
+        new: set[Key] = set()
+        for ts in analysis.ordered:
+            if ts.key in nodes or ts.state not in _UNFINISHED:
+                continue
+            inputs = [dep for dep in ts.dependencies if dep.state in _UNFINISHED]
+            for dep in inputs:
+                # One that was submitted alone has had no need of a node.
+                if dep.key not in nodes and (earlier := self.records.get(dep.key)):
+                    nodes[dep.key] = paths.add(earlier.kind)
+                    if earlier.task:
+                        self.policy.attach(earlier.task, nodes[dep.key])
+                extends |= dep.key in nodes and dep.key not in new
+            before = [nodes[dep.key] for dep in inputs if dep.key in nodes]
+            record = analysis.records.get(ts)
+            if before or (record and ts.dependents):
+                kind = record.kind if record else TaskKind(Signature(ts.prefix.name))
+                nodes[ts.key] = paths.add(kind, before)
+                new.add(ts.key)
+        paths.measure_new(extends=extends)
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether any task's transition may matter."""
+        return bool(self.records or self.on_device or self.gate.nodes or self.locations)
 
     def forget_tasks(self) -> None:
         """A restart empties the scheduler without a transition for every task."""
         for record in self.records.values():
             self.gate.drop(record, "released")
-        for book in (self.records, self.on_device, self._confined, self.policy.window.pieces):
-            book.clear()
+        for node in self.gate.nodes.values():
+            self.policy.paths.finished(node)
+        tables = self.records, self.on_device, self._confined, self.gate.nodes, self.locations
+        for table in (*tables, self.policy.backpressure.pieces):
+            table.clear()
 
     def _leave_to_dask(self, ts: TaskState, record: TaskRecord) -> None:
         if record.saved:
-            self.policy.journal.tally(record.kind.model).counts["pinned"] += 1
+            self.policy.journal.totals_of(record.kind.signature).counts["pinned"] += 1
         elif record.kind.pool:
             # A shuffle's outputs go to the workers that its barrier allows.
             for target in [ts] if ts.actor else shuffle_barriers(ts):
@@ -108,15 +153,19 @@ class Manager:
         if finish == "memory":
             self._stored(ts, record, details if start == "processing" else None)
         elif start == "memory":
-            policy.window.freed(key)
+            policy.backpressure.freed(key)
+            self.locations.forget(key)
         if record is not None and record.managed:
             self.gate.follow(ts, record, finish)
         elif finish == "processing" and ts.processing_on:
             self.tracker.touched.add(ts.processing_on.address)
+        if finish in ("memory", "erred", "forgotten") and (node := self.gate.nodes.pop(key, None)):
+            policy.paths.finished(node)
         if finish == "forgotten":
+            self.locations.forget(key)
             self.records.pop(key, None)
             if not self.records:
-                policy.window.pieces.clear()  # we see no more transitions
+                policy.backpressure.pieces.clear()  # we see no more transitions
             self.on_device.discard(key)
             self._confined.pop(key, None)
         if finish != "waiting" and (record is not None or policy.state.queue.jobs):
@@ -127,37 +176,48 @@ class Manager:
     ) -> None:
         policy, task = self.policy, record and record.task
         policy.passed(ts.key)
-        if ts.waiters and not ts.who_wants and (task or policy.window.pieces):
+        if ts.waiters and not ts.who_wants and (task or policy.backpressure.pieces):
             inputs = (dep.key for dep in ts.dependencies)
-            policy.window.stored(ts.key, ts.get_nbytes(), inputs, task.batch if task else None)
-        if not details or (worker := self.tracker.workers.get(details["worker"])) is None:
-            return
-        self.tracker.touched.add(worker.address)
-        spans = {span["action"]: span for span in details["startstops"]}
-        if (compute := spans.get("compute")) is None:
+            policy.backpressure.stored(
+                ts.key, ts.get_nbytes(), inputs, task.task_set if task else None
+            )
+        if details and (worker := self.tracker.workers.get(details["worker"])):
+            self.tracker.touched.add(worker.address)
+            self._learn(ts, record, worker, details)
+
+    def _learn(
+        self, ts: TaskState, record: TaskRecord | None, worker: WorkerModel, details: dict[str, Any]
+    ) -> None:
+        policy, task, report = self.policy, record and record.task, report_in(ts, details)
+        compute = next(
+            (s for s in reversed(details["startstops"]) if s["action"] == "compute"), None
+        )
+        if compute is None:
             return
         now = monotonic()
         start, stop = (compute[end] + now - time() for end in ("start", "stop"))
-        model = record.kind.model if record else Signature(ts.prefix.name)
-        thread = details.get("thread") or 0
-        tally = policy.journal.ran(Span(worker.address, worker.pool, thread, model, start, stop))
-        notes = dict((details.get("metadata") or {}).get(TOPIC) or {})
-        if notes.pop("run", None) != ts.run_id:
-            notes = {}
-        notes.pop("resident", None)
-        tally.counts.update(notes)
-        setup = notes.get("setup", 0.0)
-        seconds = max(stop - start - setup - notes.get("wait_seconds", 0.0), 0.0)
-        if record and task and task.worker is worker and not notes.get("fallback"):
+        measured = measurement(ts, stop - start, report)
+        self.locations.update(worker.address, report.pop("resident", ()))
+        if rate := upload_rate(report):
+            policy.state.observe_link(rate)
+        kind = record.kind if record else TaskKind(Signature(ts.prefix.name))
+        span = Span(
+            worker.address, worker.pool, details.get("thread") or 0, kind.signature, start, stop
+        )
+        if "kernel_ended" in report:  # only then did it keep other tasks from the GPU
+            ended = start + report.pop("kernel_ended")
+            span = span._replace(start=ended - measured.kernel, stop=ended)
+        policy.journal.ran(span).counts.update(report)
+        if record and task and task.worker is worker and not report.get("fallback"):
             record.task = None
-            self.copies.remove(task)
-            moved = spans.get("transfer")
-            transfer = moved["stop"] - moved["start"] if moved else 0.0
-            policy.finished(task, seconds, now, setup=setup, transfer=transfer)
+            self.prefetcher.remove(task)
+            self.locations.finished(ts, task, worker)
+            policy.finished(task, measured, now)
         elif not task:
-            self.tracker.learn(ts.prefix.name, worker.pool, seconds)
-            if record and model.functions and not notes.get("fallback"):
-                policy.observed(record.kind, worker, ts.get_nbytes_deps(), seconds, start, now)
+            self.tracker.learn(ts.prefix.name, worker.pool, measured.seconds)
+            is_on_a_path = ts.key in self.gate.nodes
+            if (kind.signature.functions or is_on_a_path) and not report.get("fallback"):
+                policy.observed(kind, worker, ts.get_nbytes_deps(), measured, start, now)
 
     def worker_said(self, message: dict[str, Any]) -> None:
         action, key = message["action"], message.get("key")
@@ -221,38 +281,40 @@ class Manager:
     def tick(self) -> None:
         """Catch up with what has no event: work stealing, seceding, and changed resources."""
         stranded: dict[TaskKind, str] = {}
-        if jobs := self.policy.state.queue.jobs:
+        self.locations.migrator.tick()
+        if self.policy.state.queue.jobs:
             self.gate.allowed.clear()
             self.tracker.touched.update(self.tracker.workers)
+            self.tracker.read_memory()
             self.dispatch()
             self.gate.postpone_timeouts()
+            self.gate.check_restrictions()
             for task in self.policy.recalls(self.tracker.workers.values(), monotonic()):
                 recall(self.scheduler, self.scheduler.tasks[task.key])  # type: ignore[index]
             if self.tracker.is_settled:
-                stranded = self._find_stranded(jobs)
+                stranded = self._find_stranded()
         self.stranded = stranded
         self._told = {told for told in self._told if told[1] in stranded}
 
-    def _find_stranded(self, jobs: Iterable[Job]) -> dict[TaskKind, str]:
-        reasons: dict[TaskKind, str | None] = {}
-        for job in jobs:
-            for kind in {bucket.kind for bucket in job.buckets()}:
-                if kind not in reasons:
-                    reasons[kind] = self._why_stranded(kind)
-                if (reason := reasons[kind]) not in (None, AWAITED) and (
-                    job.client,
-                    kind,
-                ) not in self._told:
-                    self._told.add((job.client, kind))
-                    self.warn(f"{kind.model.prefix!r} tasks are waiting: {reason}", job.client)
-        return {kind: reason for kind, reason in reasons.items() if reason}
+    def _find_stranded(self) -> dict[TaskKind, str]:
+        stranded = {}
+        for buckets in self.policy.state.ready_buckets.by_constraint.values():
+            if (reason := self._why_stranded(next(iter(buckets)).kind)) is None:
+                continue
+            for bucket in buckets:
+                kind, client = bucket.kind, bucket.task_set.job.client
+                stranded[kind] = reason
+                if reason != AWAITED and (client, kind) not in self._told:
+                    self._told.add((client, kind))
+                    self.warn(f"{kind.signature.prefix!r} tasks are waiting: {reason}", client)
+        return stranded
 
     def _why_stranded(self, kind: TaskKind) -> str | None:
-        cluster = self.policy.state
-        if cluster.can_run(kind):
+        state = self.policy.state
+        if state.can_run(kind):
             return None
         if kind.pool == "gpu" and not any(
-            cluster.suits(kind, worker.hardware) for worker in self.tracker.workers.values()
+            state.suits(kind, worker.hardware) for worker in self.tracker.workers.values()
         ):
             if is_gpu_expected(self.scheduler):
                 return AWAITED
@@ -261,7 +323,7 @@ class Manager:
                 f"they need a GPU worker{needs}, and the cluster has none. Start one with "
                 "`dask cuda worker` or `dask worker --resources GPU=1`; they will then run."
             )
-        if cluster.workers and (kind.restriction is not None or kind.cpu_copies is not None):
+        if state.workers and (kind.restriction is not None or kind.cpu_copies is not None):
             return "no worker that can run them meets their workers=, resources= or cpu_copies=."
         return None  # no worker is running, which is Dask's to report
 
@@ -274,22 +336,22 @@ class Manager:
             self.scheduler.client_send(name, {"op": "event", "topic": "warn", "event": event})  # type: ignore[arg-type]
 
     def validate(self) -> None:
-        """Check the books against the scheduler's."""
+        """Check the policy's state against the scheduler's."""
         tasks = self.scheduler.tasks
         live = [record.task for record in self.records.values() if record.task]
         for key, record in self.records.items():
             state, task = tasks[key].state, record.task
             if record.managed and state in ("waiting", "no-worker"):
-                ready = task and (task.held or task in self.copies.readers)
+                ready = task and (task.held or task in self.prefetcher.readers)
                 assert task and ready == (state == "no-worker"), (key, state, task)
             elif task:
                 assert state == "processing" and not task.held, (key, state)
             else:
-                assert not record.rewritten or state == "processing", (key, state)
+                assert not record.written or state == "processing", (key, state)
         jobs = self.policy.state.queue.jobs
         assert sum(job.left for job in jobs) == len(live)
         assert sum(job.ready for job in jobs) == sum(task.held for task in live)
         for worker in self.tracker.workers.values():
-            for task in (*worker.running, *worker.queued):
+            for task in worker.sent:
                 assert tasks[task.key].processing_on.address == worker.address  # type: ignore[index,union-attr]
-        assert all(tasks[key].state == "memory" for key in self.policy.window.pieces)  # type: ignore[index]
+        assert all(tasks[key].state == "memory" for key in self.policy.backpressure.pieces)  # type: ignore[index]

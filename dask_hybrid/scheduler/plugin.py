@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 TICK = 0.1
 PROBE_WAIT = 20.0  # seconds that registering waits for workers to try their GPUs
+SAVED_AT_ONCE = 200
 SAVE_EVERY = {"idle": 1.0, "busy": 30.0}
 
 _NEEDED = {
@@ -173,7 +175,7 @@ class PlacementPlugin(SchedulerPlugin):
             self._guarded(self.manager.adopt, map(scheduler.tasks.__getitem__, tasks), client)
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if (manager := self.manager) and (manager.records or manager.on_device):
+        if (manager := self.manager) and manager.is_watching:
             self._guarded(manager.transition, key, start, finish, kwargs)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
@@ -220,12 +222,15 @@ class PlacementPlugin(SchedulerPlugin):
     async def _load_history(self, durations: Durations) -> None:
         if self._keeps_history:
             for model, hardware, curve in await asyncio.to_thread(history.load, self._history):
-                durations.models.setdefault(model, {}).setdefault(hardware, curve)
+                durations.curves.setdefault(model, {}).setdefault(hardware, curve)
 
     def _save(self, manager: Manager) -> None:
         durations = manager.policy.state.durations
         if self._keeps_history and durations.changed:
-            records = [history.encode(m, h, durations.models[m][h]) for m, h in durations.changed]
+            # Of very many, those that took the most time. The rest are not worth a file each.
+            curves = {(s, h): durations.curves[s][h] for s, h in durations.changed}
+            worthy = heapq.nlargest(SAVED_AT_ONCE, curves, key=lambda key: curves[key].busy_seconds)
+            records = [history.encode(*key, curves[key]) for key in worthy]
             durations.changed.clear()
             self._saved_at = monotonic()
             self._saving = self._loop.create_task(self._write(records, after=self._saving))

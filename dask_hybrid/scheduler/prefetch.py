@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-AHEAD, AHEAD_A_SLOT = 48, 4  # readers of one batch that a node copies for
+AHEAD, AHEAD_A_SLOT = 48, 4  # readers of one kind that a node copies for
 ASKED_AT_ONCE = 512  # files in one question to the nodes
 ANSWER_WITHIN = 2.0  # seconds, after which a node is taken to have none of them
 FETCH = 0.05  # seconds that a task is thought to lose on a node that lacks its files
@@ -54,7 +54,7 @@ class ReadingTask:
 
 @dataclass
 class ReaderQueue:
-    """One batch's readers."""
+    """One task set's readers."""
 
     waiting: list[tuple[Priority, int, ReadingTask]] = field(default_factory=list)
     dealt: Counter[str] = field(default_factory=Counter)  # unfinished, by node
@@ -62,11 +62,9 @@ class ReaderQueue:
 
 
 class FilePrefetcher:
-    def __init__(
-        self, scheduler: Scheduler, cluster: PolicyState, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, state: PolicyState, wake: Callable[[], None]) -> None:
         self.scheduler = scheduler
-        self.cluster = cluster
+        self.state = state
         self.readers: dict[Task, ReadingTask] = {}
         self._wake = wake
         self._unlocated: list[tuple[Priority, int, ReadingTask]] = []
@@ -78,7 +76,7 @@ class FilePrefetcher:
 
     def progress(self) -> dict[str, dict[str, int]]:
         """By node: ``files`` asked for, ``files_done`` and ``bytes_done``."""
-        return {node: done for node, done in self._progress.items() if node in self.cluster.places}
+        return {node: done for node, done in self._progress.items() if node in self.state.places}
 
     def add(self, task: Task, reads: list[Read], ready: Callable[[tuple[str, ...]], None]) -> None:
         reader = self.readers[task] = ReadingTask(task, reads, ready)
@@ -88,32 +86,32 @@ class FilePrefetcher:
         reader = self.readers.pop(task, None)
         if reader is None or (order := reader.order) is None:
             return
-        if line := self._lines.get(task.batch):
+        if line := self._lines.get(task.task_set):
             line.dealt[order.node] -= 1
         order.readers -= 1
         if not order.readers:
             self._mail.setdefault(order.node, ({}, []))[1].append(order.name)
 
-    def transfer(self, task: Task, worker: WorkerModel | None) -> float:
+    def transfer(self, task: Task, worker: WorkerModel) -> float:
         reader = self.readers.get(task)
-        at_home = not reader or not reader.homes or (worker and worker.node in reader.homes)
+        at_home = not reader or not reader.homes or worker.node in reader.homes
         return 0.0 if at_home else FETCH
 
     def advance(self) -> None:
         if not (self.readers or self._lines or self._mail or self._unlocated):
             return
         nodes: dict[str, list[WorkerModel]] = {}
-        for worker in self.cluster.workers.values():
+        for worker in self.state.workers.values():
             nodes.setdefault(worker.node, []).append(worker)
         if len(nodes) == 1:
             self._line_up([(reader, ()) for reader in self._next_unlocated()])
         elif nodes and self._unlocated and None not in self._calls:
             self._calls[None] = asyncio.create_task(self._locate(nodes))
-        for batch, line in list(self._lines.items()):
-            if not batch.left:
-                del self._lines[batch]
+        for task_set, line in list(self._lines.items()):
+            if not task_set.left:
+                del self._lines[task_set]
             elif line.waiting:
-                self._deal(batch, line, nodes)
+                self._deal(task_set, line, nodes)
         for node in self._mail.keys() - self._calls.keys():
             mail = self._mail.pop(node)
             if node in nodes:
@@ -160,16 +158,18 @@ class FilePrefetcher:
             if self.readers.get(task := reader.task) is not reader:
                 continue
             reader.homes = homes
-            line = self._lines.get(task.batch) or self._lines.setdefault(task.batch, ReaderQueue())
+            line = self._lines.get(task.task_set) or self._lines.setdefault(
+                task.task_set, ReaderQueue()
+            )
             heapq.heappush(line.waiting, (task.priority, next(self._numbers), reader))
 
-    def _deal(self, batch: TaskSet, line: ReaderQueue, nodes: dict[str, list[WorkerModel]]) -> None:
-        cluster, kind = self.cluster, batch.kind
+    def _deal(
+        self, task_set: TaskSet, line: ReaderQueue, nodes: dict[str, list[WorkerModel]]
+    ) -> None:
+        state, kind = self.state, task_set.kind
         room = {}
         for node, workers in nodes.items():
-            able = [
-                w for w in workers if cluster.suits(kind, w.hardware) and cluster.allows(kind, w)
-            ]
+            able = [w for w in workers if state.suits(kind, w.hardware) and state.allows(kind, w)]
             if able:
                 room[node] = AHEAD + AHEAD_A_SLOT * sum(worker.threads for worker in able)
         # Wait for a fair gap, so that orders are few and large.

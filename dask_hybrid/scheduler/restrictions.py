@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask_hybrid.devices.current import is_gpu_resource
 
@@ -52,6 +52,26 @@ class Restriction(NamedTuple):
             )
         )
         return strict if strict or not self.loose else frozenset(scheduler.workers)
+
+
+def current(ts: TaskState) -> tuple[Any, ...]:
+    """A task's restrictions as objects, whose identity shows whether anybody has set them since."""
+    return ts.worker_restrictions, ts.host_restrictions, ts.resource_restrictions
+
+
+def with_changes(
+    ts: TaskState, written: tuple[Any, ...], saved: Restriction | None
+) -> Restriction | None:
+    """`saved`, with whatever somebody has set on `ts` since the gate wrote its own."""
+    workers, hosts, resources = current(ts)
+    new = saved or Restriction(frozenset(), frozenset(), (), False)
+    if workers is not written[0] or hosts is not written[1]:
+        own = () if workers is written[0] else workers
+        new = new._replace(workers=frozenset(own or ()), hosts=frozenset(hosts or ()))
+    if resources is not written[2]:
+        new = new._replace(resources=tuple((resources or {}).items()))
+    new = new._replace(loose=new.loose or bool(ts.loose_restrictions))
+    return new if new.workers or new.hosts or new.resources else None
 
 
 def restore(ts: TaskState, saved: Restriction | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable
 from itertools import islice
@@ -11,8 +12,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid import config
+from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.devices.worker_plugin import describe
-from dask_hybrid.durations.curves import MOST_MODELS, Hardware
+from dask_hybrid.durations.curves import MOST_SIGNATURES, Hardware
 from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.rpc import WorkerError, run_on
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# The parts of a worker's memory, and of its device's budget, that leave room for running tasks.
+HOST_SHARE, DEVICE_SHARE = 0.5, 0.8
 RETRY = 2.0  # seconds until a worker that could not answer is asked again
 
 
@@ -83,7 +87,9 @@ class WorkerTracker:
         hardware = Hardware(device["pool"], device["model"], device["emulated"], libraries)
         process = state.host, state.pid
         node = f"{state.host}:{device['cache']}"
-        self.workers[address] = WorkerModel(address, hardware, state.nthreads, node, process)
+        self.workers[address] = WorkerModel(
+            address, hardware, state.nthreads, node, process, device["overlap"]
+        )
         self.touched.add(address)
         self._changed()
 
@@ -108,7 +114,7 @@ class WorkerTracker:
 
     def learn(self, prefix: str, pool: str, seconds: float) -> None:
         """Note the duration of a task that Dask placed."""
-        if len(self._seconds) > MOST_MODELS:
+        if len(self._seconds) > MOST_SIGNATURES:
             self._seconds.clear()
         old = self._seconds.get((prefix, pool), seconds)
         self._seconds[prefix, pool] = old + (seconds - old) / 4
@@ -130,28 +136,42 @@ class WorkerTracker:
                     policy.remove_worker(worker, gone=False)
             if state.long_running:
                 seceded = {ts.key for ts in state.long_running}
-                for task in [t for t in (*worker.running, *worker.queued) if t.key in seceded]:
+                for task in [t for t in worker.sent if t.key in seceded]:
                     policy.seceded(task, now)
             policy.set_others(worker, *self._others(worker, state), now)
         self.touched.clear()
-        cluster, queued = policy.state, scheduler.queued
-        before = bool(cluster.unplaced), cluster.outranked
-        cluster.unplaced, cluster.outranked = 0.0, False
+        policy.state.bandwidth = scheduler.bandwidth
+        self._read_dasks_queue()
+
+    def _read_dasks_queue(self) -> None:
+        state, queued = self.policy.state, self.scheduler.queued
+        before = bool(state.unplaced), state.outranked
+        state.unplaced, state.outranked = 0.0, False
         if queued:
             first = queued.peek()
-            seconds = self._duration(first.prefix.name, cluster.plain_pool)
-            cluster.unplaced = len(queued) * max(seconds, 1e-3)
-            cluster.outranked = (first.priority or (0,))[0] < self._urgency
-        if before != (bool(cluster.unplaced), cluster.outranked):
-            for worker in cluster.workers.values():
-                policy.dispatcher.attend(worker)
+            seconds = self._duration(first.prefix.name, state.plain_pool)
+            state.unplaced = len(queued) * max(seconds, 1e-3)
+            state.outranked = (first.priority or (0,))[0] < self._urgency
+        if before != (bool(state.unplaced), state.outranked):
+            for worker in state.workers.values():
+                self.policy.dispatcher.attend(worker)
+
+    def read_memory(self) -> None:
+        """Read from the heartbeats how much data each worker, and its device, could keep."""
+        for address, worker in self.workers.items():
+            if state := self.scheduler.workers.get(address):
+                worker.host_room = HOST_SHARE * (state.memory_limit or sys.maxsize)
+                budget = state.metrics.get(TOPIC, {}).get("budget_bytes", sys.maxsize)
+                worker.device_room = DEVICE_SHARE * budget
 
     def _others(self, worker: WorkerModel, state: WorkerState) -> tuple[int, float]:
         """How many tasks that Dask placed would run before a held one, and for how long."""
-        others = len(state.processing) - len(state.long_running) - worker.tasks
+        others = (
+            len(state.processing) - len(state.long_running) - worker.tasks - len(worker.passing)
+        )
         if others <= 0:
             return 0, 0.0
-        ours = {self.scheduler.tasks[task.key] for task in (*worker.running, *worker.queued)}  # type: ignore[index]
+        ours = {self.scheduler.tasks[task.key] for task in worker.sent}  # type: ignore[index]
         counts = Counter(state.task_prefix_count)
         counts.subtract(ts.prefix.name for ts in ours)
         seconds = sum(n * self._duration(p, worker.pool) for p, n in counts.items() if n > 0)

@@ -294,6 +294,8 @@ def install(**behaviour):
         get_array_module=get_array_module,
         get_default_memory_pool=MemoryPool,
         cuda=SimpleNamespace(
+            Event=device.Event,
+            get_elapsed_time=device.Event.elapsed_time,
             MemoryHook=MemoryHook,
             Stream=device.Stream,
             get_current_stream=device.current_stream,

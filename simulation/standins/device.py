@@ -146,6 +146,22 @@ class Stream:
         gpu.check()
 
 
+class Event:
+    def __init__(self, block=False, blocking=False, enable_timing=True):
+        self.at = 0.0
+
+    def record(self, stream):
+        gpu.check()
+        self.at = gpu.next_start(stream)
+
+    def synchronize(self):
+        sleep_until(self.at)
+        gpu.check()
+
+    def elapsed_time(self, end):
+        return (end.at - self.at) * 1000
+
+
 class _Thread(threading.local):
     def __init__(self):
         self.streams = []

@@ -109,6 +109,7 @@ def installed(**behaviour):
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "get_device_name": lambda: "stand-in GPU",
+        "Event": device.Event,
         "Stream": partial(device.Stream, non_blocking=True),
         "stream": lambda stream: stream,
         "default_stream": lambda: gpu.null_stream,

@@ -132,7 +132,7 @@ def meet(x):
     return sys.modules["cupy"].cuda.get_current_stream().ptr
 
 
-def test_each_thread_runs_on_a_stream_of_its_own_and_keeps_it(client):
+def test_each_slot_has_a_stream_of_its_own_and_keeps_it(client):
     def streams():
         calls = client.map(dh.hybrid(meet), [np.ones(1)] * 2, workers="gpu-0", pure=False)
         return set(client.gather(calls))

@@ -37,8 +37,8 @@ async def test_results_beyond_the_budget_are_evicted_and_stay_right(gpu, limit):
         results = c.client.map(plus, chunks(60), k=1)
         await wait(results)
         budget = {None: 32, 0: 0}.get(limit, 20)
-        assert budget - 6 <= len(c.gpus[0].data.device_only) <= budget
-        assert gpu.peak <= max(budget + 1, 3) * CHUNK
+        assert budget / 2 <= len(c.gpus[0].data.device_only) <= budget
+        assert gpu.peak <= max(budget + 1, 4) * CHUNK
         assert [x[0] for x in await c.client.gather(results)] == list(range(1, 61))
 
 

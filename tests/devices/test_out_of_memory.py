@@ -55,7 +55,7 @@ async def test_the_task_moves_to_a_cpu_worker_and_the_attempt_is_not_learned(cup
             results = await c.client.gather(c.client.map(large, [LARGE + i for i in range(6)]))
         assert results == [("cpu", "cpu", LARGE + i) for i in range(6)]
         assert frees
-        (curves,) = c.plugin.manager.policy.state.durations.models.values()
+        (curves,) = c.plugin.manager.policy.state.durations.curves.values()
         assert [hardware.pool for hardware, curve in curves.items() if curve.tasks] == ["cpu"]
 
 
@@ -65,7 +65,7 @@ async def test_with_no_cpu_worker_or_no_plugin_the_cpu_body_runs_in_place(cupy, 
         with memory_limit(cupy, LIMIT):
             assert await c.client.submit(large) == ("gpu", "cpu", LARGE)
             if plugin:
-                models = c.plugin.manager.policy.state.durations.models
+                models = c.plugin.manager.policy.state.durations.curves
                 assert not any(c.tasks for curves in models.values() for c in curves.values())
             assert await c.client.submit(large, SMALL) == ("gpu", "cuda", SMALL)
 

@@ -98,7 +98,7 @@ def test_state_that_is_persisted_anew_each_round_stays(client, on_gpu, moved):
         assert totals() == (1, 1)
 
 
-@pytest.mark.parametrize("boundary", ["reflect", "periodic", "nearest", 0])
+@pytest.mark.parametrize("boundary", ["none", "reflect", "periodic", "nearest", 0])
 def test_filters_with_halos_stay_on_the_device(client, on_gpu, moved, boundary):
     def filtered(function):
         x = chunked()

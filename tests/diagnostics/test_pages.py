@@ -119,7 +119,7 @@ async def test_without_bokeh_the_page_still_shows_the_copies_or_why_it_is_empty(
         paths = [f"ssdcache::file://{tmp_path}/{i}.bin" for i in range(100)]
         futures = made.client.map(read_when_told, paths)
         try:
-            await until(made.plugin.manager.copies.progress)
+            await until(made.plugin.manager.prefetcher.progress)
             (done,) = (await dh.status(made.client)).to_dict()["copies"].values()
             status, page = await get(made, "/hybrid")
             story = str(await dh.story(made.client, futures[-1]))

@@ -162,7 +162,7 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
         (1.0, 2.0, {}, ["no-speedup"]),
         (0.002, 0.001, {}, ["short-tasks"]),
         (1.0, 0.1, {"out_of_memory": 1}, ["out-of-memory"]),
-        (1.0, 0.1, {"kernel_seconds": 0.1}, ["fused-io"]),
+        (1.0, 0.1, {"kernel_seconds": 0.1, "host_seconds": 1.0}, ["fused-io"]),
         (1.0, 0.1, {"kernel_seconds": 0.1, "setup": 0.9}, []),
     ],
 )

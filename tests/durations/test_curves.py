@@ -1,6 +1,6 @@
 import pytest
 
-from dask_hybrid.durations.curves import MOST_MODELS, OOM_MEMORY, Durations, Hardware, Signature
+from dask_hybrid.durations.curves import MOST_SIGNATURES, OOM_MEMORY, Durations, Hardware, Signature
 
 MODEL, GPU = Signature("blur", ("blur:0",)), Hardware("gpu")
 
@@ -30,13 +30,14 @@ def test_a_straggler_barely_moves_the_estimate_and_a_lasting_change_replaces_it(
 
 def test_an_overflow_bars_larger_sizes_until_it_is_old():
     curve = curve_of((1e6, 0.1))
-    curve.overflowed(2**30, clock=5)
+    for _ in range(3):
+        curve.overflowed(2**30, clock=5)
     assert [curve.too_large(size, 6) for size in (20, 21, 25)] == [False, True, True]
     assert not curve.too_large(21, 5 + OOM_MEMORY)
 
 
-def test_one_overflow_at_a_size_that_has_fitted_is_taken_for_an_accident():
-    curve = curve_of((2**30, 0.1))
+def test_one_overflow_is_taken_for_an_accident():
+    curve = curve_of((1e6, 0.1))
     barred = []
     for _ in range(3):
         curve.overflowed(2**30, clock=0)
@@ -46,8 +47,8 @@ def test_one_overflow_at_a_size_that_has_fitted_is_taken_for_an_accident():
 
 def test_only_the_models_used_most_recently_are_kept():
     durations = Durations()
-    for i in range(MOST_MODELS + 50):
+    for i in range(MOST_SIGNATURES + 50):
         durations.record(Signature(str(i), ("f:0",)), GPU, 0, 1.0)
         durations.record(MODEL, GPU, 0, 1.0)
-    assert len(durations.models) == len(durations.changed) == MOST_MODELS
+    assert len(durations.curves) == len(durations.changed) == MOST_SIGNATURES
     assert durations.find(MODEL, GPU)

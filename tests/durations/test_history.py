@@ -60,7 +60,7 @@ def test_a_damaged_file_costs_only_its_own_curve_and_is_replaced(tmp_path, damag
     (path,) = tmp_path.iterdir()
     save(tmp_path, 2.0, Signature("other", ("f:1",)))
     path.write_text(damage(path.read_text()), errors="surrogateescape")
-    assert [entry.model.prefix for entry in history.load(tmp_path)] == ["other"]
+    assert [entry.signature.prefix for entry in history.load(tmp_path)] == ["other"]
     save(tmp_path, 0.7)
     assert len(history.load(tmp_path)) == 2
 
@@ -81,7 +81,7 @@ def test_writers_at_once_keep_each_others_models_and_sizes(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(write, range(24)))
     save(tmp_path, 9.0, nbytes=1e8)
-    learned = {entry.model: entry.curve for entry in history.load(tmp_path)}
+    learned = {entry.signature: entry.curve for entry in history.load(tmp_path)}
     assert len(learned) == 25
     assert (learned[BLUR].predict(1e6), learned[BLUR].predict(1e8)) == (1.0, 9.0)
 

@@ -142,7 +142,7 @@ async def test_loading_is_learned_apart_from_the_duration():
     async with cluster(cpus=0) as c:
         future = c.client.submit(function, 1)
         await future
-        (curves,) = c.plugin.manager.policy.state.durations.models.values()
+        (curves,) = c.plugin.manager.policy.state.durations.curves.values()
         (curve,) = curves.values()
         (point,) = curve.points.values()
         group = c.scheduler.tasks[future.key].group

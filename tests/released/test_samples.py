@@ -53,9 +53,9 @@ async def test_the_history_is_found_by_its_function(hybrid_directory, name):
     shutil.copytree(SAMPLES / "history", hybrid_directory / "history")
     async with cluster(1, 1) as made:
         durations = made.plugin.manager.policy.state.durations
-        saved = set(durations.models)
+        saved = set(durations.curves)
         await made.client.submit(programs.HYBRIDS[name], np.ones(4))
-        assert set(durations.models) == saved
+        assert set(durations.curves) == saved
 
 
 def test_copies_are_read_without_their_source(cache):

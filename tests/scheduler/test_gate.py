@@ -99,7 +99,7 @@ async def test_a_replacement_takes_over_the_held_tasks_and_what_was_learned():
         former = c.plugin
         await c.client.register_plugin(dh.HybridScheduler(queue="fifo"))
         assert former.manager is None
-        assert "earlier" in {m.prefix for m in c.plugin.manager.policy.state.durations.models}
+        assert "earlier" in {m.prefix for m in c.plugin.manager.policy.state.durations.curves}
         await Event("go").set()
         assert await c.client.gather(futures) == ["gpu"] * 5
         assert {restrictions(c.scheduler.tasks[f.key]) for f in futures} == {UNRESTRICTED}

@@ -19,7 +19,7 @@ from tests.scheduler.tasks import address, blocked, settled, states, timed, wait
 
 
 def learned(c, prefix):
-    models = c.plugin.manager.policy.state.durations.models
+    models = c.plugin.manager.policy.state.durations.curves
     (curves,) = [curves for model, curves in models.items() if model.prefix == prefix]
     return {hardware.pool: curve.predict(0) for hardware, curve in curves.items()}
 
@@ -161,7 +161,7 @@ async def test_the_users_priority_comes_before_the_length_of_a_job():
         await settled(c, short + long, processing=0)
         await Event("go").set()
         await wait(short)
-        order = [entry.key for entry in c.plugin.manager.policy.journal.entries]
+        order = [entry.key for entry in c.plugin.manager.policy.journal.decisions]
     assert set(order[-2:]) == {future.key for future in short}
 
 
@@ -191,7 +191,7 @@ async def test_keys_that_each_have_a_name_of_their_own_are_learned_together():
         names = ["".join(letters) + "_sample" for letters in product("xyz", repeat=4)]
         tasks = [dask.delayed(timed("measure"))(i, dask_key_name=n) for i, n in enumerate(names)]
         await wait(c.client.compute(tasks))
-        assert len(c.plugin.manager.policy.state.durations.models) < 20
+        assert len(c.plugin.manager.policy.state.durations.curves) < 20
         assert set(learned(c, "measure")) == {"cpu", "gpu"}
 
 
@@ -210,7 +210,7 @@ async def test_a_short_job_overtakes_another_clients_loop_of_submits(queue, over
         await Event("go").set()
         await wait(long)
         await short
-        order = [entry.key for entry in c.plugin.manager.policy.journal.entries]
+        order = [entry.key for entry in c.plugin.manager.policy.journal.decisions]
     assert (order.index(short.key) < max(map(order.index, behind))) == overtakes
 
 
@@ -222,9 +222,9 @@ async def test_a_new_cluster_starts_with_what_the_last_one_learned():
         assert learned(c, "blur") == before
         assert set(before) == {"cpu", "gpu"}
     async with cluster(1, 1, config={"hybrid.history": False}) as c:
-        assert not c.plugin.manager.policy.state.durations.models
+        assert not c.plugin.manager.policy.state.durations.curves
         await c.client.submit(timed("other"))
-    assert {entry.model.prefix for entry in history.load(history.folder())} == {"blur"}
+    assert {entry.signature.prefix for entry in history.load(history.folder())} == {"blur"}
 
 
 async def test_a_history_that_cannot_be_written_costs_one_warning(hybrid_directory, caplog):
@@ -243,9 +243,9 @@ async def test_nothing_is_kept_of_finished_jobs():
         manager = c.plugin.manager
         await until(lambda: manager.policy.dispatcher.snapshot is None)
         gc.collect()
-        jobs = [t.batch.job for t in gc.get_objects() if type(t) is Task]
+        jobs = [t.job for t in gc.get_objects() if type(t) is Task]
         assert not [job for job in jobs if job.client == c.client.id]
-        assert not manager.records and not manager.policy.window.pieces
+        assert not manager.is_watching and not manager.policy.backpressure.pieces
 
 
 async def test_a_cluster_without_hybrid_functions_is_left_alone():

@@ -98,7 +98,7 @@ def test_no_task_is_lost_or_misplaced_in_random_graphs_on_a_changing_cluster(see
     assert [item for item in everything if item.runs != 1] == []
     assert all(item.pool in (None, item.worker.pool) for item in everything)
     assert all(item.start >= earlier.stop for item in everything for earlier in item.after)
-    assert not simulation.policy.state.queue.jobs and not simulation.policy.window.pieces
+    assert not simulation.policy.state.queue.jobs and not simulation.policy.backpressure.pieces
 
 
 def test_workers_that_come_and_go_on_an_idle_cluster_are_not_kept():
@@ -128,9 +128,9 @@ def test_work_behind_a_barrier_does_not_lure_slow_slots_into_the_last_tasks():
     simulation = warmed(Simulation(4, 1), alike(60, cpu=1.0, gpu=0.05))
     policy, first = simulation.policy, alike(10, cpu=1.0, gpu=0.05)
     simulation.submit(first)
-    batch = simulation._tasks[first[0]].batch
+    task = simulation._tasks[first[0]]
     for i in range(500):
-        policy.add(i, batch.kind, batch.job, (0, 1000 + i), barrier="centres")
+        policy.add(i, task.kind, task.job, (0, 1000 + i), barrier="centres")
     simulation.run(until=simulation.now + 5)
     assert pools(first) == {"gpu": 10}
 
@@ -185,10 +185,10 @@ def test_a_size_that_overflowed_the_gpu_is_kept_off_it_and_smaller_ones_are_not(
     first = Item("work", 0.4, 0.1, size=1e9, pool="gpu")
     simulation.submit([first])
     simulation.run(until=0)
-    simulation.policy.overflowed(simulation._tasks[first])
+    for _ in range(3):
+        simulation.policy.overflowed(simulation._tasks[first])
     simulation.policy.remove(simulation._tasks.pop(first), 0)
     simulation._events.clear()
-    simulation._inboxes[simulation.workers[1]].clear()
     large, small = alike(5, size=2e9), alike(20, size=1e6)
     simulation.run(large + small)
     assert pools(large) == {"cpu": 5} and pools(small)["gpu"] >= 15
@@ -229,7 +229,7 @@ def test_a_probe_never_falls_at_the_end_of_a_job():
     simulation = Simulation(4, 1)
     kinds = (Work("convolve", 4000, 1.0, 0.05), Work("parse", 4000, 0.2, 0.5))
     makespan = simulation.run(items_of(Workload(4, 1, kinds)))
-    probes = [e for e in simulation.policy.journal.entries if e.reason is Reason.PROBE]
+    probes = [e for e in simulation.policy.journal.decisions if e.reason is Reason.PROBE]
     assert probes and all(probe.sent + 2 * probe.seconds < makespan for probe in probes)
     assert sum(probe.seconds for probe in probes) < 0.03 * makespan
 

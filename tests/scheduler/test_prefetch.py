@@ -43,7 +43,9 @@ async def test_files_are_copied_before_their_tasks_run_and_only_once(store, func
         await Event("go").set()
         assert [byte for byte, _ in await c.client.gather(futures)] == list(range(12))
         await until(
-            lambda: [p["files_done"] for p in c.plugin.manager.copies.progress().values()] == [12]
+            lambda: (
+                [p["files_done"] for p in c.plugin.manager.prefetcher.progress().values()] == [12]
+            )
         )
     assert store.sent == 12_000
 
@@ -81,7 +83,7 @@ async def test_readers_that_wait_for_a_node_are_not_left_behind(store, ending, m
             await c.client.cancel(futures)
         else:
             await c.client.unregister_scheduler_plugin("hybrid")
-        await until(lambda: not manager.copies.readers and not prefetch.agent._orders)
+        await until(lambda: not manager.prefetcher.readers and not prefetch.agent._orders)
         await Event("go").set()
         if ending == "unregister":
             assert len(await c.client.gather(futures)) == 20

@@ -108,7 +108,7 @@ def _plugin(scheduler: Scheduler) -> Iterator[Finding]:
     else:
         yield Finding(OK, "The plugin is running.")
         for kind, reason in plugin.manager.stranded.items():
-            yield Finding(PROBLEM, f"{kind.model.prefix!r} tasks are waiting: {reason}")
+            yield Finding(PROBLEM, f"{kind.signature.prefix!r} tasks are waiting: {reason}")
 
 
 def _misnamed_resource(resources: dict[str, float]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dask_hybrid.deploy.scaling.sizing import Work
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.scheduler.plugin import active_plugin
-from dask_hybrid.scheduler.policy.snapshot import UNKNOWN_SPEEDUP
+from dask_hybrid.scheduler.policy.timing import UNKNOWN_SPEEDUP
 
 if TYPE_CHECKING:
     from distributed import Scheduler
@@ -35,19 +35,19 @@ def backlog(scheduler: Scheduler, emulated: bool) -> list[Work]:
 
 
 def _managed(manager: Manager, emulated: bool) -> Iterator[Work]:
-    cluster, now = manager.policy.state, monotonic()
+    state, now = manager.policy.state, monotonic()
     elapsed: dict[tuple[Signature, str], float] = {}
-    for worker in cluster.workers.values():
+    for worker in state.workers.values():
         for task in worker.running:
-            what = task.batch.kind.model, worker.pool
+            what = task.kind.signature, worker.pool
             elapsed[what] = max(elapsed.get(what, 0.0), now - task.start)
     tasks: Counter[tuple[Signature, str | None]] = Counter()
-    for job in cluster.queue.jobs:
-        for kind, batch in job.batches.items():
+    for job in state.queue.jobs:
+        for kind, task_set in job.task_sets.items():
             # Later stages count too: a GPU is not given back between two iterations.
-            tasks[kind.model, kind.pool] += batch.left
+            tasks[kind.signature, kind.pool] += task_set.left
     for (model, only), count in (+tasks).items():
-        known = _measured(cluster.durations, model, emulated)
+        known = _measured(state.durations, model, emulated)
         if not known:
             guesses = elapsed.get((model, "cpu"), 0.0), elapsed.get((model, "gpu"), 0.0)
             known = {"cpu": max(UNKNOWN_SECONDS, 2 * max(guesses))}
@@ -60,7 +60,7 @@ def _managed(manager: Manager, emulated: bool) -> Iterator[Work]:
 def _measured(durations: Durations, model: Signature, emulated: bool) -> dict[str, float]:
     nbytes = durations.typical_size(model)
     known: dict[str, float] = {}
-    for hardware, curve in durations.models.get(model, {}).items():
+    for hardware, curve in durations.curves.get(model, {}).items():
         seconds = curve.predict(nbytes)
         if seconds is not None and (hardware.emulated == emulated or not model.functions):
             known[hardware.pool] = max(min(known.get(hardware.pool, seconds), seconds), SHORTEST)

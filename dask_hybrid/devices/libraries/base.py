@@ -11,11 +11,19 @@ from typing import Any
 import numpy as np
 
 
+class Launch:
+    """What a body has queued on the device. In this base class, it has ended with the body."""
+
+    def wait(self) -> float:
+        """Wait for it; the seconds that the device spent on it."""
+        return 0.0
+
+
 class Library:
     """An array library. This base class is ``arrays=None``, which moves nothing.
 
     Conversions take one object, and return it as it is unless it is theirs to convert. Only
-    `probe`, `stream`, `kernels`, `to_device` and `for_cpu` may import the library.
+    `probe`, the streams, `to_device` and `for_cpu` may import the library.
     """
 
     name: str | None = None
@@ -45,9 +53,16 @@ class Library:
         """Queues work on this thread's own stream, and waits for it on leaving."""
         return nullcontext()
 
-    def kernels(self) -> AbstractContextManager[None]:
-        """The same for a user's body."""
-        return self.stream()
+    def kernel_stream(self) -> Any:
+        """A stream for one of the GPU's slots, on which bodies run one after another."""
+        return None
+
+    def synchronize(self) -> None:
+        """Wait for what has been queued on the current stream."""
+
+    def launching(self, stream: Any) -> AbstractContextManager[Launch]:
+        """Queues work on a `kernel_stream`, and leaves it running."""
+        return nullcontext(Launch())
 
     # Moving values
 
@@ -73,7 +88,7 @@ class Library:
     # Values that stay on the device
 
     def can_keep(self, value: Any) -> bool:
-        """Whether `value` is a device object that an upload of its download would give again."""
+        """Whether `value` is a device object that `copy` can take, to be downloaded later."""
         return False
 
     def copy(self, value: Any) -> Any:

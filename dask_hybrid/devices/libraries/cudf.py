@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dask_hybrid.devices.libraries.base import Library
+from dask_hybrid.devices.libraries.base import Launch, Library
 from dask_hybrid.devices.libraries.cupy import CuPy
 
 
@@ -20,11 +20,18 @@ class CuDF(Library):
 
     @contextmanager
     def stream(self) -> Iterator[None]:
+        yield
+        self.synchronize()
+
+    def synchronize(self) -> None:
         import cupy  # cuDF requires it
 
-        # cuDF's Python interface takes no stream.
-        yield
-        cupy.cuda.runtime.deviceSynchronize()
+        cupy.cuda.runtime.deviceSynchronize()  # cuDF's Python interface takes no stream
+
+    @contextmanager
+    def launching(self, stream: Any) -> Iterator[Launch]:
+        with self.stream():
+            yield Launch()
 
     def can_upload(self, value: Any) -> bool:
         import pandas as pd

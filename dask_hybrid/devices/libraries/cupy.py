@@ -8,7 +8,17 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
-from dask_hybrid.devices.libraries.base import Library, is_numeric, native, rmm_pool_bytes
+from dask_hybrid.devices.libraries.base import Launch, Library, is_numeric, native, rmm_pool_bytes
+
+
+class _CuPyLaunch(Launch):
+    def __init__(self, cuda: Any) -> None:
+        self.cuda = cuda
+        self.start, self.end = cuda.Event(), cuda.Event(block=True)  # to sleep, and not spin
+
+    def wait(self) -> float:
+        self.end.synchronize()
+        return self.cuda.get_elapsed_time(self.start, self.end) / 1000
 
 
 class CuPy(Library):
@@ -40,6 +50,26 @@ class CuPy(Library):
             finally:  # after an error too, or its arrays would be reused while kernels read them
                 stream.synchronize()
 
+    def kernel_stream(self) -> Any:
+        import cupy
+
+        return cupy.cuda.Stream(non_blocking=False)
+
+    def synchronize(self) -> None:
+        self.imported().cuda.get_current_stream().synchronize()
+
+    @contextmanager
+    def launching(self, stream: Any) -> Iterator[Launch]:
+        with stream:
+            launch = _CuPyLaunch(self.imported().cuda)
+            launch.start.record(stream)
+            try:
+                yield launch
+            except BaseException:
+                stream.synchronize()
+                raise
+            launch.end.record(stream)
+
     def can_upload(self, value: Any) -> bool:
         return is_numeric(value)
 
@@ -52,7 +82,7 @@ class CuPy(Library):
     def to_host(self, value: Any, *, pinned: bool = False) -> Any:
         if not self.on_device(value):
             return value
-        if pinned and self.can_keep(value):
+        if pinned and self._is_array(value):
             import cupyx
 
             return value.get(out=cupyx.empty_pinned(value.shape, value.dtype))
@@ -68,7 +98,7 @@ class CuPy(Library):
         return getattr(value, "nbytes", 0)  # a sparse matrix has none
 
     def can_keep(self, value: Any) -> bool:
-        return self._is_array(value) and value.ndim > 0
+        return self._is_array(value)
 
     def free(self) -> None:
         self.imported().get_default_memory_pool().free_all_blocks()

@@ -36,7 +36,7 @@ class Emulated(Library):
         return value
 
     def can_keep(self, value: Any) -> bool:
-        return is_numeric(value) and value.ndim > 0
+        return is_numeric(value) and value.ndim > 0  # NumPy's own stay arrays
 
     def copy(self, value: Any) -> Any:
         return value

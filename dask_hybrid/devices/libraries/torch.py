@@ -9,7 +9,17 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from dask_hybrid.devices.libraries.base import Library, is_numeric, native, rmm_pool_bytes
+from dask_hybrid.devices.libraries.base import Launch, Library, is_numeric, native, rmm_pool_bytes
+
+
+class _TorchLaunch(Launch):
+    def __init__(self, cuda: Any) -> None:
+        self.start = cuda.Event(enable_timing=True)
+        self.end = cuda.Event(enable_timing=True, blocking=True)  # to sleep, and not spin
+
+    def wait(self) -> float:
+        self.end.synchronize()
+        return self.start.elapsed_time(self.end) / 1000
 
 
 class Torch(Library):
@@ -46,18 +56,28 @@ class Torch(Library):
             finally:
                 self._thread.stream.synchronize()
 
-    @contextmanager
-    def kernels(self) -> Iterator[None]:
+    def kernel_stream(self) -> Any:
         # A tensor's CUDA array interface names no stream, so a body that hands one to CuPy or
         # Numba is safe only on the default stream, which those wait for.
         import torch
 
-        stream = torch.cuda.default_stream()
-        with torch.cuda.stream(stream):
+        return torch.cuda.default_stream()
+
+    def synchronize(self) -> None:
+        self.imported().cuda.current_stream().synchronize()
+
+    @contextmanager
+    def launching(self, stream: Any) -> Iterator[Launch]:
+        cuda = self.imported().cuda
+        with cuda.stream(stream):
+            launch = _TorchLaunch(cuda)
+            launch.start.record(stream)
             try:
-                yield
-            finally:
+                yield launch
+            except BaseException:
                 stream.synchronize()
+                raise
+            launch.end.record(stream)
 
     def can_upload(self, value: Any) -> bool:
         return is_numeric(value) or (self._is_tensor(value) and not value.is_cuda)
@@ -98,7 +118,7 @@ class Torch(Library):
         return 0 if self._is_tensor(value) and not self._is_dense(value) else value.nbytes
 
     def can_keep(self, value: Any) -> bool:
-        return self.on_device(value) and self._is_dense(value) and value.ndim > 0
+        return self.on_device(value) and self._is_dense(value)
 
     def copy(self, value: Any) -> Any:
         layout = self.imported().contiguous_format

@@ -28,13 +28,16 @@ class Explorer:
         """Each bucket that should have a task run on one of some workers, GPUs first."""
         if len(snapshot.everyone) < 2 or not snapshot.jobs:
             return
-        top = urgency(snapshot.jobs[0])
+        top = urgency(snapshot.jobs[0].ready_buckets) if snapshot.state.has_priorities else 0
         for job in snapshot.jobs:
             for bucket in snapshot.buckets[job]:
-                if not bucket.kind.model.functions or len(groups := snapshot.groups(bucket)) < 2:
+                if (
+                    not bucket.kind.signature.functions
+                    or len(groups := snapshot.groups(bucket)) < 2
+                ):
                     continue
-                for group in sorted(groups, key=lambda group: group.speed.hardware.pool != "gpu"):
-                    task = bucket.peek()
+                for group in sorted(groups, key=lambda group: group.pool != "gpu"):
+                    task = bucket.first() if bucket.ready else None
                     if (
                         task
                         and task.priority[0] <= top
@@ -45,26 +48,26 @@ class Explorer:
     def _due(
         self, snapshot: PlanningSnapshot, bucket: SizeBucket, group: WorkerGroup
     ) -> tuple[list[WorkerModel], Reason] | None:
-        hardware, pace = group.speed
-        model, batch, state = bucket.kind.model, bucket.batch, snapshot.state
-        what = model, bucket.size, hardware
-        if what in self._running.values() or (pace == 1 and what in snapshot.elapsed):
+        hardware, pace = group.speed.hardware, group.speed.pace
+        signature, task_set, state = bucket.kind.signature, bucket.task_set, snapshot.state
+        what = signature, bucket.size, hardware
+        if what in self._running.values() or (pace == 1 and what in snapshot.timings.elapsed):
             return None
-        seconds = snapshot.seconds(bucket, group.speed)
-        horizon = snapshot.plan(batch.job).split.horizon
-        curve = state.durations.find(model, hardware)
-        if not snapshot.is_measured(bucket, hardware):
-            early = 2 * batch.left >= batch.total or 2 * seconds <= horizon
+        timing = snapshot.timings.of(bucket, group.speed)
+        seconds, horizon = timing.slot, snapshot.finish(task_set.job)
+        curve = state.durations.find(signature, hardware)
+        if not timing.is_measured:
+            early = 2 * task_set.left >= task_set.total or 2 * seconds <= horizon
             if not early or (hardware.pool == "cpu" and self._gpus_suffice(snapshot, bucket)):
                 return None
             return group.workers, Reason.TRIAL
-        if 2 * batch.job.left < batch.job.total and 4 * seconds > horizon:
+        if 2 * task_set.job.left < task_set.job.total and 4 * seconds > horizon:
             return None
         assert curve is not None
         point = curve.points.get(bucket.size)
         if point is None:
             return None
-        warmed = [worker for worker in group.workers if model in worker.warmed]
+        warmed = [worker for worker in group.workers if signature in worker.warmed]
         if point.warm and 2 * point.warm[-1] + 0.01 < point.seconds * min(pace, 1):
             return warmed, Reason.TRIAL  # it may have recovered
         slots = state.slots[hardware.pool]
@@ -84,20 +87,20 @@ class Explorer:
     @staticmethod
     def _gpus_suffice(snapshot: PlanningSnapshot, bucket: SizeBucket) -> bool:
         """Whether idle GPUs can take all of a bucket that has not yet run often."""
-        gpus = [group for group in snapshot.groups(bucket) if group.speed.hardware.pool == "gpu"]
+        gpus = [group for group in snapshot.groups(bucket) if group.pool == "gpu"]
         free = (
             w
             for group in gpus
             for w in group.workers
             for _ in range(w.threads - w.tasks - w.others)
         )
-        curves = snapshot.state.durations.models.get(bucket.kind.model, {})
+        curves = snapshot.state.durations.curves.get(bucket.kind.signature, {})
         is_new = sum(curve.tasks for curve in curves.values()) < 3
         return is_new and len(list(islice(free, bucket.ready))) == bucket.ready
 
     def began(self, task: Task, worker: WorkerModel, reason: Reason, clock: float) -> None:
         assert task.bucket is not None
-        self._running[task] = task.bucket.kind.model, task.bucket.size, worker.hardware
+        self._running[task] = task.bucket.kind.signature, task.bucket.size, worker.hardware
         if reason is Reason.PROBE:
             self._probed_at = clock
 

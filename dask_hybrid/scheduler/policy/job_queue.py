@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
-from dask_hybrid.scheduler.policy.tasks import Job
+from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket
 
 SAME_JOB = 0.1  # a client's submissions at most this many seconds apart are one job
-RANKED = 256  # of a very long queue, so many at each end: the oldest outrank all between by age
 
 
 class JobQueue:
@@ -50,24 +49,17 @@ class JobQueue:
         """Reset a job's age, as it has had its turn; whether that may change the order."""
         aged = job.arrivals_seen < self._arrivals
         job.arrivals_seen, job.waiting_since = self._arrivals, now
-        if aged and self.discipline == "tqdp":
-            self.jobs[job] = self.jobs.pop(job)  # keeps them in order of age
-            return True
-        return False
+        return aged and self.discipline == "tqdp"
 
-    def ranked(self, seconds: Callable[[Job], float], has_priorities: bool = False) -> list[Job]:
-        """The jobs in the order to serve them, given the work that each has left."""
-        if len(self.jobs) == 1:
-            return list(self.jobs)
-        jobs = list(self.jobs)
-        if len(jobs) > 2 * RANKED:
-            jobs = [job for job in jobs if job.ready]
-            if has_priorities:
-                jobs.sort(key=urgency)
-            jobs[RANKED:-RANKED] = []
+    def ranked(
+        self, jobs: Collection[Job], seconds: Callable[[Job], float], has_priorities: bool = False
+    ) -> list[Job]:
+        """Some of the jobs in the order to serve them, given the work that each has left."""
+        if len(jobs) == 1:
+            return list(jobs)
 
         def rank(job: Job) -> tuple[float, ...]:
-            user = urgency(job) if has_priorities else 0
+            user = urgency(job.ready_buckets) if has_priorities else 0
             if self.discipline == "fifo":
                 return user, job.arrived
             aged = seconds(job) * self.ageing ** (self._arrivals - job.arrivals_seen)
@@ -76,6 +68,6 @@ class JobQueue:
         return sorted(jobs, key=rank)
 
 
-def urgency(job: Job) -> float:
-    """The best user's priority among a job's ready tasks, negated."""
-    return min((task.priority[0] for bucket in job.buckets() if (task := bucket.peek())), default=0)
+def urgency(buckets: Iterable[SizeBucket]) -> float:
+    """The best user's priority among the ready tasks of these buckets, negated."""
+    return min((bucket.first().priority[0] for bucket in buckets), default=0)

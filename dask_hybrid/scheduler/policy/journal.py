@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dask_hybrid.durations.curves import MOST_MODELS, Signature
+from dask_hybrid.durations.curves import MOST_SIGNATURES, Signature
 from dask_hybrid.scheduler.policy.placement import Reason
 
 LENGTH = 20_000
@@ -19,14 +19,16 @@ class Decision:
     """One attempt at a task."""
 
     key: Hashable
-    model: Signature
+    signature: Signature
     worker: str
     pool: str
     reason: Reason
     sent: float
-    estimates: dict[str, float | None]  # by pool that could run it; None where not yet measured
-    horizon: float
-    transfer: float
+    tail: float  # seconds on the longest path after it
+    # By pool that could run it; None where not yet measured.
+    estimates: dict[str, float | None] = field(default_factory=dict)
+    horizon: float = 0.0  # seconds until its job was to finish
+    transfer: float = 0.0
     seconds: float | None = None  # as measured
     outcome: str | None = None
 
@@ -37,7 +39,7 @@ class Span(NamedTuple):
     worker: str
     pool: str
     thread: int
-    model: Signature
+    signature: Signature
     start: float
     stop: float
 
@@ -49,35 +51,35 @@ class Projection(NamedTuple):
 
 @dataclass
 class Totals:
-    """Totals for one model."""
+    """Totals for one signature."""
 
     tasks: Counter[str] = field(default_factory=Counter)  # by pool
     seconds: Counter[str] = field(default_factory=Counter)
-    # Also "pinned" and "out_of_memory", and the totals of `devices.notes.note`.
+    # Also "pinned" and "out_of_memory", and the totals of `devices.metadata.note`.
     counts: Counter[str] = field(default_factory=Counter)
 
 
 class Journal:
     def __init__(self) -> None:
-        self.entries: deque[Decision] = deque(maxlen=LENGTH)
+        self.decisions: deque[Decision] = deque(maxlen=LENGTH)
         self.spans: deque[Span] = deque(maxlen=LENGTH)
         self.projections: deque[Projection] = deque(maxlen=PROJECTIONS)
-        self.tallies: OrderedDict[Signature, Totals] = OrderedDict()
+        self.totals: OrderedDict[Signature, Totals] = OrderedDict()
 
-    def tally(self, model: Signature) -> Totals:
-        if model not in self.tallies:
-            self.tallies[model] = Totals()
-            if len(self.tallies) > MOST_MODELS:
-                self.tallies.popitem(last=False)
-        self.tallies.move_to_end(model)
-        return self.tallies[model]
+    def totals_of(self, signature: Signature) -> Totals:
+        if signature not in self.totals:
+            self.totals[signature] = Totals()
+            if len(self.totals) > MOST_SIGNATURES:
+                self.totals.popitem(last=False)
+        self.totals.move_to_end(signature)
+        return self.totals[signature]
 
     def ran(self, span: Span) -> Totals:
         self.spans.append(span)
-        tally = self.tally(span.model)
-        tally.tasks[span.pool] += 1
-        tally.seconds[span.pool] += span.stop - span.start  # type: ignore[assignment]
-        return tally
+        totals = self.totals_of(span.signature)
+        totals.tasks[span.pool] += 1
+        totals.seconds[span.pool] += span.stop - span.start  # type: ignore[assignment]
+        return totals
 
     def project(self, now: float, finish: dict[str, float]) -> None:
         """Keep about a hundred projections for each job, however long it is."""

@@ -3,56 +3,53 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum
+from itertools import islice
 from typing import NamedTuple
 
 from dask_hybrid.scheduler.policy.backpressure import Backpressure
-from dask_hybrid.scheduler.policy.snapshot import Plan, PlanningSnapshot, SpeedClass
+from dask_hybrid.scheduler.policy.balance import pace_of, quotas
+from dask_hybrid.scheduler.policy.critical_path import HANDOVER
+from dask_hybrid.scheduler.policy.snapshot import FASTER, PlanningSnapshot
 from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket, Task
+from dask_hybrid.scheduler.policy.timing import CAUTION, Timing, setup_seconds
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 
 REPAY = 0.5  # a further worker loads only if it then has work for this part of the setup's time
 PATIENCE = 0.1  # seconds that a new job's first measurements are worth waiting for
+RISK = 0.1  # the part of a job's time that a first measurement may cost
 
 
-class Reason(IntEnum):
-    """Why a task went to a worker. Among a job's tasks, the lowest reason goes first."""
+class Reason(Enum):
+    """Why a task went to a worker."""
 
     def __str__(self) -> str:
-        return _WORDS[self]
+        return self.value
 
-    TRIAL = 0
-    PROBE = 1
-    LAST_CHANCE = 2
-    FEEDS = 3
-    PLANNED = 4
-    LOCAL = 5
-    SHARED = 6
-    GUESSED = 7
-    SPARE = 8
-
-
-_WORDS = {
-    Reason.TRIAL: "to measure it on this device",
-    Reason.PROBE: "to check that its duration on this device still holds",
-    Reason.LAST_CHANCE: "the plan gives it to this pool, and a later start would end too late",
-    Reason.FEEDS: "the plan gives it to this pool, and the other pool waits for what it feeds",
-    Reason.PLANNED: "the plan gives its kind to this pool",
-    Reason.LOCAL: "its input is here, and moving that would take longer than running it",
-    Reason.SHARED: "the plan shares its kind between the pools, so that they finish together",
-    Reason.GUESSED: "the slot was free, and the first measurement on this device had not come in",
-    Reason.SPARE: "the slot had no planned work, and no faster one would have finished it sooner",
-}
+    TRIAL = "to measure it on this device"
+    PROBE = "to check that its duration on this device still holds"
+    CRITICAL = "a long path waits for it, and a slower device would have held that up"
+    PLANNED = "the plan gives its kind to this pool"
+    SHARED = "the plan shares its kind between the pools, so that they finish together"
+    GUESSED = "the slot was free, and the first measurement on this device had not come in"
+    SPARE = "the slot had no planned work, and nothing would have to wait for it there"
+    FEEDS = "the task that reads its result will run here, which saves moving that"
+    MOVED = "its data is read round after round, and suits this worker better"
+    LOCAL = "it only slices or joins its input, which is here"
 
 
 class Choice(NamedTuple):
     task: Task
     reason: Reason
-    seconds: float  # in the slot, setup aside
-    transfer: float = 0.0
+    timing: Timing
+    transfer: float = 0.0  # until its inputs will have come
+    source: str | None = None  # the worker that its main input comes from
     loading: float | None = None
+    urgency: float = 0.0  # the path from its sending to the job's end, where that matters
+    claim: tuple[Task, float] | None = None  # its consumer, and that one's seconds here
 
 
 @dataclass
@@ -66,229 +63,400 @@ class Chooser:
     """Decides for one round of dispatch."""
 
     def __init__(
-        self, snapshot: PlanningSnapshot, window: Backpressure, now: float, effort: Effort
+        self, snapshot: PlanningSnapshot, backpressure: Backpressure, now: float, effort: Effort
     ) -> None:
         self.effort = effort
         self.snapshot = snapshot
         self.state = snapshot.state
-        self.window = window
+        self.backpressure = backpressure
         self.now = now
         self.age = now - snapshot.at
-        self.homed = [
-            bucket for buckets in snapshot.buckets.values() for bucket in buckets if bucket.ready_at
-        ]
+        self._quotas: dict[SizeBucket, dict[str, int]] = {}
+        self.homed = [bucket for bucket in snapshot.demands if bucket.tasks_at]
 
     def choose(self, worker: WorkerModel, wait: float, *, local: bool) -> Choice | None:
-        """The best task for `worker`; with `local`, only among those whose input it has."""
+        """The best task for `worker`; with `local`, only if it has that task's input."""
         best: tuple[tuple[object, ...], Choice] | None = None
         for rank, job in enumerate(self.snapshot.jobs):
-            if not job.ready:
-                continue
-            for bucket, planned in self.snapshot.plan(job).buckets_for(job, worker.pool):
-                if best and not planned and not bucket.ready_at and self._outranks(best[1], bucket):
-                    continue
+            for bucket in self.snapshot.buckets[job] if job.ready else ():
                 if bucket.ready and (choice := self._offer(bucket, worker, wait)):
-                    priority, reason = choice.task.priority, choice.reason
+                    task, is_spare = choice.task, choice.reason is Reason.SPARE
                     key = (
-                        priority[0],
-                        reason is Reason.SPARE,
+                        task.priority[0],
+                        is_spare,
                         rank,
-                        Reason.PLANNED if reason is Reason.LOCAL else reason,
-                        -choice.seconds if reason is Reason.LAST_CHANCE else 0,
-                        priority,
+                        choice.timing.interval / self.snapshot.fastest(bucket).interval * is_spare,
+                        -choice.urgency,
+                        # Work that both pools share goes last, where it can even out their finish.
+                        choice.reason in (Reason.SHARED, Reason.GUESSED),
+                        task.priority,
                     )
                     if best is None or key < best[0]:
                         best = key, choice
             if best and best[1].reason is not Reason.SPARE:
                 break
-        if best is None:
+        if best is None or self._keeps_slot_free(worker, wait, best[1]):
             return None
-        choice = best[1]
-        at_home = worker.address in choice.task.homes or worker.node in choice.task.homes
-        return choice if at_home or not local else None
-
-    @staticmethod
-    def _outranks(choice: Choice, unplanned: SizeBucket) -> bool:
-        first = unplanned.peek()
-        return choice.reason is not Reason.SPARE and not (
-            first and first.priority[0] < choice.task.priority[0]
-        )
+        return best[1] if not local or worker.has_input_of(best[1].task) else None
 
     def has_inputs(self, worker: WorkerModel) -> bool:
         """Whether some ready task's input is on `worker` or its node."""
-        return any(
-            bucket.ready_at[worker.address] or bucket.ready_at[worker.node] for bucket in self.homed
-        )
+        return any(worker.address in b.tasks_at or worker.node in b.tasks_at for b in self.homed)
 
     def likeness(self, worker: WorkerModel) -> Hashable:
         """Equal for workers that differ only in when they are free."""
-        if self.has_inputs(worker):
+        if (
+            self.has_inputs(worker)
+            or worker.claims
+            or any(t.tail or t.suspect for t in worker.running)
+        ):
             return worker
         state, snapshot = self.state, self.snapshot
         rights = [(state.allows(k, worker), state.has_loaded(k, worker)) for k in snapshot.choosy]
-        return snapshot.speeds[worker], *rights
+        return snapshot.speeds[worker], worker.idle, *rights
 
     def experiment(self, bucket: SizeBucket, worker: WorkerModel, reason: Reason) -> Choice | None:
-        """A task to run on `worker` whatever the plan says, unless it would cost a known setup."""
+        """A task to run on `worker` whatever the plan says, unless that would cost too much."""
+        snapshot, timing = self.snapshot, self._timing(bucket, worker)
         if not self.state.allows(bucket.kind, worker) or self._loading(bucket, worker):
             return None
-        task, seconds = (
-            self._head(bucket, worker),
-            self.snapshot.seconds(bucket, self.snapshot.speeds[worker]),
-        )
-        transfer = self.state.transfer(task, worker) if task.homes else 0.0
-        if transfer > max(PATIENCE, self.snapshot.overall.split.horizon / 2):
+        tasks, source = self._candidates(bucket, worker)
+        task, finish = tasks[0], snapshot.finish(bucket.task_set.job)
+        if task.tail and self._is_slower(bucket, timing):
+            task = tasks[self._same_priority(tasks) - 1]  # the one with the most slack
+            if not self._can_risk(task, timing):
+                return None
+        transfer = self._transfer(task, worker, source)
+        if transfer > max(PATIENCE, finish / 2) or (task.suspect and not worker.idle):
             return None
-        return Choice(task, reason, seconds, transfer, self._loading(bucket, worker))
+        return Choice(task, reason, timing, transfer, source, self._loading(bucket, worker))
 
-    def _head(self, bucket: SizeBucket, worker: WorkerModel) -> Task:
-        """The bucket's first task, preferring one whose input the worker has."""
-        first = bucket.peek()
-        assert first is not None
-        near = bucket.peek(worker.address) or bucket.peek(worker.node)
-        return near if near and near.priority[0] <= first.priority[0] else first
+    def _can_risk(self, task: Task, timing: Timing) -> bool:
+        """Whether measuring a slow device with `task` could delay its job only a little."""
+        snapshot, bucket = self.snapshot, task.bucket
+        assert bucket is not None
+        risk = RISK * snapshot.finish(task.job)
+        feared = timing.latency * (1 if timing.is_measured else CAUTION / 2)
+        if snapshot.is_in_time(bucket, task.tail, self.age + feared - risk, timing.interval):
+            return True
+        # A chain of one kind never has slack, and would never find out.
+        is_uniform = all(other.kind == task.kind for other in snapshot.buckets[task.job])
+        return is_uniform and timing.latency <= risk
 
-    def _loading(self, bucket: SizeBucket, worker: WorkerModel) -> float | None:
-        """Seconds of setup that `worker` would pay first; None if it has loaded already."""
-        if not bucket.kind.setups or self.state.has_loaded(bucket.kind, worker):
-            return None
-        return self.snapshot.setup(bucket.kind, worker.hardware) or 0.0
+    # One bucket's offer
 
     def _offer(self, bucket: SizeBucket, worker: WorkerModel, wait: float) -> Choice | None:
-        snapshot, speed = self.snapshot, self.snapshot.speeds[worker]
         self.effort.spent += 1
-        if not self._may_run(bucket, worker, speed):
+        if not self._may_run(bucket, worker):
             return None
-        task = self._head(bucket, worker)
-        if self._runs_ahead(task, worker) or self._awaits_trials(bucket, speed):
+        timing, loading = self._timing(bucket, worker), self._loading(bucket, worker)
+        tasks, source = self._candidates(bucket, worker)
+        task = tasks[0]
+        if self.backpressure.is_full(task, self.state.width):
+            task = bucket.first_for_dask()
+            tasks = [task]
+        if self._runs_ahead(task, worker) or self._awaits_trials(bucket, timing):
             return None
-        seconds = snapshot.seconds(bucket, speed)
-        loading = self._loading(bucket, worker)
-        at_home = worker.address in task.homes or worker.node in task.homes
-        transfer = self.state.transfer(task, worker) if task.homes else 0.0
-        finish = max(wait, transfer) + (loading or 0.0) + seconds
+        transfer = self._transfer(task, worker, source)
+        if (
+            timing.network > timing.slot
+            and not timing.is_measured
+            and self._is_slower(bucket, timing)
+        ):
+            return None  # a guess is no ground for a long transfer
+        if source and worker.link_wait(source, self.now) > transfer / 2 + wait:
+            return None  # a transfer is waiting for that link already
+        finish = max(wait, transfer + timing.copies) + (loading or 0.0) + timing.slot
         if loading is not None and not self._worth_loading(bucket, worker, finish):
             return None
-        if task.homes and not at_home and self._better_at_home(task, worker, transfer, finish):
+        if source and self._better_at_home(task, worker, transfer, finish):
             return None
-        saved = self.state.transfer(task, None) - transfer if at_home else 0.0
-        reason = self._reason(task, worker, seconds, finish, saved)
-        return None if reason is None else Choice(task, reason, seconds, transfer, loading)
+        choice = Choice(task, Reason.PLANNED, timing, transfer, source, loading)
+        if (consumer := self._tied_consumer(task, timing)) is not None:
+            return self._as_producer(choice, consumer, worker, finish)
+        if (index := self._first_in_time(bucket, tasks, timing, finish)) is None:
+            return None
+        if index:
+            task = tasks[index]
+            choice = choice._replace(task=task, transfer=self._transfer(task, worker, source))
+        if (reason := self._reason(task, worker, timing)) is None:
+            return None
+        snapshot = self.snapshot
+        urgency = task.tail + snapshot.fastest(bucket).slot if task.tail else 0.0
+        # A later start would end too late for this pool to do its share.
+        is_last_chance = self.age + finish + timing.slot + task.tail >= snapshot.finish(task.job)
+        if is_last_chance and snapshot.plan(task.job).share(bucket, worker.pool) >= 0.5:
+            urgency = task.tail + timing.slot
+        return choice._replace(reason=reason, urgency=urgency + (transfer if source else 0.0))
 
-    def _reason(
-        self, task: Task, worker: WorkerModel, seconds: float, finish: float, saved: float
-    ) -> Reason | None:
-        """`saved` is the transfer that the task would need to run anywhere else."""
-        snapshot, bucket, pool = self.snapshot, task.bucket, worker.pool
+    def _timing(self, bucket: SizeBucket, worker: WorkerModel) -> Timing:
+        return self.snapshot.timings.of(bucket, self.snapshot.speeds[worker])
+
+    def _age_of(self, job: Job) -> float:
+        return 0.0 if job.planned_at is None else self.now - job.planned_at
+
+    def _is_slower(self, bucket: SizeBucket, timing: Timing) -> bool:
+        return self.snapshot.fastest(bucket).interval < FASTER * timing.interval
+
+    def _may_run(self, bucket: SizeBucket, worker: WorkerModel) -> bool:
+        speed = self.snapshot.speeds[worker]
+        is_able = any(group.speed == speed for group in self.snapshot.groups(bucket))
+        return is_able and self.state.allows(bucket.kind, worker)
+
+    def _candidates(
+        self, bucket: SizeBucket, worker: WorkerModel
+    ) -> tuple[Sequence[Task], str | None]:
+        """The tasks to choose from, most urgent first, and where their input would come from."""
+        first = bucket.first()
+        near = bucket.tasks_at.get(worker.address) or bucket.tasks_at.get(worker.node)
+        if near and near[0].priority[0] <= first.priority[0]:
+            # A task on a longer path is worth fetching for, unless the fetch takes longer still.
+            longer = first.tail - near[0].tail
+            if longer <= 0 or longer <= self.state.transfer(first, worker):
+                return near, None
+        if not first.inputs.homes or worker.has_input_of(first):
+            return bucket.tasks, None
+        as_urgent = (
+            (worker.link_wait(home, self.now), -len(tasks), home)
+            for home, tasks in islice(bucket.tasks_at.items(), 16)
+            if tasks[0].priority[0] <= first.priority[0] and tasks[0].tail >= first.tail
+        )
+        *_, home = min(as_urgent, default=(first.inputs.homes[0],))
+        return bucket.tasks_at[home], home
+
+    def _transfer(self, task: Task, worker: WorkerModel, source: str | None) -> float:
+        if not task.inputs.homes:
+            return 0.0
+        seconds = self.state.transfer(task, worker)
+        if source and task.inputs.place == "device":
+            seconds += task.inputs.own_bytes / self.state.link_rate
+        return seconds + (worker.link_wait(source, self.now) if source else 0.0)
+
+    # Deadlines
+
+    @staticmethod
+    def _same_priority(tasks: Sequence[Task]) -> int:
+        """How many at the head have the first one's priority from the user."""
+        if (first := tasks[0].priority[0]) == tasks[-1].priority[0]:
+            return len(tasks)
+        return bisect_left(tasks, True, key=lambda task: task.priority[0] > first)
+
+    def _first_in_time(
+        self, bucket: SizeBucket, tasks: Sequence[Task], timing: Timing, finish: float
+    ) -> int | None:
+        """The position of the most urgent task that nothing would wait for, if it ends then."""
+        if not self._is_slower(bucket, timing):
+            return 0
+
+        def is_in_time(task: Task) -> bool:
+            self.effort.spent += 1
+            return self._is_in_time(bucket, task.tail, timing, finish)
+
+        last = self._same_priority(tasks) - 1
+        if not is_in_time(tasks[last]):
+            return None
+        if tasks[0].tail == tasks[last].tail:
+            return 0
+        return bisect_left(tasks, True, hi=last, key=is_in_time)
+
+    def _is_in_time(self, bucket: SizeBucket, tail: float, timing: Timing, finish: float) -> bool:
+        slot = timing.slot * (CAUTION if tail and not timing.is_measured else 1)
+        snapshot, end = self.snapshot, self.age + finish + slot - timing.slot
+        # Its result must go back to the faster pool, unless the whole path could keep to this one.
+        slowed = tail * slot / snapshot.fastest(bucket).slot
+        if end + slowed > snapshot.finish(bucket.task_set.job):
+            end += snapshot.timings.way_back(bucket) if tail else 0.0
+        return snapshot.is_in_time(bucket, tail, end, timing.interval)
+
+    def _reason(self, task: Task, worker: WorkerModel, timing: Timing) -> Reason | None:
+        """Why `worker` should run a task that it would end in time, or None if it should not."""
+        bucket, pool, plan = task.bucket, worker.pool, self.snapshot.plan(task.job)
         assert bucket is not None
-        job = task.batch.job
-        plan = snapshot.plan(job)
-        end = self.age + finish
+        if task.tail and self._only_here_in_time(task, timing):
+            return Reason.CRITICAL
         if plan.share(bucket, pool) > 0:
-            steps = task.height - task.batch.least_height
-            after = steps * snapshot.fastest(bucket) if steps else 0.0
-            # Far from the end there is nothing to protect, and no need to ask the rivals.
-            far = 2 * (end + after) <= plan.split.horizon
-            if far or snapshot.is_in_time(bucket, end + after - saved, seconds, plan):
-                return self._rank(task, worker, plan, end + seconds)
-        if saved >= seconds:
-            return Reason.LOCAL
+            if not timing.is_measured:
+                return Reason.GUESSED
+            other = "cpu" if pool == "gpu" else "gpu"
+            return Reason.SHARED if (bucket, other) in plan.split.share else Reason.PLANNED
         # Work meant for this pool may be about to become ready. Waiting as long as this task
         # would take at most doubles the loss, whichever was right.
-        waited = self.now - max(worker.planned_until, job.arrived)
-        if waited < seconds and self._expects_work(pool, bucket, plan):
-            return None
-        return Reason.SPARE if snapshot.is_in_time(bucket, end - saved, seconds, None) else None
+        waited = min(self.now - worker.planned_until, self._age_of(task.job))
+        expects_work = any(
+            other.task_set.waiting and plan.share(other, pool) >= 1
+            for other in self.snapshot.buckets[task.job]
+            if other.task_set is not task.task_set
+        )
+        return None if waited < timing.slot and expects_work else Reason.SPARE
 
-    def _rank(self, task: Task, worker: WorkerModel, plan: Plan, next_end: float) -> Reason:
-        """How urgent a task is that the plan gives to this pool."""
-        bucket, pool = task.bucket, worker.pool
+    def _only_here_in_time(self, task: Task, timing: Timing) -> bool:
+        """Whether there are slower workers, and each of them would hold up what follows `task`."""
+        bucket, snapshot = task.bucket, self.snapshot
         assert bucket is not None
-        if not self.snapshot.is_measured(bucket, worker.hardware):
-            return Reason.GUESSED
-        if next_end >= plan.split.horizon and plan.share(bucket, pool) >= 0.5:
-            return Reason.LAST_CHANCE
-        other = "cpu" if pool == "gpu" else "gpu"
-        if task.height and self.window.is_light(task) and self._expects_work(other, bucket, plan):
-            return Reason.FEEDS
-        # Work that both pools share goes last, where it can even out their finish.
-        return Reason.SHARED if (bucket, other) in plan.split.share else Reason.PLANNED
-
-    def _expects_work(self, pool: str, besides: SizeBucket, plan: Plan) -> bool:
-        """Whether the plan gives `pool` tasks of the same job that still wait for their inputs."""
-        return any(
-            bucket.batch.waiting and plan.share(bucket, pool) >= 1
-            for bucket in self.snapshot.buckets[besides.batch.job]
-            if bucket is not besides
+        if self._is_slower(bucket, timing):
+            return False
+        others = [(g, snapshot.timings.of(bucket, g.speed)) for g in snapshot.groups(bucket)]
+        slower = [(group, theirs) for group, theirs in others if self._is_slower(bucket, theirs)]
+        return bool(slower) and not any(
+            self._is_in_time(
+                bucket,
+                task.tail,
+                theirs,
+                max(group.capacity.free_in[0] - self.age, 0) + theirs.latency,
+            )
+            for group, theirs in slower
         )
 
-    def _may_run(self, bucket: SizeBucket, worker: WorkerModel, speed: SpeedClass) -> bool:
-        speeds = [group.speed for group in self.snapshot.groups(bucket)]
-        return speed in speeds and self.state.allows(bucket.kind, worker)
+    def _keeps_slot_free(self, worker: WorkerModel, wait: float, choice: Choice) -> bool:
+        """Whether `worker` should queue nothing behind what it runs."""
+        if worker.idle:
+            return False
+        # Dask blames every task that a dying worker has, so a suspect shares with none that wait.
+        if choice.task.suspect or any(task.suspect for task in worker.running):
+            return True
+        # The successor of a task on the critical path must find the slot free.
+        finish = self.snapshot.finish(choice.task.job) - self.age
+        return any(
+            task.tail > choice.urgency and wait + choice.timing.slot + task.tail > finish
+            for task in worker.running
+            if task.job is choice.task.job
+        )
+
+    # Producers
 
     def _runs_ahead(self, task: Task, worker: WorkerModel) -> bool:
-        window, slots = self.window, self.state.slots.total()
-        if not worker.idle and window.is_unsized(task):
+        backpressure, width = self.backpressure, self.state.width
+        if not worker.idle and backpressure.is_unsized(task):
             return True
-        if not window.is_full(task, slots):
+        if not backpressure.is_full(task, width):
             return False
         if not worker.idle:
             return True
         # It waits only behind a task that does not wait itself, so the job always goes on.
-        others = (bucket.peek() for bucket in self.snapshot.buckets[task.batch.job])
+        buckets = self.snapshot.buckets[task.job]
         return any(
-            other.priority < task.priority or (other.consumes and not window.is_full(other, slots))
-            for other in others
-            if other and other.batch is not task.batch
-        ) and not window.is_awaited(task)
+            other.priority < task.priority
+            or (other.inputs.consumes and not backpressure.is_full(other, width))
+            for other in (bucket.first() for bucket in buckets if bucket.ready)
+            if other.task_set is not task.task_set
+        ) and not backpressure.is_awaited(task)
 
-    def _awaits_trials(self, bucket: SizeBucket, speed: SpeedClass) -> bool:
-        """Whether to wait a moment rather than guess which of several new kinds belongs here."""
-        job: Job = bucket.batch.job
-        return (
-            self.now - job.arrived < PATIENCE
-            and len(self.snapshot.demands[bucket].cost) > 1
-            and bool(bucket.kind.model.functions)
-            and not self.snapshot.is_measured(bucket, speed.hardware)
-            and sum(other.ready > 0 for other in self.snapshot.buckets[job]) > 1
-        )
+    def _tied_consumer(self, task: Task, timing: Timing) -> Task | None:
+        """The hybrid task that reads a plain one's result, if that is cheaper to make than move."""
+        consumer = task.node and task.node.consumer and task.node.consumer.task
+        if not consumer or consumer.bucket or task.kind.signature.functions or task.inputs.homes:
+            return None
+        latest = self.state.durations.latest(task.kind.signature)
+        if latest is None:  # it may be, so the first is read on a GPU worker
+            is_heavy = self._age_of(task.job) < PATIENCE
+        else:
+            is_heavy = latest.output / self.state.bandwidth > timing.slot
+        return consumer if is_heavy else None
 
-    def _worth_loading(self, bucket: SizeBucket, worker: WorkerModel, finish: float) -> bool:
-        snapshot, state = self.snapshot, self.state
-        if worker.pool == "cpu" and snapshot.setup(bucket.kind, worker.hardware) is None:
-            # Its cost is unknown, so risk it on a few workers only.
-            cpus = sum(len(c.workers) for c in snapshot.everyone if c.speed.hardware.pool == "cpu")
-            few = max(4, cpus // 8)
-            return not state.slots["gpu"] or state.cpu_copies(bucket.kind) < few
-        plan = snapshot.plan(bucket.batch.job)
-        loaded = {group.speed.hardware.pool for group in snapshot.groups(bucket, loaded=True)}
-        if worker.pool == "cpu" and "gpu" not in loaded and plan.share(bucket, "gpu") >= 1:
-            return False  # until a GPU has it, every CPU would seem to be needed
-        repaid = finish + REPAY * (snapshot.setup(bucket.kind, worker.hardware) or 0.0)
-        return snapshot.is_in_time(bucket, self.age + repaid, math.inf, plan)
+    def _as_producer(
+        self, choice: Choice, consumer: Task, worker: WorkerModel, finish: float
+    ) -> Choice | None:
+        """Read a chunk only where its consumer should run, after those read there already."""
+        snapshot, task = self.snapshot, choice.task
+        waiting = (b for b in consumer.task_set.buckets.values() if b.place in (None, "device"))
+        bucket = next((b for b in waiting if b in snapshot.plan(task.job).demands), None)
+        readers = snapshot.groups(task.bucket) if task.bucket else []
+        if bucket is None or not all(group in readers for group in snapshot.groups(bucket)):
+            return choice._replace(urgency=task.tail)
+        if not self._may_run(bucket, worker):
+            return None
+        timing = self._timing(bucket, worker)
+        if self._is_slower(bucket, timing) and not snapshot.fastest(bucket).is_measured:
+            wanted = False  # the first measurement will soon say whether it is worth it
+        elif task.feeds:
+            wanted = self._has_time_for(consumer, bucket, worker, finish)
+        else:  # It is persisted, so its later reads count for more than the first.
+            wanted = consumer.task_set.homes[worker.address] < self._quota(bucket, worker)
+        is_overdue = self._has_idled(worker, task, snapshot.timings.way_back(task.bucket or bucket))
+        if not (wanted or (is_overdue and not (task.feeds and timing.is_measured))):
+            return None
+        claim = None if consumer.claimed_by else (consumer, timing.interval)
+        # It ranks just behind its consumer, so that what has been read is used first.
+        urgency = consumer.tail and consumer.tail + HANDOVER / 2
+        return choice._replace(reason=Reason.FEEDS, urgency=urgency, claim=claim)
+
+    def _has_time_for(
+        self, consumer: Task, bucket: SizeBucket, worker: WorkerModel, finish: float
+    ) -> bool:
+        timing, claims = self._timing(bucket, worker), worker.claims
+        if not self._is_slower(bucket, timing):
+            return True
+        behind = sum(claims.values()) * (len(claims) // worker.threads) / max(len(claims), 1)
+        return self._is_in_time(bucket, consumer.tail, timing, finish + behind + timing.latency)
+
+    def _quota(self, bucket: SizeBucket, worker: WorkerModel) -> int:
+        if bucket not in self._quotas:
+            paces = {
+                address: pace
+                for address, other in self.state.workers.items()
+                if (pace := pace_of(self.state, other, {bucket.kind: 1}, bucket.nbytes))
+            }
+            self._quotas[bucket] = quotas(paces, bucket.task_set.total)
+        return self._quotas[bucket].get(worker.address, 0)
+
+    def _has_idled(self, worker: WorkerModel, task: Task, transfer: float) -> bool:
+        """Whether it has waited so long that whoever should run `task` is evidently busy."""
+        idled = min(self.now - worker.progress_at, self._age_of(task.job))
+        return worker.idle and idled > 2 * transfer + PATIENCE / 2
 
     def _better_at_home(
         self, task: Task, worker: WorkerModel, transfer: float, finish: float
     ) -> bool:
         """Whether the workers that have the task's input would get through their backlog sooner."""
-        if (
-            worker.idle
-            and self.now - max(worker.progress_at, task.batch.job.arrived) > 2 * transfer
-        ):
-            return False  # they are evidently busy with something else
+        if self._has_idled(worker, task, transfer):
+            return False
         bucket = task.bucket
         assert bucket is not None
-        for home in task.homes[:4]:
+        for home in task.inputs.homes[:4]:
             holders = [
-                (holder, self.snapshot.seconds(bucket, speed))
+                (holder, self._timing(bucket, holder).interval)
                 for holder in self.state.places.get(home, ())
-                if (speed := self.snapshot.speeds.get(holder))
-                and self._may_run(bucket, holder, speed)
+                if holder in self.snapshot.speeds
+                and self._may_run(bucket, holder)
                 and self._loading(bucket, holder) is None
             ]
             if holders:
                 rate = sum(holder.threads / seconds for holder, seconds in holders)
                 first = min(holder.wait(self.now) + seconds for holder, seconds in holders)
-                if first + (bucket.ready_at[home] - 1) / rate <= finish:
+                if first + (len(bucket.tasks_at[home]) - 1) / rate <= finish:
                     return True
         return False
+
+    # Learning and loading
+
+    def _awaits_trials(self, bucket: SizeBucket, timing: Timing) -> bool:
+        """Whether to wait a moment rather than guess which of several new kinds belongs here."""
+        job = bucket.task_set.job
+        return (
+            not timing.is_measured
+            and self._age_of(job) < PATIENCE
+            and len(self.snapshot.demands[bucket].cost) > 1
+            and bool(bucket.kind.signature.functions)
+            and len({other.kind for other in self.snapshot.buckets[job] if other.ready}) > 1
+        )
+
+    def _loading(self, bucket: SizeBucket, worker: WorkerModel) -> float | None:
+        """Seconds of setup that `worker` would pay first; None if it has loaded already."""
+        if not bucket.kind.setups or self.state.has_loaded(bucket.kind, worker):
+            return None
+        return setup_seconds(self.state, bucket.kind, worker.hardware) or 0.0
+
+    def _worth_loading(self, bucket: SizeBucket, worker: WorkerModel, finish: float) -> bool:
+        snapshot, state = self.snapshot, self.state
+        setup = setup_seconds(state, bucket.kind, worker.hardware)
+        if worker.pool == "cpu" and setup is None:
+            # Its cost is unknown, so risk it on a few workers only.
+            cpus = sum(len(group.workers) for group in snapshot.everyone if group.pool == "cpu")
+            return not state.slots["gpu"] or state.cpu_copies(bucket.kind) < max(4, cpus // 8)
+        plan = snapshot.plan(bucket.task_set.job)
+        loaded = {group.pool for group in snapshot.groups(bucket, loaded=True)}
+        if worker.pool == "cpu" and "gpu" not in loaded and plan.share(bucket, "gpu") >= 1:
+            return False  # until a GPU has it, every CPU would seem to be needed
+        return snapshot.is_in_time(
+            bucket, 0.0, self.age + finish + REPAY * (setup or 0.0), math.inf
+        )

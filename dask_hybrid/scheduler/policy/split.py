@@ -95,12 +95,12 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
         return result if result.load["cpu"] <= room["cpu"] else None
 
     low = max((min(demand.soonest.values()) for demand in demands), default=0.0)
-    result = split(_earliest(lambda horizon: split(horizon) is not None, low))
+    result = split(earliest(lambda horizon: split(horizon) is not None, low))
     assert result is not None
     return result
 
 
-def _earliest(enough: Callable[[float], bool], low: float) -> float:
+def earliest(enough: Callable[[float], bool], low: float) -> float:
     """The first time from `low` on at which `enough` holds, as it must from some time on."""
     if enough(low):
         return low

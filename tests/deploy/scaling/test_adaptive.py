@@ -61,7 +61,7 @@ async def test_the_plan_decides_which_pool_grows(speedup, grown):
         await submitted(cluster, futures)
         # As the history would have it, before either pool has a worker.
         manager = active_plugin(cluster.scheduler).manager
-        model = manager.records[futures[0].key].kind.model
+        model = manager.records[futures[0].key].kind.signature
         for pool, seconds in (("cpu", 8), ("gpu", 8 / speedup)):
             manager.policy.state.durations.record(model, Hardware(pool, "", True), 0, seconds)
         await adaptive.adapt()
