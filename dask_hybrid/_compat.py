@@ -12,7 +12,7 @@ from functools import wraps
 from pkgutil import resolve_name
 from typing import Any
 
-from dask._expr import Expr, _ExprSequence, optimize_until
+from dask._expr import Expr, FinalizeCompute, _ExprSequence, optimize_until
 from dask._task_spec import (
     Alias,
     DataNode,
@@ -31,6 +31,7 @@ __all__ = [
     "DataNode",
     "Dict",
     "Expr",
+    "FinalizeCompute",
     "GraphNode",
     "NestedContainer",
     "Task",
@@ -76,19 +77,31 @@ JOINING = frozenset(
 )
 
 
-def restrict_replicas(allowed: Callable[[Any, Any], set[Any] | None]) -> None:
-    """Have Dask's memory managers copy a result only to ``allowed(scheduler, task)``, unless None.
+def restrict_replicas(
+    recipients: Callable[[Any, Any], set[Any] | None],
+    droppers: Callable[[Any, Any], set[Any] | None],
+) -> None:
+    """Limit the workers to which Dask's memory managers copy a result, and where they drop a spare.
 
-    It changes the class, since retiring a worker may make a manager that nothing else can reach.
+    Each function gets the scheduler and the task, and returns workers, or None for any. This
+    changes the class, since retiring a worker may make a manager that nothing else can reach.
     """
     from distributed.active_memory_manager import ActiveMemoryManagerExtension as Manager
 
-    find = inspect.unwrap(Manager._find_recipient)
+    find_recipient = inspect.unwrap(Manager._find_recipient)
+    find_dropper = inspect.unwrap(Manager._find_dropper)
 
-    @wraps(find)
-    def find_allowed(self: Any, ts: Any, candidates: set[Any] | None, *args: Any) -> Any:
-        if (workers := allowed(self.scheduler, ts)) is not None:
+    @wraps(find_recipient)
+    def recipient(self: Any, ts: Any, candidates: set[Any] | None, *args: Any) -> Any:
+        if (workers := recipients(self.scheduler, ts)) is not None:
             candidates = workers if candidates is None else candidates & workers
-        return find(self, ts, candidates, *args)
+        return find_recipient(self, ts, candidates, *args)
 
-    Manager._find_recipient = find_allowed  # type: ignore[assignment,method-assign]
+    @wraps(find_dropper)
+    def dropper(self: Any, ts: Any, candidates: set[Any] | None, *args: Any) -> Any:
+        if candidates is None:  # a retiring worker names itself
+            candidates = droppers(self.scheduler, ts)
+        return find_dropper(self, ts, candidates, *args)
+
+    Manager._find_recipient = recipient  # type: ignore[assignment,method-assign]
+    Manager._find_dropper = dropper  # type: ignore[assignment,method-assign]

@@ -130,6 +130,7 @@ def run_on_gpu(
         arguments = convert(arguments, upload, drain=library.name is not None)
         watches = frugal or shape not in gpu.peaks
         result, peak = _launch(body, arguments, library, gpu, defers, keeps_kind, watches)
+        del arguments  # the uploads must not outlive their reservation
         kept = sum(leaf.nbytes for leaf in leaves(result) if isinstance(leaf, DeviceArray))
         if task is not None:
             gpu.memory.charge(task, kept)

@@ -152,7 +152,8 @@ class GPUWorkerPlugin(WorkerPlugin):
         finally:
             self.data.lend(())
             del self.running[key]
-            self.gpu.memory.charge(task, 0)
+            # Only after Dask has stored the result, which then counts by itself.
+            asyncio.get_running_loop().call_later(0, self.gpu.memory.charge, task, 0)
             self._set_threads()
             if ts.run_spec is wrapper:
                 ts.run_spec = spec

@@ -17,9 +17,12 @@ def find_causes(overview: dict[str, Any]) -> list[dict[str, Any]]:
     """Each is a ``cause`` for programs, the ``prefix`` it concerns if any, and a ``message``."""
     found = [(None, *cause) for cause in _cluster_causes(overview)]
     has_both_pools = all(pool["workers"] for pool in overview["pools"].values())
+    named = set()  # fusion gives one function several prefixes
     for row in overview["prefixes"]:
-        if row["functions"]:
-            found += [(row["prefix"], *cause) for cause in _prefix_causes(row, has_both_pools)]
+        cause = next(_prefix_causes(row, has_both_pools), None) if row["functions"] else None
+        if cause and (cause[0], *row["functions"]) not in named:
+            named.add((cause[0], *row["functions"]))
+            found.append((row["prefix"], *cause))
     return [{"cause": cause, "prefix": prefix, "message": text} for prefix, cause, text in found]
 
 
@@ -48,7 +51,27 @@ def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _prefix_causes(row: dict[str, Any], has_both_pools: bool) -> Iterator[tuple[str, str]]:
+    """Each of these can bring about the evidence for later ones, so only the first is named."""
     name, counts, speedup = repr(row["prefix"]), Counter(row["counts"]), row["speedup"]
+    if failed := counts["failed"]:
+        yield (
+            "failed",
+            f"{name} had {counted(failed, 'task')} that raised an error. A future's result() "
+            "shows it.",
+        )
+    if overflowed := counts["out_of_memory"]:
+        yield (
+            "out-of-memory",
+            f"{name} ran out of GPU memory {counted(overflowed, 'time')}, and moved to the CPU. "
+            "Use smaller chunks.",
+        )
+    if row["fails_on_gpu"]:
+        yield (
+            "gpu-error",
+            f"{name} raised an error on the GPU that it does not raise on the CPU, and stays on "
+            "the CPU. Run dh.check on its function to see the error.",
+        )
+    yield from _gpu_body_causes(name, row, counts)
     if pinned := counts["pinned"]:
         yield (
             "pinned",
@@ -61,15 +84,7 @@ def _prefix_causes(row: dict[str, Any], has_both_pools: bool) -> Iterator[tuple[
             f"{name} is pinned to the {row['offered'][0].upper()} pool: by .on(), by a missing "
             "body, by a restriction, or by where its input fits.",
         )
-    if failed := counts["out_of_memory"]:
-        yield (
-            "out-of-memory",
-            f"{name} ran out of GPU memory {counted(failed, 'time')}, and moved to the CPU. "
-            "Use smaller chunks.",
-        )
-    wasted = list(_gpu_body_causes(name, row, counts))
-    yield from wasted
-    if wasted or speedup is None:
+    if speedup is None:
         return
     if max(row["seconds"].values()) < SHORT_SECONDS:
         yield (
@@ -77,11 +92,18 @@ def _prefix_causes(row: dict[str, Any], has_both_pools: bool) -> Iterator[tuple[
             f"{name} takes under {duration(SHORT_SECONDS)} on either pool, so Dask's own overhead "
             "decides its speed. Use larger chunks.",
         )
-    elif speedup < MIN_SPEEDUP:
+    if row["kernel_speedup"] < MIN_SPEEDUP:
         yield (
             "no-speedup",
-            f"{name} runs at {ratio(speedup)} the CPU's speed on a GPU, transfers included, so "
-            "a GPU counts for no more than a core. Give each task more work for its bytes.",
+            f"The kernel of {name} runs at {ratio(row['kernel_speedup'])} the CPU's speed, so a "
+            "GPU counts for no more than a core. Give it whole arrays to work on, or larger ones.",
+        )
+    if speedup < MIN_SPEEDUP:
+        yield (
+            "copies",
+            f"The kernel of {name} runs at {ratio(row['kernel_speedup'])} the CPU's speed, but "
+            f"at {ratio(speedup)} with its copies. Persist its input, chain hybrid steps, or give "
+            "each task more work for its bytes.",
         )
 
 
@@ -91,6 +113,13 @@ def _gpu_body_causes(
     calls, tasks = counts["gpu_calls"], row["tasks"]["gpu"]
     if not calls or not tasks:
         return
+    kernel, host = counts["kernel_seconds"], counts["host_seconds"]
+    if calls >= MANY_CALLS * tasks and kernel < SHORT_SECONDS * calls:
+        yield (
+            "call-per-element",
+            f"{name} calls its GPU body {round(calls / tasks):,} times a task, once for every "
+            "element, as under vectorize=True or Bag.map. Give the function whole chunks.",
+        )
     if 2 * counts["fed_calls"] < calls:
         yield (
             "no-device-data",
@@ -98,18 +127,11 @@ def _gpu_body_causes(
             f"{counted(calls, 'call')}, so it probably computes on the host. Pass it arrays, not "
             "paths or other objects, and check that arrays= names their library.",
         )
-    in_body = sum(counts[f"{part}_seconds"] for part in ("kernel", "upload", "download"))
-    busy = counts["host_seconds"]
-    outside = busy - in_body
-    if calls >= MANY_CALLS * tasks and in_body < SHORT_SECONDS * calls:
-        yield (
-            "call-per-element",
-            f"{name} calls its GPU body {round(calls / tasks):,} times a task, once for every "
-            "element, as under vectorize=True or Bag.map. Give the function whole chunks.",
-        )
-    elif outside > in_body and outside > 2 * SHORT_SECONDS * tasks and not counts["fallback"]:
+    # A plain function's time includes that of the hybrid calls that it makes.
+    outside = host - kernel - counts["upload_seconds"] - counts["download_seconds"]
+    if outside > kernel and outside > 2 * SHORT_SECONDS * tasks:
         yield (
             "fused-io",
-            f"GPU slots spend {outside / busy:.0%} of {name} outside its GPU body, on I/O or "
-            "other work that is fused into the task. dh.optimize separates it.",
+            f"The GPU waits while its worker spends {duration(outside / tasks)} a task of {name} "
+            "on I/O or other work that is fused into it. dh.optimize separates it.",
         )

@@ -52,6 +52,7 @@ class Bar:
     start: float
     stop: float
     prefix: str
+    is_critical: bool
     tasks: int = 1
 
 
@@ -130,8 +131,9 @@ def _bars(lane: Lane, pixel: float) -> list[Bar]:
             if holds_thin_tasks and (continues_it or shares_its_pixel):
                 last.stop = task.stop
                 last.tasks += 1
+                last.is_critical |= task.is_critical
                 continue
-        bars.append(Bar(task.start, task.stop, task.prefix))
+        bars.append(Bar(*task))
     return bars
 
 

@@ -18,7 +18,7 @@ from tornado.web import RequestHandler
 from dask_hybrid.diagnostics import charts, snapshot
 from dask_hybrid.diagnostics.cache_stats import CacheStatsCollector
 from dask_hybrid.diagnostics.report import render_report
-from dask_hybrid.diagnostics.status import alarms, read_status
+from dask_hybrid.diagnostics.status import alarms, data_tables, read_status
 from dask_hybrid.diagnostics.timeline import Recording, build_timeline
 from dask_hybrid.display.templating import render
 
@@ -115,6 +115,7 @@ class DashboardPage:
             "live.html",
             state=state,
             alarms=alarms(state),
+            data_tables=data_tables(state),
             run=run,
             colours=self._colours,
             slots=run and charts.slots_chart(run),

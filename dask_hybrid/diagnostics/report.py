@@ -11,7 +11,7 @@ from dask.utils import parse_timedelta
 
 from dask_hybrid.diagnostics import charts, snapshot
 from dask_hybrid.diagnostics.query import ask_scheduler, pack, unpack
-from dask_hybrid.diagnostics.status import alarms, read_status
+from dask_hybrid.diagnostics.status import alarms, data_tables, read_fresh_status
 from dask_hybrid.diagnostics.timeline import Recording, build_timeline
 from dask_hybrid.display.formatting import label
 from dask_hybrid.display.templating import render
@@ -80,7 +80,7 @@ def _parse_last(last: str | float | timedelta) -> float:
 
 
 async def _read_report(scheduler: Scheduler) -> bytes:
-    state, recording = await read_status(scheduler), snapshot.recording(scheduler)
+    state, recording = await read_fresh_status(scheduler), snapshot.recording(scheduler)
     return await pack([state, recording._replace(spans=()), *recording.spans], BATCH_SIZE)
 
 
@@ -93,6 +93,7 @@ def render_report(state: dict[str, Any], recording: Recording, last: float | Non
         "report.html",
         state=state,
         alarms=alarms(state),
+        data_tables=data_tables(state),
         run=run,
         colours=colours,
         learned=learned,

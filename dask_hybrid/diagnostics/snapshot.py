@@ -1,36 +1,46 @@
-"""The one place that reads the plugin's books. It runs on the scheduler's event loop.
+"""The one place that reads the plugin's state. It runs on the scheduler's event loop.
 
 Each reading is bounded, whatever the number of tasks, and gives plain data.
 """
 
 from __future__ import annotations
 
+import asyncio
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
+from contextlib import suppress
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.diagnostics.timeline import Recording, WorkerSlots
 from dask_hybrid.durations.curves import Signature, size_class
 from dask_hybrid.scheduler.analysis import is_unmanageable
+from dask_hybrid.scheduler.measuring import uses_gpu
 from dask_hybrid.scheduler.plugin import active_plugin
 from dask_hybrid.scheduler.policy.journal import Totals
 from dask_hybrid.scheduler.policy.split import POOLS
+from dask_hybrid.scheduler.policy.tasks import Task, TaskKind
+from dask_hybrid.scheduler.rpc import run_on
+from dask_hybrid.scheduler.worker_tracker import TRANSFERS
 
 if TYPE_CHECKING:
-    from distributed import Scheduler
+    from distributed import Scheduler, Worker
     from distributed.scheduler import TaskState
 
     from dask_hybrid.scheduler.manager import Manager
     from dask_hybrid.scheduler.policy.journal import Decision
     from dask_hybrid.scheduler.policy.snapshot import PlanningSnapshot
-    from dask_hybrid.scheduler.policy.tasks import Task
+    from dask_hybrid.scheduler.policy.workers import WorkerModel
 
 MOST_PREFIXES = 100
 MOST_JOBS = 20
 RECENT = 2000  # placements that show whether a prefix has had a choice of pool
 EXAMPLES = 5  # tasks whose story stands for a prefix
+REFRESHED_WORKERS, REFRESH_SECONDS = 64, 0.5
+MOVES = ("upload", "download", "transfer")
 
 
 class PluginUnavailableError(RuntimeError):
@@ -50,6 +60,18 @@ def manager_of(scheduler: Scheduler) -> Manager:
             f"HybridScheduler {state} this cluster. Call {remedy} before computing."
         )
     return plugin.manager
+
+
+async def refresh_metrics(scheduler: Scheduler) -> None:
+    """Ask for heartbeats now, so that the figures include a job that has only just ended."""
+    workers = sorted(manager_of(scheduler).tracker.workers.values(), key=lambda w: w.pool != "gpu")
+    calls = [run_on(scheduler, w.address, _heartbeat) for w in workers[:REFRESHED_WORKERS]]
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), REFRESH_SECONDS)
+
+
+async def _heartbeat(dask_worker: Worker) -> None:
+    await dask_worker.heartbeat()
 
 
 def overview(scheduler: Scheduler) -> dict[str, Any]:
@@ -72,7 +94,30 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
         ],
         "problems": dict(manager.tracker.problems),
         "copies": {node: dict(done) for node, done in manager.prefetcher.progress().items()},
+        "moved": _moved(scheduler),
+        "device_memory": _device_memory(scheduler),
     }
+
+
+def _moved(scheduler: Scheduler) -> dict[str, dict[str, float]]:
+    totals: Counter[str] = Counter()
+    for worker in scheduler.workers.values():
+        for name in (TOPIC, TRANSFERS):
+            totals.update(worker.metrics.get(name, {}))
+    return {way: {unit: totals[f"{way}_{unit}"] for unit in ("bytes", "seconds")} for way in MOVES}
+
+
+def _device_memory(scheduler: Scheduler) -> list[dict[str, Any]]:
+    return [
+        {
+            "worker": str(worker.name),
+            "resident_bytes": metrics["resident_bytes"],
+            "budget_bytes": metrics.get("budget_bytes"),
+            "evictions": metrics["evictions"],
+        }
+        for worker in scheduler.workers.values()
+        if (metrics := worker.metrics.get(TOPIC))
+    ]
 
 
 def _snapshot(manager: Manager) -> PlanningSnapshot | None:
@@ -93,12 +138,22 @@ def _pool(
         "workers": len(workers),
         "slots": sum(worker.threads for worker in workers),
         "devices": sorted({worker.hardware.model for worker in workers}),
-        "running": sum(min(len(w.running) + w.others, w.threads) for w in workers),
+        "running": sum(min(_tasks_in_pool(manager, w), w.threads) for w in workers),
         "tasks": sum(t.tasks.get(pool, 0) for t in manager.policy.journal.totals.values()),
         "finish_in": max(0.0, finish + snapshot.at - now)
         if snapshot and finish is not None
         else None,
     }
+
+
+def _tasks_in_pool(manager: Manager, worker: WorkerModel) -> int:
+    if worker.pool == "cpu":
+        return len(worker.running) + worker.others
+    state = manager.scheduler.workers.get(worker.address)
+    return sum(
+        uses_gpu(ts, getattr(manager.records.get(ts.key), "kind", None))
+        for ts in islice(state.processing if state else (), 64)
+    )
 
 
 def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[str, Any]]:
@@ -119,51 +174,68 @@ def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[
     offered: dict[Signature, set[str]] = defaultdict(set)
     for entry in islice(reversed(journal.decisions), RECENT):
         offered[entry.signature].update(entry.estimates)
-    models = sorted(
+    signatures = sorted(
         dict.fromkeys([*left, *reversed(journal.totals)]), key=lambda m: not m.functions
     )
     rows = []
-    for model, learned in _learned(manager, models[:MOST_PREFIXES]).items():
-        totals, (unfinished, sent, waiting) = journal.totals.get(model) or Totals(), left[model]
+    for signature in signatures[:MOST_PREFIXES]:
+        totals, (unfinished, sent, waiting) = (
+            journal.totals.get(signature) or Totals(),
+            left[signature],
+        )
         rows.append(
             {
-                **learned,
-                "tasks": {pool: totals.tasks[pool] for pool in POOLS},
-                "busy_seconds": {pool: float(totals.seconds[pool]) for pool in POOLS},
-                "planned": {pool: round(tasks) for pool, tasks in planned[model].items()},
+                **_learned(manager, signature),
+                "tasks": _by_processor(totals.tasks),
+                "failed": totals.counts["failed"],
+                "busy_seconds": _by_processor(totals.seconds),
+                "planned": {pool: round(tasks) for pool, tasks in planned[signature].items()},
                 "sent": sent,
                 "held": unfinished - sent - waiting,
                 "waiting": waiting,
-                "offered": sorted(offered[model]),
+                "fails_on_gpu": bool(manager.policy.state.failing_in(TaskKind(signature))),
+                "offered": sorted(offered[signature]),
                 "counts": dict(totals.counts),
             }
         )
     return rows
 
 
-def _learned(manager: Manager, models: Iterable[Signature]) -> dict[Signature, dict[str, Any]]:
+def _by_processor(amounts: Counter[str]) -> dict[str, float]:
+    return {"cpu": amounts["cpu"] + amounts["host"], "gpu": amounts["gpu"]}
+
+
+def _learned(manager: Manager, signature: Signature) -> dict[str, Any]:
     """Seconds a task on each pool's fastest device, at the input size that was seen last."""
-    durations = manager.policy.state.durations
-    present = {worker.hardware for worker in manager.tracker.workers.values()}
-    found = {}
-    for model in models:
-        nbytes = durations.typical_size(model)
-        seconds: dict[str, float | None] = dict.fromkeys(POOLS)
-        for hardware in present:
-            curve = durations.find(model, hardware)
-            if curve and curve.knows(size_class(nbytes)):
-                both = seconds[hardware.pool], curve.predict(nbytes)
-                seconds[hardware.pool] = min(s for s in both if s is not None)
-        if not model.functions and (totals := manager.policy.journal.totals.get(model)):
-            seconds |= {pool: totals.seconds[pool] / tasks for pool, tasks in totals.tasks.items()}
-        cpu, gpu = seconds["cpu"], seconds["gpu"]
-        found[model] = {
-            "prefix": model.prefix,
-            "functions": [function.rpartition(":")[0] for function in model.functions],
-            "seconds": seconds,
-            "speedup": cpu / gpu if model.functions and cpu and gpu else None,
-        }
-    return found
+    state = manager.policy.state
+    totals = manager.policy.journal.totals.get(signature) or Totals()
+    nbytes = state.durations.typical_size(signature)
+    seconds: dict[str, float | None] = dict.fromkeys(POOLS)
+    kernel = None
+    for hardware in {worker.hardware for worker in manager.tracker.workers.values()}:
+        curve = state.durations.find(signature, hardware)
+        if not (signature.functions and curve and curve.knows(size_class(nbytes))):
+            continue
+        own, point = curve.predict(nbytes) or 0.0, curve.nearest(nbytes)
+        if own < (seconds[hardware.pool] or math.inf):
+            seconds[hardware.pool] = own
+            if hardware.pool == "gpu" and point and point.kernel:
+                kernel = own * min(point.kernel / point.seconds, 1.0)
+    tasks, busy = _by_processor(totals.tasks), _by_processor(totals.seconds)
+    if not signature.functions:
+        seconds = {pool: busy[pool] / tasks[pool] if tasks[pool] else None for pool in POOLS}
+    cpu, gpu = seconds["cpu"], seconds["gpu"]
+    if signature.functions and gpu:
+        kernel = kernel or gpu
+        copying = totals.counts["upload_seconds"] + totals.counts["download_seconds"]
+        gpu = seconds["gpu"] = gpu + copying / max(tasks["gpu"], 1)
+    return {
+        "prefix": signature.prefix,
+        "functions": [function.rpartition(":")[0] for function in signature.functions],
+        "seconds": seconds,
+        "speedup": cpu / gpu if kernel and cpu and gpu else None,
+        "kernel_speedup": cpu / kernel if kernel and cpu else None,
+    }
 
 
 def _jobs(snapshot: PlanningSnapshot, now: float) -> list[dict[str, Any]]:
@@ -186,8 +258,8 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
     manager = manager_of(scheduler)
     journal, workers = manager.policy.journal, manager.tracker.workers
     spans = list(islice(reversed(journal.spans), most))
-    models = [model for model in reversed(journal.totals) if model.functions]
-    models += [model for model in reversed(journal.totals) if not model.functions]
+    signatures = [signature for signature in reversed(journal.totals) if signature.functions]
+    signatures += [signature for signature in reversed(journal.totals) if not signature.functions]
     return Recording(
         now=monotonic(),
         spans=spans,
@@ -198,7 +270,7 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
             for address, worker in workers.items()
             if address in scheduler.workers
         },
-        speedups={m: x["speedup"] for m, x in _learned(manager, models[:MOST_PREFIXES]).items()},
+        speedups={m: _learned(manager, m)["kernel_speedup"] for m in signatures[:MOST_PREFIXES]},
         emulated=_is_emulated(manager),
     )
 
@@ -216,14 +288,21 @@ def attempts(scheduler: Scheduler, keys: Collection[Hashable]) -> dict[Hashable,
     meant: dict[Signature, set[Hashable]] = {}
     taken: Counter[Hashable] = Counter()
     for entry in reversed(entries):
-        if (model := entry.signature) not in meant:
-            meant[model] = names & {model.prefix, *(f.rpartition(":")[0] for f in model.functions)}
-        for name in meant[model]:
+        if (signature := entry.signature) not in meant:
+            meant[signature] = names & {
+                signature.prefix,
+                *(f.rpartition(":")[0] for f in signature.functions),
+            }
+        for name in meant[signature]:
             if taken[name] < EXAMPLES and entry.key not in found:
                 taken[name] += 1
                 found[entry.key] = [entry]
                 found.pop(name, None)
     return found
+
+
+def placed_keys(scheduler: Scheduler) -> set[Hashable]:
+    return {entry.key for entry in manager_of(scheduler).policy.journal.decisions}
 
 
 def facts(scheduler: Scheduler, key: Any, entries: list[Decision]) -> dict[str, Any]:
@@ -252,6 +331,7 @@ def facts(scheduler: Scheduler, key: Any, entries: list[Decision]) -> dict[str, 
                 "hybrid": bool(entry.signature.functions),
                 "estimates": dict(entry.estimates),
                 "horizon": entry.horizon,
+                "path_after": entry.tail,
                 "transfer": entry.transfer,
                 "outcome": entry.outcome,
                 "seconds": entry.seconds,

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MAX_ROWS = 20
+MOVES = {"upload": "To a GPU", "download": "From a GPU", "transfer": "Between workers"}
 
 
 def status(client: Client | None = None) -> Any:
@@ -52,13 +53,18 @@ def status(client: Client | None = None) -> Any:
     >>> print(dh.status(client))
     >>> dh.status(client).to_dict()["prefixes"][0]["speedup"]
     """
-    return ask_scheduler(client, read_status, then=Status)
+    return ask_scheduler(client, read_fresh_status, then=Status)
 
 
 async def read_status(scheduler: Scheduler) -> dict[str, Any]:
     """The data of `Status.to_dict`. It runs on the scheduler."""
     overview = snapshot.overview(scheduler)
     return {"version": VERSION, **overview, "causes": find_causes(overview)}
+
+
+async def read_fresh_status(scheduler: Scheduler) -> dict[str, Any]:
+    await snapshot.refresh_metrics(scheduler)
+    return await read_status(scheduler)
 
 
 class StatusTable(NamedTuple):
@@ -113,14 +119,16 @@ class Status:
                 label(row["prefix"], row["functions"]),
                 *map(duration, row["seconds"].values()),
                 ratio(row["speedup"]) if row["functions"] else "plain",
+                ratio(row["kernel_speedup"]),
                 "{cpu:,} / {gpu:,}".format(**row["tasks"]),
                 "{cpu:,} / {gpu:,}".format(**row["planned"]),
                 row["held"],
+                row["failed"],
             ]
             for row in state["prefixes"][:MAX_ROWS]
         ]
         if more := len(state["prefixes"][MAX_ROWS:]):
-            prefixes.append([f"and {more} more in to_dict()", *[""] * 6])
+            prefixes.append([f"and {more} more in to_dict()", *[""] * 8])
         jobs = [
             [
                 f"{rank}. {', '.join(job['prefixes'])}",
@@ -136,13 +144,15 @@ class Status:
             for host, done in state["copies"].items()
         ]
         split = ["Done CPU / GPU", "Planned CPU / GPU"]
+        speeds = ["On CPU", "On GPU", "Speedup", "Kernel's"]
         tables = [
             StatusTable(
                 ["Pool", "Device", "Workers", "Slots", "Busy", "Done", "Finishes in"],
                 pools,
                 text_columns=2,
             ),
-            StatusTable(["Prefix", "On CPU", "On GPU", "Speedup", *split, "Held"], prefixes),
+            StatusTable(["Prefix", *speeds, *split, "Held", "Failed"], prefixes),
+            *data_tables(state),
             StatusTable(["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
             StatusTable(["Cache of", "Files copied", "Size"], copies),
         ]
@@ -159,6 +169,29 @@ class Status:
             "What limits the gain": [cause["message"] for cause in state["causes"]],
         }
         return {heading: lines for heading, lines in remarks.items() if lines}
+
+
+def data_tables(state: dict[str, Any]) -> list[StatusTable]:
+    """The copies made so far, and what each GPU holds."""
+    moved = [
+        [MOVES[way], format_bytes(int(total["bytes"])), duration(total["seconds"])]
+        for way, total in state["moved"].items()
+        if total["seconds"]
+    ]
+    memory = [
+        [
+            gpu["worker"],
+            format_bytes(gpu["resident_bytes"]),
+            "-" if gpu["budget_bytes"] is None else format_bytes(int(gpu["budget_bytes"])),
+            gpu["evictions"],
+        ]
+        for gpu in state["device_memory"][:MAX_ROWS]
+    ]
+    tables = [
+        StatusTable(["Copied", "Size", "Time"], moved),
+        StatusTable(["Device memory of", "Resident", "Budget", "Evictions"], memory),
+    ]
+    return [each for each in tables if each.rows]
 
 
 def alarms(state: dict[str, Any]) -> list[str]:

@@ -10,10 +10,12 @@ import copy
 import textwrap
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dask.base import is_dask_collection
+from dask.base import collections_to_expr, is_dask_collection
+from dask.core import flatten
 
+from dask_hybrid._compat import FinalizeCompute
 from dask_hybrid.diagnostics import snapshot
 from dask_hybrid.diagnostics.query import ask_scheduler, pack, unpack
 from dask_hybrid.display.formatting import EMULATED, counted, duration, printable
@@ -55,7 +57,8 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
         Await the result if it is asynchronous.
     key, *more
         Keys, futures, Dask collections, or lists of them. A prefix, or the name of a hybrid
-        function, stands for its latest tasks.
+        function, stands for its latest tasks. A collection whose results Dask has released
+        stands for the tasks of its graph that the plugin placed.
 
     Returns
     -------
@@ -67,27 +70,36 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
     >>> future = client.submit(assign, points, centres)
     >>> print(dh.story(client, future))
     """
-    keys = list(dict.fromkeys(_keys([key, *more])))
-    return ask_scheduler(client, _read_story, keys, then=lambda reply: Story(unpack(reply)))
+    subjects = list(_subjects([key, *more]))
+    return ask_scheduler(client, _read_story, subjects, then=lambda reply: Story(unpack(reply)))
 
 
-def _keys(given: Any) -> Iterator[Hashable]:
+class Subject(NamedTuple):
+    """The keys that were asked about, and those to describe if the scheduler knows none of them."""
+
+    keys: list[Hashable]
+    instead: list[Hashable]
+
+
+def _subjects(given: Any) -> Iterator[Subject]:
     from distributed import Future
 
     if isinstance(given, Future):
-        yield given.key
+        yield Subject([given.key], [])
     elif is_dask_collection(given):
-        yield from _keys(given.__dask_keys__())
+        # As `dask.compute` submits it: fusion renames tasks.
+        submitted = FinalizeCompute(collections_to_expr([given])).optimize()
+        yield Subject(list(flatten(given.__dask_keys__())), list(submitted.__dask_graph__()))
     elif isinstance(given, str) and given.startswith("("):  # as the dashboard shows a tuple
         with suppress(ValueError, SyntaxError, TypeError):
             hash(parsed := ast.literal_eval(given))
             given = parsed
-        yield given
+        yield Subject([given], [])
     elif isinstance(given, str | bytes | int | float) or _is_tuple_key(given):
-        yield given
+        yield Subject([given], [])
     elif isinstance(given, Iterable):
         for item in given:
-            yield from _keys(item)
+            yield from _subjects(item)
     else:
         raise TypeError(f"Expected a key, a future or a list of them, not {type(given).__name__}.")
 
@@ -96,7 +108,13 @@ def _is_tuple_key(given: Any) -> bool:
     return isinstance(given, tuple) and bool(given) and isinstance(given[0], str | bytes | int)
 
 
-async def _read_story(scheduler: Scheduler, keys: list[Hashable]) -> bytes:
+async def _read_story(scheduler: Scheduler, subjects: list[Subject]) -> bytes:
+    placed = snapshot.placed_keys(scheduler)
+    keys: dict[Hashable, None] = {}
+    for asked, instead in subjects:
+        is_live = any(key in scheduler.tasks for key in asked)
+        graph = [] if is_live else [key for key in instead if key in placed]
+        keys.update(dict.fromkeys(graph or asked))
     found = snapshot.attempts(scheduler, keys)
     return await pack((snapshot.facts(scheduler, *task) for task in found.items()), BATCH_SIZE)
 
@@ -164,13 +182,16 @@ def _describe_attempt(attempt: dict[str, Any]) -> str:
     sentences = [
         f"Sent to {attempt['pool'].upper()} worker {attempt['worker']} "
         f"{duration(attempt['ago'])} ago: {attempt['why']}.",
-        _describe_estimates(attempt["estimates"]),
-        f"The plan had {duration(attempt['horizon'])} to go.",
     ]
+    if attempt["estimates"]:  # a slice follows its input, with no plan
+        sentences.append(_describe_estimates(attempt["estimates"]))
+        sentences.append(f"The plan had {duration(attempt['horizon'])} to go.")
+    if attempt["path_after"]:
+        sentences.append(f"The longest path after it was {duration(attempt['path_after'])}.")
     if attempt["transfer"] >= 0.001:
         sentences.append(f"Its input needed about {duration(attempt['transfer'])} to get there.")
     if not attempt["hybrid"]:
-        sentences.append("It is a plain task, managed for its pool, its files or its memory.")
+        sentences.append("It is a plain task, managed for its pool, files, memory or data.")
     if attempt["seconds"] is not None:
         sentences.append(f"It took {duration(attempt['seconds'])}.")
     elif attempt["outcome"]:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from dask_hybrid.scheduler.policy.journal import Span
 
 MIN_PAUSE = 2.0  # seconds with no task on any worker that separate two computations
-POOLS = ("gpu", "cpu")  # in the order drawn
+POOLS = ("gpu", "cpu")
+LANE_GROUPS = (*POOLS, "host")  # the values of `Span.pool`, in the order drawn
 
 
 class WorkerSlots(NamedTuple):
@@ -55,6 +56,7 @@ class TaskInterval(NamedTuple):
     start: float
     stop: float
     prefix: str
+    is_critical: bool = False  # whether it is on the longest chain of dependent tasks
 
 
 class Pause(NamedTuple):
@@ -102,6 +104,7 @@ class Timeline:
     lanes: list[Lane]
     length: float
     bound: float
+    critical_path: float  # with each of its tasks on the faster device
     tasks: dict[str, Counter[str]]  # by prefix, the busiest first, and then by pool
     pauses: list[Pause]
     projections: dict[str, list[ProjectedFinish]]  # by pool
@@ -139,26 +142,35 @@ def build_timeline(recording: Recording, last: float | None = None) -> Timeline 
         return None
     computations = _split_at_pauses(spans)
     labels = {
-        model: label(model.prefix, [function.rpartition(":")[0] for function in model.functions])
-        for model in {span.signature for span in spans}
+        each: label(each.prefix, [function.rpartition(":")[0] for function in each.functions])
+        for each in {span.signature for span in spans}
     }
     worker_lanes = _empty_lanes(spans, recording.workers)
     tasks: dict[str, Counter[str]] = defaultdict(Counter)
     busy: dict[str, float] = defaultdict(float)
+    slots = Counter(lane.pool for own in worker_lanes.values() for lane in own)
+    bound = paths = 0.0
     for computation in computations:
+        path, on_path = _critical_path(computation.spans, recording.speedups)
+        work = _divided_work(computation.spans, recording.speedups, slots)
+        # Clocks that jitter, and tasks that secede, can seem to fill a slot twice over.
+        bound += min(max(path, work), computation.stop - computation.start)
+        paths += min(path, computation.stop - computation.start)
         for span in computation.spans:
             prefix, offset = labels[span.signature], computation.offset
-            interval = TaskInterval(span.start + offset, span.stop + offset, prefix)
-            _add_to_free_lane(worker_lanes[span.worker], interval)
-            tasks[prefix][span.pool] += 1
+            interval = TaskInterval(
+                span.start + offset, span.stop + offset, prefix, span in on_path
+            )
+            _add_to_free_lane(worker_lanes[span.worker, span.pool], interval)
+            tasks[prefix]["gpu" if span.pool == "gpu" else "cpu"] += 1
             busy[prefix] += span.stop - span.start
 
     lanes = [lane for own in worker_lanes.values() for lane in own]
-    slots = Counter(lane.pool for lane in lanes)
     return Timeline(
         lanes=lanes,
         length=max(sum(each.stop - each.start for each in computations), 1e-6),
-        bound=max(sum(_bound(each, recording.speedups, slots) for each in computations), 1e-6),
+        bound=max(bound, 1e-6),
+        critical_path=paths,
         tasks={prefix: tasks[prefix] for prefix in sorted(tasks, key=lambda name: -busy[name])},
         pauses=[
             Pause(after.start + after.offset, after.start - before.stop)
@@ -182,26 +194,26 @@ def _split_at_pauses(spans: list[Span]) -> list[_Computation]:
     return computations
 
 
-def _empty_lanes(spans: list[Span], present: Mapping[str, WorkerSlots]) -> dict[str, list[Lane]]:
-    """A lane for each thread of each worker, also of those that have left, in the order drawn."""
-    threads: dict[tuple[str, str], set[int]] = defaultdict(set)
+def _empty_lanes(
+    spans: list[Span], present: Mapping[str, WorkerSlots]
+) -> dict[tuple[str, str], list[Lane]]:
+    """The lanes of each worker and pool, also of workers that have left, in the order drawn."""
+    workers = {(address, worker.pool): worker for address, worker in present.items()}
     for span in spans:
-        if span.worker not in present:
-            threads[span.worker, span.pool].add(span.thread)
-    workers = dict(present)
-    for (address, pool), seen in threads.items():
-        workers[address] = WorkerSlots(address, pool, len(seen))
+        if (span.worker, span.pool) not in workers:
+            name = present[span.worker].name if span.worker in present else span.worker
+            workers[span.worker, span.pool] = WorkerSlots(name, span.pool, span.threads)
 
-    def order(address: str) -> tuple[int, str]:
-        worker = workers[address]
+    def order(place: tuple[str, str]) -> tuple[int, str]:
+        worker = workers[place]
         padded = re.sub(r"\d+", lambda number: number[0].zfill(9), worker.name)  # 9 before 10
-        return POOLS.index(worker.pool), padded
+        return LANE_GROUPS.index(worker.pool), padded
 
     lanes = {}
-    for address in sorted(workers, key=order):
-        worker = workers[address]
+    for place in sorted(workers, key=order):
+        worker = workers[place]
         name = worker.name.rpartition("://")[2]
-        lanes[address] = [
+        lanes[place] = [
             Lane(f"{name} #{thread}" if worker.threads > 1 else name, worker.pool)
             for thread in range(worker.threads)
         ]
@@ -233,24 +245,39 @@ def _projections(
     return {pool: found[pool] for pool in POOLS if pool in found}
 
 
-def _bound(
-    computation: _Computation, speedups: Mapping[Signature, float | None], slots: Counter[str]
-) -> float:
-    """The shortest that a computation could be: its work split evenly, or its longest task."""
-    seconds: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
-    longest = 0.0
-    for span in computation.spans:
+def _critical_path(
+    spans: list[Span], speedups: Mapping[Signature, float | None]
+) -> tuple[float, set[Span]]:
+    """The longest chain of dependent tasks, with each on its faster device, and its seconds."""
+    ends: dict[
+        Span, tuple[float, Span | None]
+    ] = {}  # the longest chain to each, and by which input
+    made_by: dict[int, Span] = {}
+    for span in sorted(spans, key=lambda span: span.stop):
         took, speedup = span.stop - span.start, speedups.get(span.signature) or 1.0
-        seconds[span.signature][span.pool] += took
-        on_other_pool = took / speedup if span.pool == "cpu" else took * speedup
-        longest = max(longest, min(took, on_other_pool))
+        on_other_pool = took * speedup if span.pool == "gpu" else took / speedup
+        inputs = (made_by[key] for key in span.inputs if key in made_by)
+        previous = max(inputs, key=lambda earlier: ends[earlier][0], default=None)
+        ends[span] = min(took, on_other_pool) + (ends[previous][0] if previous else 0.0), previous
+        made_by[span.result] = span
+    chain = [max(ends, key=lambda span: ends[span][0])]
+    while previous := ends[chain[-1]][1]:
+        chain.append(previous)
+    return ends[chain[0]][0], set(chain) if len(chain) > 1 else set()
+
+
+def _divided_work(
+    spans: list[Span], speedups: Mapping[Signature, float | None], slots: Counter[str]
+) -> float:
+    """The time that the pools' work would take if it were split evenly."""
+    seconds: dict[Signature, Counter[str]] = defaultdict(Counter)
+    for span in spans:
+        seconds[span.signature][span.pool] += span.stop - span.start  # type: ignore[assignment]
     work = [
-        MeasuredWork(by_pool["cpu"], by_pool["gpu"], speedups.get(model) if model.functions else 1)
-        for model, by_pool in seconds.items()
+        MeasuredWork(took["cpu"] + took["host"], took["gpu"], speedups.get(signature))
+        for signature, took in seconds.items()
     ]
-    bound = max(longest, lower_bound(work, slots["cpu"], slots["gpu"]))
-    # Clocks that jitter, and tasks that secede, can seem to fill a slot twice over.
-    return min(bound, computation.stop - computation.start)
+    return lower_bound(work, slots["cpu"] + slots["host"], slots["gpu"])
 
 
 def lower_bound(work: Iterable[MeasuredWork], cpus: int, gpus: int) -> float:

@@ -15,7 +15,7 @@ from dask_hybrid.scheduler.policy.workers import WorkerModel
 
 if TYPE_CHECKING:
     from distributed import Scheduler
-    from distributed.scheduler import TaskState
+    from distributed.scheduler import TaskState, WorkerState
 
 PORTABLE = 64 * 1024  # bytes of input that are not worth keeping a task near
 _ARRAYS = ("numpy.ndarray", "tuple", "list", "dict")
@@ -81,6 +81,13 @@ class DataLocations:
                 self.resident[key].discard(address)
                 if not self.resident[key]:
                     del self.resident[key]
+
+    def without_device_copy(self, ts: TaskState) -> set[WorkerState] | None:
+        """The workers that could drop a result and cause no new upload. None if that is any."""
+        if resident := self.resident.get(ts.key):
+            running = self.scheduler.running  # a retiring worker's copy is the one to drop
+            return {w for w in ts.who_has or () if w.address not in resident or w not in running}
+        return None
 
     def forget(self, key: Key) -> None:
         self.resident.pop(key, None)

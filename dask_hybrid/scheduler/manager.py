@@ -22,7 +22,13 @@ from dask_hybrid.scheduler.analysis import (
     shuffle_barriers,
 )
 from dask_hybrid.scheduler.gate import Gate
-from dask_hybrid.scheduler.measuring import measurement, report_in, upload_rate
+from dask_hybrid.scheduler.measuring import (
+    latest_inputs,
+    measurement,
+    report_in,
+    upload_rate,
+    uses_gpu,
+)
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
 from dask_hybrid.scheduler.policy.journal import Span
 from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
@@ -155,6 +161,8 @@ class Manager:
         elif start == "memory":
             policy.backpressure.freed(key)
             self.locations.forget(key)
+        elif record is not None and (start, finish) == ("processing", "erred"):
+            policy.journal.totals_of(record.kind.signature).counts["failed"] += 1
         if record is not None and record.managed:
             self.gate.follow(ts, record, finish)
         elif finish == "processing" and ts.processing_on:
@@ -201,12 +209,13 @@ class Manager:
         if rate := upload_rate(report):
             policy.state.observe_link(rate)
         kind = record.kind if record else TaskKind(Signature(ts.prefix.name))
-        span = Span(
-            worker.address, worker.pool, details.get("thread") or 0, kind.signature, start, stop
-        )
-        if "kernel_ended" in report:  # only then did it keep other tasks from the GPU
-            ended = start + report.pop("kernel_ended")
-            span = span._replace(start=ended - measured.kernel, stop=ended)
+        pool, times = worker.pool, (start + report.get("wait_seconds", 0.0), stop)
+        if (ended := report.pop("kernel_ended", None)) is not None:
+            times = start + ended - measured.kernel, start + ended  # its turn on the device
+        if pool == "gpu" and (report.get("fallback") or not (ended or uses_gpu(ts, kind))):
+            pool = "host"
+        links = hash(ts.key), latest_inputs(ts)
+        span = Span(worker.address, pool, worker.threads, kind.signature, *times, *links)
         policy.journal.ran(span).counts.update(report)
         if record and task and task.worker is worker and not report.get("fallback"):
             record.task = None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.scheduler.policy.core import Measurement
+from dask_hybrid.scheduler.policy.tasks import TaskKind
 
 if TYPE_CHECKING:
     from distributed.scheduler import TaskState
 
 TIMED_FROM = 2**18  # bytes; a smaller copy shows the link's latency, and not its rate
+RECORDED_INPUTS = 8
 
 
 def report_in(ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +33,19 @@ def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> 
     own = max(duration - apart, 0.0)
     slot = min(own, max(kernel, report.get("host_seconds", 0.0))) if "resident" in report else own
     return Measurement(slot, setup, kernel, own - slot, ts.get_nbytes())
+
+
+def uses_gpu(ts: TaskState, kind: TaskKind | None) -> bool:
+    """Whether a task on a GPU worker is there for the GPU, as far as can be told before it ends."""
+    if kind and (kind.pool or kind.signature.functions):
+        return kind.pool != "cpu"
+    return any(name.upper() == "GPU" for name in ts.resource_restrictions or ())
+
+
+def latest_inputs(ts: TaskState) -> tuple[int, ...]:
+    """`Span.inputs`. Of very many, a critical path runs through one of the last to be sent."""
+    latest = heapq.nlargest(RECORDED_INPUTS, ts.dependencies, key=lambda dep: dep.run_id or 0)
+    return tuple(hash(dep.key) for dep in latest)
 
 
 def upload_rate(report: Mapping[str, float]) -> float | None:

@@ -97,7 +97,7 @@ class PlacementPlugin(SchedulerPlugin):
             manager.on_device |= former.manager.on_device
             former._stop()
         scheduler.extensions[TOPIC] = self
-        _compat.restrict_replicas(_recipients)
+        _compat.restrict_replicas(_recipients, _droppers)
         self.manager = manager
         for address in manager.tracker.workers.keys() - scheduler.workers.keys():
             manager.tracker.remove(address)
@@ -213,7 +213,7 @@ class PlacementPlugin(SchedulerPlugin):
             await self._saving
 
     def validate(self) -> None:
-        """Raise if the plugin has failed, or if its books differ from the scheduler's."""
+        """Raise if the plugin has failed, or if its state differs from the scheduler's."""
         if self.failure is not None:
             raise self.failure
         if self.manager:
@@ -257,6 +257,11 @@ def active_plugin(scheduler: Scheduler) -> PlacementPlugin | None:
 def _recipients(scheduler: Scheduler, ts: Any) -> set[Any] | None:
     plugin = active_plugin(scheduler)
     return plugin.manager.recipients(ts) if plugin and plugin.manager else None
+
+
+def _droppers(scheduler: Scheduler, ts: Any) -> set[Any] | None:
+    plugin = active_plugin(scheduler)
+    return plugin.manager.locations.without_device_copy(ts) if plugin and plugin.manager else None
 
 
 def _check_internals(scheduler: Scheduler) -> None:

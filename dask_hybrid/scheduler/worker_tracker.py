@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # The parts of a worker's memory, and of its device's budget, that leave room for running tasks.
 HOST_SHARE, DEVICE_SHARE = 0.5, 0.8
+TRANSFERS = f"{TOPIC}-transfers"  # the name of `_transfers` in each heartbeat
 RETRY = 2.0  # seconds until a worker that could not answer is asked again
 
 
@@ -191,4 +192,12 @@ class WorkerTracker:
 
 
 async def _introduce(dask_worker: Any) -> dict[str, Any]:
+    dask_worker.metrics[TRANSFERS] = _transfers
     return await describe(dask_worker) | {"cache": str(config.cache_directory())}
+
+
+def _transfers(worker: Any) -> dict[str, float]:
+    return {
+        "transfer_bytes": worker.transfer_outgoing_bytes_total,
+        "transfer_seconds": worker.digests_total.get("transfer-duration", 0.0),
+    }

@@ -1,9 +1,10 @@
 import json
+import math
 import time
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, wait
 
 import dask_hybrid as dh
 from dask_hybrid.diagnostics.causes import find_causes
@@ -137,19 +138,20 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
             )
             state = (await dh.status(made.client)).to_dict()
     rows = {row["prefix"]: row for row in state["prefixes"]}
-    fused = rows["fused"]
-    assert fused["busy_seconds"]["gpu"] - fused["counts"]["kernel_seconds"] >= 0.05
+    fused = rows["fused"]["counts"]
+    assert fused["host_seconds"] - fused["kernel_seconds"] >= 0.05
     # The calls and placements are the real ones. The times are given: only "fused" is slow.
     for prefix, row in rows.items():
-        row["busy_seconds"]["gpu"] = 1.0 if prefix == "fused" else 0.1
         row["counts"] |= {"kernel_seconds": 0.1, "upload_seconds": 0, "download_seconds": 0}
+        row["counts"]["host_seconds"] = 1.0 if prefix == "fused" else 0.1
         row["speedup"] = None
     state["causes"] = find_causes(state)
-    found = {name: {c["cause"] for c in state["causes"] if c["prefix"] == name} for name in rows}
-    assert found["fine"] == set() and found["kept"] == {"one-pool"}
-    assert found["unfed"] == {"pinned", "no-device-data"}
-    assert found["each"] == {"pinned", "call-per-element", "no-device-data"}  # it gets scalars
-    assert found["fused"] == {"pinned", "fused-io"}
+    assert {cause["prefix"]: cause["cause"] for cause in state["causes"]} == {
+        "kept": "one-pool",
+        "unfed": "no-device-data",
+        "each": "call-per-element",
+        "fused": "fused-io",
+    }
     text = " ".join(str(Status(state)).split())
     assert "vectorize=True" in text and "dh.optimize separates it" in text
     assert "emulated" not in text
@@ -161,24 +163,57 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
         (1.0, 0.1, {}, []),
         (1.0, 2.0, {}, ["no-speedup"]),
         (0.002, 0.001, {}, ["short-tasks"]),
-        (1.0, 0.1, {"out_of_memory": 1}, ["out-of-memory"]),
+        (1.0, 2.0, {"out_of_memory": 1}, ["out-of-memory"]),
+        (1.0, 2.0, {"failed": 1}, ["failed"]),
+        (1.0, 2.0, {"kernel_seconds": 0.5}, ["copies"]),
         (1.0, 0.1, {"kernel_seconds": 0.1, "host_seconds": 1.0}, ["fused-io"]),
         (1.0, 0.1, {"kernel_seconds": 0.1, "setup": 0.9}, []),
     ],
 )
 def test_a_cause_is_named_only_on_evidence(cpu, gpu, counts, expected):
+    counts = {"gpu_calls": 10, "fed_calls": 10, "kernel_seconds": 10 * gpu} | counts
     row = {
         "prefix": "f",
         "functions": ["f"],
         "seconds": {"cpu": cpu, "gpu": gpu},
         "speedup": cpu / gpu,
+        "kernel_speedup": 10 * cpu / counts["kernel_seconds"],
+        "fails_on_gpu": False,
         "tasks": {"cpu": 10, "gpu": 10},
         "busy_seconds": {"cpu": 10 * cpu, "gpu": 10 * gpu},
         "offered": ["cpu", "gpu"],
-        "counts": {"gpu_calls": 10, "fed_calls": 10, "kernel_seconds": 10 * gpu} | counts,
+        "counts": counts,
     }
     pools = {"cpu": {"workers": 1}, "gpu": {"workers": 1}}
-    assert [c["cause"] for c in find_causes({"pools": pools, "prefixes": [row]})] == expected
+    rows = [row, row | {"prefix": "f-fused"}]
+    assert [c["cause"] for c in find_causes({"pools": pools, "prefixes": rows})] == expected
+
+
+async def test_copies_device_memory_and_host_work_show_as_soon_as_a_job_ends(tmp_path):
+    async with cluster(cpus=1, gpus=1) as made:
+        client, (cpu,), (gpu,) = made.client, made.cpus, made.gpus
+        chunk = client.submit(np.ones, 2**17, workers=cpu.address)
+        result = client.submit(dh.hybrid(np.sqrt).on("gpu"), chunk)
+        await client.submit(np.sum, result, workers=gpu.address)
+        status = await dh.status(client)
+        page = (await dh.report(client, tmp_path / "run.html")).read_text()
+    state = status.to_dict()
+    assert state["moved"]["upload"]["bytes"] == state["moved"]["download"]["bytes"] == 2**20
+    assert state["moved"]["transfer"]["bytes"] >= 2**20
+    assert all(total["seconds"] > 0 for total in state["moved"].values())
+    assert state["device_memory"][0]["resident_bytes"] == 2 * 2**20
+    assert state["pools"]["gpu"]["tasks"] == 1
+    for shown in (str(status), status._repr_html_(), page):
+        assert "To a GPU" in shown and "Between workers" in shown and "2.00 MiB" in shown
+    assert "On the host of a GPU worker" in page
+
+
+async def test_hybrid_tasks_that_all_fail_show_as_failed():
+    async with cluster() as made:
+        await wait(futures := made.client.map(dh.hybrid(math.log), [0, -1, -2]))
+        (row,) = (await dh.status(made.client)).to_dict()["prefixes"]
+        assert row["failed"] == len(futures) and row["tasks"] == {"cpu": 0, "gpu": 0}
+        assert await causes_of(made.client) == {("failed", "log")}
 
 
 async def test_a_tasks_name_stays_text_in_a_notebook_and_a_terminal():

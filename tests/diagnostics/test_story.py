@@ -2,12 +2,15 @@ import json
 
 import dask
 import dask.array as da
+import dask.bag as db
+import dask.dataframe as dd
 import pytest
 from distributed import wait
 
 import dask_hybrid as dh
 from dask_hybrid.scheduler.policy.placement import Reason
 from tests.clusters import cluster, until
+from tests.devices.gpus import shared_cluster
 from tests.diagnostics.work import backlog, blocked, timed
 
 
@@ -90,3 +93,18 @@ async def test_tasks_can_be_named_in_every_ordinary_way_even_once_forgotten():
         assert str(await dh.story(client, [])) == "No tasks."
         with pytest.raises(TypeError, match="Expected a key, a future"):
             dh.story(client, None)
+
+
+@pytest.mark.parametrize("kind", ["array", "bag", "dataframe", "delayed"])
+def test_a_collection_that_was_just_computed_has_a_story(kind):
+    double = dh.hybrid(lambda x: x * 2)
+    collection = {
+        "array": lambda: da.ones(8, chunks=2).map_blocks(double, dtype=float).sum(),
+        "bag": lambda: db.range(8, npartitions=4).map(double).sum(),
+        "dataframe": lambda: dd.from_dict({"a": range(8)}, 4).map_partitions(double).a.sum(),
+        "delayed": lambda: dask.delayed(sum)([dask.delayed(double)(i) for i in range(4)]),
+    }[kind]()
+    with shared_cluster(cpus=1, emulate=True) as client:
+        collection.compute()
+        tasks = dh.story(client, collection).to_dict()["tasks"]
+    assert sum(attempt["hybrid"] for task in tasks for attempt in task["attempts"]) == 4

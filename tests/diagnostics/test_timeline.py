@@ -18,7 +18,7 @@ WORKERS = {"c": WorkerSlots("c", "cpu", 2), "g": WorkerSlots("g", "gpu", 1)}
 
 
 def run_of(*bars, last=None, projections=(), speedup=4.0):
-    spans = [Span(w, "gpu" if w == "g" else "cpu", 0, BLUR, *times) for w, *times in bars]
+    spans = [Span(w, "gpu" if w == "g" else "cpu", 1, BLUR, *rest) for w, *rest in bars]
     now = max((span.stop for span in spans), default=0)
     recording = Recording(now, spans, True, projections, WORKERS, {BLUR: speedup}, True)
     return build_timeline(recording, last)
@@ -46,6 +46,21 @@ def test_the_time_between_two_computations_is_cut_out():
 def test_a_seceded_task_gives_up_its_slot_and_a_departed_worker_keeps_its_lane():
     run = run_of(("g", 0, 10), ("g", 1, 2), ("gone", 0, 5))
     assert {lane.name: lane.busy for lane in run.lanes if lane.tasks} == {"g": 2, "gone": 5}
+
+
+def test_the_bound_counts_the_longest_chain_with_each_task_on_its_faster_device():
+    chain = [("g", 0, 1, 1, ()), ("c", 1, 5, 2, (1,)), ("g", 5, 6, 3, (2, 4))]
+    run = run_of(*chain, ("c", 0, 2, 4, ()))
+    assert (run.length, run.bound, run.critical_path) == (6, 3, 3)
+    marked = [task.start for lane in run.lanes for task in lane.tasks if task.is_critical]
+    assert sorted(marked) == [0, 1, 5]
+
+
+def test_host_work_on_a_gpu_worker_leaves_the_gpu_idle():
+    spans = [Span("g", "gpu", 1, BLUR, 0, 1), Span("g", "host", 1, Signature("read"), 0, 4)]
+    run = build_timeline(Recording(4, spans, True, [], WORKERS, {}, True))
+    assert (run.pools()["gpu"].idle, run.pools()["gpu"].tasks) == (0.75, 1)
+    assert run.tasks["read"] == {"cpu": 1}
 
 
 def test_gpus_take_the_highest_speedup_first_in_the_bound():

@@ -26,7 +26,7 @@ def timed(name, cpu, gpu):
 def replace_durations(made, **seconds):
     """Make the plugin forget what it measured, and learn these `seconds` for each pool instead."""
     durations = made.plugin.manager.policy.state.durations
-    for signature, curves in list(durations.models.items()):
+    for signature, curves in list(durations.curves.items()):
         nbytes = durations.typical_size(signature)
         for hardware in list(curves):
             curves[hardware].points.clear()

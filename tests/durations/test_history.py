@@ -27,7 +27,7 @@ def test_a_file_of_format_1_opens_whole(tmp_path):
     ((model, hardware, curve),) = history.load(tmp_path)
     assert (model, hardware, curve.setup, curve.tasks) == (BLUR, GPU, 2.5, 7)
     assert curve.predict(1e6) == pytest.approx(0.1)
-    assert curve.too_large(20, clock=0) and not curve.too_large(19, clock=0)
+    assert curve.overflows == {20: (1, 0)} and not curve.too_large(20, clock=0)  # one is no ban
 
 
 def test_other_code_other_hardware_and_emulation_are_kept_apart(tmp_path):
@@ -39,7 +39,7 @@ def test_other_code_other_hardware_and_emulation_are_kept_apart(tmp_path):
     ]
     for seconds, variant in enumerate(variants, 1):
         save(tmp_path, seconds, *variant)
-    loaded = {(e.model, e.hardware): e.curve.predict(1e6) for e in history.load(tmp_path)}
+    loaded = {(e.signature, e.hardware): e.curve.predict(1e6) for e in history.load(tmp_path)}
     assert loaded == dict(zip(variants, [1, 2, 3, 4], strict=True))
 
 

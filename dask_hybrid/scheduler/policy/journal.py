@@ -34,14 +34,26 @@ class Decision:
 
 
 class Span(NamedTuple):
-    """A thread's time on one task, whoever placed it."""
+    """A slot's time on one task, whoever placed it.
+
+    Attributes
+    ----------
+    pool
+        ``"cpu"``, ``"gpu"``, or ``"host"`` for a task on a GPU worker that did not use the GPU.
+    threads
+        How many the worker has.
+    result, inputs
+        The hashes of its key, and of the keys of its latest inputs.
+    """
 
     worker: str
     pool: str
-    thread: int
+    threads: int
     signature: Signature
     start: float
     stop: float
+    result: int = 0
+    inputs: tuple[int, ...] = ()
 
 
 class Projection(NamedTuple):
@@ -53,9 +65,9 @@ class Projection(NamedTuple):
 class Totals:
     """Totals for one signature."""
 
-    tasks: Counter[str] = field(default_factory=Counter)  # by pool
+    tasks: Counter[str] = field(default_factory=Counter)  # by `Span.pool`
     seconds: Counter[str] = field(default_factory=Counter)
-    # Also "pinned" and "out_of_memory", and the totals of `devices.metadata.note`.
+    # Also "pinned", "failed" and "out_of_memory", and the totals of `devices.metadata.note`.
     counts: Counter[str] = field(default_factory=Counter)
 
 

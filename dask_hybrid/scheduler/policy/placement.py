@@ -14,6 +14,7 @@ from dask_hybrid.scheduler.policy.backpressure import Backpressure
 from dask_hybrid.scheduler.policy.balance import pace_of, quotas
 from dask_hybrid.scheduler.policy.critical_path import HANDOVER
 from dask_hybrid.scheduler.policy.snapshot import FASTER, PlanningSnapshot
+from dask_hybrid.scheduler.policy.split import Capacity
 from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket, Task
 from dask_hybrid.scheduler.policy.timing import CAUTION, Timing, setup_seconds
 from dask_hybrid.scheduler.policy.workers import WorkerModel
@@ -81,14 +82,15 @@ class Chooser:
             for bucket in self.snapshot.buckets[job] if job.ready else ():
                 if bucket.ready and (choice := self._offer(bucket, worker, wait)):
                     task, is_spare = choice.task, choice.reason is Reason.SPARE
+                    slowdown = choice.timing.interval / self.snapshot.fastest(bucket).interval
                     key = (
                         task.priority[0],
                         is_spare,
                         rank,
-                        choice.timing.interval / self.snapshot.fastest(bucket).interval * is_spare,
+                        slowdown * is_spare,
                         -choice.urgency,
                         # Work that both pools share goes last, where it can even out their finish.
-                        choice.reason in (Reason.SHARED, Reason.GUESSED),
+                        slowdown * (choice.reason in (Reason.SHARED, Reason.GUESSED)),
                         task.priority,
                     )
                     if best is None or key < best[0]:
@@ -412,19 +414,19 @@ class Chooser:
             return False
         bucket = task.bucket
         assert bucket is not None
+        until = finish + transfer / 2  # a transfer is the less certain of the two
         for home in task.inputs.homes[:4]:
-            holders = [
-                (holder, self._timing(bucket, holder).interval)
+            done = sum(
+                Capacity(holder.free_in(self.now)).whole_tasks(
+                    until, self._timing(bucket, holder).interval
+                )
                 for holder in self.state.places.get(home, ())
                 if holder in self.snapshot.speeds
                 and self._may_run(bucket, holder)
                 and self._loading(bucket, holder) is None
-            ]
-            if holders:
-                rate = sum(holder.threads / seconds for holder, seconds in holders)
-                first = min(holder.wait(self.now) + seconds for holder, seconds in holders)
-                if first + (len(bucket.tasks_at[home]) - 1) / rate <= finish:
-                    return True
+            )
+            if done >= len(bucket.tasks_at[home]):
+                return True
         return False
 
     # Learning and loading

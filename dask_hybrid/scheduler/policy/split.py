@@ -90,6 +90,8 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
         for demand in flexible:
             spare = room["gpu"] - result.load["gpu"]
             tasks = min(demand.tasks, spare / demand.cost["gpu"]) if spare > 1e-9 else 0.0
+            if tasks < min(0.5, demand.tasks):
+                tasks = 0.0  # each new plan would round such a sliver up to a whole task
             give(demand, "gpu", tasks)
             give(demand, "cpu", demand.tasks - tasks)
         return result if result.load["cpu"] <= room["cpu"] else None
