@@ -7,7 +7,7 @@ ASV = cd asv_bench && $(abspath $(BIN))/asv
 # The tests start hundreds of Python processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow gpu-check lint bench clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dask-hybrid demo
@@ -19,6 +19,11 @@ test: $(VENV)/.installed-test
 
 test-slow: $(VENV)/.installed-test $(VENV)/sources
 	PYTHONPATH=$(abspath $(VENV))/sources $(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
+
+# It installs nothing, since machines with GPUs are often offline. PYTHON must have the packages.
+gpu-check:
+	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) asv_bench/gpu_check.py $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-dev
 	$(BIN)/ruff check .

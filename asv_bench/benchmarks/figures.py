@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import argparse
+from statistics import median
 
 from .scale import QUICK
 
@@ -31,10 +32,16 @@ def tracked(measure, names, unit="ratio", timeout=120 if QUICK else 1800):
 
 def main(*benchmarks):
     """Print the figures of the benchmarks named on the command line, or of all."""
-    for benchmark in benchmarks:
-        if (
-            benchmark.__name__.lower() in [word.lower() for word in sys.argv[1:]]
-            or not sys.argv[1:]
-        ):
-            for name, value in benchmark.measure().items():
-                print(f"{benchmark.__name__:12} {name:52} {value:9.3f}", flush=True)
+    by_name = {benchmark.__name__.lower(): benchmark for benchmark in benchmarks}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", type=str.lower, help=f"of: {', '.join(by_name)}")
+    parser.add_argument("--runs", type=int, default=1, help="print their median and range")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(by_name):
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+    for benchmark in map(by_name.get, options.names or by_name):
+        runs = [benchmark.measure() for _ in range(options.runs)]
+        for name in runs[0]:
+            values = [run[name] for run in runs]
+            spread = f"  ({min(values):.3f} to {max(values):.3f})" if options.runs > 1 else ""
+            print(f"{benchmark.__name__:12} {name:52} {median(values):9.3f}{spread}", flush=True)

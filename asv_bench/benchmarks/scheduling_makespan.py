@@ -1,7 +1,6 @@
 """Makespan over the lower bound, on a real scheduler with emulated devices."""
 
 import asyncio
-from statistics import median
 
 from simulation.simulator import Simulation, items_of
 from simulation.workloads import WORKLOADS, lower_bound
@@ -25,8 +24,7 @@ def makespan():
     for name in NAMES:
         workload = WORKLOADS[name].shrunk(8 if QUICK else 1)
         rivals = [asyncio.run(runs(workload, policy))[0] for policy in ("stock", "pinned")]
-        ours = [asyncio.run(runs(workload, "hybrid")) for _ in range(1 if QUICK else 3)]
-        cold, warm = map(median, zip(*ours, strict=True))
+        cold, warm = asyncio.run(runs(workload, "hybrid"))
         simulation = Simulation(workload.cpus, workload.gpus)
         simulation.run(items_of(workload))
         simulation.now += 1

@@ -4,9 +4,10 @@ import gc
 import logging
 import time
 import tracemalloc
+import uuid
 from collections import Counter
 from contextlib import contextmanager
-from statistics import median
+from itertools import islice, product
 from threading import get_ident
 
 import dask
@@ -19,6 +20,7 @@ from .figures import main, tracked
 from .scale import QUICK
 
 FEW, MANY = (200, 400) if QUICK else (10_000, 100_000)
+PREFIXES = (30,) if QUICK else (1000, 5000)
 
 
 def nothing(i):
@@ -83,14 +85,33 @@ def register(client):
 
 
 def empty_tasks():
-    stock, ours = [], []
     with connected() as client:
-        for _ in range(1 if QUICK else 3):
-            stock.append(seconds_a_task(client, nothing, FEW))
+        stock = seconds_a_task(client, nothing, FEW)
+        register(client)
+        return {"time over stock": seconds_a_task(client, dh.hybrid(nothing), FEW) / stock}
+
+
+def seconds_for_prefixes(client, function, prefixes):
+    # Dask takes a key's prefix to end at its first digit.
+    names = ["".join(letters) for letters in islice(product("ghijklmnop", repeat=4), prefixes)]
+    call, run = dask.delayed(function), uuid.uuid4().hex
+    tasks = [call(i, dask_key_name=(f"{name}-{run}", i)) for name in names for i in range(3)]
+    start = time.perf_counter()
+    wait(client.compute(tasks, optimize_graph=False))
+    return time.perf_counter() - start
+
+
+def many_prefixes():
+    """Three tasks of each prefix, on a new cluster each time, as Dask never forgets a prefix."""
+    figures = {}
+    for prefixes in PREFIXES:
+        with connected() as client:
+            stock = seconds_for_prefixes(client, nothing, prefixes)
+        with connected() as client:
             register(client)
-            ours.append(seconds_a_task(client, dh.hybrid(nothing), FEW))
-            client.unregister_scheduler_plugin("hybrid")
-    return {"time over stock": median(ours) / median(stock)}
+            ours = seconds_for_prefixes(client, dh.hybrid(nothing), prefixes)
+        figures[f"{prefixes} prefixes: time over stock"] = ours / stock
+    return figures
 
 
 def many_tasks():
@@ -132,8 +153,9 @@ EmptyTasks = tracked(empty_tasks, ["time over stock"])
 ManyTasks = tracked(
     many_tasks, ["cost a task, many over few", "longest call, ms"], "see the figure"
 )
+ManyPrefixes = tracked(many_prefixes, [f"{n} prefixes: time over stock" for n in PREFIXES])
 Unused = tracked(unused, ["share of a plain job's time"])
 Memory = tracked(memory, ["MB held", "held after twice the jobs"], "see the figure")
 
 if __name__ == "__main__":
-    main(EmptyTasks, ManyTasks, Unused, Memory)
+    main(EmptyTasks, ManyTasks, ManyPrefixes, Unused, Memory)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
-from dask.delayed import Delayed
-from distributed import Client, as_completed
+from distributed import Client, Future, as_completed
 from tqdm import tqdm
 
-from dask_hybrid.demo.kmeans import ChunkResult, Iteration, combine, run_chunk
+from dask_hybrid.demo import kmeans
+from dask_hybrid.demo.kmeans import ChunkResult, Iteration
 from dask_hybrid.plugin import HybridScheduler
 
 PINNED, STOCK, PLUGIN = "pinned to the GPUs", "stock Dask, both pools", "dask-hybrid"
@@ -51,40 +52,49 @@ def warm_up(client: Client, workload: Workload) -> None:
 
     It takes real tasks: cuBLAS's handle and the CUDA stream belong to the thread that runs them.
     """
-    arguments = str(workload.path), workload.chunks[0], workload.first_centres
+    points = kmeans.load(str(workload.path), workload.chunks[0])
     futures = [
-        client.submit(run_chunk, *arguments, workers=address, pure=False)
+        client.submit(kmeans.assign, points, workload.first_centres, workers=address, pure=False)
         for address, threads in client.nthreads().items()
         for _ in range(threads)
     ]
     client.gather(futures)
 
 
-def _tasks(workload: Workload, centres: np.ndarray, pinned_to: list[str]) -> list[Delayed]:
-    """One iteration's tasks. They are dealt out evenly, which is the best that pinning can do."""
-    name, tasks = f"assign-{uuid.uuid4().hex}", []
-    for i, rows in enumerate(workload.chunks):
+def _submit(
+    client: Client, function: Callable[..., Any], calls: list[tuple[Any, ...]], pinned_to: list[str]
+) -> list[Future]:
+    """One task for each chunk. They are dealt out evenly, which is the best that pinning can do."""
+    name, tasks = f"{function.__name__}-{uuid.uuid4().hex}", []
+    for i, arguments in enumerate(calls):
         with dask.annotate(**({"workers": pinned_to[i % len(pinned_to)]} if pinned_to else {})):
-            arguments = str(workload.path), rows, centres
-            tasks.append(dask.delayed(run_chunk)(*arguments, dask_key_name=(name, i)))
-    return tasks
+            tasks.append(dask.delayed(function)(*arguments, dask_key_name=(name, i)))
+    return client.compute(tasks, optimize_graph=False)
 
 
 def _run(client: Client, workload: Workload, name: str, pinned_to: list[str]) -> RunResult:
-    """One iteration at a time: given them all as one graph, stock Dask does much worse."""
+    """Load the chunks once, and keep them on the workers for every iteration.
+
+    Those go one at a time: given them all as one graph, stock Dask does much worse.
+    """
+    load, assign = (
+        (kmeans.load_on_gpu, kmeans.assign_on_gpu) if pinned_to else (kmeans.load, kmeans.assign)
+    )
     total = workload.iterations * len(workload.chunks)
     centres, started = workload.first_centres, time.time()
     iterations: list[Iteration] = []
     done: list[ChunkResult] = []
     with tqdm(total=total, desc=name, bar_format=_PROGRESS, mininterval=0.25) as bar:
+        reads = [(str(workload.path), rows) for rows in workload.chunks]
+        chunks = _submit(client, load, reads, pinned_to)
         for _ in range(workload.iterations):
-            futures = client.compute(_tasks(workload, centres, pinned_to), optimize_graph=False)
+            futures = _submit(client, assign, [(chunk, centres) for chunk in chunks], pinned_to)
             for _ in as_completed(futures):
                 bar.update()
-            chunks = client.gather(futures)
-            iterations.append(combine(centres, chunks))
+            results = client.gather(futures)
+            iterations.append(kmeans.combine(centres, results))
             centres = iterations[-1].centres
-            done += chunks
+            done += results
         seconds = time.time() - started
     ends = {pool: [c.ended - started for c in done if c.pool == pool] for pool in ("cpu", "gpu")}
     return RunResult(

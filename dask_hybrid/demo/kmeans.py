@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_hybrid.devices.current import current_worker, worker_device
+from dask_hybrid.devices.gpu import gpu_of
+from dask_hybrid.devices.libraries import LIBRARIES, Library
 from dask_hybrid.functions.hybrid import hybrid
 
 # Shirahata et al. (SWoPP 2010) timed a K-means map at 65 s on a core and 12 to 17 s on a GPU.
 EMULATED_SECONDS = {"cpu": 65 / 200, "gpu": 14 / 200}
+# About 30 ms for a chunk of the default data: half of its kernel, as PCIe often costs.
+EMULATED_BANDWIDTH = "8 MB/s"
 BLOCK_SIZE = 200_000  # intermediate values that plain NumPy holds at once
 
 
@@ -33,27 +37,41 @@ class Iteration(NamedTuple):
     counts: np.ndarray
 
 
-@hybrid
-def assign(points: Any, centres: Any, at_least: float = 0.0) -> tuple[Any, Any]:
+def load(path: str, rows: slice) -> np.ndarray:
+    return np.array(np.load(path, mmap_mode="r")[rows])
+
+
+def nearest_sums(points: Any, centres: Any) -> ChunkResult:
     """The sum and the number of the points nearest to each centre, in NumPy or in CuPy.
 
-    To emulate a device, it is drawn out to `at_least` seconds.
+    On an emulated device, it is drawn out to that device's duration.
     """
-    deadline = time.monotonic() + at_least
+    here, started = worker_device(current_worker()), time.monotonic()
     closest = ((points[:, None, :] - centres) ** 2).sum(axis=2).argmin(axis=1)
     members = (closest[:, None] == np.arange(len(centres), like=points)).astype(points.dtype)
-    found = members.T @ points, members.sum(axis=0)
-    time.sleep(max(0.0, deadline - time.monotonic()))
-    return found
+    sums, counts = members.T @ points, members.sum(axis=0)
+    emulated, took = EMULATED_SECONDS[here.pool] * here.emulated, time.monotonic() - started
+    time.sleep(max(0.0, emulated - took))
+    return ChunkResult(sums, counts, here.pool, time.time(), 0 < 1.25 * emulated < took)
 
 
-def run_chunk(path: str, rows: slice, centres: np.ndarray) -> ChunkResult:
-    """Every worker can map the file, so no way of scheduling is favoured by where the data is."""
-    here, started = worker_device(current_worker()), time.monotonic()
-    emulated = EMULATED_SECONDS[here.pool] if here.emulated else 0.0
-    sums, counts = assign(np.array(np.load(path, mmap_mode="r")[rows]), centres, emulated)
-    overran = 0 < 1.25 * emulated < time.monotonic() - started
-    return ChunkResult(sums, counts, here.pool, time.time(), overran)
+assign = hybrid(nearest_sums)
+
+
+def load_on_gpu(path: str, rows: slice) -> Any:
+    """With `assign_on_gpu`, K-means as it is written by hand for GPUs alone."""
+    return _gpu_library().to_device(load(path, rows))
+
+
+def assign_on_gpu(points: Any, centres: np.ndarray) -> ChunkResult:
+    library = _gpu_library()
+    found = nearest_sums(points, library.to_device(centres))
+    return found._replace(sums=library.to_host(found.sums), counts=library.to_host(found.counts))
+
+
+def _gpu_library() -> Library:
+    """CuPy, or on an emulated GPU the library that charges for copies in its place."""
+    return gpu_of(current_worker()).storage_for(LIBRARIES["cupy"])
 
 
 def combine(centres: np.ndarray, chunks: Sequence[ChunkResult]) -> Iteration:

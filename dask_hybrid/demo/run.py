@@ -63,7 +63,8 @@ def run_demo(
         why = "hybrid.emulate-gpu is set" if config.get("emulate-gpu") else "CuPy finds no GPU here"
         say(
             f"{why}, so the devices are EMULATED: the result is real, but each task is\n"
-            f"drawn out to {cpu} on a CPU worker and {gpu} on a GPU worker."
+            f"drawn out to {cpu} on a CPU worker and {gpu} on a GPU worker, where copies run at "
+            f"{kmeans.EMULATED_BANDWIDTH}."
         )
     say("Starting worker processes...")
     with (
@@ -144,6 +145,7 @@ def _sample(points: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarr
 def _cluster(emulated: bool, pools: dict[str, int]) -> Iterator[Client]:
     settings = {
         "hybrid.emulate-gpu": emulated,
+        "hybrid.gpu.emulated-bandwidth": kmeans.EMULATED_BANDWIDTH,
         # The user's own pools may be jobs on a batch system.
         "hybrid.cluster": {"cpu": None, "gpu": None},
         "distributed.worker.profile.enabled": False,
@@ -184,7 +186,7 @@ def summary(results: list[RunResult], learned: dict[str, Any], emulated: bool) -
         cpu, gpu = map(duration, row["seconds"].values())
         lines.append(
             f"Learned speedup{note}: {ratio(row['speedup'])}, from {cpu} a task on a CPU "
-            f"and {gpu} on a GPU."
+            f"and {gpu} on a GPU; {ratio(row['kernel_speedup'])} without copies."
         )
     else:
         lines.append("No speedup was learned, as only one pool ran tasks.")

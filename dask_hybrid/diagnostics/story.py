@@ -57,8 +57,8 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
         Await the result if it is asynchronous.
     key, *more
         Keys, futures, Dask collections, or lists of them. A prefix, or the name of a hybrid
-        function, stands for its latest tasks. A collection whose results Dask has released
-        stands for the tasks of its graph that the plugin placed.
+        function, stands for its latest tasks. A finished collection whose last tasks the plugin
+        did not place stands for those of its graph that it did.
 
     Returns
     -------
@@ -75,7 +75,7 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
 
 
 class Subject(NamedTuple):
-    """The keys that were asked about, and those to describe if the scheduler knows none of them."""
+    """The keys that were asked about, and those to describe if nothing can be told of them."""
 
     keys: list[Hashable]
     instead: list[Hashable]
@@ -112,8 +112,9 @@ async def _read_story(scheduler: Scheduler, subjects: list[Subject]) -> bytes:
     placed = snapshot.placed_keys(scheduler)
     keys: dict[Hashable, None] = {}
     for asked, instead in subjects:
-        is_live = any(key in scheduler.tasks for key in asked)
-        graph = [] if is_live else [key for key in instead if key in placed]
+        states = {scheduler.tasks[key].state for key in asked if key in scheduler.tasks}
+        is_telling = states - {"memory", "released"} or not placed.isdisjoint(asked)
+        graph = [] if is_telling else [key for key in instead if key in placed]
         keys.update(dict.fromkeys(graph or asked))
     found = snapshot.attempts(scheduler, keys)
     return await pack((snapshot.facts(scheduler, *task) for task in found.items()), BATCH_SIZE)

@@ -76,13 +76,14 @@ class Gate:
 
     def _awaits(self, key: Hashable, task_set: TaskSet) -> bool:
         """Whether a consumer of `key` waits, perhaps through others, for a held task of a set."""
-        stack = list(islice(self.scheduler.tasks[key].waiters or (), 4))  # type: ignore[index]
+        consumers = islice(self.scheduler.tasks[key].waiters or (), 4)  # type: ignore[index]
+        stack = [ts for consumer in consumers for ts in islice(consumer.waiting_on or (), 16)]
         for _ in range(64):
             if not stack:
                 break
             ts = stack.pop()
             task = getattr(self.records.get(ts.key), "task", None)
-            if task and task.task_set is task_set and task.worker is None:
+            if task and task.task_set is task_set and not (task.worker or task.inputs.consumes):
                 return True
             stack += islice(ts.waiting_on or (), 16)
         return False

@@ -304,6 +304,7 @@ def install(**behaviour):
             runtime=SimpleNamespace(
                 CUDARuntimeError=CUDARuntimeError,
                 getDevice=lambda: 0,
+                getDeviceCount=lambda: int(not device.gpu.fault),
                 getDeviceProperties=lambda number: {"name": b"stand-in GPU"},
                 memGetInfo=_mem_info,
                 deviceSynchronize=lambda: device.gpu.synchronize(),

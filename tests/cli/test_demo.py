@@ -46,7 +46,8 @@ def test_the_demo_clusters_a_file_three_ways_and_leaves_the_history_alone(
     assert sorted(centres[:, 1:].tolist()) == [[30, 1.5, 2], [30, 101.5, 2]]
     labels = [line[-1] for line in (output / "my data-clustered.csv").read_text().split()[1:]]
     assert labels in (["0", "1"] * 30, ["1", "0"] * 30)
-    assert "12 tasks on 2 slots" in (output / "report.html").read_text()
+    (tasks,) = re.findall(r"(\d+) tasks on 2 slots", (output / "report.html").read_text())
+    assert 12 <= int(tasks) <= 24  # loads count from when the plugin has tasks of its own
     assert not list(hybrid_directory.iterdir())
 
 

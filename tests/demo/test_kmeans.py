@@ -5,11 +5,12 @@ import pytest
 from distributed import Client
 
 from dask_hybrid.demo import kmeans
-from dask_hybrid.demo.comparison import PINNED, PLUGIN, STOCK, RunResult, Workload, warm_up
+from dask_hybrid.demo.comparison import PINNED, PLUGIN, STOCK, RunResult, Workload, _run, warm_up
 from dask_hybrid.demo.errors import DemoError
 from dask_hybrid.demo.run import check, summary
 from simulation.standins import cupy_standin
 from tests.clusters import cluster
+from tests.devices.gpus import shared_cluster
 
 POINTS = np.array([[0.0, 0], [0, 2], [10, 0], [10, 4]])
 CENTRES = np.array([[1.0, 0], [9, 0], [99, 99]])
@@ -20,13 +21,28 @@ async def test_an_iteration_is_the_same_on_a_gpu_on_a_cpu_and_in_plain_numpy(tmp
     np.save(path := tmp_path / "points.npy", POINTS)
     with cupy_standin.installed() as gpu:
         async with cluster(1, 1, emulate=False, plugin=False) as made:
+            submit, (on_cpu,), (on_gpu,) = made.client.submit, made.cpus, made.gpus
+            kept = submit(kmeans.load_on_gpu, path, slice(1), workers=on_gpu.address)
             parts = [
-                await made.client.submit(kmeans.run_chunk, path, rows, CENTRES, workers=w.address)
-                for rows, w in [(slice(3), made.gpus[0]), (slice(3, 4), made.cpus[0])]
+                await submit(kmeans.assign_on_gpu, kept, CENTRES, workers=on_gpu.address),
+                await submit(kmeans.assign, POINTS[1:3], CENTRES, workers=on_gpu.address),
+                await submit(kmeans.assign, POINTS[3:], CENTRES, workers=on_cpu.address),
             ]
-    assert [part.pool for part in parts] == ["gpu", "cpu"] and POINTS[:3].nbytes in gpu.uploads
+    assert [part.pool for part in parts] == ["gpu", "gpu", "cpu"]
+    assert POINTS[:1].nbytes in gpu.uploads and POINTS[1:3].nbytes in gpu.uploads
     assert kmeans.combine(CENTRES, parts).centres.tolist() == NEXT
     assert kmeans.plain_kmeans(POINTS, CENTRES, 1).tolist() == NEXT
+
+
+@pytest.mark.parametrize("way", [PINNED, PLUGIN])
+def test_the_gpu_keeps_the_chunks_from_one_iteration_to_the_next(way, tmp_path):
+    points = np.random.default_rng(0).normal(size=(4000, 2))
+    np.save(path := tmp_path / "points.npy", points)
+    workload = Workload(path, [slice(2000), slice(2000, 4000)], CENTRES, 3)
+    with cupy_standin.installed() as gpu, shared_cluster(cpus=0) as client:
+        result = _run(client, workload, way, ["gpu-0"] if way == PINNED else [])
+    assert gpu.uploads.count(points.nbytes // 2) == 2
+    check([result], points, CENTRES)
 
 
 async def test_warming_up_happens_on_the_threads_that_run_tasks(tmp_path):

@@ -64,3 +64,13 @@ def test_rmm_running_out_falls_back_to_pandas(client, cudf):
         pytest.skip("RMM has no limit that a test can set and lift")
     with memory_limit(sys.modules["cupy"], 16):
         pd.testing.assert_frame_equal(on_gpu(client, double, TABLE), doubled(False))
+
+
+@pytest.mark.filterwarnings("ignore:halve failed on the GPU")
+def test_a_partition_with_a_dtype_that_cudf_lacks_runs_on_pandas(client):
+    @dh.hybrid(arrays="cudf")
+    def halve(df):
+        return df.assign(a=df["a"] / 2)
+
+    table = TABLE.astype({"a": "float16"})
+    pd.testing.assert_frame_equal(on_gpu(client, halve, table), table.assign(a=table.a / 2))

@@ -1,8 +1,11 @@
 """The device's budget, and how residence shows in Dask's own figures."""
 
+import asyncio
 import sys
 import threading
+from functools import partial
 
+import dask.array as da
 import numpy as np
 import pytest
 from distributed import wait, worker_client
@@ -38,7 +41,8 @@ async def test_results_beyond_the_budget_are_evicted_and_stay_right(gpu, limit):
         await wait(results)
         budget = {None: 32, 0: 0}.get(limit, 20)
         assert budget / 2 <= len(c.gpus[0].data.device_only) <= budget
-        assert gpu.peak <= max(budget + 1, 4) * CHUNK
+        # With no budget, one call still runs while earlier results are being downloaded.
+        assert gpu.peak <= (budget + 1 if budget else 10) * CHUNK
         assert [x[0] for x in await c.client.gather(results)] == list(range(1, 61))
 
 
@@ -135,3 +139,26 @@ async def test_retiring_a_gpu_worker_moves_its_results_and_losing_one_recomputes
         await until(lambda: all(c.scheduler.tasks[f.key].state == "memory" for f in results))
         assert await c.scheduler.retire_workers([c.gpus[1].address])
         assert [c.cpus[0].data[f.key].tolist() for f in results] == [[i] * 4 for i in range(8)]
+
+
+in_progress = []  # the names of the functions that are running
+seen_together = set()
+
+
+def attend(name, *inputs):
+    with meeting:
+        in_progress.append(name)
+        seen_together.add(tuple(sorted(in_progress)))
+        meeting.notify_all()
+        meeting.wait_for(lambda: len(in_progress) > 1, 0.01)
+        in_progress.remove(name)
+    return np.ones(CHUNK // 8)
+
+
+async def test_a_one_thread_worker_overlaps_reads_with_bodies_but_runs_one_of_each(gpu):
+    read, body = partial(attend, "read"), partial(dh.hybrid(attend), "body")
+    async with gpu_cluster() as c, asyncio.timeout(60):
+        while ("body", "read") not in seen_together:
+            x = da.random.random(8, chunks=1).map_blocks(read, meta=np.empty(0))
+            await wait(c.client.persist(x.map_blocks(body, meta=x._meta)))
+    assert seen_together <= {("read",), ("body",), ("body", "read")}

@@ -340,7 +340,7 @@ class Chooser:
             other.priority < task.priority
             or (other.inputs.consumes and not backpressure.is_full(other, width))
             for other in (bucket.first() for bucket in buckets if bucket.ready)
-            if other.task_set is not task.task_set
+            if other.bucket is not task.bucket
         ) and not backpressure.is_awaited(task)
 
     def _tied_consumer(self, task: Task, timing: Timing) -> Task | None:

@@ -16,7 +16,13 @@ from tests.deploy.processes import python_path
 
 # NVIDIA's libraries, as far as dask-cuda uses them to start a worker.
 STAND_INS = {
-    "rmm/__init__.py": "def reinitialize(**options):\n    global given\n    given = options",
+    "rmm/__init__.py": """
+class mr:
+    get_current_device_resource = object
+def reinitialize(**options):
+    global given
+    given = options
+""",
     "rmm/allocators/__init__.py": "",
     "rmm/allocators/cupy.py": "rmm_cupy_allocator = 'rmm'",
     "rmm/allocators/torch.py": "rmm_torch_allocator = 'rmm'",
@@ -99,6 +105,32 @@ async def main():
 
 asyncio.run(main())
 """
+SPILLING_SCRIPT = """
+import asyncio, json
+import numpy as np
+from dask_cuda.device_host_file import DeviceHostFile
+from distributed import wait
+import dask_hybrid as dh
+from simulation.standins import cupy_standin
+from tests.clusters import cluster, until
+
+async def main():
+    cupy_standin.install()
+    async with cluster(0, 0, emulate=False) as c:
+        limits = {"device_memory_limit": 10**6, "memory_limit": 200_000}
+        worker = await c.add("gpu", data=(DeviceHostFile, limits))
+        futures = c.client.map(dh.hybrid(np.add), [np.full(10**4, i) for i in range(8)], [1] * 8)
+        await wait(futures)
+        found = {"resident": len(worker.data.device_only)}
+        found["values"] = [int(x[0]) for x in await c.client.gather(futures)]
+        await until(lambda: not worker.data.device_only)
+        found["spilled"] = len(worker.data.disk) > 0
+        del futures
+        await until(lambda: not worker.state.tasks)
+        print(json.dumps(found | {"left": len(worker.data.host_buffer)}))
+
+asyncio.run(main())
+"""
 
 
 async def test_without_dask_cuda_a_plain_worker_sees_only_its_gpu(monkeypatch):
@@ -133,19 +165,30 @@ def test_rmm_is_shared_unless_the_user_has_chosen_its_libraries(options, shared)
     assert rmm_pool.should_share(options) == shared
 
 
-@pytest.mark.skipif(not find_spec("dask_cuda"), reason="dask-cuda is not installed")
-def test_dask_cuda_starts_one_worker_for_each_gpu_as_we_assume(tmp_path):
+def run_with_dask_cuda(script, folder):
+    """What `script` prints, as JSON, and its log."""
+    if not find_spec("dask_cuda"):
+        pytest.skip("dask-cuda is not installed")
     for name, text in STAND_INS.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
     env = os.environ | {
-        "PYTHONPATH": python_path(tmp_path),
+        "PYTHONPATH": python_path(folder),
         "CUDA_VISIBLE_DEVICES": "3,5",
         "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
     }
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+    return json.loads(done.stdout), done.stderr
+
+
+def test_results_stay_on_the_device_beside_dask_cudas_store_and_spill_through_it(tmp_path):
+    found, _ = run_with_dask_cuda(SPILLING_SCRIPT, tmp_path)
+    assert found == {"resident": 8, "values": list(range(1, 9)), "spilled": True, "left": 0}
+
+
+def test_dask_cuda_starts_one_worker_for_each_gpu_as_we_assume(tmp_path):
+    found, log = run_with_dask_cuda(SCRIPT, tmp_path)
     assert found["differing"] == ["dashboard_prefix", "pid_file", "scheduler"]
     assert [flag for flag in found["unknown_flags"] if flag.startswith("--")] == []
     assert found["visible"] == "3,5"
@@ -157,7 +200,7 @@ def test_dask_cuda_starts_one_worker_for_each_gpu_as_we_assume(tmp_path):
     # A library that cannot switch to the pool costs a warning, not the worker.
     assert workers["gpu-0"]["allocators"] == ["rmm", "rmm"]
     assert workers["gpu-1"]["allocators"] == ["rmm", None]
-    assert done.stderr.count("torch cannot use RMM's pool") == 1
+    assert log.count("torch cannot use RMM's pool") == 1
     for worker in workers.values():
         assert (worker["pool"], worker["unshared"]) == (2**30, [False, True])
         assert (worker["at_birth"], worker["lifetime"]) == (worker["visible"], 3600)

@@ -1,0 +1,90 @@
+"""The plan knows where data is: it reads chunks where they are used, and moves persisted ones."""
+
+import asyncio
+import time
+
+import dask
+import numpy as np
+import pytest
+from distributed import get_worker, wait
+
+import dask_hybrid as dh
+from tests.clusters import cluster, pool_here, until
+
+CHUNK = 2**17  # bytes
+SLOW_NETWORK = {"distributed.scheduler.bandwidth": "1 MB"}  # no single task repays a move
+
+
+def read(i):
+    return np.full(CHUNK // 8, float(i))
+
+
+@dh.hybrid
+def step(chunk, keeps=False):
+    time.sleep(0.05 if pool_here() == "cpu" else 0)
+    return chunk + 1 if keeps else float(chunk[0])
+
+
+async def scattered(c, on_cpu):
+    """That many chunks on the CPU worker, and one on each GPU worker."""
+    homes = c.cpus * on_cpu + c.gpus
+    chunks = [c.client.submit(read, i, workers=w.address) for i, w in enumerate(homes)]
+    await wait(chunks)
+    return chunks
+
+
+def holders(c, futures):
+    return {ws.address for future in futures for ws in c.scheduler.tasks[future.key].who_has}
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+async def test_chunks_that_are_read_round_after_round_move_to_the_pool_that_suits_them(gpus):
+    async with cluster(1, gpus, config=SLOW_NETWORK) as c, asyncio.timeout(60):
+        chunks = await scattered(c, on_cpu=2)
+        while c.cpus[0].address in holders(c, chunks):
+            results = await c.client.gather(c.client.map(step, chunks, pure=False))
+            assert results == list(range(len(chunks)))
+
+
+async def test_state_that_each_round_replaces_moves_too():
+    async with cluster(1, 1, config=SLOW_NETWORK) as c, asyncio.timeout(60):
+        chunks, rounds = await scattered(c, on_cpu=2), 0
+        while c.cpus[0].address in holders(c, chunks):
+            await wait(chunks := c.client.map(step, chunks, keeps=True))
+            rounds += 1
+        assert [x[0] for x in await c.client.gather(chunks)] == [rounds + i for i in range(3)]
+
+
+async def test_a_chunk_is_read_on_the_worker_that_will_use_it():
+    def read_here(i):
+        return read(i), get_worker().address
+
+    @dh.hybrid
+    def is_local(chunk):
+        return chunk[1] == get_worker().address
+
+    async with cluster(2, 1, config=SLOW_NETWORK) as c:
+        tasks = [dask.delayed(is_local.on("gpu"))(dask.delayed(read_here)(i)) for i in range(12)]
+        assert all(await c.client.gather(c.client.compute(tasks, optimize_graph=False)))
+
+
+async def test_dasks_memory_manager_drops_the_copy_that_is_not_on_a_device():
+    async with cluster(1, 1) as c:
+        chunk = c.client.submit(np.ones, 100, workers=c.cpus[0].address)
+        # Dask would choose the worker that uses the most memory.
+        ballast = c.client.submit(np.ones, 10**6, workers=c.gpus[0].address)
+        await wait([ballast, c.client.submit(step.on("gpu"), chunk)])
+        c.scheduler.extensions["amm"].run_once()
+        await until(lambda: len(holders(c, [chunk])) == 1)
+        assert holders(c, [chunk]) == {c.gpus[0].address}
+
+
+async def test_a_kernels_time_is_learned_apart_from_its_copies():
+    upload = 0.4
+    async with cluster(0, 1, config={"hybrid.gpu.emulated-bandwidth": CHUNK / upload}) as c:
+        await c.client.submit(step, c.client.submit(read, 1))
+        state = c.plugin.manager.policy.state
+        (signature,) = (each for each in state.durations.curves if each.functions)
+        assert state.durations.latest(signature).seconds < upload
+        (row, *_) = (await dh.status(c.client)).to_dict()["prefixes"]
+        assert row["seconds"]["gpu"] >= upload
