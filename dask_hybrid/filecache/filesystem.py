@@ -26,7 +26,8 @@ from dask_hybrid.filecache.file import CachedFile, local_file
 from dask_hybrid.filecache.prefetch.prefetcher import Prefetch, start_prefetch
 from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import parse_options
-from dask_hybrid.filecache.sources.base import thread_pool
+from dask_hybrid.filecache.sources.base import reconnected, thread_pool
+from dask_hybrid.filecache.sources.generic import is_archive_by_url
 from dask_hybrid.filecache.target import PREFIX, Target, without_prefix
 from dask_hybrid.storage.errors import StoreUnavailableError
 from dask_hybrid.storage.store import COMPLETE
@@ -58,8 +59,8 @@ class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
             cls._cache.pop(fs._fs_token, None)
         if fo is None:
             return fs
-        if fs._target.url_loop.may_skip(fo):
-            return fs._handle(os.urandom(8), opened_at=0)
+        if began := fs._target.url_loop.step(fs._target.strip(fo)):
+            return fs._handle(os.urandom(8), opened_at=began)
         # The opening covers whatever is read through the handle: of a list, `fo` is only the first.
         freshness.record_opening(fs._target.root_of(fo), now := time.time())
         return fs._handle(os.urandom(8), opened_at=now)
@@ -146,6 +147,8 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
             raise ValueError(
                 f"{', '.join(options)} cannot be applied to the filesystem given as fs."
             )
+        elif is_archive_by_url(fs):  # It may have been replaced since it was opened.
+            fs = reconnected(fs)
         self._target = Target(fs, settings)
         self._opened_at = 0.0
         #: New at each opening of a data set. It tells other processes to check their copies.
@@ -250,7 +253,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
     exists, lexists, isdir, isfile = map(_forwarded, ("exists", "lexists", "isdir", "isfile"))
     checksum, ukey, sign = map(_forwarded, ("checksum", "ukey", "sign"))
     created, modified = map(_forwarded, ("created", "modified"))
-    mkdir, makedirs, rmdir = map(_forwarded, ("mkdir", "makedirs", "rmdir"))
+    mkdir, makedirs = map(_forwarded, ("mkdir", "makedirs"))
 
     def info(self, path: Any, **kwargs: Any) -> dict[str, Any]:
         target, path = self._target, self._strip_protocol(path)
@@ -510,6 +513,9 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def rm_file(self, path: Any) -> Any:
         return self._write(lambda: [path], "rm_file", without_prefix(path))
+
+    def rmdir(self, path: Any) -> Any:
+        return self._write(list, "rmdir", without_prefix(path))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> Any:
         path, options = without_prefix(path), {"recursive": recursive, "maxdepth": maxdepth}

@@ -24,45 +24,12 @@ from dask_hybrid.storage.versions import Version
 _MOST_OBSERVATIONS = 2_000_000
 _MOST_OPENINGS = 100_000
 
-_LOOP_URLS = 16  # different ones, above which their openings are a loop
-_LOOP_PAUSE = 1.0  # seconds that end a loop
-_PASS_URLS = 1024  # those that are remembered of each pass, to notice the next
-
 
 class Observation(NamedTuple):
     at: float  # when the question was sent, so never later than the answer was true
     version: Version | None  # None: it has changed, to something unknown
     identity: bytes = b""  # of the source that asked
     entry: Entry | None = None  # its complete copy, which spares a hit the index
-
-
-class LoopDetector:
-    """Tells a training loop that opens each sample by its URL from the opening of new data sets.
-
-    Checking every sample in every epoch would cost as much as having no cache. So in an unbroken
-    run of many different URLs, only the first of each pass is checked. A pause ends the run, and
-    so does any copy that turns out to be stale.
-    """
-
-    def __init__(self) -> None:
-        self._began = self._latest = 0.0
-        self._in_run: set[str] = set()
-        self._in_pass: set[str] = set()
-
-    def may_skip(self, url: str) -> bool:
-        """Count an opening of `url`, and say whether it is merely the next step of a loop."""
-        now = time.time()
-        if not 0 <= now - self._latest < _LOOP_PAUSE or self._began <= _latest_change <= now:
-            self._began, self._in_run, self._in_pass = now, set(), set()
-        self._latest = now
-        if url in self._in_pass:
-            self._in_pass = {url}
-            return False
-        if len(self._in_pass) < _PASS_URLS:
-            self._in_pass.add(url)
-        if len(self._in_run) <= _LOOP_URLS:
-            self._in_run.add(url)
-        return len(self._in_run) > _LOOP_URLS
 
 
 _observations: dict[bytes, Observation] = {}
@@ -115,6 +82,11 @@ def record_opening(path: str, at: float) -> None:
 
 def latest_opening() -> float:
     return _latest_opening
+
+
+def latest_change() -> float:
+    """When this process last found a copy to be stale."""
+    return _latest_change
 
 
 def first_seen(token: bytes) -> float:
@@ -177,8 +149,8 @@ def _is_trusted(remote: RemoteFile, entry: Entry, seen: Observation | None, sinc
         check == "once"
         and seen
         and seen.identity == remote.source.identity
-        and seen.at <= now
-        and _is_after_opening(seen.at, remote)
+        and _process_start <= seen.at <= now
+        and _is_after_opening(checked, remote)  # Any process on the node may repeat the check.
     ):
         return True
     limit = min(since, now - check) if isinstance(check, float) else since

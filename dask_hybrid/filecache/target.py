@@ -22,6 +22,7 @@ from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import RemoteFile, Settings
 from dask_hybrid.filecache.sources import source_for
 from dask_hybrid.filecache.sources.base import Source, on_shared_loop, reconnected
+from dask_hybrid.filecache.url_loop import UrlLoop
 
 PREFIX = "ssdcache::"
 _WILDCARD = re.compile(r"[*?[]")
@@ -53,7 +54,7 @@ class Target:
         #: No listing that the target remembers is older than this.
         self.listed_at = 0.0
         self._listing_serves_until = 0.0
-        self.url_loop = freshness.LoopDetector()
+        self.url_loop = UrlLoop(self.locate)
 
     @property
     def source(self) -> Source:
@@ -136,7 +137,7 @@ class Target:
 
         Dask's readers list a folder, and then ask for the size of each file in turn.
         """
-        return time.time() < self._listing_serves_until
+        return self.settings.check != "always" and time.time() < self._listing_serves_until
 
     def drop(self, paths: Iterable[str]) -> None:
         """Forget the copies of objects that have been written or deleted."""

@@ -642,11 +642,7 @@ class Store:
         self._used_before = False
 
     def lookup(self, key: bytes) -> Entry | None:
-        if not self._used_before:
-            self._used_before = True
-            self._warn_if_on_network()
-            with self.index.transaction() as db:
-                self._sweep(db)
+        self._prepare()
         with self.index.connection() as db:
             row = db.execute(
                 "SELECT id, state, size, tag, checked FROM entries WHERE key = ? AND state != ?",
@@ -656,6 +652,13 @@ class Store:
                 return None
             entry_id, state, size, tag, checked = row
             return Entry(entry_id, self.index.path(entry_id), state, size, tag, checked)
+
+    def keys_among(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Those of `keys` that have an entry."""
+        self._prepare()
+        with self.index.connection() as db:
+            found = db.execute(f"SELECT key FROM entries WHERE {_is_one_of(keys)}", keys)
+            return {key for (key,) in found}
 
     def open(self, key: bytes, entry: Entry) -> Copy | None:
         """Open `entry`. None if it has gone; if it is damaged, it goes."""
@@ -701,7 +704,7 @@ class Store:
             if self._shortfall(db, needed, budget) > 0:
                 return []
             keys = [file.key for file in files]
-            self._remove_where(db, f"key IN ({','.join('?' * len(keys))})", *keys)
+            self._remove_where(db, _is_one_of(keys), *keys)
             first_id, now, entries, rows = _next_id(db), time.time(), [], []
             for entry_id, (key, tag, checked, data, _) in enumerate(files, first_id):
                 path, size = self.index.path(entry_id), len(data)
@@ -865,6 +868,13 @@ class Store:
                 "right, but slower. See hybrid.cache.directory, max-size and min-free.",
             )
 
+    def _prepare(self) -> None:
+        if not self._used_before:
+            self._used_before = True
+            self._warn_if_on_network()
+            with self.index.transaction() as db:
+                self._sweep(db)
+
     def _warn_if_on_network(self) -> None:
         if mounts.is_network(self.directory):
             warn_once(
@@ -1001,6 +1011,10 @@ class Store:
         next_paths = map(self.index.path, itertools.count(_next_id(db)))
         for path in itertools.takewhile(os.path.exists, next_paths):
             _delete_if_unused(path)
+
+
+def _is_one_of(keys: Sequence[bytes]) -> str:
+    return f"key IN ({','.join('?' * len(keys))})"
 
 
 def _next_id(db: Connection) -> int:

@@ -17,6 +17,7 @@ def no_earlier_openings(monkeypatch):
     """Some tests set the clock forward, and what they open would stay in the future."""
     monkeypatch.setattr(freshness, "_opened_at", {})
     monkeypatch.setattr(freshness, "_latest_opening", 0.0)
+    monkeypatch.setattr(freshness, "_latest_change", 0.0)
 
 
 @pytest.fixture

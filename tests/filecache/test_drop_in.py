@@ -154,6 +154,15 @@ def test_a_transaction_makes_all_its_writes_at_its_end_or_none(request, tmp_path
     assert contents() == after | {"copied": b"piped", "arrived": b"moved"}
 
 
+def test_a_folder_is_not_removed_by_an_abandoned_transaction(cached, tmp_path):
+    (folder := tmp_path / "empty").mkdir()
+    fs = cached("file")
+    with pytest.raises(ZeroDivisionError), fs.transaction:
+        fs.rmdir(folder)
+        raise ZeroDivisionError
+    assert folder.exists()
+
+
 def test_small_files_are_charged_the_disk_blocks_that_they_take(web, cached, copies):
     fs = cached(max_size="100 kB")
     fs.cat([web.put(str(number), bytes(300)) for number in range(60)])

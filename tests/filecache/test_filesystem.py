@@ -205,6 +205,15 @@ def test_a_size_and_the_bytes_are_of_one_version(cached, bucket, s3_options, che
         fs.ls(bucket)
 
 
+def test_no_listing_answers_for_a_size_when_every_open_is_checked(cached, bucket, s3_options):
+    fs, paths = cached("s3", check="always", **s3_options), [f"{bucket}/{n}" for n in range(17)]
+    writer = fsspec.filesystem("s3", skip_instance_cache=True, **s3_options)
+    writer.pipe(dict.fromkeys(paths, b"old"))
+    fs.ls(bucket, detail=True)
+    writer.pipe_file(paths[0], b"longer")
+    assert (fs.size(paths[0]), fs.cat_file(paths[0])) == (6, b"longer")
+
+
 def test_a_long_listing_answers_for_its_files_and_vouches_for_their_copies(
     cached, bucket, s3_options, monkeypatch
 ):

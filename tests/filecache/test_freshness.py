@@ -183,32 +183,6 @@ def test_a_url_that_is_opened_again_is_checked_again(web):
         assert read(web.put("a", data)) == data
 
 
-@pytest.fixture
-def loop(web, monkeypatch):
-    """The URLs of a training loop that has been through its first epoch."""
-    monkeypatch.setattr(freshness, "_LOOP_PAUSE", 600)
-    urls = [web.put(str(number), b"old") for number in range(40)]
-    assert list(map(read, urls)) == [b"old"] * 40
-    return urls
-
-
-def test_a_loop_over_urls_checks_one_in_each_pass(web, loop):
-    assert list(map(read, loop + loop)) == [b"old"] * 80
-    assert (web.count("GET"), web.count("HEAD")) == (40, 2)
-
-
-def test_a_loop_notices_that_its_files_were_rewritten(web, loop):
-    web.objects.update(dict.fromkeys(web.objects, b"new"))
-    assert list(map(read, loop)) == [b"new"] * 40
-
-
-def test_a_pause_ends_a_loop(web, loop, monkeypatch):
-    read(loop[0])
-    now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + 601)
-    assert read(web.put("30", b"new")) == b"new"
-
-
 OPENINGS = {
     "ls": lambda fs, root: fs.ls(root),
     "glob": lambda fs, root: fs.glob(f"{root}/*"),

@@ -1,11 +1,9 @@
-"""Validators, redirects, Retry-After, and the fast path for plain servers."""
+"""Validators, redirects, Retry-After, TLS and proxies."""
 
 import datetime
 import ipaddress
 import itertools
-import socket
 import ssl
-import threading
 import time
 from email.utils import formatdate
 from pathlib import Path
@@ -14,7 +12,6 @@ import aiohttp
 import fsspec
 import pytest
 
-from dask_hybrid.filecache.sources import plain_http
 from dask_hybrid.filecache.sources.base import http_retry_after
 from tests.servers import web_store
 
@@ -125,88 +122,21 @@ def test_a_server_is_left_alone_for_as_long_as_it_asks(web, cached):
         fs.cat_file(web.put("b", b"data"))
 
 
-@pytest.fixture
-def plain_requests(monkeypatch):
-    """The targets of the requests that take the fast path."""
-    targets, get = [], plain_http.PlainClient.get
-
-    def counted(self, target, span):
-        targets.append(target)
-        return get(self, target, span)
-
-    monkeypatch.setattr(plain_http.PlainClient, "get", counted)
-    return targets
-
-
-def test_the_fast_path_asks_as_aiohttp_does(web, cached, plain_requests):
-    fs, paths = cached(headers={"X-Token": "é"}), []
+def test_a_url_is_encoded_as_fsspec_encodes_it(web, cached):
+    paths = []
     web.route = lambda handler, name: paths.append(handler.path) or "a"
     web.put("a", b"data")
-    names = ["first", "a.b/c-d", "a b/é%20+.bin?x=1 2&y=/#z", "a/../b", "a//b", "a\r\nX: 1", ""]
-    for name in names:
-        assert fs.cat_file(f"{web.url}/{name}") == b"data"
-    assert len(plain_requests) == len(names) - 1
-    assert all(dict(headers) == dict(web.received[0]) for headers in web.received)
-    fsspec.filesystem("http").cat_ranges(
-        [f"{web.url}/{name}" for name in names], 0, 1, batch_size=1
-    )
-    assert paths[: len(names)] == paths[len(names) :]
+    urls = [f"{web.url}/{name}" for name in ("a b/é%20+.bin?x=1 2&y=/#z", "a/../b", "a//b")]
+    for fs in (cached(), fsspec.filesystem("http")):
+        assert list(map(fs.cat_file, urls)) == [b"data"] * 3
+    assert paths[:3] == paths[3:]
 
 
-@pytest.mark.parametrize("change", ["redirect", "chunks", "compression", "cookie"])
-def test_a_server_that_stops_being_plain_is_left_to_aiohttp(
-    web, cached, noise, plain_requests, change
-):
-    fs, url = cached(), web.put("a", noise(MB))
-    fs.cat_file(web.put("first", b"data"))
-    web.lengths, web.compress = change != "chunks", change == "compression"
-    if change == "redirect":
-        url = redirect(web, lambda: f"{web.url}/a")
-    if change == "cookie":
-        web.extra_headers = lambda name: {"Set-Cookie": "a=b"}
-    assert fs.cat_file(url) == noise(MB)
-    assert len(plain_requests) == 1
-
-
-def test_options_that_the_fast_path_lacks_keep_it_unused(web, cached, noise, plain_requests):
-    assert cached(params={"a": 1}).cat_file(web.put("a", noise(MB))) == noise(MB)
-    assert not plain_requests
-
-
-@pytest.mark.parametrize(
-    ("reply", "then"),
-    [
-        (b"HTTP/1.1 200 OK\r\ncontent-length:4\r\n\r\ndata", "closes"),
-        (b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\nConnection: close\r\n\r\ndata", "closes"),
-        (b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndataHTTP/1.1 408 Idle\r\n\r\n", "waits"),
-        (b"HTTP/1.0 200 OK\r\n\r\ndata", "closes"),
-        (b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndata", "closes"),
-    ],
-    ids=["closes when idle", "says so", "sends more", "HTTP 1.0", "early hints"],
-)
-def test_servers_of_every_habit_are_read_rightly(cached, reply, then):
-    connections = []
-
-    def serve():
-        for number in itertools.count():
-            try:
-                connections.append(connection := listener.accept()[0])
-            except OSError:
-                return
-            connection.recv(1 << 16)
-            connection.sendall(
-                reply if number else b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndata"
-            )
-            if then == "closes":
-                connection.close()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
-        fs, url = cached(retries=0), f"http://127.0.0.1:{listener.getsockname()[1]}"
-        assert [fs.cat_file(f"{url}/{number}") for number in range(4)] == [b"data"] * 4
-        listener.shutdown(socket.SHUT_RDWR)
-    for connection in connections:
-        connection.close()
+def test_every_request_goes_through_the_proxy(web, cached, noise):
+    with web_store() as proxy:  # It answers for the server, which does not have the object.
+        proxy.put("a", noise(3 * MB))
+        assert cached(proxy=proxy.url).cat_file(f"{web.url}/a") == noise(3 * MB)
+    assert not web.requests
 
 
 @pytest.fixture
@@ -228,24 +158,12 @@ def certificate(tmp_path):
     return tmp_path / "server.pem"
 
 
-def test_the_fast_path_speaks_tls_and_verifies_the_server(
-    cached, noise, certificate, plain_requests, monkeypatch
-):
+def test_a_servers_certificate_is_verified(cached, noise, certificate):
     server, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
     server.load_cert_chain(certificate)
     trusting.load_verify_locations(certificate)
-    monkeypatch.setattr(aiohttp.connector, "_SSL_CONTEXT_VERIFIED", trusting)
     with web_store(server) as web:
-        fs = cached()
-        fs.cat_file(web.put("first", b"data"))
-        with monkeypatch.context() as patch:
-            patch.setattr(plain_http, "_tls_context", lambda: trusting)
-            assert fs.cat_file(web.put("a", noise(5 * MB))) == noise(5 * MB)
-        assert len(plain_requests) > 2
-
-        # Where only aiohttp trusts the server, the fast path sends it nothing.
-        fs, asked = cached(retries=0), len(web.requests)
-        fs.cat_file(web.put("second", b"data"))
-        plain_requests.clear()
-        assert [fs.cat_file(web.put(name, b"data")) for name in "bc"] == [b"data"] * 2
-        assert plain_requests == ["/b"] and len(web.requests) == asked + 3
+        url = web.put("a", noise(3 * MB))
+        with pytest.raises(aiohttp.ClientConnectorCertificateError):
+            cached().cat_file(url)
+        assert cached(ssl=trusting).cat_file(url) == noise(3 * MB)

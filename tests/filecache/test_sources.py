@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from dask_hybrid.filecache.sources import generic
 from dask_hybrid.filecache.sources.base import info_tag
-from tests.filecache.origins import CLOUDS, ORIGINS, cases
+from tests.filecache.origins import CLOUDS, ORIGINS, cases, tar_of
 
 MB = 1 << 20
 SIZES = {"empty": 0, "small": 1000, "medium": 300_000, "large": 3 * MB + 7, "larger": 4 * MB}
@@ -147,6 +147,38 @@ def test_a_time_of_modification_that_has_not_settled_is_no_version(origin, tmp_p
     for data in (b"old", b"new"):
         (tmp_path / "origin/a").write_bytes(data)
         assert read(origin, "a", check="always") == data
+
+
+@pytest.mark.parametrize("given_as", ["bytes", "open file"])
+def test_archives_that_are_given_as_file_objects_share_no_copies(tmp_path, given_as):
+    class Reallocated(io.BytesIO):
+        def __repr__(self):
+            return "<BytesIO object at 0x7f00>"
+
+    for data in (b"old", b"new"):
+        (tmp_path / "a.tar").write_bytes(packed := tar_of({"a": data}))
+        with Reallocated(packed) if given_as == "bytes" else open(tmp_path / "a.tar", "rb") as file:
+            fs = fsspec.filesystem("ssdcache", fs=fsspec.filesystem("tar", fo=file))
+            assert fs.cat_file("a") == data and fs.is_cached("a")
+
+
+def test_an_archive_that_was_replaced_after_it_was_opened_is_opened_again(tmp_path):
+    (path := tmp_path / "a.tar").write_bytes(tar_of({"a": b"old"}))
+    opened = fsspec.filesystem("tar", fo=str(path))
+    (tmp_path / "new.tar").write_bytes(tar_of({"a": b"new"}))
+    (tmp_path / "new.tar").replace(path)
+    assert fsspec.filesystem("ssdcache", fs=opened).cat_file("a") == b"new"
+
+
+@pytest.mark.parametrize("origin", cases("gcs"), indirect=True)
+def test_credentials_that_are_objects_share_their_copies(origin):
+    from google.auth.credentials import AnonymousCredentials
+
+    origin.put({"a": b"data"})
+    for credentials in (AnonymousCredentials(), AnonymousCredentials()):
+        origin.options["gs"] |= {"token": credentials, "skip_instance_cache": True}
+        assert read(origin, "a") == b"data"
+    assert open_url(origin, "a")[0].stats()["bytes_fetched"] == 4
 
 
 class OneAtATime(fsspec.AbstractFileSystem):

@@ -18,9 +18,10 @@ from typing import IO, Any, NamedTuple, TypeVar
 from fsspec.asyn import get_loop
 
 from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.download.batcher import Batcher
 from dask_hybrid.filecache.download.copier import POLL, Copier, Pace
 from dask_hybrid.filecache.download.transfer import Body, fetch_range, retried, timed
-from dask_hybrid.filecache.semaphore import READ, Priority, PrioritySemaphore
+from dask_hybrid.filecache.semaphore import PREFETCH, READ, Priority, PrioritySemaphore
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import PIECE, IncompleteReplyError, Reply, Span, is_strong
 from dask_hybrid.storage.errors import StoreUnavailableError
@@ -33,6 +34,7 @@ from dask_hybrid.storage.store import (
     Copy,
     Entry,
     SpaceBudget,
+    Store,
     blocks_in,
     write_at,
 )
@@ -91,6 +93,7 @@ class Downloader:
         self._opening: dict[tuple[str, bytes], list[asyncio.Event]] = {}
         self._copiers: dict[int, Copier] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_stored = Batcher(_are_stored)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if asyncio._get_running_loop() is self.loop:
@@ -121,6 +124,16 @@ class Downloader:
         finally:
             semaphore.release()
 
+    async def check(self, remote: RemoteFile) -> None:
+        """Do now whatever check a read of the object's copy would wait for. It fetches nothing."""
+        semaphore = self._semaphore(remote)
+        await semaphore.acquire(Priority(PREFETCH), remote.connections)
+        try:
+            if copy := await _current_copy(remote, time.time(), whole=False):
+                copy.close()
+        finally:
+            semaphore.release()
+
     async def open(
         self,
         remote: RemoteFile,
@@ -145,7 +158,8 @@ class Downloader:
         waiters = self._opening[name] = []
         try:
             try:
-                if copy := await _current_copy(remote, since, whole):
+                stored = priority.purpose == READ or await self._is_stored(remote)
+                if stored and (copy := await _current_copy(remote, since, whole)):
                     return OpenObject.of(copy)
                 asked = time.time()
                 found = await retried(remote, lambda: _first_request(remote, budget, whole))
@@ -267,6 +281,15 @@ def _claimant_is_stuck(remote: RemoteFile, began: float) -> bool:
     return time.time() - remote.store.last_written(remote.key) > timeout
 
 
+def _are_stored(remotes: list[RemoteFile]) -> list[bool]:
+    """Whether each object has an entry, with one query for each store."""
+    stored: dict[Store, set[bytes]] = {remote.store: set() for remote in remotes}
+    for store in stored:
+        with suppress(StoreUnavailableError):
+            stored[store] = store.keys_among([remote.key for remote in remotes])
+    return [remote.key in stored[remote.store] for remote in remotes]
+
+
 async def _current_copy(remote: RemoteFile, since: float, whole: bool) -> Copy | None:
     """The copy in the store, if it is trusted or the source confirms it."""
     store, source = remote.settings.store, remote.source
@@ -314,7 +337,7 @@ async def _first_request(remote: RemoteFile, budget: SpaceBudget, whole: bool) -
             return await _spool(remote, reply, asked, budget)
         body, pieces = Body(remote, reply), []
         while piece := await body.read():
-            pieces.append(bytes(piece))
+            pieces.append(piece)
         source.typical_size = size
         return OpenObject(tag, size, head=b"".join(pieces), fetched=True)
 
@@ -344,7 +367,7 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBu
     copy: Copy | None = None
     size, reserved = 0, reply.version.size or 0
     body = Body(remote, reply)
-    piece: bytes | memoryview = b""  # what has been received and not yet written
+    piece = b""  # what has been received and not yet written
     try:
         copy = store.begin(remote.key, FILE, reserved, budget)
         while piece := await body.read():

@@ -111,8 +111,8 @@ class Body:
         self._expected = reply.span.stop - reply.span.start if reply.span else reply.version.size
         self._received = 0
 
-    async def read(self) -> bytes | memoryview:
-        """The next piece, valid until the next call; nothing at the end."""
+    async def read(self) -> bytes:
+        """The next piece, or nothing at the end."""
         step = self._reply.read()  # After the last byte, a source may still have a check to make.
         piece = await (step if self._received == self._expected else timed(self._remote, step))
         self._received += len(piece)

@@ -24,7 +24,7 @@ _totals: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # of each w
 
 async def holds(reads: list[Read]) -> list[bool]:
     """Which of `reads` this node has a copy of."""
-    return await asyncio.to_thread(lambda: [_is_cached(read) for read in reads])
+    return await asyncio.to_thread(_holds, reads)
 
 
 async def copy(orders: dict[str, list[Read]], ended: list[str], dask_worker: Any) -> dict[str, int]:
@@ -62,15 +62,22 @@ def _start(orders: dict[str, list[Read]]) -> None:
 
 
 def _source(read: Read) -> Any:
-    return read.fs or read.path.partition("://")[0], read.options, read.is_partial
+    """What reads that one filesystem can serve have in common."""
+    scheme_and_host = read.path.split("/", 3)[:3]
+    return read.fs or scheme_and_host, read.options, read.is_partial
 
 
 def _filesystem(read: Read) -> Any:
     return read.fs or fsspec.url_to_fs(read.path, **dict(read.options))[0]
 
 
-def _is_cached(read: Read) -> bool:
-    try:
-        return _filesystem(read).is_cached(read.path)
-    except Exception:
-        return False
+def _holds(reads: list[Read]) -> list[bool]:
+    held: list[bool] = []
+    for _, alike in groupby(reads, key=_source):
+        run = list(alike)
+        try:
+            fs = _filesystem(run[0])
+            held += [fs.is_cached(read.path) for read in run]
+        except Exception:
+            held += [False] * len(run)
+    return held

@@ -12,13 +12,13 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.download.batcher import Batcher
 from dask_hybrid.filecache.download.copier import Pace
 from dask_hybrid.filecache.download.downloader import (
     LONGEST_REQUEST,
@@ -249,9 +249,15 @@ class Prefetcher:
                 batch.append(pair)
                 if len(batch) == (_BATCH if self._running else _FIRST_BATCH):
                     self._enqueue(handle, batch)
-                    starting = self._running and not self._arrived and len(handle._ranks) == 1
-                    await asyncio.sleep(_AFTER_FIRST_BATCH if starting else _BETWEEN_BATCHES)
+                    await self._pause(starting=not self._arrived and len(handle._ranks) == 1)
         self._enqueue(handle, batch)
+
+    async def _pause(self, starting: bool) -> None:
+        """Let the loop serve its sockets, and at the start, let the first files get under way."""
+        until = time.monotonic() + _AFTER_FIRST_BATCH * starting
+        await asyncio.sleep(_BETWEEN_BATCHES)
+        while self._queue and time.monotonic() < until:
+            await asyncio.sleep(_BETWEEN_BATCHES)
 
     def _enqueue(self, handle: Prefetch, batch: list[tuple[str, RemoteFile]]) -> None:
         """Move the files in `batch` to the queue."""
@@ -266,6 +272,7 @@ class Prefetcher:
             return
         self._next_rank = ranks.stop
         handle._ranks.append(ranks)
+        handle._target.url_loop.expect([job.remote.path for job in jobs])
         try:
             self._store.request_prefetch(
                 [(job.request.rank, job.remote.key) for job in jobs], handle._asked
@@ -397,7 +404,7 @@ class Prefetcher:
         """Store the first reply for an object, when its turn comes."""
         if len(found.head) == found.size and self._admission.is_flowing:
             file = PrefetchedFile(job.remote.key, found.tag, asked, found.head, job.request)
-            if entry := await self._admission.admit_in_batch(file, job.budget):
+            if entry := await self._admission.admit_in_batch((file, job.budget)):
                 freshness.observe(job.remote, asked, found.version, entry)
                 return found
         add = partial(store_head, job.remote, found, asked)
@@ -461,7 +468,8 @@ class Admission:
         self._read: set[int] = set()  # of those, the ones that a reader has had meanwhile
         self._changed = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
-        self._batch: dict[asyncio.Future[Entry | None], PrefetchedFile] = {}
+        #: Stores a whole object with others that arrive with it; None if space is short.
+        self.admit_in_batch = Batcher(self._store_batch)
 
     def join(self, rank: int) -> None:
         self._joined_at[rank] = time.monotonic()
@@ -473,15 +481,6 @@ class Admission:
     @property
     def is_flowing(self) -> bool:
         return not (self._waiting or self.has_been_full)
-
-    def admit_in_batch(self, file: PrefetchedFile, budget: SpaceBudget) -> Awaitable[Entry | None]:
-        """Store a whole object with the others of this turn of the loop; None if space is short."""
-        loop = asyncio.get_running_loop()
-        if not self._batch:
-            loop.call_soon(self._store_batch, budget)
-        stored = loop.create_future()
-        self._batch[stored] = file
-        return stored
 
     async def admit(
         self, budget: SpaceBudget, size: int, take_space: Callable[[SpaceBudget], T]
@@ -527,20 +526,17 @@ class Admission:
             self.paused_since = self.paused_since or time.monotonic()
             raise
 
-    def _store_batch(self, budget: SpaceBudget) -> None:
-        batch = {stored: file for stored, file in self._batch.items() if not stored.cancelled()}
-        self._batch = {}
-        entries: list[Entry] = []
-        try:
-            if files := list(batch.values()):
-                # They may be out of turn, so they leave space for all the others in the line.
-                largest = size_on_disk(max(len(file.data) for file in files))
-                headroom = largest * (len(self._joined_at) - len(files))
-                with suppress(StoreUnavailableError):  # Each then meets it by itself.
-                    entries = self._store.add_many(files, budget._replace(headroom=headroom))
-        finally:
-            for stored, entry in zip_longest(batch, entries):
-                stored.set_result(entry)
+    def _store_batch(
+        self, batch: list[tuple[PrefetchedFile, SpaceBudget]]
+    ) -> Sequence[Entry | None]:
+        files, (_, budget) = [file for file, _ in batch], batch[0]
+        # They may be out of turn, so they leave space for all the others in the line.
+        largest = size_on_disk(max(len(file.data) for file in files))
+        headroom = largest * (len(self._joined_at) - len(files))
+        with suppress(StoreUnavailableError):  # Each then meets it by itself.
+            if entries := self._store.add_many(files, budget._replace(headroom=headroom)):
+                return entries
+        return [None] * len(files)
 
     def _wake(self) -> None:
         self._changed.set()

@@ -7,7 +7,6 @@ says which version it belongs to. Every other is read by `generic`, an object as
 from __future__ import annotations
 
 import os
-from typing import Any
 from weakref import WeakValueDictionary
 
 from fsspec import AbstractFileSystem
@@ -51,12 +50,10 @@ def source_for(fs: AbstractFileSystem, connections: int = 10) -> Source:
 
 
 def _generic(fs: AbstractFileSystem) -> Source:
-    names = class_names(fs)
-    if "FTPFileSystem" in names:
+    if "FTPFileSystem" in class_names(fs):
         from dask_hybrid.filecache.sources.ftp import FTPSource
 
         return FTPSource(fs)
-    opened: Any = getattr(fs, "of", None)
-    if "AbstractArchiveFileSystem" in names and hasattr(opened, "fs") and opened.mode == "rb":
-        return generic.ArchiveSource(fs, source_for(opened.fs), opened.path)
+    if generic.is_archive_by_url(fs):
+        return generic.ArchiveSource(fs, source_for(fs.of.fs), fs.of.path)
     return generic.GenericSource(fs)

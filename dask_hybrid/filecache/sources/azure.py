@@ -15,6 +15,7 @@ from dask_hybrid.filecache.sources.base import (
     Source,
     Span,
     matches_info,
+    namespace_of,
     parse_content_range,
 )
 from dask_hybrid.storage.versions import Version
@@ -24,7 +25,7 @@ class AzureSource(Source):
     interruptible = False
 
     def __init__(self, fs: AbstractFileSystem) -> None:
-        super().__init__(fs, fs)
+        super().__init__(fs, namespace_of(fs, credential="credential"))
 
     async def version(self, path: str) -> Version:
         with self._blob(path) as (blob, options):

@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop
+from fsspec.core import OpenFile
+from fsspec.utils import isfilelike
 
 from dask_hybrid.filecache.semaphore import PrioritySemaphore
 from dask_hybrid.storage.versions import Version
@@ -30,6 +33,10 @@ PIECE = 1 << 20  # the most that is taken from a blocking body at once
 _WEAK = "weak:"
 #: Seconds after which a time of modification in whole seconds is sure to move at the next write.
 SETTLING_TIME = 2.0
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+_ADDRESS = re.compile(r"^<.* at 0x[0-9a-f]+")  # as in the default `repr`
+_unique_names: dict[int, str] = {}  # by `id`, of objects that are alive
 
 #: The options of every filesystem that have no bearing on which bytes a path has.
 HARMLESS_OPTIONS = frozenset(
@@ -58,8 +65,8 @@ class Reply(NamedTuple):
 
     version: Version
     span: Span | None  # the bytes that it holds; None if it is not a range, but all
-    #: The next piece, or nothing at the end. A piece is valid until the next is asked for.
-    read: Callable[[], Awaitable[bytes | memoryview]]
+    #: The next piece, or nothing at the end.
+    read: Callable[[], Awaitable[bytes]]
     close: Callable[[], object]
 
     @classmethod
@@ -183,6 +190,14 @@ async def matches_info(source: Source, path: str, version: Version) -> bool:
     return version.matches(Version(info_tag(info), info.get("size")))
 
 
+def namespace_of(fs: AbstractFileSystem, credential: str) -> list[Any]:
+    """All the options of `fs`. If the one named `credential` is an object, any other is as good."""
+    options = dict(fs.storage_options)
+    if not isinstance(options.get(credential), str | Mapping | None):
+        options[credential] = "an object"
+    return [type(fs).__name__, fs.storage_args, options]
+
+
 def class_names(fs: AbstractFileSystem) -> set[str]:
     return {cls.__name__ for cls in type(fs).__mro__}
 
@@ -214,7 +229,7 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 def parse_content_range(header: str) -> tuple[Span, int | None]:
     """The span of a reply, and the size of the whole object."""
-    if not (parts := re.fullmatch(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", header.strip())):
+    if not (parts := _CONTENT_RANGE.fullmatch(header.strip())):
         raise IncompleteReplyError(f"The server sent a bad Content-Range: {header!r}")
     return Span(int(parts[1]), int(parts[2]) + 1), None if parts[3] == "*" else int(parts[3])
 
@@ -245,7 +260,21 @@ def _describe(value: Any) -> str:
         return repr([_describe(item) for item in value])
     if isinstance(value, AbstractFileSystem):
         return _describe([type(value).__name__, value.storage_args, value.storage_options])
-    return repr(value)
+    if isinstance(value, OpenFile):
+        return _describe([value.fs, value.path])
+    text = repr(value)
+    # Another object may come to have the same address, or be open on a file of the same name.
+    return _unique_name(value) if isfilelike(value) or _ADDRESS.search(text) else text
+
+
+def _unique_name(value: object) -> str:
+    """A name that no other object has had, in any process."""
+    if not (name := _unique_names.get(id(value))):
+        name = os.urandom(16).hex()
+        with suppress(TypeError):  # If its end cannot be seen, it gets a new name each time.
+            weakref.finalize(value, _unique_names.pop, id(value), None)
+            _unique_names[id(value)] = name
+    return name
 
 
 def _digest(text: str, salt: bytes = b"") -> bytes:

@@ -9,7 +9,7 @@ import aiohttp
 from fsspec import AbstractFileSystem
 from gcsfs.retry import validate_response
 
-from dask_hybrid.filecache.sources.base import http_retry_after, matches_info
+from dask_hybrid.filecache.sources.base import http_retry_after, matches_info, namespace_of
 from dask_hybrid.filecache.sources.http import AiohttpSource, Request
 from dask_hybrid.storage.versions import Version
 
@@ -18,7 +18,7 @@ class GCSSource(AiohttpSource):
     """An object's version is its generation."""
 
     def __init__(self, fs: AbstractFileSystem) -> None:
-        super().__init__(fs, fs)
+        super().__init__(fs, namespace_of(fs, credential="token"))
 
     async def version(self, path: str) -> Version:
         return await self._version_from_first_byte(path)  # The JSON API documents no HEAD.

@@ -141,6 +141,14 @@ class ArchiveSource(GenericSource):
         return sync(get_loop(), self._container.version, self._path)
 
 
+def is_archive_by_url(fs: AbstractFileSystem) -> bool:
+    """Whether `fs` reads a tar or zip file that it can open again."""
+    if "AbstractArchiveFileSystem" not in class_names(fs) or not hasattr(fs, "of"):
+        return False
+    given = fs.storage_args[0] if fs.storage_args else fs.storage_options.get("fo")
+    return isinstance(given, str | os.PathLike) and fs.of.mode == "rb"
+
+
 def _pieces(file: IO[bytes]) -> Generator[bytes, None, None]:
     with file:
         while piece := file.read(PIECE):

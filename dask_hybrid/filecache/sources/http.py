@@ -5,15 +5,13 @@ GCS and the Hugging Face hub are read with the same requests, so their sources b
 
 from __future__ import annotations
 
-import re
+import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import aiohttp
 from fsspec import AbstractFileSystem
-from fsspec.implementations.http import HTTPFileSystem, get_client
-from multidict import CIMultiDict, CIMultiDictProxy
 
 from dask_hybrid.filecache.sources.base import (
     HARMLESS_OPTIONS,
@@ -25,13 +23,6 @@ from dask_hybrid.filecache.sources.base import (
     http_retry_after,
     http_time,
     parse_content_range,
-)
-from dask_hybrid.filecache.sources.plain_http import (
-    CannotConnectError,
-    Connection,
-    NotPlainError,
-    PlainClient,
-    is_plain,
 )
 from dask_hybrid.storage.versions import Version
 
@@ -46,9 +37,6 @@ _TRANSPORT = frozenset(
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 _READ_BUFFER = 1 << 20
 _REDIRECTS_KEPT = 1024
-_ORIGIN = re.compile(r"https?://[^/?#]+")
-# One that needs no encoding, which would take as long as the rest of a plain request.
-_SIMPLE_URL = re.compile(rf"({_ORIGIN.pattern})((?:/[\w~-][\w~.-]*)+)", re.ASCII)
 
 
 class Request(NamedTuple):
@@ -137,14 +125,14 @@ class AiohttpSource(Source):
         if etag := headers.get("etag"):
             return etag_version(etag, size)
         if tag := headers.get("last-modified"):
-            now, modified = http_time(headers.get("date", "")), http_time(tag)
-            if now and modified and now - modified < SETTLING_TIME:
+            now, modified = http_time(headers.get("date", "")) or time.time(), http_time(tag)
+            if modified and now - modified < SETTLING_TIME:
                 tag = None
         return Version(tag, size)
 
 
 class HTTPSource(AiohttpSource):
-    """Any web server. Plain requests to a server that gives plain replies take `plain_http`."""
+    """Any web server."""
 
     def __init__(self, fs: AbstractFileSystem) -> None:
         given = fs.kwargs, fs.client_kwargs
@@ -157,24 +145,6 @@ class HTTPSource(AiohttpSource):
         for name in ("timeout", "proxy"):  # Those of the session go with every request.
             if name in fs.client_kwargs:
                 self._options.setdefault(name, fs.client_kwargs[name])
-        self._asks_plainly = (
-            type(fs) is HTTPFileSystem
-            and fs.get_client is get_client
-            and {*fs.kwargs, *fs.client_kwargs} <= HARMLESS_OPTIONS | {"headers"}
-        )
-        #: By origin, for the servers that have answered; None for those that are not plain.
-        self._plain_clients: dict[str, PlainClient | None] = {}
-
-    async def get(self, path: str, span: Span | None) -> Reply:
-        origin, target = self._split(path)
-        if client := self._plain_clients.get(origin):
-            try:
-                return await self._plain_reply(await client.get(target, span), path, span)
-            except NotPlainError:
-                self._plain_clients[origin] = None
-            except CannotConnectError:  # aiohttp says why, in the usual terms.
-                self._plain_clients.pop(origin, None)
-        return await super().get(path, span)
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
         return etag_version(info.get("ETag"), info.get("size"))
@@ -185,50 +155,6 @@ class HTTPSource(AiohttpSource):
 
     async def _raise_for_status(self, response: aiohttp.ClientResponse, path: str) -> None:
         self.fs._raise_not_found_for_status(response, path)  # Subclasses may have their own.
-
-    def _split(self, path: str) -> tuple[str, str]:
-        """A URL's scheme and authority, and its encoded path and query."""
-        if simple := _SIMPLE_URL.fullmatch(path):
-            return simple[1], simple[2]
-        origin = _ORIGIN.match(path)
-        return origin[0] if origin else "", self.fs.encode_url(path).raw_path_qs
-
-    async def _reply(self, response: aiohttp.ClientResponse, path: str, span: Span | None) -> Reply:
-        origin, _ = self._split(path)
-        if self._asks_plainly and response.ok and origin not in self._plain_clients:
-            url, sent = response.url, response.request_info.headers
-            plain = (
-                is_plain(response.headers)
-                and response.version == aiohttp.HttpVersion11
-                and not response.history
-                and "Cookie" not in sent
-            )
-            self._plain_clients[origin] = PlainClient(url.origin(), sent) if plain else None
-        return await super()._reply(response, path, span)
-
-    async def _plain_reply(self, connection: Connection, path: str, span: Span | None) -> Reply:
-        status, headers = connection.status, connection.headers
-        try:
-            if status == 206:
-                span, size = parse_content_range(headers.get("content-range", ""))
-                version = self._version_of(headers, size)
-                return Reply(version, span, connection.read, connection.release)
-            if status == 200:
-                version = self._version_of(headers, int(headers["content-length"]))
-                return Reply(version, None, connection.read, connection.release)
-            if status == 404:
-                raise FileNotFoundError(path)
-            if status != 416 or not span:
-                url, reason = self.fs.encode_url(path), connection.reason
-                asked = aiohttp.RequestInfo(url, "GET", CIMultiDictProxy(CIMultiDict()), url)
-                raise aiohttp.ClientResponseError(
-                    asked, (), status=status, message=reason, headers=CIMultiDict(headers)
-                )
-        except BaseException:
-            connection.release()
-            raise
-        connection.release()
-        return await self.get(path, None)  # An empty object has no ranges.
 
 
 async def _send(method: str, request: Request, span: Span | None) -> aiohttp.ClientResponse:

@@ -1,0 +1,100 @@
+"""A training loop that opens each sample by its URL, which `filesystem` tells of each opening.
+
+Opening a URL has its copy checked, and a round trip for every sample would cost as much as having
+no cache. So an unbroken run of different URLs counts as one opening of a data set. Each copy is
+still checked after the run has begun, but in the background, ahead of the loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.download.downloader import get_downloader
+from dask_hybrid.filecache.semaphore import background_share
+from dask_hybrid.filecache.settings import RemoteFile
+
+_SHORT_RUN = 8  # URLs that are each an opening of their own
+_PAUSE = 1.0  # seconds that end a run
+_MOST_PATHS = 2_000_000  # Further ones are checked when they are opened.
+_CHECKS_PER_OPENING = 2  # in the background, at most, however often the loop pauses
+
+
+class UrlLoop:
+    """The URLs that one process opens on one target, from any thread.
+
+    A *pass* ends when a URL comes again. A *run* ends with its pass, at a pause, or when any copy
+    turns out to be stale.
+    """
+
+    def __init__(self, locate: Callable[[str], RemoteFile]) -> None:
+        self._locate = locate
+        self._began = self._latest = 0.0
+        self._run_length = self._checks_allowed = 0
+        self._is_checking_ahead = False
+        # Ordered sets of paths.
+        self._this_pass: dict[str, None] = {}
+        self._expected: dict[str, None] = {}
+
+    def expect(self, paths: list[str]) -> None:
+        """Note paths that are being prefetched, and so are likely to be opened."""
+        if len(self._expected) < _MOST_PATHS:
+            self._expected.update(dict.fromkeys(paths))
+            self._checks_allowed += len(paths)
+
+    def step(self, path: str) -> float | None:
+        """Count an opening of `path`. When its run began, or None if it stands by itself."""
+        now, repeated = time.time(), path in self._this_pass
+        if repeated or not self._is_running(now):
+            # First, so that no other thread takes its opening for a step of the run before.
+            self._began, self._run_length, self._is_checking_ahead = now, 0, False
+        if repeated:
+            if len(self._this_pass) > _SHORT_RUN:
+                self._expected = self._this_pass
+            self._this_pass = {}
+        if len(self._this_pass) < _MOST_PATHS:
+            self._this_pass[path] = None
+        self._latest = now
+        self._run_length += 1
+        self._checks_allowed += _CHECKS_PER_OPENING
+        if self._run_length <= _SHORT_RUN:
+            return None
+        if not self._is_checking_ahead and path in self._expected:
+            self._is_checking_ahead = True
+            self._check_ahead(path)
+        return self._began
+
+    def _is_running(self, now: float) -> bool:
+        found_stale = self._began <= freshness.latest_change() <= now
+        return 0 <= now - self._latest < _PAUSE and not found_stale
+
+    def _check_ahead(self, current: str) -> None:
+        """Start checking the paths that the run is expected to open after `current`."""
+        remote, paths, began = self._locate(current), list(self._expected), self._began
+        if remote.settings.check != "once" or current not in paths:
+            return
+        at = paths.index(current)
+        downloader, upcoming = get_downloader(), self._due(paths[at + 1 :] + paths[:at], began)
+
+        async def work() -> None:
+            with suppress(Exception):  # The read that gets there will meet it again.
+                for path in upcoming:
+                    await downloader.check(self._locate(path)._replace(opened_at=began))
+                    await asyncio.sleep(0)
+
+        for _ in range(background_share(remote.connections)):
+            downloader.loop.call_soon_threadsafe(downloader.spawn, work())
+
+    def _due(self, paths: Iterable[str], began: float) -> Iterator[str]:
+        """Those of `paths` that this pass has yet to open, for as long as the run lasts."""
+        for path in paths:
+            if self._began != began or self._checks_allowed <= 0:
+                return
+            if time.time() - self._latest > _PAUSE:
+                return
+            if path not in self._this_pass:
+                self._checks_allowed -= 1
+                yield path
