@@ -24,6 +24,7 @@ from dask_hybrid.storage.versions import Version
 
 _BUFFER = 32 * 1024
 _LONGEST_NAME = 255  # bytes
+_REMEDY = "For a real file, use `with fs.local_path(url) as path`, or fsspec.open_local."
 
 
 class _RawFile(io.RawIOBase):
@@ -37,6 +38,9 @@ class _RawFile(io.RawIOBase):
         return True
 
     seekable = readable
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation(f"This file has no fileno. {_REMEDY}")
 
     def tell(self) -> int:
         return self._position
@@ -94,7 +98,7 @@ class CachedFile(io.BufferedReader):
         # ``open_local`` has no other way to ask for a local path. But gzip, pandas and others look
         # at any file's name, and that must not copy a whole object.
         if self.on_name is None:
-            raise AttributeError("Only the files of fsspec.open_local have a local name.")
+            raise AttributeError(f"This file has no local name. {_REMEDY}")
         self.on_name()
         return local_file(self._reader).path
 

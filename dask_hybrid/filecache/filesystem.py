@@ -28,7 +28,7 @@ from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import parse_options
 from dask_hybrid.filecache.sources.base import reconnected, thread_pool
 from dask_hybrid.filecache.sources.generic import is_archive_by_url
-from dask_hybrid.filecache.target import PREFIX, Target, without_prefix
+from dask_hybrid.filecache.target import PREFIX, Opening, Target, without_prefix
 from dask_hybrid.storage.errors import StoreUnavailableError
 from dask_hybrid.storage.store import COMPLETE
 
@@ -59,11 +59,13 @@ class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
             cls._cache.pop(fs._fs_token, None)
         if fo is None:
             return fs
-        if began := fs._target.url_loop.step(fs._target.strip(fo)):
-            return fs._handle(os.urandom(8), opened_at=began)
+        path = fs._target.strip(fo)
+        opened_at = fs._target.url_loop.step(path)
+        freshness.record_opening(fs._target.root_of(path), opened_at)
         # The opening covers whatever is read through the handle: of a list, `fo` is only the first.
-        freshness.record_opening(fs._target.root_of(fo), now := time.time())
-        return fs._handle(os.urandom(8), opened_at=now)
+        handle = fs._handle(path, opened_at)
+        handle._opening.token = os.urandom(8)
+        return handle
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -151,8 +153,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
             fs = reconnected(fs)
         self._target = Target(fs, settings)
         self._opened_at = 0.0
-        #: New at each opening of a data set. It tells other processes to check their copies.
-        self._opening_token: bytes | None = None
+        self._opening = Opening(None)
         super().__init__()
         self.async_impl = self.asynchronous = asynchronous
         # On the class these are fsspec's own, which is how it parses a chained URL.
@@ -161,7 +162,8 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         self.root_marker, self.sep = fs.root_marker, fs.sep
 
     def __reduce__(self) -> tuple:
-        return _unpickle, (type(self), self.storage_args, self.storage_options, self._opening_token)
+        opening = self._opening.path, self._opening.token
+        return _unpickle, (type(self), self.storage_args, self.storage_options, *opening)
 
     @property
     def fs(self) -> AbstractFileSystem:
@@ -317,12 +319,13 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
     def _open_data_set(self, path: Any, at: float | None = None) -> None:
         """Have what is at or under `path`, or a glob's folder, checked at its next read."""
         freshness.record_opening(self._target.root_of(path), at or time.time())
-        self._opening_token = os.urandom(8)
+        self._opening.token = os.urandom(8)
 
-    def _handle(self, token: bytes, opened_at: float) -> SSDCacheFileSystem:
+    def _handle(self, path: str | None, opened_at: float) -> SSDCacheFileSystem:
         """An equal filesystem, which shares all but its record of being opened."""
         handle = object.__new__(type(self))
-        handle.__dict__ = {**self.__dict__, "_opening_token": token, "_opened_at": opened_at}
+        opening = self._target.openings.setdefault(path, Opening(path))
+        handle.__dict__ = {**self.__dict__, "_opening": opening, "_opened_at": opened_at}
         return handle
 
     # Reading
@@ -607,10 +610,20 @@ class AsyncFile:
 
 
 def _unpickle(
-    cls: type[SSDCacheFileSystem], args: tuple, options: dict[str, Any], token: bytes | None
+    cls: type[SSDCacheFileSystem],
+    args: tuple,
+    options: dict[str, Any],
+    path: str | None,
+    token: bytes | None,
 ) -> SSDCacheFileSystem:
     fs = cls(*args, **options)
-    return fs._handle(token, freshness.first_seen(token)) if token else fs
+    if not token:
+        return fs
+    handle = fs._handle(path, freshness.first_seen(token))
+    known = handle._opening.token
+    if not known or handle._opened_at >= freshness.first_seen(known):
+        handle._opening.token = token
+    return handle
 
 
 def _selects(keywords: dict[str, Any]) -> bool:

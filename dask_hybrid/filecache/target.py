@@ -11,7 +11,9 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fsspec import AbstractFileSystem
 from fsspec.transaction import Transaction
@@ -41,6 +43,19 @@ def without_prefix(path: Any) -> Any:
     return path.removeprefix(PREFIX).removeprefix("ssdcache://")
 
 
+@dataclass
+class Opening:
+    """The last time that a URL was opened as a data set, as other processes are told of it.
+
+    All the filesystems made from that URL share one, since Dask may put an earlier filesystem in
+    the place of an equal one.
+    """
+
+    path: str | None  # None for a filesystem that was not made from a URL
+    #: New at each opening. A process that has not met it checks its copies.
+    token: bytes | None = None
+
+
 class Target:
     def __init__(self, fs: AbstractFileSystem, settings: Settings) -> None:
         self.settings = settings
@@ -54,6 +69,7 @@ class Target:
         #: No listing that the target remembers is older than this.
         self.listed_at = 0.0
         self._listing_serves_until = 0.0
+        self.openings: WeakValueDictionary[str | None, Opening] = WeakValueDictionary()
         self.url_loop = UrlLoop(self.locate)
 
     @property

@@ -45,8 +45,8 @@ class UrlLoop:
             self._expected.update(dict.fromkeys(paths))
             self._checks_allowed += len(paths)
 
-    def step(self, path: str) -> float | None:
-        """Count an opening of `path`. When its run began, or None if it stands by itself."""
+    def step(self, path: str) -> float:
+        """Count an opening of `path`. The time after which its copy must be checked."""
         now, repeated = time.time(), path in self._this_pass
         if repeated or not self._is_running(now):
             # First, so that no other thread takes its opening for a step of the run before.
@@ -61,7 +61,7 @@ class UrlLoop:
         self._run_length += 1
         self._checks_allowed += _CHECKS_PER_OPENING
         if self._run_length <= _SHORT_RUN:
-            return None
+            return now
         if not self._is_checking_ahead and path in self._expected:
             self._is_checking_ahead = True
             self._check_ahead(path)

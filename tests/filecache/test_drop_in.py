@@ -170,6 +170,14 @@ def test_small_files_are_charged_the_disk_blocks_that_they_take(web, cached, cop
     assert [fs.stats()[name] for name in ("files", "bytes", "disk_bytes")] == [24, 7200, 24 * 4096]
 
 
+def test_a_reader_that_wants_a_real_file_is_told_how_to_get_one(web, cached):
+    with cached().open(web.put("a", b"data")) as file:
+        with pytest.raises(OSError, match="local_path"):
+            np.fromfile(file)
+        with pytest.raises(AttributeError, match="local_path"):
+            _ = file.name
+
+
 def test_open_local_warns_once_when_it_holds_more_than_the_limit(web, noise, caplog):
     urls = [f"ssdcache::{web.put(str(number), noise(MB, number))}" for number in range(4)]
     paths = [fsspec.open_local(url, max_size=2 * MB) for url in urls]

@@ -15,6 +15,7 @@ from distributed import Client
 from dask_hybrid.filecache import target
 from dask_hybrid.filecache.versions import listed_version
 from tests.filecache.conftest import current_version
+from tests.servers import until
 
 MB = 1 << 20
 TABLE = pd.DataFrame({"x": np.arange(1000), "y": np.arange(1000) * 0.5})
@@ -153,6 +154,14 @@ def rewrite_parquet(writable, value, length):
     return dd.read_parquet(cached_url, **cached).t
 
 
+def rewrite_orc(writable, value, length):
+    """Dask takes the new collection for the old one, and keeps that one's filesystem."""
+    url, direct, cached_url, cached = writable
+    with fsspec.open(f"{url}/a.orc", "wb", **direct.get("storage_options", {})) as file:
+        file.write(pd.DataFrame({"t": [value] * length}).to_orc())
+    return dd.read_orc(f"{cached_url}/a.orc", **cached).t
+
+
 def rewrite_listed_files(writable, value, length):
     """fsspec makes the filesystem from the first URL, which stays the same."""
     url, direct, cached_url, cached = writable
@@ -164,12 +173,13 @@ def rewrite_listed_files(writable, value, length):
 
 
 @pytest.mark.parametrize(
-    "rewrite", [rewrite_zarr, rewrite_csv, rewrite_parquet, rewrite_listed_files]
+    "rewrite", [rewrite_zarr, rewrite_csv, rewrite_parquet, rewrite_orc, rewrite_listed_files]
 )
 def test_a_data_set_that_is_opened_again_is_new_on_workers_too(writable, client, rewrite):
     for value, length in [(1, 4), (2, 4), (3, 6)]:
         data = rewrite(writable, value, length)
         assert list(data.compute()) == [value] * length
+        until(lambda: not client.who_has())  # Dask itself would reuse a task of the same name.
 
 
 def test_workers_check_a_data_set_once_however_often_it_is_computed(web, client, files):

@@ -95,6 +95,24 @@ def test_a_redirect_is_followed_once_and_credentials_stay_behind(web, cached, no
         assert len(cdn.received) > 2 and not any("Authorization" in each for each in cdn.received)
 
 
+def test_a_later_process_follows_a_redirect_once_for_the_rest_of_a_copy(web, cached, noise, fork):
+    url, fs = redirect(web, lambda: f"{web.url}/a"), cached()
+    web.put("a", noise(4 * MB))
+    fs.cat_file(url, 0, 10)
+    assert fork(lambda: fs.cat_file(url)).result() == noise(4 * MB)
+    assert [method for method, name, _ in web.requests if name == "old"] == ["GET", "HEAD"]
+
+
+def test_a_last_modified_that_is_recent_is_no_version_even_without_a_date(web, cached):
+    def route(handler, name):
+        handler.send_response = handler.send_response_only
+        return name
+
+    web.route, web.etags, web.modified = route, False, time.time() + 60
+    for data in (b"old", b"new"):
+        assert cached(check="always").cat_file(web.put("a", data)) == data
+
+
 def test_a_redirect_that_has_expired_is_followed_again(web, cached, noise):
     names = iter(["first", "second"])
     url, fs = redirect(web, lambda: web.put(next(names), noise(MB))), cached()

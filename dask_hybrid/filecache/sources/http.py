@@ -53,16 +53,18 @@ class AiohttpSource(Source):
 
     def __init__(self, fs: AbstractFileSystem, namespace: Any) -> None:
         super().__init__(fs, namespace)
-        #: For objects that are being read in ranges, the request that their redirects led to.
+        #: For the latest objects, the request that their redirects led to.
         self._redirected: dict[str, Request] = {}
 
     @abstractmethod
     async def _request_for(self, path: str) -> Request: ...
 
     async def version(self, path: str) -> Version:
-        async with await _send("HEAD", await self._request_for(path), None) as response:
+        request = await self._request_for(path)
+        async with await _send("HEAD", request, None) as response:
             if not _is_refusal(response):
                 await self._raise_for_status(response, path)
+                self._note_redirect(path, request, response)  # for the rest of a partial copy
                 return self._version_of(response.headers, _length(response))
         # Some servers, and every pre-signed URL, refuse HEAD.
         return await self._version_from_first_byte(path)
@@ -70,11 +72,7 @@ class AiohttpSource(Source):
     async def get(self, path: str, span: Span | None) -> Reply:
         request = await self._request_for(path)
         response = await _send("GET", request, span)
-        self._redirected.pop(path, None)
-        if response.history and response.status == 206:
-            self._redirected[path] = _last_hop(request, response)
-            if len(self._redirected) > _REDIRECTS_KEPT:
-                del self._redirected[next(iter(self._redirected))]
+        self._note_redirect(path, request, response)
         return await self._reply(response, path, span)
 
     async def get_more(self, path: str, span: Span) -> Reply:
@@ -90,6 +88,13 @@ class AiohttpSource(Source):
         if isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError):
             return 0
         return super().retry_after(error)
+
+    def _note_redirect(self, path: str, request: Request, response: aiohttp.ClientResponse) -> None:
+        self._redirected.pop(path, None)
+        if response.history and response.ok:
+            self._redirected[path] = _last_hop(request, response)
+            if len(self._redirected) > _REDIRECTS_KEPT:
+                del self._redirected[next(iter(self._redirected))]
 
     async def _version_from_first_byte(self, path: str) -> Version:
         reply = await self.get(path, Span(0, 1))
