@@ -150,7 +150,7 @@ def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> No
             name == "STORE_DEREF" and value in enclosing
         ):
             analysis.assigned.add(value)
-        elif name in ("LOAD_CONST", "RETURN_CONST"):
+        elif name in ("LOAD_CONST", "RETURN_CONST") and not _continues_path(ops, at):
             for text in _strings(value):
                 analysis.strings.add(text)
                 # pandas reads `@name` in a query from the caller's globals.
@@ -159,6 +159,15 @@ def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> No
         analysis.tested |= analysis.strings
     if {"KeyError", "AttributeError", "NameError"} & {chain[0] for chain in analysis.globals}:
         analysis.tested |= analysis.assigned
+
+
+def _continues_path(ops: list[_Op], at: int) -> bool:
+    """Whether a constant only looks absolute, as in ``f"{root}/usr"`` or ``root + "/usr"``."""
+    if not (isinstance(ops[at].value, str) and ops[at].value.startswith("/")):
+        return False
+    later = [op.name for op in ops[at + 1 :]]
+    in_text = ops[at - 1].name.startswith("FORMAT_") and "BUILD_STRING" in later
+    return in_text or ops[at + 1 : at + 2] in ([("BINARY_OP", 0)], [("BINARY_OP", 13)])  # + and +=
 
 
 def _skip(ops: list[_Op], at: int, names: tuple[str, ...]) -> int:

@@ -22,6 +22,7 @@ PYTHON = f"{sys.implementation.name} {platform.python_version()} {platform.machi
 _OWN = Path(__file__).parents[1]
 _STANDARD = os.path.realpath(sysconfig.get_path("stdlib"))
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(.*)$", re.MULTILINE)
+_BINARY = re.compile(r"\.(so[.\d]*|dylib),")
 _FOR_DEVELOPERS = re.compile(r"""extra *== *['"][\w-]*(test|dev|doc|lint|typ|bench|all|complete)""")
 
 
@@ -43,6 +44,12 @@ def version_of_namespace(namespace: dict[str, Any]) -> str | None:
         return version(name)
     file = namespace.get("__file__")
     return _version(name.partition(".")[0], file) if isinstance(file, str) else None
+
+
+def is_compiled(module: str) -> bool:
+    """Whether the package that holds `module` ships compiled code, and is not Python's own."""
+    file = location(module)
+    return file is not None and _is_compiled(module.partition(".")[0], file)
 
 
 def location(module: str) -> str | None:
@@ -71,10 +78,24 @@ def _version(top: str, file: str | None) -> str | None:
     path = Path(os.path.realpath(file))
     if path.is_relative_to(_STANDARD) and not {"site-packages", "dist-packages"} & {*path.parts}:
         return PYTHON
+    owners = _owners_of_package(top, file)
+    return _with_dependencies(owners) if owners else None
+
+
+@cache
+def _is_compiled(top: str, file: str) -> bool:
+    if _version(top, file) == PYTHON:
+        return False
+    # Debian ships no RECORD, so there any package may be.
+    records = [_read(each / "RECORD") or ".so," for each in _owners_of_package(top, file)]
+    return any(map(_BINARY.search, [*records, f"{file},"]))
+
+
+def _owners_of_package(top: str, file: str) -> tuple[Path, ...]:
     for entry in (Path(file), *Path(file).parents):
         if entry.name.partition(".")[0] == top and (owners := _owners(entry.parent, entry.name)):
-            return _with_dependencies(owners)
-    return None
+            return owners
+    return ()
 
 
 @cache

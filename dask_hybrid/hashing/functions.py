@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FunctionType, ModuleType
 from typing import Any
@@ -136,6 +137,7 @@ def _add_reference(hasher: Hasher, function: FunctionType, chain: Chain, value: 
         # The source is covered as code. As a file, it would change with every comment.
         if chain[-1] == "__file__":
             hasher.add_quietly(value)
+            hasher.note("homes", os.path.dirname(str(value)))
         elif chain != ("__name__",):  # "__mp_main__" in a child process
             hasher.add(value)
     except UnhashableError as refusal:

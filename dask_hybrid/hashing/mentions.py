@@ -22,6 +22,7 @@ class Mentions:
     #: Long collections of plain values, which may hold more strings.
     collections: list[Any] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)  # from `Path` objects
+    homes: list[str] = field(default_factory=list)  # the folders of code that uses `__file__`
     #: The files that open handles read, each as a filesystem (None is the local one) and a path.
     handles: list[tuple[Any, str]] = field(default_factory=list)
     folders: list[tuple[Any, str]] = field(default_factory=list)  # the same, for whole folders

@@ -178,6 +178,7 @@ def _add_extension(hasher: Hasher, module: str) -> bool:
     if not file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
         return False
     hasher.tag(distributions.binary_version(file))
+    hasher.note("libraries", module)
     return True
 
 

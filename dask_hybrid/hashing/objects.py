@@ -149,6 +149,13 @@ def add_kind(hasher: Hasher, value: Any) -> None:
     hasher.tag(kind_of(value))
 
 
+def add_environment(hasher: Hasher, environment: Any) -> None:
+    """What is read from the process's own is recorded. A copy came from another process."""
+    add_kind(hasher, environment)
+    if environment is not os.environ and environment is not os.environb:
+        hasher.add_quietly(sorted(environment.items()))
+
+
 def add_generator(hasher: Hasher, generator: Any) -> None:
     hasher.note("generators", generator)
     add_object(hasher, generator)

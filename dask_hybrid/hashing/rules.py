@@ -87,7 +87,7 @@ _EXACT: dict[type, Rule | Inline] = {
     type(threading.Lock()): objects.add_kind,
     type(threading.RLock()): objects.add_kind,
     threading.local: objects.add_kind,
-    type(os.environ): objects.add_kind,  # What is read from it is recorded.
+    type(os.environ): objects.add_environment,
     type(functools.cache(len)): _add_memoized,
 }
 

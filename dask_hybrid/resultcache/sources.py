@@ -8,6 +8,7 @@ from __future__ import annotations
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -28,6 +29,8 @@ LISTING = "listing"
 TREE = "tree"
 #: As `PATH`, but an empty file is as good as none.
 CONTENT = "content"
+#: Where a symbolic link points.
+LINK = "link"
 VARIABLE, VARIABLE_NAMES, WORKING_DIRECTORY = "variable", "variable names", "working directory"
 #: The versions of a `PATH` that is not a file.
 FOLDER, SPECIAL = "folder", "special"
@@ -35,7 +38,7 @@ FOLDER, SPECIAL = "folder", "special"
 MOST_FILES = 200_000
 # Running the code changes these, and no step reads them.
 _BYPRODUCTS = ("__pycache__", ".git", ".ipynb_checkpoints", "dask-scratch-space")
-_STORE = "ssdcache-v"  # how the folder of the file cache and the result cache begins
+_STORE = re.compile(r"/ssdcache-v\d+-\d+(/|$)")  # the folder of both caches
 
 
 class NoVersionError(Exception):
@@ -52,7 +55,7 @@ class InputSource(NamedTuple):
         """What messages call it."""
         if self.filesystem:
             return filesystems.url_of(self.filesystem, self.name)
-        if self.kind in (PATH, CONTENT, LISTING, TREE):
+        if self.kind in (PATH, CONTENT, LINK, LISTING, TREE):
             return os.path.abspath(self.name)
         return f"${self.name}" if self.kind == VARIABLE else f"the {self.kind}"
 
@@ -96,7 +99,7 @@ def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def is_in_cache(path: str) -> bool:
     """Whether `path` is a copy in the file cache, for which its source's version stands."""
-    return f"/{_STORE}" in path
+    return _STORE.search(path) is not None
 
 
 def _local_path(path: str) -> str | None:
@@ -122,7 +125,7 @@ def _entries(folder: str) -> Iterator[tuple[str, str | None]]:
     for name in sorted(os.listdir(folder)):
         path = os.path.join(folder, name)
         is_home = name == home.name and os.path.realpath(path) == os.path.realpath(home)
-        if not (name in _BYPRODUCTS or name.startswith(_STORE) or is_home):
+        if not (name in _BYPRODUCTS or is_in_cache(f"/{name}") or is_home):
             yield path, _local_path(path)
 
 
@@ -154,6 +157,7 @@ def _variable(name: str) -> str | None:
 _LOCAL: dict[str, Callable[[str], str | None]] = {
     PATH: _local_path,
     CONTENT: _local_content,
+    LINK: lambda path: os.readlink(path) if os.path.islink(path) else None,
     LISTING: _local_listing,
     TREE: _local_tree,
     VARIABLE: _variable,
@@ -209,7 +213,8 @@ def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
 def _check_count(entries: Sequence[Any]) -> None:
     if len(entries) > MOST_FILES:
         raise NoVersionError(
-            f"a folder holds over {MOST_FILES:,} files, so give the step the files that it reads"
+            f"a folder holds over {MOST_FILES:,} files, so list those that the step reads in"
+            " dh.step(inputs=...)"
         )
 
 

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
+import cloudpickle
 import dask
 import dask.bag as db
 import dask.dataframe as dd
@@ -57,7 +58,21 @@ def on_a_pool(kind, path):
         return list(pool.map(read, [path]))
 
 
+def in_open_folder(path):
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    os.close(os.open(os.path.basename(path), os.O_RDONLY, dir_fd=folder))
+    os.close(folder)
+
+
+def through_own_link(path):
+    with tempfile.TemporaryDirectory() as folder:
+        os.symlink(os.path.abspath(path), f"{folder}/link")
+        return read(f"{folder}/link")
+
+
 READS = {
+    "dir_fd": in_open_folder,
+    "own link": through_own_link,
     "open": read,
     "bytes": lambda path: os.close(os.open(os.fsencode(path), os.O_RDONLY)),
     "for update": lambda path: open(path, "r+").close(),
@@ -127,6 +142,7 @@ LISTINGS = {
     "glob": lambda folder: glob.glob(f"{folder}/*"),
     "Path.glob": lambda folder: list(Path(folder).glob("*")),
     "walk": lambda folder: list(os.walk(os.path.dirname(folder))),
+    "fwalk": lambda folder: [files for _, _, files, _ in os.fwalk(folder)],
     "fsspec": lambda folder: fsspec.filesystem("file").ls(folder),
 }
 
@@ -165,6 +181,14 @@ def test_an_environment_variable_that_was_read_is_noticed(look, monkeypatch):
     assert_notices(lambda: monkeypatch.setenv("GAIN", "2"), lambda name: look(name.upper()), "gain")
 
 
+def test_the_environment_that_was_pickled_with_a_step_counts(monkeypatch):
+    for gain in "12":
+        with monkeypatch.context() as client:
+            client.setenv("GAIN", gain)
+            environ = pickle.loads(cloudpickle.dumps(os.environ))
+        assert run(lambda environ=environ: environ["GAIN"]) == (gain, False)
+
+
 def test_other_variables_do_not_count_and_values_are_not_stored(monkeypatch, hybrid_directory):
     monkeypatch.setenv("TOKEN", "hush-hush")
     run(lambda: len(os.environ["TOKEN"]))
@@ -184,6 +208,48 @@ def test_moving_a_link_between_twins_is_noticed():
     write("a"), write("b")
     Path("latest").symlink_to("a")
     assert_notices(lambda: [os.unlink("latest"), os.symlink("b", "latest")], read, "latest")
+
+
+def test_moving_a_link_between_folders_is_noticed():
+    os.mkdir("a"), os.mkdir("b"), os.symlink("a", "latest")
+    move = lambda: [os.unlink("latest"), os.symlink("b", "latest")]  # noqa: E731
+    assert_notices(move, os.path.realpath, "latest")
+
+
+def test_a_file_that_the_step_makes_once_and_then_reads_counts():
+    def load(name):
+        if not os.path.exists(name.lower()):
+            write(name.lower())
+        return read(name.lower())
+
+    assert_notices(lambda: write("a", "corrected"), load, "A")
+
+
+def test_a_folder_that_the_step_makes_once_and_then_lists_counts():
+    def names(folder):
+        os.makedirs(folder, exist_ok=True)
+        return os.listdir(folder)
+
+    assert_notices(lambda: write("labels/a"), names, "labels")
+
+
+def test_a_folder_whose_name_starts_as_the_caches_does_is_an_input():
+    write("ssdcache-videos/a")
+    assert_notices(lambda: rewrite("ssdcache-videos/a"), read, "ssdcache-videos/a")
+
+
+def test_a_step_that_changes_the_working_directory_is_not_stored(caplog):
+    def probe():
+        with contextlib.chdir(".."):
+            return os.path.exists("a")
+
+    assert_never_stored(caplog, "changes the working directory", probe)
+
+
+def test_a_function_of_os_that_was_imported_by_name_hides_nothing(caplog):
+    stat = os.stat
+    write("a")
+    assert_never_stored(caplog, "holds os.stat itself", lambda name: stat(name.lower()), "A")
 
 
 def test_writes_in_quick_succession_all_count():
@@ -328,7 +394,7 @@ def test_a_pipe_has_no_version(caplog):
 def test_a_declared_folder_of_too_many_files_is_refused(caplog, monkeypatch):
     monkeypatch.setattr(sources, "MOST_FILES", 1)
     write(MASK)
-    assert_never_stored(caplog, "give the step the files", int, inputs="data")
+    assert_never_stored(caplog, "list those that the step reads", int, inputs="data")
 
 
 def test_a_constant_that_is_altered_while_the_step_runs_is_not_stored_as_the_old(caplog):

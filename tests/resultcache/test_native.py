@@ -1,6 +1,8 @@
 """Reads that leave no record in Python, and ``inputs=``."""
 
 import ctypes
+import importlib
+import mmap
 import os
 import subprocess
 from functools import partial
@@ -15,7 +17,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import dask_hybrid as dh
-from tests.resultcache.runs import assert_never_stored, assert_notices, hits, rewrite, run, write
+from dask_hybrid.resultcache.recording import native
+from tests.resultcache.runs import (
+    assert_never_stored,
+    assert_notices,
+    hits,
+    rewrite,
+    run,
+    unhashed,
+    write,
+)
 
 cv2 = pytest.importorskip("cv2")
 counts_bytes = pytest.mark.skipif(
@@ -141,6 +152,98 @@ def test_with_an_unknown_reader_sidecars_and_named_folders_count(other):
     write("data/a.bin", "x" * 100_000), write(other)
     load = lambda path, tables: read_in_c(path)  # noqa: E731
     assert_notices(partial(rewrite, other), load, "data/a.bin", Path("tables"))
+
+
+def map_in_c(path):
+    """A reader that gives no sign at all."""
+    libc = ctypes.CDLL(None)
+    if (fd := libc.open(os.fsencode(path), os.O_RDONLY)) < 0:
+        return None
+    try:
+        return mmap.mmap(fd, 0, prot=mmap.PROT_READ)[:]
+    finally:
+        os.close(fd)
+
+
+REACHABLE = {
+    "folder": (lambda n: os.path.join("data", f"{n}.bin"), 1, "data/1.bin"),
+    "Path": (lambda n, root=Path("data"): root / str(n), 1, "data/1"),
+    "folder as argument": (lambda root: f"{root}/usr/a", "data", "data/usr/a"),
+    "f-string": (lambda n: f"data/part-{n}", 1, "data/part-1"),
+    "template": ("data/{:02d}.bin".format, 1, "data/01.bin"),
+    "suffix": (lambda n: f"{n}.bin", 1, "1.bin"),
+    "sidecar": (lambda path: Path(path).with_suffix(".idx"), "images/a.png", "images/a.idx"),
+    "word": (lambda _: "weights", 1, "weights"),
+    "variable": (lambda n: f"{os.environ['ROOT']}/{n}", 1, "data/1"),
+}
+
+
+@pytest.mark.parametrize("is_there", [True, False])
+@pytest.mark.parametrize(("path_of", "argument", "file"), REACHABLE.values(), ids=REACHABLE)
+def test_with_an_unlisted_library_all_that_the_names_reach_counts(
+    path_of, argument, file, is_there, monkeypatch
+):
+    monkeypatch.setenv("ROOT", "data")
+    write("images/a.png"), os.makedirs("data")
+    if is_there or file == "weights":
+        write(file)
+    assert_notices(lambda: write(file, "two"), lambda x: map_in_c(path_of(x)), argument)
+
+
+def test_declared_inputs_narrow_that_again():
+    write("data/a")
+    load, inputs = lambda name: map_in_c(f"data/{name}"), lambda name: f"data/{name}"
+    run(load, "a", inputs=inputs)
+    write("data/b")
+    assert hits(load, "a", inputs=inputs)
+
+
+def test_the_rest_of_a_path_is_not_taken_for_a_folder():
+    load = dh.step(lambda root: map_in_c(f"{root}/usr") or map_in_c(root + "/etc"), cache=True)
+    call = dask.delayed(load)("absent")
+    dh.optimize(call)[0].compute()
+    assert (dh.explain(call).entries, dh.explain(call).files) == ((1, 1), ())
+
+
+def test_only_compiled_libraries_that_are_not_listed_may_read_unseen():
+    assert not native.may_read_unseen(["numpy.linalg", "zlib", "loguru", "cv2", "absent"])
+    assert native.may_read_unseen(["numpy", "tornado.web"])
+
+
+def test_a_file_beside_the_code_counts(project):
+    project.write(job="import os\nstep = lambda: os.path.join(os.path.dirname(__file__), 'w.bin')")
+    write(project.root / "w.bin")
+    assert_notices(partial(rewrite, project.root / "w.bin"), project.load().step)
+
+
+@counts_bytes
+def test_a_few_bytes_in_a_first_call_make_the_named_folder_count():
+    write("model/a", "old")
+    outside = unhashed(read=read_in_c)
+    call = partial(run, lambda folder: outside.read(f"{folder}/a"), "model")
+    assert [call() for _ in range(2)] == [(b"old", False), (b"old", True)]
+    write("model/a", "new")
+    assert call() == (b"new", False)
+
+
+def test_a_reader_that_the_step_imports_is_watched(project, monkeypatch, caplog):
+    project.write(late_reader="def read(path): return 1")
+    monkeypatch.setitem(native.READERS, "late_reader", "read")
+    outside = unhashed(imported=importlib.import_module)
+    write("a")
+    run(lambda name: outside.imported("late_reader").read(name.lower()), "A")
+    assert "calls late_reader.read on a file that no argument" in caplog.text
+
+
+@counts_bytes
+def test_an_import_hides_no_bytes_and_adds_none(project, caplog):
+    project.write(first="#" * 100_000, second="")
+    outside = unhashed(imported=importlib.import_module)
+    run(lambda: outside.imported("first").__name__)
+    assert not caplog.text.count("not cached")
+    write("a", "x" * 100_000)
+    run(lambda name: outside.imported("second") and read_in_c(name.lower()), "A")
+    assert "reads from files that Python did not open" in caplog.text
 
 
 def test_another_process_is_a_sign(caplog):

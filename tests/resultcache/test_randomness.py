@@ -30,6 +30,7 @@ DRAWS = {
     "PyTorch": torch_draw,
     "dh.rng": lambda: dh.rng().random(),
     "no seed": lambda: np.random.default_rng().random(),
+    "no seed, imported by name": lambda make=np.random.default_rng: make().random(),
     "held": lambda: HELD.random(),
     "spawned": lambda: HELD.spawn(1)[0].random(),
 }

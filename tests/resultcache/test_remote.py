@@ -1,7 +1,9 @@
 """What a step reads from HTTP and S3 servers on loopback."""
 
 import pickle
+import socket
 import threading
+import urllib.parse
 import urllib.request
 from functools import partial
 from pathlib import Path
@@ -92,6 +94,22 @@ def test_a_file_without_a_version_is_not_stored(web, reader, words, caplog):
     web.etags = False
     assert_never_stored(caplog, words, reader, web.put("a", b"one") + "?signature=hush")
     assert "hush" not in caplog.text
+
+
+def fetch_by_socket(url):
+    parts = urllib.parse.urlsplit(url)
+    with socket.create_connection((parts.hostname, parts.port)) as connection:
+        connection.sendall(f"GET {parts.path} HTTP/1.0\r\n\r\n".encode())
+        with connection.makefile("rb") as reply:
+            return reply.read().rpartition(b"\n")[2]
+
+
+def test_with_an_unseen_client_a_named_url_counts_and_a_prefix_is_a_sign(web, caplog):
+    url, base = web.put("a", b"old"), web.url
+    assert_notices(lambda: web.put("a", b"new"), lambda: fetch_by_socket(url))
+    load = lambda name: fetch_by_socket(f"{base}/{name}")  # noqa: E731
+    assert_never_stored(caplog, "may read at or under a URL that has no version", load, "a")
+    assert_notices(lambda: web.put("a", b"end"), load, "a", inputs=lambda name: f"{base}/{name}")
 
 
 def test_a_cache_that_never_checks_is_refused(web, caplog):

@@ -2,13 +2,14 @@
 
 An audit hook sees files, folders, databases, programs and HTTP requests. The rest raises no audit
 event, so it is replaced by spies, for as long as any recording in the process is open: ``os.stat``
-and its like, the environment, fsspec's methods, the known native readers, and the global random
+and its like, the environment, imports, fsspec's methods, the known native readers, and the global
 generators. Threads and thread pools pass on the recording of whoever gives them work.
 """
 
 from __future__ import annotations
 
 import asyncio
+import importlib
 import inspect
 import os
 import pkgutil
@@ -52,7 +53,7 @@ _FSSPEC_METHODS = {
 _FSSPEC_METHODS |= {f"_{name}": kind for name, kind in _FSSPEC_METHODS.items()}
 _ABSENT: Any = object()
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _open: list[Recorder] = []
 #: By the id of an object and the name of its attribute: the object, the original and the spy.
 _replaced: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
@@ -65,9 +66,8 @@ def installed(recording: Recorder) -> Iterator[None]:
         if not _open:
             _add_audit_hook()
             _install_spies()
-        for owner, name, title in native.imported_readers():
-            _replace(owner, name, partial(_spy, partial(_on_native_reader, title)))
         _open.append(recording)
+        _spy_on_readers()
     token = observer.set(recording)
     try:
         yield
@@ -83,15 +83,13 @@ def installed(recording: Recorder) -> Iterator[None]:
 
 def hidden_readers(functions: Iterable[Any]) -> dict[int, HiddenReader]:
     """By id, those of `functions` that are readers, and were taken before a spy could stand in."""
-    natives = {
-        id(_replaced[id(owner), name][1]): title
-        for owner, name, title in native.imported_readers()
-        if (id(owner), name) in _replaced
-    }
+    readers = [*native.imported_readers(), *((os, name, f"os.{name}") for name in _OS_SPIES)]
+    spies = ((_replaced.get((id(owner), name)), title) for owner, name, title in readers)
+    known = {id(each[1]): HiddenReader(title, each[2]._tell) for each, title in spies if each}
     found = {}
     for each in functions:
-        if title := natives.get(id(each)):
-            found[id(each)] = HiddenReader(title, partial(_send, partial(_on_native_reader, title)))
+        if id(each) in known:
+            found[id(each)] = known[id(each)]
         elif _is_filesystem_reader(each):
             tell = partial(_tell_fsspec, each.__self__, each.__name__)
             title = f"{type(each.__self__).__name__}.{each.__name__.lstrip('_')}"
@@ -196,8 +194,25 @@ def _on_open(recording: Recorder, shared: Shared, file: Any, mode: Any, flags: i
 
 
 def _on_listing(recording: Recorder, shared: Shared, folder: Any) -> None:
-    if not isinstance(folder, int):
-        recording.log.listed(_as_path(folder) or ".", shared)
+    path = _path_of_descriptor(folder) if isinstance(folder, int) else _as_path(folder)
+    recording.log.listed(path or ".", shared)
+
+
+def _on_link(recording: Recorder, shared: Shared, target: Any, link: Any, *_: Any) -> None:
+    """What is read through a link that the step made would pass for the step's own file."""
+    path = os.path.join(os.path.dirname(os.fsdecode(link)), os.fsdecode(target))
+    if os.path.isdir(path):
+        recording.read(None, [os.path.realpath(path)], TREE, shared)
+    else:
+        recording.log.opened(os.path.realpath(path), shared)
+
+
+def _on_hard_link(recording: Recorder, shared: Shared, target: Any, *_: Any) -> None:
+    recording.log.opened(os.fsdecode(target), shared)
+
+
+def _on_chdir(recording: Recorder, *_: Any) -> None:
+    raise NoVersionError("a step changes the working directory; join the folder to its paths")
 
 
 def _on_mkdir(recording: Recorder, shared: Shared, folder: Any, *_: Any) -> None:
@@ -216,6 +231,13 @@ def _on_database(recording: Recorder, shared: Shared, database: Any) -> None:
 def _on_program(recording: Recorder, shared: Shared, *_: Any) -> None:
     recording.use_network()
     recording.note_unseen_read("starts another process, whose reads are not seen", shared)
+
+
+def _on_connection(recording: Recorder, shared: Shared, socket: Any, address: Any) -> None:
+    if isinstance(address, tuple):
+        recording.use_network()
+    else:  # a socket of this machine's, such as a driver's
+        recording.log.explained_bytes = float("inf")
 
 
 def _on_request(recording: Recorder, shared: Shared, connection: Any, data: Any) -> None:
@@ -242,9 +264,12 @@ _AUDITED: dict[str, Handler] = {
     "os.listdir": _on_listing,
     "os.scandir": _on_listing,
     "os.mkdir": _on_mkdir,
+    "os.symlink": _on_link,
+    "os.link": _on_hard_link,
+    "os.chdir": _on_chdir,
     "sqlite3.connect": _on_database,
     "http.client.send": _on_request,
-    "socket.connect": lambda recording, *_: recording.use_network(),
+    "socket.connect": _on_connection,
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"), _on_program),
 }
 
@@ -253,9 +278,10 @@ _AUDITED: dict[str, Handler] = {
 
 
 def _install_spies() -> None:
-    for name in ("stat", "lstat", "access", "readlink"):
-        _replace(os, name, partial(_spy, _on_status))
-    _replace(os, "getcwd", partial(_spy, partial(_on_global, sources.WORKING_DIRECTORY)))
+    for name, handler in _OS_SPIES.items():
+        _replace(os, name, partial(_spy, handler))
+    _replace(os, "open", partial(_spy, _on_relative_open))
+    _replace(importlib._bootstrap, "_find_and_load", _importing)  # type: ignore[attr-defined]
     _replace(type(os.environ), "__getitem__", partial(_spy, _on_variable))
     _replace(
         type(os.environ), "__iter__", partial(_spy, partial(_on_global, sources.VARIABLE_NAMES))
@@ -274,16 +300,61 @@ def _install_spies() -> None:
         for name in ("random", "getrandbits"):
             _replace(owner, name, partial(_draw_spy, _on_python_draw))
     _replace(np.random, "default_rng", partial(_draw_spy, _on_new_generator))
+    _replace(np.random.bit_generator, "randbits", partial(_draw_spy, _on_entropy))
     randomness.report_numpy_draws(partial(_draw, "NumPy's global generator"))
 
 
-def _on_status(recording: Recorder, shared: Shared, path: Any, *_: Any, **options: Any) -> None:
-    if (name := _as_path(path)) and options.get("dir_fd") is None:
-        recording.log.examined(name, shared)
+def _spy_on_readers() -> None:
+    with _lock:
+        for owner, name, title in native.imported_readers() if _open else ():
+            _replace(owner, name, partial(_spy, partial(_on_native_reader, title)))
+
+
+def _importing(owner: Any, name: str) -> Callable[..., Any]:
+    """What an import reads is no input, and it may bring readers that the step goes on to call."""
+    original = getattr(owner, name)
+
+    def find_and_load(*args: Any) -> Any:
+        if not isinstance(recording := observer.get(), Recorder):
+            return original(*args)
+        module = recording.unrecorded(original, *args)
+        _spy_on_readers()
+        return module
+
+    return find_and_load
+
+
+def _path_of_descriptor(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def _on_status(
+    kind: str, recording: Recorder, shared: Shared, path: Any, *_: Any, **options: Any
+) -> None:
+    if name := _as_path(path):
+        if (folder := options.get("dir_fd")) is not None:
+            name = os.path.join(_path_of_descriptor(folder), name)
+        recording.log.examined(name, shared, kind)
+
+
+def _on_relative_open(
+    recording: Recorder, shared: Shared, path: Any, flags: int, *_: Any, **options: Any
+) -> None:
+    """The audit event does not say which folder the path is relative to."""
+    if (folder := options.get("dir_fd")) is not None:
+        path = os.path.join(_path_of_descriptor(folder), os.fsdecode(path))
+        _on_open(recording, shared, path, None, flags)
 
 
 def _on_global(kind: str, recording: Recorder, shared: Shared, *_: Any) -> None:
     recording.log.add(InputSource(kind, ""), shared)
+
+
+_OS_SPIES: dict[str, Handler] = {
+    **dict.fromkeys(("stat", "lstat", "access"), partial(_on_status, PATH)),
+    "readlink": partial(_on_status, sources.LINK),
+    "getcwd": partial(_on_global, sources.WORKING_DIRECTORY),
+}
 
 
 def _on_variable(recording: Recorder, shared: Shared, environment: Any, name: Any) -> None:
@@ -331,6 +402,13 @@ def _on_python_draw(*_: Any) -> None:
 def _on_new_generator(seed: Any = None) -> None:
     if seed is None:
         _draw("a generator that has no seed")
+
+
+def _on_entropy(*_: Any) -> None:
+    """``RandomState(0)`` asks for entropy too, so only `default_rng` by another name counts."""
+    current, function = observer.get(), inspect.unwrap(np.random.default_rng)
+    if isinstance(current, Recorder) and any(f is function for f in current.mentions.callables):
+        _on_new_generator()
 
 
 def _in_recording(
@@ -437,7 +515,7 @@ def _is_filesystem_reader(function: Any) -> bool:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

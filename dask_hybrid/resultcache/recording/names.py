@@ -1,7 +1,7 @@
 """The files that arguments, constants and code name, and those that ``inputs=`` declares.
 
 They count whether or not Python is seen to read them, since a native reader leaves no trace. A
-folder that is only named does not count.
+folder that is only named does not count, unless an unseen reader may be at work.
 """
 
 from __future__ import annotations
@@ -24,6 +24,9 @@ from dask_hybrid.resultcache.recording.randomness import is_generator
 
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://[^\s]+$|(?:[a-z]+::)+/")
 _PATH_LIKE = re.compile(r"\w.*/|/.*\w|\.[A-Za-z0-9]\w{0,9}$")
+_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,9}")
+_WORD = re.compile(r"[^\W_]|^\./\.")  # The second is how `Path()` is written here.
+_FIELD = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?0?\d*[dis]")
 _ARCHIVES = ("zip:", "tar:", "libarchive:")
 
 
@@ -76,18 +79,47 @@ def local_paths(strings: Iterable[str]) -> Iterator[str]:
 
 def named_files(mentions: Mentions) -> list[str]:
     """The local files that would count for a computation that has yet to run."""
-    paths = [*local_paths(mentions.all_strings()), *mentions.paths]
+    paths = [*local_paths(mentions.all_strings()), *implied_paths(mentions)]
     paths += [path for filesystem, path in mentions.handles if filesystem is None]
     return [os.path.abspath(path) for path in paths if os.path.isfile(path)]
 
 
-def wider_patterns(strings: Iterable[str]) -> Iterator[str]:
-    """All that an unseen reader may reach from these names: folders, globs and sidecar files."""
+def implied_paths(mentions: Mentions) -> set[str]:
+    """What the code names by a `Path`, an environment variable, or a name beside its own file."""
+    words = [text for text in mentions.strings if _WORD.search(text)]
+    variables = [os.environ.get(word, "") for word in words if word.isidentifier()]
+    beside = (os.path.join(home, word) for home in set(mentions.homes) for word in words)
+    paths = (*mentions.paths, *filter(os.path.exists, (*variables, *beside)))
+    return {os.path.join(".", path) for path in paths}
+
+
+def suffixes_in(mentions: Mentions) -> list[str]:
+    return [text for text in mentions.strings if _SUFFIX.fullmatch(text)]
+
+
+def sidecars(path: str, suffixes: Iterable[str]) -> set[str]:
+    """`path` with each suffix added, and with each in place of its own."""
+    stems = path, os.path.splitext(path)[0]
+    return {stem + suffix for stem in stems for suffix in suffixes} - {path}
+
+
+def wider_patterns(strings: Iterable[str], words: Iterable[str]) -> Iterator[str]:
+    """All that an unseen reader may reach from these names: folders, globs and templates.
+
+    `words` count although they do not read as paths.
+    """
+    yield from (word for word in words if _WORD.search(word) and os.path.exists(word))
     for path in local_paths(strings):
-        if os.path.isfile(path):
-            yield f"{glob.escape(os.path.splitext(path)[0])}.*"
-        elif os.path.isdir(path) or (glob.has_magic(path) and " " not in path):
+        if _SUFFIX.fullmatch(path):
+            yield f"*{path}"
+        elif os.path.isdir(path):
             yield path
+        elif not os.path.exists(path) and " " not in path:
+            pattern = _FIELD.sub("*", path)
+            if not os.path.splitext(pattern)[1] and not pattern.endswith("*"):
+                pattern += "*"  # It may be the start of an f-string.
+            if glob.has_magic(pattern) and not pattern.startswith(("*/", "/*")):
+                yield pattern
 
 
 def locate(url: str, mentions: Mentions) -> tuple[Any, str]:

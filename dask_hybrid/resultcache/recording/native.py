@@ -1,19 +1,22 @@
 """The signs that a step read something out of Python's sight.
 
 One sign is a call of a known native reader, which the hooks report. The other is that the step's
-thread read more bytes than the files in its record account for.
+thread read more bytes than the files in its record account for. A compiled library that is not
+listed here may give neither sign, so its mere use widens the record.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import filter as matching
 from functools import cache
 from time import perf_counter
 from types import CodeType
 from typing import Any
+
+from dask_hybrid.hashing import distributions
 
 #: By module, the functions whose first argument is a file that they open natively. A class is
 #: listed by its ``__init__`` if it has one in Python, which also catches an imported name.
@@ -43,13 +46,35 @@ READERS = {
     "safetensors.torch": "safe_open",
     "SimpleITK": "ReadImage",
     "soundfile": "SoundFile.__init__",
+    "torch": "from_file",
+    "torchvision.io": "read_file",
+    "torchvision.io.image": "read_file",
 }
-#: These read on threads of their own, and are not given a file as an argument.
-OPAQUE = frozenset({"duckdb", "tensorstore"})
+#: Compiled packages that read through Python, through `READERS`, or on the thread that calls them.
+_TRANSPARENT = {name.partition(".")[0] for name in READERS} | {
+    *("PIL", "aiohttp", "cupy", "cupyx", "cytoolz", "h5netcdf", "imagecodecs", "matplotlib"),
+    *("ml_dtypes", "msgpack", "msgspec", "numba", "numcodecs", "numpy", "orjson", "pandas"),
+    *("psutil", "pydantic", "pydantic_core", "regex", "scipy", "sentencepiece", "skimage"),
+    *("sklearn", "tiktoken", "tokenizers", "ujson", "xxhash", "yaml", "zstandard"),
+    *("dask", "dask_hybrid", "distributed", "fsspec", "toolz", "xarray", "zarr"),  # for Debian
+}
+# Python's own ways out of sight. What `linecache` reads is taken for code, and it keeps that.
+_OPAQUE = frozenset({"ctypes", "_ctypes", "dbm", "linecache", "shelve"})
 # A library's first call reads a little about the machine.
 _NOISE = 1 << 16
 
 _noisy_until: dict[CodeType | str, float] = {}  # by step, when its last call ended, if it was noisy
+
+
+def may_read_unseen(modules: Iterable[str]) -> bool:
+    """Whether one of these could map a file, or read it on a thread of its own, with no sign."""
+    unlisted = (name for name in set(modules) if name.partition(".")[0] not in _TRANSPARENT)
+    return any(n.partition(".")[0] in _OPAQUE or distributions.is_compiled(n) for n in unlisted)
+
+
+def has_web_client(modules: Iterable[str]) -> bool:
+    """Whether one of these makes requests without ``http.client``, on connections that it keeps."""
+    return any(name.partition(".")[0] in ("aiohttp", "httpx", "pycurl") for name in modules)
 
 
 def imported_readers() -> Iterator[tuple[Any, str, str]]:

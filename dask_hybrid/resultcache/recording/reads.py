@@ -11,6 +11,7 @@ from typing import Any
 from dask_hybrid.resultcache import filesystems
 from dask_hybrid.resultcache.record import Record, Versions
 from dask_hybrid.resultcache.sources import (
+    FOLDER,
     LISTING,
     PATH,
     SPECIAL,
@@ -39,10 +40,22 @@ def bytes_to_read(path: str) -> int:
     return 2 * size + 3 * min(size, _BUFFER)
 
 
+def server_of(url: str) -> str:
+    """The protocol, and the host or the bucket."""
+    return "/".join(url.split("/")[:3])
+
+
+def _forms(url: str) -> tuple[str, str]:
+    """A URL as a filesystem may give it: with its protocol, and without."""
+    bare = url.rpartition("::")[2]
+    return bare, bare.partition("://")[2] or bare
+
+
 class ReadLog:
     """Turns reads and writes into a `Record`.
 
-    A file that the computation made itself is no input, and nor is one that it only appends to.
+    A file that the computation only writes is no input. One that it makes and reads is, if it is
+    left behind, since the next run may find it there.
     The methods' `shared_with` are the records of the loaders that the read belongs to as well.
 
     Attributes
@@ -58,10 +71,12 @@ class ReadLog:
         # These hold absolute paths.
         self._own: set[str] = set()
         self._read: set[str] = set()
+        self._reads_of_own: list[tuple[InputSource, Sequence[Record]]] = []
         self._unread: dict[str, list[InputSource]] = {}  # only named or examined so far
         self._descriptions: dict[int, tuple[Any, str]] = {}
         self._ahead: dict[tuple[str, str], Versions] = {}
         self._remote_paths: set[str] = set()
+        self._named_remote_files: set[str] = set()
 
     def add(self, source: InputSource, shared_with: Sequence[Record] = ()) -> str | None:
         """Record the version that `source` has now, unless it has been read before."""
@@ -78,20 +93,20 @@ class ReadLog:
         if _MACHINE.match(absolute):
             if path in self._strings() and absolute != os.devnull:
                 self._refuse_special(path)
-        elif not self._is_no_input(absolute):
+        elif self._counts_now(InputSource(PATH, path), absolute, shared_with):
             self._read.add(absolute)
             if self.add(InputSource(PATH, path), shared_with) == SPECIAL:
                 self._refuse_special(path)
 
-    def examined(self, path: str, shared_with: Sequence[Record] = ()) -> None:
-        absolute = os.path.abspath(path)
-        if not (_MACHINE.match(absolute) or self._is_no_input(absolute)):
-            self.add(InputSource(PATH, path), shared_with)
-            self._unread.setdefault(absolute, []).append(InputSource(PATH, path))
+    def examined(self, path: str, shared_with: Sequence[Record] = (), kind: str = PATH) -> None:
+        source, absolute = InputSource(kind, path), os.path.abspath(path)
+        if self._counts_now(source, absolute, shared_with):
+            self.add(source, shared_with)
+            self._unread.setdefault(absolute, []).append(source)
 
     def listed(self, path: str, shared_with: Sequence[Record] = ()) -> None:
         absolute = os.path.abspath(path)
-        if not (_MACHINE.match(f"{absolute}/") or self._is_no_input(absolute)):
+        if self._counts_now(InputSource(LISTING, path), absolute, shared_with):
             self._read.add(absolute)
             self.add(InputSource(LISTING, path), shared_with)
 
@@ -103,12 +118,19 @@ class ReadLog:
             if anew:
                 self._own.add(absolute)
 
+    def add_leftovers(self) -> None:
+        """At the end: record what the computation made, then read, and did not remove."""
+        for source, shared_with in self._reads_of_own:
+            path = os.path.abspath(source.name)
+            if os.path.lexists(path if path in self._own else os.path.dirname(path)):
+                self.add(source, shared_with)
+
     def accounts_for(self, path: str) -> bool:
         """Whether a change to this file is noticed already, or is the computation's own doing."""
         absolute = os.path.abspath(path)
         in_listing = os.path.dirname(absolute) in self._read and not os.path.isdir(path)
         known = absolute in self._read or absolute in self._unread
-        return known or in_listing or self._is_no_input(absolute)
+        return known or in_listing or is_in_cache(absolute) or self._is_own(absolute)
 
     def remote(
         self,
@@ -120,10 +142,36 @@ class ReadLog:
         retries: int | None = None,
     ) -> None:
         """Record paths on a filesystem that `filesystems.underlying` gave."""
-        self.explained_bytes = float("inf")  # Sockets and the file cache count as reading too.
         self._remote_paths.update(paths)
+        self._look_up(filesystem, paths, kind, shared_with, retries)
+
+    def named_remote(self, filesystem: Any, path: str) -> None:
+        """Record a path that is only named."""
+        versions = self._look_up(filesystem, [path], PATH, (), 0)
+        is_index_page = path.endswith("/") or ("://" in path and path == server_of(path))
+        if not (is_index_page or None in versions or FOLDER in versions):
+            self._named_remote_files.add(path)
+
+    def has_remote(self, url: str) -> bool:
+        """Whether `url` was read, or is a named file with a version."""
+        known = self._remote_paths, self._named_remote_files
+        return any(form in paths for form in _forms(url) for paths in known)
+
+    def has_read_from_server_of(self, url: str) -> bool:
+        starts = _forms(f"{server_of(url)}/")
+        return any(path.startswith(starts) for path in list(self._remote_paths))
+
+    def _look_up(
+        self,
+        filesystem: Any,
+        paths: Sequence[str],
+        kind: str,
+        shared_with: Sequence[Record],
+        retries: int | None,
+    ) -> list[str | None]:
+        self.explained_bytes = float("inf")  # Sockets and the file cache count as reading too.
         if not (self._looks_up_remote or shared_with):
-            return
+            return []
         if id(filesystem) not in self._descriptions:
             self._descriptions[id(filesystem)] = filesystem, filesystems.describe(filesystem)
         description = self._descriptions[id(filesystem)][1]
@@ -138,10 +186,7 @@ class ReadLog:
         concurrently(look_up, [each for each in sources if each not in self.record.versions])
         for record in shared_with:
             record.versions.update((each, self.record.versions[each]) for each in sources)
-
-    def has_remote(self, url: str) -> bool:
-        bare = url.rpartition("::")[2]
-        return bare in self._remote_paths or bare.partition("://")[2] in self._remote_paths
+        return [self.record.versions[each] for each in sources]
 
     def _look_ahead(self, filesystem: Any, description: str, path: str) -> Versions:
         """Once one named file is read from a server, the others there are looked up at once.
@@ -162,8 +207,17 @@ class ReadLog:
                 concurrently(look_up, list(paths))
         return self._ahead[description, root]
 
-    def _is_no_input(self, absolute: str) -> bool:
-        if is_in_cache(absolute) or absolute in self._own:
+    def _counts_now(
+        self, source: InputSource, absolute: str, shared_with: Sequence[Record]
+    ) -> bool:
+        if _MACHINE.match(f"{absolute}/") or is_in_cache(absolute):
+            return False
+        if is_own := self._is_own(absolute):
+            self._reads_of_own.append((source, shared_with))
+        return not is_own
+
+    def _is_own(self, absolute: str) -> bool:
+        if absolute in self._own:
             return True
         while self._own and (absolute := os.path.dirname(absolute)).strip("/"):
             if absolute in self._own:

@@ -21,7 +21,7 @@ from dask_hybrid.hashing.mentions import Mentions
 from dask_hybrid.resultcache.record import Record
 from dask_hybrid.resultcache.recording import names, native, randomness
 from dask_hybrid.resultcache.recording.loaders import Loaders, state_of
-from dask_hybrid.resultcache.recording.reads import ReadLog, bytes_to_read
+from dask_hybrid.resultcache.recording.reads import ReadLog, bytes_to_read, server_of
 from dask_hybrid.resultcache.sources import PATH, TREE, InputSource, NoVersionError
 
 # What is read under these is code, a log or a fact about the machine, and no input.
@@ -60,7 +60,7 @@ class Recorder(Observer):
     obstacles
         By step. They are in the record's refusal too.
     overhead
-        The seconds that watching the steps has taken.
+        The seconds that watching the steps, and their imports, have taken.
     """
 
     def __init__(
@@ -79,7 +79,13 @@ class Recorder(Observer):
         self._declares_inputs = False  # whether it, or a step that it calls, has ``inputs=``
         self._has_declared_inputs = False  # whether any step had
         self._given: list[str] = []  # the strings in its arguments
+        self._words: list[str] = []  # those that are arguments themselves
+        self._is_widened = False  # whether the folders and patterns in the code count
+        self._is_opaque = False  # whether it uses a library that may read with no sign
+        self._has_client = False  # whether it uses one for the web whose requests are not seen
+        self._suffixes = names.suffixes_in(mentions)
         self._urls: set[str] = set()  # named, and to be looked up unless they get recorded
+        self._fetchable: dict[str, Any] = {}  # those that a step may have read unseen, with it
         self._loading: list[Record] = []  # those of the setups that are running
         self._named_bytes = self._held_bytes = self._loads = 0
         self._counter, self._is_counting = native.ByteCounter(), False
@@ -91,7 +97,7 @@ class Recorder(Observer):
 
     @cached_property
     def strings(self) -> set[str]:
-        return self.mentions.all_strings() | {os.path.join(".", p) for p in self.mentions.paths}
+        return self.mentions.all_strings() | names.implied_paths(self.mentions)
 
     def start(self) -> None:
         """Record the files that the code, the constants and the data name."""
@@ -100,8 +106,8 @@ class Recorder(Observer):
             self.read(filesystem, [path], PATH)
         for filesystem, path in self.mentions.folders:
             self.read(filesystem, [path], TREE)
-        if any(name.partition(".")[0] in native.OPAQUE for name in self.mentions.libraries):
-            self._widen()
+        self._is_opaque = native.may_read_unseen(self.mentions.libraries)
+        self._has_client = native.has_web_client(self.mentions.libraries)
 
     def count_held_files(self) -> None:
         """Any call may read from a file that was opened before it."""
@@ -115,7 +121,16 @@ class Recorder(Observer):
     def finish(self) -> None:
         self.is_open = False
         self._counter.close()
-        self._look_up_named(self._urls)
+        self._look_up_named({*self._urls, *self._fetchable})
+        for url, step in self._fetchable.items():
+            if not (
+                "::" in url or self.log.has_remote(url) or self.log.has_read_from_server_of(url)
+            ):
+                self.record.refuse(
+                    f"{_title(step)} may read at or under a URL that has no version; {_DECLARE},"
+                    f" such as {redact(url)}"
+                )
+        self.log.add_leftovers()
         unseen = self.hidden_readers.keys() - self._accounted
         for key in () if self._has_declared_inputs else unseen:
             self.record.refuse(
@@ -127,20 +142,26 @@ class Recorder(Observer):
 
     def safely(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function` unrecorded. If it fails, the result is not stored, and that is all."""
-        token = observer.set(None)
-        # Looking up a version may read too, such as the table of mounts.
-        in_step = self._is_counting and threading.get_ident() == self._thread
-        read = self._counter.total() if in_step else 0
         try:
-            return function(*args, **kwargs)
+            return self.unrecorded(function, *args, **kwargs)
         except (NoVersionError, UnhashableError) as error:
             self.record.refuse(str(error))
         except Exception as error:
             self.record.refuse(f"what it read could not be recorded ({describe_error(error)})")
+
+    def unrecorded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, and leave what it reads out of the record and the count of bytes."""
+        token = observer.set(None)
+        is_outermost = token.old_value is self and threading.get_ident() == self._thread
+        in_step = self._is_counting and is_outermost
+        began, read = perf_counter(), self._counter.total() if in_step else 0
+        try:
+            return function(*args, **kwargs)
         finally:
             observer.reset(token)
             if in_step:
                 self._counter.leave_out(self._counter.total() - read)
+                self.overhead += perf_counter() - began
 
     def loaders_running(self) -> list[Record] | None:
         """The records of the loaders that the event in hand is under; None if it is no input."""
@@ -194,7 +215,9 @@ class Recorder(Observer):
     def use_network(self) -> None:
         """Something other than fsspec may read any URL that is named."""
         self.log.explained_bytes = float("inf")
-        self._urls.update(filter(names.is_url, (*self.strings, *self._given)))
+        urls = set(filter(names.is_url, (*self.strings, *self._given)))
+        self._urls.update(urls)
+        self._note_fetchable(urls)
 
     def note_unseen_read(
         self, what: str, shared_with: Sequence[Record] = (), *, example: str = "", sure: bool = True
@@ -250,7 +273,7 @@ class Recorder(Observer):
 
     def _watch(self, step: Any, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         began = perf_counter()
-        self._step, self._given = step, []
+        self._step, self._given, self._words = step, [], []
         self._declares_inputs = step.inputs is not None
         generators, named_bytes = list(self.mentions.generators), self._named_bytes
         if args is not None and (found := self.safely(self._note_arguments, step, args, kwargs)):
@@ -259,7 +282,7 @@ class Recorder(Observer):
         if args is not None:
             self._tell_of_reader(step, args, kwargs)
         states, loads = randomness.states_of(generators), self._loads + self.loaders.misses
-        modules, read, self._is_counting = len(sys.modules), self._counter.total(), True
+        read, self._is_counting = self._counter.total(), True
 
         def is_loading() -> bool:
             return self._loads + self.loaders.misses != loads
@@ -275,7 +298,7 @@ class Recorder(Observer):
             if randomness.states_of(generators) != states:
                 self.note_draw("a generator that it holds or was given")
             read, self._is_counting = self._counter.total() - read, False
-            if read and len(sys.modules) == modules:  # Loading a library reads natively.
+            if read:
                 self.safely(self._explain, read, named_bytes, began, is_loading())
             else:
                 native.is_more_than_noise(_identity(step), began, 0)
@@ -293,6 +316,7 @@ class Recorder(Observer):
         self._given += found.strings
         before = len(self.record.versions)
         direct = [each for each in (*args, *kwargs.values()) if isinstance(each, str)]
+        self._words += direct
         named_bytes = self._name_files(found.strings, words=direct)
         urls = [each for each in direct if names.is_url(each)]
         self._look_up_named(url for url in urls if url.startswith("http"))
@@ -300,6 +324,10 @@ class Recorder(Observer):
         if step.inputs is not None:
             self._declares_inputs = self._has_declared_inputs = True
             self._declare(step, args, kwargs)
+        if self._is_opaque:
+            self._widen()
+        if self._has_client:
+            self.use_network()
         if len(self.record.versions) > before and self.loaders.states:
             self.loaders.check_named(dict(islice(self.record.versions.items(), before, None)))
         return found.generators, named_bytes
@@ -339,8 +367,9 @@ class Recorder(Observer):
         absent: list[str] = []
         for path in {*names.local_paths(strings), *filter(os.path.isfile, words)}:
             if os.path.isfile(path):
-                self.log.examined(path)
-                total += bytes_to_read(path)
+                for each in (path, *filter(os.path.isfile, names.sidecars(path, self._suffixes))):
+                    self.log.examined(each)
+                    total += bytes_to_read(each)
             elif len(absent) <= _MOST_ABSENT and not os.path.lexists(path):
                 absent.append(path)
         for path in absent if len(absent) <= _MOST_ABSENT else ():
@@ -355,13 +384,13 @@ class Recorder(Observer):
     def _look_up_named(self, urls: Iterable[str]) -> None:
         """A URL that is only named counts if it has a version. It may be mere data."""
         for url in sorted(urls):
-            server = "/".join(url.split("/")[:3])
+            server = server_of(url)
             # Only fsspec reads a chain of filesystems, and its reads are recorded.
             if "::" in server or server in _unreachable or self.log.has_remote(url):
                 continue
             try:
                 filesystem, path = names.locate(url, self.mentions)
-                self.log.remote(filesystem, [path], PATH, retries=0)
+                self.log.named_remote(filesystem, path)
             except Exception as error:  # Making a filesystem can raise anything.
                 if "cannot be looked up" in str(error):
                     _unreachable.add(server)
@@ -371,20 +400,36 @@ class Recorder(Observer):
         log = self.log
         unseen = read - self._held_bytes - log.explained_bytes
         log.explained_bytes = max(log.explained_bytes - max(read - self._held_bytes, 0), 0)
-        if not native.is_more_than_noise(_identity(self._step), began, unseen):
-            return
-        if unseen <= named_bytes:
-            self._widen()
-        else:
-            loaders = [state.record for state in self.loaders.states] if was_loading else []
+        is_sign = native.is_more_than_noise(_identity(self._step), began, unseen)
+        loaders = [state.record for state in self.loaders.states] if was_loading else []
+        if is_sign and unseen > named_bytes:
             what = "reads from files that Python did not open, and that nothing names"
             self.note_unseen_read(what, loaders, sure=False)
+        elif unseen > 0 and not self._declares_inputs:
+            self._widen(loaders)
+            given = names.local_paths((*self.strings, *self._given) if is_sign else ())
+            for stem in {os.path.splitext(path)[0] for path in filter(os.path.isfile, given)}:
+                log.add(InputSource(TREE, f"{glob.escape(stem)}.*"), loaders)
 
-    def _widen(self) -> None:
-        """An unknown reader is at work, so all that it may reach from the names counts."""
-        if not self._declares_inputs:
-            for pattern in set(names.wider_patterns((*self.strings, *self._given))):
-                self.log.add(InputSource(TREE, pattern))
+    def _widen(self, shared_with: Sequence[Record] = ()) -> None:
+        """An unseen reader may be at work, so all that it can reach from the names counts."""
+        if self._declares_inputs:
+            return
+        strings, words = {*self._given}, {*self._words}
+        if shared_with or not self._is_widened:
+            strings, words = strings | self.strings, words | self.mentions.strings
+            self._is_widened = True
+        # A web address is more often data, and a library that fetches one is seen to connect.
+        self._note_fetchable(s for s in strings if names.is_url(s) and not s.startswith("http"))
+        for pattern in names.wider_patterns(strings, words):
+            self.log.add(InputSource(TREE, pattern), shared_with)
+        for path in filter(os.path.isfile, names.local_paths(strings)):
+            for sidecar in names.sidecars(path, self._suffixes):
+                self.log.examined(sidecar, shared_with)
+
+    def _note_fetchable(self, urls: Iterable[str]) -> None:
+        if self._step is not None and not self._declares_inputs:
+            self._fetchable.update(dict.fromkeys(urls, self._step))
 
     def _note_obstacle(self, obstacle: Obstacle) -> None:
         self.obstacles.setdefault(self._step, obstacle)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
 from dask_hybrid.hashing.mentions import Mentions
 from dask_hybrid.resultcache.record import Record
-from dask_hybrid.resultcache.recording import hooks, native
+from dask_hybrid.resultcache.recording import hooks
 from dask_hybrid.resultcache.recording.recorder import Recorder
 
 
@@ -30,9 +29,6 @@ def recorded(
     remote
         False leaves remote files out, which saves a profile the time to ask for their versions.
     """
-    for name in native.READERS.keys() & mentions.libraries:
-        with suppress(ImportError):  # The step may import it too late for a spy to stand in.
-            importlib.import_module(name)
     recording = Recorder(mentions, upstream or Record(), root, remote=remote)
     try:
         recording.safely(recording.start)
