@@ -10,17 +10,19 @@ import ctypes
 import gc
 import logging
 import math
-import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import queue
 import signal
+import stat
 import sys
 import tempfile
 import threading
 import time
 import traceback
 import weakref
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ _MALLOC_OPTIONS = {
 }
 _KEPT_BYTES = 64 << 20  # of a memory file between tasks, since fresh pages are slow
 _PARENT_CHECK = 0.2  # seconds
+_PR_SET_PDEATHSIG = 1
 _open_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
 
 
@@ -79,7 +82,7 @@ class ProcessPool:
         # Each lives as long as the pool, so no child can write into a file that took its number.
         self._idle_files: queue.SimpleQueue[MemoryFile] = queue.SimpleQueue()
         _open_pools.add(self)
-        _close_pools_at_exit()
+        _close_pools_at_exit(self._owner)
 
     def pickled(self, stage: PipelineStage, name: str) -> PickledStage:
         _dump(stage, (file := MemoryFile()).path)
@@ -117,11 +120,12 @@ class ProcessPool:
     def _start(self) -> Any:
         environment = {name: "1" for name in _THREAD_COUNTS if name not in os.environ}
         libraries = _libraries_if_safe_to_fork()
+        on_main_thread = threading.current_thread() is threading.main_thread()
         executor = loky.ProcessPoolExecutor(
             self._workers,
             context=multiprocessing.get_context("fork") if libraries else None,
             initializer=_set_up_worker,
-            initargs=(self._owner, self._settings, environment, libraries),
+            initargs=(self._owner, on_main_thread, self._settings, environment, libraries),
             env=environment,
         )
         executor.submit(int)  # so that they start now, while the consumer plans
@@ -136,14 +140,19 @@ class ProcessPool:
 
 
 @cache
-def _close_pools_at_exit() -> None:
-    """loky waits for running tasks in a hook that comes before `atexit`'s. This one comes first."""
+def _close_pools_at_exit(pid: int) -> None:
+    """Once in each process, ahead of all that waits for the workers.
+
+    loky does so in a hook that comes before `atexit`'s. A process that `multiprocessing` started,
+    as ``torch.multiprocessing.spawn`` does, joins its children earlier still.
+    """
 
     def close_all() -> None:
         for pool in list(_open_pools):
             pool.close()
 
     threading._register_atexit(close_all)  # type: ignore[attr-defined]
+    multiprocessing.util.Finalize(None, close_all, exitpriority=100)
 
 
 def _libraries_if_safe_to_fork() -> ThreadpoolController | None:
@@ -153,15 +162,28 @@ def _libraries_if_safe_to_fork() -> ThreadpoolController | None:
     """
     if sys.platform != "linux" or threading.active_count() > 1:
         return None
-    process = psutil.Process()
-    descriptors = {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2}
-    if len(descriptors) > 1:  # The listing has one itself.
+    if any(_may_be_used_by_steps(int(name)) for name in os.listdir("/proc/self/fd")):
         return None
     libraries = ThreadpoolController()
     # OpenBLAS stops its threads for a fork. Those of OpenMP, CUDA and others would be lost.
     pools = libraries.select(internal_api="openblas").info()
     stoppable = sum(pool["num_threads"] - 1 for pool in pools)
-    return libraries if process.num_threads() <= 1 + stoppable else None
+    return libraries if psutil.Process().num_threads() <= 1 + stoppable else None
+
+
+def _may_be_used_by_steps(descriptor: int) -> bool:
+    """Shells and launchers leave pipes and terminals open. Python's own are not inheritable."""
+    with suppress(OSError):  # The listing had one itself.
+        mode = os.fstat(descriptor).st_mode
+        is_left_open = os.get_inheritable(descriptor) and (
+            stat.S_ISFIFO(mode) or os.isatty(descriptor) or _is_null_device(descriptor)
+        )
+        return descriptor > 2 and not is_left_open
+    return False
+
+
+def _is_null_device(descriptor: int) -> bool:
+    return os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
 
 
 def _exchange(
@@ -181,12 +203,17 @@ def _exchange(
 
 def _set_up_worker(
     parent: int,
+    from_main_thread: bool,
     settings: dict[str, Any],
     environment: dict[str, str],
     libraries: ThreadpoolController | None,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_without, args=[parent], daemon=True).start()
+    # That thread cannot run while a step holds the GIL. Linux can send a signal instead, but it
+    # does so when the thread that started the worker ends.
+    if from_main_thread and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     dask.config.update(dask.config.config, settings)
     # loky would take a model that a step loads for a leak, and restart the worker.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf

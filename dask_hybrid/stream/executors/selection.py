@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import math
 import multiprocessing
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import cloudpickle
 import dask.config
 
 from dask_hybrid.graph.client import current_client
@@ -83,6 +85,9 @@ class ExecutorSelector:
 
 
 def _start(choice: Client | _LocalPool) -> StageExecutor:
+    # Under `multiprocessing`'s spawn the script has this name, by which no worker can import it.
+    if (script := sys.modules.get("__mp_main__")) and script.__name__ == "__mp_main__":
+        cloudpickle.register_pickle_by_value(script)
     # Each is slow to import, and a stream needs only one.
     if isinstance(choice, _LocalPool):
         from dask_hybrid.stream.executors.local import LocalExecutor

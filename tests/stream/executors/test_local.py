@@ -65,12 +65,15 @@ def test_a_script_needs_no_main_guard_and_may_exit_in_mid_epoch(tmp_path):
 
 
 STUCK = """
-import os, sys, threading, time, dask, dask.bag as db, dask_hybrid as dh
+import ctypes, os, sys, threading, time, dask, dask.bag as db, dask_hybrid as dh
 
 def stuck(number):
     print(os.getpid(), flush=True)
+    if sys.argv[1] == "forked":
+        ctypes.PyDLL(None).sleep(600)  # It keeps the GIL.
     time.sleep(600)
 
+os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)  # as a shell may leave it
 if sys.argv[1] == "spawned":
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 dask.config.set(scheduler="threads" if sys.argv[1] == "threads" else None, num_workers=1)
@@ -110,3 +113,33 @@ def test_workers_do_not_share_a_file_that_the_consumer_has_open(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
     assert output == "[array([0, 1, 2, 3])] 0\n"
+
+
+RANK = """
+import multiprocessing, os, sys, dask, dask.bag as db, dask_hybrid as dh
+
+def where(_):
+    return os.getpid()
+
+def train():
+    global loader  # so that it is open when the process ends
+    dask.config.set(num_workers=1)
+    loader = dh.stream(db.range(4, 1).map(where))
+    print(os.getpid() not in next(iter(loader)))
+
+if __name__ == "__main__":
+    multiprocessing.get_context(sys.argv[1]).Process(target=train).start()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_rank_that_multiprocessing_started_has_workers_and_ends(method, tmp_path):
+    (tmp_path / "train.py").write_text(RANK)
+    command = [sys.executable, tmp_path / "train.py", method]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as script:
+        try:
+            assert script.communicate(timeout=60) == ("True\n", "")
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in (*script.children(recursive=True), script):
+                    process.kill()
