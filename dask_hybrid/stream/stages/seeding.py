@@ -16,17 +16,19 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from dask_hybrid.devices.current import current_worker
-from dask_hybrid.graph.walking import TaskWalker, held_by, is_users, reachable_from
+from dask_hybrid.graph.walking import BREADTH, TaskWalker, held_by, is_users, reachable_from
 from dask_hybrid.pipeline.callees import PurityScanner
 
 _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12
+_ENTRY_POINTS = ("__getitem__", "__call__", "forward")  # of Datasets and their transforms
 
 
 def process_id() -> tuple[str, int]:
@@ -72,7 +74,8 @@ def seed_generators(generators: Iterable[Any], path: tuple[int, ...]) -> None:
     for number, generator in enumerate(generators):
         seed = int.from_bytes(_hash((*path, number))[:8])
         if isinstance(generator, np.random.BitGenerator):
-            generator.state = type(generator)(seed).state
+            # Unlike `state`, this has the seed from which `spawn` makes further generators.
+            generator.__setstate__(type(generator)(seed).__getstate__())  # type: ignore[attr-defined]
         elif isinstance(generator, np.random.RandomState):
             kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
             generator.set_state(kind(seed).state)
@@ -108,6 +111,13 @@ class _GeneratorFinder(TaskWalker):
         ]
         self._seen = {id(each): each for each in (*owners, torch and torch.default_generator)}
 
+    def visit_items(self, items: Iterable[Any], depth: int) -> None:
+        """Goes on through a long container while it finds some, as in a `ConcatDataset`."""
+        rest, found = iter(items), -1
+        while found < len(self.generators):
+            found = len(self.generators)
+            self.walk(islice(rest, BREADTH), depth)
+
     def visit(self, item: Any, depth: int) -> None:
         if not depth or id(item) in self._seen or isinstance(item, type | ModuleType):
             return
@@ -127,14 +137,16 @@ def _is_generator(item: Any) -> bool:
 
 
 def _parts_of(item: Any) -> list[Any]:
+    if isinstance(item, FunctionType) and is_users(item.__module__):
+        _import_torch_if_named(item)
+    parts = [*held_by(item), *getattr(item, "__dict__", {}).values()]  # `held_by` stops early.
     if callable(item):
-        if isinstance(item, FunctionType) and is_users(item.__module__):
-            _import_torch_if_named(item)
-        return [getattr(item, "__self__", None), *reachable_from(item)]
-    method = getattr(type(item), "__getitem__", None)  # a Dataset, perhaps inside another
-    if isinstance(method, FunctionType):
-        return reachable_from(MethodType(method, item))
-    return held_by(item)
+        parts += [getattr(item, "__self__", None), *reachable_from(item)]
+    for base in type(item).__mro__:  # A method may call those that it overrides.
+        for method in map(vars(base).get, _ENTRY_POINTS):
+            if isinstance(method, FunctionType):
+                parts += reachable_from(MethodType(method, item))
+    return parts
 
 
 def _import_torch_if_named(function: FunctionType) -> None:

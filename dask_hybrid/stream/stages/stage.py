@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from dask_hybrid.pipeline.caching import ChainCache
 
 _DROPPED = object()
+# Seeding one takes microseconds, so a step's further generators are seeded once a block.
+_SEEDED_PER_SAMPLE = 32
 
 
 class PlacedStep(NamedTuple):
@@ -86,7 +88,7 @@ class PipelineStage:
     cache: ChainCache | None = None
     select_at: int | None = None
     survey: SurveyPoint | None = None
-    _generators: dict[int, list[Any]] = field(default_factory=dict)
+    _generators: dict[tuple[int, bool], list[Any]] = field(default_factory=dict)
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:
         shared = dict(zip(payload.inputs, inputs, strict=False))
@@ -98,13 +100,13 @@ class PipelineStage:
                     break
         return result
 
-    def generators_of(self, step: PlacedStep) -> list[Any]:
-        """Those that the step holds, as this process has them."""
-        if step.written_at not in self._generators:
-            may_draw = _is_random(step.op) or not step.op.trusted
-            found = seeding.generators_held_by([step.op.call]) if may_draw else []
-            self._generators[step.written_at] = found
-        return self._generators[step.written_at]
+    def generators_of(self, written_at: int, op: Op, *, has_run: bool = False) -> list[Any]:
+        """Those that a step holds, as this process has them. Its first call may make more."""
+        key = written_at, has_run or (written_at, True) in self._generators
+        if key not in self._generators:
+            may_draw = _is_random(op) or not op.trusted
+            self._generators[key] = seeding.generators_held_by([op.call]) if may_draw else []
+        return self._generators[key]
 
     def _process(self, payload: Payload, shared: dict[Key, Any], isolated: bool) -> None:
         nbytes = 0
@@ -298,7 +300,7 @@ class StageRunner:
                 seeds = _is_random(op) or (
                     bool(op.inner) and not any(r.seeds_globals for r in runs)
                 )
-            generators = self._stage.generators_of(step)
+            generators = self._stage.generators_of(step.written_at, op)
             runs.append(_StepRun(step.written_at, op, generators, seeds and self._isolated))
         return runs
 
@@ -311,7 +313,8 @@ class StageRunner:
             if run.seeds_globals:
                 seeding.seed_global_generators(path)
             if run.generators:
-                seeding.seed_generators(run.generators, path)
+                most = _SEEDED_PER_SAMPLE if run.calls else None
+                seeding.seed_generators(run.generators[:most], path)
             try:
                 with Seeded(*path) as chance:
                     result = run.op.call(value)
@@ -325,6 +328,8 @@ class StageRunner:
             run.seconds += perf_counter() - began
             run.calls += 1
             self._drew |= chance.used
+            if run.calls == 1:
+                run.generators = self._stage.generators_of(run.written_at, run.op, has_run=True)
             if result is _DROPPED:
                 return result
             if run.first_sizes is None:

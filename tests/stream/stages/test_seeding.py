@@ -33,6 +33,33 @@ class Noisy:
         return self.transform.generators[0].rand()
 
 
+class FromModule(Noisy):
+    def __getitem__(self, index):
+        return from_module(index)
+
+
+class Overriding(FromModule):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+class Crowded(Noisy):
+    def __init__(self):
+        vars(self).update({f"setting_{n}": n for n in range(40)})
+        self.generators = [np.random.default_rng(0) for _ in range(40)]
+
+    def __getitem__(self, _):
+        return self.generators[-1].random()
+
+
+class Late(Noisy):
+    generator = None
+
+    def __getitem__(self, _):
+        self.generator = self.generator or np.random.default_rng(0)
+        return self.generator.random()
+
+
 def held_generators():
     closed_over, numbers = random.Random(0), db.range(12, 4)
     in_source = np.random.default_rng(0)
@@ -42,7 +69,10 @@ def held_generators():
         numbers.map(from_argument, generator=np.random.Generator(np.random.Philox(0))),
         numbers.map(partial(from_argument, generator=np.random.default_rng(0))),
         db.from_delayed([dask.delayed(lambda: list(in_source.random(3)))() for _ in range(4)]),
+        numbers.map(partial(lambda _, g: g.spawn(1)[0].random(), g=np.random.default_rng(0))),
         Noisy(),
+        Overriding(),
+        Crowded(),
     ]
 
 
@@ -52,11 +82,17 @@ def in_processes():
 
 def test_generators_that_functions_hold_repeat_no_draw_in_any_worker_or_epoch():
     mixture = dh.mix(held_generators())
-    with in_processes(), dh.stream(mixture, 72) as loader:
+    with in_processes(), dh.stream(mixture, 108) as loader:
         draws = flat(loader) + flat(loader)
-    assert len(set(draws)) == 144
+    assert len(set(draws)) == 216
     with dask.config.set(scheduler="sync"):
-        assert flat(dh.stream(mixture, 72)) == draws[:72]
+        assert flat(dh.stream(mixture, 108)) == draws[:108]
+
+
+def test_a_generator_that_the_first_call_makes_is_seeded_from_the_second():
+    with dask.config.set(scheduler="sync"):
+        one, other = (flat(dh.stream(Late(), seed=seed)) for seed in (0, 1))
+    assert len({*one[1:], *other[1:]}) == 22
 
 
 def test_the_seed_decides_what_the_global_generators_draw_and_spares_the_consumers():
