@@ -9,6 +9,8 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+from unittest.mock import patch
 
 import dask.config
 import numpy as np
@@ -55,16 +57,17 @@ def _epoch(batches_of, folder):
 
     reads = Counter()
 
-    class CountingStore(LocalStore):
-        async def get(self, key, *args, **kwargs):
-            reads[key] += 1
-            return await super().get(key, *args, **kwargs)
+    # A subclass would not do: Dask's tokenizing pickles it, which gives it a copy of `reads`.
+    def counted(store, key, *args, get=LocalStore.get, **kwargs):
+        reads[key] += 1
+        return get(store, key, *args, **kwargs)
 
-    began = time.perf_counter()
-    batches = batches_of(CountingStore(folder, read_only=True))
-    marks = [mark for batch in batches for mark in batch[:, 0, 0, 0] + batch[:, -1, -1, -1]]
-    seconds = time.perf_counter() - began
-    return seconds, np.mean([n for key, n in reads.items() if "/c/" in key]), sorted(marks)
+    with patch.object(LocalStore, "get", counted):
+        began = time.perf_counter()
+        batches = batches_of(folder)
+        marks = [mark for batch in batches for mark in batch[:, 0, 0, 0] + batch[:, -1, -1, -1]]
+        seconds = time.perf_counter() - began
+    return seconds, fmean(n for key, n in reads.items() if "/c/" in key), sorted(marks)
 
 
 def patches():

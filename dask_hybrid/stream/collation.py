@@ -73,7 +73,7 @@ def stack(samples: Sequence[Any], *, strict: bool = False, where: str = "") -> A
     if strict and len(kinds) > 1:
         raise _ragged("types", where, [kind.__name__ for kind in kinds])
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
-        return np.array(samples)
+        return _with_integers_kept(np.array(samples), samples)
     if all(issubclass(kind, Mapping) for kind in kinds):
         if any(sample.keys() != first.keys() for sample in samples):
             raise _ragged("keys", where, [sorted(map(str, sample)) for sample in samples])
@@ -116,13 +116,32 @@ def _stack_arrays(samples: Sequence[Any], strict: bool, where: str) -> np.ndarra
         raise _ragged("shapes", where, [each.shape for each in arrays])
     if strict and len({each.dtype for each in arrays}) > 1:
         raise _ragged("dtypes", where, [each.dtype for each in arrays])
-    return (np.ma.stack if any(map(np.ma.isMaskedArray, arrays)) else np.stack)(arrays)
+    if any(map(np.ma.isMaskedArray, arrays)):
+        return np.ma.stack(arrays)
+    return _with_integers_kept(np.stack(arrays), arrays)
+
+
+def _with_integers_kept(array: np.ndarray, given: Any) -> np.ndarray:
+    """NumPy makes floats of integers that are both int64 and uint64, as 64-bit hashes are."""
+    if array.dtype != np.float64 or not array.size or not _are_integers(given):
+        return array
+    exact = np.frompyfunc(int, 1, 1)(np.array(given, object))
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= exact.min() and exact.max() <= np.iinfo(dtype).max:
+            return exact.astype(dtype)
+    return exact
+
+
+def _are_integers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_are_integers, value))
+    return isinstance(value, int) or getattr(getattr(value, "dtype", None), "kind", "") in {*"iub"}
 
 
 def as_array(value: Any) -> np.ndarray:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return tensor_to_array(value)
-    array = value if np.ma.isMaskedArray(value) else np.asarray(value)
+    array = value if np.ma.isMaskedArray(value) else _with_integers_kept(np.asarray(value), value)
     # NumPy's strings lose trailing zeros, and would turn the numbers beside them into text.
     return np.array(value, object) if array.dtype.kind in "SU" and array is not value else array
 
@@ -208,7 +227,7 @@ def interleave(parts: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
 def make_batch(samples: Any, count: int, collate: Callable[[list[Any]], Any] | None) -> Any:
     if collate or isinstance(samples, list):
         return (collate or stack)(unstack(samples, count))
-    return map_leaves(lambda column: column if column.flags.writeable else column.copy(), samples)
+    return map_leaves(lambda column: np.require(column, requirements=["C", "W"]), samples)
 
 
 def count_rows(partition: Any, number: int) -> int:

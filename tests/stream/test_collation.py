@@ -139,3 +139,19 @@ def test_lists_of_several_lengths_in_a_column_are_for_collate():
     ]
     with pytest.raises(ValueError, match=r"sample\['ids'\] has different shapes"):
         list(dh.stream(frame, 2))
+
+
+@pytest.mark.parametrize("partition_size", [1, 3])
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [
+        ([2**63 + 1, 2**53 + 1, 1], "uint64"),
+        ([np.uint64(2**53 + 1), np.int64(-1), 1], "int64"),
+        ([2**63 + 1, 2**53 + 1, -1], "object"),
+    ],
+)
+def test_large_integers_never_become_floats(numbers, dtype, partition_size):
+    exact = list(map(int, numbers))
+    ((alone, listed),) = batches([(each, [each, 1]) for each in numbers], 3, partition_size)
+    assert (alone.dtype, listed.dtype) == (dtype, dtype)
+    assert alone.tolist() == listed[:, 0].tolist() == exact

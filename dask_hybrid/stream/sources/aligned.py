@@ -16,7 +16,6 @@ from functools import cached_property
 from itertools import accumulate, product
 from typing import Any
 
-import dask
 import numpy as np
 from dask.bag.core import Bag
 from dask.delayed import Delayed
@@ -173,17 +172,27 @@ def _xarray_members(data: Any, dims: Sequence[Hashable]) -> Any:
         )
 
     def member(array: Any) -> Member:
-        variable = array.variable
+        variable = array.variable.to_base_variable()  # An index would ignore `chunk`.
         if variable.chunks is None:
-            leading = [name for name in variable.dims if name in dims][:1]
-            with dask.config.set({"array.chunk-size": _IN_MEMORY_CHUNK}):
-                is_objects = variable.dtype.hasobject
-                variable = variable.chunk(dict.fromkeys(() if is_objects else leading, "auto"))
+            variable = variable.chunk(_chunks_for(variable, dims))
         return _array_member(variable.data, variable.dims)
 
     if hasattr(data, "data_vars"):
         return {name: member(array) for name, array in data.data_vars.items()}
     return member(data)
+
+
+def _chunks_for(variable: Any, dims: Sequence[Hashable]) -> dict[Hashable, int]:
+    """For a variable that is in memory, or in a file whose own chunks must not be cut."""
+    stored = variable.encoding.get("preferred_chunks", {})
+    names = [name for name in variable.dims if name in dims]
+    chunks = {name: stored[name] for name in names if isinstance(stored.get(name), int)}
+    if names and variable.size:
+        first, unit = names[0], chunks.get(names[0], 1)
+        shape = {**variable.sizes, **chunks, first: unit}
+        unit_bytes = math.prod(shape.values()) * variable.dtype.itemsize
+        chunks[first] = unit * max(_IN_MEMORY_CHUNK // max(unit_bytes, 1), 1)
+    return chunks
 
 
 def _array_member(array: Any, dims: tuple[Hashable, ...]) -> Member:

@@ -10,6 +10,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 _MOST_READS = 2
@@ -24,7 +25,7 @@ class Axis:
     size: int = 1
     stride: int = 1
 
-    @property
+    @cached_property
     def count(self) -> int:
         return max((sum(self.chunks) - self.size) // self.stride + 1, 0)
 

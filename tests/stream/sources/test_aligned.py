@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import dask_hybrid as dh
-from dask_hybrid.stream.sources import tiling
+from dask_hybrid.stream.sources import aligned, tiling
 from tests.stream.pipelines import flat, lazy_bag, saved
 
 Pair = namedtuple("Pair", "x y")
@@ -213,3 +213,31 @@ def test_overlapping_windows_are_not_copied_out_ahead():
 def test_a_wrong_dimension_is_refused_with_the_right_ones(weather, options, message):
     with pytest.raises(ValueError, match=message):
         dh.stream(weather, **options)
+
+
+@pytest.mark.parametrize("chunks", [None, {}], ids=["lazy", "with Dask"])
+def test_a_stores_own_chunks_are_read_at_most_twice(chunks, tmp_path, monkeypatch):
+    store = pytest.importorskip("zarr.storage").LocalStore
+    heat = np.arange(24 * 4 * 6).reshape(24, 4, 6)
+    weather = xr.Dataset({"heat": (("time", "lat", "lon"), heat)})
+    weather.chunk(time=8, lon=3).to_zarr(tmp_path, consolidated=False)
+    weather = xr.open_zarr(tmp_path, chunks=chunks, consolidated=False)
+    reads, get = Counter(), store.get
+    monkeypatch.setattr(aligned, "_IN_MEMORY_CHUNK", 100)
+    monkeypatch.setattr(
+        store, "get", lambda self, key, **kw: reads.update([key]) or get(self, key, **kw)
+    )
+    loader = dh.stream(weather, 5, window={"time": 2}, stride={"time": 1}, shuffle=True)
+    corners = [corner for batch in loader for corner in batch["heat"][:, 0, 0, 0]]
+    assert sorted(corners) == heat[:-1, 0, 0].tolist()
+    assert len(reads) == 6 and max(reads.values()) <= 2
+
+
+def test_an_index_may_be_a_part_and_batches_are_contiguous():
+    times = pd.date_range("2000-01-01", periods=6)
+    heat = xr.DataArray(da.arange(24).reshape(2, 2, 6), dims=("lat", "lon", "time"))
+    heat = heat.transpose("lon", "lat", "time").assign_coords(time=times)
+    ((values, when),) = dh.stream((heat, heat.time), 6, dim="time")
+    assert_array_equal(values, heat.transpose("time", ...))
+    assert_array_equal(when, times)
+    assert values.flags.c_contiguous
