@@ -20,7 +20,7 @@ from .figures import main, tracked
 from .scale import QUICK
 
 FEW, MANY = (200, 400) if QUICK else (10_000, 100_000)
-PREFIXES = (30,) if QUICK else (1000, 5000)
+PREFIXES = (30, 60) if QUICK else (1000, 5000)
 
 
 def nothing(i):
@@ -102,16 +102,19 @@ def seconds_for_prefixes(client, function, prefixes):
 
 
 def many_prefixes():
-    """Three tasks of each prefix, on a new cluster each time, as Dask never forgets a prefix."""
-    figures = {}
+    """Three tasks of each prefix, on a new cluster each time, as Dask never forgets a prefix.
+
+    Stock Dask needs minutes for the larger number, so that is compared with our own smaller one.
+    """
+    with connected() as client:
+        stock = seconds_for_prefixes(client, nothing, PREFIXES[0])
+    ours = []
     for prefixes in PREFIXES:
         with connected() as client:
-            stock = seconds_for_prefixes(client, nothing, prefixes)
-        with connected() as client:
             register(client)
-            ours = seconds_for_prefixes(client, dh.hybrid(nothing), prefixes)
-        figures[f"{prefixes} prefixes: time over stock"] = ours / stock
-    return figures
+            ours.append(seconds_for_prefixes(client, dh.hybrid(nothing), prefixes))
+    growth = ours[1] / ours[0] * PREFIXES[0] / PREFIXES[1]
+    return {"time over stock": ours[0] / stock, "cost a task, many over few": growth}
 
 
 def many_tasks():
@@ -153,7 +156,7 @@ EmptyTasks = tracked(empty_tasks, ["time over stock"])
 ManyTasks = tracked(
     many_tasks, ["cost a task, many over few", "longest call, ms"], "see the figure"
 )
-ManyPrefixes = tracked(many_prefixes, [f"{n} prefixes: time over stock" for n in PREFIXES])
+ManyPrefixes = tracked(many_prefixes, ["time over stock", "cost a task, many over few"])
 Unused = tracked(unused, ["share of a plain job's time"])
 Memory = tracked(memory, ["MB held", "held after twice the jobs"], "see the figure")
 

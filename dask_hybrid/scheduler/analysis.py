@@ -38,6 +38,7 @@ class TaskRecord:
     barrier: Key | None = None
     reads: list[Read] | None = None
     library: str | None = None  # that of its hybrid function, or of the one that it slices for
+    home: str | None = None  # the worker where its persisted result will probably be used
     job: Job | None = None
     task: Task | None = None  # the attempt under way
     written: tuple[Any, ...] | None = None  # its restrictions, while they are ours
@@ -57,10 +58,12 @@ def analyze_graph(
     on_device: Container[Key],
     known: Mapping[Key, TaskRecord],
     live: int,
+    homes: Mapping[TaskState, str],
 ) -> Analysis:
     """Hybrid tasks, what feeds and slices them, readers of cached files, and tasks kept to a pool.
 
     `known` are the records of earlier graphs, and `live` is how many kinds the policy has now.
+    `homes` says where to run tasks that persist data for hybrid work to come.
     """
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
     finder = Finder()
@@ -70,7 +73,7 @@ def analyze_graph(
         pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
     reads = _reads(tasks, scheduler)
     continues = known and any(dep.key in known for ts in tasks for dep in ts.dependencies)
-    if not (found or pools or reads or continues):
+    if not (found or pools or reads or homes or continues):
         return Analysis({}, [])
     tasks = _in_order([*tasks, *_unstarted_inputs(found, set(tasks), known)])
     barriers = _barriers(tasks)
@@ -83,8 +86,8 @@ def analyze_graph(
         saved = Restriction.of(ts)
         if ts not in found:
             is_producer = ts in feeding and (not ts.dependencies or scheduler.is_rootish(ts))
-            wanted = (is_producer or ts in reads or ts in libraries) and not is_unmanageable(ts)
-            if saved or not (wanted or ts in pools):
+            wanted = is_producer or ts in reads or ts in libraries or ts in homes
+            if saved or not ((wanted and not is_unmanageable(ts)) or ts in pools):
                 continue
         prefix, functions = ts.prefix.name, found.get(ts, ())
         # Keys named after files or samples make a prefix each, of which little could be learned.
@@ -98,8 +101,10 @@ def analyze_graph(
             kinds[key] = kind_of(*key)
         managed = not (is_unmanageable(ts) or (saved and saved.pins))
         barrier = barriers[ts].key if ts in barriers else None
-        library = libraries.get(ts)
-        records[ts] = TaskRecord(kinds[key], saved, managed, barrier, reads.get(ts), library)
+        home = None if functions or ts in feeding else homes.get(ts)
+        records[ts] = TaskRecord(
+            kinds[key], saved, managed, barrier, reads.get(ts), libraries.get(ts), home
+        )
     return Analysis(records, tasks)
 
 

@@ -168,6 +168,8 @@ class Gate:
         inputs = self.locations.inputs_of(ts, task.kind)
         if homes:
             inputs = inputs._replace(homes=homes, place=None)
+        elif (home := self.records[ts.key].home) and not inputs.homes:
+            inputs = inputs._replace(destination=home)
         consumes = self.policy.backpressure.consumed_by(dep.key for dep in ts.dependencies)
         self.policy.ready(task, inputs._replace(consumes=consumes) if consumes else inputs)
 
@@ -189,12 +191,14 @@ class Gate:
             ts.worker_restrictions = {worker.address}
             record.written = current(ts)
             borrowed.append((ts, ts.priority, ts.annotations))
-            generation = LAST_GENERATION - (task in worker.passing)
+            # Slices go first, and reads that nothing waits for yet go last.
+            generation = LAST_GENERATION - (task in worker.passing) + bool(record.home)
             ts.priority = task.priority[0], generation, next(self._sent)
             if worker.pool == "gpu":
                 own = ts.annotations or {}
                 hints = own.get(TOPIC, {}) | self._hints(ts, task, movable)
                 ts.annotations = {**own, TOPIC: hints}
+            record.home = None  # if it comes back, that worker was stuck or has gone
         try:
             self._transition([ts for ts, _, _ in borrowed], "processing")
         finally:
@@ -215,6 +219,7 @@ class Gate:
         is_ours = (
             kind.signature.functions
             or kind.rearranges
+            or record.home
             or (ts.key in self.nodes and self.nodes[ts.key].consumer)
         )
         is_read_again = record.library and any(dep.who_wants for dep in ts.dependencies)

@@ -2,19 +2,20 @@
 
 No single round would repay such a move, so placement never makes one. But data that has been read
 twice will probably be read again. A chunk moves in the background, and no task waits for it. State
-that each round replaces cannot move ahead, so the task that replaces it is sent away instead.
+that each round replaces cannot move ahead, so the task that replaces it is sent away instead. When
+data of the same prefix is persisted again, it is read where it would otherwise have to move.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dask.typing import Key
 
-from dask_hybrid.scheduler.policy.balance import pace_of, plan_moves
+from dask_hybrid.scheduler.policy.balance import Pace, pace_of, plan_moves, quotas
 from dask_hybrid.scheduler.policy.state import PolicyState
 from dask_hybrid.scheduler.policy.tasks import TaskKind
 from dask_hybrid.scheduler.policy.timing import learned
@@ -28,6 +29,7 @@ GAIN_TO_BEGIN, GAIN_TO_GO_ON = 0.1, 0.02
 PLAN_COST = 2e-4  # seconds between two plans, for each chunk
 LEAD = 0.15  # seconds, a little more than those between two ticks
 GIVE_UP = 60.0  # seconds after which a move that has not ended is forgotten
+MOST_REMEMBERED = 100
 
 
 @dataclass(eq=False)
@@ -54,11 +56,19 @@ class Dataset:
     """The chunks of one collection, and the kinds of task that have read them lately."""
 
     name: str
+    origin: str  # the prefix of the tasks that read it in
     chunks: dict[Chunk, None] = field(default_factory=dict)
     kinds: dict[TaskKind, float] = field(default_factory=lambda: defaultdict(float))
     period: float = 0.0  # seconds between two reads of a chunk
     planned_at: float = 0.0
     is_moving: bool = False
+
+
+class Use(NamedTuple):
+    """How the last collection of some prefix was read."""
+
+    kinds: dict[TaskKind, float]
+    nbytes: float  # of a chunk
 
 
 class Migrator:
@@ -69,6 +79,7 @@ class Migrator:
         self._datasets: dict[str, Dataset] = {}
         self._reread: set[Dataset] = set()
         self._under_way: set[Chunk] = set()
+        self._uses: OrderedDict[str, Use] = OrderedDict()  # by prefix; they outlast their data
 
     def __bool__(self) -> bool:
         return bool(self._chunks)
@@ -81,7 +92,8 @@ class Migrator:
         now, main = monotonic(), parts[0]
         if (chunk := self._chunks.get(main.key)) is None:
             name = main.prefix.name
-            dataset = self._datasets.get(name) or self._datasets.setdefault(name, Dataset(name))
+            if (dataset := self._datasets.get(name)) is None:
+                dataset = self._datasets[name] = Dataset(name, _origin(main).prefix.name)
             chunk = self._chunks[main.key] = Chunk(parts, dataset, now)
             dataset.chunks[chunk] = None
         else:
@@ -144,13 +156,10 @@ class Migrator:
             self._reread.discard(dataset)
             return
         nbytes = sum(chunk.nbytes for chunk in live) / len(live)
-        kinds = self._recent_kinds(dataset)
-        paces = {
-            address: pace
-            for address, worker in state.workers.items()
-            if (pace := pace_of(state, worker, kinds, nbytes))
-            and all(learned(state, k, nbytes, worker.hardware).is_measured for k in kinds)
-        }
+        use = self._uses[dataset.origin] = Use(self._recent_kinds(dataset), nbytes)
+        if len(self._uses) > MOST_REMEMBERED:
+            self._uses.popitem(last=False)
+        paces = self._paces(use)
         # A worker that cannot be judged yet keeps what it has.
         held = {address: len(chunks) for address, chunks in at.items() if address in paces}
         gain = GAIN_TO_GO_ON if dataset.is_moving else GAIN_TO_BEGIN
@@ -164,6 +173,31 @@ class Migrator:
             if moved.is_replaced or state.workers[target].link_wait(source, now) < LEAD:
                 at[source].remove(moved)
                 self._start(moved, source, target, now)
+
+    def _paces(self, use: Use) -> dict[str, Pace]:
+        state, (kinds, nbytes) = self.state, use
+        return {
+            address: pace
+            for address, worker in state.workers.items()
+            if (pace := pace_of(state, worker, kinds, nbytes))
+            and all(learned(state, k, nbytes, worker.hardware).is_measured for k in kinds)
+        }
+
+    def homes_for(self, tasks: list[TaskState]) -> dict[TaskState, str]:
+        """Where to read those of `tasks` that persist data like some that had to be moved."""
+        reads = defaultdict(list)
+        for ts in tasks if self._uses else ():
+            is_read = ts.who_wants and len(ts.dependencies) <= 1 and ts.state != "memory"
+            if is_read and ts.prefix.name in self._uses:
+                reads[ts.prefix.name].append(ts)
+        homes = {}
+        for name, chunks in reads.items():
+            use, seconds = self._uses[name], chunks[0].prefix.duration_average
+            # Slow reads are better done on every core, and moved afterwards.
+            if 0 <= seconds < use.nbytes / self.state.bandwidth and (paces := self._paces(use)):
+                places = Counter(quotas(paces, len(chunks))).elements()
+                homes.update(zip(chunks, places, strict=False))
+        return homes
 
     @staticmethod
     def _recent_kinds(dataset: Dataset) -> dict[TaskKind, float]:
@@ -212,3 +246,9 @@ class Migrator:
                 )
         self._under_way.remove(chunk)
         chunk.source = chunk.destination = chunk.sent_at = None
+
+
+def _origin(ts: TaskState) -> TaskState:
+    """The task that made a chunk, or the one before if that only replaced a chunk of its size."""
+    alike = (dep for dep in ts.dependencies if dep.get_nbytes() == ts.get_nbytes())
+    return next(alike, ts)

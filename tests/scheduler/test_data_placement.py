@@ -46,6 +46,15 @@ async def test_chunks_that_are_read_round_after_round_move_to_the_pool_that_suit
             assert results == list(range(len(chunks)))
 
 
+async def test_data_that_is_persisted_again_is_read_where_the_last_had_to_move():
+    async with cluster(1, 1, config=SLOW_NETWORK) as c, asyncio.timeout(60):
+        chunks = await scattered(c, on_cpu=2)
+        while c.cpus[0].address in holders(c, chunks):
+            await c.client.gather(c.client.map(step, chunks, pure=False))
+        await wait(again := c.client.map(read, [10, 11, 12]))
+        assert holders(c, again) == {c.gpus[0].address}
+
+
 async def test_state_that_each_round_replaces_moves_too():
     async with cluster(1, 1, config=SLOW_NETWORK) as c, asyncio.timeout(60):
         chunks, rounds = await scattered(c, on_cpu=2), 0

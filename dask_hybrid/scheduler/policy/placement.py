@@ -370,7 +370,7 @@ class Chooser:
         timing = self._timing(bucket, worker)
         if self._is_slower(bucket, timing) and not snapshot.fastest(bucket).is_measured:
             wanted = False  # the first measurement will soon say whether it is worth it
-        elif task.feeds:
+        elif task.feeds and not self._is_kept_whole(consumer, bucket):
             wanted = self._has_time_for(consumer, bucket, worker, finish)
         else:  # It is persisted, so its later reads count for more than the first.
             wanted = consumer.task_set.homes[worker.address] < self._quota(bucket, worker)
@@ -381,6 +381,11 @@ class Chooser:
         # It ranks just behind its consumer, so that what has been read is used first.
         urgency = consumer.tail and consumer.tail + HANDOVER / 2
         return choice._replace(reason=Reason.FEEDS, urgency=urgency, claim=claim)
+
+    def _is_kept_whole(self, consumer: Task, bucket: SizeBucket) -> bool:
+        """Whether its result is as large as its input and persisted, as a simulation's state is."""
+        latest = self.state.durations.latest(consumer.kind.signature)
+        return not consumer.feeds and latest is not None and 2 * latest.output >= bucket.nbytes
 
     def _has_time_for(
         self, consumer: Task, bucket: SizeBucket, worker: WorkerModel, finish: float

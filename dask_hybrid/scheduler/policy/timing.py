@@ -59,7 +59,7 @@ class Timing(NamedTuple):
     def overlap(self) -> int:
         """How many tasks must run beside it to keep a GPU's slot busy."""
         hidden = (self.copies + GAP) / self.slot
-        return math.ceil(hidden) + 1 if hidden > 0.1 else 0
+        return math.ceil(hidden) + 1 if hidden > 0.02 else 0
 
 
 class Duration(NamedTuple):
