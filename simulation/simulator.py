@@ -17,7 +17,7 @@ from functools import partial
 from itertools import count
 
 from dask_hybrid.durations.curves import Hardware, Signature
-from dask_hybrid.scheduler.policy.core import Measurement, Policy
+from dask_hybrid.scheduler.policy.core import Policy, TaskTimes
 from dask_hybrid.scheduler.policy.critical_path import Node
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
 from dask_hybrid.scheduler.policy.tasks import Inputs, Task, TaskKind
@@ -257,7 +257,7 @@ class Simulation:
             backpressure.stored(item, item.nbytes, item.after, task.task_set)
             self.stored += item.nbytes
             self.peak = max(self.peak, self.stored)
-        self.policy.finished(task, Measurement(seconds, setup, output=item.nbytes), self.now)
+        self.policy.finished(task, TaskTimes(seconds, setup, output=item.nbytes), self.now)
         for earlier in item.after:
             if not earlier.persisted and all(
                 later.stop is not None for later in earlier.dependents

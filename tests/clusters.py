@@ -43,7 +43,7 @@ class Cluster:
 async def cluster(cpus=2, gpus=1, *, nthreads=1, plugin=True, emulate=True, config=None):
     """A validating cluster. `plugin` is True, False, or the HybridScheduler to register.
 
-    On leaving, the plugin must not have failed and its books must match the scheduler's.
+    On leaving, the plugin must not have failed and its state must match the scheduler's.
     """
     settings = {
         "hybrid.emulate-gpu": emulate,

@@ -56,8 +56,11 @@ class DeviceArray:
             return self.host
 
     def detached(self) -> DeviceArray:
-        """The same values, without a host copy, and without keeping a far larger base alive."""
-        if 2 * self.nbytes >= self.footprint:
+        """The same values, without a host copy, and without keeping a far larger base alive.
+
+        It is contiguous, or its download would need device memory just when that is short.
+        """
+        if 2 * self.nbytes >= self.footprint and self.library.is_contiguous(self.array):
             return self._view(self.array)
         with self.library.stream():
             return DeviceArray(self.library.copy(self.array), self.library, self.link)

@@ -75,6 +75,8 @@ def run(
 ) -> Any:
     """Call a CPU body, or a GPU body from within another, with `library`'s arrays on `device`."""
     keeps_kind = library.keeps_kind and holds(arguments, library.on_device)
+    if running.task:
+        running.task.distrust(arguments)
     if running.library is library and running.device == device:
         result = _call(body, _adopt(arguments, library, device), library, pool, device)
         return _adopt(result, library, device)
@@ -113,6 +115,8 @@ def run_on_gpu(
     if library.name is not None and holds(arguments, is_lazy):
         with holding("host"):
             arguments = convert(arguments, lambda leaf: leaf)  # runs the steps behind a partition
+    if library.name is None and running.task:  # its body gets the host's arrays
+        running.task.distrust(arguments)
     given = leaves(arguments)
     nbytes = sum(_bytes_on_device(leaf, storage) for leaf in given)
     has_own_data = any(map(library.on_device, given))

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+MOST_PARTS = 32  # of a tuple, list or dict that stays on the device, or whose arrays are kept there
+
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _LAZY: tuple[type, ...] = (GeneratorType, map, filter, zip, chain, type(iter([])))
 
@@ -19,6 +21,10 @@ _LAZY: tuple[type, ...] = (GeneratorType, map, filter, zip, chain, type(iter([])
 def is_lazy(value: Any) -> bool:
     """Whether `value` is a sequence that is made as it is read, as a bag's partitions are."""
     return isinstance(value, _LAZY) or type(value).__name__ == "_MapChunk"
+
+
+def is_small_container(value: Any) -> bool:
+    return type(value) in (tuple, list, dict) and len(value) <= MOST_PARTS
 
 
 def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = True) -> Any:
@@ -106,6 +112,19 @@ def leaves(value: Any) -> list[Any]:
 
     convert(value, collect, drain=False)
     return found
+
+
+Position = tuple[int, int]
+
+
+def numbered_leaves(value: Any) -> list[tuple[Position, Any]]:
+    """Each leaf with its number and how many there are.
+
+    An object that appears twice is one leaf, and becomes two if the value is spilled and read back.
+    With the count, no position of the old value then matches one of the new.
+    """
+    found = leaves(value)
+    return [((index, len(found)), leaf) for index, leaf in enumerate(found)]
 
 
 def holds(value: Any, test: Callable[[Any], bool]) -> bool:

@@ -26,7 +26,7 @@ from dask_hybrid._compat import (
 )
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.calls import entered
-from dask_hybrid.devices.containers import convert, holds, leaves
+from dask_hybrid.devices.containers import convert, holds, is_small_container, leaves
 from dask_hybrid.devices.gpu import RunningTask
 from dask_hybrid.devices.libraries import LIBRARIES, Library
 from dask_hybrid.devices.libraries.base import is_numeric
@@ -112,21 +112,23 @@ def _call_on_host(
 ) -> Any:
     args = [_on_host(arg) for arg in args]
     kwargs = {name: _on_host(arg) for name, arg in kwargs.items()}
-    if not all(map(_writes_nothing, (func, *args, *kwargs.values()))):
+    if any(map(_is_users_code, (func, *args, *kwargs.values()))):
         task.distrust((args, kwargs))
     with task.holding("host"):
         return func(*args, **kwargs)
 
 
-def _writes_nothing(value: Any) -> bool:
-    """Whether `value` is data, or a function that is known not to write into its arguments."""
+def _is_users_code(value: Any) -> bool:
+    """Whether `value` is a function that could write into its arguments, or lists one."""
     if type(value) is partial:
-        return all(map(_writes_nothing, (value.func, *value.args, *value.keywords.values())))
+        return any(map(_is_users_code, (value.func, *value.args, *value.keywords.values())))
+    if is_small_container(value):
+        return any(map(_is_users_code, filter(callable, leaves(value))))
     if not callable(value) or _takes_device_arrays(value):
-        return True
-    if type(value) is not FunctionType or value.__closure__:
         return False
-    return value.__globals__.get("__name__", "").partition(".")[0] in ("dask", "xarray")
+    if type(value) is not FunctionType or value.__closure__:
+        return True
+    return value.__globals__.get("__name__", "").partition(".")[0] not in ("dask", "xarray")
 
 
 def _rearrange(
@@ -157,7 +159,7 @@ def _on_device(
         return leaf if copy is None else copy
 
     arrays = [x for x in leaves(operands) if isinstance(x, DeviceArray | np.ndarray)]
-    if not arrays or not all(isinstance(x, DeviceArray) or is_numeric(x) for x in arrays):
+    if not arrays or not all(map(_is_same_on_device, leaves(operands))):
         return None
     total = sum(array.nbytes for array in arrays)
     there = [x for x in map(resident, arrays) if isinstance(x, DeviceArray)]
@@ -174,6 +176,14 @@ def _on_device(
     with library.stream():
         result = func(*operands, **kwargs)
     return result if isinstance(result, DeviceArray) else None
+
+
+def _is_same_on_device(operand: Any) -> bool:
+    """An upload swaps foreign byte orders, and other containers must not see a `DeviceArray`."""
+    if isinstance(operand, np.ndarray):
+        return is_numeric(operand) and operand.dtype.isnative
+    is_array_like = any(hasattr(type(operand), name) for name in ("__getitem__", "shape"))
+    return isinstance(operand, DeviceArray | np.generic | np.dtype) or not is_array_like
 
 
 def _upload_for(

@@ -12,10 +12,12 @@ from functools import cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from dask_hybrid import config
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray
-from dask_hybrid.devices.containers import leaves
+from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
 from dask_hybrid.devices.current import worker_device
 from dask_hybrid.devices.errors import is_fatal
 from dask_hybrid.devices.libraries import Library
@@ -35,8 +37,8 @@ USUAL_HOST_MEMORY = 8 * 2**30  # for a worker without a memory limit
 class GPU:
     """One worker's GPU.
 
-    The worker runs more tasks at once than it has threads, so that their copies overlap. Users'
-    code does not notice: `kernel_slots` admits as many bodies as there are threads, and
+    The worker runs more tasks at once than it has threads, so that their copies overlap. Of
+    users' code, `kernel_slots` admits as many bodies as there are threads, and
     `host_slots` as many other functions.
 
     Attributes
@@ -139,7 +141,7 @@ class Origin(NamedTuple):
     """Where a host array lies in one of a task's inputs."""
 
     residency: Residency
-    position: int
+    position: Position
     array: Any  # held so that its id stays its own
 
 
@@ -164,6 +166,7 @@ class RunningTask:
     began: float = 0.0
     kernel_ended: float | None = None  # seconds after that
     _origins: dict[int, Origin] | None = None
+    _exposed: list[Origin] = field(default_factory=list)
     _seceded: bool = False
 
     @contextmanager
@@ -236,11 +239,20 @@ class RunningTask:
         """Users' code gets `value` and may write into it, so its device copies no longer count."""
         if self.origins:
             for leaf in leaves(value):
-                self.origins.pop(id(leaf), None)
+                if origin := self.origins.pop(id(leaf), None):
+                    self._exposed.append(origin)
+
+    def drop_changed_copies(self, result: Any) -> None:
+        """Code that returns the memory of its input has probably written into it."""
+        if copied := [origin for origin in self._exposed if origin.residency.arrays]:
+            returned = [leaf for leaf in leaves(result) if isinstance(leaf, np.ndarray)]
+            for origin in copied:
+                if any(np.may_share_memory(origin.array, array) for array in returned):
+                    self.gpu.memory.drop_copies(origin.residency)
 
     def forget_inputs(self) -> None:
         """An exception's traceback may keep this object for long."""
-        self.inputs, self._origins = [], None
+        self.inputs, self._exposed, self._origins = [], [], None
 
     @property
     def origins(self) -> dict[int, Origin]:
@@ -249,7 +261,7 @@ class RunningTask:
             self._origins = {
                 id(leaf): Origin(residency, position, leaf)
                 for residency, value in self.inputs
-                for position, leaf in enumerate(leaves(value))
+                for position, leaf in numbered_leaves(value)
                 if is_numeric(leaf)
             }
         return self._origins

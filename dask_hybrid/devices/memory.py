@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any
 
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import leaves
+from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
 from dask_hybrid.devices.libraries import Library
 from dask_hybrid.devices.slots import Slots
 
@@ -30,7 +30,7 @@ class Residency:
 
     key: Hashable
     # By library, and by position among the value's leaves.
-    arrays: dict[tuple[Library, int], DeviceArray] = field(default_factory=dict)
+    arrays: dict[tuple[Library, Position], DeviceArray] = field(default_factory=dict)
     # A result that Dask's own store does not have. It holds DeviceArrays until it is evicted.
     result: Any = None
     used: int = 0
@@ -130,11 +130,11 @@ class DeviceMemory:
         """Count a result for which `make_room` has been called."""
         with self._lock:
             residency.result, residency.used = result, next(self._ticks)
-            for index, leaf in enumerate(leaves(result)):
+            for position, leaf in numbered_leaves(result):
                 if isinstance(leaf, DeviceArray):
-                    self._add(residency, index, leaf)
+                    self._add(residency, position, leaf)
 
-    def keep_copy(self, residency: Residency, index: int, array: DeviceArray) -> bool:
+    def keep_copy(self, residency: Residency, position: Position, array: DeviceArray) -> bool:
         """Keep an upload if there is room, or if it displaces only data that has gone stale.
 
         Repeated passes over data that is larger than the device would evict each chunk just
@@ -154,7 +154,7 @@ class DeviceMemory:
             for other in stale:
                 self._drop(other)
             self.evictions += len(stale)
-            self._add(residency, index, array)
+            self._add(residency, position, array)
             return True
 
     def stored_on_host(self, residency: Residency) -> None:
@@ -163,6 +163,12 @@ class DeviceMemory:
             residency.result = None
             # Without the host's values, which would otherwise survive being spilled.
             residency.arrays = {at: array.detached() for at, array in residency.arrays.items()}
+
+    def drop_copies(self, residency: Residency) -> None:
+        """The host's value may have changed."""
+        with self._lock:
+            if residency.result is None:
+                self._drop(residency)
 
     def release(self, residency: Residency) -> None:
         with self._lock:
@@ -176,8 +182,8 @@ class DeviceMemory:
             changes, self._changes = self._changes, {}
         return changes
 
-    def _add(self, residency: Residency, index: int, array: DeviceArray) -> None:
-        residency.arrays[array.library, index] = array
+    def _add(self, residency: Residency, position: Position, array: DeviceArray) -> None:
+        residency.arrays[array.library, position] = array
         self.resident_bytes += array.footprint
         self._resident[residency] = None
         if residency.result is None:

@@ -18,8 +18,6 @@ from dask_hybrid.devices.execution import OnDevice
 from dask_hybrid.devices.gpu import GPU
 from dask_hybrid.devices.memory import Residency
 
-MOST_PARTS = 32  # of a tuple, list or dict that stays on the device, or whose arrays are kept there
-
 
 class WorkerData(MutableMapping[Hashable, Any]):
     """Reading a key gives NumPy, wherever the value is. Use it on the worker's event loop.
@@ -131,10 +129,6 @@ def _is_on_device_only(leaf: Any) -> bool:
 
 def _host_copy(leaf: Any) -> Any:
     return leaf.host if isinstance(leaf, DeviceArray) else leaf
-
-
-def is_small_container(value: Any) -> bool:
-    return type(value) in (tuple, list, dict) and len(value) <= MOST_PARTS
 
 
 class DeferredResult(np.ndarray):

@@ -19,19 +19,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from distributed import Reschedule, Status, Worker, WorkerPlugin
 from distributed.threadpoolexecutor import ThreadPoolExecutor
-from distributed.worker_state_machine import ExecuteSuccessEvent, RescheduleEvent, UnpauseEvent
+from distributed.worker_state_machine import (
+    ExecuteFailureEvent,
+    ExecuteSuccessEvent,
+    RescheduleEvent,
+    UnpauseEvent,
+)
 
 from dask_hybrid import config
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import convert, leaves
+from dask_hybrid.devices.containers import convert, is_small_container, leaves
 from dask_hybrid.devices.current import running, worker_device
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.execution import OnDevice, evaluate
 from dask_hybrid.devices.gpu import RunningTask, gpu_of
 from dask_hybrid.devices.metadata import TOPIC, Hints, report_of, send
 from dask_hybrid.devices.user_data import is_device_data, register_serializers
-from dask_hybrid.devices.worker_data import DeferredResult, WorkerData, is_small_container
+from dask_hybrid.devices.worker_data import DeferredResult, WorkerData
 
 if TYPE_CHECKING:
     from distributed.worker_state_machine import TaskState
@@ -39,6 +44,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DRAIN = 10.0  # seconds for running tasks to end after a fatal error
+REPORTED_TIMES = ("wait", "host", "input_upload")  # of `RunningTask.seconds`
 
 
 async def describe(dask_worker: Worker) -> dict[str, Any]:
@@ -70,6 +76,7 @@ class GPUWorkerPlugin(WorkerPlugin):
         self._execute, worker.execute = worker.execute, self.execute  # type: ignore[method-assign]
         self._get_data, worker.handlers["get_data"] = worker.handlers["get_data"], self.get_data
         worker.metrics[TOPIC] = self.metrics
+        self._leave_if_lost()  # a task may have come before this plugin did
 
     def teardown(self, worker: Worker) -> None:
         # The store stays, as it may have results on the device.
@@ -129,8 +136,15 @@ class GPUWorkerPlugin(WorkerPlugin):
     async def execute(self, key: Any, *, stimulus_id: str) -> Any:
         ts = self.worker.state.tasks[key]
         if not self._can_evaluate(ts):
-            await self._download([dep.key for dep in ts.dependencies])
+            run_id = ts.run_id
+            try:
+                await self._download([dep.key for dep in ts.dependencies])
+            except Exception as error:
+                return ExecuteFailureEvent.from_exception(
+                    error, key=key, run_id=run_id, stimulus_id=stimulus_id
+                )
         if self.gpu.is_lost:
+            self._leave_if_lost()
             return RescheduleEvent(key=key, stimulus_id=stimulus_id)
         if not self._can_evaluate(ts):
             return await self._execute(key, stimulus_id=stimulus_id)
@@ -194,7 +208,7 @@ class GPUWorkerPlugin(WorkerPlugin):
             changes[task.key] = True
         if changes or task.hints.overlap or "kernel" in task.seconds:
             report = report_of(self.worker, task.key)
-            for name in task.seconds.keys() & _TOLD:
+            for name in task.seconds.keys() & REPORTED_TIMES:
                 report[f"{name}_seconds"] = report.get(f"{name}_seconds", 0) + task.seconds[name]
             report["resident"] = list(changes.items())
             if task.kernel_ended is not None:
@@ -234,9 +248,6 @@ class GPUWorkerPlugin(WorkerPlugin):
         await worker.close(nanny=False, reason="fatal-cuda-error")
 
 
-_TOLD = ("wait", "host", "input_upload")
-
-
 class _Evaluation:
     """Takes the place of a task's ``run_spec`` while it runs."""
 
@@ -263,12 +274,18 @@ class _Evaluation:
                 if task.hints.alone:
                     stack.enter_context(task.holding("host", gpu.threads))
                     stack.enter_context(task.holding("memory", float("inf")))
-                return self._run(values)
+                result = self._run(values)
+                if task.hints.alone:  # a kernel's fault shows only once something waits for it
+                    for library in libraries.imported():
+                        if library.is_active():
+                            library.synchronize()
+                return result
         except MoveToCPU:
             raise Reschedule from None
         except Exception as error:
             gpu.diagnose(error)
-            if gpu.is_lost and gpu.suspects != {task.key}:
+            # The fault may be that of a kernel which an earlier task left running.
+            if gpu.suspects is not None and not (task.hints.alone and gpu.suspects <= {task.key}):
                 raise Reschedule from None
             raise
         finally:
@@ -291,6 +308,7 @@ class _Evaluation:
 
     def _stored(self, result: Any) -> Any:
         """What to give Dask: the result itself, or a stand-in for one that stays on the device."""
+        self.task.drop_changed_copies(result)
         if not isinstance(result, OnDevice):
             return result
         value = result.value

@@ -186,6 +186,7 @@ def _describe_attempt(attempt: dict[str, Any]) -> str:
     ]
     if attempt["estimates"]:  # a slice follows its input, with no plan
         sentences.append(_describe_estimates(attempt["estimates"]))
+    if attempt["horizon"]:
         sentences.append(f"The plan had {duration(attempt['horizon'])} to go.")
     if attempt["path_after"]:
         sentences.append(f"The longest path after it was {duration(attempt['path_after'])}.")

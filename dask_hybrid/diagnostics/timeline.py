@@ -17,11 +17,11 @@ from dask_hybrid.display.formatting import label
 
 if TYPE_CHECKING:
     from dask_hybrid.durations.curves import Signature
-    from dask_hybrid.scheduler.policy.journal import Span
+    from dask_hybrid.scheduler.policy.journal import TaskSpan
 
 MIN_PAUSE = 2.0  # seconds with no task on any worker that separate two computations
 POOLS = ("gpu", "cpu")
-LANE_GROUPS = (*POOLS, "host")  # the values of `Span.pool`, in the order drawn
+LANE_GROUPS = (*POOLS, "host")  # the values of `TaskSpan.pool`, in the order drawn
 
 
 class WorkerSlots(NamedTuple):
@@ -36,7 +36,7 @@ class Recording(NamedTuple):
     """The tasks that the plugin remembers. Its times are the scheduler's monotonic clock."""
 
     now: float
-    spans: Sequence[Span]
+    spans: Sequence[TaskSpan]
     is_whole: bool  # whether it reaches back to the plugin's start
     projections: list[tuple[float, dict[str, float]]]  # when, and each pool's projected finish
     workers: dict[str, WorkerSlots]  # by address; only those that are still there
@@ -129,7 +129,7 @@ class Timeline:
 class _Computation:
     """Tasks with no pause between them."""
 
-    spans: list[Span]
+    spans: list[TaskSpan]
     start: float
     stop: float
     offset: float  # added to the scheduler's clock, it gives the timeline's
@@ -181,7 +181,7 @@ def build_timeline(recording: Recording, last: float | None = None) -> Timeline 
     )
 
 
-def _split_at_pauses(spans: list[Span]) -> list[_Computation]:
+def _split_at_pauses(spans: list[TaskSpan]) -> list[_Computation]:
     first, *rest = sorted(spans, key=lambda span: span.start)
     computations = [_Computation([first], first.start, first.stop, offset=-first.start)]
     for span in rest:
@@ -195,7 +195,7 @@ def _split_at_pauses(spans: list[Span]) -> list[_Computation]:
 
 
 def _empty_lanes(
-    spans: list[Span], present: Mapping[str, WorkerSlots]
+    spans: list[TaskSpan], present: Mapping[str, WorkerSlots]
 ) -> dict[tuple[str, str], list[Lane]]:
     """The lanes of each worker and pool, also of workers that have left, in the order drawn."""
     workers = {(address, worker.pool): worker for address, worker in present.items()}
@@ -246,13 +246,13 @@ def _projections(
 
 
 def _critical_path(
-    spans: list[Span], speedups: Mapping[Signature, float | None]
-) -> tuple[float, set[Span]]:
+    spans: list[TaskSpan], speedups: Mapping[Signature, float | None]
+) -> tuple[float, set[TaskSpan]]:
     """The longest chain of dependent tasks, with each on its faster device, and its seconds."""
     ends: dict[
-        Span, tuple[float, Span | None]
+        TaskSpan, tuple[float, TaskSpan | None]
     ] = {}  # the longest chain to each, and by which input
-    made_by: dict[int, Span] = {}
+    made_by: dict[int, TaskSpan] = {}
     for span in sorted(spans, key=lambda span: span.stop):
         took, speedup = span.stop - span.start, speedups.get(span.signature) or 1.0
         on_other_pool = took * speedup if span.pool == "gpu" else took / speedup
@@ -267,7 +267,7 @@ def _critical_path(
 
 
 def _divided_work(
-    spans: list[Span], speedups: Mapping[Signature, float | None], slots: Counter[str]
+    spans: list[TaskSpan], speedups: Mapping[Signature, float | None], slots: Counter[str]
 ) -> float:
     """The time that the pools' work would take if it were split evenly."""
     seconds: dict[Signature, Counter[str]] = defaultdict(Counter)

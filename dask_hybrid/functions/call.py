@@ -160,10 +160,10 @@ def _keep_on_cpu(function: Hybrid, error: Exception, gpu: GPU, worker: Worker) -
         f"({type(error).__name__}: {error}). {_remedy(function, error)} "
         'To get the error instead, set hybrid.gpu.on-error to "raise".'
     )
+    logger.warning("%s", message)
     if running.task:  # the scheduler warns once for all workers
         send(worker, "gpu-error", key=running.task.key, code=function.code, message=message)
     else:
-        logger.warning("%s", message)
         worker.log_event("warn", message)  # Dask's clients raise these as warnings
 
 

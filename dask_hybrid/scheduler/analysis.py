@@ -44,7 +44,7 @@ class TaskRecord:
     written: tuple[Any, ...] | None = None  # its restrictions, while they are ours
 
 
-class Analysis(NamedTuple):
+class GraphAnalysis(NamedTuple):
     """The tasks of interest in a graph, and all of its tasks, each after its inputs."""
 
     records: dict[TaskState, TaskRecord]
@@ -59,7 +59,7 @@ def analyze_graph(
     known: Mapping[Key, TaskRecord],
     live: int,
     homes: Mapping[TaskState, str],
-) -> Analysis:
+) -> GraphAnalysis:
     """Hybrid tasks, what feeds and slices them, readers of cached files, and tasks kept to a pool.
 
     `known` are the records of earlier graphs, and `live` is how many kinds the policy has now.
@@ -74,7 +74,7 @@ def analyze_graph(
     reads = _reads(tasks, scheduler)
     continues = known and any(dep.key in known for ts in tasks for dep in ts.dependencies)
     if not (found or pools or reads or homes or continues):
-        return Analysis({}, [])
+        return GraphAnalysis({}, [])
     tasks = _in_order([*tasks, *_unstarted_inputs(found, set(tasks), known)])
     barriers = _barriers(tasks)
     feeding = _feeding(tasks, found)
@@ -105,7 +105,7 @@ def analyze_graph(
         records[ts] = TaskRecord(
             kinds[key], saved, managed, barrier, reads.get(ts), libraries.get(ts), home
         )
-    return Analysis(records, tasks)
+    return GraphAnalysis(records, tasks)
 
 
 def _in_order(tasks: list[TaskState]) -> list[TaskState]:

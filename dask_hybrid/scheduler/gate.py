@@ -160,7 +160,8 @@ class Gate:
             node=self.nodes.get(ts.key),
             feeds=bool(ts.dependents) and not ts.who_wants,
             barrier=barrier.key if barrier and barrier.state != "memory" else None,
-            suspect=bool(ts.suspicious),
+            # If one death is enough to fail a task, none may be queued behind another.
+            suspect=bool(ts.suspicious or not self.scheduler.allowed_failures),
         )
 
     def _ready(self, ts: TaskState, task: Task, homes: tuple[str, ...] = ()) -> None:
@@ -222,10 +223,13 @@ class Gate:
             or record.home
             or (ts.key in self.nodes and self.nodes[ts.key].consumer)
         )
+        # What a setup has loaded may belong to its thread, and tasks that overlap change threads.
+        is_tied_to_thread = kind.setups and task.worker.threads == 1
+        overlaps = is_ours and not (task.suspect or is_tied_to_thread)
         is_read_again = record.library and any(dep.who_wants for dep in ts.dependencies)
         hints = {
             "movable": movable[kind],
-            "overlap": task.overlap if is_ours and not task.suspect else 0,
+            "overlap": task.overlap if overlaps else 0,
             "upload_for": record.library if is_read_again else None,
             "failing": state.failing_in(kind),
         }

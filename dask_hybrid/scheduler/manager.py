@@ -16,7 +16,7 @@ from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.durations.curves import Durations, Signature
 from dask_hybrid.scheduler.analysis import (
     MANY_KINDS,
-    Analysis,
+    GraphAnalysis,
     TaskRecord,
     analyze_graph,
     shuffle_barriers,
@@ -30,7 +30,7 @@ from dask_hybrid.scheduler.measuring import (
     uses_gpu,
 )
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.journal import Span
+from dask_hybrid.scheduler.policy.journal import TaskSpan
 from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.provisioning import is_gpu_expected
@@ -106,7 +106,7 @@ class Manager:
         job.extended = monotonic()
         self._wake()
 
-    def _add_paths(self, analysis: Analysis) -> None:
+    def _add_paths(self, analysis: GraphAnalysis) -> None:
         """Give the policy the tasks that lie on a path from a task of interest."""
         paths, nodes, extends = self.policy.paths, self.gate.nodes, False
         new: set[Key] = set()
@@ -216,7 +216,7 @@ class Manager:
         if pool == "gpu" and (report.get("fallback") or not (ended or uses_gpu(ts, kind))):
             pool = "host"
         links = hash(ts.key), latest_inputs(ts)
-        span = Span(worker.address, pool, worker.threads, kind.signature, *times, *links)
+        span = TaskSpan(worker.address, pool, worker.threads, kind.signature, *times, *links)
         policy.journal.ran(span).counts.update(report)
         if record and task and task.worker is worker and not report.get("fallback"):
             record.task = None
@@ -235,10 +235,13 @@ class Manager:
         if action == "out-of-memory" and record and record.task and record.task.worker:
             self.policy.overflowed(record.task)
             record.kind = record.kind._replace(pool=record.kind.pool or "cpu")
-        elif action == "gpu-error" and message["code"] not in self.policy.state.failing:
-            self.policy.state.failing.add(message["code"])
-            self.policy.dispatcher.invalidate()
-            self.warn(message["message"], record.job.client if record and record.job else None)
+        elif action == "gpu-error":
+            if ts := self.scheduler.tasks.get(message["key"]):
+                _add_hints(ts, failing=(message["code"],))  # a pinned task gets none from the gate
+            if message["code"] not in self.policy.state.failing:
+                self.policy.state.failing.add(message["code"])
+                self.policy.dispatcher.invalidate()
+                self.warn(message["message"], record.job.client if record and record.job else None)
         elif action == "gpu-lost":
             self._gpu_lost(message["worker"], message["suspects"])
         elif action == "released" and (worker := self.tracker.workers.get(message["worker"])):
@@ -257,7 +260,8 @@ class Manager:
         )
         for ts in filter(None, map(self.scheduler.tasks.get, suspects)):
             # If it happens again, the worker then knows which task is at fault.
-            ts.annotations = {**(ts.annotations or {}), TOPIC: {"alone": True}}
+            for suspect in (ts, *(dep for dep in ts.dependencies if dep.key in self.on_device)):
+                _add_hints(suspect, alone=True)
 
     def recipients(self, ts: TaskState) -> set[WorkerState] | None:
         """The workers to which Dask may copy a result, or None for any."""
@@ -365,3 +369,9 @@ class Manager:
             for task in worker.sent:
                 assert tasks[task.key].processing_on.address == worker.address  # type: ignore[index,union-attr]
         assert all(tasks[key].state == "memory" for key in self.policy.backpressure.pieces)  # type: ignore[index]
+
+
+def _add_hints(ts: TaskState, **hints: Any) -> None:
+    """Give every later attempt at a task these fields of `devices.metadata.Hints`."""
+    own = ts.annotations or {}
+    ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}

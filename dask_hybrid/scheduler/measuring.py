@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.devices.metadata import TOPIC
-from dask_hybrid.scheduler.policy.core import Measurement
+from dask_hybrid.scheduler.policy.core import TaskTimes
 from dask_hybrid.scheduler.policy.tasks import TaskKind
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def report_in(ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
     return report if report.pop("run", None) == ts.run_id else {}
 
 
-def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> Measurement:
+def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> TaskTimes:
     """Waiting for a slot and uploading an input depend on the placement, so they are left out.
 
     Of the rest, the longer of the kernels and the host's functions keeps other tasks waiting.
@@ -31,8 +31,9 @@ def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> 
     setup, kernel = report.get("setup", 0.0), report.get("kernel_seconds", 0.0)
     apart = setup + report.get("wait_seconds", 0.0) + report.get("input_upload_seconds", 0.0)
     own = max(duration - apart, 0.0)
-    slot = min(own, max(kernel, report.get("host_seconds", 0.0))) if "resident" in report else own
-    return Measurement(slot, setup, kernel, own - slot, ts.get_nbytes())
+    is_divided = "host_seconds" in report or "kernel_ended" in report  # by the worker plugin
+    slot = min(own, max(kernel, report.get("host_seconds", 0.0))) if is_divided else own
+    return TaskTimes(slot, setup, kernel, own - slot, ts.get_nbytes())
 
 
 def uses_gpu(ts: TaskState, kind: TaskKind | None) -> bool:
@@ -43,7 +44,7 @@ def uses_gpu(ts: TaskState, kind: TaskKind | None) -> bool:
 
 
 def latest_inputs(ts: TaskState) -> tuple[int, ...]:
-    """`Span.inputs`. Of very many, a critical path runs through one of the last to be sent."""
+    """`TaskSpan.inputs`. Of very many, a critical path runs through one of the last to be sent."""
     latest = heapq.nlargest(RECORDED_INPUTS, ts.dependencies, key=lambda dep: dep.run_id or 0)
     return tuple(hash(dep.key) for dep in latest)
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dask.typing import Key
 
-from dask_hybrid.scheduler.policy.balance import Pace, pace_of, plan_moves, quotas
+from dask_hybrid.scheduler.policy.balance import ChunkRate, pace_of, plan_moves, quotas
 from dask_hybrid.scheduler.policy.state import PolicyState
 from dask_hybrid.scheduler.policy.tasks import TaskKind
 from dask_hybrid.scheduler.policy.timing import learned
@@ -174,7 +174,7 @@ class Migrator:
                 at[source].remove(moved)
                 self._start(moved, source, target, now)
 
-    def _paces(self, use: Use) -> dict[str, Pace]:
+    def _paces(self, use: Use) -> dict[str, ChunkRate]:
         state, (kinds, nbytes) = self.state, use
         return {
             address: pace
@@ -190,7 +190,7 @@ class Migrator:
             is_read = ts.who_wants and len(ts.dependencies) <= 1 and ts.state != "memory"
             if is_read and ts.prefix.name in self._uses:
                 reads[ts.prefix.name].append(ts)
-        homes = {}
+        homes: dict[TaskState, str] = {}
         for name, chunks in reads.items():
             use, seconds = self._uses[name], chunks[0].prefix.duration_average
             # Slow reads are better done on every core, and moved afterwards.

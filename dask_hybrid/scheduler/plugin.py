@@ -34,7 +34,8 @@ SAVE_EVERY = {"idle": 1.0, "busy": 30.0}
 
 _NEEDED = {
     "Scheduler": "unrunnable running queued bandwidth no_workers_timeout task_prefixes transitions "
-    "is_rootish get_comm_cost coerce_hostname client_send worker_send rpc stream_handlers",
+    "allowed_failures is_rootish get_comm_cost coerce_hostname client_send worker_send rpc "
+    "stream_handlers",
     "TaskState": "resource_restrictions worker_restrictions host_restrictions loose_restrictions "
     "run_spec run_id waiters get_nbytes_deps",
     "WorkerState": "long_running task_prefix_count",

@@ -35,7 +35,7 @@ FETCH = 0.05  # seconds that a task is thought to lose on a node that lacks its 
 
 
 @dataclass(eq=False)
-class PrefetchRequest:
+class NodePrefetch:
     """Files that one node was told to copy together."""
 
     name: str
@@ -49,7 +49,7 @@ class ReadingTask:
     reads: list[Read]
     ready: Callable[[tuple[str, ...]], None]  # hands it to the policy, with its homes
     homes: tuple[str, ...] = ()
-    order: PrefetchRequest | None = None
+    order: NodePrefetch | None = None
 
 
 @dataclass
@@ -175,7 +175,7 @@ class FilePrefetcher:
         # Wait for a fair gap, so that orders are few and large.
         if room and all(line.dealt[node] > 0.75 * most for node, most in room.items()):
             return
-        orders: dict[str, PrefetchRequest] = {}
+        orders: dict[str, NodePrefetch] = {}
         for _ in range(min(len(line.waiting), ASKED_AT_ONCE)):
             emptiest = min(room, key=lambda node: line.dealt[node] / room[node], default=None)
             if emptiest is not None and line.dealt[emptiest] >= room[emptiest]:
@@ -192,7 +192,7 @@ class FilePrefetcher:
             node = min(holders, key=line.dealt.__getitem__, default=emptiest)  # type: ignore[arg-type]
             assert node is not None
             if node not in orders:
-                orders[node] = PrefetchRequest(
+                orders[node] = NodePrefetch(
                     f"{self.scheduler.id}-{id(self)}-{next(self._numbers)}", node
                 )
             self._assign(reader, orders[node], line, alone=len(nodes) == 1)
@@ -200,7 +200,7 @@ class FilePrefetcher:
             self._wake()
 
     def _assign(
-        self, reader: ReadingTask, order: PrefetchRequest, line: ReaderQueue, alone: bool
+        self, reader: ReadingTask, order: NodePrefetch, line: ReaderQueue, alone: bool
     ) -> None:
         reader.order = order
         order.readers += 1

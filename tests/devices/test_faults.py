@@ -1,5 +1,6 @@
 """Errors that happen only on the GPU."""
 
+import sys
 import warnings
 
 import numpy as np
@@ -116,6 +117,42 @@ async def test_after_a_fatal_error_the_worker_restarts_and_only_the_culprit_can_
             assert [x[0] for x in await c.client.gather(queued)] == [0, 4, 8, 10]
             assert [x[0] for x in await c.client.gather(resident)] == [0, 2, 4]
         assert not any(ts.suspicious for ts in c.scheduler.tasks.values())
+
+
+def leave_a_bad_kernel_running():
+    device.gpu.crash()
+
+
+def use_cupy():
+    return float(sys.modules["cupy"].asarray(WEIGHTS).sum())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+async def test_a_pinned_culprit_ends_and_a_task_after_an_unnoticed_fault_does_not_fail():
+    preload = "from simulation.standins import cupy_standin; cupy_standin.install()"
+    options = {"nthreads": 1, "resources": {"GPU": 1}, **LOCAL}
+    async with cluster(cpus=0, gpus=0, emulate=False) as c:
+        nanny = Nanny(c.scheduler.address, preload=preload, **options)
+        await c.stack.enter_async_context(nanny)
+        await until(lambda: c.plugin.manager.tracker.workers)
+        await c.client.submit(leave_a_bad_kernel_running, pure=False)
+        assert await c.client.submit(use_cupy) == 3
+        await until(lambda: c.plugin.manager.tracker.workers)
+        pinned = c.client.submit(dh.hybrid(crash), WEIGHTS, resources={"GPU": 1})
+        np.testing.assert_array_equal(await pinned, WEIGHTS)
+        assert await c.client.submit(dh.hybrid(lambda x: dh.device()).on("gpu"), WEIGHTS) == "cuda"
+
+
+async def test_a_download_that_fails_fails_the_coroutine_that_needs_it(monkeypatch):
+    async def consume(x):
+        return x
+
+    with cupy_standin.installed() as gpu:
+        async with cluster(cpus=0, emulate=False) as c:
+            await wait(resident := c.client.submit(dh.hybrid(double), WEIGHTS))
+            monkeypatch.setattr(gpu, "download", lambda *args: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                await c.client.submit(consume, resident)
 
 
 async def test_without_the_plugin_a_worker_that_lost_its_gpu_goes_on_with_the_cpu():

@@ -1,6 +1,7 @@
 """The device's budget, and how residence shows in Dask's own figures."""
 
 import asyncio
+import sqlite3
 import sys
 import threading
 from functools import partial
@@ -162,3 +163,27 @@ async def test_a_one_thread_worker_overlaps_reads_with_bodies_but_runs_one_of_ea
             x = da.random.random(8, chunks=1).map_blocks(read, meta=np.empty(0))
             await wait(c.client.persist(x.map_blocks(body, meta=x._meta)))
     assert seen_together <= {("read",), ("body",), ("body", "read")}
+
+
+async def test_an_input_that_holds_one_array_twice_keeps_its_values_through_a_spill(gpu):
+    def state():
+        x = np.ones(CHUNK)
+        return {"x": x, "previous": x, "v": np.full(CHUNK, 7.0)}
+
+    firsts = dh.hybrid(lambda state: [float(array[0]) for array in state.values()])
+    async with gpu_cluster(config={"distributed.worker.memory.spill": 0.99}) as c:
+        given = c.client.submit(state)
+        assert await c.client.submit(firsts, given, pure=False) == [1, 1, 7]
+        while c.gpus[0].data.fast:
+            c.gpus[0].data.evict()
+        assert await c.client.submit(firsts, given, pure=False) == [1, 1, 7]
+
+
+async def test_what_a_setup_loads_stays_on_the_thread_of_a_one_thread_worker(gpu):
+    @dh.hybrid(setup=lambda device: sqlite3.connect(":memory:"))
+    def query(database, chunk):
+        return database.execute("select 1").fetchone()[0]
+
+    async with gpu_cluster() as c:
+        for _ in range(2):
+            assert await c.client.gather(c.client.map(query, chunks(20), pure=False)) == [1] * 20

@@ -252,3 +252,39 @@ def test_a_large_download_goes_into_pinned_memory(client, on_gpu, standin):
     standin.pinned_downloads.clear()
     assert client.submit(on_gpu(plus_one), large).result().sum() == 2 * large.size
     assert standin.pinned_downloads == [large.nbytes]
+
+
+@pytest.mark.parametrize(
+    "add", [dh.hybrid(add_in_place).on("cpu"), dh.hybrid(add_in_place, arrays=None), add_in_place]
+)
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_kernel_sees_what_host_code_wrote_into_a_resident_input(client, on_gpu, add, fused):
+    same, here = on_gpu(lambda x: x + 0), {"workers": "gpu-0", "pure": False}
+    zeros = client.submit(np.zeros, 100, **here)
+    assert client.submit(same, zeros, **here).result()[0] == 0
+    if fused:
+        x = da.from_delayed(zeros, (100,), float)
+        result = client.compute(blocks(blocks(x, add), same), workers="gpu-0")
+    else:
+        client.submit(add, zeros, **here).result()
+        result = client.submit(same, zeros, **here)
+    assert result.result()[0] == 1
+
+
+def test_a_slice_of_a_resident_input_keeps_its_byte_order(client, on_gpu):
+    x = chunked().astype(">f8").persist(workers="gpu-0")
+    blocks(x, on_gpu(plus_one)).compute()
+    assert client.compute(x[2:15].to_delayed()[0, 0]).result().dtype.str == ">f8"
+
+
+def test_a_users_getitem_gets_numpy(client, on_gpu):
+    class Table:
+        seen = ()
+
+        def __getitem__(self, index):
+            self.seen += (type(index).__name__,)
+            return self.seen
+
+    index = client.submit(on_gpu(plus_one), np.arange(3))
+    seen = client.submit(operator.getitem, Table(), index, workers="gpu-0")
+    assert seen.result() == ("ndarray",)

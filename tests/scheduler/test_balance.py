@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from dask_hybrid.scheduler.policy.balance import Pace, plan_moves, quotas
+from dask_hybrid.scheduler.policy.balance import ChunkRate, plan_moves, quotas
 
-CPU, GPU = Pace(threads=4, seconds=0.25), Pace(threads=1, seconds=0.01)
+CPU, GPU = ChunkRate(threads=4, seconds=0.25), ChunkRate(threads=1, seconds=0.01)
 
 
 def test_each_worker_holds_what_it_gets_through_in_the_shortest_round():

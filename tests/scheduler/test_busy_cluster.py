@@ -15,13 +15,14 @@ from tests.clusters import LOCAL, cluster, until
 from tests.scheduler.tasks import blocked, settled, wait_for, where
 
 
-def test_a_task_that_kills_its_worker_fails_alone():
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_task_that_kills_its_worker_fails_alone(allowed):
     def crash_at_fifty(i):
         if i == 50:
             os._exit(1)
 
     with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        dask.config.set({"distributed.scheduler.allowed-failures": allowed}),
         LocalCluster(n_workers=1, threads_per_worker=1, **LOCAL) as local,
         Client(local) as client,
     ):

@@ -9,6 +9,9 @@ import pytest
 from distributed import get_worker, wait
 
 import dask_hybrid as dh
+from dask_hybrid.durations.curves import Signature
+from dask_hybrid.scheduler.policy.tasks import Inputs, TaskKind
+from simulation.simulator import Item, Simulation
 from tests.clusters import cluster, pool_here, until
 
 CHUNK = 2**17  # bytes
@@ -62,6 +65,17 @@ async def test_state_that_each_round_replaces_moves_too():
             await wait(chunks := c.client.map(step, chunks, keeps=True))
             rounds += 1
         assert [x[0] for x in await c.client.gather(chunks)] == [rounds + i for i in range(3)]
+
+
+def test_a_move_is_sent_although_its_job_is_too_far_back_to_be_planned():
+    simulation = Simulation(1, 1)
+    for client in range(60):
+        simulation.submit([Item("short", 0.1, 0.1) for _ in range(3)], str(client))
+    policy, gpu = simulation.policy, simulation.workers[1]
+    kind, job = TaskKind(Signature("long", ("long",))), policy.job_for("mover", 0)
+    tasks = [policy.add(Item("long", 1, 1), kind, job, (0, i)) for i in range(100)]
+    policy.ready(tasks[0], Inputs(destination=gpu.address))
+    assert (tasks[0], gpu) in policy.dispatch(0)
 
 
 async def test_a_chunk_is_read_on_the_worker_that_will_use_it():

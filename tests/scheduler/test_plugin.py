@@ -100,7 +100,7 @@ async def test_a_gpu_only_task_waits_for_a_gpu_and_its_client_is_told_once():
         assert await c.client.gather(futures) == ["gpu"] * 3
 
 
-async def test_cancelling_empties_the_books_and_later_work_runs():
+async def test_cancelling_empties_the_policy_and_later_work_runs():
     async with cluster(1, 1) as c:
         futures = c.client.map(blocked, ["go"] * 6, range(6))
         after = c.client.map(where, futures)

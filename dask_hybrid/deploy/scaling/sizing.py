@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dask_hybrid.scheduler.policy.split import POOLS, Capacity, Demand, solve
+from dask_hybrid.scheduler.policy.split import POOLS, FreeSlots, Demand, solve
 
 MIN_GPU_SPEEDUP = 2.0  # the speedup below which a core does the same for less
 MIN_SAVING = 0.01  # the part of the remaining time that a step must save
@@ -61,7 +61,7 @@ def pool_sizes(
             demand._replace(cost={p: s for p, s in demand.cost.items() if slots[p]})
             for demand in demands
         ]
-        return solve(usable, {pool: Capacity([0.0] * slots[pool]) for pool in POOLS}).horizon
+        return solve(usable, {pool: FreeSlots([0.0] * slots[pool]) for pool in POOLS}).horizon
 
     while demands and (now := horizon(chosen, chosen.get("gpu", 0))) > target:
         gains = []

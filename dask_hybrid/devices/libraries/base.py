@@ -95,6 +95,9 @@ class Library:
         """A compact copy on the device, of the type that a download and an upload would give."""
         return value.copy()
 
+    def is_contiguous(self, array: Any) -> bool:
+        return array.flags.c_contiguous
+
     def index(self, array: Any, index: tuple[Any, ...]) -> Any:
         """NumPy's basic indexing."""
         return array[index]

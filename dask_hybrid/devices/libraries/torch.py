@@ -124,6 +124,9 @@ class Torch(Library):
         layout = self.imported().contiguous_format
         return value.detach().to(self._numpy_dtype(value), copy=True, memory_format=layout)
 
+    def is_contiguous(self, array: Any) -> bool:
+        return array.is_contiguous()
+
     def index(self, array: Any, index: tuple[Any, ...]) -> Any:
         if not all(isinstance(part, slice) for part in index):
             return array[index]

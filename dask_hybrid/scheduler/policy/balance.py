@@ -16,7 +16,7 @@ from dask_hybrid.scheduler.policy.timing import CAUTION, learned
 from dask_hybrid.scheduler.policy.workers import OVERHEAD, WorkerModel
 
 
-class Pace(NamedTuple):
+class ChunkRate(NamedTuple):
     """How fast one worker gets through the chunks that it holds."""
 
     threads: int
@@ -40,7 +40,7 @@ class Pace(NamedTuple):
 
 def pace_of(
     state: PolicyState, worker: WorkerModel, kinds: Mapping[TaskKind, float], nbytes: float
-) -> Pace | None:
+) -> ChunkRate | None:
     """None if `worker` cannot run all of `kinds`, which are weighted by how often each reads."""
     if not all(state.suits(k, worker.hardware) and state.allows(k, worker) for k in kinds):
         return None
@@ -52,13 +52,13 @@ def pace_of(
     seconds = total / sum(kinds.values()) * worker.pace + OVERHEAD
     threads, most = worker.threads, max(worker.host_room // max(nbytes, 1), 1)
     if worker.pool != "gpu":
-        return Pace(threads, seconds, most=most)
+        return ChunkRate(threads, seconds, most=most)
     uploading = (seconds + nbytes / state.link_rate) * threads / (threads + worker.overlap)
     resident = worker.device_room // max(nbytes, 1)
-    return Pace(threads, seconds, resident, max(seconds, uploading), most)
+    return ChunkRate(threads, seconds, resident, max(seconds, uploading), most)
 
 
-def quotas(paces: Mapping[str, Pace], chunks: int) -> dict[str, int]:
+def quotas(paces: Mapping[str, ChunkRate], chunks: int) -> dict[str, int]:
     """The most chunks that each worker should hold, for the shortest round."""
     if sum(pace.most for pace in paces.values()) < chunks:  # they will spill, whoever has them
         paces = {address: pace._replace(most=math.inf) for address, pace in paces.items()}
@@ -68,7 +68,7 @@ def quotas(paces: Mapping[str, Pace], chunks: int) -> dict[str, int]:
 
 
 def plan_moves(
-    paces: Mapping[str, Pace], held: Mapping[str, int], least_gain: float
+    paces: Mapping[str, ChunkRate], held: Mapping[str, int], least_gain: float
 ) -> list[tuple[str, str]]:
     """From where to where single chunks should go, if that shortens a round by `least_gain` of it.
 

@@ -27,7 +27,7 @@ from dask_hybrid.scheduler.policy.timing import fastest_cost
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 
 
-class Measurement(NamedTuple):
+class TaskTimes(NamedTuple):
     """How a task's time divided up, as `durations.curves.Point` has it, and its result's size."""
 
     seconds: float
@@ -157,7 +157,7 @@ class Policy:
         self.state.hold(task, task.task_set.bucket(inputs.nbytes, inputs.place))
         self.dispatcher.became_ready(task)
 
-    def finished(self, task: Task, measured: Measurement, now: float) -> None:
+    def finished(self, task: Task, measured: TaskTimes, now: float) -> None:
         worker, kind, seconds = task.worker, task.kind, measured.seconds
         task.recalled = False
         nbytes = task.inputs.nbytes
@@ -165,11 +165,10 @@ class Policy:
             if measured.setup and task.loading is not None:
                 self.state.durations.curve(kind.signature, worker.hardware).setup = measured.setup
             is_news = len(point.warm) + len(point.first_calls) <= 3 or task.loading is not None
-            if kind.rearranges:
-                pass  # they are not planned
-            elif is_news and task.task_set.left > 1:
+            is_planned = not kind.rearranges
+            if is_planned and is_news and task.task_set.left > 1:
                 self.dispatcher.learned()
-            elif not 0.5 < (seconds + 0.005) / (task.expected + 0.005) < 2:
+            elif is_planned and not 0.5 < (seconds + 0.005) / (task.expected + 0.005) < 2:
                 self.dispatcher.outdate()
         self.remove(task, now, "finished", seconds)
 
@@ -178,7 +177,7 @@ class Policy:
         kind: TaskKind,
         worker: WorkerModel,
         nbytes: float,
-        measured: Measurement,
+        measured: TaskTimes,
         start: float,
         now: float,
     ) -> Point | None:

@@ -302,13 +302,15 @@ class Dispatcher:
             self._estimates[bucket] = snapshot.estimates(bucket)
         decision = self._take(task, worker, choice.reason, now)
         decision.estimates, decision.transfer = self._estimates[bucket], choice.transfer
-        decision.horizon = snapshot.finish(job) - (now - snapshot.at)
+        if job in snapshot.buckets:  # a move does not wait for its job's turn to be planned
+            decision.horizon = snapshot.finish(job) - (now - snapshot.at)
         task.loading = choice.loading
         task.guessed = not timing.is_measured
         task.expected = timing.slot + (choice.loading or 0.0)
         task.overlap = worker.overlap if task.guessed else min(timing.overlap, worker.overlap)
         if task.kind.signature.functions and not task.guessed:
-            state.set_overlapping(worker, task.overlap)
+            # Only tasks that overlap for the sake of their copies need more inputs in memory.
+            state.set_overlapping(worker, task.overlap * (timing.copies > timing.slot / 10))
         if choice.reason is not Reason.SPARE:
             worker.planned_until = now + worker.wait(now) + task.expected
         delay = timing.copies + min(choice.transfer, timing.slot)

@@ -33,7 +33,7 @@ class Decision:
     outcome: str | None = None
 
 
-class Span(NamedTuple):
+class TaskSpan(NamedTuple):
     """A slot's time on one task, whoever placed it.
 
     Attributes
@@ -65,7 +65,7 @@ class Projection(NamedTuple):
 class Totals:
     """Totals for one signature."""
 
-    tasks: Counter[str] = field(default_factory=Counter)  # by `Span.pool`
+    tasks: Counter[str] = field(default_factory=Counter)  # by `TaskSpan.pool`
     seconds: Counter[str] = field(default_factory=Counter)
     # Also "pinned", "failed" and "out_of_memory", and the totals of `devices.metadata.note`.
     counts: Counter[str] = field(default_factory=Counter)
@@ -74,7 +74,7 @@ class Totals:
 class Journal:
     def __init__(self) -> None:
         self.decisions: deque[Decision] = deque(maxlen=LENGTH)
-        self.spans: deque[Span] = deque(maxlen=LENGTH)
+        self.spans: deque[TaskSpan] = deque(maxlen=LENGTH)
         self.projections: deque[Projection] = deque(maxlen=PROJECTIONS)
         self.totals: OrderedDict[Signature, Totals] = OrderedDict()
 
@@ -86,7 +86,7 @@ class Journal:
         self.totals.move_to_end(signature)
         return self.totals[signature]
 
-    def ran(self, span: Span) -> Totals:
+    def ran(self, span: TaskSpan) -> Totals:
         self.spans.append(span)
         totals = self.totals_of(span.signature)
         totals.tasks[span.pool] += 1

@@ -14,7 +14,7 @@ from dask_hybrid.scheduler.policy.backpressure import Backpressure
 from dask_hybrid.scheduler.policy.balance import pace_of, quotas
 from dask_hybrid.scheduler.policy.critical_path import HANDOVER
 from dask_hybrid.scheduler.policy.snapshot import FASTER, PlanningSnapshot
-from dask_hybrid.scheduler.policy.split import Capacity
+from dask_hybrid.scheduler.policy.split import FreeSlots
 from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket, Task
 from dask_hybrid.scheduler.policy.timing import CAUTION, Timing, setup_seconds
 from dask_hybrid.scheduler.policy.workers import WorkerModel
@@ -422,7 +422,7 @@ class Chooser:
         until = finish + transfer / 2  # a transfer is the less certain of the two
         for home in task.inputs.homes[:4]:
             done = sum(
-                Capacity(holder.free_in(self.now)).whole_tasks(
+                FreeSlots(holder.free_in(self.now)).whole_tasks(
                     until, self._timing(bucket, holder).interval
                 )
                 for holder in self.state.places.get(home, ())

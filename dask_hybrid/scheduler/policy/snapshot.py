@@ -10,7 +10,7 @@ from itertools import islice
 
 from dask_hybrid.durations.curves import Hardware, Signature
 from dask_hybrid.scheduler.policy.job_queue import urgency
-from dask_hybrid.scheduler.policy.split import POOLS, Capacity, Demand, Split, solve
+from dask_hybrid.scheduler.policy.split import POOLS, Demand, FreeSlots, PoolSplit, solve
 from dask_hybrid.scheduler.policy.state import PolicyState
 from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket, TaskSet
 from dask_hybrid.scheduler.policy.timing import SpeedClass, Timing, Timings, setup_seconds
@@ -35,7 +35,7 @@ class WorkerGroup:
 
     speed: SpeedClass
     workers: list[WorkerModel]
-    capacity: Capacity
+    capacity: FreeSlots
 
     @property
     def pool(self) -> str:
@@ -44,9 +44,9 @@ class WorkerGroup:
 
 @dataclass
 class Plan:
-    """A `Split`, and what has been sent since it was made."""
+    """A `PoolSplit`, and what has been sent since it was made."""
 
-    split: Split
+    split: PoolSplit
     demands: dict[SizeBucket, Demand]
     sent: Counter[tuple[SizeBucket, str]] = field(default_factory=Counter)
 
@@ -113,15 +113,15 @@ class PlanningSnapshot:
             if worker in self.speeds:
                 members[self.speeds[worker]].append(worker)
         return [
-            WorkerGroup(speed, group, Capacity(free for w in group for free in self._free_in[w]))
+            WorkerGroup(speed, group, FreeSlots(free for w in group for free in self._free_in[w]))
             for speed, group in members.items()
         ]
 
-    def _pool_capacity(self, pool: str) -> Capacity:
+    def _pool_capacity(self, pool: str) -> FreeSlots:
         groups = [group for group in self.everyone if group.pool == pool]
         serves = groups and pool == self.state.plain_pool
         plain = self.state.unplaced / self.state.slots[pool] if serves else 0.0
-        return Capacity(free + plain for group in groups for free in group.capacity.free_in)
+        return FreeSlots(free + plain for group in groups for free in group.capacity.free_in)
 
     def groups(self, bucket: SizeBucket, *, loaded: bool = False) -> list[WorkerGroup]:
         """Who may run `bucket`; with `loaded`, only those that need no setup first."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 POOLS = ("cpu", "gpu")
 
 
-class Capacity:
+class FreeSlots:
     """Slots that become free at given times, in seconds from now."""
 
     def __init__(self, free_in: Iterable[float]) -> None:
@@ -48,13 +48,13 @@ class Demand(NamedTuple):
 
 
 @dataclass
-class Split:
+class PoolSplit:
     horizon: float  # seconds until all is done
     share: dict[tuple[Hashable, str], float]  # tasks, by demand and pool
     load: dict[str, float]  # slot-seconds, by pool
 
 
-def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
+def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> PoolSplit:
     """The earliest finish. GPUs take the work with the highest speedup first.
 
     A pool takes no work of which it could not finish even one task by then.
@@ -67,9 +67,9 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, Capacity]) -> Split:
             used = min(pools[pool].slots, max(favourite.tasks, 1))
             ragged[pool] = favourite.cost[pool] * (used - 1) / pools[pool].slots / 2
 
-    def split(horizon: float) -> Split | None:
+    def split(horizon: float) -> PoolSplit | None:
         room = {pool: pools[pool].room(horizon - ragged[pool]) for pool in POOLS}
-        result = Split(horizon, {}, dict.fromkeys(POOLS, 0.0))
+        result = PoolSplit(horizon, {}, dict.fromkeys(POOLS, 0.0))
 
         def give(demand: Demand, pool: str, tasks: float) -> None:
             if tasks > 0:
