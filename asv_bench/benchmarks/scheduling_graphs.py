@@ -22,6 +22,10 @@ from .figures import main, tracked
 from .scale import QUICK
 
 CHOSEN = {"cholesky-3": cholesky(3)} if QUICK else GRAPHS
+# The simulator alone runs the longest graphs and further random ones.
+REAL = {
+    n: g for n, g in CHOSEN.items() if n not in ("cholesky-16", "lu-10", "layered-2", "layered-3")
+}
 COLUMNS = ("gpus alone", "cold", "warm")
 TILE = 8  # small enough for the real arithmetic to take no time
 
@@ -47,7 +51,7 @@ async def compare(cpus, gpus, run):
 
 def real():
     figures = {}
-    for name, graph in CHOSEN.items():
+    for name, graph in REAL.items():
 
         async def run(client, wrap, graph=graph):
             kinds = (Work(kind, 0, *seconds) for kind, seconds in graph.seconds.items())
@@ -125,9 +129,8 @@ def dasks_own():
     return figures
 
 
-NAMES = [f"{name}: {column}" for name in CHOSEN for column in COLUMNS]
-Simulated = tracked(simulated, NAMES, "times HEFT")
-Real = tracked(real, NAMES, "times HEFT")
+Simulated = tracked(simulated, [f"{n}: {c}" for n in CHOSEN for c in COLUMNS], "times HEFT")
+Real = tracked(real, [f"{n}: {c}" for n in REAL for c in COLUMNS], "times HEFT")
 DasksOwn = tracked(
     dasks_own, [f"{name}: {c}" for name in ALGORITHMS for c in COLUMNS[1:]], "times the GPUs alone"
 )

@@ -4,7 +4,7 @@ import pytest
 
 from dask_hybrid.scheduler.policy.critical_path import CriticalPath
 from dask_hybrid.scheduler.policy.placement import Reason
-from simulation.graphs import GRAPHS, bound, heft, layered, long_chain
+from simulation.graphs import GRAPHS, bound, cholesky, heft, layered, long_chain, lu
 from simulation.rivals import Greedy
 from simulation.simulator import Item, Simulation, items_of_graph
 
@@ -29,6 +29,14 @@ def test_a_warm_run_is_near_heft_and_a_cold_one_no_slower_than_the_gpus_alone(na
     cold, warm = cold_and_warm(graph)
     assert bound(graph) <= warm <= 1.15 * heft(graph)
     assert cold <= Simulation(0, graph.gpus, policy=Greedy).run(items_of_graph(graph))
+
+
+@pytest.mark.parametrize("tiles", [4, 5, 6, 7])
+@pytest.mark.parametrize("shape", [cholesky, lu])
+def test_first_measurements_do_not_make_a_short_job_slower_than_the_gpus_alone(shape, tiles):
+    graph = shape(tiles)
+    alone = Simulation(0, graph.gpus, policy=Greedy).run(items_of_graph(graph))
+    assert Simulation(graph.cpus, graph.gpus).run(items_of_graph(graph)) <= alone
 
 
 @pytest.mark.parametrize("seed", range(10, 20))

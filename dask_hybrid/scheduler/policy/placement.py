@@ -138,7 +138,7 @@ class Chooser:
         snapshot, bucket = self.snapshot, task.bucket
         assert bucket is not None
         risk = RISK * snapshot.finish(task.job)
-        feared = timing.latency * (1 if timing.is_measured else CAUTION / 2)
+        feared = timing.latency * (1 if timing.is_measured else CAUTION)
         if snapshot.is_in_time(bucket, task.tail, self.age + feared - risk, timing.interval):
             return True
         # A chain of one kind never has slack, and would never find out.

@@ -101,8 +101,11 @@ class PlanningSnapshot:
             for task in worker.running:
                 assert task.bucket
                 if task.loading is None:
-                    task.expected = self.timings.of(task.bucket, speed).slot
-                    self._extend_path(task.job, task.start - now + task.expected + task.tail)
+                    timing = self.timings.of(task.bucket, speed)
+                    task.expected = timing.slot
+                    # A guess must not lend other tasks slack that may not be there.
+                    left = task.start - now + task.expected if timing.is_measured else 0.0
+                    self._extend_path(task.job, left + task.tail)
             self._free_in[worker] = worker.free_in(now)
             for task in filter(lambda task: task.tail, (*worker.queued, *worker.fetching)):
                 self._extend_path(task.job, min(self._free_in[worker]) + task.tail)
