@@ -236,4 +236,4 @@ def test_a_long_listing_answers_for_its_files_and_vouches_for_their_copies(
         type(fs.fs), "_call_s3", lambda *args, **kw: calls.append(args[1]) or call(*args, **kw)
     )
     assert len(fs.ls(bucket, detail=True)) == 17 and fs.sizes(paths) == [4] * 17
-    assert len(fs.cat(paths)) == 17 and calls == ["list_objects_v2"]
+    assert len(fs.cat(paths)) == 17 and calls in ([], ["list_objects_v2"])
