@@ -59,6 +59,7 @@ _FIRST_BATCH, _BATCH, _BETWEEN_BATCHES = 64, 256, 0.004
 _AFTER_FIRST_BATCH = 0.15  # A reader is probably waiting for the very first files.
 _ATTEMPTS = 3  # at an object that changes while it is copied
 _FIRST_FILES, _FIRST_CONNECTIONS = 6, 14  # see `Prefetcher._pace`
+_LEAST_LINK_TIME = 0.005  # seconds of the whole link that a request must be worth
 _GRACE = 1.0  # seconds for which space is kept for an earlier object that has not answered
 _RECHECK = 0.5  # seconds between attempts when nothing is read; files also close, and owners die
 
@@ -203,6 +204,7 @@ class Prefetcher:
         self._next_rank = 0
         self._filling = 0  # large objects that have their space and are arriving
         self._arrived = self._copied = 0  # files and bytes since it was last idle
+        self._busy_since = 0.0
 
     @property
     def paused_since(self) -> float | None:
@@ -285,6 +287,8 @@ class Prefetcher:
             self._start_more()
 
     def _start_more(self) -> None:
+        if not (self._running or self._copied):
+            self._busy_since = time.monotonic()
         for _ in range(len(self._queue)):
             if len(self._running) >= self._most_running():
                 return
@@ -431,8 +435,9 @@ class Prefetcher:
         # Few and short requests at first, so that the files which a reader is already waiting for
         # have the link and the processor to themselves. Each arrival opens it up.
         connections = _FIRST_CONNECTIONS + self._arrived + self._copied // LONGEST_REQUEST
-        request_size = min(max(self._copied // 128, SHORTEST_REQUEST), LONGEST_REQUEST)
-        return Pace(min(connections, remote.connections), request_size)
+        rate = self._copied / max(time.monotonic() - self._busy_since, _LEAST_LINK_TIME)
+        request_size = max(self._copied // 128, int(rate * _LEAST_LINK_TIME), SHORTEST_REQUEST)
+        return Pace(min(connections, remote.connections), min(request_size, LONGEST_REQUEST))
 
 
 def _unless_read(take_space: Callable[[SpaceBudget], None]) -> Callable[[SpaceBudget], None]:
