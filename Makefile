@@ -44,8 +44,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "pip>=25.1"
 
-# The clients and readers that the file cache's slow tests use. They are kept apart, since gcsfs
-# would change the digest of pandas that a sample in tests/released holds.
+# The clients and readers that the file cache's slow tests use. They are large and pin fsspec's
+# version, so they are kept apart from what `make test` needs.
 $(VENV)/sources: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ \
 		adlfs gcsfs huggingface-hub netCDF4 rasterio tifffile
