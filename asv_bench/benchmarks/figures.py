@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from statistics import median
 
 from .scale import QUICK
@@ -28,6 +30,12 @@ def tracked(measure, names, unit="ratio", timeout=120 if QUICK else 1800):
     Benchmark.__name__ = Benchmark.__qualname__ = measure.__name__.title().replace("_", "")
     Benchmark.__module__ = measure.__module__
     return Benchmark
+
+
+def in_new_process(function, *args):
+    """`function`'s result in a process that has yet to import or compute anything for it."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def main(*benchmarks):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import statistics
 import tempfile
 import time
 from contextlib import AsyncExitStack
@@ -16,9 +15,9 @@ from distributed import Client, Scheduler, Worker
 import dask_hybrid as dh
 from simulation.standins import cupy_standin, device
 
+from .figures import in_new_process, main, tracked
 from .scale import QUICK
 
-REPEATS = 1 if QUICK else 3
 FUSE_ALONE = {"reorder": False, "cache": False}
 LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -33,10 +32,16 @@ def increment(x):
     return x + 1
 
 
-def seconds_for_chains(optimize):
-    ends = list(range(CHAINS))
+def whole_chain(x):
     for _ in range(LINKS):
-        ends = [dask.delayed(increment)(end) for end in ends]
+        x = increment(x)
+    return x
+
+
+def seconds_for_chains(optimize, links=(increment,) * LINKS):
+    ends = list(range(CHAINS))
+    for link in links:
+        ends = [dask.delayed(link)(end) for end in ends]
     with tempfile.TemporaryDirectory() as folder, dask.config.set({"hybrid.directory": folder}):
         start = time.perf_counter()
         results = dask.compute(*optimize(*ends))
@@ -49,16 +54,24 @@ def unchanged(*collections):
     return collections
 
 
-def chains():
-    policies = {"all": dh.optimize, "alone": partial(dh.optimize, **FUSE_ALONE)}
-    ratios = {name: [] for name in policies}
+def speedups_of_chains():
     with Client(n_workers=2, threads_per_worker=1, **LOCAL) as client:
-        client.run(increment, 0)  # the imports of this module are not timed
-        for _ in range(REPEATS):
-            stock = seconds_for_chains(unchanged)
-            for name, optimize in policies.items():
-                ratios[name].append(stock / seconds_for_chains(optimize))
-    return {name: statistics.median(each) for name, each in ratios.items()}
+        # The imports of this module, and those of Dask's first computation, are not timed.
+        client.run(increment, 0)
+        dask.compute(*map(dask.delayed(increment), range(8)))
+        stock = seconds_for_chains(unchanged)
+        policies = dh.optimize, dh.optimize, partial(dh.optimize, **FUSE_ALONE)
+        times = [seconds_for_chains(optimize) for optimize in policies]
+        times.append(seconds_for_chains(unchanged, [whole_chain]))
+        return [stock / seconds for seconds in times]
+
+
+CHAIN_FIGURES = ["first call", "later call", "later call, fuse alone", "fused by hand"]
+
+
+def chains():
+    """600 chains of ten tiny steps, on two worker processes. Target: at least 3."""
+    return dict(zip(CHAIN_FIGURES, in_new_process(speedups_of_chains), strict=True))
 
 
 def read(block_id=None):
@@ -105,55 +118,19 @@ async def seconds_on_devices(optimize):
     return seconds, uploads * 3 / max(gpu_calls, 1)  # a chunk makes three calls
 
 
+DEVICE_FIGURES = ["times the plugin alone", "uploads a chunk", "uploads a chunk, plugin alone"]
+
+
 def devices():
-    ratios = []
-    for _ in range(REPEATS):
-        plain, uploads_before = asyncio.run(seconds_on_devices(unchanged))
-        fused, uploads = asyncio.run(seconds_on_devices(partial(dh.optimize, **FUSE_ALONE)))
-        ratios.append(plain / fused)
-    return {"speedup": statistics.median(ratios), "uploads": uploads, "before": uploads_before}
-
-
-class DelayedChains:
-    """600 chains of ten tiny steps, on two worker processes. Target: at least 3."""
-
-    unit, timeout = "times stock Dask", 300
-
-    def setup_cache(self):
-        return chains()
-
-    def track_all_passes(self, figures):
-        return figures["all"]
-
-    def track_fuse_alone(self, figures):
-        return figures["alone"]
-
-
-class EmulatedDevices:
     """Read, three GPU-friendly steps and a host step. Targets: at least 1.5, and one upload."""
+    plain, uploads_before = asyncio.run(seconds_on_devices(unchanged))
+    fused, uploads = asyncio.run(seconds_on_devices(partial(dh.optimize, **FUSE_ALONE)))
+    return dict(zip(DEVICE_FIGURES, (plain / fused, uploads, uploads_before), strict=True))
 
-    timeout = 300
 
-    def setup_cache(self):
-        return devices()
-
-    def track_speedup(self, figures):
-        return figures["speedup"]
-
-    track_speedup.unit = "times the plugin alone (emulated)"
-
-    def track_uploads(self, figures):
-        return figures["uploads"]
-
-    track_uploads.unit = "uploads a chunk (emulated)"
-
+Chains = tracked(chains, CHAIN_FIGURES, "times stock Dask")
+Devices = tracked(devices, DEVICE_FIGURES, "ratio (emulated)")
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    figures = chains()
-    print(f"delayed chains: {figures['all']:.1f}x stock Dask; fuse alone {figures['alone']:.1f}x")
-    figures = devices()
-    print(
-        f"emulated devices: {figures['speedup']:.2f}x the plugin alone; "
-        f"{figures['uploads']:.2f} uploads a chunk, against {figures['before']:.2f}"
-    )
+    main(Chains, Devices)

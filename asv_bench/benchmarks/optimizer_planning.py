@@ -1,10 +1,10 @@
 """What planning costs: where there is nothing to gain, on large graphs, and for long chains."""
 
 import gc
-import random
 import tempfile
 import time
-from functools import reduce
+from contextlib import contextmanager
+from functools import partial, reduce
 
 import dask
 import dask.array as da
@@ -12,12 +12,11 @@ import dask.bag as db
 import numpy as np
 
 import dask_hybrid as dh
-from dask_hybrid.pipeline.planning.costs import Profile, Rule
-from dask_hybrid.pipeline.planning.planner import plan_chain
 
+from .figures import in_new_process, main, tracked
 from .scale import QUICK
 
-REPEATS = 1 if QUICK else 2
+STEPS = 20 if QUICK else 300
 TASKS = 200 if QUICK else 2000
 SMALL, LARGE = (200, 2000) if QUICK else (10_000, 100_000)
 
@@ -66,86 +65,74 @@ REWRITTEN = {
 }
 
 
-def least(function):
-    """The shortest of a few times, and the result."""
-    times = []
-    for _ in range(REPEATS):
-        gc.collect()
-        start = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - start)
-    return min(times), result
+def timed(function, *args, **options):
+    gc.collect()
+    start = time.perf_counter()
+    result = function(*args, **options)
+    return time.perf_counter() - start, result
+
+
+@contextmanager
+def no_profiles():
+    with tempfile.TemporaryDirectory() as home, dask.config.set({"hybrid.directory": home}):
+        yield
 
 
 def loss(make):
     """The graph comes back as it is, so its planning time is all that it can lose."""
+    dh.optimize(*make())  # for the profiles
     collections = make()
-    planning, same = least(lambda: dh.optimize(*collections))
+    planning, same = timed(dh.optimize, *collections)
     assert all(new is old for new, old in zip(same, collections, strict=True))
-    fresh = [make() for _ in range(REPEATS)]
-    return 100 * planning / least(lambda: dask.compute(*fresh.pop(), scheduler="threads"))[0]
+    return 100 * planning / timed(dask.compute, *make(), scheduler="threads")[0]
 
 
-def growth(make):
-    """Time for a task in the large graph over that in the small one, and the former."""
-    small, large = make(SMALL), make(LARGE)
-    each = least(lambda: dh.optimize(*large))[0] / LARGE
-    return each / (least(lambda: dh.optimize(*small))[0] / SMALL), each
+def no_gain():
+    """Target: at most 5."""
+    with no_profiles():
+        return {name: loss(make) for name, make in NOTHING_TO_GAIN.items()}
 
 
-def twenty_steps():
-    """The slowest of several random chains, in seconds."""
-    rng, times = random.Random(0), []
-    for density in (0, 0.03, 0.1, 0.2):
-        size, rules, profiles = 1e6, [], []
-        for i in range(20):
-            after = frozenset(j for j in range(i) if rng.random() < density)
-            rules.append(Rule(str(i), movable=True, after=after))
-            profiles.append(
-                Profile(rng.uniform(0.001, 1), size, size := size * rng.uniform(0.2, 2))
-            )
-        times.append(least(lambda: plan_chain(rules, profiles))[0])  # noqa: B023
-    return max(times)
+GROWTH = [f"{name}, {size:,} tasks" for name in REWRITTEN for size in (SMALL, LARGE)]
 
 
-def figures():
-    with tempfile.TemporaryDirectory() as home, dask.config.set({"hybrid.directory": home}):
-        return {
-            "loss": {name: loss(make) for name, make in NOTHING_TO_GAIN.items()},
-            "growth": {name: growth(make) for name, make in REWRITTEN.items()},
-            "twenty": twenty_steps(),
-        }
+def growth():
+    times = []
+    with no_profiles():
+        for make in REWRITTEN.values():
+            dh.optimize(*make(20))
+            times += [1e6 * timed(dh.optimize, *make(size))[0] / size for size in (SMALL, LARGE)]
+    return dict(zip(GROWTH, times, strict=True))
 
 
-class Planning:
-    timeout = 600
+def scaled(values, size):
+    return np.resize(values, size) + 1
 
-    def setup_cache(self):
-        return figures()
 
-    def track_worst_loss_with_nothing_to_gain(self, found):
-        """Target: at most 5."""
-        return max(found["loss"].values())
+def seconds_to_plan(steps):
+    """Each step gives its result another size, so that there are orders to choose between."""
+    bag = db.from_sequence([np.ones(1000)] * 8, npartitions=2)
+    for size in np.random.default_rng(0).integers(500, 2000, steps):
+        bag = bag.map(dh.step(partial(scaled, size=int(size)), movable=True))
+    with no_profiles():
+        return timed(dh.optimize, bag)[0]
 
-    track_worst_loss_with_nothing_to_gain.unit = "percent of the run"
 
-    def track_growth_to_100_000_tasks(self, found):
-        """1 is linear."""
-        return max(ratio for ratio, _ in found["growth"].values())
+def seconds_for_long_chains():
+    return [seconds_to_plan(steps) for steps in (STEPS, STEPS, STEPS // 4, STEPS * 4)]
 
-    track_growth_to_100_000_tasks.unit = "time a task, over that at 10,000"
 
-    def track_twenty_movable_steps(self, found):
-        """Target: under 1."""
-        return found["twenty"]
+LONG = [f"{STEPS} steps, first call", *(f"{n} steps" for n in (STEPS, STEPS // 4, STEPS * 4))]
 
-    track_twenty_movable_steps.unit = "seconds"
 
+def long_chains():
+    """Profiling and planning movable steps. Target: near linear."""
+    return dict(zip(LONG, in_new_process(seconds_for_long_chains), strict=True))
+
+
+NoGain = tracked(no_gain, NOTHING_TO_GAIN, "percent of the run")
+Growth = tracked(growth, GROWTH, "microseconds a task")
+LongChains = tracked(long_chains, LONG, "seconds")
 
 if __name__ == "__main__":
-    found = figures()
-    for name, percent in found["loss"].items():
-        print(f"nothing to gain, {name}: planning is {percent:.1f}% of the run")
-    for name, (ratio, each) in found["growth"].items():
-        print(f"{name}: {each * 1e6:.0f} us a task at {LARGE:,}, {ratio:.2f}x that at {SMALL:,}")
-    print(f"twenty movable steps: {found['twenty']:.2f} s")
+    main(NoGain, Growth, LongChains)

@@ -1,8 +1,8 @@
 """The reorder and cache passes on real image computation. Profiling and planning are timed."""
 
-import statistics
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import partial, reduce
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from PIL import Image, ImageFilter
 
 import dask_hybrid as dh
 
+from .figures import in_new_process, main, tracked
 from .scale import QUICK
 
-REPEATS = 1 if QUICK else 3
 IMAGES, SIDE = (8, 256) if QUICK else (64, 640)
 
 
@@ -69,67 +69,59 @@ def timed(bag, **switches):
     return time.perf_counter() - start, result
 
 
-def fresh(measure):
-    """The medians of `measure`'s ratios, each round with no profiles and an empty cache."""
-    rounds = []
-    with tempfile.TemporaryDirectory() as images:
-        paths = write_images(images)
-        for _ in range(REPEATS):
-            with tempfile.TemporaryDirectory() as home, dask.config.set({"hybrid.directory": home}):
-                rounds.append(measure(paths))
-    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+@contextmanager
+def nothing_kept():
+    """No profiles, and an empty cache."""
+    with tempfile.TemporaryDirectory() as home, dask.config.set({"hybrid.directory": home}):
+        yield
 
 
-def reordering(paths):
+def with_images(measure):
+    with tempfile.TemporaryDirectory() as folder:
+        return in_new_process(measure, write_images(folder))
+
+
+def speedups_of_reordering(paths):
     bag = pipeline(paths, decode, blur, grayscale, centre, brightness)
-    stock, expected = timed(bag)
-    moved, result = timed(bag, cache=False, fuse=False)
-    np.testing.assert_allclose(result, expected, rtol=0.01)
-    return {"speedup": stock / moved}
+    timed(pipeline(paths[:1], decode))  # Dask's and Pillow's own imports are not timed.
+    (stock, expected), speedups = timed(bag), []
+    for _ in range(2):
+        with nothing_kept():
+            moved, result = timed(bag, cache=False, fuse=False)
+        np.testing.assert_allclose(result, expected, rtol=0.01)
+        speedups.append(stock / moved)
+    return speedups
 
 
-def caching(paths, **switches):
+def ratios_of_caching(paths):
     """The second run has another last step."""
+    timed(pipeline(paths[:1], decode))
     stock, expected = timed(pipeline(paths, decode, denoise, brightness))
-    first, _ = timed(pipeline(paths, decode, denoise, dh.step(brightness)), **switches)
-    edited = dh.step(partial(brightness, gain=2))
-    second, result = timed(pipeline(paths, decode, denoise, edited), **switches)
-    assert result == [2 * each for each in expected]
-    return {"speedup": first / second, "first": first / stock}
+    edited, ratios = dh.step(partial(brightness, gain=2)), []
+    for _ in range(2):
+        with nothing_kept():
+            first, _ = timed(pipeline(paths, decode, denoise, dh.step(brightness)), cache=True)
+            second, result = timed(pipeline(paths, decode, denoise, edited), cache=True)
+        assert result == [2 * each for each in expected]
+        ratios.append(first / stock)
+    return [*ratios, stock / second]
 
 
-def figures():
-    return {
-        "reorder": fresh(reordering),
-        "all": fresh(partial(caching, cache=True)),
-        "alone": fresh(partial(caching, reorder=False, fuse=False)),
-    }
+REORDERING = ["first call", "later call"]
+CACHING = ["filling, first call: time over stock", "filling, later call", "second run: speedup"]
 
 
-class Steps:
-    """Target: a second run is at least 10 times as fast as the first."""
+def reordering():
+    return dict(zip(REORDERING, with_images(speedups_of_reordering), strict=True))
 
-    unit, timeout = "ratio", 300
 
-    def setup_cache(self):
-        return figures()
+def caching():
+    """Target: a second run is at least 10 times as fast as stock Dask."""
+    return dict(zip(CACHING, with_images(ratios_of_caching), strict=True))
 
-    def track_reorder_alone_speedup(self, found):
-        return found["reorder"]["speedup"]
 
-    def track_second_run_speedup(self, found):
-        return found["all"]["speedup"]
-
-    def track_second_run_speedup_cache_alone(self, found):
-        return found["alone"]["speedup"]
-
-    def track_first_run_time_over_stock(self, found):
-        return found["all"]["first"]
-
+Reordering = tracked(reordering, REORDERING, "times stock Dask")
+Caching = tracked(caching, CACHING)
 
 if __name__ == "__main__":
-    found = figures()
-    print(f"reorder alone: {found['reorder']['speedup']:.1f}x stock Dask")
-    print(f"second run: {found['all']['speedup']:.0f}x the first; ", end="")
-    print(f"cache alone {found['alone']['speedup']:.0f}x")
-    print(f"first run: {found['all']['first']:.2f}x stock Dask's time")
+    main(Reordering, Caching)
