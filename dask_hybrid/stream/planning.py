@@ -126,13 +126,14 @@ def stages_for(
 ) -> PlacedStages:
     steps = [PlacedStep(index, source.ops[index]) for index in plan.order]
     ops = [step.op for step in steps]
+    hybrids = list(map(hybrids_of, ops))
     # One task holds all that is cached, and so must be able to run on one worker.
-    points = tuple(n for n in plan.cached if len(_pools_of(ops[:n])) < 2)
+    points = tuple(n for n in plan.cached if len(_pools_of(hybrids[:n])) < 2)
     cached, on_workers = max(points, default=0), len(ops) - plan.near
 
     def place(n: int) -> tuple[bool, frozenset[str]]:
-        together = (ops[:cached] if n < cached else ops[n : n + 1]) if separate_hybrids else []
-        return any(map(hybrids_of, together)), _pools_of(together)
+        together = (hybrids[:cached] if n < cached else [hybrids[n]]) if separate_hybrids else []
+        return any(together), _pools_of(together)
 
     runs = [list(run) for _, run in groupby(range(on_workers), place)]
     if not runs or (place(0)[0] and not cached and source.elements is None):
@@ -151,7 +152,7 @@ def stages_for(
     survey_at = _survey_start(plan, source.ops) if plan.next_order is None else None
     stages = []
     for run in runs:
-        all_hybrid = bool(run) and all(hybrids_of(ops[n]) for n in run)
+        all_hybrid = bool(run) and all(hybrids[n] for n in run)
         stage = PipelineStage(
             [steps[n] for n in run], common, on_device=separate_hybrids and all_hybrid
         )
@@ -173,8 +174,8 @@ def hybrids_of(op: Op) -> tuple[Hybrid, ...]:
     return hybrids_in(op.function or op.call)
 
 
-def _pools_of(ops: Iterable[Op]) -> frozenset[str]:
-    return frozenset(each.pool for op in ops for each in hybrids_of(op) if each.pool)
+def _pools_of(hybrids: Iterable[Iterable[Hybrid]]) -> frozenset[str]:
+    return frozenset(each.pool for of_step in hybrids for each in of_step if each.pool)
 
 
 def _trusted_start(ops: Sequence[Op]) -> Iterable[Op]:

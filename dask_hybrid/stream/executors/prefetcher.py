@@ -50,7 +50,7 @@ class TaskPrefetcher:
         self._unstarted: list[deque[BlockSpec]] = []
         self._running: list[_Task] = []
         self._finished: list[_Task] = []
-        self._finished_bytes = self._blocks_started = 0
+        self._finished_bytes = self._blocks_started = self._first_number = 0
         self._shared: SharedDependencies | None = None
         self._joins_blocks = self._survey = False
         self._stop_copying: Callable[[], None] | None = None
@@ -79,7 +79,7 @@ class TaskPrefetcher:
             return
         graph, first = self._pieces.source.graph, specs[0]
         indices = [spec.split.piece for spec in specs]
-        self._unstarted, self._survey = [deque(specs)], survey
+        self._unstarted, self._survey, self._first_number = [deque(specs)], survey, first.number
         compute = partial(self._executor.compute_shared, placement=graph.placement or {})
         self._shared = SharedDependencies(graph, (first.seed, first.epoch, first.cycle), compute)
         if graph.shared and self._pieces.source.elements is None:
@@ -103,7 +103,8 @@ class TaskPrefetcher:
         self._collect_finished()
         while self._unstarted:
             run = self._unstarted[0]
-            count = throttle.blocks_per_task(len(run)) if self._joins_blocks else 1
+            started = run[0].number - self._first_number
+            count = throttle.blocks_per_task(len(run), started) if self._joins_blocks else 1
             for_shuffle = self._blocks_started < lookahead
             admitted = throttle.admits(
                 count, self.counts, held + self.nbytes, for_shuffle=for_shuffle

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _RESERVE = 4  # finished tasks to keep waiting, however slow the consumer
 _WORTHWHILE = 0.1  # seconds of work beside which a task's overhead is small
+_LONGEST = 0.4  # seconds of work in a task, once the first batches are on their way
 _MOST_BLOCKS = 256  # in a task
 
 
@@ -62,11 +63,12 @@ class Throttle:
         self.block_bytes = max(block_bytes, 0.9 * (self.block_bytes or 0))
         self.block_seconds = max(block_seconds, 0.5 * (self.block_seconds or 0))
 
-    def blocks_per_task(self, left: int) -> int:
-        """How many of the `left` blocks to put in the next task."""
+    def blocks_per_task(self, left: int, started: int = 0) -> int:
+        """How many of the `left` blocks to put in the next task, after the cycle's `started`."""
         if self.block_seconds is None:
             return 1
-        by_time = math.ceil(_WORTHWHILE / max(self.block_seconds, 1e-6))
+        each = max(self.block_seconds, 1e-6)
+        by_time = max(math.ceil(_WORTHWHILE / each), min(_LONGEST / each, 1 + started / 2))
         by_memory = self.task_bytes / max(self.block_bytes or 0, 1)
         return max(1, int(min(by_time, by_memory, left / self.most, _MOST_BLOCKS)))
 

@@ -139,13 +139,14 @@ def test_persisted_and_shuffled_collections_stream(client):
 
 def test_every_sample_arrives_once_when_a_worker_is_killed(client):
     bag = db.range(200, 50).map(lambda x: (x, os.getpid()))
-    seen = []
+    seen, earlier = [], set(client.cluster.scheduler.tasks)
     for numbers, pids in dh.stream(bag, 4, memory_limit="2 kB"):
         seen += numbers.tolist()
         if len(seen) == 20:
             os.kill(int(pids[0]), signal.SIGKILL)
     assert seen == list(range(200))
-    servers.until(lambda: not client.cluster.scheduler.tasks)
+    # What earlier tests persisted stays until the garbage collector comes to it.
+    servers.until(lambda: earlier.issuperset(list(client.cluster.scheduler.tasks)))
     client.wait_for_workers(2, timeout=60)
 
 
