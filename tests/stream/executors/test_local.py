@@ -27,14 +27,14 @@ def test_a_bag_runs_in_processes_that_are_replaced_when_killed(tmp_path):
 
     def work(x):
         if x == 5 and not marker.exists():
-            marker.touch()
+            marker.write_text(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGKILL)
         return x, os.getpid(), np.full(100_000, x, "u1")
 
     with dh.stream(db.range(12, 4).map(work), 6) as loader:
         numbers, pids, images = map(np.concatenate, zip(*loader, strict=True))
     assert numbers.tolist() == images[:, -1].tolist() == list(range(12))
-    assert len(set(pids) - {os.getpid()}) == 2
+    assert len({os.getpid(), int(marker.read_text()), pids[5]}) == 3
     assert not any(map(psutil.pid_exists, pids.tolist()))
 
 
