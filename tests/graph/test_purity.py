@@ -41,7 +41,6 @@ def unknown_in(collection):
         *(xr.Dataset.to_zarr, da.to_npy_stack, partial(np.add, 1, out=np.ones(1)), tlz.first),
         *(tlz.compose(M.unlink, abs), np.vectorize(M.unlink), partial(map, M.rename)),
     ],
-    ids=lambda function: repr(function)[:40],
 )
 def test_what_is_not_on_the_list_may_have_side_effects(function):
     assert unknown_in(BAG.map(function))
