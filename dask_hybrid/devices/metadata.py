@@ -66,6 +66,12 @@ def note(worker: Worker | None, **amounts: float) -> None:
         report[name] = report.get(name, 0) + amount
 
 
+def running_hints(worker: Worker | None) -> Hints:
+    """Those of this thread's task, which may have reached a new worker before our plugin did."""
+    task = worker.state.tasks.get(running_key()) if worker else None
+    return Hints.read(task.annotations if task else None)
+
+
 def running_key() -> Any:
     from distributed.worker import thread_state
 

@@ -149,7 +149,6 @@ class GPUWorkerPlugin(WorkerPlugin):
         if not self._can_evaluate(ts):
             return await self._execute(key, stimulus_id=stimulus_id)
         hints = Hints.read(ts.annotations)
-        self.gpu.failing.update(hints.failing)
         task = self.running[key] = RunningTask(self.gpu, key, ts.priority, hints)
         inputs = [dep.key for dep in ts.dependencies if dep.key in self.data.host]
         spec = ts.run_spec

@@ -19,7 +19,7 @@ from dask_hybrid.devices.current import current_worker, local_gpu, running, work
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.gpu import GPU, gpu_of
 from dask_hybrid.devices.libraries import LIBRARIES, free_cached_blocks
-from dask_hybrid.devices.metadata import note, running_key, send
+from dask_hybrid.devices.metadata import note, running_hints, running_key, send
 from dask_hybrid.functions.pickling import GPU_PACKAGES
 
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ def _infer(function: Hybrid, arguments: Arguments, inferrer: FrameType) -> Any:
 def _call_on_gpu(function: Hybrid, arguments: Arguments, worker: Worker | None) -> Any:
     """Run the GPU body, and the CPU body if that fails and the function may leave the GPU."""
     gpu, may_leave = gpu_of(worker), function.pool is None
+    gpu.failing.update(running_hints(worker).failing)
     call = _RepeatableCall(function, arguments, gpu)
     if may_leave and (function.code in gpu.failing or gpu.is_lost or call.has_masks):
         return call.on_cpu_instead(worker)
@@ -161,9 +162,10 @@ def _keep_on_cpu(function: Hybrid, error: Exception, gpu: GPU, worker: Worker) -
         'To get the error instead, set hybrid.gpu.on-error to "raise".'
     )
     logger.warning("%s", message)
-    if running.task:  # the scheduler warns once for all workers
-        send(worker, "gpu-error", key=running.task.key, code=function.code, message=message)
-    else:
+    # The scheduler warns once for all workers. Without our worker plugin, none may be listening.
+    untold = message if running.task else None
+    send(worker, "gpu-error", key=running_key(), code=function.code, message=untold)
+    if untold is None:
         worker.log_event("warn", message)  # Dask's clients raise these as warnings
 
 

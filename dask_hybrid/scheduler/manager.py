@@ -241,7 +241,8 @@ class Manager:
             if message["code"] not in self.policy.state.failing:
                 self.policy.state.failing.add(message["code"])
                 self.policy.dispatcher.invalidate()
-                self.warn(message["message"], record.job.client if record and record.job else None)
+                if text := message["message"]:
+                    self.warn(text, record.job.client if record and record.job else None)
         elif action == "gpu-lost":
             self._gpu_lost(message["worker"], message["suspects"])
         elif action == "released" and (worker := self.tracker.workers.get(message["worker"])):
