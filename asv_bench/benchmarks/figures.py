@@ -22,8 +22,9 @@ def tracked(measure, names, unit="ratio", timeout=120 if QUICK else 1800):
         def track_figure(self, figures, name):
             return figures[name]
 
-    # asv tells caches apart by where setup_cache is written, which must then be `measure`.
+    # asv tells caches apart by setup_cache's module and line, which must then be `measure`'s.
     Benchmark.setup_cache.__wrapped__ = measure
+    Benchmark.setup_cache.__module__ = measure.__module__
     Benchmark.setup_cache.timeout = Benchmark.timeout = timeout
     Benchmark.track_figure.unit = unit
     Benchmark.measure = staticmethod(measure)
