@@ -45,6 +45,9 @@ class Plain:
     def download(self, x):
         return x
 
+    def with_halos(self):
+        return self
+
 
 class Hybrid(Plain):
     def kernel(self, function):
@@ -67,13 +70,29 @@ class ByHand(Plain):
     def download(self, x):
         return x.map_blocks(self.kernel(_download), meta=HOST)
 
+    def with_halos(self):
+        return ByHandWithHalos()
+
+
+class ByHandWithHalos(ByHand):
+    """Dask slices and joins on whichever stream its thread has, and does not wait for that."""
+
+    def kernel(self, function):
+        return partial(_on_own_stream, partial(_after_all_streams, function))
+
+
+def _after_all_streams(function, *args):
+    import cupy
+
+    cupy.cuda.Stream(null=True).synchronize()
+    return function(*args)
+
 
 def _on_own_stream(function, *args):
     import cupy
 
     if not cupy.cuda.get_current_stream().ptr:
         cupy.cuda.Stream().use()
-    cupy.cuda.Stream(null=True).synchronize()  # Dask may have sliced the input on that one
     result = function(*args)
     cupy.cuda.get_current_stream().synchronize()
     return result
@@ -140,6 +159,7 @@ def stream(job, style):
 
 def stencil(job, style):
     """Filters with halos, so that Dask slices and joins between the kernels."""
+    style = style.with_halos()
     x, kernel = style.upload(_chunks(job)), style.kernel(partial(_call_with, job.kernel, 1))
     for _ in range(job.rounds):
         x = x.map_overlap(kernel, depth={0: 2, 1: 0}, boundary="none", meta=x._meta)
