@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from dask_hybrid import config
-from dask_hybrid.filecache.sources.base import Source
+from dask_hybrid.filecache.sources.base import FileSource
 from dask_hybrid.storage.store import SpaceBudget, Store, store_at
 
 _OWN = ("cache_storage", "max_size", "min_free", "check", "connections", "retries", "timeout")
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 
 
 class RemoteFile(NamedTuple):
-    source: Source
+    source: FileSource
     path: str
     key: bytes  # its name in the store
     settings: Settings

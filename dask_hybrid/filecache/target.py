@@ -23,7 +23,7 @@ from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import RemoteFile, Settings
 from dask_hybrid.filecache.sources import source_for
-from dask_hybrid.filecache.sources.base import Source, on_shared_loop, reconnected
+from dask_hybrid.filecache.sources.base import FileSource, on_shared_loop, reconnected
 from dask_hybrid.filecache.url_loop import UrlLoop
 
 PREFIX = "ssdcache::"
@@ -73,7 +73,7 @@ class Target:
         self.url_loop = UrlLoop(self.locate)
 
     @property
-    def source(self) -> Source:
+    def source(self) -> FileSource:
         """The source. A forked child connects anew, so as not to share sockets and files."""
         if self._pid != os.getpid():
             self._source = source_for(reconnected(self._given_fs), self.settings.connections)

@@ -64,7 +64,7 @@ _GRACE = 1.0  # seconds for which space is kept for an earlier object that has n
 _RECHECK = 0.5  # seconds between attempts when nothing is read; files also close, and owners die
 
 
-class Progress(NamedTuple):
+class PrefetchProgress(NamedTuple):
     """How far a prefetch has come."""
 
     done: int  # files that have arrived or failed
@@ -120,9 +120,9 @@ class Prefetch:
         """Why each file that failed did so. Reading it tries again."""
         return self._errors.copy()
 
-    def progress(self) -> Progress:
+    def progress(self) -> PrefetchProgress:
         paused = not self.done() and self._prefetcher.paused_since is not None
-        return Progress(len(self._arrived) + self._failed, self._total, self._bytes, paused)
+        return PrefetchProgress(len(self._arrived) + self._failed, self._total, self._bytes, paused)
 
     def done(self) -> bool:
         """Whether each file has arrived or failed, or the rest were cancelled."""

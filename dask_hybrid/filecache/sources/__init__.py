@@ -12,14 +12,14 @@ from weakref import WeakValueDictionary
 from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache.sources import generic
-from dask_hybrid.filecache.sources.base import Source, class_names
+from dask_hybrid.filecache.sources.base import FileSource, class_names
 from dask_hybrid.filecache.sources.mount import MountSource
 
 # By process and filesystem, since all who read one must take turns at the same source.
-_generic_sources: WeakValueDictionary[tuple[int, int], Source] = WeakValueDictionary()
+_generic_sources: WeakValueDictionary[tuple[int, int], FileSource] = WeakValueDictionary()
 
 
-def source_for(fs: AbstractFileSystem, connections: int = 10) -> Source:
+def source_for(fs: AbstractFileSystem, connections: int = 10) -> FileSource:
     """The source that reads `fs`, which must be usable in this process: see `reconnected`."""
     # By name, and imported late, so that no client library is loaded for another's sake.
     names = class_names(fs)
@@ -49,7 +49,7 @@ def source_for(fs: AbstractFileSystem, connections: int = 10) -> Source:
     return _generic_sources.get(name) or _generic_sources.setdefault(name, _generic(fs))
 
 
-def _generic(fs: AbstractFileSystem) -> Source:
+def _generic(fs: AbstractFileSystem) -> FileSource:
     if "FTPFileSystem" in class_names(fs):
         from dask_hybrid.filecache.sources.ftp import FTPSource
 

@@ -11,8 +11,8 @@ from azure.core.exceptions import DecodeError, HttpResponseError, ResourceNotFou
 from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache.sources.base import (
+    FileSource,
     Reply,
-    Source,
     Span,
     matches_info,
     namespace_of,
@@ -21,7 +21,7 @@ from dask_hybrid.filecache.sources.base import (
 from dask_hybrid.storage.versions import Version
 
 
-class AzureSource(Source):
+class AzureSource(FileSource):
     interruptible = False
 
     def __init__(self, fs: AbstractFileSystem) -> None:

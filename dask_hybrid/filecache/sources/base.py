@@ -97,7 +97,7 @@ class ObjectChangedError(OSError):
         return OSError, self.args
 
 
-class Source(ABC):
+class FileSource(ABC):
     """One filesystem. Its coroutines run on fsspec's event loop and make one attempt each.
 
     Parameters
@@ -180,7 +180,7 @@ def info_tag(info: Mapping[str, Any]) -> str:
     return ",".join(f"{name}={info[name]}" for name in TAG_FIELDS + TIME_FIELDS if info.get(name))
 
 
-async def matches_info(source: Source, path: str, version: Version) -> bool:
+async def matches_info(source: FileSource, path: str, version: Version) -> bool:
     """Whether an object still has a version whose tag is an `info_tag`.
 
     Version 0.1 tagged its copies from GCS, Azure and the Hugging Face hub that way.
@@ -235,7 +235,7 @@ def parse_content_range(header: str) -> tuple[Span, int | None]:
 
 
 def http_retry_after(status: int, headers: Mapping[str, str]) -> float | None:
-    """`Source.retry_after` for an HTTP error. `headers` must answer to names in lower case."""
+    """`FileSource.retry_after` for an HTTP error. `headers` must answer to names in lower case."""
     if not (status in (408, 429) or (status >= 500 and status not in (501, 505))):
         return None
     asked = headers.get("retry-after", "").strip()

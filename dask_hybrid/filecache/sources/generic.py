@@ -24,9 +24,9 @@ from dask_hybrid.filecache.sources.base import (
     SETTLING_TIME,
     TAG_FIELDS,
     TIME_FIELDS,
+    FileSource,
     ObjectChangedError,
     Reply,
-    Source,
     Span,
     class_names,
     in_thread,
@@ -45,7 +45,7 @@ _THREAD_SAFE = frozenset(
 )
 
 
-class GenericSource(Source):
+class GenericSource(FileSource):
     interruptible = False
     has_ranges = False
 
@@ -119,7 +119,7 @@ class ArchiveSource(GenericSource):
     the member's. When the archive has changed, it is opened again.
     """
 
-    def __init__(self, fs: AbstractFileSystem, container: Source, path: str) -> None:
+    def __init__(self, fs: AbstractFileSystem, container: FileSource, path: str) -> None:
         super().__init__(fs)
         self._container, self._path = container, path
         self._first_fs = fs  # Sources are found by its id, which must not be reissued.

@@ -16,8 +16,8 @@ from fsspec import AbstractFileSystem
 from dask_hybrid.filecache.sources.base import (
     HARMLESS_OPTIONS,
     SETTLING_TIME,
+    FileSource,
     Reply,
-    Source,
     Span,
     etag_version,
     http_retry_after,
@@ -48,7 +48,7 @@ class Request(NamedTuple):
     options: Mapping[str, Any]  # of `session.request`
 
 
-class AiohttpSource(Source):
+class AiohttpSource(FileSource):
     """A source whose objects are the replies to GET requests."""
 
     def __init__(self, fs: AbstractFileSystem, namespace: Any) -> None:

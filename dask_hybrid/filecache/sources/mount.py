@@ -9,16 +9,16 @@ from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache.sources.base import (
     PIECE,
+    FileSource,
     ObjectChangedError,
     Reply,
-    Source,
     Span,
     in_thread,
 )
 from dask_hybrid.storage.versions import Version, file_version, open_file, version_of_open_file
 
 
-class MountSource(Source):
+class MountSource(FileSource):
     interruptible = False
 
     def __init__(self, fs: AbstractFileSystem) -> None:

@@ -13,8 +13,8 @@ from fsspec import AbstractFileSystem
 from dask_hybrid.filecache.sources.base import (
     HARMLESS_OPTIONS,
     PIECE,
+    FileSource,
     Reply,
-    Source,
     Span,
     etag_version,
     http_retry_after,
@@ -41,7 +41,7 @@ _BROKEN_CONNECTION = (
 )
 
 
-class S3Source(Source):
+class S3Source(FileSource):
     def __init__(self, fs: AbstractFileSystem, connections: int) -> None:
         super().__init__(fs, _namespace(fs))
         # botocore's own ten connections would put reads in line behind a prefetch.
