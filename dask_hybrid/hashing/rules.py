@@ -118,6 +118,7 @@ _INHERITED: dict[type | str, Rule | Inline] = {
     "typing.TypeVar": _by("__name__"),
     "typing.ForwardRef": _by("__forward_arg__"),
     "dask.SerializableLock": objects.add_kind,
+    "xarray.SerializableLock": objects.add_kind,
     "dask.DelayedLeaf": _by("_obj"),
     "dask.DaskMethodsMixin": _LAZY,
     "distributed.Lock": objects.add_kind,
