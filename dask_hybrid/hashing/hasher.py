@@ -97,6 +97,10 @@ class Hasher:
             ) from None
         return Hashed(hashlib.sha256(b"".join([salt, *frame.parts])).digest(), frame.notes)
 
+    def counted_version(self, module: str, version: str) -> str:
+        """What counts as the version of a library's module. A subclass may put another for it."""
+        return version
+
     def note(self, field: str, value: Any) -> None:
         """Have `value` appear in that field of the object's `Mentions`."""
         self._frame.notes.append((field, value))

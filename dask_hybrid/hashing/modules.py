@@ -50,7 +50,7 @@ def add_by_name(hasher: Hasher, value: Any) -> bool:
 
 
 def add_library_name(hasher: Hasher, module: str, name: str, library: str) -> None:
-    hasher.tag(f"library {module}:{name} {library}")
+    hasher.tag(f"library {module}:{name} {hasher.counted_version(module, library)}")
     hasher.note("libraries", module)
 
 

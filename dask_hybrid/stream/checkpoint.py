@@ -16,7 +16,7 @@ from dask_hybrid.stream.order.resharding import Cursor, Position
 from dask_hybrid.stream.order.splits import Sharding
 from dask_hybrid.stream.planning import StreamPlan
 from dask_hybrid.stream.source_pipeline import SourcePipeline
-from dask_hybrid.stream.sources.signature import as_of_version_1
+from dask_hybrid.stream.sources.legacy_signature import as_of_version_1, legacy_signature
 from dask_hybrid.stream.sources.source import describe_kind, piece_size_for
 
 _FIXED_SETTINGS = ("shuffle", "seed", "drop_last", "pad", "ordered")
@@ -124,7 +124,9 @@ def _checkpoint(
         if is_version_1:
             cursors.append(_version_1_cursor(saved, pipeline, sharding))
         else:
-            _check_data(saved["data"], pipeline.signature)
+            is_legacy = "scheme" not in saved["data"]
+            signature = legacy_signature(pipeline.source, 2) if is_legacy else pipeline.signature
+            _check_data(saved["data"], signature)
             cursor = _cursor(saved, pipeline)
             cursors += [cursor] if saved["layout"] else []
         plans.append(_plan(saved["plan"], pipeline.source.ops))
@@ -192,7 +194,7 @@ def _version_1_cursor(
     shuffle: Shuffle = "dealt" if pipeline.options.shuffle else "none"
     layout = Layout(1, shuffle, piece_size_for(sharding.batch_size))
     pieces = pipeline.pieces(layout, state["epoch"])
-    _check_data(state["data"], as_of_version_1(pipeline.signature, pieces))
+    _check_data(state["data"], as_of_version_1(legacy_signature(pipeline.source, 1), pieces))
     count = max(len(pipeline.order(pieces).splits(sharding)), 1)
     finished = _ranges(state["finished"])
     cycle = finished[0][1] // count if finished and not finished[0][0] else 0

@@ -15,6 +15,8 @@ from click.testing import CliRunner
 
 import dask_hybrid as dh
 from dask_hybrid.cli import main
+from dask_hybrid.stream.sources.collections import array_source, frame_source
+from dask_hybrid.stream.sources.legacy_signature import legacy_signature
 from tests.clusters import cluster
 from tests.released import programs
 
@@ -91,13 +93,16 @@ def test_a_program_gives_its_values_beside_old_profiles_and_results(cache, hybri
 
 
 @same_bytecode
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("name", programs.STREAMS)
-def test_a_saved_stream_resumes_with_the_very_same_batches(name):
-    saved = json.loads((SAMPLES / "streams.json").read_text())[name]
+def test_a_saved_stream_resumes_with_the_very_same_batches(name, version):
+    saved = json.loads((SAMPLES.parent / version / "streams.json").read_text())[name]
     with dask.config.set(scheduler="threads"), programs.stream(name) as stream:
         if name in ("array", "frame"):
-            # The release's digest of a dtype or a table also covers the installed libraries, so
-            # it holds only where it was written.
-            saved["state"]["data"]["source"] = stream.state_dict()["data"]["source"]
+            # The old digest of a dtype or a table also covers the installed libraries, so it
+            # holds only where it was written.
+            make_source = array_source if name == "array" else frame_source
+            source = make_source(programs.STREAMS[name][0]())
+            saved["state"]["data"]["source"] = legacy_signature(source, 1)["source"]
         stream.load_state_dict(saved["state"])
         assert [programs.as_lists(batch) for batch in stream] == saved["rest"]

@@ -2,6 +2,7 @@
 
 `samples/v1` is the work of commit 56131ea on Python 3.11. To write it again, copy this folder
 into a checkout of that commit, and there run ``python -m tests.released.write_samples FOLDER``.
+`samples/v2` has the streams of commit 2f9f33c: states of version 2 with the digests of version 1.
 """
 
 import asyncio

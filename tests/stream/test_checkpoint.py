@@ -2,19 +2,24 @@ import json
 import pickle
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 
 import cloudpickle
 import dask
 import dask.array as da
 import dask.bag as db
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_hybrid as dh
+from dask_hybrid.hashing import distributions
+from dask_hybrid.stream import source_pipeline
+from dask_hybrid.stream.sources.legacy_signature import legacy_signature
 from tests.stream.pipelines import collection, epoch, flat, numbers, saved, tagged
 
 KINDS = st.sampled_from(["bag", "cacheable", "lazy", "flattened", "filtered", "array", "frame"])
@@ -156,6 +161,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, reason):
 
 SOURCES = """
 import dask, dask.array as da, dask.bag as db, dask.dataframe as dd, numpy as np, pandas as pd
+import xarray as xr
 sources = lambda folder: [
     db.read_text(f"{folder}/*.txt").map(lambda line: line in {"a", "b", "c"}),
     db.read_text(f"{folder}/*.txt", blocksize=4),
@@ -163,6 +169,8 @@ sources = lambda folder: [
     dd.read_csv(f"{folder}/*.txt", header=None),
     da.from_zarr(f"{folder}/array") + 1,
     (da.from_zarr(f"{folder}/array"), np.arange(4), list("abcd")),
+    db.read_text(f"ssdcache::file://{folder}/a.txt"),
+    xr.open_dataset(f"{folder}/a.nc", engine="h5netcdf", chunks={}).a.data,
     (x := da.from_array(np.arange(8), 2)) - x.mean(),
     dd.from_pandas(pd.DataFrame({"a": list("xyz")}), 2).map_partitions(lambda table: table),
     db.from_delayed([dask.delayed(lambda i: [i])(i) for i in range(3)]),
@@ -171,21 +179,77 @@ sources = lambda folder: [
 """
 
 
-def test_a_state_loads_in_another_process_but_not_once_the_files_change(tmp_path):
-    def write(value):
-        (tmp_path / "a.txt").write_text(f"{value}\n{value}\n{value}\n")
-        pd.DataFrame({"a": [value] * 3}).to_parquet(tmp_path / "table")
-        da.full(4, value, chunks=2).to_zarr(str(tmp_path / "array"), mode="w")
+def write_sources(folder, value):
+    (folder / "a.txt").write_text(f"{value}\n{value}\n{value}\n")
+    pd.DataFrame({"a": [value] * 3}).to_parquet(folder / "table")
+    da.full(4, value, chunks=2).to_zarr(str(folder / "array"), mode="w")
+    xr.Dataset({"a": ("t", [value] * 3)}).to_netcdf(folder / "new.nc", engine="h5netcdf")
+    (folder / "new.nc").replace(folder / "a.nc")
 
-    write(1)
+
+def sources_in(folder):
+    exec(SOURCES, names := {"__name__": "__main__"})
+    return names["sources"](folder)
+
+
+def check_states_load_until_the_files_change(states, folder):
+    for source, state in zip(sources_in(folder), states, strict=True):
+        dh.stream(source).load_state_dict(state)
+    write_sources(folder, 2)
+    for source, state in zip(sources_in(folder)[:8], states, strict=False):
+        with pytest.raises(ValueError, match="files that have changed"):
+            dh.stream(source).load_state_dict(state)
+
+
+def test_a_state_loads_in_another_process_but_not_once_the_files_change(tmp_path):
+    write_sources(tmp_path, 1)
     script = f"""{SOURCES}
 import json, sys, dask_hybrid as dh
 print(json.dumps([dh.stream(each).state_dict() for each in sources(sys.argv[1])]))"""
     states = json.loads(subprocess.check_output([sys.executable, "-c", script, tmp_path]))
-    exec(SOURCES, names := {"__name__": "__main__"})
-    for source, state in zip(names["sources"](tmp_path), states, strict=True):
+    check_states_load_until_the_files_change(states, tmp_path)
+
+
+def test_a_state_with_the_old_digests_loads_but_not_once_the_files_change(tmp_path, monkeypatch):
+    write_sources(tmp_path, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(source_pipeline, "signature", partial(legacy_signature, state_version=2))
+        states = [saved(dh.stream(source)) for source in sources_in(tmp_path)]
+    monkeypatch.setattr(distributions, "_own_version", lambda: "a later dask-hybrid")
+    monkeypatch.setattr(distributions, "_version", cache(distributions._version.__wrapped__))
+    check_states_load_until_the_files_change(states, tmp_path)
+
+
+def test_a_state_loads_after_the_libraries_are_upgraded(tmp_path, monkeypatch):
+    write_sources(tmp_path, 1)
+    states = [saved(dh.stream(source)) for source in sources_in(tmp_path)]
+    installed = distributions.version
+    monkeypatch.setattr(distributions, "version", lambda name: installed(name) and "newer")
+    for source, state in zip(sources_in(tmp_path), states, strict=True):
         dh.stream(source).load_state_dict(state)
-    write(2)
-    for source, state in zip(names["sources"](tmp_path)[:6], states, strict=False):
-        with pytest.raises(ValueError, match="files that have changed"):
-            dh.stream(source).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: da.from_array(np.full(4, n), 2),
+        lambda n: da.ones(4, chunks=2) + n,
+        lambda n: (np.arange(4), np.full(4, n)),
+        lambda n: [{"x": np.full(2, n), "unhashable": iter(range(3)), "file": sys.stdin}],
+        lambda n: db.from_delayed([dask.delayed(range)(n)]),
+    ],
+)
+def test_a_state_is_refused_when_one_value_of_its_source_differs(make):
+    state = saved(dh.stream(make(1)))
+    dh.stream(make(1)).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"other data|arguments changed"):
+        dh.stream(make(2)).load_state_dict(state)
+
+
+def test_a_folder_with_the_name_of_a_column_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = dd.from_pandas(pd.DataFrame({"logs": [1, 2]}), 1)
+    state = saved(dh.stream(table["logs"] + 1))
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "run.txt").write_text("loss")
+    dh.stream(table["logs"] + 1).load_state_dict(state)

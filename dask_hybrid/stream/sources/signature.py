@@ -1,151 +1,176 @@
 """The digests by which a checkpoint tells whether a saved state is of this data.
 
-A result's fingerprint would be too strict here. It covers all that a function can reach, such as
-the log that it writes, and a state must still load after those have changed. So the user's
-functions count by their code and their plain arguments, and only Dask's readers by their files.
+They come from the project's hasher, under looser rules than a result's fingerprint. That covers
+all that a function can reach, such as the log that it writes, and the versions of its libraries.
+A state must still load after those have changed. So the user's functions count by their code and
+their plain arguments, and only Dask's readers by their files.
 """
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from dask_hybrid._compat import Alias, GraphNode, Task, TaskRef
+from dask_hybrid._compat import Alias, GraphNode, TaskRef
 from dask_hybrid.functions.step import name_of, wrappers
 from dask_hybrid.graph.protocols import Key
 from dask_hybrid.graph.reading import Block, Bound, Rejects
 from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.unfusing import is_fused
+from dask_hybrid.hashing import objects
 from dask_hybrid.hashing.code import closed_over, code_digest
-from dask_hybrid.pipeline.callees import PurityScanner
-from dask_hybrid.resultcache.legacy import LegacyDigests
-from dask_hybrid.stream.sources.source import Pieces, Source
+from dask_hybrid.hashing.errors import UnhashableError, redact
+from dask_hybrid.hashing.hasher import Hasher, Inline, Rule
+from dask_hybrid.resultcache import filesystems
+from dask_hybrid.resultcache.fingerprints import rule_for
+from dask_hybrid.resultcache.sources import (
+    FOLDER,
+    PATH,
+    TREE,
+    InputSource,
+    NoVersionError,
+    current_version,
+)
+from dask_hybrid.stream.sources.reader_files import NamedVersion, Place, file_versions
+from dask_hybrid.stream.sources.source import Source
 
-_PLAIN = frozenset({str, bytes, int, float, bool, complex, type(None), range, slice})
-_DEPTH = 12
+#: Raise it when equal data stops having equal digests. Scheme 1 is in `legacy_signature`.
+SCHEME = 2
+PLAIN = frozenset({str, bytes, int, float, bool, complex, type(None), range, slice})
+_ELEMENTS_AT_ONCE = 1024  # A hasher remembers all that it has seen.
 
 
 def signature(source: Source) -> dict[str, Any]:
-    outliner = _Outliner()
-    if source.elements is not None:
-        elements = hashlib.blake2b(digest_size=8)
-        for start in range(0, len(source.elements), 1024):
-            outline = outliner.of(list(source.elements[start : start + 1024]))
-            elements.update(ascii(outline).encode())
-        digest = elements.hexdigest()
-    else:
-        digest = _graph_digest(source, outliner)
+    sizes = [int(size) for size in source.sizes or ()]
     return {
+        "scheme": SCHEME,
         "kind": source.kind,
-        **_partitioning(len(source.graph.keys), source.sizes),
+        "samples": None if source.sizes is None else sum(sizes),
+        "pieces": _digest(len(source.graph.keys), sizes),
         "steps": [op.name for op in source.ops],
-        "code": _digest([(op.kind, outliner.of(op.call)) for op in source.ops]),
-        "source": digest,
+        "code": _digest([(op.kind, op.call) for op in source.ops]),
+        "source": _of_graph(source) if source.elements is None else _of_elements(source.elements),
     }
 
 
-def as_of_version_1(current: dict[str, Any], pieces: Pieces) -> dict[str, Any]:
-    """A state of version 1 describes the pieces, which depend on the batch size."""
-    return current | _partitioning(len(pieces), pieces.sizes)
+def outline_of_function(function: Any) -> tuple[Any, ...]:
+    """Its name, its code unless that is Dask's, NumPy's or pandas', and its fixed arguments."""
+    layers = list(wrappers(function))
+    given = [fixed_arguments(f.args, f.keywords) for f in layers if type(f) is partial]
+    body = layers[-1]
+    own = not str(getattr(body, "__module__", "")).startswith(("dask.", "numpy", "pandas"))
+    held = closed_over(body).values() if own and hasattr(body, "__closure__") else []
+    return name_of(function), code_digest(body) if own else None, given, fixed_arguments(held, {})
 
 
-def _partitioning(count: int, sizes: Sequence[int] | None) -> dict[str, Any]:
-    samples = None if sizes is None else int(sum(sizes))
-    return {"samples": samples, "pieces": _digest(count, [int(size) for size in sizes or ()])}
+def fixed_arguments(args: Iterable[Any], keywords: Mapping[str, Any]) -> Any:
+    """The arguments that cannot change while the stream runs, and the types of the others."""
+
+    def fixed(value: Any) -> Any:
+        if type(value) is tuple:
+            return list(map(fixed, value))
+        return value if type(value) in PLAIN else type(value).__name__
+
+    return list(map(fixed, args)), sorted((k, fixed(v)) for k, v in keywords.items())
 
 
-def _graph_digest(source: Source, outliner: _Outliner) -> str:
-    graph, scanner = source.graph, PurityScanner()
+def _digest(*values: Any) -> str:
+    return _SignatureHasher().of(*values)[:8].hex()
+
+
+def _of_elements(elements: Sequence[Any]) -> str:
+    starts = range(0, len(elements), _ELEMENTS_AT_ONCE)
+    return _digest([_digest(list(elements[i : i + _ELEMENTS_AT_ONCE])) for i in starts])
+
+
+def _of_graph(source: Source) -> str:
+    graph, hasher = source.graph, _SignatureHasher()
     keys, *others = source.identity or [graph.keys]
     tasks = {key: graph.tasks.get(key) for key in toposort(keys, graph.inputs_of)}
-    files = outliner.digests.files(
-        (key, task)
-        for key, task in tasks.items()
-        if task is not None and not scanner.has_user_code(task)
-    )
-    found: dict[Key, str] = {}
+    files = file_versions(tasks, Hasher(rule_for), _named_version)
+    found: dict[Key, bytes] = {}
+    hasher.references = found
     for key, task in tasks.items():
-        if task is None:
-            found[key] = str(key)  # held by the cluster, under a name that its graph gave it
-        else:
-            found[key] = _digest(outliner.of(task, found), files.get(key, []))
-    return _digest([found[key] for key in keys], *map(outliner.of, others))
+        # Without a task, it is held by the cluster, under a name that its graph gave it.
+        found[key] = hasher.of(str(key) if task is None else task, files.get(key, []))
+    return _digest([found[key] for key in keys], *others)
 
 
-class _Outliner:
-    """Reduces a value to plain data that is equal in every process."""
+def _named_version(place: Place) -> NamedVersion | None:
+    filesystem, path = place
+    if filesystem is None:
+        # A column may be called "logs", as a folder is that the run writes into.
+        file = InputSource(PATH if path.isalnum() else TREE, path)
+    else:
+        is_web = "http" in filesystems.protocols(filesystems.origin(filesystem))
+        file = InputSource(PATH if is_web else TREE, path, filesystems.describe(filesystem))
+    try:
+        version = current_version(file)
+    except NoVersionError:
+        return None
+    return None if version is None or version == FOLDER else (redact(file.label), version)
+
+
+class _LooseHasher(Hasher):
+    def counted_version(self, module: str, version: str) -> str:
+        return ""
+
+    def of(self, *values: Any) -> bytes:
+        """What cannot be hashed counts by its type."""
+        try:
+            return self.hash(*values).digest
+        except UnhashableError:
+            return self.hash([type(value).__name__ for value in values]).digest
+
+
+class _SignatureHasher(_LooseHasher):
+    """Walks tasks and containers. Each other value is hashed apart, so that it fails alone."""
 
     def __init__(self) -> None:
-        self.digests = LegacyDigests()
-        self._functions: dict[int, tuple[Any, Any]] = {}
+        super().__init__(self._rule)
+        self._data = _LooseHasher(lambda cls: _loose_rule(cls) or rule_for(cls))
 
-    def of(self, value: Any, known: Mapping[Key, Any] = {}, depth: int = _DEPTH) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if not depth:
-            return type(value).__name__
-        each = partial(self.of, known=known, depth=depth - 1)
-        if isinstance(value, GraphNode | TaskRef):
-            return self._of_node(value, known, depth)
-        if isinstance(value, list | tuple):
-            return list(value) if _PLAIN.issuperset(map(type, value)) else list(map(each, value))
-        if isinstance(value, dict):
-            return sorted(ascii((each(key), each(item))) for key, item in value.items())
-        if isinstance(value, os.PathLike):
-            return getattr(value, "path", None) or os.fspath(value)
-        if isinstance(value, Block):
-            return each(value.task)
-        if isinstance(value, Rejects):
-            return "not", each(value.predicate)
-        if isinstance(value, Bound):
-            return each(value.function), self._settings(
-                [*value.before, *value.after], value.keywords
-            )
-        if callable(value):
-            return self._of_function(value)
-        return self.digests.of_value(value)
-
-    def _of_node(self, node: Any, known: Mapping[Key, Any], depth: int) -> Any:
-        if isinstance(node, Alias | TaskRef):
-            return known.get(node.target if isinstance(node, Alias) else node.key)
-        if not isinstance(node, Task):
-            return self.of(node.value, known, depth)
-        if not is_fused(node):
-            return self.of([node.func, node.args, node.kwargs], known, max(depth, 6))
-        # Keys often hold a random token, so they must not count.
-        inner, output, names = node.args[:3]
-        done = {name: self.of(arg, known) for name, arg in zip(names, node.args[3:], strict=True)}
-        left = dict(inner)
-        while output not in done:
-            ready = [k for k, t in left.items() if left.keys().isdisjoint(t.dependencies - {k})]
-            done.update((key, _digest(self.of(left.pop(key), done))) for key in ready)
-        return done[output]
-
-    def _of_function(self, function: Any) -> Any:
-        if id(function) not in self._functions:
-            layers = list(wrappers(function))
-            given = [self._settings(f.args, f.keywords) for f in layers if type(f) is partial]
-            body = layers[-1]
-            own = not str(getattr(body, "__module__", "")).startswith(("dask.", "numpy", "pandas"))
-            held = closed_over(body).values() if own and hasattr(body, "__closure__") else []
-            code = code_digest(body) if own else None
-            outline = name_of(function), code, given, self._settings(held, {})
-            self._functions[id(function)] = function, outline
-        return self._functions[id(function)][1]
-
-    def _settings(self, args: Any, keywords: Mapping[str, Any]) -> Any:
-        """The arguments that cannot change while the stream runs."""
-
-        def fixed(value: Any) -> Any:
-            if type(value) is tuple:
-                return list(map(fixed, value))
-            return value if type(value) in _PLAIN else type(value).__name__
-
-        return list(map(fixed, args)), sorted((k, fixed(v)) for k, v in keywords.items())
+    def _rule(self, cls: type) -> Rule | Inline:
+        if issubclass(cls, Alias | TaskRef):
+            return Inline(_add_reference)
+        if issubclass(cls, GraphNode):
+            return rule_for(cls)
+        if issubclass(cls, list | tuple):
+            return objects.add_sequence
+        if issubclass(cls, dict):
+            return _add_unordered
+        return _loose_rule(cls) or (lambda hasher, value: hasher.raw(self._data.of(value)))
 
 
-def _digest(*parts: Any) -> str:
-    return hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()
+def _loose_rule(cls: type) -> Rule | None:
+    if issubclass(cls, os.PathLike):
+        return lambda hasher, path: hasher.add(getattr(path, "path", None) or os.fspath(path))
+    return _add_callable if any("__call__" in vars(base) for base in cls.__mro__) else None
+
+
+def _add_callable(hasher: Hasher, function: Any) -> None:
+    if isinstance(function, Block):
+        hasher.add(function.task)
+    elif isinstance(function, Rejects):
+        hasher.add(("not", function.predicate))
+    elif isinstance(function, Bound):
+        arguments = fixed_arguments([*function.before, *function.after], function.keywords)
+        hasher.add((function.function, arguments))
+    else:
+        hasher.add(outline_of_function(function))
+
+
+def _add_reference(hasher: Hasher, reference: Any) -> None:
+    # Keys often hold a random token, so they must not count.
+    key = reference.target if isinstance(reference, Alias) else reference.key
+    hasher.raw(hasher.references.get(key, b""))
+
+
+def _add_unordered(hasher: Hasher, mapping: Mapping[Any, Any]) -> None:
+    # A dict that was built from a set has another order in each process.
+    keys = sorted(mapping, key=lambda key: key if type(key) is str else hasher.digest_of(key).hex())
+    hasher.tag(f"dict {len(keys)}")
+    for key in keys:
+        hasher.add(key)
+        hasher.add(mapping[key])
