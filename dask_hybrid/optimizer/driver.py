@@ -41,7 +41,7 @@ class Outcome:
     switches: dict[str, bool]
     notes: list[PlanReason] = field(default_factory=list)  # about the graph as a whole
     plan: GraphPlan | None = None
-    draft: MutableGraph | None = None  # if anything was rewritten
+    rewritten: MutableGraph | None = None  # if anything was rewritten
     cache_layout: CacheLayout | None = None
 
 
@@ -80,8 +80,8 @@ def run_passes(
     plan = outcome.plan = plan_graph(view, scanner, profiler, list(delayed), on, thorough=thorough)
     keeps = any(type(each).__module__.startswith("dask") for each in others)
     if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
-        draft = _rewrite(outcome, plan, requested)
-        _rebuild(outcome, draft, view.futures, places, frames, frame_places)
+        rewritten = _rewrite(outcome, plan, requested)
+        _rebuild(outcome, rewritten, view.futures, places, frames, frame_places)
     return outcome
 
 
@@ -108,38 +108,38 @@ def _kinds(collection: Any) -> list[type]:
 
 
 def _rewrite(outcome: Outcome, plan: GraphPlan, requested: Sequence[Key]) -> MutableGraph:
-    draft = outcome.draft = MutableGraph(plan.stages, requested)
+    rewritten = outcome.rewritten = MutableGraph(plan.stages, requested)
     client, fuses = plan.profiler.client, outcome.switches["fuse"]
-    if points := apply_orders(draft, plan.decisions):
+    if points := apply_orders(rewritten, plan.decisions):
         # A graph with no cache point is rewritten without the time that this takes to import.
         from dask_hybrid.optimizer.passes import caching
 
-        layout = outcome.cache_layout = caching.insert_cache_points(draft, points, plan.device)
-        caching.skip_upstream_of_hits(draft, layout, plan.lineage.namer.fingerprinter, client)
-    measure_in_the_run(draft, plan.untimed, plan.pending_jobs, plan.profiler)
-    groups = plan.fusion.apply(draft, only_restore=not fuses)
+        layout = outcome.cache_layout = caching.insert_cache_points(rewritten, points, plan.device)
+        caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.namer.fingerprinter, client)
+    measure_in_the_run(rewritten, plan.untimed, plan.pending_jobs, plan.profiler)
+    groups = plan.fusion.apply(rewritten, only_restore=not fuses)
     if fuses and client:
         delayed = {key: stages for key, stages in groups.items() if stages[0] in plan.delayed}
-        skip_the_queue(draft, delayed, plan.seconds, client)
-    return draft
+        skip_the_queue(rewritten, delayed, plan.seconds, client)
+    return rewritten
 
 
 def _rebuild(
     outcome: Outcome,
-    draft: MutableGraph,
+    rewritten: MutableGraph,
     futures: Mapping[Key, Any],
     places: Sequence[int],
     frames: LoweredFrames | None,
     frame_places: Sequence[int],
 ) -> None:
     results, token = outcome.results, uuid.uuid4().hex
-    draft.changed.update(frames.keys if frames else ())
-    renames = draft.rename(token)
+    rewritten.changed.update(frames.keys if frames else ())
+    renames = rewritten.rename(token)
     if places:
-        layers = build_layers(draft, futures, token)
+        layers = build_layers(rewritten, futures, token)
         for i in places:
             results[i] = rebuild(results[i], layers, renames, finished=outcome.switches["fuse"])
     if frames:
-        rebuilt = frames.rebuild({**futures, **draft.tasks}, renames)
+        rebuilt = frames.rebuild({**futures, **rewritten.tasks}, renames)
         for i, frame in zip(frame_places, rebuilt, strict=True):
             results[i] = frame

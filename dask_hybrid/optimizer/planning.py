@@ -127,15 +127,15 @@ def plan_graph(
     return plan
 
 
-def apply_orders(draft: MutableGraph, decisions: Iterable[ChainDecision]) -> set[Stage]:
-    """Reorder `draft`, and say which of its stages are cache points."""
+def apply_orders(graph: MutableGraph, decisions: Iterable[ChainDecision]) -> set[Stage]:
+    """Reorder `graph`, and say which of its stages are cache points."""
     keys: dict[Stage, list[Key]] = defaultdict(list)
-    for key, stage in draft.stage.items():
+    for key, stage in graph.stage.items():
         keys[stage].append(key)
     points: set[Stage] = set()
     for decision in decisions:
         if decision.plan.moved:
-            reorder(draft, decision.stages, decision.plan.order, keys[decision.stages[-1]])
+            reorder(graph, decision.stages, decision.plan.order, keys[decision.stages[-1]])
         points.update(decision.points)
     return points
 
@@ -224,25 +224,29 @@ def _sample_source(
     keys = spread(first.keys(), count) if count > 1 else [first.key]
     needs = [list(graph.task(key).dependencies) for key in keys]  # type: ignore[union-attr]
     try:
-        draft = MutableGraph(plan.stages, [key for each in needs for key in each], LARGEST_SAMPLE)
+        upstream = MutableGraph(
+            plan.stages, [key for each in needs for key in each], LARGEST_SAMPLE
+        )
     except TooLargeError:
         return None
-    stages = dict.fromkeys(draft.stage.values())
+    stages = dict.fromkeys(upstream.stage.values())
     # The sample of a reduction is all of its input, which many partitions share.
-    share = sum(stage.size for stage in stages) * len(keys) / first.size / (len(draft.tasks) or 1)
+    share = (
+        sum(stage.size for stage in stages) * len(keys) / first.size / (len(upstream.tasks) or 1)
+    )
     placement = placement_of(stage.annotations for stage in (*stages, *chain[start:]))
     decisions = [earlier[stage] for stage in stages if stage in earlier]
     decisions += [ChainDecision(chain[:start], head, Findings([]))] if head else []
-    if points := apply_orders(draft, decisions):
+    if points := apply_orders(upstream, decisions):
         from dask_hybrid.optimizer.passes.caching import insert_cache_points
 
-        insert_cache_points(draft, points, lambda stage: None)
+        insert_cache_points(upstream, points, lambda stage: None)
         share = 0
     picks = [each[0] if len(each) == 1 else each for each in needs]
     hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})
     # A second pass over the same input leaves out what only a first call costs.
     picks *= 2 if len(picks) == 1 and any(s.op.kind == "block" for s in chain[start:]) else 1
-    return SampleSource(draft.tasks, picks, min(share, 1.0), placement, hybrids)
+    return SampleSource(upstream.tasks, picks, min(share, 1.0), placement, hybrids)
 
 
 def _partitions_to_sample(chain: Sequence[Stage]) -> int:

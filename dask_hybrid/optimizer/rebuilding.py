@@ -49,23 +49,23 @@ class Layers:
         return self._graphs[name]
 
 
-def build_layers(draft: MutableGraph, futures: Mapping[Key, Any], token: str) -> Layers:
+def build_layers(graph: MutableGraph, futures: Mapping[Key, Any], token: str) -> Layers:
     built = Layers()
     if futures:
         built.add(f"held-{token}", dict(futures), None)
     # A layer has one set of annotations. Levels keep the layers free of cycles.
     groups: dict[tuple[int, str], dict[Key, Any]] = defaultdict(dict)
     place: dict[Key, tuple[int, str]] = {}
-    for key, task in draft.tasks.items():
-        notes = draft.annotations.get(key)
+    for key, task in graph.tasks.items():
+        notes = graph.annotations.get(key)
         kind = repr([(k, k == "priority" or v) for k, v in notes.items()]) if notes else ""
         above = (place[need] for need in task.dependencies if need in place)
         place[key] = max((level + (other != kind) for level, other in above), default=0), kind
         groups[place[key]][key] = task
     for number, (_, tasks) in enumerate(sorted(groups.items())):
-        notes = dict(draft.annotations.get(next(iter(tasks)), {}))
+        notes = dict(graph.annotations.get(next(iter(tasks)), {}))
         if "priority" in notes:
-            priorities = {key: draft.annotations[key]["priority"] for key in tasks}
+            priorities = {key: graph.annotations[key]["priority"] for key in tasks}
             if len(set(priorities.values())) > 1:
                 notes["priority"] = ByKey(priorities)
         built.add(f"optimized-{number}-{token}", tasks, notes or None)

@@ -43,7 +43,7 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
         _chain(outcome, plan, run, [decisions[s] for s in run if s in decisions]) for run in runs
     ]
     before = sum(chain.partitions * (chain.before[-1].task + 1) for chain in chains)
-    after = len(outcome.draft.tasks) if outcome.draft else before
+    after = len(outcome.rewritten.tasks) if outcome.rewritten else before
     shown = [
         chain
         for chain, run in zip(chains, runs, strict=True)
@@ -60,7 +60,7 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
         seconds=_predicted_seconds(plan, before, after),
         planned_entries=ours.entries,
         stream_entries=streams.entries,
-        changed=outcome.draft is not None,
+        changed=outcome.rewritten is not None,
     )
 
 
@@ -146,7 +146,7 @@ def _chain(
     as_written = [fusion.dask_fuses(*pair) for pair in pairwise(run)]
     refusals = [fusion.reason(*pair) for pair in pairwise(order)]
     planned = as_written
-    if outcome.draft:
+    if outcome.rewritten:
         planned = [
             refusal is None if fuses or i + 1 < cached else as_written[i]
             for i, refusal in enumerate(refusals)
@@ -197,7 +197,7 @@ def _profile_reasons(
         names = _listing(list(dict.fromkeys(stage.op.name for stage in stages)))
         text = f"{names}: {why.removeprefix('is ')}; never sampled, moved or cached"
         untimed = any(stage in plan.timed and stage not in plan.profiles for stage in stages)
-        if outcome.draft and plan.profiler.budget and untimed:
+        if outcome.rewritten and plan.profiler.budget and untimed:
             text += "; the first real run measures the time"
         yield PlanReason("profile", False, text)
     for decision in decisions:

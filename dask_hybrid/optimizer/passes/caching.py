@@ -65,21 +65,21 @@ class CacheLayout:
 
 
 def insert_cache_points(
-    draft: MutableGraph, stages: Collection[Stage], device: Device
+    graph: MutableGraph, stages: Collection[Stage], device: Device
 ) -> CacheLayout:
     """Make the results of `stages` go through the cache. Tasks join only if `device` is equal."""
-    layout = CacheLayout({key: None for key in draft.tasks if draft.stage[key] in stages})
-    region = upstream(draft.tasks, layout.points)
-    task_of, part_of = _group(draft, region, layout.points, device)
+    layout = CacheLayout({key: None for key in graph.tasks if graph.stage[key] in stages})
+    region = upstream(graph.tasks, layout.points)
+    task_of, part_of = _group(graph, region, layout.points, device)
     members: dict[Key, list[Key]] = defaultdict(list)
     for key in region:
         members[part_of[key]].append(key)
     parts: dict[Key, dict[Key, Subgraph]] = defaultdict(dict)
     for key in filter(members.__contains__, region):
-        on_device = device(draft.stage[key]) == "gpu"
-        part = layout.subgraphs[key] = draft.subgraph(members[key], on_device=on_device)
+        on_device = device(graph.stage[key]) == "gpu"
+        part = layout.subgraphs[key] = graph.subgraph(members[key], on_device=on_device)
         parts[task_of[key]][key] = part
-        layout.stages[key] = draft.stage[key]
+        layout.stages[key] = graph.stage[key]
 
     functions = {
         key: _cached_task(own, layout)
@@ -94,22 +94,22 @@ def insert_cache_points(
         layout.tasks[key] = new_keys.get(key, key), function
         inputs = [new_keys.get(need, need) for need in function.inputs]
         reads = any(t.data_producer for part in parts[key].values() for t in part.tasks.values())
-        _put_task(draft, key, new_keys.get(key, key), function, inputs, is_reader=reads)
+        _put_task(graph, key, new_keys.get(key, key), function, inputs, is_reader=reads)
     # Under its old key, a result that was persisted before a file changed would be used again.
-    draft.changed.update(functions)
-    draft.cull()
+    graph.changed.update(functions)
+    graph.cull()
     return layout
 
 
 def skip_upstream_of_hits(
-    draft: MutableGraph, layout: CacheLayout, fingerprinter: Fingerprinter, client: Client | None
+    graph: MutableGraph, layout: CacheLayout, fingerprinter: Fingerprinter, client: Client | None
 ) -> None:
     """Where some node has the entry, take what only a miss would need out of the graph."""
     ends = [key for key in layout.tasks if key in layout.points]
     deep = {
         k: None for k in ends if any(need in layout.tasks for need in layout.tasks[k][1].inputs)
     }
-    candidates = dict.fromkeys([*deep, *_prefetching(draft, layout, ends)])
+    candidates = dict.fromkeys([*deep, *_prefetching(graph, layout, ends)])
     found = layout.fingerprints(candidates, fingerprinter)
     digests = {key: digest for key in candidates if (digest := found[key].digest)}
     strings = cache(lambda: gather([each.notes for each in found.values()]).all_strings())
@@ -131,22 +131,22 @@ def skip_upstream_of_hits(
     def needs(key: Key) -> Iterable[Key]:
         if key in hits:
             shared = recipes[layout.stages[hits[key]]]
-            if _expect_hit(draft, layout, hits[key], users, shared):
+            if _expect_hit(graph, layout, hits[key], users, shared):
                 return ()
-        return draft.tasks[key].dependencies if key in draft.tasks else ()
+        return graph.tasks[key].dependencies if key in graph.tasks else ()
 
-    toposort(draft.requested, needs)  # A hit behind another hit is never reached.
+    toposort(graph.requested, needs)  # A hit behind another hit is never reached.
     for stage, shared in recipes.items():
-        draft.tasks[shared.key] = Task(shared.key, shared.recipe)
-        draft.stage[shared.key] = stage.as_plumbing
-    draft.cull()
+        graph.tasks[shared.key] = Task(shared.key, shared.recipe)
+        graph.stage[shared.key] = stage.as_plumbing
+    graph.cull()
 
 
 def _group(
-    draft: MutableGraph, region: dict[Key, GraphNode], points: Collection[Key], device: Device
+    graph: MutableGraph, region: dict[Key, GraphNode], points: Collection[Key], device: Device
 ) -> tuple[dict[Key, Key], dict[Key, Key]]:
     """For each task, the result in whose task it will run, and the one in whose subgraph."""
-    users = draft.dependents()
+    users = graph.dependents()
     task_of: dict[Key, Key] = {}
     part_of: dict[Key, Key] = {}
 
@@ -160,19 +160,19 @@ def _group(
     def may_join(key: Key, owner: Key) -> bool:
         if is_data(key):
             return True
-        stage, goal = draft.stage[key], draft.stage[owner]
+        stage, goal = graph.stage[key], graph.stage[owner]
         # One of several inputs runs beside the others, if it is a delayed call or is reduced.
         is_parallel = type(key) is not tuple or stage.size > goal.size
         return (
             not (is_parallel and any(map(has_several_inputs, users[key])))
             and device(stage) in (device(goal), None)
-            and draft.annotations.get(key) == draft.annotations.get(owner)
+            and graph.annotations.get(key) == graph.annotations.get(owner)
         )
 
     for key in reversed(region):
         task_of[key] = part_of[key] = key
         owners = {task_of.get(user) for user in users.get(key, ())}
-        owner = owners.pop() if len(owners) == 1 and key not in draft.requested else None
+        owner = owners.pop() if len(owners) == 1 and key not in graph.requested else None
         if owner is not None and may_join(key, owner):
             task_of[key] = owner
             parts = {part_of[user] for user in users[key]}
@@ -189,7 +189,7 @@ def _cached_task(parts: dict[Key, Subgraph], layout: CacheLayout) -> CachedTask:
 
 
 def _put_task(
-    draft: MutableGraph,
+    graph: MutableGraph,
     key: Any,
     new_key: Any,
     function: CachedTask,
@@ -197,22 +197,22 @@ def _put_task(
     *,
     is_reader: bool = False,
 ) -> None:
-    draft.tasks[new_key] = Task(new_key, function, *map(TaskRef, inputs), _data_producer=is_reader)
-    if new_key not in draft.stage:
-        draft.stage[new_key], draft.stage[key] = draft.stage[key], draft.stage[key].as_plumbing
-        draft.tasks[key] = Task(key, value_of, TaskRef(new_key))
-        draft.changed.add(new_key)
-        if key in draft.annotations:
-            draft.annotations[new_key] = draft.annotations.pop(key)
+    graph.tasks[new_key] = Task(new_key, function, *map(TaskRef, inputs), _data_producer=is_reader)
+    if new_key not in graph.stage:
+        graph.stage[new_key], graph.stage[key] = graph.stage[key], graph.stage[key].as_plumbing
+        graph.tasks[key] = Task(key, value_of, TaskRef(new_key))
+        graph.changed.add(new_key)
+        if key in graph.annotations:
+            graph.annotations[new_key] = graph.annotations.pop(key)
 
 
-def _prefetching(draft: MutableGraph, layout: CacheLayout, keys: Sequence[Key]) -> list[Key]:
+def _prefetching(graph: MutableGraph, layout: CacheLayout, keys: Sequence[Key]) -> list[Key]:
     """Those of `keys` whose files the scheduler would copy ahead, judged by one of each stage."""
     reads: dict[Stage, bool] = {}
     for key in keys:
         if layout.stages[key] not in reads:
-            task = draft.tasks[layout.tasks[key][0]]
-            reads[layout.stages[key]] = bool(reads_of(task, draft.tasks.get))
+            task = graph.tasks[layout.tasks[key][0]]
+            reads[layout.stages[key]] = bool(reads_of(task, graph.tasks.get))
     return [key for key in keys if reads[layout.stages[key]]]
 
 
@@ -230,7 +230,7 @@ class _SharedWork:
 
 
 def _expect_hit(
-    draft: MutableGraph,
+    graph: MutableGraph,
     layout: CacheLayout,
     key: Key,
     users: dict[Key, set[Key]],
@@ -246,11 +246,11 @@ def _expect_hit(
     stages = toposort(shared.stages, lambda stage: stage.inputs)
     hybrids = (*function.hybrids, *(each for stage in stages for each in stage.callees.hybrids))
     pinned = [each for each in hybrids if each.pool]
-    placement = placement_of([draft.annotations.get(new_key), *(s.annotations for s in stages)])
+    placement = placement_of([graph.annotations.get(new_key), *(s.annotations for s in stages)])
     if placement is None or len({each.pool for each in pinned}) > 1:
         return False
     if placement:
-        draft.annotations[new_key] = {**draft.annotations.get(new_key, {}), **placement}
+        graph.annotations[new_key] = {**graph.annotations.get(new_key, {}), **placement}
 
     own = {key}
     for each in reversed(order):
@@ -262,5 +262,5 @@ def _expect_hit(
     inputs = [shared.key] if hit.inputs else []
     hybrids = tuple(dict.fromkeys([*function.hybrids, *pinned]))
     hit = replace(hit, inputs=(), hybrids=hybrids, is_traced=function.is_traced, expects_hit=True)
-    _put_task(draft, key, new_key, hit, inputs)
+    _put_task(graph, key, new_key, hit, inputs)
     return True

@@ -104,25 +104,25 @@ class Fusion:
             )
         return None
 
-    def apply(self, draft: MutableGraph, *, only_restore: bool = False) -> dict[Key, list[Stage]]:
-        """Fuse `draft`, and say what each task is made of.
+    def apply(self, graph: MutableGraph, *, only_restore: bool = False) -> dict[Key, list[Stage]]:
+        """Fuse `graph`, and say what each task is made of.
 
         With `only_restore`, just put together what Dask had fused before.
         """
-        users = draft.dependents()
+        users = graph.dependents()
         head: dict[Key, Key] = {}
         members: dict[Key, list[Key]] = defaultdict(list)
         leader: dict[Key, Stage] = {}  # a group's member that is not data, if it has one
         cut: dict[Key, Key] = {}  # the groups that feed only one other
-        for key in reversed(draft.tasks):
-            stage, group = draft.stage[key], key
+        for key in reversed(graph.tasks):
+            stage, group = graph.stage[key], key
             mine = users.get(key)
-            if mine and key not in draft.requested and len({head[user] for user in mine}) == 1:
+            if mine and key not in graph.requested and len({head[user] for user in mine}) == 1:
                 joined = head[mine[0]]
                 if only_restore:
                     joins = self._restores(key, mine)
                 else:
-                    joins = self._joins(draft, key, mine, users, leader[joined])
+                    joins = self._joins(graph, key, mine, users, leader[joined])
                 if joins:
                     group = joined
                 else:
@@ -140,17 +140,17 @@ class Fusion:
             for key in pair
             if devices[key] == "cpu"
         }
-        stages = {key: [draft.stage[each] for each in keys] for key, keys in members.items()}
+        stages = {key: [graph.stage[each] for each in keys] for key, keys in members.items()}
         fused: dict[Key, Any] = {}
         for key in reversed(members):
-            task, stage = draft.tasks[key], leader[key]
+            task, stage = graph.tasks[key], leader[key]
             kind = Unfusable if devices[key] in ("gpu", "mixed") else Task
             marked = key in beside_gpu and not self._is_brief(stages[key])
             may_be_lazy = key in cut and type(key) is tuple and stage.op.kind == "block"
             if len(members[key]) > 1 or (
                 (marked or may_be_lazy) and not stage.rigid and not stage.is_data
             ):
-                subgraph = draft.subgraph(members[key][::-1], on_device=devices[key] == "gpu")
+                subgraph = graph.subgraph(members[key][::-1], on_device=devices[key] == "gpu")
                 if marked and not subgraph.hybrids:
                     subgraph.hybrids = (host_marker(),)
                 produces = any(each.data_producer for each in subgraph.tasks.values())
@@ -158,7 +158,7 @@ class Fusion:
             elif kind is Unfusable and type(task) is Task:
                 task = Unfusable(key, task.func, *task.args, **task.kwargs)
             fused[key] = task
-        draft.tasks = fused
+        graph.tasks = fused
         return stages
 
     def _is_brief(self, stages: Collection[Stage]) -> bool:
@@ -172,42 +172,42 @@ class Fusion:
 
     def _joins(
         self,
-        draft: MutableGraph,
+        graph: MutableGraph,
         key: Key,
         mine: list[Key],
         users: Mapping[Key, list[Key]],
         leader: Stage,
     ) -> bool:
-        task, stage, user = draft.tasks[key], draft.stage[key], mine[0]
-        if self.refusal(stage, leader if draft.stage[user].is_data else draft.stage[user]):
+        task, stage, user = graph.tasks[key], graph.stage[key], mine[0]
+        if self.refusal(stage, leader if graph.stage[user].is_data else graph.stage[user]):
             return False
         if self._device(stage) not in (None, self._device(leader)) and not leader.is_data:
             return False
-        if draft.annotations.get(key) != draft.annotations.get(user) and type(task) is not DataNode:
+        if graph.annotations.get(key) != graph.annotations.get(user) and type(task) is not DataNode:
             return False
         if self._device(stage) == "gpu":
             # With two such inputs, joining both would put parallel work on one GPU.
             return len(mine) == 1 and not any(
                 other != key
-                and other in draft.tasks
+                and other in graph.tasks
                 and len(users[other]) == 1
-                and self._device(draft.stage[other]) == "gpu"
-                for other in draft.tasks[user].dependencies
+                and self._device(graph.stage[other]) == "gpu"
+                for other in graph.tasks[user].dependencies
             )
         if self._restores(key, mine) or all(
-            self._graph.origin(each) == BLOCKWISE and draft.stage[each].size == stage.size
+            self._graph.origin(each) == BLOCKWISE and graph.stage[each].size == stage.size
             for each in (key, *mine)
         ):
             return True
         # It must not have to wait for anything that it did not wait for before.
-        needs = draft.tasks[user].dependencies
+        needs = graph.tasks[user].dependencies
         return (
             len(mine) == 1
             and len(needs) <= len(task.dependencies) + 8
             and all(
                 other == key
                 or other in task.dependencies
-                or (type(draft.tasks.get(other)) is DataNode and not isinstance(task, Alias))
+                or (type(graph.tasks.get(other)) is DataNode and not isinstance(task, Alias))
                 for other in needs
             )
         )

@@ -41,7 +41,7 @@ def host_marker() -> Hybrid:
 
 
 def skip_the_queue(
-    draft: MutableGraph,
+    graph: MutableGraph,
     groups: Mapping[Key, Sequence[Stage]],
     seconds: Mapping[Stage, float],
     client: Client,
@@ -52,35 +52,35 @@ def skip_the_queue(
     do not pile up. A brief one then mostly waits for the round trip. Where all results are held
     until the end anyway, nothing is lost by lifting that.
     """
-    users = draft.dependents()
+    users = graph.dependents()
     crowds: dict[tuple[Key | None, str], list[Key]] = defaultdict(list)
     for key, stages in groups.items():
         is_plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
         is_brief = sum(seconds.get(stage, 0) for stage in stages) < BRIEF
-        task = draft.tasks[key]
+        task = graph.tasks[key]
         is_root = not task.dependencies and type(getattr(task, "func", None)) is Subgraph
-        if is_plain and is_brief and is_root and (key in draft.requested or len(users[key]) == 1):
-            user = None if key in draft.requested else users[key][0]
+        if is_plain and is_brief and is_root and (key in graph.requested or len(users[key]) == 1):
+            user = None if key in graph.requested else users[key][0]
             crowds[user, key_split(key)].append(key)
     large = [keys for keys in crowds.values() if len(keys) > _MANY]
     threads = sum(client.nthreads().values()) if large else 0
     for keys in large:
         if 0 < threads * _MANY < len(keys):
-            _give_dependencies(draft, keys)
+            _give_dependencies(graph, keys)
 
 
-def _give_dependencies(draft: MutableGraph, keys: Sequence[Any]) -> None:
+def _give_dependencies(graph: MutableGraph, keys: Sequence[Any]) -> None:
     """Dask queues no group of tasks that has a few dependencies, so one task gets empty ones.
 
     A restriction to the workers would do the same, and would outlive them.
     """
     for key in keys:
-        if draft.tasks[key].data_producer:  # These are queued whatever their group.
-            draft.tasks[key] = Task(key, draft.tasks[key].func)  # type: ignore[attr-defined]
+        if graph.tasks[key].data_producer:  # These are queued whatever their group.
+            graph.tasks[key] = Task(key, graph.tasks[key].func)  # type: ignore[attr-defined]
     count = dask.config.get("distributed.scheduler.rootish-taskgroup-dependencies", 5)
     name, key = f"unqueue-{uuid.uuid4().hex}", keys[0]
     empty: dict[Any, Any] = {(name, i): DataNode((name, i), None) for i in range(count)}
-    function = replace(draft.tasks[key].func, inputs=tuple(empty))  # type: ignore[attr-defined]
-    draft.tasks[key] = Task(key, function, *map(TaskRef, empty))
-    draft.tasks = empty | draft.tasks
-    draft.stage.update(dict.fromkeys(empty, draft.stage[key].as_plumbing))
+    function = replace(graph.tasks[key].func, inputs=tuple(empty))  # type: ignore[attr-defined]
+    graph.tasks[key] = Task(key, function, *map(TaskRef, empty))
+    graph.tasks = empty | graph.tasks
+    graph.stage.update(dict.fromkeys(empty, graph.stage[key].as_plumbing))

@@ -12,7 +12,7 @@ from dask_hybrid.pipeline.profiling.profiler import Profiler
 
 
 def measure_in_the_run(
-    draft: MutableGraph,
+    graph: MutableGraph,
     names: Mapping[Stage, str],
     jobs: Mapping[Stage, ProfilingJob],
     profiler: Profiler,
@@ -21,15 +21,15 @@ def measure_in_the_run(
     names, jobs = dict(names), dict(jobs)
     if not profiler.budget or not (jobs or names):
         return
-    for key, task in draft.tasks.items():
-        stage = draft.stage[key]
-        if (stage in jobs or stage in names) and key not in draft.changed:
+    for key, task in graph.tasks.items():
+        stage = graph.stage[key]
+        if (stage in jobs or stage in names) and key not in graph.changed:
             inputs = tuple(task.dependencies)
             name, job = names.pop(stage, ""), jobs.pop(stage, None)
             function = ProfiledTask(
                 task, inputs, stage.callees.steps, name, profiler.store.path, job
             )
             references = map(TaskRef, inputs)
-            draft.tasks[key] = Task(key, function, *references, _data_producer=task.data_producer)
+            graph.tasks[key] = Task(key, function, *references, _data_producer=task.data_producer)
     if profiler.client:
         profiler.store.listen(profiler.client)

@@ -12,7 +12,7 @@ from dask_hybrid.optimizer.stages import Stage
 
 
 def reorder(
-    draft: MutableGraph, stages: Sequence[Stage], order: Sequence[int], ends: list[Any]
+    graph: MutableGraph, stages: Sequence[Stage], order: Sequence[int], ends: list[Any]
 ) -> None:
     """Run `stages` in `order`, in each partition. `ends` are the keys of their last tasks.
 
@@ -22,19 +22,19 @@ def reorder(
     for end in ends:
         keys: list[Hashable] = [end]
         for _ in range(len(stages) - moved[0]):
-            keys += draft.tasks[keys[-1]].dependencies
+            keys += graph.tasks[keys[-1]].dependencies
         at = {len(stages) - 1 - i: key for i, key in enumerate(keys)}
-        tasks = {place: draft.tasks[at[place]] for place in range(moved[0], len(stages))}
-        notes = {place: draft.annotations.pop(at[place], None) for place in moved}
+        tasks = {place: graph.tasks[at[place]] for place in range(moved[0], len(stages))}
+        notes = {place: graph.annotations.pop(at[place], None) for place in moved}
         for place in range(moved[0], moved[-1] + 1):
             index, key = order[place], at[place]
             task = rewired(unenforced(tasks[index]), key, {at[index - 1]: at[place - 1]})
             if set(order[: place + 1]) == set(range(place + 1)):
                 task = _checked_like(task, tasks[place])
-            draft.tasks[key], draft.stage[key] = task, stages[index]
+            graph.tasks[key], graph.stage[key] = task, stages[index]
             if annotations := notes.get(index):
-                draft.annotations[key] = annotations
-            draft.changed.add(key)
+                graph.annotations[key] = annotations
+            graph.changed.add(key)
 
 
 def _checked_like(task: Any, original: Any) -> Any:
