@@ -1,5 +1,6 @@
 """Loops that open each file by its URL, and keep no filesystem."""
 
+import os
 import time
 
 import fsspec
@@ -92,3 +93,45 @@ def test_a_loop_that_keeps_pausing_does_not_have_everything_checked_each_time(mo
             pause()
         loop.step(path)
     assert len(paths) < len(due) <= 4 * len(paths)
+
+
+def announce(urls, token):
+    return url_loop.announce([f"ssdcache::{url}" for url in urls], token)
+
+
+def test_announced_urls_are_checked_together_from_the_first_and_once_a_pass(
+    web, urls, checked_ahead
+):
+    list(map(read, urls))
+    token, own = os.urandom(8), urls[::2]
+    with announce(own, token):
+        read(own[0])
+        until(lambda: len(checked_ahead) == len(own) - 1)
+        assert web.count("HEAD") == len(own)
+        list(map(read, own[1:]))
+    with announce(own, token):
+        list(map(read, own))
+    assert web.count("HEAD") == len(own)
+
+
+@pytest.mark.parametrize("changed", [0, 1, COUNT - 1])
+def test_an_announced_pass_reads_every_file_as_it_was_when_the_pass_began(web, urls, changed):
+    for data in (b"old", b"new", b"appended to"):
+        web.put(str(changed), data)
+        with announce(urls, os.urandom(8)):
+            assert list(map(read, urls)) == [web.objects[str(n)] for n in range(COUNT)]
+
+
+def test_an_announcement_covers_only_the_first_opening_of_its_own_urls(web, urls):
+    with announce(urls[:1], os.urandom(8)):
+        for data in (b"old", b"new", b"newer"):
+            web.put("0", data), web.put("1", data)
+            assert [read(urls[0]), read(urls[1])] == [data, data]
+
+
+def test_an_announcement_does_not_relax_check_always(web, urls):
+    token = os.urandom(8)
+    for data in (b"old", b"new"):
+        web.put("0", data)
+        with announce(urls, token), fsspec.open(f"ssdcache::{urls[0]}", check="always") as file:
+            assert file.read() == data

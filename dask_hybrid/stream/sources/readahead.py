@@ -33,6 +33,11 @@ def reads_by_piece(pieces: Pieces, indices: Sequence[int]) -> list[tuple[int, Re
     return found
 
 
+def urls_of(reads: Reads) -> list[str]:
+    """Those that a step may open by their URL, and not through a filesystem that it keeps."""
+    return [read.path for read in reads if read.path.startswith(PREFIX)]
+
+
 def copy_ahead(reads: Reads) -> Callable[[], None]:
     """Start copying to this node, in order. Returns a function that stops it."""
     from fsspec.core import url_to_fs

@@ -101,12 +101,16 @@ class Payload:
         Once its blocks have grown to this size, the task leaves out the others.
     survey
         Whether to profile the steps that could not be profiled ahead, into `findings`.
+    urls, cycle_token
+        The ``ssdcache::`` URLs that its blocks name, and a name for this pass over the source.
     """
 
     blocks: list[SampleBlock]
     inputs: tuple[Key, ...] = ()
     max_bytes: float = math.inf
     survey: bool = False
+    urls: tuple[str, ...] = ()
+    cycle_token: bytes = b""
     findings: Findings | None = None
     costs: Costs = field(default_factory=Costs)
 

@@ -6,6 +6,7 @@ An executor calls a `PipelineStage` with a payload, on a worker or next to the c
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -95,7 +96,8 @@ class PipelineStage:
         with seeding.global_generators_borrowed(self.options.consumer) as isolated:
             for _ in range(self.options.retries + 1):
                 result = payload.copied()
-                self._process(result, shared, isolated)
+                with _urls_announced(payload):
+                    self._process(result, shared, isolated)
                 if not any(block.failures for block in result.blocks):
                     break
         return result
@@ -381,6 +383,14 @@ class StageRunner:
             if self._elements:
                 subject += describe_element(self._elements[position])
         self._block.failures.append(Failure.of(error, sample_id, step, subject))
+
+
+def _urls_announced(payload: Payload) -> AbstractContextManager[None]:
+    if not payload.urls:
+        return nullcontext()
+    from dask_hybrid.filecache.url_loop import announce  # slow to import
+
+    return announce(payload.urls, payload.cycle_token)
 
 
 def _is_random(op: Op) -> bool:

@@ -77,6 +77,38 @@ async def test_on_a_cluster_a_worker_copies(store):
             assert [batch.tolist() async for batch in loader] == [list(range(20))]
 
 
+@pytest.mark.parametrize("scheduler", ["threads", "processes"])
+@pytest.mark.parametrize("optimize", [True, False])
+def test_each_epoch_reads_the_files_as_they_were_when_it_began(store, scheduler, optimize):
+    bag = db.from_sequence(urls_in(store, 100), 10).map(dh.step(read, cache=optimize))
+    with (
+        dask.config.set(scheduler=scheduler),
+        dh.stream(bag, 10, shuffle=True, optimize=optimize) as loader,
+    ):
+        expected = list(range(100))
+        for changed in (range(0), range(100), range(0), range(57, 58)):
+            for number in changed:
+                expected[number] += 100
+                store.put(f"{number}.txt", str(expected[number]).encode())
+            assert sorted(flat(loader)) == sorted(expected)
+
+
+def test_a_task_has_its_files_checked_together(store):
+    def checked():
+        return {name for method, name, _ in store.requests if method == "HEAD"}
+
+    def patient(url):
+        value = read(url)
+        until(lambda: loader.epoch == 0 or len(checked()) == 20)
+        return value
+
+    loader = dh.stream(db.from_sequence(urls_in(store, 20), 20).map(patient), 20)
+    assert flat(loader) == list(range(20))
+    store.requests.clear()
+    assert flat(loader) == list(range(20))
+    assert not fetched(store)
+
+
 def test_files_are_found_in_elements_arguments_and_dasks_readers(store):
     urls = urls_in(store, 2)
     plain = [url.removeprefix("ssdcache::") for url in urls]
