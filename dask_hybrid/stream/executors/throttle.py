@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _RESERVE = 4  # finished tasks to keep waiting, however slow the consumer
 _WORTHWHILE = 0.1  # seconds of work beside which a task's overhead is small
-_LONGEST = 0.4  # seconds of work in a task, once the first batches are on their way
+_LONGEST = 0.8  # seconds of work in a task, once the first batches are on their way
 _MOST_BLOCKS = 256  # in a task
 
 
@@ -70,7 +70,8 @@ class Throttle:
         each = max(self.block_seconds, 1e-6)
         by_time = max(math.ceil(_WORTHWHILE / each), min(_LONGEST / each, 1 + started / 2))
         by_memory = self.task_bytes / max(self.block_bytes or 0, 1)
-        return max(1, int(min(by_time, by_memory, left / self.most, _MOST_BLOCKS)))
+        by_share = math.ceil(left / self.most)  # so that the workers end together
+        return max(1, int(min(by_time, by_memory, by_share, _MOST_BLOCKS)))
 
     def expected_bytes(self, blocks: int) -> float:
         """Of a task's result. A task stops at the block that takes it over `task_bytes`."""
