@@ -127,7 +127,7 @@ def stream(
         optimize=optimize,
         memory_limit=memory_limit,
     )
-    warm_workers()
+    warm_workers(optimize=options.optimize)
     from dask_hybrid.stream.core import Stream
 
     return Stream(collection, options)

@@ -16,7 +16,6 @@ from dask_hybrid.stream.order.resharding import Cursor, Position
 from dask_hybrid.stream.order.splits import Sharding
 from dask_hybrid.stream.planning import StreamPlan
 from dask_hybrid.stream.source_pipeline import SourcePipeline
-from dask_hybrid.stream.sources.legacy_signature import as_of_version_1, legacy_signature
 from dask_hybrid.stream.sources.source import describe_kind, piece_size_for
 
 _FIXED_SETTINGS = ("shuffle", "seed", "drop_last", "pad", "ordered")
@@ -124,6 +123,8 @@ def _checkpoint(
         if is_version_1:
             cursors.append(_version_1_cursor(saved, pipeline, sharding))
         else:
+            from dask_hybrid.stream.sources.legacy_signature import legacy_signature  # slow
+
             is_legacy = "scheme" not in saved["data"]
             signature = legacy_signature(pipeline.source, 2) if is_legacy else pipeline.signature
             _check_data(saved["data"], signature)
@@ -191,6 +192,8 @@ def _version_1_cursor(
     state: Mapping[str, Any], pipeline: SourcePipeline, sharding: Sharding
 ) -> Cursor:
     """Version 1 has no layout, and goes on numbering the splits when a rank starts over."""
+    from dask_hybrid.stream.sources.legacy_signature import as_of_version_1, legacy_signature
+
     shuffle: Shuffle = "dealt" if pipeline.options.shuffle else "none"
     layout = Layout(1, shuffle, piece_size_for(sharding.batch_size))
     pieces = pipeline.pieces(layout, state["epoch"])

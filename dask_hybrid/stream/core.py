@@ -239,7 +239,9 @@ class Stream(ReadsCollection):
     def _start_producer(self, start: Position) -> BatchProducer:
         began, position = perf_counter(), self._for_this_rank(start)
         assert position.sharding
-        # First, so that its processes start during the planning.
+        for pipeline in self._pipelines:
+            pipeline.import_what_workers_need()
+        # Next, so that its processes start during the planning.
         executor = self._executors.current(position.sharding.world_size)
         for pipeline in self._pipelines:
             pipeline.planned(executor.bandwidth)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_hybrid import config
 from dask_hybrid.pipeline.profiling.survey import Findings
 from dask_hybrid.stream import planning
 from dask_hybrid.stream.executors.throttle import Throttle
@@ -18,7 +19,6 @@ from dask_hybrid.stream.order.splits import EpochOrder
 from dask_hybrid.stream.planning import StreamPlan
 from dask_hybrid.stream.sources.mix import Mixture
 from dask_hybrid.stream.sources.opening import open_source
-from dask_hybrid.stream.sources.signature import signature
 from dask_hybrid.stream.sources.source import Pieces, Source, piece_size_for
 from dask_hybrid.stream.stages.blocks import Costs
 
@@ -46,6 +46,8 @@ class SourcePipeline:
 
     @cached_property
     def signature(self) -> dict[str, Any]:
+        from dask_hybrid.stream.sources.signature import signature  # slow, and only for states
+
         return signature(self.source)
 
     @cached_property
@@ -78,6 +80,12 @@ class SourcePipeline:
         return EpochOrder(
             len(pieces), sizes, exact, pieces.seed, pieces.epoch, self.options.shuffle
         )
+
+    def import_what_workers_need(self) -> None:
+        """Workers that are forked afterwards need not each import it again."""
+        caches = self.options.optimize and config.get("optimizer.cache")
+        if caches and planning.may_be_cached(self.source):
+            import dask_hybrid.pipeline.caching  # noqa: F401
 
     def planned(self, bandwidth: float) -> StreamPlan:
         if self.plan is None and self.options.optimize:

@@ -5,23 +5,29 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
+from dask_hybrid import config
 from dask_hybrid.graph.client import current_client
 
 
-def warm_workers() -> None:
+def warm_workers(*, optimize: bool) -> None:
     if (client := current_client()) and client.status == "running":
+        caches = optimize and config.get("optimizer.cache")
 
         async def ask() -> None:
             with suppress(Exception):  # The first task will meet any fault, and report it.
-                await client.run(_import_in_thread, on_error="ignore")
+                await client.run(_import_in_thread, optimize, caches, on_error="ignore")
 
         asyncio.run_coroutine_threadsafe(ask(), client.loop.asyncio_loop)  # type: ignore[union-attr]
 
 
-async def _import_in_thread() -> None:
-    await asyncio.to_thread(_import)
+async def _import_in_thread(profiles: bool, caches: bool) -> None:
+    await asyncio.to_thread(_import, profiles, caches)
 
 
-def _import() -> None:
-    import dask_hybrid.pipeline.caching
+def _import(profiles: bool, caches: bool) -> None:
+    if profiles:
+        import dask_hybrid.pipeline.profiling.jobs
+        import dask_hybrid.resultcache.recording.session
+    if caches:
+        import dask_hybrid.pipeline.caching
     import dask_hybrid.stream.executors.base  # noqa: F401
