@@ -84,6 +84,8 @@ class ShuffleBuffer:
         self.lookahead = self._resumed or layout.group_size(self._grouped, self._total, mean_bytes)
         if len(self._filling) >= self.lookahead:
             self.flush()
+            # The next group may be larger, and must be prepared while this one is consumed.
+            self.lookahead = layout.group_size(self._grouped, self._total, mean_bytes)
 
     def flush(self) -> None:
         """Close the group that is being filled."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
+from tests.servers import until
 from tests.stream.pipelines import collection, epoch, flat, lazy_bag
 
 LABELS = np.repeat(np.arange(20), 200)
@@ -82,3 +83,21 @@ def test_a_group_that_is_copied_in_several_steps_resumes_in_any_of_them():
     for done, state in enumerate(states, 1):
         (resumed := make()).load_state_dict(state)
         assert flat(resumed) == [number for batch in batches[done:] for number in batch]
+
+
+def test_a_larger_group_is_prepared_while_the_one_before_is_consumed():
+    prepared = []
+
+    @dh.step(cache=False)
+    def note(number):
+        prepared.append(number)
+        return number
+
+    # Groups of 4, 8, 16 and 32 pieces, each of one batch.
+    bag = db.from_sequence(range(60 * 32), 32).map(dh.step(abs)).map(note)
+    with dh.stream(bag, 32, shuffle=True, optimize=False) as loader:
+        loader._pipelines[0].throttle.blocks_per_task = lambda left, started: 1
+        batches = iter(loader)
+        for _ in range(4 + 8 + 1):
+            next(batches)
+        until(lambda: len(prepared) == 60 * 32)
