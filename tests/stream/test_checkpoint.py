@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import dask_hybrid as dh
 from dask_hybrid.hashing import distributions
-from dask_hybrid.stream import source_pipeline
+from dask_hybrid.stream.sources import signature
 from dask_hybrid.stream.sources.legacy_signature import legacy_signature
 from tests.stream.pipelines import collection, epoch, flat, numbers, saved, tagged
 
@@ -213,7 +213,7 @@ print(json.dumps([dh.stream(each).state_dict() for each in sources(sys.argv[1])]
 def test_a_state_with_the_old_digests_loads_but_not_once_the_files_change(tmp_path, monkeypatch):
     write_sources(tmp_path, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(source_pipeline, "signature", partial(legacy_signature, state_version=2))
+        patch.setattr(signature, "signature", partial(legacy_signature, state_version=2))
         states = [saved(dh.stream(source)) for source in sources_in(tmp_path)]
     monkeypatch.setattr(distributions, "_own_version", lambda: "a later dask-hybrid")
     monkeypatch.setattr(distributions, "_version", cache(distributions._version.__wrapped__))
