@@ -52,6 +52,7 @@ _LAZY = {
     "Literal": "dask.dataframe.dask_expr._expr:Literal",
     "MapPartitions": "dask.dataframe.dask_expr._expr:MapPartitions",
     "_DelayedExpr": "dask.dataframe.dask_expr._expr:_DelayedExpr",
+    "_numel_arraylike": "dask.array.backends:_numel_arraylike",
     "is_valid_blockwise_op": "dask.dataframe.dask_expr._expr:is_valid_blockwise_op",
 }
 
@@ -75,6 +76,36 @@ JOINING = frozenset(
         "dask.array.core.concatenate_shaped",
     }
 )
+IDENTITY = "dask._expr._identity"
+FINALIZING = (
+    "dask.array.core.finalize",
+    "xarray.core.dataarray._dask_",
+    "xarray.core.dataset._dask_",
+    "xarray.core.variable._dask_",
+)
+ENFORCE_DTYPE = "dask.array.core._enforce_dtype"
+KEEPDIMS_WRAPPER = "dask.array.chunk.keepdims_wrapped_callable"
+CREATING = ("dask.array.chunk.arange", "dask.array.chunk.linspace", "dask.array.wrap.")
+READING_AND_WRITING = ("dask.array.core.getter", "dask.array.core.load_")
+SHUFFLING = frozenset({"dask.array._shuffle._getitem", "dask.array._shuffle.concatenate_arrays"})
+SOLVES_TRIANGULAR: dict[str, dict[str, bool]] = {
+    "dask.array.linalg._solve_triangular_lower": {"lower": True},
+    "dask.array.utils.solve_triangular_safe": {},
+}
+# Those that reach their arrays only through NumPy's protocols, and write into none of their inputs.
+ARRAY_FUNCTIONS = frozenset(
+    f"dask.array.{module}.{name}"
+    for module, names in {
+        "chunk": "astype coarsen",
+        "einsumfuncs": "chunk_einsum",
+        "linalg": "_cholesky_lower _conj_transpose _reverse _wrapped_qr",
+        "reductions": "_cumprod_merge _cumsum_merge _nanmax_skip _nanmin_skip _prefixscan_combine "
+        "_prefixscan_first _sqrt arg_chunk chunk_max chunk_min mean_agg mean_chunk mean_combine "
+        "moment_agg moment_chunk moment_combine nannumel numel",
+        "routines": "_chunk_sum _matmul _tensordot",
+    }.items()
+    for name in names.split()
+).union(SHUFFLING, SOLVES_TRIANGULAR)
 
 
 def restrict_replicas(

@@ -49,10 +49,17 @@ def _size(value: Any) -> int:
     return int(_number(value))
 
 
-def _share_or_size(value: Any) -> float:
+def _share(value: Any) -> float:
     text = str(value).strip()
     if text.endswith("%"):
         return _number(text[:-1], 0, 100) / 100
+    return _number(float(value) if isinstance(value, bool) else value, 0, 1)
+
+
+def _share_or_size(value: Any) -> float:
+    text = str(value).strip()
+    if text.endswith("%"):
+        return _share(text)
     return _size(value) if text[-1:].isalpha() else _number(value)
 
 
@@ -107,6 +114,8 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "scheduler.queue": _word("tqdp", "fifo"),
     "scheduler.ageing": (lambda value: _number(value, 1e-9, 1), "a number above 0 and up to 1"),
     "scheduler.plain": _word("any", "cpu", "gpu"),
+    "scheduler.accelerate": _FLAG,
+    "scheduler.verify": (_share, 'a share from 0 to 1, such as 0.1 or "10%"'),
     "cache.directory": _FOLDER,
     "cache.max-size": (_optional(_size), _SIZE[1]),
     "cache.min-free": _SIZE,

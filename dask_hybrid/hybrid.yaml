@@ -15,6 +15,8 @@ hybrid:
     queue: tqdp        # tqdp: short jobs first, with ageing. fifo: in order of arrival.
     ageing: 0.75       # Each new job multiplies the estimates of the waiting ones by this.
     plain: any         # Where unmarked tasks may run: any, cpu or gpu.
+    accelerate: false  # Dask's own array tasks may use the GPU.
+    verify: 0          # The share of those tasks that is also computed on the host, and compared.
 
   cache:
     directory: null    # Where both caches live on each node (its SSD). null: under hybrid.directory.

@@ -26,6 +26,9 @@ class HybridScheduler(PlacementPlugin):
         By default ``hybrid.scheduler.queue``.
     plain : "any", "cpu" or "gpu", optional
         Where tasks without a hybrid function may run. By default ``hybrid.scheduler.plain``.
+    accelerate : bool, optional
+        Let Dask's own array tasks, and so xarray's, use the GPU where that is faster. Results may
+        then differ by rounding. By default ``hybrid.scheduler.accelerate``, which is off.
 
     Examples
     --------

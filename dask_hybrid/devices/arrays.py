@@ -108,6 +108,9 @@ class DeviceArray:
         axes = range(self.ndim)[::-1] if axes is None else axes
         return self._view(self.library.transpose(self.array, tuple(axes)))
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> DeviceArray:
+        return self._view(np.broadcast_to(self.array, shape))
+
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func is np.concatenate:
             return self._concatenate(*args, **kwargs)

@@ -140,7 +140,7 @@ def run_on_gpu(
             gpu.memory.charge(task, kept)
     if watches:
         # The result and its copy, if no hook saw them. A frugal call follows one that failed.
-        _learn_peak(gpu, shape, max(peak, 2 * kept, 2 * expected if frugal else 0))
+        learn_peak(gpu, shape, max(peak, 2 * kept, 2 * expected if frugal else 0))
     is_fed = bool(nbytes or has_own_data or gpu.emulated or library.name is None)
     note(current_worker(), gpu_calls=1, fed_calls=is_fed)
     if library.name is None:
@@ -164,7 +164,6 @@ def _launch(
     A result that it `defers` has `DeviceArray`s. Any other is downloaded before the next body runs.
     """
     storage, device = gpu.storage_for(library), "cpu" if gpu.emulated else "cuda"
-    peaks = [0]
 
     def own_copy(leaf: Any) -> Any:
         return storage.copy(leaf.array) if isinstance(leaf, DeviceArray) else leaf
@@ -175,26 +174,37 @@ def _launch(
         # A copy, since the body may write into it again if it is a buffer of its setup.
         return DeviceArray(storage.copy(leaf), storage, gpu.link)
 
+    with kernel_turn(gpu, library, watches) as peaks:
+        given = _adopt(
+            convert(arguments, own_copy, drain=library.name is not None), library, device
+        )
+        result = _call(body, given, library, "gpu", device)
+        del given
+        defers = defers and not holds(result, is_lazy)
+        if gpu.emulated and library.converts_on_cpu:
+            result = _as_numpy(result, library)
+        if library.name is not None:
+            result = convert(result, library.to_device if keeps_kind else hand_on)
+    return result, max(peaks)
+
+
+@contextmanager
+def kernel_turn(gpu: GPU, library: Library, watches: bool) -> Iterator[list[int]]:
+    """Queue kernels in a kernel slot, then wait for them outside it, and report the times.
+
+    If it `watches`, the list that it gives gets the amounts of device memory that were in use.
+    """
+    peaks = [0]
     with running.task.on_device() if running.task else nullcontext():
         with holding("kernel"), gpu.launching(library) as launch:
             started = perf_counter()
-            with storage.watch_peak(peaks.append) if watches else nullcontext():
-                given = _adopt(
-                    convert(arguments, own_copy, drain=library.name is not None), library, device
-                )
-                result = _call(body, given, library, "gpu", device)
-                del given
-                defers = defers and not holds(result, is_lazy)
-                if gpu.emulated and library.converts_on_cpu:
-                    result = _as_numpy(result, library)
-                if library.name is not None:
-                    result = convert(result, library.to_device if keeps_kind else hand_on)
+            with gpu.storage_for(library).watch_peak(peaks.append) if watches else nullcontext():
+                yield peaks
             in_slot = perf_counter() - started
         on_device = launch.wait()
     seconds = max(in_slot, on_device)
     # The rest of the wait was for the kernels of earlier bodies.
     note(current_worker(), kernel_seconds=seconds, wait_seconds=perf_counter() - started - seconds)
-    return result, max(peaks)
 
 
 def _scalar_on_host(leaf: Any) -> Any:
@@ -225,7 +235,7 @@ def _bytes_on_device(leaf: Any, library: Library) -> int:
     return library.nbytes(leaf) if library.can_upload(leaf) else 0
 
 
-def _learn_peak(gpu: GPU, shape: Hashable, peak: float) -> None:
+def learn_peak(gpu: GPU, shape: Hashable, peak: float) -> None:
     if len(gpu.peaks) > MOST_PEAKS:
         gpu.peaks.clear()
     gpu.peaks[shape] = peak

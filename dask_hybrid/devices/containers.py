@@ -24,7 +24,11 @@ def is_lazy(value: Any) -> bool:
 
 
 def is_small_container(value: Any) -> bool:
-    return type(value) in (tuple, list, dict) and len(value) <= MOST_PARTS
+    return (type(value) in (tuple, list, dict) or is_namedtuple(value)) and len(value) <= MOST_PARTS
+
+
+def is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_make")
 
 
 def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = True) -> Any:

@@ -2,7 +2,7 @@
 
 Dask fuses reading, slicing, a hybrid function and writing into one task. This evaluates such a
 task call by call. Hybrid functions, and Dask's own functions that only move values, get
-`DeviceArray`s. Every other function gets NumPy.
+`DeviceArray`s. Every other function gets NumPy, unless `acceleration` takes it.
 """
 
 from __future__ import annotations
@@ -10,11 +10,12 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from functools import partial, reduce
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
+from tlz.functoolz import Compose
 
 from dask_hybrid._compat import (
     Alias,
@@ -24,9 +25,10 @@ from dask_hybrid._compat import (
     TaskRef,
     _execute_subgraph,
 )
+from dask_hybrid.devices.acceleration.running import accelerated
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.calls import entered
-from dask_hybrid.devices.containers import convert, holds, is_small_container, leaves
+from dask_hybrid.devices.containers import convert, holds, is_namedtuple, is_small_container, leaves
 from dask_hybrid.devices.gpu import RunningTask
 from dask_hybrid.devices.libraries import LIBRARIES, Library
 from dask_hybrid.devices.libraries.base import is_numeric
@@ -41,6 +43,20 @@ class OnDevice(NamedTuple):
     """A value with `DeviceArray`s in it. Other values need not be searched for any."""
 
     value: Any
+
+
+def evaluate_task(spec: Any, values: Mapping[Hashable, Any], task: RunningTask) -> Any:
+    """As `evaluate`, for a whole task."""
+    result = evaluate(spec, values, task)
+    if (
+        task.hints.accelerate
+        and type(result) is np.ndarray
+        and id(result) in task.origins
+        and result.ndim
+    ):
+        # It gives an input a second key, under which that would be uploaded a second time.
+        return _rearrange(operator.getitem, [result, ...], {}, task)
+    return result
 
 
 def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> Any:
@@ -64,13 +80,28 @@ def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> An
     if is_container(node):
         built = _apply(node.func, args, kwargs)
         return OnDevice(built) if any(isinstance(arg, OnDevice) for arg in args) else built
-    function = callee(node.func, args)
+    return _call(node.func, args, kwargs, task)
+
+
+def _call(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTask) -> Any:
+    if type(func) is Compose and task.hints.accelerate:  # as in Dask's reductions
+        result = _call(func.first, args, kwargs, task)
+        return reduce(lambda value, later: _call(later, [value], {}, task), func.funcs, result)
+    function = callee(func, args)
     if _takes_device_arrays(function):
         with entered(None, resident=True):
-            return _marked(_apply(node.func, args, kwargs))
+            return _marked(_apply(func, args, kwargs))
     if is_rearranging(function):
-        return _rearrange(node.func, args, kwargs, task)
-    return _call_on_host(node.func, args, kwargs, task)
+        return _rearrange(func, args, kwargs, task)
+    return _compute(func, args, kwargs, task)
+
+
+def _compute(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTask) -> Any:
+    on_host = partial(_call_on_host, func, args, kwargs, task)
+    if not task.hints.accelerate:
+        return on_host()
+    operands = {name: _unmarked(arg) for name, arg in kwargs.items()}
+    return _marked(accelerated(func, list(map(_unmarked, args)), operands, task, on_host))
 
 
 def _evaluate_fused(node: Task, values: Mapping[Hashable, Any], task: RunningTask) -> Any:
@@ -137,7 +168,7 @@ def _rearrange(
     """Slice or join where most of the data is."""
     function = callee(func, args)
     operands = [_unmarked(arg) for arg in args]
-    if func is operator.getitem and type(operands[0]) in (tuple, list, dict):  # several results
+    if func is operator.getitem and _is_several_results(operands[0]):
         selected = operands[0][_on_host(args[1])]
         return _marked(selected) if isinstance(args[0], OnDevice) else selected
     if task.inputs or any(isinstance(arg, OnDevice) for arg in args):
@@ -145,8 +176,14 @@ def _rearrange(
             if (moved := _on_device(func, operands, kwargs, task)) is not None:
                 return OnDevice(moved)
         except Exception as error:  # the host gives the result, or the error that NumPy raises
-            logger.debug("%s runs on the host after %r", function, error)
+            logger.debug("%s is no plain move on the device: %r", function, error)
+            if is_slicing(function):  # by a list or a mask, which `acceleration` can check
+                return _compute(func, args, kwargs, task)
     return _call_on_host(func, args, kwargs, task)
+
+
+def _is_several_results(value: Any) -> bool:
+    return type(value) in (tuple, list, dict) or is_namedtuple(value)
 
 
 def _on_device(
@@ -199,6 +236,7 @@ def _upload_for(
         return None
     if (
         is_slicing(callee(func, operands))
+        and not task.hints.accelerate  # where Dask's own slices share a chunk between them
         and 2 * func(*operands, **kwargs).nbytes < arrays[0].nbytes
     ):
         return None  # a halo is not worth its whole chunk's upload

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -49,6 +49,8 @@ class GPU:
         The device memory that a body has needed, by its code and the size of its arguments.
     failing
         The code of the functions that have failed here and then succeeded on the CPU.
+    host_only
+        The kinds of Dask's own calls that have done so, each with the reason.
     suspects
         Once a fatal error has made the GPU unusable, the tasks that may have caused it.
     """
@@ -62,6 +64,7 @@ class GPU:
         self._idle_streams: dict[Library, list[Any]] = defaultdict(list)
         self.peaks: dict[Hashable, float] = {}
         self.failing: set[str] = set()
+        self.host_only: dict[str, str] = {}
         self.falls_back = config.get("gpu.on-error") == "cpu"
         self.suspects: set[Hashable] | None = None
         self.emulated: Emulated | None = None
@@ -155,6 +158,8 @@ class RunningTask:
         The inputs from the host's store that may have a copy on the device, and where it would be.
     seconds
         How long it has waited for slots, and held each kind.
+    on_host
+        With ``accelerate=True``, the seconds of each operation that ran on the host, and why.
     """
 
     gpu: GPU
@@ -163,10 +168,12 @@ class RunningTask:
     hints: Hints
     inputs: list[tuple[Residency, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    on_host: Counter[tuple[str, str]] = field(default_factory=Counter)
     began: float = 0.0
     kernel_ended: float | None = None  # seconds after that
     _origins: dict[int, Origin] | None = None
     _exposed: list[Origin] = field(default_factory=list)
+    _uploads: dict[int, tuple[Any, DeviceArray]] = field(default_factory=dict)  # by id
     _seceded: bool = False
 
     @contextmanager
@@ -208,6 +215,21 @@ class RunningTask:
             self.gpu.launched.discard(self)
             self.kernel_ended = perf_counter() - self.began
 
+    def timed_on_host(self, operation: tuple[str, str], call: Callable[[], Any]) -> Any:
+        """The result of `call`, whose time in a host slot is put down to `operation`."""
+        before = self.seconds.get("host", 0.0)
+        result = call()
+        self.on_host[operation] += self.seconds.get("host", 0.0) - before  # type: ignore[assignment]
+        return result
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Count the block as waiting, so that it is no part of the task's learned duration."""
+        before, started = dict(self.seconds), perf_counter()
+        yield
+        self.seconds = before
+        self._add("wait", started)
+
     def secede(self) -> None:
         """Give up every slot for good, as the task now waits for other tasks."""
         self._seceded = True
@@ -235,8 +257,27 @@ class RunningTask:
             self._add("input_upload", started)
             return copy, gpu.memory.keep_copy(origin.residency, origin.position, copy)
 
+    def uploaded(self, library: Library, array: Any) -> DeviceArray | None:
+        """The `resident` copy, or the one that `upload_once` has made."""
+        if id(array) in self._uploads:
+            return self._uploads[id(array)][1]
+        return self.resident(library, array)
+
+    def upload_once(self, library: Library, array: np.ndarray) -> DeviceArray:
+        """A copy for this task's calls to read. Of a broadcast array, only its values move."""
+        if (copy := self.uploaded(library, array)) is not None:
+            return copy
+        values = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        if values.size < array.size:
+            copy = self.upload(library, values)[0].broadcast_to(array.shape)
+        else:
+            copy = self.upload(library, array)[0]
+        self._uploads[id(array)] = array, copy
+        return copy
+
     def distrust(self, value: Any) -> None:
         """Users' code gets `value` and may write into it, so its device copies no longer count."""
+        self._uploads.clear()
         if self.origins:
             for leaf in leaves(value):
                 if origin := self.origins.pop(id(leaf), None):
@@ -252,7 +293,7 @@ class RunningTask:
 
     def forget_inputs(self) -> None:
         """An exception's traceback may keep this object for long."""
-        self.inputs, self._exposed, self._origins = [], [], None
+        self.inputs, self._exposed, self._origins, self._uploads = [], [], None, {}
 
     @property
     def origins(self) -> dict[int, Origin]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -27,6 +28,13 @@ class Hints(NamedTuple):
         The code of its functions that must run their CPU body.
     alone
         It may have caused a fatal error, so no other user's code runs beside it.
+    accelerate
+        Dask's own array operations in it use the device: ``"always"``, or only for ``"large"``
+        arrays and those that are there already.
+    host_only
+        The kinds of such calls that stay on the host, each with the reason.
+    verify
+        Those that use the device are also made on the host, and compared.
     """
 
     movable: bool = False
@@ -34,6 +42,9 @@ class Hints(NamedTuple):
     upload_for: str | None = None
     failing: tuple[str, ...] = ()
     alone: bool = False
+    accelerate: str | None = None
+    host_only: Mapping[str, str] = MappingProxyType({})
+    verify: bool = False
 
     @classmethod
     def read(cls, annotations: Mapping[str, Any] | None) -> Hints:
@@ -57,7 +68,8 @@ def note(worker: Worker | None, **amounts: float) -> None:
 
     ``setup`` is seconds spent loading, and ``fallback`` says that the duration is no measure of
     the worker's device. ``gpu_calls`` counts GPU bodies, and ``fed_calls`` those that got device
-    data. The names that end in ``_seconds`` and ``_bytes`` divide up the task's time and copies.
+    data. ``accelerated_calls`` and ``verified_calls`` count Dask's own operations on the device.
+    The names that end in ``_seconds`` and ``_bytes`` divide up the task's time and copies.
     """
     if worker is None:
         return

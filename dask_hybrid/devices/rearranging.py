@@ -24,7 +24,7 @@ def callee(func: Any, args: Sequence[Any]) -> Any:
     while True:
         if type(func) is partial:
             func, args = func.func, (*func.args, *args)
-        elif args and _name(func) in _compat.CALLS_FIRST_ARGUMENT:
+        elif args and qualified_name(func) in _compat.CALLS_FIRST_ARGUMENT:
             func, args = args[0], ()
             func = func.value if isinstance(func, DataNode) else func
         else:
@@ -32,13 +32,13 @@ def callee(func: Any, args: Sequence[Any]) -> Any:
 
 
 def is_slicing(function: Any) -> bool:
-    return function is operator.getitem or _name(function) in _compat.SLICING
+    return function is operator.getitem or qualified_name(function) in _compat.SLICING
 
 
 def is_rearranging(function: Any) -> bool:
     return (
         is_slicing(function)
-        or _name(function) in _compat.JOINING
+        or qualified_name(function) in _compat.JOINING
         or function is np.concatenate
         or function is np.transpose
         or function is M.reshape
@@ -46,8 +46,14 @@ def is_rearranging(function: Any) -> bool:
 
 
 def is_container(task: Task) -> bool:
-    """Whether `task` only puts its arguments into a list, a tuple or a dict."""
-    return isinstance(task, NestedContainer) or task.func is _compat._identity_cast
+    """Whether `task` only hands on its arguments, alone or in a list, a tuple or a dict."""
+    if task.func is tuple or task.func is list:
+        return all(isinstance(arg, Task) and is_container(arg) for arg in task.args)
+    return (
+        isinstance(task, NestedContainer)
+        or task.func is _compat._identity_cast
+        or qualified_name(task.func) == _compat.IDENTITY
+    )
 
 
 def only_rearranges(node: Any, given: dict[Any, Any] | None = None) -> bool:
@@ -69,7 +75,8 @@ def only_rearranges(node: Any, given: dict[Any, Any] | None = None) -> bool:
     )
 
 
-def _name(function: Any) -> str | None:
+def qualified_name(function: Any) -> str | None:
+    """Where a Python function was written, whatever it wraps or claims to be."""
     if type(function) is not FunctionType:
         return None
     return f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"

@@ -13,7 +13,7 @@ from dask.sizeof import sizeof
 from distributed.spill import SpilledSize
 
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import convert, holds, leaves
+from dask_hybrid.devices.containers import convert, holds, is_namedtuple, is_small_container, leaves
 from dask_hybrid.devices.execution import OnDevice
 from dask_hybrid.devices.gpu import GPU
 from dask_hybrid.devices.memory import Residency
@@ -152,10 +152,12 @@ class DeferredResult(np.ndarray):
         empty = deferred.view(np.ndarray)
         if isinstance(result, DeviceArray):
             return empty
+        if is_namedtuple(result):
+            return result._make([empty] * len(result))
         return {None: empty} if type(result) is dict else type(result)([empty])
 
     @classmethod
     def behind(cls, value: Any) -> DeferredResult | None:
-        if type(value) in (tuple, list, dict) and len(value) == 1:
+        if is_small_container(value) and value:
             value = value.get(None) if type(value) is dict else value[0]
         return value.base if type(value) is np.ndarray and isinstance(value.base, cls) else None

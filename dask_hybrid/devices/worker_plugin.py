@@ -32,7 +32,7 @@ from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.containers import convert, is_small_container, leaves
 from dask_hybrid.devices.current import running, worker_device
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
-from dask_hybrid.devices.execution import OnDevice, evaluate
+from dask_hybrid.devices.execution import OnDevice, evaluate_task
 from dask_hybrid.devices.gpu import RunningTask, gpu_of
 from dask_hybrid.devices.metadata import TOPIC, Hints, report_of, send
 from dask_hybrid.devices.user_data import is_device_data, register_serializers
@@ -88,6 +88,7 @@ class GPUWorkerPlugin(WorkerPlugin):
     def introduce(self) -> None:
         """Start afresh with a scheduler plugin that knows nothing of this worker."""
         self.gpu.failing.clear()
+        self.gpu.host_only.clear()
         for key, task in self.worker.state.tasks.items():
             if task.state == "memory":
                 self._report_user_data(key)
@@ -205,11 +206,13 @@ class GPUWorkerPlugin(WorkerPlugin):
         if (deferred := DeferredResult.behind(event.value)) is not None:
             event.nbytes = deferred.host_bytes
             changes[task.key] = True
-        if changes or task.hints.overlap or "kernel" in task.seconds:
+        if changes or task.hints.overlap or task.hints.accelerate or "kernel" in task.seconds:
             report = report_of(self.worker, task.key)
             for name in task.seconds.keys() & REPORTED_TIMES:
                 report[f"{name}_seconds"] = report.get(f"{name}_seconds", 0) + task.seconds[name]
             report["resident"] = list(changes.items())
+            if task.hints.accelerate:
+                report["on_host"] = [(*why, seconds) for why, seconds in task.on_host.items()]
             if task.kernel_ended is not None:
                 report["kernel_ended"] = task.kernel_ended
 
@@ -294,7 +297,7 @@ class _Evaluation:
     def _run(self, values: dict[Any, Any]) -> Any:
         task, memory = self.task, self.task.gpu.memory
         try:
-            result = evaluate(self.spec, values, task)
+            result = evaluate_task(self.spec, values, task)
         except Exception as error:
             # A plain task's own GPU code must not fail for the memory that we keep.
             if not (is_out_of_memory(error) and memory.resident_bytes):
@@ -303,7 +306,7 @@ class _Evaluation:
             return self._stored(result)
         memory.evict()
         libraries.free_cached_blocks()
-        return self._stored(evaluate(self.spec, values, task))
+        return self._stored(evaluate_task(self.spec, values, task))
 
     def _stored(self, result: Any) -> Any:
         """What to give Dask: the result itself, or a stand-in for one that stays on the device."""

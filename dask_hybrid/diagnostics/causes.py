@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dask_hybrid.display.formatting import counted, duration, ratio
+from dask_hybrid.scheduler.acceleration import ARRAY_OPERATIONS
 
 MANY_CALLS = 20  # in one task
 SHORT_SECONDS = 0.005  # below it, launching and copying, or Dask's overhead, outweigh the work
@@ -19,7 +20,8 @@ def find_causes(overview: dict[str, Any]) -> list[dict[str, Any]]:
     has_both_pools = all(pool["workers"] for pool in overview["pools"].values())
     named = set()  # fusion gives one function several prefixes
     for row in overview["prefixes"]:
-        cause = next(_prefix_causes(row, has_both_pools), None) if row["functions"] else None
+        is_users = set(row["functions"]) - {ARRAY_OPERATIONS}  # those have a table of their own
+        cause = next(_prefix_causes(row, has_both_pools), None) if is_users else None
         if cause and (cause[0], *row["functions"]) not in named:
             named.add((cause[0], *row["functions"]))
             found.append((row["prefix"], *cause))
@@ -42,11 +44,12 @@ def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "There is no GPU pool. Start workers with `dask cuda worker` or "
             "`dask worker --resources GPU=1`.",
         )
-    if not any(row["functions"] for row in overview["prefixes"]):
+    if not (overview["acceleration"] or any(row["functions"] for row in overview["prefixes"])):
         yield (
             "no-hybrid-tasks",
             "No task with a hybrid function has been seen yet. Mark the functions that can use a "
-            "GPU with @dh.hybrid; Dask places all others as usual.",
+            "GPU with @dh.hybrid, or let Dask's own array operations use it with "
+            "dh.HybridScheduler(accelerate=True). Dask places all other tasks as usual.",
         )
 
 

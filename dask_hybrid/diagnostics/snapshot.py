@@ -96,6 +96,28 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
         "copies": {node: dict(done) for node, done in manager.prefetcher.progress().items()},
         "moved": _moved(scheduler),
         "device_memory": _device_memory(scheduler),
+        "acceleration": _acceleration(manager),
+    }
+
+
+def _acceleration(manager: Manager) -> dict[str, Any] | None:
+    """Work counts in the seconds that a CPU would take, or a fast GPU would seem to do little."""
+    if manager.accelerator is None:
+        return None
+    on_gpu, tasks = 0.0, Counter[str]()
+    for signature, totals in manager.policy.journal.totals.items():
+        tasks.update(totals.tasks)
+        if signature.functions and totals.tasks["gpu"]:
+            on_cpu = totals.tasks["gpu"] * (_learned(manager, signature)["seconds"]["cpu"] or 0.0)
+            on_gpu += max(totals.counts["kernel_seconds"], on_cpu - totals.counts["host_seconds"])
+    on_host = manager.accelerator.on_host
+    return {
+        "gpu_share": on_gpu / (on_gpu + on_host.total()) if on_gpu else 0.0,
+        "tasks": _by_processor(tasks),
+        "on_host": [
+            {**call._asdict(), "seconds": seconds}
+            for call, seconds in on_host.most_common(MOST_PREFIXES)
+        ],
     }
 
 

@@ -143,6 +143,10 @@ class Status:
             [host, f"{done['files_done']:,} of {done['files']:,}", format_bytes(done["bytes_done"])]
             for host, done in state["copies"].items()
         ]
+        on_host = [
+            [textwrap.shorten(row["operation"], 32), row["reason"], duration(row["seconds"])]
+            for row in (state["acceleration"] or {}).get("on_host", ())[:MAX_ROWS]
+        ]
         split = ["Done CPU / GPU", "Planned CPU / GPU"]
         speeds = ["On CPU", "On GPU", "Speedup", "Kernel's"]
         tables = [
@@ -153,6 +157,7 @@ class Status:
             ),
             StatusTable(["Prefix", *speeds, *split, "Held", "Failed"], prefixes),
             *data_tables(state),
+            StatusTable(["On the host", "Why", "Time"], on_host, text_columns=2),
             StatusTable(["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
             StatusTable(["Cache of", "Files copied", "Size"], copies),
         ]
@@ -166,9 +171,20 @@ class Status:
             "Held": [f"{counted(held, 'task')}, which Dask shows as no-worker, wait for a slot."]
             if held and not state["stranded"]
             else [],
+            "Array operations": [_gpu_share(state["acceleration"])]
+            if state["acceleration"]
+            else [],
             "What limits the gain": [cause["message"] for cause in state["causes"]],
         }
         return {heading: lines for heading, lines in remarks.items() if lines}
+
+
+def _gpu_share(acceleration: dict[str, Any]) -> str:
+    tasks = acceleration["tasks"]
+    return (
+        f"{acceleration['gpu_share']:.0%} of the work ran on a GPU, in {tasks['gpu']:,} of "
+        f"{counted(tasks['cpu'] + tasks['gpu'], 'task')}."
+    )
 
 
 def data_tables(state: dict[str, Any]) -> list[StatusTable]:

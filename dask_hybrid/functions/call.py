@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from dask.base import is_dask_collection
 
 from dask_hybrid import config
 from dask_hybrid.devices.calls import Arguments, holding, run, run_on_gpu
@@ -19,6 +21,7 @@ from dask_hybrid.devices.current import current_worker, local_gpu, running, work
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.gpu import GPU, gpu_of
 from dask_hybrid.devices.libraries import LIBRARIES, free_cached_blocks
+from dask_hybrid.devices.libraries.cupy import twin_of
 from dask_hybrid.devices.metadata import note, running_hints, running_key, send
 from dask_hybrid.functions.pickling import GPU_PACKAGES
 
@@ -35,6 +38,8 @@ _INFERRERS = {"compute_meta", "apply_infer_dtype", "emulate", "_emulate", "infer
 
 def call(function: Hybrid, arguments: Arguments) -> Any:
     worker = current_worker()
+    if worker is None and not running.pool:
+        _warn_of_collections(function, arguments)
     # One that is called by another's body follows it, unless it is kept to a pool itself.
     pool = function.pool or running.pool
     if (function.setup or pool == "gpu") and not running.pool and (inferrer := _inferrer()):
@@ -53,6 +58,18 @@ def call(function: Hybrid, arguments: Arguments) -> Any:
     if function.pool == "gpu":
         _object_to_cpu(function, worker)
     return _run(function, "cpu", "cpu", arguments)
+
+
+def _warn_of_collections(function: Hybrid, arguments: Arguments) -> None:
+    args, kwargs = arguments
+    if any(map(is_dask_collection, (*args, *kwargs.values()))):
+        warnings.warn(
+            f"{function.__name__} was called on a whole Dask collection, so its body runs here and "
+            "now, and dh.hybrid has no effect. Apply it to each chunk, with map_blocks, "
+            "map_partitions, delayed or xarray's apply_ufunc. If it only uses array operations, "
+            "register dh.HybridScheduler(accelerate=True), which needs no dh.hybrid.",
+            stacklevel=4,
+        )
 
 
 def _object_to_cpu(function: Hybrid, worker: Worker | None) -> None:
@@ -244,6 +261,8 @@ def _run(function: Hybrid, pool: str, device: str, arguments: Arguments) -> Any:
 def _body(function: Hybrid, pool: str, device: str) -> Callable[..., Any]:
     body = function.cpu_body if pool == "cpu" else function.gpu_body
     assert body is not None
+    if device == "cuda" and function.arrays == "cupy" and not function.has_gpu_body:
+        body = twin_of(body)
     return partial(body, function.setup.value(device)) if function.setup else body
 
 

@@ -15,6 +15,7 @@ from dask_hybrid.functions.find import Finder
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.graph.files import Read, reads_of
 from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.scheduler.acceleration import Accelerator
 from dask_hybrid.scheduler.policy.tasks import Job, Task, TaskKind
 from dask_hybrid.scheduler.restrictions import Restriction
 
@@ -59,16 +60,23 @@ def analyze_graph(
     known: Mapping[Key, TaskRecord],
     live: int,
     homes: Mapping[TaskState, str],
+    accelerator: Accelerator | None,
 ) -> GraphAnalysis:
     """Hybrid tasks, what feeds and slices them, readers of cached files, and tasks kept to a pool.
 
     `known` are the records of earlier graphs, and `live` is how many kinds the policy has now.
     `homes` says where to run tasks that persist data for hybrid work to come.
+    The tasks that the `accelerator` selects count as hybrid.
     """
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
     finder = Finder()
     found = {ts: inside for ts in tasks if Hybrid.alive and (inside := finder.search(ts.run_spec))}
     pools = {ts: plain for ts in tasks if ts not in found} if plain != "any" else {}
+    movable = accelerator.select(tasks, found) if accelerator else {}
+    for ts in movable:
+        found.setdefault(ts, ())
+        if plain == "cpu":
+            pools.pop(ts, None)
     if on_device:
         pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
     reads = _reads(tasks, scheduler)
@@ -91,17 +99,18 @@ def analyze_graph(
                 continue
         prefix, functions = ts.prefix.name, found.get(ts, ())
         # Keys named after files or samples make a prefix each, of which little could be learned.
-        if merges and live + len(kinds) >= MANY_KINDS and len(ts.prefix) <= FEW_TASKS:
+        is_one_of_many = merges and live + len(kinds) >= MANY_KINDS and ts not in movable
+        if is_one_of_many and len(ts.prefix) <= FEW_TASKS:
             prefix = "-".join(function.__name__ for function in functions) or "other"
-        rearranges = ts in libraries and not functions
+        rearranges = ts in libraries and ts not in found
         # Sending a slice to a CPU worker would cost a download, and save the GPU nothing.
         pool = None if rearranges and pools.get(ts) == "cpu" else pools.get(ts)
-        key = prefix, functions, pool, saved, rearranges
+        key = prefix, functions, pool, saved, rearranges, movable.get(ts)
         if key not in kinds:
             kinds[key] = kind_of(*key)
         managed = not (is_unmanageable(ts) or (saved and saved.pins))
         barrier = barriers[ts].key if ts in barriers else None
-        home = None if functions or ts in feeding else homes.get(ts)
+        home = None if ts in found or ts in feeding else homes.get(ts)
         records[ts] = TaskRecord(
             kinds[key], saved, managed, barrier, reads.get(ts), libraries.get(ts), home
         )
@@ -133,7 +142,7 @@ def _rearranging(
     known: Mapping[Key, TaskRecord],
 ) -> dict[TaskState, str | None]:
     """Hybrid tasks and the slices and joins that touch them, with the library that each feeds."""
-    libraries = {ts: functions[0].arrays for ts, functions in hybrid.items()}
+    libraries = {ts: inside[0].arrays if inside else "cupy" for ts, inside in hybrid.items()}
     for ts in reversed(ordered):
         if ts not in libraries and ts.dependencies:
             after = next((later for later in ts.dependents if later in libraries), None)
@@ -168,11 +177,16 @@ def kind_of(
     pool: str | None,
     saved: Restriction | None,
     rearranges: bool,
+    operations: str | None = None,
 ) -> TaskKind:
+    """`operations` stands for those of Dask's own that may move, if any do."""
+    entries = {f"{f.__name__}:{f.code}" for f in functions} | (
+        {operations} if operations else set()
+    )
     pools = {function.pool for function in functions} | {pool}
     caps = [function.cpu_copies for function in functions if function.cpu_copies is not None]
     return TaskKind(
-        Signature(prefix, tuple(sorted({f"{f.__name__}:{f.code}" for f in functions}))),
+        Signature(prefix, tuple(sorted(entries))),
         pool="gpu" if "gpu" in pools else "cpu" if "cpu" in pools else None,
         libraries=frozenset(f.arrays for f in functions if f.pool == "gpu"),
         setups=tuple(sorted({f.setup.token for f in functions if f.setup})),

@@ -20,6 +20,7 @@ from distributed.metrics import monotonic as dask_monotonic
 
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.durations.curves import Durations
+from dask_hybrid.scheduler.acceleration import Accelerator
 from dask_hybrid.scheduler.analysis import TaskRecord
 from dask_hybrid.scheduler.locations import DataLocations
 from dask_hybrid.scheduler.policy.backpressure import Backpressure
@@ -56,6 +57,7 @@ class Gate:
         )
         self.prefetcher = FilePrefetcher(scheduler, self.policy.state, wake)
         self.locations = DataLocations(scheduler, self.policy.state)
+        self.accelerator: Accelerator | None = None
         self.records: dict[Key, TaskRecord] = {}
         self.nodes: dict[Key, Node] = {}  # of the unfinished tasks that are on a path
         self.allowed: dict[Hashable, frozenset[str]] = {}  # by restriction; clear it when stale
@@ -226,12 +228,16 @@ class Gate:
         # What a setup has loaded may belong to its thread, and tasks that overlap change threads.
         is_tied_to_thread = kind.setups and task.worker.threads == 1
         overlaps = is_ours and not (task.suspect or is_tied_to_thread)
-        is_read_again = record.library and any(dep.who_wants for dep in ts.dependencies)
+        accelerating = self.accelerator.hints(kind) if self.accelerator else {}
+        is_read_again = record.library and any(
+            dep.who_wants or (accelerating and len(dep.dependents) > 1) for dep in ts.dependencies
+        )
         hints = {
             "movable": movable[kind],
             "overlap": task.overlap if overlaps else 0,
             "upload_for": record.library if is_read_again else None,
             "failing": state.failing_in(kind),
+            **accelerating,
         }
         return {name: value for name, value in hints.items() if value}
 

@@ -39,7 +39,9 @@ class DataLocations:
         main = max(ts.dependencies, key=type(ts).get_nbytes if kind.rearranges else _own_bytes)
         if kind.rearranges:
             # Slicing anything but an array may be reading it, which is not for one worker alone.
-            is_near = str(main.type).removeprefix("builtins.") in _ARRAYS
+            is_near = (
+                str(main.type).removeprefix("builtins.") in _ARRAYS or main.key in self.resident
+            )
         else:
             is_near = nbytes > PORTABLE or main.key in self.resident
         if not is_near:

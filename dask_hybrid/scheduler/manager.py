@@ -14,6 +14,7 @@ from distributed.metrics import time
 
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.durations.curves import Durations, Signature
+from dask_hybrid.scheduler.acceleration import Accelerator, code_in
 from dask_hybrid.scheduler.analysis import (
     MANY_KINDS,
     GraphAnalysis,
@@ -27,7 +28,7 @@ from dask_hybrid.scheduler.measuring import (
     measurement,
     report_in,
     upload_rate,
-    uses_gpu,
+    used_gpu,
 )
 from dask_hybrid.scheduler.policy.job_queue import JobQueue
 from dask_hybrid.scheduler.policy.journal import TaskSpan
@@ -73,6 +74,14 @@ class Manager:
         self._confined: dict[Key, str] = {}  # unmanageable tasks that must keep to a pool
         self._wake = wake
 
+    @property
+    def accelerator(self) -> Accelerator | None:
+        return self.gate.accelerator
+
+    def accelerate(self, verify: float) -> None:
+        """Let Dask's own array tasks use the GPU from now on."""
+        self.gate.accelerator = Accelerator(self.policy, always=self.plain == "gpu", verify=verify)
+
     def adopt(self, tasks: Iterable[TaskState], client: str, job: Job | None = None) -> None:
         """Manage those of `tasks` that call for it, whatever state they are in."""
         tasks = list(tasks)
@@ -84,7 +93,14 @@ class Manager:
         live = sum(len(job.task_sets) for job in islice(self.policy.state.queue.jobs, MANY_KINDS))
         homes = self.locations.migrator.homes_for(new)
         analysis = analyze_graph(
-            new, self.scheduler, self.plain, self.on_device, self.records, live, homes
+            new,
+            self.scheduler,
+            self.plain,
+            self.on_device,
+            self.records,
+            live,
+            homes,
+            self.accelerator,
         )
         self._add_paths(analysis)
         found = analysis.records
@@ -132,7 +148,8 @@ class Manager:
     @property
     def is_watching(self) -> bool:
         """Whether any task's transition may matter."""
-        return bool(self.records or self.on_device or self.gate.nodes or self.locations)
+        watched = self.records or self.on_device or self.gate.nodes or self.locations
+        return bool(watched or self.accelerator)
 
     def forget_tasks(self) -> None:
         """A restart empties the scheduler without a transition for every task."""
@@ -143,8 +160,12 @@ class Manager:
         tables = self.records, self.on_device, self._confined, self.gate.nodes, self.locations
         for table in (*tables, self.policy.backpressure.pieces):
             table.clear()
+        if self.accelerator:
+            self.accelerator.clear()
 
     def _leave_to_dask(self, ts: TaskState, record: TaskRecord) -> None:
+        if self.accelerator and code_in(record.kind.signature):
+            _add_hints(ts, **self.accelerator.hints(record.kind))
         if record.saved:
             self.policy.journal.totals_of(record.kind.signature).counts["pinned"] += 1
         elif record.kind.pool:
@@ -177,6 +198,8 @@ class Manager:
                 policy.backpressure.pieces.clear()  # we see no more transitions
             self.on_device.discard(key)
             self._confined.pop(key, None)
+            if self.accelerator:
+                self.accelerator.forget(key)
         if finish != "waiting" and (record is not None or policy.state.queue.jobs):
             self._wake()
 
@@ -211,10 +234,16 @@ class Manager:
             policy.state.observe_link(rate)
         kind = record.kind if record else TaskKind(Signature(ts.prefix.name))
         pool, times = worker.pool, (start + report.get("wait_seconds", 0.0), stop)
+        if pool == "gpu" and not used_gpu(ts, kind, report):
+            pool = "host"
         if (ended := report.pop("kernel_ended", None)) is not None:
             times = start + ended - measured.kernel, start + ended  # its turn on the device
-        if pool == "gpu" and (report.get("fallback") or not (ended or uses_gpu(ts, kind))):
-            pool = "host"
+        on_host = report.pop("on_host", None)
+        if self.accelerator:
+            for call in on_host or ():
+                self.accelerator.ran_on_host(*call)
+            if on_host is None and not (pool == "gpu" and kind.signature.functions):
+                self.accelerator.finished(ts, kind, measured.seconds)
         links = hash(ts.key), latest_inputs(ts)
         span = TaskSpan(worker.address, pool, worker.threads, kind.signature, *times, *links)
         policy.journal.ran(span).counts.update(report)
@@ -243,6 +272,11 @@ class Manager:
                 self.policy.dispatcher.invalidate()
                 if text := message["message"]:
                     self.warn(text, record.job.client if record and record.job else None)
+        elif action == "host-only" and self.accelerator:
+            is_news = message["call"] not in self.accelerator.host_only
+            self.accelerator.host_only[message["call"]] = message["reason"]
+            if is_news and (text := message["message"]):
+                self.warn(text)
         elif action == "gpu-lost":
             self._gpu_lost(message["worker"], message["suspects"])
         elif action == "released" and (worker := self.tracker.workers.get(message["worker"])):
@@ -263,6 +297,11 @@ class Manager:
             # If it happens again, the worker then knows which task is at fault.
             for suspect in (ts, *(dep for dep in ts.dependencies if dep.key in self.on_device)):
                 _add_hints(suspect, alone=True)
+            # The user did not ask for these to be on a GPU, so they get no second chance.
+            if (record := self.records.get(ts.key)) and (code := code_in(record.kind.signature)):
+                _add_hints(ts, accelerate=None)
+                self.policy.state.failing.add(code)
+                self.policy.dispatcher.invalidate()
 
     def recipients(self, ts: TaskState) -> set[WorkerState] | None:
         """The workers to which Dask may copy a result, or None for any."""
@@ -297,6 +336,9 @@ class Manager:
         """Catch up with what has no event: work stealing, seceding, and changed resources."""
         stranded: dict[TaskKind, str] = {}
         self.locations.migrator.tick()
+        if self.accelerator and (keys := self.accelerator.reconsidered()):
+            tasks = filter(None, map(self.scheduler.tasks.get, keys))
+            self.adopt([ts for ts in tasks if ts.state in _UNFINISHED], "")
         if self.policy.state.queue.jobs:
             self.gate.allowed.clear()
             self.tracker.touched.update(self.tracker.workers)

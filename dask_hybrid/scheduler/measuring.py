@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.scheduler.acceleration import is_accelerated
 from dask_hybrid.scheduler.policy.core import TaskTimes
 from dask_hybrid.scheduler.policy.tasks import TaskKind
 
@@ -41,6 +42,13 @@ def uses_gpu(ts: TaskState, kind: TaskKind | None) -> bool:
     if kind and (kind.pool or kind.signature.functions):
         return kind.pool != "cpu"
     return any(name.upper() == "GPU" for name in ts.resource_restrictions or ())
+
+
+def used_gpu(ts: TaskState, kind: TaskKind, report: Mapping[str, Any]) -> bool:
+    """Whether a task that has ended on a GPU worker did its work on the GPU."""
+    if report.get("fallback"):
+        return False
+    return "kernel_ended" in report or (uses_gpu(ts, kind) and not is_accelerated(kind.signature))
 
 
 def latest_inputs(ts: TaskState) -> tuple[int, ...]:

@@ -47,10 +47,14 @@ class PlacementPlugin(SchedulerPlugin):
 
     name = "hybrid"
 
-    def __init__(self, *, queue: str | None = None, plain: str | None = None) -> None:
+    def __init__(
+        self, *, queue: str | None = None, plain: str | None = None, accelerate: bool | None = None
+    ) -> None:
         config.check()
         self.queue = config.get("scheduler.queue", queue, argument="queue")
         self.plain = config.get("scheduler.plain", plain, argument="plain")
+        self.accelerate = config.get("scheduler.accelerate", accelerate, argument="accelerate")
+        self.verify = config.get("scheduler.verify")
         self.ageing = config.get("scheduler.ageing")
         self.manager: Manager | None = None  # from `start` until it stops
         self.failure: BaseException | None = None
@@ -87,6 +91,8 @@ class PlacementPlugin(SchedulerPlugin):
         self._loop = asyncio.get_running_loop()
         queue = JobQueue(self.queue, self.ageing)
         manager = Manager(scheduler, queue, Durations(), self.plain, self._wake)
+        if self.accelerate:
+            manager.accelerate(self.verify)
         for address in scheduler.workers:
             manager.tracker.add(address)
         return manager

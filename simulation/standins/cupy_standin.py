@@ -12,11 +12,18 @@ Its rules follow CuPy 15's source:
 - Only booleans and numbers can be uploaded (cupy/_core/_dtype.pyx).
 - ``OutOfMemoryError`` is a MemoryError, and hooks hear of their own thread's allocations
   (cupy/cuda/memory.pyx).
+- Indices that are out of range wrap around, and casts from floats saturate (the manual's
+  "Differences between CuPy and NumPy").
+- ``//`` and ``%`` of floats go through ``floor(x / y)``, a negative power of an integer is no
+  error, and ``clip`` ignores a bound that is NaN (cupy/_core/_routines_math.pyx).
+- Linear algebra raises only under ``cupyx.errstate(linalg="raise")``, and singular vectors may
+  have other signs. SciPy's filters of integers round, where SciPy truncates.
+- It lacks some of NumPy's functions, and ``einsum`` takes no ``casting=`` or ``order=``.
 - Each thread has its own stack of current streams (cupy/cuda/stream.pyx).
 
-It is more generous than CuPy in one way: it has all of NumPy's functions, and as
-``cupyx.scipy.ndimage`` all of SciPy's filters. Arithmetic takes no time on the device; `launch`
-stands for a kernel that does.
+It is more generous than CuPy in one way: it has most of NumPy's functions, and under
+``cupyx.scipy`` all of SciPy's. Arithmetic takes no time on the device; `launch` stands for a kernel
+that does.
 
 ``with installed() as gpu`` makes it ``cupy`` in this process; `install` does so for good.
 """
@@ -31,6 +38,7 @@ import numpy as np
 
 from dask_hybrid.devices.current import local_gpu
 from simulation.standins import device
+from simulation.standins.cupy_differences import MISSING, cupy_function, errstate
 from simulation.standins.device import CUDARuntimeError, OutOfMemoryError
 
 
@@ -94,31 +102,6 @@ def _kernel(function, host_indices=False):
     return call
 
 
-def _tree_sum(a, axis=None, dtype=None, out=None, keepdims=False):
-    """Adding the halves of each axis apart is enough to round otherwise than NumPy does."""
-    first = np.lib.array_utils.normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
-    if a.dtype.kind != "f" or out is not None or not first or a.shape[first[0]] < 4:
-        return np.sum(a, axis, dtype, out, keepdims)
-    even, odd = (a[(slice(None),) * first[0] + (slice(i, None, 2),)] for i in (0, 1))
-    return np.sum(even, axis, dtype, None, keepdims) + np.sum(odd, axis, dtype, None, keepdims)
-
-
-def _without_device(function):
-    def create(*args, **kwargs):
-        if "device" in kwargs:
-            raise TypeError(f"{function.__name__}() got an unexpected keyword argument 'device'")
-        return function(*args, **kwargs)
-
-    return create
-
-
-_DIFFERENT = {
-    np.sum: _tree_sum,
-    np.ndarray.sum: _tree_sum,
-    **{function: _without_device(function) for function in (np.ones, np.full, np.eye)},
-}
-
-
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     __module__ = "cupy"
     __array_priority__ = 100
@@ -135,12 +118,14 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         if any(isinstance(operand, list | tuple) for operand in inputs):
             return NotImplemented
-        return _kernel(getattr(ufunc, method))(*inputs, **kwargs)
+        return _kernel(cupy_function(ufunc) if method == "__call__" else getattr(ufunc, method))(
+            *inputs, **kwargs
+        )
 
     def __array_function__(self, func, types, args, kwargs):
-        if not all(issubclass(kind, ndarray | np.ndarray) for kind in types):
+        if func.__name__ in MISSING or not all(issubclass(t, ndarray | np.ndarray) for t in types):
             return NotImplemented
-        return _kernel(_DIFFERENT.get(func, func))(*args, **kwargs)
+        return _kernel(cupy_function(func))(*args, **kwargs)
 
     @property
     def __cuda_array_interface__(self):
@@ -153,12 +138,10 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         if not callable(value):
             return ndarray(value, self._memory) if isinstance(value, np.ndarray) else value
         method = getattr(np.ndarray, name)
-        return lambda *args, **kwargs: _kernel(_DIFFERENT.get(method, method))(
-            self, *args, **kwargs
-        )
+        return lambda *args, **kwargs: _kernel(cupy_function(method))(self, *args, **kwargs)
 
     def __getitem__(self, index):
-        return _kernel(np.ndarray.__getitem__, host_indices=True)(self, index)
+        return _kernel(cupy_function(np.ndarray.__getitem__), host_indices=True)(self, index)
 
     def __setitem__(self, index, value):
         if isinstance(value, np.ndarray):
@@ -255,13 +238,13 @@ def _module(name, like):
     """A module whose functions are those of the module named `like`, on device arrays."""
 
     def lookup(attribute):
-        if attribute.startswith("__"):
+        if attribute.startswith("__") or attribute in MISSING:
             raise AttributeError(attribute)
         value = getattr(import_module(like), attribute)
         if isinstance(value, ModuleType):
             return _module(f"{name}.{attribute}", value.__name__)
         if callable(value) and not isinstance(value, type):
-            return _kernel(_DIFFERENT.get(value, value))
+            return _kernel(cupy_function(value))
         return value
 
     module = ModuleType(name)
@@ -271,9 +254,13 @@ def _module(name, like):
 
 _MODULES = {
     "cupy": "numpy",
+    **{f"cupy.{name}": f"numpy.{name}" for name in ("fft", "lib", "lib.stride_tricks", "linalg")},
     "cupyx": "scipy",
     "cupyx.scipy": "scipy",
-    "cupyx.scipy.ndimage": "scipy.ndimage",
+    **{
+        f"cupyx.scipy.{name}": f"scipy.{name}"
+        for name in ("fft", "linalg", "ndimage", "signal", "special")
+    },
 }
 
 
@@ -284,7 +271,7 @@ def install(**behaviour):
         if "." in name:
             parent, _, child = name.rpartition(".")
             vars(sys.modules[parent]).update({child: sys.modules[name], "__path__": []})
-    vars(sys.modules["cupyx"]).update(empty_pinned=empty_pinned)
+    vars(sys.modules["cupyx"]).update(empty_pinned=empty_pinned, errstate=errstate)
     vars(sys.modules["cupy"]).update(
         __version__="15.0.0",
         ndarray=ndarray,

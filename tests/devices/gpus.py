@@ -39,12 +39,12 @@ def memory_limit(cupy, nbytes):
 
 
 @contextmanager
-def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False, plugin=True):
+def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False, plugin=True, **options):
     """A blocking client of a validating cluster with the plugin, for many tests to share."""
-    options = {**LOCAL, "nthreads": nthreads, "memory_limit": 0}
-    workers = {f"cpu-{i}": {"cls": Worker, "options": options} for i in range(cpus)}
+    worker = {**LOCAL, "nthreads": nthreads, "memory_limit": 0}
+    workers = {f"cpu-{i}": {"cls": Worker, "options": worker} for i in range(cpus)}
     for i in range(gpus):
-        workers[f"gpu-{i}"] = {"cls": Worker, "options": {**options, "resources": {"GPU": 1}}}
+        workers[f"gpu-{i}"] = {"cls": Worker, "options": {**worker, "resources": {"GPU": 1}}}
     scheduler = {"cls": Scheduler, "options": {**LOCAL, "dashboard": False, "validate": True}}
     settings = {
         "hybrid.history": False,
@@ -53,7 +53,7 @@ def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False, plugin=True):
     }
     with dask.config.set(settings), SpecCluster(workers, scheduler) as made, Client(made) as client:
         if plugin:
-            client.register_plugin(dh.HybridScheduler())
+            client.register_plugin(dh.HybridScheduler(**options))
         yield client
         client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.plugins["hybrid"].validate())
 

@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
+from pkgutil import resolve_name
 from typing import Any
 
 from dask_hybrid.devices.libraries.base import Launch, Library, is_numeric, native, rmm_pool_bytes
+
+
+def twin_name(name: str) -> str:
+    """CuPy's name for NumPy's or SciPy's ``"module:function"``."""
+    return f"cupyx.{name}" if name.startswith("scipy") else name.replace("numpy", "cupy", 1)
+
+
+def twin_of(function: Any) -> Any:
+    """CuPy's version of a public function of SciPy, which takes no device arrays itself.
+
+    Any other function is its own twin. If CuPy lacks it, this raises.
+    """
+    if type(function) is partial:
+        return partial(twin_of(function.func), *function.args, **function.keywords)
+    # Its ufuncs name no module, but they find CuPy's by themselves.
+    module = ".".join(str(getattr(function, "__module__", "")).split(".")[:2])
+    name = getattr(function, "__name__", "")
+    if module.startswith("scipy.") and getattr(sys.modules.get(module), name, None) is function:
+        return resolve_name(twin_name(f"{module}:{name}"))
+    return function
 
 
 class _CuPyLaunch(Launch):

@@ -1,0 +1,182 @@
+"""The operations of NumPy and SciPy that may run with CuPy, each with its `rules`.
+
+Every name is in CuPy 14. ``numpy.x`` is ``cupy.x`` there, and ``scipy.x`` is ``cupyx.scipy.x``.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
+
+from dask.utils import M
+
+from dask_hybrid.devices.acceleration import rules
+from dask_hybrid.devices.acceleration.rules import (
+    compatible_integers,
+    finite,
+    inexact,
+    real,
+    without_nan,
+)
+from dask_hybrid.devices.libraries.cupy import twin_name
+
+Rule = Callable[..., None]
+Effect = Literal["computes", "copies", "views"]
+
+
+class Operation(NamedTuple):
+    """One function that both libraries have.
+
+    Attributes
+    ----------
+    effect
+        Only one that ``"computes"`` has a choice of dtype, which is then compared with NumPy's.
+        One that ``"views"`` may share its operand's memory.
+    method
+        Set if the same callable serves both libraries' arrays.
+    """
+
+    name: str
+    rules: tuple[Rule, ...] = ()
+    effect: Effect = "computes"
+    method: Callable[..., Any] | None = None
+
+    @property
+    def on_host(self) -> Callable[..., Any]:
+        return self.method or _resolve(self.name)
+
+    @property
+    def on_device(self) -> Callable[..., Any]:
+        return self.method or resolve_name(twin_name(self.name))
+
+
+_resolve = cache(resolve_name)
+
+
+def _each(
+    module: str, names: str, *rules: Rule, effect: Effect = "computes"
+) -> Iterator[Operation]:
+    return (Operation(f"{module}:{name}", rules, effect) for name in names.split())
+
+
+OPERATIONS = [
+    # Elementwise
+    *_each(
+        "numpy",
+        "add subtract multiply divide equal not_equal bitwise_and bitwise_or bitwise_xor where",
+        compatible_integers,
+    ),
+    *_each(
+        "numpy",
+        "absolute negative positive conjugate square sqrt exp log sin cos tan sinh cosh tanh "
+        "invert isfinite isinf isnan angle",
+    ),
+    *_each(
+        "numpy",
+        "greater greater_equal less less_equal maximum minimum fmax fmin",
+        real,
+        compatible_integers,
+    ),
+    *_each(
+        "numpy",
+        "arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt ceil copysign deg2rad degrees "
+        "exp2 expm1 fabs floor hypot log10 log1p log2 logaddexp logaddexp2 logical_and logical_not "
+        "logical_or logical_xor rad2deg radians rint sign signbit trunc",
+        real,
+    ),
+    *_each("numpy", "around round fmod reciprocal nan_to_num", real, inexact),
+    *_each("numpy", "floor_divide remainder", rules.integral, compatible_integers),
+    *_each("numpy", "left_shift right_shift", rules.short_shift),
+    *_each("numpy", "power", real, compatible_integers, rules.natural_exponent),
+    *_each("numpy", "clip", real, compatible_integers, rules.bounds_without_nan),
+    # Reductions and scans
+    *_each("numpy", "sum prod mean cumsum cumprod"),
+    *_each("numpy", "all any max min nanmax nanmin nansum nanprod nancumsum nancumprod", real),
+    *_each("numpy", "argmax argmin median sort", real, without_nan),
+    # Products, transforms and linear algebra
+    *_each("numpy", "dot einsum matmul outer tensordot"),
+    *_each("numpy.fft", "fft fft2 fftn ifft ifft2 ifftn rfft rfft2 rfftn", finite),
+    *_each("numpy.fft", "irfft", finite, rules.hermitian),
+    *_each("numpy.linalg", "cholesky inv qr solve", finite),
+    *_each("numpy.linalg", "svd", finite, rules.without_vectors),
+    *_each("scipy.linalg", "lu solve_triangular", inexact, finite),
+    *_each("scipy.fft", "fft fft2 fftn ifft ifft2 ifftn rfft rfft2 rfftn", finite),
+    *_each("scipy.fft", "dct dctn dst dstn idct idctn idst idstn", real, inexact, finite),
+    *_each("scipy.fft", "irfft", finite, rules.hermitian),
+    # Images, signals and special functions
+    *_each(
+        "scipy.ndimage",
+        "convolve convolve1d correlate correlate1d gaussian_filter gaussian_filter1d "
+        "gaussian_gradient_magnitude gaussian_laplace laplace prewitt sobel uniform_filter "
+        "uniform_filter1d",
+        real,
+        inexact,
+        finite,
+    ),
+    *_each(
+        "scipy.ndimage",
+        "maximum_filter maximum_filter1d median_filter minimum_filter minimum_filter1d "
+        "percentile_filter rank_filter",
+        real,
+        rules.exact_as_double,
+        finite,
+    ),
+    *_each(
+        "scipy.ndimage",
+        "grey_closing grey_dilation grey_erosion grey_opening morphological_gradient",
+        real,
+        inexact,
+        finite,
+    ),
+    *_each("scipy.ndimage", "binary_closing binary_dilation binary_erosion binary_opening", real),
+    *_each(
+        "scipy.signal",
+        "convolve convolve2d correlate correlate2d detrend fftconvolve hilbert medfilt oaconvolve "
+        "resample_poly savgol_filter",
+        real,
+        inexact,
+        finite,
+    ),
+    *_each("scipy.special", "erf erfc erfcinv erfcx erfinv expit logit ndtr ndtri", real, inexact),
+    *_each(
+        "scipy.special",
+        "betainc betaln entr gamma gammainc gammaincc gammaln i0 i0e i1 i1e j0 j1 log_expit "
+        "log_ndtr psi rel_entr xlog1py xlogy",
+        real,
+        inexact,
+        finite,
+    ),
+    # Moving values
+    *_each("numpy", "concatenate hstack stack vstack", rules.one_dtype, effect="copies"),
+    *_each("numpy", "copy empty_like ones_like tril triu zeros_like", effect="copies"),
+    *_each("numpy", "full_like", rules.fill_fits, effect="copies"),
+    *_each("numpy", "take", rules.take_in_range, effect="copies"),
+    *_each(
+        "numpy",
+        "broadcast_to expand_dims imag moveaxis ravel real reshape squeeze swapaxes transpose",
+        effect="views",
+    ),
+    *_each("numpy.lib.stride_tricks", "sliding_window_view", effect="views"),
+]
+ASTYPE = Operation("astype", (rules.defined_cast,), "copies", M.astype)
+GETITEM = Operation("getitem", (rules.index_in_range,), "views", operator.getitem)
+SETITEM = Operation("setitem", (rules.plain_assignment,), "views", operator.setitem)
+
+BY_NAME = {operation.name: operation for operation in OPERATIONS}
+_MODULES: dict[str, list[str]] = defaultdict(list)  # by the name of a function
+for _name in BY_NAME:
+    _MODULES[_name.partition(":")[2]].append(_name.partition(":")[0])
+
+
+def operation_of(function: Any) -> Operation | None:
+    """The entry for a function of NumPy or SciPy. It imports nothing."""
+    name = getattr(function, "__name__", None)
+    for module in _MODULES.get(name, ()) if isinstance(name, str) else ():
+        if getattr(sys.modules.get(module), str(name), None) is function:
+            return BY_NAME[f"{module}:{name}"]
+    return None

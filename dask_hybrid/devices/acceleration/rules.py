@@ -1,0 +1,172 @@
+"""Where an operation means something else in CuPy than in NumPy or SciPy.
+
+A rule takes an operation's arguments, whose arrays may be on either side, and raises `Refused` if
+the results could differ by more than rounding. `operations` says which rules apply to which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+class Refused(BaseException):
+    """Sends a call back to the host. Dask's functions catch ordinary errors, and would go on.
+
+    A refusal that is `lasting` follows from the types alone, so the call is not tried again.
+    """
+
+    def __init__(self, reason: str, *, lasting: bool = True) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays and NumPy scalars among some arguments."""
+    if isinstance(value, tuple | list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(part)
+    elif isinstance(getattr(value, "dtype", None), np.dtype):
+        yield value
+
+
+def _kinds(*values: Any) -> set[str]:
+    return {array.dtype.kind for array in arrays_in(values)}
+
+
+def _is_within(values: Any, low: float, high: float) -> bool:
+    """Whether all lie in ``[low, high)``, which no NaN does. Python compares them exactly."""
+    return low <= np.min(values).item() and np.max(values).item() < high
+
+
+def _is_representable(values: Any, dtype: Any) -> bool:
+    limits = np.iinfo(dtype)
+    return _is_within(values, limits.min, limits.max + 1)
+
+
+def real(*args: Any, **kwargs: Any) -> None:
+    if "c" in _kinds(args, kwargs) or any(isinstance(arg, complex) for arg in args):
+        raise Refused("CuPy treats complex numbers differently here")
+
+
+def inexact(*args: Any, **kwargs: Any) -> None:
+    if _kinds(args[:1]) - set("fc") or not _kinds(args) & set("fc"):
+        raise Refused("CuPy rounds its integer results differently; convert the data to floats")
+
+
+def integral(*args: Any, **kwargs: Any) -> None:
+    if _kinds(args) - set("iu") or any(isinstance(arg, float) for arg in args):
+        raise Refused("CuPy's result for floats can be off by a whole step")
+
+
+def finite(*args: Any, **kwargs: Any) -> None:
+    floats = (array for array in arrays_in((args, kwargs)) if array.dtype.kind in "fc")
+    scalars = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, float))
+    if not all(np.all(np.isfinite(values)) for values in (*floats, *scalars)):
+        raise Refused("CuPy spreads NaN and infinity differently", lasting=False)
+
+
+def without_nan(*args: Any, **kwargs: Any) -> None:
+    floats = (array for array in arrays_in((args, kwargs)) if array.dtype.kind == "f")
+    scalars = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, float))
+    if any(np.any(np.isnan(values)) for values in (*floats, *scalars)):
+        raise Refused("CuPy orders NaN differently", lasting=False)
+
+
+def bounds_without_nan(values: Any, *bounds: Any, **kwargs: Any) -> None:
+    without_nan(*bounds, **kwargs)
+
+
+def exact_as_double(values: Any, *args: Any, **kwargs: Any) -> None:
+    if values.dtype.kind in "iu" and values.dtype.itemsize > 4:
+        raise Refused("SciPy rounds 64-bit integers to floats here, and CuPy may not")
+
+
+def compatible_integers(*args: Any, **kwargs: Any) -> None:
+    """NumPy compares integers by value, where CuPy first converts them to one type."""
+    dtypes = [array.dtype for array in arrays_in(args) if array.dtype.kind in "iu"]
+    if not dtypes:
+        return
+    if (common := np.result_type(*dtypes)).kind == "f":
+        raise Refused("CuPy mixes signed and unsigned 64-bit integers differently")
+    limits = np.iinfo(common)
+    if any(isinstance(arg, int) and not limits.min <= arg <= limits.max for arg in args):
+        raise Refused(f"a number is out of range for {common}", lasting=False)
+
+
+def natural_exponent(base: Any, exponent: Any, **kwargs: Any) -> None:
+    dtype = np.result_type(*(getattr(x, "dtype", x) for x in (base, exponent)))
+    if dtype.kind == "i" and np.min(exponent) < 0:
+        raise Refused("an integer has a negative power", lasting=False)
+
+
+def short_shift(values: Any, count: Any, **kwargs: Any) -> None:
+    bits = 8 * min(array.dtype.itemsize for array in arrays_in((values, count)))
+    if not _is_within(count, 0, bits):
+        raise Refused("CUDA leaves so long a shift undefined", lasting=False)
+
+
+def defined_cast(values: Any, dtype: Any, **kwargs: Any) -> None:
+    source, target = values.dtype.kind, np.dtype(dtype).kind
+    if source == "c" and target != "c":
+        real(values)
+    if source == "f" and target in "iu" and not _is_representable(values, dtype):
+        raise Refused("CUDA casts NaN and floats that are out of range differently", lasting=False)
+
+
+def fill_fits(like: Any, fill_value: Any, dtype: Any = None, **kwargs: Any) -> None:
+    defined_cast(np.asarray(fill_value), like.dtype if dtype is None else dtype)
+
+
+def one_dtype(parts: Any, *args: Any, **kwargs: Any) -> None:
+    if len({array.dtype for array in arrays_in(parts)}) > 1:
+        raise Refused("it joins arrays of different types")
+
+
+def index_in_range(values: Any, index: Any) -> None:
+    """NumPy itself checks each axis' extreme indices, on an array without memory."""
+    extremes: list[Any] = []
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, slice):
+            extremes.append(slice(1))
+        elif isinstance(part, bool | np.bool_):
+            raise Refused("CuPy has no index that is a single boolean")
+        elif not getattr(part, "ndim", 0):
+            extremes.append(part)
+        elif part.dtype == bool:
+            extremes += [slice(1)] * part.ndim
+        else:
+            extremes.append([np.min(part), np.max(part)] if part.size else slice(1))
+    try:
+        np.broadcast_to(False, values.shape)[tuple(extremes)]
+    except IndexError:
+        raise Refused("CuPy wraps an index that is out of range", lasting=False) from None
+
+
+def take_in_range(values: Any, indices: Any, axis: int | None = None) -> None:
+    length = values.size if axis is None else values.shape[axis]
+    if not _is_within(indices, -length, length):
+        raise Refused("CuPy wraps an index that is out of range", lasting=False)
+
+
+def plain_assignment(target: Any, index: Any, value: Any) -> None:
+    if any(array.ndim and array.dtype != bool for array in arrays_in(index)):
+        raise Refused("CuPy assigns to a repeated index in any order")
+    if np.result_type(target.dtype, getattr(value, "dtype", value)).kind != target.dtype.kind:
+        raise Refused("it assigns values of another kind")
+
+
+def hermitian(spectrum: Any, n: int | None = None, axis: int = -1, *args: Any, **kw: Any) -> None:
+    """NumPy ignores the imaginary parts that a real signal cannot have, and cuFFT may not."""
+    bins = spectrum.shape[axis]
+    n = 2 * (bins - 1) if n is None else n
+    edges = [0, n // 2] if n % 2 == 0 and n // 2 < bins else [0]
+    if np.any(np.imag(np.take(spectrum, np.array(edges), axis=axis))):
+        raise Refused("it is not the spectrum of a real signal", lasting=False)
+
+
+def without_vectors(matrix: Any, full_matrices: bool = True, compute_uv: bool = True) -> None:
+    if compute_uv:
+        raise Refused("CuPy chooses other signs for singular vectors")
