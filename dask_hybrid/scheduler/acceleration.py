@@ -16,10 +16,15 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 
 from dask_hybrid import _compat
-from dask_hybrid.devices.acceleration.recognition import HostCall, TaskOperations, operations_of
+from dask_hybrid.devices.acceleration.recognition import (
+    OPERATORS,
+    HostCall,
+    TaskOperations,
+    operations_of,
+)
 from dask_hybrid.durations.curves import MOST_SIGNATURES, Hardware, Point, Signature
-from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.tasks import TaskKind
+from dask_hybrid.scheduler.worker_tracker import WorkerTracker
 
 if TYPE_CHECKING:
     from distributed.scheduler import TaskState
@@ -81,8 +86,9 @@ class Accelerator:
         The seconds for which each operation has run on the host.
     """
 
-    def __init__(self, policy: Policy, *, always: bool, verify: float) -> None:
-        self.policy = policy
+    def __init__(self, tracker: WorkerTracker, *, always: bool, verify: float) -> None:
+        self.tracker = tracker
+        self.policy = tracker.policy
         self.always = always
         self.verify = verify
         self.batches: dict[Key, Batch] = {}
@@ -117,7 +123,11 @@ class Accelerator:
             form = ts.group, _form(ts.run_spec)
             if (batch := found.get(form)) is None:
                 operations = operations_of(ts.run_spec)
-                batch = found[form] = Batch(operations, _signature(ts, operations), ts)
+                # Arithmetic on anything but a collection's chunks is seldom on large arrays.
+                is_arithmetic = operations.movable <= OPERATORS and not isinstance(ts.key, tuple)
+                moves = operations.movable and (self.always or not is_arithmetic)
+                signature = _signature(ts, operations) if moves else None
+                batch = found[form] = Batch(operations, signature, ts)
             batch.keys.append(ts.key)
             self.batches[ts.key] = batch
         return list(found.values())
@@ -125,8 +135,8 @@ class Accelerator:
     def _judge(self, chain: Chain) -> str | None:
         """Why to leave `chain` to Dask. One that is mostly unmeasured is tried."""
         if not (gpus := self._gpus()):
-            return NO_GPU
-        cpus = [each for each in self.policy.state.hardware if each.pool == "cpu"]
+            return NO_GPU if self.tracker.is_settled else None
+        cpus = {w.hardware for w in self.tracker.workers.values() if w.pool == "cpu"}
         on_cpu = on_gpu = unknown = 0.0
         for batch in chain.batches:
             if batch.signature is None:
@@ -179,9 +189,9 @@ class Accelerator:
             chain.declined = None
         return [key for chain in due for batch in chain.batches for key in batch.keys]
 
-    def _gpus(self) -> list[Hardware]:
-        classes = self.policy.state.hardware
-        return [each for each in classes if each.pool == "gpu" and "cupy" in each.libraries]
+    def _gpus(self) -> set[Hardware]:
+        workers = self.tracker.workers.values()
+        return {w.hardware for w in workers if w.pool == "gpu" and "cupy" in w.hardware.libraries}
 
     def hints(self, kind: TaskKind) -> dict[str, Any]:
         """The fields of `devices.metadata.Hints` for a task on its way to a GPU worker."""
@@ -248,10 +258,7 @@ def _form(task: Any) -> Hashable:
     return type(func), getattr(func, "__code__", None) or getattr(func, "__name__", None)
 
 
-def _signature(ts: TaskState, operations: TaskOperations) -> Signature | None:
-    # Only the chunks of a collection have tuples for keys. Other tasks seldom hold large arrays.
-    if not (operations.movable and isinstance(ts.key, tuple)):
-        return None
+def _signature(ts: TaskState, operations: TaskOperations) -> Signature:
     code = hashlib.sha256(" ".join(sorted(operations.movable)).encode()).hexdigest()[:16]
     return Signature(ts.prefix.name, (f"{ARRAY_OPERATIONS}:{code}",))
 

@@ -80,7 +80,7 @@ class Manager:
 
     def accelerate(self, verify: float) -> None:
         """Let Dask's own array tasks use the GPU from now on."""
-        self.gate.accelerator = Accelerator(self.policy, always=self.plain == "gpu", verify=verify)
+        self.gate.accelerator = Accelerator(self.tracker, always=self.plain == "gpu", verify=verify)
 
     def adopt(self, tasks: Iterable[TaskState], client: str, job: Job | None = None) -> None:
         """Manage those of `tasks` that call for it, whatever state they are in."""

@@ -101,7 +101,7 @@ def _rounding_filter(function, values, *args, **kwargs):
     return np.rint(function(values.astype("f4"), *args, **kwargs)).astype(values.dtype)
 
 
-_DIFFERENT = {
+DIFFERENT = {
     np.sum: _tree_sum,
     np.ndarray.sum: _tree_sum,
     np.ndarray.astype: _saturating_cast,
@@ -124,4 +124,4 @@ def cupy_function(function):
     is_scipys = str(getattr(function, "__module__", "")).startswith("scipy.ndimage")
     if is_scipys and function.__name__ in ("gaussian_filter", "uniform_filter"):
         return partial(_rounding_filter, function)
-    return _DIFFERENT.get(function, function)
+    return DIFFERENT.get(function, function)

@@ -20,11 +20,12 @@ from dask_hybrid.devices.acceleration.operations import operation_of
 from dask_hybrid.devices.containers import is_small_container
 from dask_hybrid.devices.rearranging import is_container, is_rearranging, qualified_name
 
-_OPERATORS = (
+_OPERATOR_NAMES = (
     "abs add and_ eq floordiv ge gt invert le lshift lt matmul mod mul ne neg or_ pos pow rshift "
     "sub truediv xor"
 )
-_BUILTINS = {id(f) for f in (abs, sum, *(getattr(operator, name) for name in _OPERATORS.split()))}
+OPERATORS = frozenset({"sum", *_OPERATOR_NAMES.split()})
+_BUILTINS = {id(f) for f in (abs, sum, *(vars(operator)[name] for name in OPERATORS - {"sum"}))}
 
 USERS_OWN = "only Dask's, NumPy's and SciPy's operations move; wrap others in dh.hybrid"
 _NO_TWIN = "CuPy lacks it, or its result differs there"

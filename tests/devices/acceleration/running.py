@@ -33,7 +33,7 @@ def run(client, collection):
     (result,) = dask.compute(collection, scheduler=client)
     total, calls, on_host = _totals(client)
     client.cluster.scheduler.plugins["hybrid"].validate()
-    return Run(result, total - uploaded, calls, {name: reason for name, reason in on_host})
+    return Run(result, total - uploaded, calls, dict(on_host.keys()))
 
 
 def assert_same(result, expected):

@@ -1,0 +1,33 @@
+import runpy
+import sys
+from pathlib import Path
+
+import dask.config
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "climate_anomalies.py")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_planted_heat_wave_is_found_on_the_gpu(kind, tmp_path, monkeypatch, capsys):
+    coords = {"time": pd.date_range("2001", periods=730), "lat": np.linspace(-60, 60, 6)}
+    values = np.random.default_rng(0).normal(280, 1, (730, 6, 8)).astype("float32")
+    days = xr.DataArray(values, coords, ("time", "lat", "lon"), name="t2m")
+    days.loc["2002-07-08":"2002-07-22"] += 5
+    days.chunk(time=365).to_zarr(tmp_path / "days.zarr")
+    with (
+        cupy_of(kind),
+        shared_cluster(cpus=1, plugin=False) as client,
+        dask.config.set({"hybrid.scheduler.plain": "gpu"}),
+    ):
+        arguments = [str(tmp_path / "days.zarr"), "--scheduler", client.scheduler.address]
+        monkeypatch.setattr(sys, "argv", [EXAMPLE, *arguments])
+        expected = float(runpy.run_path(EXAMPLE, run_name="__main__")["spells"](days).max())
+    printed = capsys.readouterr().out
+    assert f"around 2002-07-15: {expected:+.3f}" in printed
+    assert "To a GPU" in printed and "CuPy lacks" not in printed
