@@ -14,7 +14,7 @@ from scipy import ndimage
 
 import dask_hybrid as dh
 
-blur = dh.hybrid(cpu=ndimage.gaussian_filter, gpu="cupyx.scipy.ndimage:gaussian_filter")
+blur = dh.hybrid(ndimage.gaussian_filter)  # on a GPU, its twin in cupyx.scipy
 
 
 def filter_zarr(source, target, sigma):

@@ -26,7 +26,7 @@ from .figures import main, tracked
 from .scale import QUICK
 from .unmodified_programs import PROGRAMS
 
-SIDE, CHUNKS, PAIRS = (64, 2, 1) if QUICK else (1024, 3, 3)
+SIDE, CHUNKS, PAIRS = (64, 2, 1) if QUICK else (1536, 2, 3)
 SPEEDUP, CPU_SLOTS = 20, 12
 
 
@@ -35,17 +35,17 @@ def noise(side, chunks):
 
 
 def cheap():
-    x = noise(SIDE, 2 * CHUNKS)
+    x = noise(SIDE, 2 * CHUNKS + 1)
     return float(((x + 1) * x).sum(axis=0).max().compute())
 
 
 def tiny():
-    x = noise(16, 4 * CHUNKS)
+    x = noise(16, 6 * CHUNKS)
     return float((x - x.mean(axis=0)).std().compute())
 
 
 def matmul():
-    x = noise(SIDE // 2, CHUNKS + 1)
+    x = noise(SIDE // 3, 2 * CHUNKS)
     return float((x @ x.T).mean().compute())
 
 

@@ -32,7 +32,7 @@ def write_temperatures(store, side, chunks):
     """Two years in one chunk, on tiles that hold as many values as an image's chunk."""
     side = max(side // 27, 2)
     shape, tile = (730, side * chunks, side * chunks), (730, side, side)
-    values = 280 + 5 * da.random.default_rng(0).standard_normal(shape, "float32", chunks=tile)
+    values = da.random.default_rng(0).normal(280, 5, shape, chunks=tile).astype("float32")
     coords = {"time": pd.date_range("2001", periods=730), "lat": np.linspace(-80, 80, shape[1])}
     days = xr.DataArray(values, coords, ("time", "lat", "lon"), name="t2m")
     days.to_zarr(store, consolidated=False)

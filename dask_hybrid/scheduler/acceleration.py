@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 ARRAY_OPERATIONS = "array operations"
 MIN_GAIN = 1.1
 PLACING = 0.001  # seconds that a task costs more when the policy places it
-OUTGROWN = 2  # a chain that was left to Dask is taken up when a task takes this many times longer
-JITTER = 0.1  # and by more seconds than a busy machine would explain
+OUTGROWN = 2  # a declined chain is taken up once its tasks have taken this many times as long,
+JITTER = 1.0  # and these seconds more, which a busy machine would not explain
 
 SHARED = "the plan gave these tasks to CPU workers"
 NO_GAIN = "with its copies, a GPU was no faster on this chain of operations"
@@ -43,10 +43,15 @@ NO_GPU = "no GPU worker can use CuPy"
 
 @dataclass(eq=False, slots=True)
 class Chain:
-    """Connected tasks that may move. `declined` says why they are left to Dask, if they are."""
+    """Connected tasks that may move.
+
+    `declined` says why they are left to Dask, if they are. `overrun` is how many seconds they have
+    since taken beyond what would still support that.
+    """
 
     batches: list[Batch] = field(default_factory=list)
     declined: str | None = None
+    overrun: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -220,7 +225,8 @@ class Accelerator:
             self.ran_on_host(", ".join(names), SHARED, seconds)
         elif batch.signature and batch.chain:
             self.ran_on_host(batch.name, batch.chain.declined or SHARED, seconds)
-            if batch.chain.declined == NO_GAIN and seconds > OUTGROWN * batch.cpu_seconds + JITTER:
+            batch.chain.overrun += seconds - OUTGROWN * batch.cpu_seconds
+            if batch.chain.declined == NO_GAIN and batch.chain.overrun > JITTER:
                 self._due.add(batch.chain)
         elif batch.operations.kept:
             self.ran_on_host(*batch.operations.kept, seconds)

@@ -3,11 +3,13 @@
 import sys
 import threading
 import time
+from functools import partial
 
 import dask.bag as db
 import numpy as np
 import pytest
 import xarray as xr
+from scipy import ndimage
 
 import dask_hybrid as dh
 from dask_hybrid.devices.calls import keep_on_device
@@ -160,3 +162,14 @@ def test_the_scheduler_hears_of_transfers_and_of_bodies_that_got_no_device_data(
     fed, unfed = notes(np.ones(1))["dask-hybrid"], notes("a path")["dask-hybrid"]
     assert (fed["gpu_calls"], fed["fed_calls"], unfed["fed_calls"]) == (1, 1, 0)
     assert fed["upload_bytes"] == 8 and "upload_bytes" not in unfed
+
+
+@pytest.mark.parametrize("sigma_is_bound", [False, True])
+def test_a_function_of_scipy_finds_its_twin_in_cupyx(cupy, sigma_is_bound):
+    image, options = np.random.default_rng(0).random((8, 8)), {"sigma": 1.0}
+    if sigma_is_bound:
+        blur, options = dh.hybrid(partial(ndimage.gaussian_filter, **options)), {}
+    else:
+        blur = dh.hybrid(ndimage.gaussian_filter)
+    result = blur.on("gpu")(image, **options)  # SciPy itself would raise for a device array
+    np.testing.assert_allclose(result, ndimage.gaussian_filter(image, 1.0))

@@ -10,6 +10,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from dask.tokenize import tokenize
 
 import dask_hybrid as dh
@@ -177,3 +178,22 @@ def test_unpickling_loads_no_body_and_keeps_the_parameters():
     pickled = pickle.dumps(function)
     assert "subprocess" not in [argument for _, argument, _ in pickletools.genops(pickled)]
     assert str(inspect.signature(pickle.loads(pickled))) == "(x, *, block_id)"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [da.from_array, dask.delayed, lambda x: xr.DataArray(x).chunk(), dd.from_array],
+    ids=["array", "delayed", "xarray", "dataframe"],
+)
+def test_a_call_on_a_whole_collection_warns_the_caller_and_still_works(make):
+    values = np.arange(3.0)
+    with pytest.warns(UserWarning, match="whole Dask collection.*accelerate=True") as caught:
+        result = dh.hybrid(lambda x: x + 1)(make(values))
+    assert caught[0].filename == __file__
+    np.testing.assert_array_equal(result.compute(), values + 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_call_on_chunks_or_on_loaded_data_does_not_warn():
+    assert which(xr.DataArray(np.ones(2))) == "cpu"
+    assert da.ones(2).map_blocks(dh.hybrid(np.exp)).compute().shape == (2,)
