@@ -1,6 +1,6 @@
-"""Every private name of Dask and distributed that the package uses.
+"""Every private function, class and module of Dask and distributed that the package uses.
 
-When a release moves one, this is the only file to change. Importing it imports Dask, so the file
+When a release moves one, this is the file to change. Importing it imports Dask, so the file
 cache does not.
 """
 

@@ -1,6 +1,7 @@
 """A worker's GPU: finding it, running bodies on it, and keeping data there between tasks.
 
 `worker_plugin` hooks into a GPU worker. It stores results in `worker_data`, and runs each task
-through `execution`, which passes `arrays` between hybrid `calls` and Dask's slicing and joining.
-`gpu` holds what the worker's tasks share: its `memory`, and the link for `transfers`.
+through `execution`, which passes `arrays` between hybrid `calls`, Dask's slicing and joining and,
+in `acceleration`, its other operations. `gpu` holds what the worker's tasks share: its `memory`,
+and the link for `transfers`.
 """

@@ -261,7 +261,7 @@ def _form(task: Any) -> Hashable:
     func = getattr(task, "func", None)
     if func is _compat._execute_subgraph:
         return len(task.args[0])
-    return type(func), getattr(func, "__code__", None) or getattr(func, "__name__", None)
+    return type(func).__name__, getattr(func, "__code__", None) or getattr(func, "__name__", None)
 
 
 def _signature(ts: TaskState, operations: TaskOperations) -> Signature:

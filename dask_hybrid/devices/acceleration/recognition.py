@@ -106,7 +106,8 @@ def _module_of(function: Any) -> str:
 
 def operations_of(task: Any) -> TaskOperations:
     """What a task does besides slicing and joining."""
-    movable, kept = set(), None
+    movable: set[str] = set()
+    kept = None
     for functions in _calls(task, {}):
         if (host_call := why_on_host(functions)) is None:
             movable.update(funcname(f) for f in functions if not is_rearranging(f))

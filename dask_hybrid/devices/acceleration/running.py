@@ -202,8 +202,9 @@ def _guarded(leaf: Any, runner: OperationRunner, uploads: dict[int, DeviceArray]
     if (options := _compat.SOLVES_TRIANGULAR.get(qualified_name(leaf) or "")) is not None:
         return partial(runner.run, BY_NAME["scipy.linalg:solve_triangular"], **options)
     operation = operation_of(leaf) if callable(leaf) and not isinstance(leaf, np.ufunc) else None
-    is_scipys = operation is not None and operation.name.startswith("scipy")
-    return partial(runner.run, operation) if is_scipys else leaf
+    if operation is not None and operation.name.startswith("scipy"):
+        return partial(runner.run, operation)
+    return leaf
 
 
 def _finished(leaf: Any, runner: OperationRunner) -> Any:
