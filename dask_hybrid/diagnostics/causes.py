@@ -44,7 +44,7 @@ def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "There is no GPU pool. Start workers with `dask cuda worker` or "
             "`dask worker --resources GPU=1`.",
         )
-    if not (overview["acceleration"] or any(row["functions"] for row in overview["prefixes"])):
+    if not (any(row["functions"] for row in overview["prefixes"]) or overview["acceleration"]):
         yield (
             "no-hybrid-tasks",
             "No task with a hybrid function has been seen yet. Mark the functions that can use a "

@@ -160,7 +160,7 @@ async def test_a_users_own_device_arrays_are_left_as_they_are(gpu):
 
 
 async def test_results_pass_between_hybrid_functions_and_array_operations_on_the_device(gpu):
-    double = dh.hybrid(lambda x: 2 * x)
+    double = dh.hybrid(lambda x: 2 * x).on("gpu")
     async with forced() as c:
         total = await c.client.compute(np.exp(rows()).map_blocks(double, dtype=float).sum())
         np.testing.assert_allclose(total, 2 * np.exp(VALUES).sum())
