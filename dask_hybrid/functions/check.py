@@ -19,9 +19,9 @@ from dask.utils import format_time, funcname
 
 from dask_hybrid import config
 from dask_hybrid.devices.calls import to_host
+from dask_hybrid.devices.compare_results import differences
 from dask_hybrid.devices.containers import convert
 from dask_hybrid.devices.current import Device, local_gpu, worker_device
-from dask_hybrid.devices.differences import differences
 from dask_hybrid.functions.hybrid import Hybrid
 
 if TYPE_CHECKING:

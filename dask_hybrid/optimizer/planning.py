@@ -16,8 +16,8 @@ from dask_hybrid.graph.subgraph import toposort
 from dask_hybrid.graph.view import Graph, placement_of, spread
 from dask_hybrid.optimizer.lineage import Lineage
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLargeError
+from dask_hybrid.optimizer.passes.device_choice import Preference
 from dask_hybrid.optimizer.passes.fusion import Fusion
-from dask_hybrid.optimizer.passes.preference import Preference
 from dask_hybrid.optimizer.passes.reordering import reorder
 from dask_hybrid.optimizer.stages import Stage, Stages, check_after
 from dask_hybrid.pipeline.callees import PurityScanner

@@ -20,16 +20,16 @@ from dask_hybrid.hashing.settings import settings_digest
 from dask_hybrid.resultcache.entries import Entries, NotStoredError
 from dask_hybrid.resultcache.filesystems import Strings
 from dask_hybrid.resultcache.fingerprints import Fingerprint, rule_for
-from dask_hybrid.resultcache.record import Record, Versions
-from dask_hybrid.resultcache.recording.recorder import Recorder
-from dask_hybrid.resultcache.recording.session import recorded
-from dask_hybrid.resultcache.sources import (
+from dask_hybrid.resultcache.input_versions import (
     PATH,
     InputSource,
     NoVersionError,
     concurrently,
     current_version,
 )
+from dask_hybrid.resultcache.invalidation import Record, Versions
+from dask_hybrid.resultcache.recording.recorder import Recorder
+from dask_hybrid.resultcache.recording.session import recorded
 
 logger = logging.getLogger("dask_hybrid.optimizer.results")  # the documented name
 

@@ -21,7 +21,7 @@ import numpy as np
 from dask_hybrid import config
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.hashing.errors import describe_error
-from dask_hybrid.resultcache.record import Record
+from dask_hybrid.resultcache.invalidation import Record
 from dask_hybrid.storage.blobs import Blobs
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from dask_hybrid.hashing.mentions import gather
 from dask_hybrid.resultcache.cache import Segment, Traced, load, load_or_compute
 from dask_hybrid.resultcache.entries import Location
 from dask_hybrid.resultcache.fingerprints import Fingerprint, Fingerprinter
-from dask_hybrid.resultcache.record import Record, Versions
+from dask_hybrid.resultcache.invalidation import Record, Versions
 
 
 @dataclass(eq=False)

@@ -35,7 +35,7 @@ from dask_hybrid.scheduler.policy.journal import TaskSpan
 from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.provisioning import is_gpu_expected
-from dask_hybrid.scheduler.recall import recall
+from dask_hybrid.scheduler.stealing import recall
 from dask_hybrid.scheduler.worker_tracker import WorkerTracker
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """What a file's version is, and the version of a local file. Both caches go by it.
 
-`dask_hybrid.filecache.versions` looks up the version of a remote object.
+`dask_hybrid.filecache.version_lookup` looks up the version of a remote object.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ import pytest
 
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download import transfer
-from dask_hybrid.filecache.versions import version_on
+from dask_hybrid.filecache.version_lookup import version_on
 from tests.servers import s3_store, web_store
 
 

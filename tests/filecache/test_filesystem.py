@@ -13,7 +13,7 @@ import zarr
 from distributed import Client
 
 from dask_hybrid.filecache import target
-from dask_hybrid.filecache.versions import listed_version
+from dask_hybrid.filecache.version_lookup import listed_version
 from tests.filecache.conftest import current_version
 from tests.servers import until
 

@@ -9,7 +9,7 @@ import pytest
 from dask.tokenize import tokenize
 
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.versions import version_on
+from dask_hybrid.filecache.version_lookup import version_on
 from tests.filecache.conftest import current_version
 
 MB = 1 << 20

@@ -9,8 +9,8 @@ import pytest
 
 from dask_hybrid.resultcache import entries
 from dask_hybrid.resultcache.entries import Entries
-from dask_hybrid.resultcache.record import Record
-from dask_hybrid.resultcache.sources import PATH, InputSource
+from dask_hybrid.resultcache.input_versions import PATH, InputSource
+from dask_hybrid.resultcache.invalidation import Record
 from dask_hybrid.storage.blobs import Blobs
 from tests.resultcache.runs import assert_never_stored, hits, run
 

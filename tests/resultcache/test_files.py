@@ -24,7 +24,7 @@ import pandas as pd
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.resultcache import sources
+from dask_hybrid.resultcache import input_versions
 from tests.optimizer.steps import called
 from tests.resultcache.runs import (
     assert_never_stored,
@@ -392,7 +392,7 @@ def test_a_pipe_has_no_version(caplog):
 
 
 def test_a_declared_folder_of_too_many_files_is_refused(caplog, monkeypatch):
-    monkeypatch.setattr(sources, "MOST_FILES", 1)
+    monkeypatch.setattr(input_versions, "MOST_FILES", 1)
     write(MASK)
     assert_never_stored(caplog, "list those that the step reads", int, inputs="data")
 

@@ -19,8 +19,8 @@ from dask.base import collections_to_expr
 
 import dask_hybrid as dh
 from dask_hybrid.graph.files import reads_of
-from dask_hybrid.resultcache import filesystems, sources
-from dask_hybrid.resultcache.record import Record
+from dask_hybrid.resultcache import filesystems, input_versions
+from dask_hybrid.resultcache.invalidation import Record
 from tests.optimizer.steps import called
 from tests.project import digest
 from tests.resultcache.runs import assert_never_stored, assert_notices, hits, run, write
@@ -130,13 +130,13 @@ def test_a_signed_url_is_not_stored_and_a_new_process_still_hits(web, hybrid_dir
 
 def test_the_files_of_a_partition_are_looked_up_at_once(web, monkeypatch):
     urls = [web.put(str(i), b"one") for i in range(4)]
-    barrier, look_up = threading.Barrier(4), sources._remote_path
+    barrier, look_up = threading.Barrier(4), input_versions._remote_path
 
     def together(*args):
         barrier.wait(30)
         return look_up(*args)
 
-    monkeypatch.setattr(sources, "_remote_path", together)
+    monkeypatch.setattr(input_versions, "_remote_path", together)
     bag = db.from_sequence(urls, npartitions=1).map(dh.step(read, cache=True))
     assert dh.optimize(bag)[0].compute() == [b"one"] * 4
     assert dh.explain(bag).entries == (1, 1)
@@ -228,8 +228,8 @@ def test_credentials_are_not_stored_and_a_new_process_still_hits(s3, hybrid_dire
 
 def test_a_record_takes_its_filesystem_to_another_worker(s3):
     s3.pipe("watched/t", b"one")
-    source = sources.InputSource(sources.PATH, "watched/t", filesystems.describe(s3))
-    sent = pickle.dumps(Record({source: sources.current_version(source)}))
+    source = input_versions.InputSource(input_versions.PATH, "watched/t", filesystems.describe(s3))
+    sent = pickle.dumps(Record({source: input_versions.current_version(source)}))
     filesystems.known.clear()
     assert pickle.loads(sent).first_change() is None
 

@@ -23,8 +23,8 @@ from dask_hybrid.devices.acceleration.recognition import HostCall, functions_in,
 from dask_hybrid.devices.acceleration.rules import Refused
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.calls import UNKNOWN_PEAK, kernel_turn, learn_peak
+from dask_hybrid.devices.compare_results import differences
 from dask_hybrid.devices.current import current_worker, worker_device
-from dask_hybrid.devices.differences import differences
 from dask_hybrid.devices.errors import is_out_of_memory
 from dask_hybrid.devices.gpu import RunningTask
 from dask_hybrid.devices.libraries.base import is_numeric

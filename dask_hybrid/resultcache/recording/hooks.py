@@ -32,12 +32,12 @@ from fsspec.utils import stringify_path
 
 from dask_hybrid.functions.observing import observer
 from dask_hybrid.hashing.errors import redact
-from dask_hybrid.resultcache import filesystems, sources
-from dask_hybrid.resultcache.record import Record
+from dask_hybrid.resultcache import filesystems, input_versions
+from dask_hybrid.resultcache.input_versions import LISTING, PATH, TREE, InputSource, NoVersionError
+from dask_hybrid.resultcache.invalidation import Record
 from dask_hybrid.resultcache.recording import native, randomness
 from dask_hybrid.resultcache.recording.reads import bytes_to_read
 from dask_hybrid.resultcache.recording.recorder import HiddenReader, Recorder
-from dask_hybrid.resultcache.sources import LISTING, PATH, TREE, InputSource, NoVersionError
 
 #: Takes the recording, the records of the loaders that are running, and the event's arguments.
 Handler = Callable[..., None]
@@ -225,7 +225,7 @@ def _on_database(recording: Recorder, shared: Shared, database: Any) -> None:
     if os.path.isfile(path):
         recording.log.opened(path, shared)
         # Changes wait in this log. A mere reader creates an empty one, and removes it again.
-        recording.log.add(InputSource(sources.CONTENT, f"{path}-wal"), shared)
+        recording.log.add(InputSource(input_versions.CONTENT, f"{path}-wal"), shared)
 
 
 def _on_program(recording: Recorder, shared: Shared, *_: Any) -> None:
@@ -284,7 +284,9 @@ def _install_spies() -> None:
     _replace(importlib._bootstrap, "_find_and_load", _importing)  # type: ignore[attr-defined]
     _replace(type(os.environ), "__getitem__", partial(_spy, _on_variable))
     _replace(
-        type(os.environ), "__iter__", partial(_spy, partial(_on_global, sources.VARIABLE_NAMES))
+        type(os.environ),
+        "__iter__",
+        partial(_spy, partial(_on_global, input_versions.VARIABLE_NAMES)),
     )
 
     _replace(threading.Thread, "start", _passing_start)
@@ -352,14 +354,14 @@ def _on_global(kind: str, recording: Recorder, shared: Shared, *_: Any) -> None:
 
 _OS_SPIES: dict[str, Handler] = {
     **dict.fromkeys(("stat", "lstat", "access"), partial(_on_status, PATH)),
-    "readlink": partial(_on_status, sources.LINK),
-    "getcwd": partial(_on_global, sources.WORKING_DIRECTORY),
+    "readlink": partial(_on_status, input_versions.LINK),
+    "getcwd": partial(_on_global, input_versions.WORKING_DIRECTORY),
 }
 
 
 def _on_variable(recording: Recorder, shared: Shared, environment: Any, name: Any) -> None:
     if isinstance(name, str | bytes):
-        recording.log.add(InputSource(sources.VARIABLE, os.fsdecode(name)), shared)
+        recording.log.add(InputSource(input_versions.VARIABLE, os.fsdecode(name)), shared)
 
 
 def _on_native_reader(

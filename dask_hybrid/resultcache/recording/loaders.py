@@ -19,7 +19,7 @@ from dask_hybrid.functions.step import wrappers
 from dask_hybrid.hashing.mentions import Mentions
 from dask_hybrid.hashing.settings import settings_digest
 from dask_hybrid.resultcache.fingerprints import rule_for
-from dask_hybrid.resultcache.record import Record, Versions
+from dask_hybrid.resultcache.invalidation import Record, Versions
 
 _MOST_SOURCES = 1024  # Beyond that it keeps samples, and every entry would list them all.
 

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from dask_hybrid.resultcache import filesystems
-from dask_hybrid.resultcache.record import Record, Versions
-from dask_hybrid.resultcache.sources import (
+from dask_hybrid.resultcache.input_versions import (
     FOLDER,
     LISTING,
     PATH,
@@ -21,6 +20,7 @@ from dask_hybrid.resultcache.sources import (
     current_version,
     is_in_cache,
 )
+from dask_hybrid.resultcache.invalidation import Record, Versions
 
 # Libraries look at these to learn about the machine.
 _MACHINE = re.compile(r"/(proc|sys)/|/dev/(null|zero|tty|pts/|nvidia|dri/)")

@@ -18,11 +18,11 @@ from dask_hybrid.functions.observing import Observer, loaded_unobserved, observe
 from dask_hybrid.functions.step import wrappers
 from dask_hybrid.hashing.errors import UnhashableError, describe_error, redact
 from dask_hybrid.hashing.mentions import Mentions
-from dask_hybrid.resultcache.record import Record
+from dask_hybrid.resultcache.input_versions import PATH, TREE, InputSource, NoVersionError
+from dask_hybrid.resultcache.invalidation import Record
 from dask_hybrid.resultcache.recording import names, native, randomness
 from dask_hybrid.resultcache.recording.loaders import Loaders, state_of
 from dask_hybrid.resultcache.recording.reads import ReadLog, bytes_to_read, server_of
-from dask_hybrid.resultcache.sources import PATH, TREE, InputSource, NoVersionError
 
 # What is read under these is code, a log or a fact about the machine, and no input.
 _HOUSEKEEPING = (

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from dask_hybrid.hashing.mentions import Mentions
-from dask_hybrid.resultcache.record import Record
+from dask_hybrid.resultcache.invalidation import Record
 from dask_hybrid.resultcache.recording import hooks
 from dask_hybrid.resultcache.recording.recorder import Recorder
 

@@ -15,6 +15,7 @@ from dask_hybrid.scheduler.policy.balance import pace_of, quotas
 from dask_hybrid.scheduler.policy.critical_path import HANDOVER
 from dask_hybrid.scheduler.policy.snapshot import FASTER, PlanningSnapshot
 from dask_hybrid.scheduler.policy.split import FreeSlots
+from dask_hybrid.scheduler.policy.suspicious_tasks import may_queue
 from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket, Task
 from dask_hybrid.scheduler.policy.timing import CAUTION, Timing, setup_seconds
 from dask_hybrid.scheduler.policy.workers import WorkerModel
@@ -129,7 +130,7 @@ class Chooser:
             if not self._can_risk(task, timing):
                 return None
         transfer = self._transfer(task, worker, source)
-        if transfer > max(PATIENCE, finish / 2) or (task.suspect and not worker.idle):
+        if transfer > max(PATIENCE, finish / 2) or not may_queue(task, worker):
             return None
         return Choice(task, reason, timing, transfer, source, self._loading(bucket, worker))
 
@@ -313,8 +314,7 @@ class Chooser:
         """Whether `worker` should queue nothing behind what it runs."""
         if worker.idle:
             return False
-        # Dask blames every task that a dying worker has, so a suspect shares with none that wait.
-        if choice.task.suspect or any(task.suspect for task in worker.running):
+        if not may_queue(choice.task, worker):
             return True
         # The successor of a task on the critical path must find the slot free.
         finish = self.snapshot.finish(choice.task.job) - self.age

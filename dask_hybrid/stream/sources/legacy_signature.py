@@ -190,7 +190,7 @@ def _stamp(path: str) -> str:
 
 
 def _remote_version(filesystem: Any, path: str) -> str | None:
-    from dask_hybrid.filecache.versions import version_on
+    from dask_hybrid.filecache.version_lookup import version_on
 
     origin = filesystems.origin(filesystem)
     if "http" in filesystems.protocols(origin):

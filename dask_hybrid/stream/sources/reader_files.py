@@ -14,8 +14,8 @@ from dask_hybrid.hashing.hasher import Hasher
 from dask_hybrid.hashing.mentions import gather
 from dask_hybrid.pipeline.callees import PurityScanner
 from dask_hybrid.resultcache import filesystems
+from dask_hybrid.resultcache.input_versions import concurrently
 from dask_hybrid.resultcache.recording.names import is_url, local_paths, locate
-from dask_hybrid.resultcache.sources import concurrently
 
 Place = tuple[Any, str]  # a filesystem, where None is the local one, and a path
 NamedVersion = tuple[str, str]

@@ -24,7 +24,7 @@ from dask_hybrid.hashing.errors import UnhashableError, redact
 from dask_hybrid.hashing.hasher import Hasher, Inline, Rule
 from dask_hybrid.resultcache import filesystems
 from dask_hybrid.resultcache.fingerprints import rule_for
-from dask_hybrid.resultcache.sources import (
+from dask_hybrid.resultcache.input_versions import (
     FOLDER,
     PATH,
     TREE,

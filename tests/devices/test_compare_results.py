@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 from scipy import sparse
 
-from dask_hybrid.devices.differences import differences
+from dask_hybrid.devices.compare_results import differences
 
 X = np.array([1.0, 0.0, np.nan, np.inf])
 TABLE = pd.DataFrame({"a": [1.0, np.nan], "s": ["x", None], "n": pd.array([1, None])})

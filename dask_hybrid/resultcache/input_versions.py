@@ -168,7 +168,7 @@ _LOCAL: dict[str, Callable[[str], str | None]] = {
 
 def _remote_path(filesystem: Any, path: str, retries: int | None = None) -> str | None:
     """It asks afresh, and makes ``ssdcache::`` serve what it finds."""
-    from dask_hybrid.filecache.versions import version_on
+    from dask_hybrid.filecache.version_lookup import version_on
 
     origin = filesystems.origin(filesystem)
     origin.invalidate_cache(path)  # Otherwise the read would go by an old listing's size.
@@ -188,7 +188,7 @@ def _remote_path(filesystem: Any, path: str, retries: int | None = None) -> str 
 
 
 def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
-    from dask_hybrid.filecache.versions import listed_version
+    from dask_hybrid.filecache.version_lookup import listed_version
 
     origin = filesystems.origin(filesystem)
     origin.invalidate_cache()

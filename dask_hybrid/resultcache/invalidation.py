@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_hybrid.resultcache import filesystems
-from dask_hybrid.resultcache.sources import (
+from dask_hybrid.resultcache.input_versions import (
     FOLDER,
     LISTING,
     PATH,
