@@ -97,11 +97,12 @@ ARRAY_FUNCTIONS = frozenset(
     f"dask.array.{module}.{name}"
     for module, names in {
         "chunk": "astype coarsen",
+        "core": "dotmany",
         "einsumfuncs": "chunk_einsum",
         "linalg": "_cholesky_lower _conj_transpose _reverse _wrapped_qr",
-        "reductions": "_cumprod_merge _cumsum_merge _nanmax_skip _nanmin_skip _prefixscan_combine "
-        "_prefixscan_first _sqrt arg_chunk chunk_max chunk_min mean_agg mean_chunk mean_combine "
-        "moment_agg moment_chunk moment_combine nannumel numel",
+        "reductions": "_cumprod_merge _cumsum_merge _nanargmax _nanargmin _nanmax_skip "
+        "_nanmin_skip _prefixscan_combine _prefixscan_first _sqrt arg_chunk chunk_max chunk_min "
+        "mean_agg mean_chunk mean_combine moment_agg moment_chunk moment_combine nannumel numel",
         "routines": "_chunk_sum _matmul _tensordot",
     }.items()
     for name in names.split()

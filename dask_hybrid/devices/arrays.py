@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from dask_hybrid.devices.containers import convert
 from dask_hybrid.devices.libraries import Library
@@ -27,7 +28,8 @@ class DeviceArray:
     Attributes
     ----------
     footprint
-        The device memory that it keeps alive, which for a view is that of its base.
+        The device memory that it keeps alive, which for a view is that of its base. It is less
+        than `nbytes` for sliding windows and broadcasts, whose elements share memory.
     on_download
         Called once it has a copy on the host.
     """
@@ -42,6 +44,8 @@ class DeviceArray:
         self.link = link
         self.nbytes = library.nbytes(array)
         self.footprint = self.nbytes if footprint is None else footprint
+        if self.footprint < self.nbytes:  # a reshape may have copied it
+            self.footprint = max(self.footprint, _span(array))
         self.on_download: Callable[[], None] | None = None
         self.host: Any = None
         self._lock = threading.Lock()
@@ -50,17 +54,28 @@ class DeviceArray:
         """Its values as NumPy has them. It is downloaded once."""
         with self._lock:
             if self.host is None:
-                self.host = self.link.download(self.library, self.array, may_pin=may_pin)
+                self.host = self._download(may_pin)
                 if self.on_download:
                     self.on_download()
             return self.host
 
+    def _download(self, may_pin: bool) -> Any:
+        if self.nbytes <= self.footprint:
+            return self.link.download(self.library, self.array, may_pin=may_pin)
+        # Written out, windows could be hundreds of times as large, so the host gets a view too.
+        ascending = tuple(slice(None, None, -1 if s < 0 else 1) for s in self.array.strides)
+        array = self.array[ascending]
+        memory = self.library.flat_view(array, _span(array) // array.itemsize)
+        host = self.link.download(self.library, memory, may_pin=may_pin)
+        return as_strided(host, array.shape, array.strides, writeable=False)[ascending]
+
     def detached(self) -> DeviceArray:
         """The same values, without a host copy, and without keeping a far larger base alive.
 
-        It is contiguous, or its download would need device memory just when that is short.
+        Its download needs no device memory, which may be short just then.
         """
-        if 2 * self.nbytes >= self.footprint and self.library.is_contiguous(self.array):
+        is_compact = 2 * self.nbytes >= self.footprint and self.library.is_contiguous(self.array)
+        if is_compact or self.footprint < self.nbytes:
             return self._view(self.array)
         with self.library.stream():
             return DeviceArray(self.library.copy(self.array), self.library, self.link)
@@ -132,6 +147,12 @@ class DeviceArray:
 
     def _view(self, array: Any) -> DeviceArray:
         return DeviceArray(array, self.library, self.link, self.footprint)
+
+
+def _span(array: Any) -> int:
+    """The bytes from an array's lowest address to its highest."""
+    steps = zip(array.shape, array.strides, strict=True)
+    return array.itemsize + sum((length - 1) * abs(stride) for length, stride in steps)
 
 
 def downloaded(value: Any) -> Any:

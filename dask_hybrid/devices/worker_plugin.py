@@ -315,11 +315,12 @@ class _Evaluation:
             return result
         value = result.value
         arrays = [leaf for leaf in leaves(value) if isinstance(leaf, DeviceArray)]
+        nbytes = sum(min(array.nbytes, array.footprint) for array in arrays)
         if not (
             arrays
             and (isinstance(value, DeviceArray) or is_small_container(value))
             and all(array.library.has_arrays for array in arrays)
-            and self.task.gpu.memory.make_room(self.task, sum(array.nbytes for array in arrays))
+            and self.task.gpu.memory.make_room(self.task, nbytes)
         ):
             return downloaded(value)
         return DeferredResult.standing_for(convert(value, _detached, drain=False))

@@ -81,6 +81,10 @@ def _clip(a, a_min=None, a_max=None, out=None):
     return np.clip(a, *bounds, out=out)
 
 
+def _angle(z, deg=False):
+    return np.angle(z if z.dtype.kind == "c" else np.where(z >= 0, 1, -1).astype(z.dtype), deg)
+
+
 def _unchecked(function, a, *args, **kwargs):
     try:
         return function(a, *args, **kwargs)
@@ -111,6 +115,7 @@ DIFFERENT = {
     np.remainder: _remainder,
     np.power: _power,
     np.clip: _clip,
+    np.angle: _angle,
     np.einsum: _without(np.einsum, "casting", "order"),
     np.linalg.qr: lambda *args, **kwargs: tuple(np.linalg.qr(*args, **kwargs)),
     np.linalg.svd: _svd,

@@ -15,7 +15,8 @@ Its rules follow CuPy 15's source:
 - Indices that are out of range wrap around, and casts from floats saturate (the manual's
   "Differences between CuPy and NumPy").
 - ``//`` and ``%`` of floats go through ``floor(x / y)``, a negative power of an integer is no
-  error, and ``clip`` ignores a bound that is NaN (cupy/_core/_routines_math.pyx).
+  error, ``clip`` ignores a bound that is NaN, and the ``angle`` of a real NaN is pi
+  (cupy/_core/_routines_math.pyx).
 - Linear algebra raises only under ``cupyx.errstate(linalg="raise")``, and singular vectors may
   have other signs. SciPy's filters of integers round, where SciPy truncates.
 - It lacks some of NumPy's functions, and ``einsum`` takes no ``casting=`` or ``order=``.

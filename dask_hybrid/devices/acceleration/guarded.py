@@ -126,7 +126,7 @@ class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 def _known(function: Any) -> Operation:
     if (operation := operation_of(function)) is None:
-        raise Refused(f"CuPy lacks {function.__name__}, or its result differs there")
+        raise Refused(f"CuPy lacks {function.__name__}, or is not known to give the same result")
     return operation
 
 
@@ -224,9 +224,10 @@ def _dry_run(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         except Exception:
             continue
         has_floats = any(array.dtype.kind in "fc" for array in operands)
+        is_position = operation.name.endswith(("argmax", "argmin"))
         for result in expected if isinstance(expected, tuple) else (expected,):
             _require_numeric(result.dtype)
-            if has_floats and result.dtype.kind in "iu" and ":arg" not in operation.name:
+            if has_floats and result.dtype.kind in "iu" and not is_position:
                 raise Refused("CUDA casts floats to integers differently")
         return expected
     raise Refused("its result's type could not be told from a small sample", lasting=False)

@@ -19,6 +19,7 @@ from dask_hybrid.devices.acceleration import rules
 from dask_hybrid.devices.acceleration.rules import (
     compatible_integers,
     finite,
+    in_c_order,
     inexact,
     real,
     without_nan,
@@ -74,8 +75,9 @@ OPERATIONS = [
     *_each(
         "numpy",
         "absolute negative positive conjugate square sqrt exp log sin cos tan sinh cosh tanh "
-        "invert isfinite isinf isnan angle",
+        "invert isfinite isinf isnan",
     ),
+    *_each("numpy", "angle", rules.complex_only),
     *_each(
         "numpy",
         "greater greater_equal less less_equal maximum minimum fmax fmin",
@@ -97,7 +99,8 @@ OPERATIONS = [
     # Reductions and scans
     *_each("numpy", "sum prod mean cumsum cumprod"),
     *_each("numpy", "all any max min nanmax nanmin nansum nanprod nancumsum nancumprod", real),
-    *_each("numpy", "argmax argmin median sort", real, without_nan),
+    *_each("numpy", "argmax argmin median nanargmax nanargmin sort", real, without_nan),
+    *_each("numpy", "nanmedian", real, rules.without_infinity),
     # Products, transforms and linear algebra
     *_each("numpy", "dot einsum matmul outer tensordot"),
     *_each("numpy.fft", "fft fft2 fftn ifft ifft2 ifftn rfft rfft2 rfftn", finite),
@@ -136,7 +139,7 @@ OPERATIONS = [
     *_each("scipy.ndimage", "binary_closing binary_dilation binary_erosion binary_opening", real),
     *_each(
         "scipy.signal",
-        "convolve convolve2d correlate correlate2d detrend fftconvolve hilbert medfilt oaconvolve "
+        "convolve convolve2d correlate correlate2d detrend fftconvolve hilbert oaconvolve "
         "resample_poly savgol_filter",
         real,
         inexact,
@@ -153,12 +156,13 @@ OPERATIONS = [
     ),
     # Moving values
     *_each("numpy", "concatenate hstack stack vstack", rules.one_dtype, effect="copies"),
-    *_each("numpy", "copy empty_like ones_like tril triu zeros_like", effect="copies"),
-    *_each("numpy", "full_like", rules.fill_fits, effect="copies"),
+    *_each("numpy", "copy empty_like ones_like tril triu zeros_like", in_c_order, effect="copies"),
+    *_each("numpy", "full_like", rules.fill_fits, in_c_order, effect="copies"),
     *_each("numpy", "take", rules.take_in_range, effect="copies"),
     *_each(
         "numpy",
         "broadcast_to expand_dims imag moveaxis ravel real reshape squeeze swapaxes transpose",
+        in_c_order,
         effect="views",
     ),
     *_each("numpy.lib.stride_tricks", "sliding_window_view", effect="views"),

@@ -28,7 +28,7 @@ OPERATORS = frozenset({"sum", *_OPERATOR_NAMES.split()})
 _BUILTINS = {id(f) for f in (abs, sum, *(vars(operator)[name] for name in OPERATORS - {"sum"}))}
 
 USERS_OWN = "only Dask's, NumPy's and SciPy's operations move; wrap others in dh.hybrid"
-_NO_TWIN = "CuPy lacks it, or its result differs there"
+_NO_TWIN = "CuPy lacks it, or is not known to give the same result"
 _IO = "reading and writing are the host's work"
 # By how a function's full name begins. The first match counts.
 _REASONS = {
@@ -97,6 +97,10 @@ def why_on_host(functions: Sequence[Any]) -> HostCall | None:
             reasons = (text for starts, text in _REASONS.items() if full_name.startswith(starts))
             return HostCall(name, next(reasons, USERS_OWN))
     return None if functions else HostCall("conversion", USERS_OWN)
+
+
+def is_operator(function: Any) -> bool:
+    return id(function) in _BUILTINS and function is not sum
 
 
 def _module_of(function: Any) -> str:

@@ -51,6 +51,11 @@ def real(*args: Any, **kwargs: Any) -> None:
         raise Refused("CuPy treats complex numbers differently here")
 
 
+def complex_only(values: Any, *args: Any, **kwargs: Any) -> None:
+    if values.dtype.kind != "c":
+        raise Refused("CuPy gives a real NaN and -0.0 other angles")
+
+
 def inexact(*args: Any, **kwargs: Any) -> None:
     if _kinds(args[:1]) - set("fc") or not _kinds(args) & set("fc"):
         raise Refused("CuPy rounds its integer results differently; convert the data to floats")
@@ -73,6 +78,11 @@ def without_nan(*args: Any, **kwargs: Any) -> None:
     scalars = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, float))
     if any(np.any(np.isnan(values)) for values in (*floats, *scalars)):
         raise Refused("CuPy orders NaN differently", lasting=False)
+
+
+def without_infinity(values: Any, *args: Any, **kwargs: Any) -> None:
+    if np.any(np.isinf(values)):
+        raise Refused("CuPy sorts NaN before infinity here", lasting=False)
 
 
 def bounds_without_nan(values: Any, *bounds: Any, **kwargs: Any) -> None:
@@ -120,7 +130,15 @@ def fill_fits(like: Any, fill_value: Any, dtype: Any = None, **kwargs: Any) -> N
     defined_cast(np.asarray(fill_value), like.dtype if dtype is None else dtype)
 
 
+def in_c_order(*args: Any, **kwargs: Any) -> None:
+    orders = (arg for arg in (*args, kwargs.get("order")) if isinstance(arg, str))
+    if any(order.upper() in ("A", "F", "K") for order in orders):
+        raise Refused("it depends on the order in memory, which a copy to the GPU does not keep")
+
+
 def one_dtype(parts: Any, *args: Any, **kwargs: Any) -> None:
+    if any(True for _ in arrays_in((args, kwargs))):
+        raise Refused("it writes into an array that it is given")
     if len({array.dtype for array in arrays_in(parts)}) > 1:
         raise Refused("it joins arrays of different types")
 

@@ -19,7 +19,12 @@ from dask_hybrid.devices import libraries
 from dask_hybrid.devices.acceleration import rules
 from dask_hybrid.devices.acceleration.guarded import GuardedArray, OperationRunner, map_nested
 from dask_hybrid.devices.acceleration.operations import BY_NAME, operation_of
-from dask_hybrid.devices.acceleration.recognition import HostCall, functions_in, why_on_host
+from dask_hybrid.devices.acceleration.recognition import (
+    HostCall,
+    functions_in,
+    is_operator,
+    why_on_host,
+)
 from dask_hybrid.devices.acceleration.rules import Refused
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.calls import UNKNOWN_PEAK, kernel_turn, learn_peak
@@ -36,6 +41,7 @@ logger = logging.getLogger(__name__)
 CUPY = libraries.LIBRARIES["cupy"]
 SMALL = 2**16  # bytes; the host is done with less before a kernel has started
 _PLAIN = (bool, int, float, complex, str, slice, range, type(None), type(...), np.dtype)
+_NO_NUMBERS = (str, list, tuple, dict)  # whose operators format, join and compare by identity
 _DTYPE_KINDS = {"S": "strings", "U": "strings", "T": "strings", "M": "dates", "m": "durations"}
 
 
@@ -80,7 +86,7 @@ class _Call:
     ) -> None:
         self.parts = func, args, kwargs
         self.task = task
-        self.name = funcname(functions[0])
+        self.function, self.name = functions[0], funcname(functions[0])
         self.storage = task.gpu.storage_for(CUPY)
         self.operands = _leaves(self.parts)
         # An index stays on the host, where it is cheap to check.
@@ -115,6 +121,8 @@ class _Call:
         reason = task.gpu.host_only.get(self.key) or task.hints.host_only.get(self.key)
         if reason := reason or next(filter(None, map(_objection, self.operands)), None):
             raise Refused(reason, lasting=False)
+        if is_operator(self.function) and any(isinstance(x, _NO_NUMBERS) for x in self.parts[1]):
+            raise Refused("it is no arithmetic on arrays", lasting=False)
         is_there = any(self._resident(array) is not None for array in self.arrays)
         nbytes = [array.nbytes for array in self.arrays]
         is_worth_it = is_there or sum(nbytes) >= SMALL or task.hints.accelerate == "always"

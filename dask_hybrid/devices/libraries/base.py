@@ -98,6 +98,10 @@ class Library:
     def is_contiguous(self, array: Any) -> bool:
         return array.flags.c_contiguous
 
+    def flat_view(self, array: Any, length: int) -> Any:
+        """The `length` elements that lie in memory from `array`'s first on."""
+        return np.lib.stride_tricks.as_strided(array, (length,), (array.itemsize,))
+
     def index(self, array: Any, index: tuple[Any, ...]) -> Any:
         """NumPy's basic indexing."""
         return array[index]

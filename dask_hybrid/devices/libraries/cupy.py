@@ -122,6 +122,11 @@ class CuPy(Library):
     def can_keep(self, value: Any) -> bool:
         return self._is_array(value)
 
+    def flat_view(self, array: Any, length: int) -> Any:
+        from cupy.lib.stride_tricks import as_strided
+
+        return as_strided(array, (length,), (array.itemsize,))
+
     def free(self) -> None:
         self.imported().get_default_memory_pool().free_all_blocks()
 

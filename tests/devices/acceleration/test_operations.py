@@ -17,6 +17,7 @@ ARGUMENTS = {
     "arccosh": (X + 1,),
     "bitwise_and bitwise_or bitwise_xor": (COUNTS, COUNTS.T),
     "floor_divide left_shift remainder right_shift": (COUNTS,) * 2,
+    "angle": (X + 1j,),
     "invert": (COUNTS,),
     "where": (X > 0.5, X, 0),
     "clip": (X, 0.3, 0.6),

@@ -66,6 +66,7 @@ CLIMATE = {
     "rolling mean": lambda t: t.rolling(time=5, center=True).mean(),
     "rolling std": lambda t: t.rolling(time=5, min_periods=2).std(),
     "weighted": lambda t: t.weighted(np.cos(np.deg2rad(t.lat))).mean(("lat", "lon")),
+    "median": lambda t: t.median("lon"),
     "coarsen": lambda t: t.coarsen(lat=2, lon=4).mean(),
     "tendency": lambda t: t.fillna(0).diff("time").std("time"),
     "correlation": lambda t: xr.corr(t, t.shift(time=1), "time"),
@@ -98,10 +99,11 @@ def test_a_compressed_svd_leaves_only_its_random_numbers_and_small_factors_on_th
     done = checked(client, da.linalg.svd_compressed(da.from_array(VALUES, 120), 4, seed=1))
     assert done.uploaded < 1.3 * VALUES.nbytes
     assert "seed" in done.on_host["_apply_random_func"] and "signs" in done.on_host["svd"]
-    assert not {"_tensordot", "_wrapped_qr", "dot"} & done.on_host.keys()
+    assert not {"_tensordot", "_wrapped_qr", "dot", "dotmany"} & done.on_host.keys()
 
 
 @pytest.mark.parametrize("axis", [None, 0])
-def test_argmax_downloads_only_its_partial_results(client, axis):
-    done = checked(client, (da.from_array(VALUES, 120) * 2).argmax(axis=axis))
+@pytest.mark.parametrize("argmax", [da.argmax, da.nanargmax])
+def test_argmax_downloads_only_its_partial_results(client, argmax, axis):
+    done = checked(client, argmax(da.from_array(VALUES, 120) * 2, axis=axis))
     assert done.on_device == 8 and "arg_chunk" not in done.on_host

@@ -42,6 +42,12 @@ KEPT = {
     "a long shift": (lambda: chunked(COUNTS) << 70, "shift"),
     "a bound of NaN": (lambda: chunked(FLOATS).clip(np.nan, 1), "NaN"),
     "argmax of NaN": (lambda: chunked(HOLES).argmax(axis=0), "NaN"),
+    "a median of infinity": (lambda: da.nanmedian(chunked(1 / (HOLES > 0)), 1), "infinity"),
+    "the angle of NaN": (lambda: da.angle(chunked(HOLES)), "angles"),
+    "the order in memory": (
+        lambda: (chunked(FLOATS).T + 1).map_blocks(np.ravel, "K", drop_axis=0, dtype=float),
+        "order in memory",
+    ),
     "complex order": (lambda: chunked(FLOATS + 1j).max(), "complex"),
     "mixed signs": (lambda: chunked(COUNTS.astype("u8")) > chunked(-COUNTS), "unsigned"),
     "a number out of range": (lambda: chunked(COUNTS.astype("u1")) > -1, "out of range"),
@@ -129,6 +135,21 @@ def test_a_users_function_may_change_an_array_between_two_uploads(client):
 )
 def test_no_operation_writes_into_an_array_on_the_device(client, writing):
     assert checked(client, writing(chunked(FLOATS.copy()) + 0)).on_device == 2
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_join_fills_the_array_that_it_is_given(client, by_keyword):
+    out = delayed(np.zeros)((12, 8))
+    args, kwargs = ((), {"out": out}) if by_keyword else ((0, out), {})
+    joined = delayed(np.concatenate)([FLOATS, FLOATS], *args, **kwargs)
+    stacked = delayed(np.stack)([FLOATS[0]] * 12, *args, **kwargs)
+    for writing in (joined, stacked):
+        assert checked(client, delayed(lambda out, _: out.copy())(out, writing)).result.any()
+
+
+def test_formatting_an_array_gives_its_values(client):
+    text = delayed("%s") % (chunked(FLOATS) + 1).to_delayed()[0, 0]
+    assert run(client, text).result == str(FLOATS[:3] + 1)
 
 
 @pytest.mark.parametrize("wrap", [xr.DataArray, pd.DataFrame, np.asmatrix])

@@ -32,7 +32,8 @@ async def forced(gpus=1, **settings):
     settings = {"accelerate": True, "plain": "gpu", **settings}
     config = {f"hybrid.scheduler.{name}": value for name, value in settings.items()}
     async with cluster(cpus=1, gpus=gpus, emulate=False, config=config) as c:
-        device.gpu.uploads.clear()  # the worker's probe made one
+        device.gpu.uploads.clear()  # the worker's probe made one of each
+        device.gpu.downloads.clear()
         yield c
 
 
@@ -142,6 +143,29 @@ async def test_a_broadcast_operand_is_uploaded_as_its_values_alone(gpu):
         result = await c.client.compute((rows() * da.full(VALUES.shape, 2.0, chunks=(1, -1))).sum())
         np.testing.assert_allclose(result, 2 * VALUES.sum())
         assert sum(gpu.uploads) < 1.01 * VALUES.nbytes
+
+
+def windows(x):
+    return da.lib.stride_tricks.sliding_window_view(x, 100, axis=1, automatic_rechunk=False)
+
+
+@pytest.mark.parametrize("persist", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [
+        windows,
+        lambda x: windows(x[:, ::-1])[:, 5::2, ::-1].transpose(2, 0, 1),
+        lambda x: da.broadcast_to(x, (100, *x.shape)),
+    ],
+)
+async def test_windows_and_broadcasts_are_never_written_out(gpu, view, persist):
+    gpu.capacity = 10 * VALUES.nbytes
+    async with forced() as c:
+        viewed = c.client.persist(view(rows() * 2)) if persist else view(rows() * 2)
+        squares = viewed.map_blocks(lambda block: block**2, dtype=float)
+        expected = view(da.from_array(VALUES * 2, (1, -1))).compute(scheduler="sync") ** 2
+        np.testing.assert_array_equal(await c.client.compute(squares), expected)
+        assert 0 < sum(gpu.downloads) <= VALUES.nbytes
 
 
 async def test_a_persisted_array_is_uploaded_once_for_all_rounds(gpu):
