@@ -100,7 +100,7 @@ class Accelerator:
         self.host_only: dict[str, str] = {}
         self.on_host: Counter[HostCall] = Counter()
         self._due: set[Chain] = set()  # declined, on grounds that no longer hold
-        self._awaiting_gpu: set[Chain] = set()
+        self._awaits_gpu = False  # whether a chain may have been declined for lack of one
         self._sent: Counter[Signature] = Counter()
 
     def select(self, tasks: Iterable[TaskState], hybrid: Container[TaskState]) -> dict[Any, str]:
@@ -110,8 +110,7 @@ class Accelerator:
         for chain in _chains(batches):
             if not (self.always or any(_touches(batch, hybrid) for batch in chain.batches)):
                 chain.declined = self._judge(chain)
-            if chain.declined == NO_GPU:
-                self._awaiting_gpu.add(chain)
+            self._awaits_gpu |= chain.declined == NO_GPU
         for batch in batches:
             batch.sample = None
         return {
@@ -186,9 +185,10 @@ class Accelerator:
 
     def reconsidered(self) -> list[Key]:
         """The keys of chains that were declined, and should be placed by the policy after all."""
-        if self._awaiting_gpu and self._gpus():
-            self._due |= self._awaiting_gpu
-            self._awaiting_gpu.clear()
+        if self._awaits_gpu and self._gpus():
+            self._awaits_gpu = False
+            chains = (batch.chain for batch in self.batches.values())
+            self._due.update(chain for chain in chains if chain and chain.declined == NO_GPU)
         due, self._due = self._due, set()
         for chain in due:
             chain.declined = None
@@ -242,8 +242,8 @@ class Accelerator:
             self.clear()
 
     def clear(self) -> None:
-        for table in (self.batches, self._due, self._awaiting_gpu):
-            table.clear()
+        self.batches.clear()
+        self._due.clear()
 
 
 def is_accelerated(signature: Signature) -> bool:

@@ -81,6 +81,10 @@ def _clip(a, a_min=None, a_max=None, out=None):
     return np.clip(a, *bounds, out=out)
 
 
+def _round(a, decimals=0, out=None):
+    return np.round(a.astype(float) if a.dtype.kind == "f" else a, decimals).astype(a.dtype)
+
+
 def _angle(z, deg=False):
     return np.angle(z if z.dtype.kind == "c" else np.where(z >= 0, 1, -1).astype(z.dtype), deg)
 
@@ -116,6 +120,8 @@ DIFFERENT = {
     np.power: _power,
     np.clip: _clip,
     np.angle: _angle,
+    np.around: _round,
+    np.round: _round,
     np.einsum: _without(np.einsum, "casting", "order"),
     np.linalg.qr: lambda *args, **kwargs: tuple(np.linalg.qr(*args, **kwargs)),
     np.linalg.svd: _svd,

@@ -16,7 +16,7 @@ Its rules follow CuPy 15's source:
   "Differences between CuPy and NumPy").
 - ``//`` and ``%`` of floats go through ``floor(x / y)``, a negative power of an integer is no
   error, ``clip`` ignores a bound that is NaN, and the ``angle`` of a real NaN is pi
-  (cupy/_core/_routines_math.pyx).
+  (cupy/_core/_routines_math.pyx). ``round`` scales in float64 (cupy/_core/core.pyx).
 - Linear algebra raises only under ``cupyx.errstate(linalg="raise")``, and singular vectors may
   have other signs. SciPy's filters of integers round, where SciPy truncates.
 - It lacks some of NumPy's functions, and ``einsum`` takes no ``casting=`` or ``order=``.

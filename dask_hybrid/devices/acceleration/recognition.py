@@ -29,6 +29,7 @@ _BUILTINS = {id(f) for f in (abs, sum, *(vars(operator)[name] for name in OPERAT
 
 USERS_OWN = "only Dask's, NumPy's and SciPy's operations move; wrap others in dh.hybrid"
 _NO_TWIN = "CuPy lacks it, or is not known to give the same result"
+_NO_ARRAYS = "it is no operation on arrays"
 _IO = "reading and writing are the host's work"
 # By how a function's full name begins. The first match counts.
 _REASONS = {
@@ -39,6 +40,7 @@ _REASONS = {
     _compat.FINALIZING: "it gathers the result for the client",
     ("flox.",): "flox does it; xarray.set_options(use_flox=False) leaves it to Dask",
     ("bottleneck.", "numbagg."): "xarray's use_bottleneck and use_numbagg options are on",
+    ("builtins.", "_operator.", "pandas.", "dask.bag.", "dask.dataframe."): _NO_ARRAYS,
     ("dask.", "numpy.", "scipy.", "xarray.", "dask_image."): _NO_TWIN,
 }
 

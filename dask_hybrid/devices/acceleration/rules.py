@@ -66,6 +66,11 @@ def integral(*args: Any, **kwargs: Any) -> None:
         raise Refused("CuPy's result for floats can be off by a whole step")
 
 
+def same_ties(values: Any, decimals: int = 0, *args: Any, **kwargs: Any) -> None:
+    if decimals and values.dtype != np.float64:
+        raise Refused("CuPy scales in float64 to round, so ties go another way", lasting=False)
+
+
 def finite(*args: Any, **kwargs: Any) -> None:
     floats = (array for array in arrays_in((args, kwargs)) if array.dtype.kind in "fc")
     scalars = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, float))
@@ -174,6 +179,12 @@ def plain_assignment(target: Any, index: Any, value: Any) -> None:
         raise Refused("CuPy assigns to a repeated index in any order")
     if np.result_type(target.dtype, getattr(value, "dtype", value)).kind != target.dtype.kind:
         raise Refused("it assigns values of another kind")
+
+
+def ascending_axes(values: Any, s: Any = None, axes: Any = None, *args: Any, **kwargs: Any) -> None:
+    positions = [] if axes is None else [axis % values.ndim for axis in axes]
+    if positions != sorted(positions):
+        raise Refused("CuPy pairs lengths with unsorted axes differently", lasting=False)
 
 
 def hermitian(spectrum: Any, n: int | None = None, axis: int = -1, *args: Any, **kw: Any) -> None:

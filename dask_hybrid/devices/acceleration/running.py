@@ -93,7 +93,7 @@ class _Call:
         indexes = is_slicing(functions[0]) or qualified_name(functions[0]) in _compat.SHUFFLING
         data = _leaves(args[:1]) if indexes else self.operands
         self.arrays = [x for x in data if isinstance(x, DeviceArray | np.ndarray) and x.ndim]
-        types = dict.fromkeys(str(getattr(x, "dtype", type(x).__name__)) for x in self.operands)
+        types = dict.fromkeys(map(_type_name, self.operands))
         # Calls with the same key can be expected to fail alike.
         self.key = " ".join([*map(funcname, functions), *types, *kwargs])
 
@@ -186,6 +186,12 @@ def _leaves(value: Any) -> list[Any]:
 
     map_nested(collect, value)
     return found
+
+
+def _type_name(operand: Any) -> str:
+    if isinstance(operand, np.dtype):
+        return f"as {operand}"
+    return str(getattr(operand, "dtype", type(operand).__name__))
 
 
 def _objection(operand: Any) -> str | None:

@@ -39,6 +39,9 @@ KEPT = {
     "a sum in integers": (lambda: chunked(FLOATS).sum(dtype="i8"), "casts floats"),
     "floor of floats": (lambda: chunked(COUNTS * 1.0) // 0.1, "whole step"),
     "remainder of floats": (lambda: chunked(COUNTS * 1.0) % 0.1, "whole step"),
+    "ties in float32": (lambda: chunked((COUNTS / 20).astype("f4")).round(1), "ties"),
+    "unsorted axes": (lambda: blockwise(np.fft.fft2, FLOATS + 1j, axes=(1, 0)), "unsorted"),
+    "a builtin": (lambda: delayed(np.array)(delayed(len)(chunked(FLOATS) + 1)), "no operation"),
     "a long shift": (lambda: chunked(COUNTS) << 70, "shift"),
     "a bound of NaN": (lambda: chunked(FLOATS).clip(np.nan, 1), "NaN"),
     "argmax of NaN": (lambda: chunked(HOLES).argmax(axis=0), "NaN"),
@@ -108,6 +111,11 @@ def test_one_chunks_values_do_not_keep_the_others_on_the_host(client):
     values = np.arange(48.0).reshape(6, 8)
     values[0, 0] = np.nan
     assert checked(client, da.from_array(values, (1, -1)).astype("i4")).on_device == 5
+
+
+def test_one_cast_does_not_keep_another_on_the_host(client):
+    x = chunked(FLOATS).astype(">f4").map_blocks(np.float64).astype("f4")
+    assert checked(client, x).on_device == 2
 
 
 def test_what_is_fused_with_a_users_function_still_moves(client):
