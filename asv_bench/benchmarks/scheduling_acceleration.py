@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager
 from functools import partial
 from statistics import median
@@ -66,8 +67,9 @@ def programs(cpu):
 
 def timed(client, program, **options):
     """The seconds and the checksum under a new plugin, which knows what the last one learned."""
-    client.unregister_scheduler_plugin("hybrid")
-    client.register_plugin(dh.HybridScheduler(**options))
+    with warnings.catch_warnings():  # only a plugin that is replaced hands on its durations
+        warnings.filterwarnings("ignore", "Scheduler already contains a plugin")
+        client.register_plugin(dh.HybridScheduler(**options))
     while any(client.has_what().values()):
         time.sleep(0.02)
     start = time.perf_counter()
@@ -75,12 +77,18 @@ def timed(client, program, **options):
     return time.perf_counter() - start, checksum
 
 
+def warm_up(client, program):
+    """Have both pools import what it needs, without learning any speedup; the checksum."""
+    timed(client, program, plain="gpu")
+    return timed(client, program, plain="cpu")[1]
+
+
 def no_gain():
     """Time over that with ``accelerate=False``, on one core and a GPU that is no faster."""
     figures = {}
     with programs({"n_workers": 1, "threads_per_worker": 1}) as (client, examples):
         for name, program in {**examples, **OTHERS}.items():
-            _, expected = timed(client, program)  # imports
+            expected = warm_up(client, program)
             cold, _ = timed(client, program, accelerate=True)
             on, off = [], []
             for _ in range(PAIRS):
@@ -128,8 +136,11 @@ def gain():
     """Both pools, beside the CPUs alone and the GPU alone, which is ``plain="gpu"``."""
     figures = {}
     with programs({"n_workers": 1, "threads_per_worker": CPU_SLOTS}) as (client, examples):
+        examples["matmul"] = matmul
+        for program in examples.values():
+            warm_up(client, program)
         client.register_plugin(SlowCPUs())
-        for name, program in {**examples, "matmul": matmul}.items():
+        for name, program in examples.items():
             on_cpus, expected = timed(client, program, plain="cpu")
             cold, _ = timed(client, program, accelerate=True)
             warm, checksum = timed(client, program, accelerate=True)
