@@ -44,7 +44,10 @@ def array():
 
 
 def labelled():
-    return xr.DataArray(array(), dims=("t", "y"), coords={"t": np.arange(N * 2)}, name="a")
+    # New keys. Those of xarray's map_blocks tell functions apart by name alone, so a call could
+    # get the previous one's result before the scheduler has released it.
+    data = clone(array())
+    return xr.DataArray(data, dims=("t", "y"), coords={"t": np.arange(N * 2)}, name="a")
 
 
 def frame():
