@@ -11,14 +11,14 @@ from dask_hybrid.stream import mix, stream
 if TYPE_CHECKING:
     from dask_hybrid.deploy.cluster import HybridCluster
     from dask_hybrid.devices.current import device
-    from dask_hybrid.diagnostics.report import report
-    from dask_hybrid.diagnostics.status import status
-    from dask_hybrid.diagnostics.story import story
     from dask_hybrid.functions.check import check
     from dask_hybrid.functions.hybrid import hybrid
     from dask_hybrid.functions.step import rng, step
     from dask_hybrid.optimizer import explain, optimize
-    from dask_hybrid.plugin import HybridScheduler
+    from dask_hybrid.scheduler.diagnostics.report import report
+    from dask_hybrid.scheduler.diagnostics.status import status
+    from dask_hybrid.scheduler.diagnostics.story import story
+    from dask_hybrid.scheduler.plugin import HybridScheduler
 
 __all__ = [
     "HybridCluster",
@@ -40,17 +40,17 @@ __all__ = [
 # Names load on first use, so that `ssdcache::` never imports `distributed`.
 _HOMES = {
     "HybridCluster": "deploy.cluster",
-    "HybridScheduler": "plugin",
+    "HybridScheduler": "scheduler.plugin",
     "check": "functions.check",
     "device": "devices.current",
     "explain": "optimizer",
     "hybrid": "functions.hybrid",
     "optimize": "optimizer",
-    "report": "diagnostics.report",
+    "report": "scheduler.diagnostics.report",
     "rng": "functions.step",
-    "status": "diagnostics.status",
+    "status": "scheduler.diagnostics.status",
     "step": "functions.step",
-    "story": "diagnostics.story",
+    "story": "scheduler.diagnostics.story",
 }
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from distributed import Scheduler, Worker
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.deploy.node import allocator
 from dask_hybrid.deploy.node.scratch import place_cache
-from dask_hybrid.plugin import HybridScheduler
+from dask_hybrid.scheduler.plugin import HybridScheduler
 
 # Dask only logs an error in dask_setup, and would run on without the plugin.
 config.check()

@@ -9,7 +9,8 @@ A GPU worker is one of `dask cuda worker`, or one with --resources GPU=1.
 
 import dask.config
 
-from dask_hybrid import config, preload
+from dask_hybrid import preload
+from dask_hybrid.core import config
 
 SETTINGS = {
     # "hybrid.cache.directory": "$TMPDIR/dask-hybrid",  # variables are expanded on the node

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
-from dask_hybrid.durations.curves import Hardware, Signature
+from dask_hybrid.core.durations.curves import Hardware, Signature
 from dask_hybrid.scheduler.policy.core import Policy, TaskTimes
 from dask_hybrid.scheduler.policy.critical_path import Node
 from dask_hybrid.scheduler.policy.job_queue import JobQueue

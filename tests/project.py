@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from dask_hybrid.hashing.hasher import Hasher
-from dask_hybrid.resultcache.fingerprints import rule_for
+from dask_hybrid.core.hashing.hasher import Hasher
+from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
 
 
 def digest(*values):

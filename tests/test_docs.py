@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,13 +12,13 @@ import fsspec
 from dask.utils import format_bytes
 from tqdm import tqdm
 
-from dask_hybrid import config
+from dask_hybrid.core import config
+from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.core.storage.store import store_at
 from dask_hybrid.filecache import SSDCacheFileSystem
 from dask_hybrid.filecache.prefetch.prefetcher import Prefetch
 from dask_hybrid.filecache.settings import cache_folder
 from dask_hybrid.filecache.target import PREFIX, without_prefix
-from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.store import store_at
 
 _directory = click.option(
     "--directory", metavar="PATH", help="The cache's folder, in place of hybrid.cache.directory."

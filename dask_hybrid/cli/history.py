@@ -9,8 +9,8 @@ from typing import Any
 import click
 from dask.utils import format_bytes
 
-from dask_hybrid import config
-from dask_hybrid.display.formatting import (
+from dask_hybrid.core import config
+from dask_hybrid.core.display.formatting import (
     NOTHING,
     counted,
     duration,
@@ -19,8 +19,8 @@ from dask_hybrid.display.formatting import (
     ratio,
     table,
 )
-from dask_hybrid.durations import history as stored
-from dask_hybrid.durations.curves import size_class
+from dask_hybrid.core.durations import history as stored
+from dask_hybrid.core.durations.curves import size_class
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
 

@@ -16,7 +16,7 @@ from distributed.comm import get_address_host
 from distributed.config import get_loop_factory
 from distributed.utils import import_term
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.deploy.node.command_line import OPTIONS, plan_node
 from dask_hybrid.deploy.node.machine import LOOPBACK, find_machine
 from dask_hybrid.deploy.node.pools import LocalPool

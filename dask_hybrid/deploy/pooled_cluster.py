@@ -21,11 +21,11 @@ from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 from distributed.utils import NoOpAwaitable
 
+from dask_hybrid.core.display.templating import render
 from dask_hybrid.deploy.batch.jobs import JobPool
 from dask_hybrid.deploy.node.pools import LocalPool, too_few_gpus
 from dask_hybrid.deploy.options import parse_size, whole_number
 from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
-from dask_hybrid.display.templating import render
 from dask_hybrid.scheduler.provisioning import GpuProvisioner
 
 if TYPE_CHECKING:

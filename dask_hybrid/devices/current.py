@@ -14,7 +14,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.devices.libraries import LIBRARIES, Library
 
 if TYPE_CHECKING:

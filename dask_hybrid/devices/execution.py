@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tlz.functoolz import Compose
 
-from dask_hybrid._compat import (
+from dask_hybrid.core._compat import (
     Alias,
     DataNode,
     GraphNode,
@@ -25,6 +25,8 @@ from dask_hybrid._compat import (
     TaskRef,
     _execute_subgraph,
 )
+from dask_hybrid.core.graph.protocols import TakesDeviceArrays, declares
+from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.devices.acceleration.running import accelerated
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.calls import entered
@@ -33,8 +35,6 @@ from dask_hybrid.devices.gpu import RunningTask
 from dask_hybrid.devices.libraries import LIBRARIES, Library
 from dask_hybrid.devices.libraries.base import is_numeric
 from dask_hybrid.devices.rearranging import callee, is_container, is_rearranging, is_slicing
-from dask_hybrid.graph.protocols import TakesDeviceArrays, declares
-from dask_hybrid.graph.subgraph import toposort
 
 logger = logging.getLogger(__name__)
 

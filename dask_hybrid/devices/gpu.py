@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray
 from dask_hybrid.devices.containers import Position, leaves, numbered_leaves

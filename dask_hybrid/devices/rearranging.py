@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from dask.utils import M
 
-from dask_hybrid import _compat
-from dask_hybrid._compat import Alias, DataNode, GraphNode, NestedContainer, Task
+from dask_hybrid.core import _compat
+from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task
 
 
 def callee(func: Any, args: Sequence[Any]) -> Any:

@@ -26,7 +26,7 @@ from distributed.worker_state_machine import (
     UnpauseEvent,
 )
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.containers import convert, is_small_container, leaves

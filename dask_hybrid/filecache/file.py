@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.errors import CacheFullError, StoreUnavailableError, warn_once
+from dask_hybrid.core.storage.store import BLOCK
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import RemoteFile, temporary_folder
 from dask_hybrid.filecache.sources.base import ObjectChangedError
-from dask_hybrid.storage.errors import CacheFullError, StoreUnavailableError, warn_once
-from dask_hybrid.storage.store import BLOCK
-from dask_hybrid.storage.versions import Version
 
 _BUFFER = 32 * 1024
 _LONGEST_NAME = 255  # bytes

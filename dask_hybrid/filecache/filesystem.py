@@ -20,7 +20,9 @@ from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
-from dask_hybrid import config
+from dask_hybrid.core import config
+from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.core.storage.store import COMPLETE
 from dask_hybrid.filecache import freshness, writes
 from dask_hybrid.filecache.file import CachedFile, local_file
 from dask_hybrid.filecache.prefetch.prefetcher import Prefetch, start_prefetch
@@ -29,8 +31,6 @@ from dask_hybrid.filecache.settings import parse_options
 from dask_hybrid.filecache.sources.base import reconnected, thread_pool
 from dask_hybrid.filecache.sources.generic import is_archive_by_url
 from dask_hybrid.filecache.target import PREFIX, Opening, Target, without_prefix
-from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.store import COMPLETE
 
 T = TypeVar("T")
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

@@ -14,11 +14,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from dask_hybrid.core.storage import prefetch_requests
+from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.core.storage.store import BLOCK, COMPLETE, Copy, Entry
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.settings import RemoteFile
-from dask_hybrid.storage import prefetch_requests
-from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.store import BLOCK, COMPLETE, Copy, Entry
-from dask_hybrid.storage.versions import Version
 
 # Whatever is forgotten beyond these is merely checked again.
 _MOST_OBSERVATIONS = 2_000_000

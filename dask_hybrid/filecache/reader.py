@@ -10,14 +10,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from dask_hybrid.core.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
+from dask_hybrid.core.storage.store import BLOCK, COMPLETE, CONSUMED, HIT, MISS, Copy, Entry
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download.downloader import SHORTEST_REQUEST, OpenObject, get_downloader
 from dask_hybrid.filecache.semaphore import READ, READ_AHEAD, Priority
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, Span, is_strong
-from dask_hybrid.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
-from dask_hybrid.storage.store import BLOCK, COMPLETE, CONSUMED, HIT, MISS, Copy, Entry
-from dask_hybrid.storage.versions import Version
 
 _FURTHEST_AHEAD = 64 << 20
 _LARGEST_BUFFER = 16 << 20  # read ahead into memory, where there is no copy

@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from dask_hybrid import config
+from dask_hybrid.core import config
+from dask_hybrid.core.storage.store import SpaceBudget, Store, store_at
 from dask_hybrid.filecache.sources.base import FileSource
-from dask_hybrid.storage.store import SpaceBudget, Store, store_at
 
 _OWN = ("cache_storage", "max_size", "min_free", "check", "connections", "retries", "timeout")
 # Options of fsspec's own caches. Those that cannot work here have the remedy.

@@ -10,13 +10,13 @@ from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.core.storage.versions import Version, file_version
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download.downloader import get_downloader
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.settings import RemoteFile, parse_options
 from dask_hybrid.filecache.target import Target
-from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.versions import Version, file_version
 
 
 def version_on(fs: AbstractFileSystem, path: str, *, retries: int | None = None) -> str | None:

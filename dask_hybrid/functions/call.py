@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from dask.base import is_dask_collection
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.devices.calls import Arguments, holding, run, run_on_gpu
 from dask_hybrid.devices.containers import holds, is_lazy
 from dask_hybrid.devices.current import current_worker, local_gpu, running, worker_device

@@ -17,7 +17,7 @@ import cloudpickle
 from dask.base import compute, is_dask_collection
 from dask.utils import format_time, funcname
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.devices.calls import to_host
 from dask_hybrid.devices.compare_results import differences
 from dask_hybrid.devices.containers import convert

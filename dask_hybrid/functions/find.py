@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_hybrid.core.graph.protocols import HoldsHybrids, declares
+from dask_hybrid.core.graph.walking import TaskWalker, reachable_from
 from dask_hybrid.functions.hybrid import Hybrid
-from dask_hybrid.graph.protocols import HoldsHybrids, declares
-from dask_hybrid.graph.walking import TaskWalker, reachable_from
 
 
 def hybrids_in(task: Any) -> tuple[Hybrid, ...]:

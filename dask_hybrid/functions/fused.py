@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from dask_hybrid.core.graph.protocols import TakesDeviceArrays
+from dask_hybrid.core.graph.subgraph import Subgraph
 from dask_hybrid.devices.calls import keep_on_device
-from dask_hybrid.graph.protocols import TakesDeviceArrays
-from dask_hybrid.graph.subgraph import Subgraph
 
 
 class DeviceSubgraph(Subgraph, TakesDeviceArrays):

@@ -13,12 +13,12 @@ from weakref import WeakSet
 from dask.tokenize import tokenize
 from dask.utils import funcname
 
+from dask_hybrid.core.graph.protocols import TakesDeviceArrays
+from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.libraries import LIBRARIES
 from dask_hybrid.functions import setups
 from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.call import call
-from dask_hybrid.graph.protocols import TakesDeviceArrays
-from dask_hybrid.hashing.code import code_digest
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -16,9 +16,9 @@ import cloudpickle
 import numpy as np
 from dask.tokenize import normalize_token
 
+from dask_hybrid.core.graph.protocols import TakesDeviceArrays
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.observing import observer
-from dask_hybrid.graph.protocols import TakesDeviceArrays
 
 Function = Callable[..., Any]
 Input = str | os.PathLike[str] | Function

@@ -71,7 +71,7 @@ def explain(
     --------
     >>> print(dh.explain(images.map(decode).map(blur).map(crop)))
     """
-    from dask_hybrid.graph.protocols import ReadsCollection, declares
+    from dask_hybrid.core.graph.protocols import ReadsCollection, declares
     from dask_hybrid.optimizer.driver import run_passes
     from dask_hybrid.optimizer.explanation.building import build_explanation
 

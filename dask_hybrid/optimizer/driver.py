@@ -11,19 +11,19 @@ from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_hybrid import config
-from dask_hybrid._compat import Expr
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.view import Graph
+from dask_hybrid.core import config
+from dask_hybrid.core._compat import Expr
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.view import Graph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.hints import skip_the_queue
 from dask_hybrid.optimizer.passes.measuring import measure_in_the_run
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
+from dask_hybrid.optimizer.pipeline.profiling.profiler import Profiler
 from dask_hybrid.optimizer.planning import GraphPlan, apply_orders, plan_graph
 from dask_hybrid.optimizer.rebuilding import build_layers, rebuild
 from dask_hybrid.optimizer.screening import may_gain, miniature
-from dask_hybrid.pipeline.callees import PurityScanner
-from dask_hybrid.pipeline.planning.reasons import PlanReason
-from dask_hybrid.pipeline.profiling.profiler import Profiler
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.frames import LoweredFrames

@@ -16,7 +16,7 @@ from dask.dataframe.dask_expr.io.io import FromGraph
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import get_default_shuffle_method, key_split
 
-from dask_hybrid._compat import (
+from dask_hybrid.core._compat import (
     BaseSetIndexSortValues,
     FrameExpr,
     _DelayedExpr,
@@ -24,11 +24,11 @@ from dask_hybrid._compat import (
     is_valid_blockwise_op,
     optimize_until,
 )
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.view import Elementwise
-from dask_hybrid.pipeline.callees import PurityScanner
-from dask_hybrid.pipeline.planning.reasons import PlanReason
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.view import Elementwise
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
 
 
 class Optimized(FromGraph):

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_hybrid._compat import DataNode, GraphNode, Task
-from dask_hybrid.graph.subgraph import toposort
+from dask_hybrid.core._compat import DataNode, GraphNode, Task
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.optimizer.pipeline.ops import HELD_BY_CLUSTER
+from dask_hybrid.optimizer.pipeline.profiling.names import ProfileNamer, rough_name
 from dask_hybrid.optimizer.stages import Stage, Stages
-from dask_hybrid.pipeline.ops import HELD_BY_CLUSTER
-from dask_hybrid.pipeline.profiling.names import ProfileNamer, rough_name
 
 _SCALARS = frozenset({int, float, str})
 

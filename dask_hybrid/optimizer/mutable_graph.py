@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from dask_hybrid._compat import Alias, GraphNode
+from dask_hybrid.core._compat import Alias, GraphNode
+from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, declares
+from dask_hybrid.core.graph.reading import form_of_task, rewired
+from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
+from dask_hybrid.core.graph.view import Annotations
 from dask_hybrid.functions.fused import DeviceSubgraph
-from dask_hybrid.graph.protocols import HoldsHybrids, Key, declares
-from dask_hybrid.graph.reading import form_of_task, rewired
-from dask_hybrid.graph.subgraph import Subgraph, toposort, upstream
-from dask_hybrid.graph.view import Annotations
 from dask_hybrid.optimizer.stages import Stage, Stages
 
 

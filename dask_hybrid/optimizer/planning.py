@@ -11,23 +11,23 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.view import Graph, placement_of, spread
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.view import Graph, placement_of, spread
 from dask_hybrid.optimizer.lineage import Lineage
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLargeError
 from dask_hybrid.optimizer.passes.device_choice import Preference
 from dask_hybrid.optimizer.passes.fusion import Fusion
 from dask_hybrid.optimizer.passes.reordering import reorder
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.ops import rules_for
+from dask_hybrid.optimizer.pipeline.planning.costs import Prices, Profile, Rule
+from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan
+from dask_hybrid.optimizer.pipeline.planning.search import segments
+from dask_hybrid.optimizer.pipeline.profiling.jobs import LARGEST_SAMPLE, ProfilingJob, SampleSource
+from dask_hybrid.optimizer.pipeline.profiling.profiler import Profiler, warn_of_obstacles
+from dask_hybrid.optimizer.pipeline.profiling.survey import Findings, decide
 from dask_hybrid.optimizer.stages import Stage, Stages, check_after
-from dask_hybrid.pipeline.callees import PurityScanner
-from dask_hybrid.pipeline.ops import rules_for
-from dask_hybrid.pipeline.planning.costs import Prices, Profile, Rule
-from dask_hybrid.pipeline.planning.planner import ChainPlan
-from dask_hybrid.pipeline.planning.search import segments
-from dask_hybrid.pipeline.profiling.jobs import LARGEST_SAMPLE, ProfilingJob, SampleSource
-from dask_hybrid.pipeline.profiling.profiler import Profiler, warn_of_obstacles
-from dask_hybrid.pipeline.profiling.survey import Findings, decide
 
 logger = logging.getLogger(__name__)
 
@@ -266,7 +266,7 @@ def _with_price_of_fingerprint(
     plan: GraphPlan, decision: ChainDecision, rules: Sequence[Rule], options: dict[str, Any]
 ) -> ChainPlan:
     """The chain's plan, given how long each task will take to hash its steps and its data."""
-    from dask_hybrid.resultcache.fingerprints import Fingerprinter
+    from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 
     first = decision.stages[0]
     sources = [stage.task for stage in first.inputs if stage.is_data]

@@ -12,7 +12,7 @@ from dask.core import flatten
 from dask.delayed import Delayed, DelayedLeaf
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_hybrid.graph.protocols import Key
+from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, family
 from dask_hybrid.optimizer.optimized_collections import Finished, OptimizedBag, OptimizedItem
 

@@ -11,12 +11,12 @@ from dask.core import get_dependencies
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import ensure_dict
 
-from dask_hybrid._compat import GraphNode, Task
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.view import specimens, spread
+from dask_hybrid.core._compat import GraphNode, Task
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.view import specimens, spread
 from dask_hybrid.optimizer.mutable_graph import family
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
-from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 _FEW = 32  # partitions; a filter's sample takes this many
 

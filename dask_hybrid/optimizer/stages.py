@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from dask.blockwise import Blockwise
 
-from dask_hybrid._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.view import Annotations, Graph
-from dask_hybrid.pipeline.callees import NOTHING, Callees, PurityScanner
-from dask_hybrid.pipeline.ops import Op, order_error, read_op
+from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.view import Annotations, Graph
+from dask_hybrid.optimizer.pipeline.callees import NOTHING, Callees, PurityScanner
+from dask_hybrid.optimizer.pipeline.ops import Op, order_error, read_op
 
 
 @dataclass(eq=False)

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
 
-from dask_hybrid import _compat
+from dask_hybrid.core import _compat
+from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware, Point, Signature
 from dask_hybrid.devices.acceleration.recognition import (
     OPERATORS,
     HostCall,
     TaskOperations,
     operations_of,
 )
-from dask_hybrid.durations.curves import MOST_SIGNATURES, Hardware, Point, Signature
 from dask_hybrid.scheduler.policy.tasks import TaskKind
 from dask_hybrid.scheduler.worker_tracker import WorkerTracker
 

@@ -18,8 +18,8 @@ from dask.typing import Key
 from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
+from dask_hybrid.core.durations.curves import Durations
 from dask_hybrid.devices.metadata import TOPIC
-from dask_hybrid.durations.curves import Durations
 from dask_hybrid.scheduler.acceleration import Accelerator
 from dask_hybrid.scheduler.analysis import TaskRecord
 from dask_hybrid.scheduler.locations import DataLocations

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 from distributed.metrics import time
 
+from dask_hybrid.core.durations.curves import Durations, Signature
 from dask_hybrid.devices.metadata import TOPIC
-from dask_hybrid.durations.curves import Durations, Signature
 from dask_hybrid.scheduler.acceleration import Accelerator, code_in
 from dask_hybrid.scheduler.analysis import (
     MANY_KINDS,

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from dask_hybrid.core.graph.files import Read
 from dask_hybrid.filecache.prefetch import agent
-from dask_hybrid.graph.files import Read
 from dask_hybrid.scheduler.policy.state import PolicyState
 from dask_hybrid.scheduler.policy.tasks import Priority, Task, TaskSet
 from dask_hybrid.scheduler.policy.workers import WorkerModel

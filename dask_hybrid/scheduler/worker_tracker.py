@@ -11,10 +11,10 @@ from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid import config
+from dask_hybrid.core import config
+from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.devices.worker_plugin import describe
-from dask_hybrid.durations.curves import MOST_SIGNATURES, Hardware
 from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.rpc import WorkerError, run_on

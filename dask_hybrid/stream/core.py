@@ -14,7 +14,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from dask_hybrid.graph.protocols import ReadsCollection
+from dask_hybrid.core.graph.protocols import ReadsCollection
 from dask_hybrid.stream import checkpoint
 from dask_hybrid.stream.batching.producer import Batch, BatchProducer
 from dask_hybrid.stream.checkpoint import Checkpoint

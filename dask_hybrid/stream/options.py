@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 
 
 @dataclass(frozen=True)

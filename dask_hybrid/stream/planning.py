@@ -13,15 +13,15 @@ from typing import NamedTuple
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_hybrid import config
-from dask_hybrid._compat import DataNode
+from dask_hybrid.core import config
+from dask_hybrid.core._compat import DataNode
+from dask_hybrid.core.graph.view import spread
 from dask_hybrid.functions.find import hybrids_in
 from dask_hybrid.functions.hybrid import Hybrid
-from dask_hybrid.graph.view import spread
-from dask_hybrid.pipeline.chain import LinearChain, plan_for
-from dask_hybrid.pipeline.ops import Op, rules_for
-from dask_hybrid.pipeline.planning.planner import ChainPlan
-from dask_hybrid.pipeline.profiling.survey import Findings, decide
+from dask_hybrid.optimizer.pipeline.chain import LinearChain, plan_for
+from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
+from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan
+from dask_hybrid.optimizer.pipeline.profiling.survey import Findings, decide
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.sources.readahead import reads_by_piece
 from dask_hybrid.stream.sources.source import Pieces, Source
@@ -164,7 +164,7 @@ def stages_for(
         stages.append(stage)
     stages[0].is_first = stages[-1].is_last = True
     if points:
-        from dask_hybrid.pipeline.caching import ChainCache
+        from dask_hybrid.optimizer.pipeline.caching import ChainCache
 
         stages[0].cache = ChainCache(ops[:cached], points, _CACHE_LAYOUT, source.name)
     return PlacedStages(stages[:-1], stages[-1]) if plan.near else PlacedStages(stages, None)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_hybrid import config
-from dask_hybrid.pipeline.profiling.survey import Findings
+from dask_hybrid.core import config
+from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
 from dask_hybrid.stream import planning
 from dask_hybrid.stream.executors.throttle import Throttle
 from dask_hybrid.stream.options import StreamOptions
@@ -85,7 +85,7 @@ class SourcePipeline:
         """Workers that are forked afterwards need not each import it again."""
         caches = self.options.optimize and config.get("optimizer.cache")
         if caches and planning.may_be_cached(self.source):
-            import dask_hybrid.pipeline.caching  # noqa: F401
+            import dask_hybrid.optimizer.pipeline.caching  # noqa: F401
 
     def planned(self, bandwidth: float) -> StreamPlan:
         if self.plan is None and self.options.optimize:

@@ -9,12 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 import dask_hybrid as dh
-from dask_hybrid import config
 from dask_hybrid.cli import main
+from dask_hybrid.core import config
+from dask_hybrid.core.storage import mounts
 from dask_hybrid.deploy.doctor import cluster_checks
 from dask_hybrid.deploy.node import allocator
 from dask_hybrid.devices import current
-from dask_hybrid.storage import mounts
 from tests.clusters import cluster, until
 from tests.deploy.processes import running
 

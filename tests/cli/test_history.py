@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from dask_hybrid.cli import main
 from tests.clusters import cluster
-from tests.diagnostics.work import replace_durations, timed
+from tests.scheduler.diagnostics.work import replace_durations, timed
 
 
 def run(*arguments):

@@ -56,7 +56,7 @@ def worker_name(*args):
 
 
 def facts(dask_worker):
-    from dask_hybrid import config
+    from dask_hybrid.core import config
     from dask_hybrid.deploy.node import allocator
 
     return {

@@ -7,7 +7,7 @@ import dask.config
 import numpy as np
 
 import dask_hybrid as dh
-from dask_hybrid.demo.kmeans import plain_kmeans
+from dask_hybrid.cli.demo.kmeans import plain_kmeans
 from tests.deploy.processes import start_workers_in_this_process
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "kmeans.py"

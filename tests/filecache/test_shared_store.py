@@ -12,9 +12,9 @@ import fsspec
 import psutil
 import pytest
 
-from dask_hybrid.storage import mounts
-from dask_hybrid.storage.blobs import Blobs
-from dask_hybrid.storage.store import BLOCK
+from dask_hybrid.core.storage import mounts
+from dask_hybrid.core.storage.blobs import Blobs
+from dask_hybrid.core.storage.store import BLOCK
 from tests.servers import until
 
 MB = 1 << 20

@@ -5,7 +5,7 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 
-from dask_hybrid.resultcache import cache
+from dask_hybrid.optimizer.resultcache import cache
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from dask.utils import M
 from distributed import get_worker
 
 import dask_hybrid as dh
-from dask_hybrid.pipeline.ops import Op
-from dask_hybrid.pipeline.profiling.measurement import measure
+from dask_hybrid.optimizer.pipeline.ops import Op
+from dask_hybrid.optimizer.pipeline.profiling.measurement import measure
 from tests.optimizer.steps import called, chain, crop, expensive, planned, smooth, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls")

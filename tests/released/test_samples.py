@@ -1,4 +1,4 @@
-"""What the first release stored still opens. `write_samples.py` says where it came from."""
+"""What the releases stored still opens. `write_samples.py` says where it came from."""
 
 import json
 import os
@@ -93,12 +93,12 @@ def test_a_program_gives_its_values_beside_old_profiles_and_results(cache, hybri
 
 
 @same_bytecode
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2-old-digests", "v2"])
 @pytest.mark.parametrize("name", programs.STREAMS)
 def test_a_saved_stream_resumes_with_the_very_same_batches(name, version):
     saved = json.loads((SAMPLES.parent / version / "streams.json").read_text())[name]
     with dask.config.set(scheduler="threads"), programs.stream(name) as stream:
-        if name in ("array", "frame"):
+        if version != "v2" and name in ("array", "frame"):
             # The old digest of a dtype or a table also covers the installed libraries, so it
             # holds only where it was written.
             make_source = array_source if name == "array" else frame_source

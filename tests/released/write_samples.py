@@ -2,7 +2,8 @@
 
 `samples/v1` is the work of commit 56131ea on Python 3.11. To write it again, copy this folder
 into a checkout of that commit, and there run ``python -m tests.released.write_samples FOLDER``.
-`samples/v2` has the streams of commit 2f9f33c: states of version 2 with the digests of version 1.
+`samples/v2` is the work of f07b50e, but for the history, whose format is that of version 1.
+`samples/v2-old-digests` has the streams of 2f9f33c: version 2, with the digests of version 1.
 """
 
 import asyncio

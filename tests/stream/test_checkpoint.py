@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_hybrid as dh
-from dask_hybrid.hashing import distributions
+from dask_hybrid.core.hashing import distributions
 from dask_hybrid.stream.sources import signature
 from dask_hybrid.stream.sources.legacy_signature import legacy_signature
 from tests.stream.pipelines import collection, epoch, flat, numbers, saved, tagged

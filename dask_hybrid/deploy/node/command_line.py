@@ -20,7 +20,7 @@ from dask.utils import parse_timedelta
 from distributed.comm import get_address_host_port
 from distributed.utils import parse_ports
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.deploy.node.machine import Machine
 from dask_hybrid.deploy.node.pools import LocalPool, plan_pools
 from dask_hybrid.deploy.options import CUDA_OPTIONS, CUDA_SWITCHES, PoolOptions, parse_size

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import dask.config
 
-from dask_hybrid import config
-from dask_hybrid.storage.mounts import filesystem, is_network
+from dask_hybrid.core import config
+from dask_hybrid.core.storage.mounts import filesystem, is_network
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from distributed import Adaptive
 from distributed.core import Status
 
-from dask_hybrid import config
+from dask_hybrid.core import config
 from dask_hybrid.deploy.options import PoolOptions, whole_number
 from dask_hybrid.deploy.pooled_cluster import PooledCluster, unit_load
 from dask_hybrid.deploy.scaling.backlog import backlog, manager_of

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from dask_hybrid.deploy.scaling.sizing import Work
 from dask_hybrid.devices.current import is_gpu_resource
-from dask_hybrid.scheduler.plugin import active_plugin
+from dask_hybrid.scheduler.lifecycle import active_plugin
 from dask_hybrid.scheduler.policy.timing import UNKNOWN_SPEEDUP
 
 if TYPE_CHECKING:
     from distributed import Scheduler
 
-    from dask_hybrid.durations.curves import Durations, Signature
+    from dask_hybrid.core.durations.curves import Durations, Signature
     from dask_hybrid.scheduler.manager import Manager
 
 UNKNOWN_SECONDS = 0.5  # as Dask guesses

@@ -14,8 +14,8 @@ import numpy as np
 from dask.utils import funcname
 from tlz.functoolz import Compose
 
-from dask_hybrid import _compat
-from dask_hybrid._compat import DataNode, Task, TaskRef
+from dask_hybrid.core import _compat
+from dask_hybrid.core._compat import DataNode, Task, TaskRef
 from dask_hybrid.devices.acceleration.operations import operation_of
 from dask_hybrid.devices.containers import is_small_container
 from dask_hybrid.devices.rearranging import is_container, is_rearranging, qualified_name

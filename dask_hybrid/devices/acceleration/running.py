@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
-from dask_hybrid import _compat
+from dask_hybrid.core import _compat
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.acceleration import rules
 from dask_hybrid.devices.acceleration.guarded import GuardedArray, OperationRunner, map_nested

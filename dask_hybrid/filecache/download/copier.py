@@ -13,14 +13,14 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from dask_hybrid.core.storage.errors import CorruptEntryError
+from dask_hybrid.core.storage.locks import Claim
+from dask_hybrid.core.storage.store import BLOCK, PARTIAL, PRESENT, Copy, Entry, blocks_in, write_at
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download.transfer import fetch_range
 from dask_hybrid.filecache.semaphore import Priority, PrioritySemaphore
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, Span
-from dask_hybrid.storage.errors import CorruptEntryError
-from dask_hybrid.storage.locks import Claim
-from dask_hybrid.storage.store import BLOCK, PARTIAL, PRESENT, Copy, Entry, blocks_in, write_at
 
 POLL = 0.004  # seconds between looks at what another process is fetching
 _STRIDE = 8  # blocks passed over at a time while another process has them

@@ -17,16 +17,9 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from fsspec.asyn import get_loop
 
-from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.batcher import Batcher
-from dask_hybrid.filecache.download.copier import POLL, Copier, Pace
-from dask_hybrid.filecache.download.transfer import Body, fetch_range, retried, timed
-from dask_hybrid.filecache.semaphore import PREFETCH, READ, Priority, PrioritySemaphore
-from dask_hybrid.filecache.settings import RemoteFile
-from dask_hybrid.filecache.sources.base import PIECE, IncompleteReplyError, Reply, Span, is_strong
-from dask_hybrid.storage.errors import StoreUnavailableError
-from dask_hybrid.storage.locks import Claim
-from dask_hybrid.storage.store import (
+from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.core.storage.locks import Claim
+from dask_hybrid.core.storage.store import (
     BLOCK,
     COMPLETE,
     CONSUMED,
@@ -38,7 +31,14 @@ from dask_hybrid.storage.store import (
     blocks_in,
     write_at,
 )
-from dask_hybrid.storage.versions import Version
+from dask_hybrid.core.storage.versions import Version
+from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.download.batcher import Batcher
+from dask_hybrid.filecache.download.copier import POLL, Copier, Pace
+from dask_hybrid.filecache.download.transfer import Body, fetch_range, retried, timed
+from dask_hybrid.filecache.semaphore import PREFETCH, READ, Priority, PrioritySemaphore
+from dask_hybrid.filecache.settings import RemoteFile
+from dask_hybrid.filecache.sources.base import PIECE, IncompleteReplyError, Reply, Span, is_strong
 
 T = TypeVar("T")
 

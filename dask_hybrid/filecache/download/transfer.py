@@ -13,6 +13,8 @@ from contextlib import closing
 from functools import cache
 from typing import Any, TypeVar
 
+from dask_hybrid.core.storage.errors import logger
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import (
     IncompleteReplyError,
@@ -21,8 +23,6 @@ from dask_hybrid.filecache.sources.base import (
     Span,
     is_strong,
 )
-from dask_hybrid.storage.errors import logger
-from dask_hybrid.storage.versions import Version
 
 T = TypeVar("T")
 

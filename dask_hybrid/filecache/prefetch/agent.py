@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import fsspec
 
+from dask_hybrid.core.graph.files import Read
 from dask_hybrid.filecache.prefetch.prefetcher import Prefetch
-from dask_hybrid.graph.files import Read
 
 logger = logging.getLogger(__name__)
 

@@ -17,6 +17,26 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from dask_hybrid.core.storage import prefetch_requests
+from dask_hybrid.core.storage.errors import (
+    CacheFullError,
+    CorruptEntryError,
+    StoreUnavailableError,
+    logger,
+)
+from dask_hybrid.core.storage.prefetch_requests import PrefetchRequest
+from dask_hybrid.core.storage.store import (
+    BLOCK,
+    COMPLETE,
+    PRESENT,
+    Copy,
+    Entry,
+    PrefetchedFile,
+    SpaceBudget,
+    Store,
+    blocks_in,
+    size_on_disk,
+)
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.download.batcher import Batcher
 from dask_hybrid.filecache.download.copier import Pace
@@ -31,26 +51,6 @@ from dask_hybrid.filecache.semaphore import PREFETCH, Priority, background_share
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, in_thread
 from dask_hybrid.filecache.target import Target
-from dask_hybrid.storage import prefetch_requests
-from dask_hybrid.storage.errors import (
-    CacheFullError,
-    CorruptEntryError,
-    StoreUnavailableError,
-    logger,
-)
-from dask_hybrid.storage.prefetch_requests import PrefetchRequest
-from dask_hybrid.storage.store import (
-    BLOCK,
-    COMPLETE,
-    PRESENT,
-    Copy,
-    Entry,
-    PrefetchedFile,
-    SpaceBudget,
-    Store,
-    blocks_in,
-    size_on_disk,
-)
 
 T = TypeVar("T")
 

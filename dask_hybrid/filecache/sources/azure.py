@@ -10,6 +10,7 @@ from typing import Any
 from azure.core.exceptions import DecodeError, HttpResponseError, ResourceNotFoundError
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import (
     FileSource,
     Reply,
@@ -18,7 +19,6 @@ from dask_hybrid.filecache.sources.base import (
     namespace_of,
     parse_content_range,
 )
-from dask_hybrid.storage.versions import Version
 
 
 class AzureSource(FileSource):

@@ -23,8 +23,8 @@ from fsspec.asyn import get_loop
 from fsspec.core import OpenFile
 from fsspec.utils import isfilelike
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.semaphore import PrioritySemaphore
-from dask_hybrid.storage.versions import Version
 
 T = TypeVar("T")
 

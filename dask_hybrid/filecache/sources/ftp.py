@@ -13,9 +13,9 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import PIECE, Reply, reconnected
 from dask_hybrid.filecache.sources.generic import GenericSource
-from dask_hybrid.storage.versions import Version
 
 
 class FTPSource(GenericSource):

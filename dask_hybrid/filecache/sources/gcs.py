@@ -9,9 +9,9 @@ import aiohttp
 from fsspec import AbstractFileSystem
 from gcsfs.retry import validate_response
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import http_retry_after, matches_info, namespace_of
 from dask_hybrid.filecache.sources.http import AiohttpSource, Request
-from dask_hybrid.storage.versions import Version
 
 
 class GCSSource(AiohttpSource):

@@ -18,6 +18,7 @@ from typing import IO, Any, TypeVar
 from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop, sync
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.semaphore import PrioritySemaphore
 from dask_hybrid.filecache.sources.base import (
     PIECE,
@@ -34,7 +35,6 @@ from dask_hybrid.filecache.sources.base import (
     reconnected,
     thread_pool,
 )
-from dask_hybrid.storage.versions import Version
 
 T = TypeVar("T")
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import (
     HARMLESS_OPTIONS,
     SETTLING_TIME,
@@ -24,7 +25,6 @@ from dask_hybrid.filecache.sources.base import (
     http_time,
     parse_content_range,
 )
-from dask_hybrid.storage.versions import Version
 
 # Options of a request or a session that choose the object, and those that only carry it.
 _SELECTORS = ("headers", "params", "auth", "cookies", "base_url")

@@ -13,9 +13,9 @@ from fsspec import AbstractFileSystem
 from huggingface_hub import constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import in_thread, matches_info
 from dask_hybrid.filecache.sources.http import AiohttpSource, Request
-from dask_hybrid.storage.versions import Version
 
 
 class HuggingFaceSource(AiohttpSource):

@@ -7,6 +7,7 @@ import os
 
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.versions import Version, file_version, open_file, version_of_open_file
 from dask_hybrid.filecache.sources.base import (
     PIECE,
     FileSource,
@@ -15,7 +16,6 @@ from dask_hybrid.filecache.sources.base import (
     Span,
     in_thread,
 )
-from dask_hybrid.storage.versions import Version, file_version, open_file, version_of_open_file
 
 
 class MountSource(FileSource):

@@ -10,6 +10,7 @@ import aiohttp
 from botocore import exceptions
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import (
     HARMLESS_OPTIONS,
     PIECE,
@@ -21,7 +22,6 @@ from dask_hybrid.filecache.sources.base import (
     parse_content_range,
     reconnected,
 )
-from dask_hybrid.storage.versions import Version
 
 # The options that leave a path's bytes as they are. The endpoint is accounted for separately.
 _HARMLESS = HARMLESS_OPTIONS.union(

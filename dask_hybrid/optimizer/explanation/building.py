@@ -9,18 +9,18 @@ from functools import cache
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from dask_hybrid.hashing.mentions import gather
+from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.optimizer.driver import Outcome
 from dask_hybrid.optimizer.explanation.text import Chain, Explanation, Row
+from dask_hybrid.optimizer.pipeline.caching import entries_of_streams
+from dask_hybrid.optimizer.pipeline.chain import extract, name_of_collection
+from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
+from dask_hybrid.optimizer.pipeline.profiling.measurement import OUT_OF_BUDGET
 from dask_hybrid.optimizer.planning import ChainDecision, GraphPlan
+from dask_hybrid.optimizer.resultcache.cache import current_records
+from dask_hybrid.optimizer.resultcache.entries import Location
+from dask_hybrid.optimizer.resultcache.recording.names import named_files
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.pipeline.caching import entries_of_streams
-from dask_hybrid.pipeline.chain import extract, name_of_collection
-from dask_hybrid.pipeline.planning.reasons import PlanReason
-from dask_hybrid.pipeline.profiling.measurement import OUT_OF_BUDGET
-from dask_hybrid.resultcache.cache import current_records
-from dask_hybrid.resultcache.entries import Location
-from dask_hybrid.resultcache.recording.names import named_files
 
 _TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a cluster
 _MOST_REFUSALS = 5

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_hybrid.display.formatting import counted, duration, printable
-from dask_hybrid.display.templating import render
-from dask_hybrid.pipeline.planning.reasons import PlanReason, share
+from dask_hybrid.core.display.formatting import counted, duration, printable
+from dask_hybrid.core.display.templating import render
+from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason, share
 
 MOST_CHAINS, MOST_ROWS, MOST_FILES = 12, 40, 20
 

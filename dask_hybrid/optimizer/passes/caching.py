@@ -16,18 +16,18 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from dask_hybrid._compat import DataNode, GraphNode, Task, TaskRef
-from dask_hybrid.graph.files import reads_of
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import Subgraph, toposort, upstream
-from dask_hybrid.graph.view import placement_of
-from dask_hybrid.hashing.mentions import gather
+from dask_hybrid.core._compat import DataNode, GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.files import reads_of
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
+from dask_hybrid.core.graph.view import placement_of
+from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
+from dask_hybrid.optimizer.resultcache.cache import current_records
+from dask_hybrid.optimizer.resultcache.entries import Location
+from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter
+from dask_hybrid.optimizer.resultcache.task import CachedTask, Recipe, fingerprints_of, value_of
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.resultcache.cache import current_records
-from dask_hybrid.resultcache.entries import Location
-from dask_hybrid.resultcache.fingerprints import Fingerprint, Fingerprinter
-from dask_hybrid.resultcache.task import CachedTask, Recipe, fingerprints_of, value_of
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from dask_hybrid import config
-from dask_hybrid.durations import history
-from dask_hybrid.durations.curves import Curve
+from dask_hybrid.core import config
+from dask_hybrid.core.durations import history
+from dask_hybrid.core.durations.curves import Curve
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.optimizer.stages import Stage
 

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from dask_hybrid._compat import Alias, DataNode, Task, TaskRef
-from dask_hybrid.display.formatting import duration
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import Unfusable
-from dask_hybrid.graph.view import BLOCKWISE, Graph
+from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
+from dask_hybrid.core.display.formatting import duration
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import Unfusable
+from dask_hybrid.core.graph.view import BLOCKWISE, Graph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.hints import BRIEF, host_marker
+from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.pipeline.planning.reasons import PlanReason
 
 #: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.
 LONG = 0.1

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import dask.config
 from dask.utils import key_split
 
-from dask_hybrid._compat import DataNode, Task, TaskRef
+from dask_hybrid.core._compat import DataNode, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import Subgraph
 from dask_hybrid.functions.hybrid import Hybrid, hybrid
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import Subgraph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.stages import Stage
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from dask_hybrid._compat import Task, TaskRef
+from dask_hybrid.core._compat import Task, TaskRef
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
+from dask_hybrid.optimizer.pipeline.profiling.jobs import ProfiledTask, ProfilingJob
+from dask_hybrid.optimizer.pipeline.profiling.profiler import Profiler
 from dask_hybrid.optimizer.stages import Stage
-from dask_hybrid.pipeline.profiling.jobs import ProfiledTask, ProfilingJob
-from dask_hybrid.pipeline.profiling.profiler import Profiler
 
 
 def measure_in_the_run(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from dask_hybrid._compat import Task
-from dask_hybrid.graph.reading import enforcement, rewired, unenforced
+from dask_hybrid.core._compat import Task
+from dask_hybrid.core.graph.reading import enforcement, rewired, unenforced
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.stages import Stage
 

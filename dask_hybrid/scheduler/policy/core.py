@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from dask_hybrid.durations.curves import Durations, Point
+from dask_hybrid.core.durations.curves import Durations, Point
 from dask_hybrid.scheduler.policy.backpressure import Backpressure
 from dask_hybrid.scheduler.policy.critical_path import CriticalPath, Node
 from dask_hybrid.scheduler.policy.dispatcher import Dispatcher

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from dask_hybrid.durations.curves import Hardware, Signature
+from dask_hybrid.core.durations.curves import Hardware, Signature
 from dask_hybrid.scheduler.policy.job_queue import urgency
 from dask_hybrid.scheduler.policy.placement import Reason
 from dask_hybrid.scheduler.policy.snapshot import PlanningSnapshot, WorkerGroup

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dask_hybrid.durations.curves import MOST_SIGNATURES, Signature
+from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Signature
 from dask_hybrid.scheduler.policy.placement import Reason
 
 LENGTH = 20_000

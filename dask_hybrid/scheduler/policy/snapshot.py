@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from dask_hybrid.durations.curves import Hardware, Signature
+from dask_hybrid.core.durations.curves import Hardware, Signature
 from dask_hybrid.scheduler.policy.job_queue import urgency
 from dask_hybrid.scheduler.policy.split import POOLS, Demand, FreeSlots, PoolSplit, solve
 from dask_hybrid.scheduler.policy.state import PolicyState

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from dask_hybrid.durations.curves import Durations, Hardware
+from dask_hybrid.core.durations.curves import Durations, Hardware
 from dask_hybrid.scheduler.policy.job_queue import JobQueue, urgency
 from dask_hybrid.scheduler.policy.tasks import ReadyBuckets, SizeBucket, Task, TaskKind
 from dask_hybrid.scheduler.policy.workers import WorkerModel

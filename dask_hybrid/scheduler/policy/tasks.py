@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
 
-from dask_hybrid.durations.curves import Signature, size_class
+from dask_hybrid.core.durations.curves import Signature, size_class
 
 Priority = tuple[float, ...]  # as Dask's: the negated user's priority first, and lower runs sooner
 _ties = count()

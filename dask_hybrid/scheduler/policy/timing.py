@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from dask_hybrid.durations.curves import Hardware, Signature, size_class
+from dask_hybrid.core.durations.curves import Hardware, Signature, size_class
 from dask_hybrid.scheduler.policy.critical_path import Cost
 from dask_hybrid.scheduler.policy.state import PolicyState
 from dask_hybrid.scheduler.policy.tasks import SizeBucket, TaskKind

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from dask_hybrid.durations.curves import Hardware, Point, Signature
+from dask_hybrid.core.durations.curves import Hardware, Point, Signature
 from dask_hybrid.scheduler.policy.tasks import Task
 
 OVERHEAD = 0.001  # seconds that a worker spends between two tasks

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from dask_hybrid.graph.protocols import HoldsHybrids, Key
+from dask_hybrid.core.graph.protocols import HoldsHybrids, Key
 from dask_hybrid.stream.stages.blocks import Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
 
 if TYPE_CHECKING:
     from dask.delayed import Delayed
 
-    from dask_hybrid._compat import GraphNode
+    from dask_hybrid.core._compat import GraphNode
     from dask_hybrid.stream.sources.readahead import Reads
 
 #: Starts a task on a payload, given the handles of its shared inputs.

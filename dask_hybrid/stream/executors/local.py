@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 import dask.local
 from dask.delayed import Delayed
 
-from dask_hybrid._compat import DataNode, GraphNode
-from dask_hybrid.graph.protocols import Key
+from dask_hybrid.core._compat import DataNode, GraphNode
+from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.stream.executors.base import (
     PROCESS_BANDWIDTH,
     Capacity,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import cloudpickle
 import dask.config
 
-from dask_hybrid.graph.client import current_client
+from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.stream.executors.base import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
 from dask_hybrid.stream.ranks import own_cores
 from dask_hybrid.stream.sources.source import Source

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from dask_hybrid import config
-from dask_hybrid.graph.client import current_client
+from dask_hybrid.core import config
+from dask_hybrid.core.graph.client import current_client
 
 
 def warm_workers(*, optimize: bool) -> None:
@@ -26,8 +26,8 @@ async def _import_in_thread(profiles: bool, caches: bool) -> None:
 
 def _import(profiles: bool, caches: bool) -> None:
     if profiles:
-        import dask_hybrid.pipeline.profiling.jobs
-        import dask_hybrid.resultcache.recording.session
+        import dask_hybrid.optimizer.pipeline.profiling.jobs
+        import dask_hybrid.optimizer.resultcache.recording.session
     if caches:
-        import dask_hybrid.pipeline.caching
+        import dask_hybrid.optimizer.pipeline.caching
     import dask_hybrid.stream.executors.base  # noqa: F401

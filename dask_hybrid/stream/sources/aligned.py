@@ -21,7 +21,7 @@ from dask.bag.core import Bag
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_hybrid._compat import DataNode, Task, TaskRef
+from dask_hybrid.core._compat import DataNode, Task, TaskRef
 from dask_hybrid.stream.collation import Windows, as_array, leaves_of, map_leaves
 from dask_hybrid.stream.sources.collections import bag_source, check_has_rows, is_array, is_frame
 from dask_hybrid.stream.sources.graph import graph_of

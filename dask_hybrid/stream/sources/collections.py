@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from dask.bag.core import Bag, reify
 
-from dask_hybrid._compat import DataNode, GraphNode, Task
-from dask_hybrid.graph.view import placement_of
-from dask_hybrid.pipeline.chain import LinearChain, extract
-from dask_hybrid.pipeline.ops import Op, rules_for
+from dask_hybrid.core._compat import DataNode, GraphNode, Task
+from dask_hybrid.core.graph.view import placement_of
+from dask_hybrid.optimizer.pipeline.chain import LinearChain, extract
+from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.stream.sources.graph import SourceGraph, annotations_of, graph_of
 from dask_hybrid.stream.sources.lengths import frame_sizes, held_sizes, table_sizes
 from dask_hybrid.stream.sources.source import Source

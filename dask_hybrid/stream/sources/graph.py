@@ -15,12 +15,12 @@ from typing import Any
 from dask.delayed import Delayed
 from dask.sizeof import sizeof
 
-from dask_hybrid._compat import Alias, DataNode, GraphNode, Task, TaskRef
+from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.view import placement_of, resolve, tasks_of
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.view import placement_of, resolve, tasks_of
-from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.stream.stages import seeding
 from dask_hybrid.stream.stages.blocks import Piece
 

@@ -12,16 +12,16 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from dask_hybrid._compat import Alias, GraphNode, Task, TaskRef
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.reading import Block, Bound, Rejects
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.graph.unfusing import is_fused
-from dask_hybrid.hashing import distributions
-from dask_hybrid.hashing.errors import UnhashableError, redact
-from dask_hybrid.hashing.hasher import Hasher
-from dask_hybrid.resultcache import filesystems
-from dask_hybrid.resultcache.fingerprints import rule_for
+from dask_hybrid.core._compat import Alias, GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.reading import Block, Bound, Rejects
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.unfusing import is_fused
+from dask_hybrid.core.hashing import distributions
+from dask_hybrid.core.hashing.errors import UnhashableError, redact
+from dask_hybrid.core.hashing.hasher import Hasher
+from dask_hybrid.optimizer.resultcache import filesystems
+from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
 from dask_hybrid.stream.sources.reader_files import Place, file_versions
 from dask_hybrid.stream.sources.signature import PLAIN, fixed_arguments, outline_of_function
 from dask_hybrid.stream.sources.source import Pieces, Source

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
-from dask_hybrid._compat import Alias, DataNode, NestedContainer, Task, TaskRef
+from dask_hybrid.core._compat import Alias, DataNode, NestedContainer, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.purity import Purity, purity_of
+from dask_hybrid.core.graph.walking import inner_tasks
 from dask_hybrid.functions.step import name_of
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.purity import Purity, purity_of
-from dask_hybrid.graph.walking import inner_tasks
 from dask_hybrid.stream.sources.graph import SourceGraph
 
 # The functions of Dask's whose result has the rows of their first argument, whatever the others.
@@ -29,7 +29,7 @@ class _UnknownLength(Exception):
 
 def frame_sizes(frame: Any, count: int) -> Sequence[int] | None:
     """The rows of each of a dataframe's `count` partitions, if Dask can tell."""
-    from dask_hybrid._compat import Lengths, Literal
+    from dask_hybrid.core._compat import Lengths, Literal
 
     lengths = Lengths(frame.expr).simplify()
     if not isinstance(lengths, Literal) or len(lengths.value) != count:
@@ -115,7 +115,7 @@ def _rows_of_call(task: Task, rows: Callable[[Any], list[_Count]]) -> list[_Coun
 
 @cache
 def _elementwise_functions() -> list[Any]:
-    from dask_hybrid._compat import Elemwise
+    from dask_hybrid.core._compat import Elemwise
 
     classes = [Elemwise]
     for each in classes:

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dask_hybrid.graph import files
-from dask_hybrid.graph.files import PREFIX, Read
+from dask_hybrid.core.graph import files
+from dask_hybrid.core.graph.files import PREFIX, Read
 from dask_hybrid.stream.sources.source import Pieces
 
 Reads = list[Read]

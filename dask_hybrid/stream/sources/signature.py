@@ -13,18 +13,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from dask_hybrid._compat import Alias, GraphNode, TaskRef
+from dask_hybrid.core._compat import Alias, GraphNode, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.reading import Block, Bound, Rejects
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.hashing import objects
+from dask_hybrid.core.hashing.code import closed_over, code_digest
+from dask_hybrid.core.hashing.errors import UnhashableError, redact
+from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule
 from dask_hybrid.functions.step import name_of, wrappers
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.reading import Block, Bound, Rejects
-from dask_hybrid.graph.subgraph import toposort
-from dask_hybrid.hashing import objects
-from dask_hybrid.hashing.code import closed_over, code_digest
-from dask_hybrid.hashing.errors import UnhashableError, redact
-from dask_hybrid.hashing.hasher import Hasher, Inline, Rule
-from dask_hybrid.resultcache import filesystems
-from dask_hybrid.resultcache.fingerprints import rule_for
-from dask_hybrid.resultcache.input_versions import (
+from dask_hybrid.optimizer.resultcache import filesystems
+from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
+from dask_hybrid.optimizer.resultcache.input_versions import (
     FOLDER,
     PATH,
     TREE,

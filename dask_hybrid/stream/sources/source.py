@@ -13,9 +13,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from dask_hybrid._compat import DataNode
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.pipeline.ops import Op
+from dask_hybrid.core._compat import DataNode
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.stream.order.layout import Layout
 from dask_hybrid.stream.order.splits import permutation
 from dask_hybrid.stream.sources.graph import SourceGraph

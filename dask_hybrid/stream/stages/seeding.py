@@ -22,9 +22,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_hybrid.core.graph.walking import BREADTH, TaskWalker, held_by, is_users, reachable_from
 from dask_hybrid.devices.current import current_worker
-from dask_hybrid.graph.walking import BREADTH, TaskWalker, held_by, is_users, reachable_from
-from dask_hybrid.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12

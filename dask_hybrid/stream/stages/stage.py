@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from dask.utils import key_split
 
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import run_tasks
 from dask_hybrid.devices.calls import keep_on_device, to_host
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.graph.protocols import Key
-from dask_hybrid.graph.subgraph import run_tasks
-from dask_hybrid.pipeline.ops import Op, rules_for
+from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.stream.collation import count_rows, stack_if_alike, take_rows
 from dask_hybrid.stream.order.splits import ITEM_BITS, ITEM_MASK, ids_for
 from dask_hybrid.stream.stages import seeding
@@ -35,7 +35,7 @@ from dask_hybrid.stream.stages.blocks import (
 from dask_hybrid.stream.stages.failures import Failure, describe_element
 
 if TYPE_CHECKING:
-    from dask_hybrid.pipeline.caching import ChainCache
+    from dask_hybrid.optimizer.pipeline.caching import ChainCache
 
 _DROPPED = object()
 # Seeding one takes microseconds, so a step's further generators are seeded once a block.
@@ -199,7 +199,7 @@ class StageRunner:
 
     def _load_or_compute(self, cache: ChainCache) -> None:
         # The result cache is slow to import, and many streams do without it.
-        from dask_hybrid.pipeline.caching import Incomplete
+        from dask_hybrid.optimizer.pipeline.caching import Incomplete
 
         block, costs = self._block, self._costs
         began, spent_before = perf_counter(), sum(costs.seconds.values())
@@ -226,7 +226,7 @@ class StageRunner:
         block.values = [block.values[place] for place in places]
 
     def _survey(self) -> None:
-        from dask_hybrid.pipeline.profiling.survey import survey
+        from dask_hybrid.optimizer.pipeline.profiling.survey import survey
 
         assert self._stage.survey
         _, ops, budget = self._stage.survey

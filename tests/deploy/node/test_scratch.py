@@ -3,9 +3,9 @@ import os
 import dask.config
 import pytest
 
-from dask_hybrid import config
+from dask_hybrid.core import config
+from dask_hybrid.core.storage import mounts
 from dask_hybrid.deploy.node import scratch
-from dask_hybrid.storage import mounts
 
 
 @pytest.fixture

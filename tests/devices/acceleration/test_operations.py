@@ -6,7 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from dask_hybrid import _compat
+from dask_hybrid.core import _compat
 from dask_hybrid.devices.acceleration.operations import OPERATIONS, operation_of
 from dask_hybrid.devices.rearranging import qualified_name
 from tests.devices.acceleration.running import assert_same

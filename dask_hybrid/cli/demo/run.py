@@ -1,0 +1,225 @@
+"""The demo from start to end, and what it prints. ``dask-hybrid demo`` calls `run_demo`."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import dask.config
+import numpy as np
+from distributed import Client, Worker
+
+from dask_hybrid.cli.demo import kmeans
+from dask_hybrid.cli.demo.comparison import RunResult, Workload, compare_schedulers, warm_up
+from dask_hybrid.cli.demo.errors import DemoError
+from dask_hybrid.cli.demo.files import InputPoints, read_points
+from dask_hybrid.cli.demo.verification import first_wrong_iteration
+from dask_hybrid.core import config
+from dask_hybrid.core.display.formatting import counted, duration, printable, ratio, table
+from dask_hybrid.deploy.cluster import HybridCluster
+from dask_hybrid.deploy.node.machine import find_gpus
+from dask_hybrid.devices.current import Device, local_gpu, worker_device
+from dask_hybrid.scheduler.diagnostics.report import report
+from dask_hybrid.scheduler.diagnostics.status import status
+
+Say = Callable[[str], None]
+
+CHUNKS_PER_SLOT = 6
+EMULATED_POOLS = {"cpu": 6, "gpu": 2}
+# Points times columns times clusters in one iteration. Emulated workers share the real cores, so
+# their real work must stay well under the durations that they emulate.
+BUDGET = {"emulated": 12_000_000, "real": 400_000_000}
+SEED_SAMPLE = 20_000  # points among which the first centres are chosen
+
+
+def run_demo(
+    file: Path | None,
+    output: Path,
+    *,
+    clusters: int,
+    iterations: int,
+    pools: dict[str, int],
+    say: Say,
+) -> None:
+    """Raises `DemoError` for a file that cannot be read or written, before any worker starts."""
+    data = read_points(file) if file else None
+    _check_writable(output)
+    emulated = config.get("emulate-gpu") or not _cupy_has_gpu()
+    rng = np.random.default_rng(0)
+    points = _points_to_fit(data, clusters, BUDGET["emulated" if emulated else "real"], rng, say)
+    centres = kmeans.first_centres(_sample(points, SEED_SAMPLE, rng), clusters, rng)
+    if len(centres) < clusters:
+        say(f"There are only {counted(len(centres), 'distinct point')}, so as many clusters.")
+    if emulated:
+        cpu, gpu = map(duration, kmeans.EMULATED_SECONDS.values())
+        why = "hybrid.emulate-gpu is set" if config.get("emulate-gpu") else "CuPy finds no GPU here"
+        say(
+            f"{why}, so the devices are EMULATED: the result is real, but each task is\n"
+            f"drawn out to {cpu} on a CPU worker and {gpu} on a GPU worker, where copies run at "
+            f"{kmeans.EMULATED_BANDWIDTH}."
+        )
+    say("Starting worker processes...")
+    with (
+        tempfile.TemporaryDirectory(prefix="dask-hybrid-") as scratch,
+        _cluster(emulated, EMULATED_POOLS | pools if emulated else pools) as client,
+    ):
+        np.save(path := Path(scratch, "points.npy"), points)
+        count = min(len(points), CHUNKS_PER_SLOT * sum(client.nthreads().values()))
+        edges = np.linspace(0, len(points), count + 1).astype(int).tolist()
+        workload = Workload(path, [slice(*ends) for ends in pairwise(edges)], centres, iterations)
+        devices = client.run(_prepare_worker)
+        gpus = [address for address, device in devices.items() if "cupy" in device.libraries]
+        if not gpus:
+            raise DemoError("No worker can use a GPU. Run `dask-hybrid doctor` to find out why.")
+        say(
+            f"{counted(iterations, 'iteration')} of {counted(count, 'task')}, on "
+            f"{len(devices) - len(gpus)} CPU and {len(gpus)} GPU workers "
+            f"({devices[gpus[0]].model}):\n"
+        )
+        warm_up(client, workload)
+        results = compare_schedulers(client, workload, gpus)
+        learned = status(client).to_dict()
+        written = [report(client, output / "report.html")]
+    say(summary(results, learned, emulated))
+    check(results, points, centres)
+    say("\nThe centres of all three ways match plain NumPy.")
+    if data:
+        written += _write(data, results[-1].iterations[-1].centres, points, output, say)
+    for path in written:
+        say(f"Wrote {printable(str(path))}")
+
+
+def _cupy_has_gpu() -> bool:
+    """Asks a process that then ends, as a GPU in exclusive mode allows only one CUDA context."""
+    if not find_gpus():
+        return False
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return "cupy" in process.submit(local_gpu).result().libraries
+
+
+def _prepare_worker(dask_worker: Worker) -> Device:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the demo closes its workers itself
+    return worker_device(dask_worker)
+
+
+def _check_writable(output: Path) -> None:
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    except OSError as error:
+        raise DemoError(
+            f"Cannot write to the folder {output}: {error.strerror}. Choose another with --output."
+        ) from None
+
+
+def _points_to_fit(
+    data: InputPoints | None, clusters: int, budget: int, rng: np.random.Generator, say: Say
+) -> np.ndarray:
+    columns = data.points.shape[1] if data else 16
+    most = max(budget // (columns * clusters), 4 * clusters)
+    points = _sample(data.points, most, rng) if data else kmeans.blobs(most, columns, clusters, rng)
+    what = data.description if data else f"{most:,} random points with {columns} coordinates"
+    say(f"K-means with {counted(clusters, 'cluster')} on {printable(what)}.")
+    for note in data.notes if data else ():
+        say(printable(note))
+    if data and len(points) < len(data.points):
+        say(f"The centres are fitted to {most:,} of them, drawn at random; all get a label.")
+    return points
+
+
+def _sample(points: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    if len(points) > most:
+        points = points[np.sort(rng.choice(len(points), most, replace=False))]
+    return np.ascontiguousarray(points, dtype=np.float64)
+
+
+@contextmanager
+def _cluster(emulated: bool, pools: dict[str, int]) -> Iterator[Client]:
+    settings = {
+        "hybrid.emulate-gpu": emulated,
+        "hybrid.gpu.emulated-bandwidth": kmeans.EMULATED_BANDWIDTH,
+        # The user's own pools may be jobs on a batch system.
+        "hybrid.cluster": {"cpu": None, "gpu": None},
+        "distributed.worker.profile.enabled": False,
+    }
+    # Dask logs an error if a heartbeat meets the shutdown. Real failures reach us as exceptions.
+    options: dict[str, Any] = {"dashboard_address": None, "silence_logs": logging.CRITICAL}
+    each = {pool: {"n_workers": count, "threads_per_worker": 1} for pool, count in pools.items()}
+    with dask.config.set(settings):
+        try:
+            cluster = HybridCluster(each.get("cpu"), each.get("gpu"), plugin=False, **options)
+        except ValueError as error:
+            raise DemoError(str(error)) from None
+        with cluster, Client(cluster) as client:
+            client.wait_for_workers(len(cluster.worker_spec), timeout=120)
+            yield client
+
+
+def summary(results: list[RunResult], learned: dict[str, Any], emulated: bool) -> str:
+    """The table of the three ways, the speedup in the status `learned`, and the plugin's gains."""
+    *others, ours = results
+    note = " (emulated)" * emulated
+    rows = [
+        [
+            result.name,
+            duration(result.seconds),
+            *(
+                cell
+                for pool in ("cpu", "gpu")
+                for cell in (result.tasks[pool], duration(result.finish.get(pool)))
+            ),
+        ]
+        for result in results
+    ]
+    header = [f"Scheduling{note}", "Time", "CPU tasks", "done at", "GPU tasks", "done at"]
+    lines = ["", table(header, rows), ""]
+    row = next(row for row in learned["prefixes"] if row["functions"])
+    if row["speedup"]:
+        cpu, gpu = map(duration, row["seconds"].values())
+        lines.append(
+            f"Learned speedup{note}: {ratio(row['speedup'])}, from {cpu} a task on a CPU "
+            f"and {gpu} on a GPU; {ratio(row['kernel_speedup'])} without copies."
+        )
+    else:
+        lines.append("No speedup was learned, as only one pool ran tasks.")
+    for other in others:
+        gain = other.seconds / ours.seconds
+        verdict = ""
+        if gain <= 1.03:
+            verdict = ", which is no gain" if gain > 0.97 else ", which is a loss"
+        lines.append(f"Gain over {other.name}{note}: {ratio(gain)}{verdict}.")
+    if any(10 * result.overruns > sum(result.tasks.values()) for result in results):
+        lines.append(
+            "This machine was too busy to keep the emulated durations; the times are rough."
+        )
+    return "\n".join(lines)
+
+
+def check(results: list[RunResult], points: np.ndarray, first_centres: np.ndarray) -> None:
+    """Raise unless every way of scheduling computed K-means."""
+    for result in results:
+        if number := first_wrong_iteration(points, first_centres, result.iterations):
+            raise DemoError(
+                f"The centres from '{result.name}' differ from plain NumPy's in iteration "
+                f"{number}, so no result was written."
+            )
+
+
+def _write(
+    data: InputPoints, centres: np.ndarray, fitted: np.ndarray, output: Path, say: Say
+) -> list[Path]:
+    further = kmeans.plain_kmeans(fitted, centres, 1)
+    if np.abs(further - centres).max() > 0.01 * np.ptp(fitted, axis=0).max():
+        say("They have not settled yet; more --iterations would refine them.")
+    try:
+        return data.write(output, centres, kmeans.nearest(data.points, centres))
+    except OSError as error:
+        raise DemoError(f"Cannot write the result: {error}. Try another --output.") from None

@@ -1,0 +1,295 @@
+"""The ``ssdcache::`` files that a task will read, as far as its arguments show.
+
+The scheduler and the stream prefetch them. This is a forecast; the result cache records
+what a task did read.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from fsspec.core import OpenFile
+
+from dask_hybrid.core._compat import Alias, DataNode, NestedContainer, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.walking import (
+    BREADTH,
+    SCALARS,
+    InnerTasks,
+    TaskWalker,
+    held_by,
+    inner_tasks,
+    is_users,
+    reachable_from,
+)
+
+PREFIX = "ssdcache::"
+_GLANCE = 8  # A long list with no file this early is data.
+_MOST_CHUNKS = 4096
+_SLICERS = frozenset({"getter", "getter_nofancy", "getter_inline", "getitem"})
+_PATH_LIKE = re.compile(r"[^\n]*(/[^\n/]+|\.\w{1,8})")
+# xarray's lazy wrappers that map each element to itself.
+_ELEMENTWISE = {
+    "BooleanTypeArray",
+    "CopyOnWriteArray",
+    "ImplicitToExplicitIndexingAdapter",
+    "LazilyIndexedArray",
+    "MemoryCachedArray",
+    "NativeEndiannessArray",
+    "_ElementwiseFunctionArray",
+}
+
+
+class Read(NamedTuple):
+    fs: Any  # None if `path` is a whole URL
+    path: str
+    is_partial: bool = False  # the task wants only some columns of it
+    options: tuple[tuple[str, Any], ...] = ()  # a URL's storage_options=
+
+    @property
+    def name(self) -> tuple[str | None, str]:
+        """Equal for reads of one object."""
+        return self.fs and self.fs._fs_token, self.path
+
+
+class Opener(NamedTuple):
+    """How a pipeline's functions open the paths that they are given."""
+
+    fs: Any = None
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+def reads_of(task: Any, lookup: Callable[[Any], Any], opener: Opener | None = None) -> list[Read]:
+    """URL arguments, the files of Dask's readers, and zarr chunks, each once.
+
+    Parameters
+    ----------
+    task
+        A task, or a list of elements.
+    lookup
+        Gives the graph's node for a key, or None.
+    opener
+        From `opener_of`. With it, plain paths on its filesystem count too.
+    """
+    if type(task) is DataNode:  # The task that is given the data reads the files.
+        return []
+    finder = _ReadFinder(lookup, opener)
+    finder.walk((task,))
+    return list({read.name: read for read in finder.reads}.values()) if finder.reads else []
+
+
+def opener_of(functions: Iterable[Any]) -> Opener:
+    """The ``ssdcache`` filesystem, or the options for one, that `functions` hold or name."""
+    finder = _OpenerFinder()
+    finder.walk(functions)
+    return finder.opener
+
+
+def zarr_slices(task: Any, lookup: Callable[[Any], Any]) -> list[tuple[Any, list[str]]]:
+    """The zarr arrays that a task slices, on any filesystem, each with the keys of its chunks."""
+    finder = _SliceFinder(lookup)
+    finder.walk((task,))
+    return finder.slices
+
+
+class _ReadFinder(TaskWalker):
+    ignored = SCALARS | {type}
+
+    def __init__(self, lookup: Callable[[Key], Any], opener: Opener | None) -> None:
+        self.reads: list[Read] = []
+        self._lookup, self._opener = lookup, opener
+        self._scope: Mapping[Key, Any] = {}  # the data that is known inside a fused task
+
+    def visit_task(self, task: Task, depth: int) -> None:
+        if inner := inner_tasks(task):
+            self._visit_fused(inner, depth)
+            return
+        function, args = task.func, [self._known(arg) for arg in task.args]
+        name = getattr(function, "__name__", type(function).__name__)
+        if name in _SLICERS and len(args) > 1:
+            if (array := _zarr_behind(args[0])) is not None:
+                self.visit_slice(array, _literal(args[1]))
+        elif name == "ParquetFunctionWrapper" and args:
+            self.reads += _parquet_reads(function, _literal(args[0]))
+        first, keywords = len(self.reads), task.kwargs
+        if isinstance(function, partial):
+            args += function.args
+            keywords = function.keywords | keywords
+        self.walk((*args, *keywords.values()), depth)
+        if len(self.reads) > first and "storage_options" in keywords:
+            self._give_options(first, _literal(keywords["storage_options"]))
+
+    def visit_slice(self, array: Any, index: Any) -> None:
+        fs = getattr(array.store, "fs", None)
+        if _is_cache(fs := getattr(fs, "sync_fs", fs)):
+            folder = "/".join(filter(None, [array.store.path.rstrip("/"), array.path]))
+            self.reads += [Read(fs, f"{folder}/{key}") for key in _chunk_keys(array, index) or ()]
+
+    def visit_items(self, items: Iterable[Any], depth: int) -> None:
+        before, remaining = len(self.reads), iter(items)
+        # With an opener, the caller is a stream, whose few lists are worth a longer look.
+        self.walk(itertools.islice(remaining, 2 * BREADTH if self._opener else _GLANCE), depth)
+        if len(self.reads) > before:
+            self.walk(remaining, depth)
+
+    def visit(self, item: Any, depth: int) -> None:
+        if isinstance(item, str):
+            opener = self._opener
+            if item.startswith(PREFIX):
+                if "*" not in item:
+                    read = Read(opener.fs, item, options=opener.options) if opener else None
+                    self.reads.append(read or Read(None, item))
+            elif opener and opener.fs is not None and _is_path_on(opener.fs, item):
+                self.reads.append(Read(opener.fs, item))
+        elif not depth:
+            return
+        elif isinstance(item, (TaskRef, Alias)):
+            self.walk((self._known(item),), depth - 1)
+        elif isinstance(item, partial):
+            self.walk(held_by(item), depth - 1)
+        elif isinstance(item, OpenFile):
+            if "r" in item.mode and _is_cache(item.fs):
+                self.reads.append(Read(item.fs, item.path))
+        elif self._opener and not callable(item) and is_users(type(item).__module__):
+            self.walk(held_by(item), depth - 1)  # a record, such as a dataclass
+
+    def _visit_fused(self, inner: InnerTasks, depth: int) -> None:
+        scope = dict(zip(inner.names, map(self._known, inner.arguments), strict=False))
+        scope |= {key: node.value for key, node in inner.tasks.items() if type(node) is DataNode}
+        outer, self._scope = self._scope, scope
+        self.walk(inner.tasks.values(), depth)
+        self._scope = outer
+
+    def _known(self, value: Any) -> Any:
+        """What a reference stands for if that is data; None if it has yet to be computed."""
+        kind = type(value)
+        if kind is TaskRef or kind is Alias:
+            key = value.target if kind is Alias else value.key
+            if key in self._scope:
+                return self._scope[key]
+            value = self._lookup(key)
+            return value.value if type(value) is DataNode else None
+        return value.value if kind is DataNode else value
+
+    def _give_options(self, first: int, options: Any) -> None:
+        if isinstance(options, dict):
+            given = tuple(options.items())
+            self.reads[first:] = [read._replace(options=given) for read in self.reads[first:]]
+
+
+class _SliceFinder(_ReadFinder):
+    def __init__(self, lookup: Callable[[Key], Any]) -> None:
+        super().__init__(lookup, None)
+        self.slices: list[tuple[Any, list[str]]] = []
+
+    def visit_slice(self, array: Any, index: Any) -> None:
+        self.slices.append((array, _chunk_keys(array, index) or [""]))
+
+
+class _OpenerFinder(TaskWalker):
+    def __init__(self) -> None:
+        self.opener = Opener()
+        self._seen: dict[int, Any] = {}
+
+    def walk(self, items: Iterable[Any], depth: int = 12) -> None:
+        items = list(items)
+        for item in items:
+            if isinstance(item, dict) and isinstance(item.get("ssdcache"), dict):
+                self.opener = self.opener._replace(options=tuple(item.items()))
+        super().walk(items, depth)
+
+    def visit(self, item: Any, depth: int) -> None:
+        if _is_cache(item):
+            self.opener = self.opener._replace(fs=item)
+        elif _is_cache(owner := getattr(item, "__self__", None) if callable(item) else None):
+            self.opener = self.opener._replace(fs=owner)
+        elif depth and id(item) not in self._seen:
+            self._seen[id(item)] = item
+            if isinstance(item, partial):
+                self.walk((item.func, item.args, item.keywords), depth - 1)
+            elif callable(item):
+                self.walk(reachable_from(item), depth - 1)
+            elif is_users(type(item).__module__):
+                self.walk(held_by(item), depth - 1)
+
+
+def _is_cache(fs: Any) -> bool:
+    return getattr(type(fs), "protocol", None) == "ssdcache"
+
+
+def _is_path_on(fs: Any, text: str) -> bool:
+    protocols = fs.fs.protocol
+    protocols = (protocols,) if isinstance(protocols, str) else protocols
+    scheme, has_scheme, _ = text.partition("://")
+    if "http" in protocols or "https" in protocols:
+        return bool(has_scheme) and scheme in ("http", "https")
+    if has_scheme:
+        return scheme in protocols
+    return "/" in text and len(text) < 1024 and bool(_PATH_LIKE.fullmatch(text))
+
+
+def _literal(value: Any) -> Any:
+    """A literal that Dask wrapped in one of its containers."""
+    return value() if isinstance(value, NestedContainer) and _is_literal(value) else value
+
+
+def _is_literal(container: Task) -> bool:
+    nested = (arg for arg in container.args if isinstance(arg, Task))
+    return not container.dependencies and all(
+        isinstance(arg, NestedContainer) and _is_literal(arg) for arg in nested
+    )
+
+
+def _parquet_reads(reader: Any, parts: Any) -> list[Read]:
+    if not _is_cache(reader.fs):
+        return []
+    schema = reader.common_kwargs.get("schema")
+    is_partial = bool(schema and reader.columns and 2 * len(reader.columns) < len(schema.names) - 1)
+    pieces = [
+        part.get("piece")
+        for part in (parts if isinstance(parts, list) else [parts])
+        if isinstance(part, dict)
+    ]
+    return [Read(reader.fs, piece[0], is_partial) for piece in pieces if isinstance(piece, tuple)]
+
+
+def _zarr_behind(value: Any) -> Any:
+    """The zarr array of which `value` is an element-by-element view, or None."""
+    while type(value).__module__.startswith("xarray."):
+        name = type(value).__name__
+        if name == "ZarrArrayWrapper":
+            value = value.get_array()
+        elif name not in _ELEMENTWISE or (name == "LazilyIndexedArray" and not _is_whole(value)):
+            return None
+        else:
+            value = value.array
+    is_zarr = (type(value).__module__, type(value).__name__) == ("zarr.core.array", "Array")
+    return value if is_zarr else None
+
+
+def _chunk_keys(array: Any, index: Any) -> list[str] | None:
+    """The keys, within a zarr array's folder, that `index` reads. None if that is not plain."""
+    index = index if isinstance(index, tuple) else (index,)
+    if len(index) != array.ndim or not all(isinstance(each, slice) for each in index):
+        return None
+    try:
+        grid = array.shards or array.chunks
+    except NotImplementedError:  # chunks of several sizes
+        return None
+    ranges = []
+    for each, length, size in zip(index, array.shape, grid, strict=True):
+        span = range(*each.indices(length))
+        low, high = sorted((span[0], span[-1])) if span else (size, 0)
+        ranges.append(range(low // size, high // size + 1))
+    positions = list(itertools.islice(itertools.product(*ranges), _MOST_CHUNKS + 1))
+    if len(positions) > _MOST_CHUNKS:
+        return None
+    return [array.metadata.encode_chunk_key(position) for position in positions]
+
+
+def _is_whole(lazy: Any) -> bool:
+    return all(isinstance(each, slice) and each == slice(None) for each in lazy.key.tuple)

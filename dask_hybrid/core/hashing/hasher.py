@@ -1,0 +1,225 @@
+"""Reducing a graph of Python objects to a digest, in which shared objects are hashed once."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+import sys
+from collections.abc import Callable, Collection
+from itertools import chain
+from typing import Any, NamedTuple
+
+from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
+from dask_hybrid.core.hashing.mentions import Notes
+
+#: Describes one object to the hasher, by calling its `add`, `tag` and `raw`.
+Rule = Callable[["Hasher", Any], None]
+
+LONGEST_PATH = 4096
+# Remembering a small container costs more than hashing it again.
+_SMALL, _SHALLOW = 16, 6
+_LONG = 64  # items, from which a collection of plain values is hashed in one call
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
+_SEQUENCES = frozenset({tuple, list})
+
+
+class Inline(NamedTuple):
+    """A rule for objects that are never shared and form no cycle, such as tasks."""
+
+    rule: Rule
+
+
+class Hashed(NamedTuple):
+    digest: bytes
+    notes: Notes
+
+
+class _Summary(NamedTuple):
+    digest: bytes
+    notes: Notes
+    cycle: tuple[int, ...]  # the other objects on a cycle with this one
+    subject: Any  # kept alive, so that its id is not used again
+
+
+class _Frame:
+    """The description of one object, in the making."""
+
+    __slots__ = ("depth", "low", "notes", "parts", "position")
+
+    def __init__(self, position: int) -> None:
+        self.parts: list[bytes] = []
+        self.notes: Notes = []
+        self.position = self.low = position
+        self.depth = 0
+
+
+class Hasher:
+    """Hashes objects by the rules that `rule_for` gives for their types.
+
+    It does not notice a change to an object that it has seen, so make a new one for each task or
+    plan. It is not thread-safe.
+
+    Every part of a description carries its kind and its length, so no two run together. Cycles
+    are found as in Tarjan's algorithm. A reference into an unfinished cycle is written as a
+    distance, and only the object by which the cycle was entered is remembered. A digest thus does
+    not depend on what was hashed before.
+    """
+
+    #: The globals and attributes that are left out.
+    skipped: Collection[str] = ()
+
+    def __init__(self, rule_for: Callable[[type], Rule | Inline]) -> None:
+        self._rule_for = rule_for
+        self._rules: dict[type, Rule | Inline] = {}
+        self._done: dict[int, _Summary] = {}
+        self._refused: dict[int, tuple[str, Any]] = {}
+        self._open: dict[int, tuple[int, Any]] = {}
+        self._frame = _Frame(0)
+        #: While a task is hashed: the digests of the results that it refers to, by key.
+        self.references: dict[Any, bytes] = {}
+
+    def hash(self, *objects: Any, salt: bytes = b"") -> Hashed:
+        """The digest of `objects`, and of the code and constants that they use.
+
+        Raises
+        ------
+        UnhashableError
+            If something about them could change without changing the digest.
+        """
+        frame = self._frame = _Frame(0)
+        try:
+            for each in objects:
+                self.add(each)
+        except RecursionError:
+            raise UnhashableError(
+                f"an object is nested too deeply for Python's limit of {sys.getrecursionlimit()}"
+                " calls; pass flatter data"
+            ) from None
+        return Hashed(hashlib.sha256(b"".join([salt, *frame.parts])).digest(), frame.notes)
+
+    def counted_version(self, module: str, version: str) -> str:
+        """What counts as the version of a library's module. A subclass may put another for it."""
+        return version
+
+    def note(self, field: str, value: Any) -> None:
+        """Have `value` appear in that field of the object's `Mentions`."""
+        self._frame.notes.append((field, value))
+
+    def note_string(self, text: str) -> None:
+        self._frame.notes.append(text)
+
+    def tag(self, text: str) -> None:
+        """Add text that is not data, and so names no file."""
+        self.raw(text.encode("utf-8", "surrogatepass"))
+
+    def raw(self, data: Any) -> None:
+        """Add bytes, or any contiguous buffer of them."""
+        if len(data) > 256:
+            self._frame.parts.append(b"#" + hashlib.sha256(data).digest())
+        else:
+            self._frame.parts.append(b"r%d:%b" % (len(data), data))
+
+    def add(self, value: Any) -> None:
+        frame, cls = self._frame, type(value)
+        if cls is str and len(value) <= LONGEST_PATH:
+            data = value.encode("utf-8", "surrogatepass")
+            frame.parts.append(b"s%d:%b" % (len(data), data))
+            frame.notes.append(value)
+        elif cls is int:
+            frame.parts.append(b"i%x;" % value)
+        elif value is None or cls is bool or cls is float:
+            frame.parts.append(b"v%a;" % value)
+        elif (cls is tuple or cls is list) and len(value) <= _SMALL and frame.depth < _SHALLOW:
+            frame.parts.append(b"%b%d:" % (b"t" if cls is tuple else b"l", len(value)))
+            frame.depth += 1
+            for item in value:
+                self.add(item)
+            frame.depth -= 1
+        else:
+            rule = self._rules.get(cls) or self._rules.setdefault(cls, self._rule_for(cls))
+            if isinstance(rule, Inline):
+                rule.rule(self, value)
+            else:
+                self._add_shared(value, rule)
+
+    def add_at_once(self, items: Collection[Any]) -> bool:
+        """Add a long collection of plain values, such as a vocabulary. False if it is not one."""
+        if len(items) < _LONG:
+            return False
+        items = flat = list(items)
+        kinds = set(map(type, flat))
+        if kinds <= _SEQUENCES:
+            flat = list(chain.from_iterable(items))
+            kinds = set(map(type, flat))
+        if not kinds <= _PLAIN:
+            return False
+        # Later versions of the format depend on which objects are shared or interned.
+        self._frame.parts.append(b"m" + hashlib.sha256(marshal.dumps(items, 2)).digest())
+        if str in kinds:
+            self.note("collections", flat)
+        return True
+
+    def digest_of(self, value: Any, *, keep_notes: bool = True) -> bytes:
+        """The digest of `value`, which is kept out of the current description."""
+        frame = self._frame
+        kept = frame.parts, frame.notes, frame.depth
+        frame.parts, frame.notes = [], frame.notes if keep_notes else []
+        try:
+            self.add(value)
+            return hashlib.sha256(b"".join(frame.parts)).digest()
+        finally:
+            frame.parts, frame.notes, frame.depth = kept
+
+    def add_quietly(self, value: Any) -> None:
+        """Add a value whose strings are known to name no input."""
+        self.raw(self.digest_of(value, keep_notes=False))
+
+    def _add_shared(self, value: Any, rule: Rule) -> None:
+        frame, key = self._frame, id(value)
+        if key in self._open:
+            position = self._open[key][0]
+            frame.low = min(frame.low, position)
+            frame.parts.append(b"^%d;" % (frame.position - position))
+            return
+        summary = self._done.get(key)
+        if summary is None or (summary.cycle and not self._open.keys().isdisjoint(summary.cycle)):
+            summary = self._summarize(value, rule)
+        frame.parts.append(summary.digest)
+        if summary.notes:
+            frame.notes.append(summary.notes)
+
+    def _summarize(self, value: Any, rule: Rule) -> _Summary:
+        key, outer, references = id(value), self._frame, self.references
+        if key in self._refused:
+            raise UnhashableError(self._refused[key][0])
+        position = len(self._open) + 1
+        self._open[key] = position, value
+        frame = self._frame = _Frame(position)
+        self.references = {}  # A summary is used again, so it must not depend on them.
+        try:
+            rule(self, value)
+        except Exception as error:
+            self._close(position)
+            if isinstance(error, RecursionError):
+                raise
+            reason = str(error) if isinstance(error, UnhashableError) else _failure(value, error)
+            self._refused[key] = reason, value
+            raise UnhashableError(reason) from None
+        finally:
+            self._frame, self.references = outer, references
+        digest = b"@" + hashlib.sha256(b"".join(frame.parts)).digest()
+        if frame.low < position:
+            outer.low = min(outer.low, frame.low)
+            return _Summary(digest, frame.notes, (), value)
+        summary = self._done[key] = _Summary(digest, frame.notes, self._close(position)[:-1], value)
+        return summary
+
+    def _close(self, position: int) -> tuple[int, ...]:
+        return tuple([self._open.popitem()[0] for _ in range(len(self._open) - position + 1)])
+
+
+def _failure(value: Any, error: Exception) -> str:
+    return (
+        f"the state of a {kind_of(value)} cannot be read ({describe_error(error)}); pass the data"
+        " or the path that it is made from"
+    )

@@ -1,0 +1,170 @@
+"""Results on this node's disk, each with its record. docs/result-cache.md has the format."""
+
+from __future__ import annotations
+
+import logging
+import mmap
+import os
+import pickle
+import socket
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import cloudpickle
+import numpy as np
+
+from dask_hybrid.core import config
+from dask_hybrid.core.hashing.errors import describe_error
+from dask_hybrid.core.storage.blobs import Blobs
+from dask_hybrid.devices.current import current_worker
+from dask_hybrid.optimizer.resultcache.invalidation import Record
+
+logger = logging.getLogger(__name__)
+
+_MAGIC, _VERSION = b"DHRESULT", 2
+_HEADER = struct.Struct("<8sII")  # magic, version, number of sections
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
+_ALIGNMENT = 64
+# A smaller entry is read: a map holds a file descriptor, and a process gets few of those.
+_MAP_FROM = 1 << 20
+
+
+class NotStoredError(Exception):
+    """The message says why."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """The cache settings of the process that planned. Those that it starts may not have them."""
+
+    host: str = field(default_factory=socket.gethostname)
+    directory: Path = field(default_factory=config.cache_directory)
+    max_size: int | None = field(default_factory=lambda: config.get("cache.max-size"))
+
+    def entries(self, *, on_worker: bool = False) -> Entries:
+        """The entries that this process uses. A worker's own settings come first."""
+        on_worker = on_worker or current_worker() is not None
+        if self.host != socket.gethostname() or (on_worker and config.get("cache.directory")):
+            return Entries(Blobs())
+        return Entries(Blobs(self.directory, self.max_size))
+
+
+class Entries:
+    """Entries by digest. One that is damaged is dropped, and counts as absent."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+
+    def load(
+        self, digest: bytes, is_current: Callable[[Record], bool]
+    ) -> tuple[Any, Record] | None:
+        """The value and its record, unless there is no entry or `is_current` rejects it.
+
+        Large arrays in the value are mapped copy-on-write.
+        """
+        try:
+            if (file := self._blobs.open(_key(digest))) is None:
+                return None
+            with file:
+                contents = _contents(file)
+            described, payload, *buffers = _sections(contents)
+            if not is_current(record := Record.decode(bytes(described))):
+                return None
+            if contents[-_CHECKSUM.size :] != _checksum([contents[: -_CHECKSUM.size]], digest):
+                raise ValueError("the checksum does not match")
+            return pickle.loads(payload, buffers=buffers), record
+        except (OSError, MemoryError) as error:
+            logger.debug("Cannot read the result %s: %r", digest.hex(), error)
+        except Exception as error:  # Unpickling can raise anything.
+            logger.info("Dropping the result %s: %r", digest.hex(), error)
+            self._blobs.discard(_key(digest))
+        return None
+
+    def record_of(self, digest: bytes) -> Record | None:
+        """An entry's record alone, for planning. The entry may yet prove damaged."""
+        with suppress(OSError, ValueError, TypeError, AttributeError, IndexError, struct.error):
+            if file := self._blobs.open(_key(digest)):
+                with file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+                    start, end = _spans(contents)[0]
+                    return Record.decode(contents[start:end])
+        return None
+
+    def store(
+        self, digest: bytes, value: Any, record: Record, objection: Callable[[], str | None]
+    ) -> None:
+        """Store `value`, unless `objection` gives a reason not to.
+
+        Raises
+        ------
+        NotStoredError
+        """
+        if isinstance(value, Iterator):
+            raise NotStoredError("it is an iterator, which has yet to read its inputs")
+        buffers: list[pickle.PickleBuffer] = []
+        try:
+            payload = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        except Exception as error:  # Pickling can raise anything.
+            raise NotStoredError(f"it cannot be pickled ({describe_error(error)})") from None
+        sections = [memoryview(record.encode()), memoryview(payload)]
+        entry = _entry([*sections, *(each.raw() for each in buffers)], digest)
+        # Only now, since a lazy image or a mapped array reads its file as it is pickled and summed.
+        if reason := objection():
+            raise NotStoredError(reason)
+        if not self._blobs.put(_key(digest), entry):
+            raise NotStoredError(
+                "it does not fit; see hybrid.cache.max-size and hybrid.cache.min-free"
+            )
+
+
+def _key(digest: bytes) -> str:
+    return f"result-{_VERSION}-{digest.hex()}"
+
+
+def _entry(sections: list[memoryview], digest: bytes) -> list[bytes | memoryview]:
+    table = b"".join(_LENGTH.pack(section.nbytes) for section in sections)
+    pieces: list[bytes | memoryview] = [_HEADER.pack(_MAGIC, _VERSION, len(sections)) + table]
+    end = len(pieces[0])
+    for section in sections:
+        padding = -end % _ALIGNMENT
+        pieces += [bytes(padding), section]
+        end += padding + section.nbytes
+    return [*pieces, _checksum(pieces, digest)]
+
+
+def _checksum(pieces: Iterable[bytes | memoryview], digest: bytes) -> bytes:
+    # Seeded with the digest, so that a sound entry under the wrong name fails too.
+    checksum = zlib.crc32(digest)
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    return _CHECKSUM.pack(checksum)
+
+
+def _contents(file: BinaryIO) -> memoryview:
+    size = os.fstat(file.fileno()).st_size
+    if size >= _MAP_FROM:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    view = spare[-spare.ctypes.data % _ALIGNMENT :].data[:size]
+    return view[: file.readinto(view)]  # type: ignore[attr-defined]
+
+
+def _sections(contents: memoryview) -> list[memoryview]:
+    return [contents[start:end] for start, end in _spans(contents)]
+
+
+def _spans(contents: Any) -> list[tuple[int, int]]:
+    magic, version, count = _HEADER.unpack(contents[: _HEADER.size])
+    if (magic, version) != (_MAGIC, _VERSION):
+        raise ValueError("not an entry of this format")
+    spans, end = [], _HEADER.size + count * _LENGTH.size
+    for (length,) in _LENGTH.iter_unpack(contents[_HEADER.size : end]):
+        start = end + -end % _ALIGNMENT
+        end = start + length
+        spans.append((start, end))
+    return spans

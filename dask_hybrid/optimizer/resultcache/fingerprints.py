@@ -1,0 +1,168 @@
+"""The fingerprint of a task's result: a digest of its code, its arguments and its inputs.
+
+It is taken where and when the task runs, so it is true of the code and the data as they are then.
+Dask's keys play no part in it, and nor do the contents of files.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from dask_hybrid.core._compat import Alias, DataNode, Dict, GraphNode, _execute_subgraph
+from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import upstream
+from dask_hybrid.core.hashing import distributions, modules, objects, rules
+from dask_hybrid.core.hashing.errors import UnhashableError
+from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule
+from dask_hybrid.core.hashing.mentions import Notes
+from dask_hybrid.optimizer.resultcache import stored_data
+
+# Raise the number when equal digests stop meaning what they meant.
+_SCHEME = f"2 {distributions.PYTHON}".encode()
+
+
+class Fingerprint(NamedTuple):
+    """The identity of a result. Without a digest, `refusal` says why it has none."""
+
+    digest: bytes | None
+    notes: Notes = []  # noqa: RUF012
+    refusal: str | None = None
+
+
+class Fingerprinter:
+    """Takes the fingerprints of one task or one plan, and hashes each shared object once."""
+
+    def __init__(self) -> None:
+        self._hasher = Hasher(rule_for)
+
+    def of(self, *values: Any, inputs: Mapping[Key, Fingerprint] = {}) -> Fingerprint:
+        """The fingerprint of functions, data or tasks. `inputs` are those that tasks refer to."""
+        references = {}
+        for key, each in inputs.items():
+            if each.digest is None:
+                return Fingerprint(None, refusal=each.refusal)
+            references[key] = each.digest
+        self._hasher.references = references
+        try:
+            return Fingerprint(*self._hasher.hash(*values, salt=_SCHEME))
+        except UnhashableError as error:
+            return Fingerprint(None, refusal=str(error))
+
+    def of_data(self, value: Any) -> Fingerprint:
+        return self.of(DataNode(None, value))
+
+    def combined(self, label: str, parts: Sequence[Fingerprint]) -> Fingerprint:
+        """That of a result which `parts` decide together."""
+        refused = next((each for each in parts if each.digest is None), None)
+        return refused or self.of(label, *(each.digest for each in parts))
+
+    def of_tasks(
+        self, tasks: Mapping[Key, GraphNode], inputs: Mapping[Key, Fingerprint]
+    ) -> Fingerprint:
+        """That of the last of `tasks`, which are in order, with the notes on them all.
+
+        A result has one digest however the tasks behind it are grouped.
+        """
+        found: dict[Key, Fingerprint] = {}
+        for key, task in tasks.items():
+            needs = {need: found.get(need) or inputs[need] for need in task.dependencies}
+            if isinstance(task, Alias):
+                found[key] = needs[task.target]._replace(notes=[])
+            else:
+                found[key] = self.of(task, inputs=needs)
+        return found[key]._replace(notes=[each.notes for each in found.values()])
+
+
+def _add_task(hasher: Hasher, task: Any) -> None:
+    if task.func is _execute_subgraph:
+        _add_fused(hasher, *task.args)
+        return
+    arguments, keywords = task.args, list(task.kwargs.items())
+    if isinstance(task, Dict):
+        arguments, keywords = (), list(zip(arguments[::2], arguments[1::2], strict=True))
+    hasher.tag(f"task {isinstance(task, Dict)} {len(arguments)} {len(keywords)}")
+    hasher.add(task.func)
+    for argument in arguments:
+        hasher.add(argument)
+    for name, value in keywords:
+        hasher.add(name)
+        is_options = isinstance(name, str) and name == "storage_options"
+        objects.add_keyword(hasher, name, _literal(value) if is_options else value)
+
+
+def _add_fused(
+    hasher: Hasher, tasks: dict[Key, Any], output: Key, keys: tuple[Key, ...], *values: Any
+) -> None:
+    """The keys inside a fused task, and the order of its inputs, differ from run to run."""
+    inside = dict(zip(keys, map(hasher.digest_of, values), strict=True))
+    outside, hasher.references = hasher.references, inside
+    try:
+        for key, task in upstream(tasks, [output]).items():
+            inside[key] = hasher.digest_of(task)
+    finally:
+        hasher.references = outside
+    hasher.tag("subgraph")
+    hasher.raw(inside[output])
+
+
+def _add_data(hasher: Hasher, node: Any) -> None:
+    hasher.tag("data")
+    hasher.add(node.value)
+
+
+def _add_reference(hasher: Hasher, reference: Any) -> None:
+    key = reference.target if isinstance(reference, Alias) else reference.key
+    if key in hasher.references:
+        hasher.raw(hasher.references[key])
+    else:
+        hasher.tag(f"key {key!r}")
+
+
+def _literal(value: Any) -> Any:
+    """Dask wraps the dicts among a task's arguments in tasks that build them."""
+    if isinstance(value, Dict):
+        return dict(zip(value.args[::2], map(_literal, value.args[1::2]), strict=True))
+    return value.value if isinstance(value, DataNode) else value
+
+
+def _add_step(hasher: Hasher, step: Any) -> None:
+    # Where a step may move, and whether it is cached, does not change what it returns.
+    hasher.add(step.__wrapped__)
+    if step.inputs is not None:  # An entry from before they were declared has no record of them.
+        hasher.add(("inputs", step.inputs))
+
+
+def _add_hybrid(hasher: Hasher, hybrid: Any) -> None:
+    cpu, gpu, *settings, load = hybrid.parts()
+    hasher.tag("hybrid")
+    hasher.add(cpu)
+    hasher.add_quietly(settings)
+    if isinstance(gpu, str):
+        # It is never imported here, since it is named precisely so that a CPU node need not.
+        hasher.tag(gpu)
+        modules.add_source(hasher, gpu.partition(":")[0] if ":" in gpu else gpu.rpartition(".")[0])
+    elif gpu is not None:
+        try:
+            body = hybrid.gpu_body
+        except Exception:  # Importing can raise anything.
+            body = "a GPU body that cannot run in this process"
+        hasher.add(body)
+    if load is not None:
+        hasher.add(load)
+        hasher.note("setups", hybrid.setup)
+
+
+_RULES: dict[str, Rule | Inline] = {
+    "dask.Task": Inline(_add_task),
+    "dask.DataNode": Inline(_add_data),
+    "dask.Alias": Inline(_add_reference),
+    "dask.TaskRef": Inline(_add_reference),
+    "dask_hybrid.Step": Inline(_add_step),
+    "dask_hybrid.Hybrid": _add_hybrid,
+    "dask_hybrid.Spy": Inline(lambda hasher, spy: hasher.add(spy.__wrapped__)),
+    **stored_data.RULES,
+}
+#: The rules of `dask_hybrid.core.hashing`, with those for tasks, steps and stored data.
+rule_for = partial(rules.rule_for, more=_RULES)

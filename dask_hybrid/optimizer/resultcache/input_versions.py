@@ -1,0 +1,222 @@
+"""What a computation can read, and the version that it has now.
+
+A file's version is that of `dask_hybrid.core.storage.versions`, which the file cache goes by too.
+"""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from dask_hybrid.core import config
+from dask_hybrid.core.hashing.errors import describe_error
+from dask_hybrid.core.storage.versions import SpecialFileError, file_version
+from dask_hybrid.optimizer.resultcache import filesystems
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+#: A file's content, or that something is a folder, or that nothing is there.
+PATH = "path"
+#: The names in a folder, and the versions of its files.
+LISTING = "listing"
+#: The same for everything under a folder, or for all that a glob matches.
+TREE = "tree"
+#: As `PATH`, but an empty file is as good as none.
+CONTENT = "content"
+#: Where a symbolic link points.
+LINK = "link"
+VARIABLE, VARIABLE_NAMES, WORKING_DIRECTORY = "variable", "variable names", "working directory"
+#: The versions of a `PATH` that is not a file.
+FOLDER, SPECIAL = "folder", "special"
+
+MOST_FILES = 200_000
+# Running the code changes these, and no step reads them.
+_BYPRODUCTS = ("__pycache__", ".git", ".ipynb_checkpoints", "dask-scratch-space")
+_STORE = re.compile(r"/ssdcache-v\d+-\d+(/|$)")  # the folder of both caches
+
+
+class NoVersionError(Exception):
+    """A change to a source would go unnoticed. The message says why, and what to do."""
+
+
+class InputSource(NamedTuple):
+    kind: str
+    name: str  # A relative path stays one, so it means another file in another directory.
+    filesystem: str = ""  # from `filesystems.describe`, unless it is local
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        if self.filesystem:
+            return filesystems.url_of(self.filesystem, self.name)
+        if self.kind in (PATH, CONTENT, LINK, LISTING, TREE):
+            return os.path.abspath(self.name)
+        return f"${self.name}" if self.kind == VARIABLE else f"the {self.kind}"
+
+
+def current_version(
+    source: InputSource, strings: filesystems.Strings = tuple, *, retries: int | None = None
+) -> str | None:
+    """A string that changes whenever `source` does; None if there is nothing.
+
+    Raises
+    ------
+    NoVersionError
+    """
+    try:
+        if not source.filesystem:
+            return _LOCAL[source.kind](source.name)
+        filesystem = filesystems.find(source.filesystem, strings)
+        path = filesystems.reveal(source.name, strings)
+        if source.kind == PATH:
+            return _remote_path(filesystem, path, retries)
+        return _remote_files(filesystem, path, source.kind)
+    except NoVersionError as error:
+        raise NoVersionError(f"{error}, such as {source.label}") from None
+    except Exception as error:  # A filesystem can raise anything.
+        raise NoVersionError(
+            f"an input's version cannot be looked up, such as {source.label}"
+            f" ({describe_error(error)})"
+        ) from None
+
+
+def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`function` of each item. The first failure is raised, and cancels what has not begun."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    pool = ThreadPoolExecutor(min(len(items), config.get("cache.connections")), "versions")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def is_in_cache(path: str) -> bool:
+    """Whether `path` is a copy in the file cache, for which its source's version stands."""
+    return _STORE.search(path) is not None
+
+
+def _local_path(path: str) -> str | None:
+    try:
+        return file_version(path).text
+    except IsADirectoryError:
+        return FOLDER
+    except SpecialFileError:
+        return SPECIAL
+    except ValueError:  # a string that no path can be
+        return None
+    except OSError as error:
+        return "denied" if isinstance(error, PermissionError) else None
+
+
+def _local_content(path: str) -> str | None:
+    return _local_path(path) if os.path.exists(path) and os.path.getsize(path) else None
+
+
+def _entries(folder: str) -> Iterator[tuple[str, str | None]]:
+    """The path and the version of each thing in a local folder."""
+    home = config.directory()
+    for name in sorted(os.listdir(folder)):
+        path = os.path.join(folder, name)
+        is_home = name == home.name and os.path.realpath(path) == os.path.realpath(home)
+        if not (name in _BYPRODUCTS or is_in_cache(f"/{name}") or is_home):
+            yield path, _local_path(path)
+
+
+def _local_listing(folder: str) -> str | None:
+    try:
+        return _digest(list(_entries(folder)))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return _local_path(folder)
+
+
+def _local_tree(pattern: str) -> str | None:
+    roots = [pattern]
+    if not os.path.lexists(pattern):
+        roots = sorted(glob.glob(pattern, recursive=True, include_hidden=True))
+    found, entered = [(root, _local_path(root)) for root in roots], set()
+    for path, version in found:
+        # Links may form a loop.
+        if version == FOLDER and (real := os.path.realpath(path)) not in entered:
+            entered.add(real)
+            found += _entries(path)
+            _check_count(found)
+    return _digest(found) if found else None
+
+
+def _variable(name: str) -> str | None:
+    return _digest([os.environ[name]]) if name in os.environ else None
+
+
+_LOCAL: dict[str, Callable[[str], str | None]] = {
+    PATH: _local_path,
+    CONTENT: _local_content,
+    LINK: lambda path: os.readlink(path) if os.path.islink(path) else None,
+    LISTING: _local_listing,
+    TREE: _local_tree,
+    VARIABLE: _variable,
+    VARIABLE_NAMES: lambda _: _digest(sorted(os.environ)),
+    WORKING_DIRECTORY: lambda _: os.getcwd(),
+}
+
+
+def _remote_path(filesystem: Any, path: str, retries: int | None = None) -> str | None:
+    """It asks afresh, and makes ``ssdcache::`` serve what it finds."""
+    from dask_hybrid.filecache.version_lookup import version_on
+
+    origin = filesystems.origin(filesystem)
+    origin.invalidate_cache(path)  # Otherwise the read would go by an old listing's size.
+    is_web = "http" in filesystems.protocols(origin)
+    try:
+        if version := version_on(filesystem, path, retries=retries):
+            return version
+    except IsADirectoryError:
+        return FOLDER
+    except FileNotFoundError:
+        return None
+    if not is_web and origin.isdir(path):
+        return FOLDER
+    raise NoVersionError(
+        "a file has no ETag or modification time, so copy it to storage that has one"
+    )
+
+
+def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
+    from dask_hybrid.filecache.version_lookup import listed_version
+
+    origin = filesystems.origin(filesystem)
+    origin.invalidate_cache()
+    try:
+        if kind == LISTING:
+            entries = origin.ls(path, detail=True)
+        elif glob.has_magic(path):
+            entries = list(origin.glob(path, detail=True).values())
+        else:
+            entries = list(origin.find(path, detail=True).values())
+    except FileNotFoundError:
+        return None
+    _check_count(entries)
+    files = [entry for entry in entries if entry["type"] != "directory"]
+    versions = {entry["name"]: listed_version(origin, entry) for entry in files}
+    unlisted = [name for name, version in versions.items() if version is None]
+    asked = concurrently(lambda name: _remote_path(origin, name), unlisted)
+    versions.update(zip(unlisted, asked, strict=True))
+    return _digest(sorted((entry["name"], versions.get(entry["name"]) or "") for entry in entries))
+
+
+def _check_count(entries: Sequence[Any]) -> None:
+    if len(entries) > MOST_FILES:
+        raise NoVersionError(
+            f"a folder holds over {MOST_FILES:,} files, so list those that the step reads in"
+            " dh.step(inputs=...)"
+        )
+
+
+def _digest(items: list[Any]) -> str:
+    return hashlib.sha256(ascii(items).encode()).hexdigest()[:32]

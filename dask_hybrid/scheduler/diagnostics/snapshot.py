@@ -1,0 +1,390 @@
+"""The one place that reads the plugin's state. It runs on the scheduler's event loop.
+
+Each reading is bounded, whatever the number of tasks, and gives plain data.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
+from contextlib import suppress
+from itertools import islice
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from dask_hybrid.core.durations.curves import Signature, size_class
+from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.scheduler.analysis import is_unmanageable
+from dask_hybrid.scheduler.diagnostics.timeline import Recording, WorkerSlots
+from dask_hybrid.scheduler.lifecycle import active_plugin
+from dask_hybrid.scheduler.measuring import uses_gpu
+from dask_hybrid.scheduler.policy.journal import Totals
+from dask_hybrid.scheduler.policy.split import POOLS
+from dask_hybrid.scheduler.policy.tasks import Task, TaskKind
+from dask_hybrid.scheduler.rpc import run_on
+from dask_hybrid.scheduler.worker_tracker import TRANSFERS
+
+if TYPE_CHECKING:
+    from distributed import Scheduler, Worker
+    from distributed.scheduler import TaskState
+
+    from dask_hybrid.scheduler.manager import Manager
+    from dask_hybrid.scheduler.policy.journal import Decision
+    from dask_hybrid.scheduler.policy.snapshot import PlanningSnapshot
+    from dask_hybrid.scheduler.policy.workers import WorkerModel
+
+MOST_PREFIXES = 100
+MOST_JOBS = 20
+RECENT = 2000  # placements that show whether a prefix has had a choice of pool
+EXAMPLES = 5  # tasks whose story stands for a prefix
+REFRESHED_WORKERS, REFRESH_SECONDS = 64, 0.5
+MOVES = ("upload", "download", "transfer")
+
+
+class PluginUnavailableError(RuntimeError):
+    """The scheduler has no working plugin."""
+
+
+def manager_of(scheduler: Scheduler) -> Manager:
+    plugin, remedy = active_plugin(scheduler), "client.register_plugin(dh.HybridScheduler())"
+    if plugin is not None and plugin.failure is not None:
+        raise PluginUnavailableError(
+            f"HybridScheduler failed with {plugin.failure!r}, so Dask schedules all tasks itself. "
+            f"The scheduler's log has the traceback. To resume, call {remedy}."
+        )
+    if plugin is None or plugin.manager is None or plugin not in scheduler.plugins.values():
+        state = "is not registered on" if plugin is None else "was unregistered from"
+        raise PluginUnavailableError(
+            f"HybridScheduler {state} this cluster. Call {remedy} before computing."
+        )
+    return plugin.manager
+
+
+async def refresh_metrics(scheduler: Scheduler) -> None:
+    """Ask for heartbeats now, so that the figures include a job that has only just ended."""
+    workers = sorted(manager_of(scheduler).tracker.workers.values(), key=lambda w: w.pool != "gpu")
+    calls = [run_on(scheduler, w.address, _heartbeat) for w in workers[:REFRESHED_WORKERS]]
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), REFRESH_SECONDS)
+
+
+async def _heartbeat(dask_worker: Worker) -> None:
+    await dask_worker.heartbeat()
+
+
+def overview(scheduler: Scheduler) -> dict[str, Any]:
+    """The pools, the prefixes and the queue as they are now."""
+    manager, now = manager_of(scheduler), monotonic()
+    state, snapshot = manager.policy.state, _snapshot(manager)
+    return {
+        "emulated": _is_emulated(manager),
+        "pools": {pool: _pool(manager, pool, snapshot, now) for pool in POOLS},
+        "prefixes": _prefixes(manager, snapshot),
+        "queue": {
+            "order": state.queue.discipline,
+            "length": len(state.queue.jobs),
+            "held": sum(job.ready for job in state.queue.jobs),
+            "jobs": _jobs(snapshot, now) if snapshot else [],
+        },
+        "stranded": [
+            {"prefix": kind.signature.prefix, "reason": reason}
+            for kind, reason in islice(manager.stranded.items(), MOST_PREFIXES)
+        ],
+        "problems": dict(manager.tracker.problems),
+        "copies": {node: dict(done) for node, done in manager.prefetcher.progress().items()},
+        "moved": _moved(scheduler),
+        "device_memory": _device_memory(scheduler),
+        "acceleration": _acceleration(manager),
+    }
+
+
+def _acceleration(manager: Manager) -> dict[str, Any] | None:
+    """Work counts in the seconds that a CPU would take, or a fast GPU would seem to do little."""
+    if manager.accelerator is None:
+        return None
+    on_gpu, tasks = 0.0, Counter[str]()
+    for signature, totals in manager.policy.journal.totals.items():
+        tasks.update(totals.tasks)
+        if signature.functions and totals.tasks["gpu"]:
+            on_cpu = totals.tasks["gpu"] * (_learned(manager, signature)["seconds"]["cpu"] or 0.0)
+            on_gpu += max(totals.counts["kernel_seconds"], on_cpu - totals.counts["host_seconds"])
+    on_host = manager.accelerator.on_host
+    return {
+        "gpu_share": on_gpu / (on_gpu + on_host.total()) if on_gpu else 0.0,
+        "tasks": _by_processor(tasks),
+        "on_host": [
+            {**call._asdict(), "seconds": seconds}
+            for call, seconds in on_host.most_common(MOST_PREFIXES)
+        ],
+    }
+
+
+def _moved(scheduler: Scheduler) -> dict[str, dict[str, float]]:
+    totals: Counter[str] = Counter()
+    for worker in scheduler.workers.values():
+        for name in (TOPIC, TRANSFERS):
+            totals.update(worker.metrics.get(name, {}))
+    return {way: {unit: totals[f"{way}_{unit}"] for unit in ("bytes", "seconds")} for way in MOVES}
+
+
+def _device_memory(scheduler: Scheduler) -> list[dict[str, Any]]:
+    return [
+        {
+            "worker": str(worker.name),
+            "resident_bytes": metrics["resident_bytes"],
+            "budget_bytes": metrics.get("budget_bytes"),
+            "evictions": metrics["evictions"],
+        }
+        for worker in scheduler.workers.values()
+        if (metrics := worker.metrics.get(TOPIC))
+    ]
+
+
+def _snapshot(manager: Manager) -> PlanningSnapshot | None:
+    policy = manager.policy
+    return policy.dispatcher.look(monotonic()) if policy.state.queue.jobs else None
+
+
+def _is_emulated(manager: Manager) -> bool:
+    return any(worker.hardware.emulated for worker in manager.tracker.workers.values())
+
+
+def _pool(
+    manager: Manager, pool: str, snapshot: PlanningSnapshot | None, now: float
+) -> dict[str, Any]:
+    workers = [worker for worker in manager.tracker.workers.values() if worker.pool == pool]
+    finish = snapshot.finishes().get(pool) if snapshot else None
+    return {
+        "workers": len(workers),
+        "slots": sum(worker.threads for worker in workers),
+        "devices": sorted({worker.hardware.model for worker in workers}),
+        "running": sum(min(_tasks_in_pool(manager, w), w.threads) for w in workers),
+        "tasks": sum(t.tasks.get(pool, 0) for t in manager.policy.journal.totals.values()),
+        "finish_in": max(0.0, finish + snapshot.at - now)
+        if snapshot and finish is not None
+        else None,
+    }
+
+
+def _tasks_in_pool(manager: Manager, worker: WorkerModel) -> int:
+    if worker.pool == "cpu":
+        return len(worker.running) + worker.others
+    state = manager.scheduler.workers.get(worker.address)
+    return sum(
+        uses_gpu(ts, getattr(manager.records.get(ts.key), "kind", None))
+        for ts in islice(state.processing if state else (), 64)
+    )
+
+
+def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[str, Any]]:
+    journal = manager.policy.journal
+    left: dict[Signature, list[int]] = defaultdict(lambda: [0, 0, 0])
+    for job in manager.policy.state.queue.jobs:
+        for task_set in job.task_sets.values():
+            counts = left[task_set.kind.signature]
+            counts[0] += task_set.left
+            counts[1] += task_set.sent
+            counts[2] += task_set.waiting + task_set.parked
+    planned: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
+    for bucket in (
+        (bucket for buckets in snapshot.buckets.values() for bucket in buckets) if snapshot else ()
+    ):
+        for pool in POOLS:
+            planned[bucket.kind.signature][pool] += max(0.0, snapshot.overall.share(bucket, pool))  # type: ignore[union-attr]
+    offered: dict[Signature, set[str]] = defaultdict(set)
+    for entry in islice(reversed(journal.decisions), RECENT):
+        offered[entry.signature].update(entry.estimates)
+    signatures = sorted(
+        dict.fromkeys([*left, *reversed(journal.totals)]), key=lambda m: not m.functions
+    )
+    rows = []
+    for signature in signatures[:MOST_PREFIXES]:
+        totals, (unfinished, sent, waiting) = (
+            journal.totals.get(signature) or Totals(),
+            left[signature],
+        )
+        rows.append(
+            {
+                **_learned(manager, signature),
+                "tasks": _by_processor(totals.tasks),
+                "failed": totals.counts["failed"],
+                "busy_seconds": _by_processor(totals.seconds),
+                "planned": {pool: round(tasks) for pool, tasks in planned[signature].items()},
+                "sent": sent,
+                "held": unfinished - sent - waiting,
+                "waiting": waiting,
+                "fails_on_gpu": bool(manager.policy.state.failing_in(TaskKind(signature))),
+                "offered": sorted(offered[signature]),
+                "counts": dict(totals.counts),
+            }
+        )
+    return rows
+
+
+def _by_processor(amounts: Counter[str]) -> dict[str, float]:
+    return {"cpu": amounts["cpu"] + amounts["host"], "gpu": amounts["gpu"]}
+
+
+def _learned(manager: Manager, signature: Signature) -> dict[str, Any]:
+    """Seconds a task on each pool's fastest device, at the input size that was seen last."""
+    state = manager.policy.state
+    totals = manager.policy.journal.totals.get(signature) or Totals()
+    nbytes = state.durations.typical_size(signature)
+    seconds: dict[str, float | None] = dict.fromkeys(POOLS)
+    kernel = None
+    for hardware in {worker.hardware for worker in manager.tracker.workers.values()}:
+        curve = state.durations.find(signature, hardware)
+        if not (signature.functions and curve and curve.knows(size_class(nbytes))):
+            continue
+        own, point = curve.predict(nbytes) or 0.0, curve.nearest(nbytes)
+        if own < (seconds[hardware.pool] or math.inf):
+            seconds[hardware.pool] = own
+            if hardware.pool == "gpu" and point and point.kernel:
+                kernel = own * min(point.kernel / point.seconds, 1.0)
+    tasks, busy = _by_processor(totals.tasks), _by_processor(totals.seconds)
+    if not signature.functions:
+        seconds = {pool: busy[pool] / tasks[pool] if tasks[pool] else None for pool in POOLS}
+    cpu, gpu = seconds["cpu"], seconds["gpu"]
+    if signature.functions and gpu:
+        kernel = kernel or gpu
+        copying = totals.counts["upload_seconds"] + totals.counts["download_seconds"]
+        gpu = seconds["gpu"] = gpu + copying / max(tasks["gpu"], 1)
+    return {
+        "prefix": signature.prefix,
+        "functions": [function.rpartition(":")[0] for function in signature.functions],
+        "seconds": seconds,
+        "speedup": cpu / gpu if kernel and cpu and gpu else None,
+        "kernel_speedup": cpu / kernel if kernel and cpu else None,
+    }
+
+
+def _jobs(snapshot: PlanningSnapshot, now: float) -> list[dict[str, Any]]:
+    return [
+        {
+            "client": job.client,
+            "prefixes": sorted({kind.signature.prefix for kind in job.task_sets})[:8],
+            "age": now - job.arrived,
+            "tasks": job.total,
+            "left": job.left,
+            "held": job.ready,
+            "seconds_left": snapshot.work_left(job),
+        }
+        for job in islice((job for job in snapshot.jobs if job.left), MOST_JOBS)
+    ]
+
+
+def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
+    """What the slots did, or their `most` recent tasks. It may be read from any thread."""
+    manager = manager_of(scheduler)
+    journal, workers = manager.policy.journal, manager.tracker.workers
+    spans = list(islice(reversed(journal.spans), most))
+    signatures = [signature for signature in reversed(journal.totals) if signature.functions]
+    signatures += [signature for signature in reversed(journal.totals) if not signature.functions]
+    return Recording(
+        now=monotonic(),
+        spans=spans,
+        is_whole=len(spans) < (most or journal.spans.maxlen or 0),
+        projections=[(at, dict(finish)) for at, finish in journal.projections],
+        workers={
+            address: WorkerSlots(str(scheduler.workers[address].name), worker.pool, worker.threads)
+            for address, worker in workers.items()
+            if address in scheduler.workers
+        },
+        speedups={m: _learned(manager, m)["kernel_speedup"] for m in signatures[:MOST_PREFIXES]},
+        emulated=_is_emulated(manager),
+    )
+
+
+def attempts(scheduler: Scheduler, keys: Collection[Hashable]) -> dict[Hashable, list[Decision]]:
+    """The placements of each key. A prefix or a function's name stands for its latest tasks."""
+    entries = manager_of(scheduler).policy.journal.decisions
+    found: dict[Hashable, list[Decision]] = {key: [] for key in keys}
+    for entry in entries:
+        if entry.key in found:
+            found[entry.key].append(entry)
+    names = {k for k, known in found.items() if not known and k not in scheduler.tasks}
+    if not any(isinstance(name, str) for name in names):
+        return found
+    meant: dict[Signature, set[Hashable]] = {}
+    taken: Counter[Hashable] = Counter()
+    for entry in reversed(entries):
+        if (signature := entry.signature) not in meant:
+            meant[signature] = names & {
+                signature.prefix,
+                *(f.rpartition(":")[0] for f in signature.functions),
+            }
+        for name in meant[signature]:
+            if taken[name] < EXAMPLES and entry.key not in found:
+                taken[name] += 1
+                found[entry.key] = [entry]
+                found.pop(name, None)
+    return found
+
+
+def placed_keys(scheduler: Scheduler) -> set[Hashable]:
+    return {entry.key for entry in manager_of(scheduler).policy.journal.decisions}
+
+
+def facts(scheduler: Scheduler, key: Any, entries: list[Decision]) -> dict[str, Any]:
+    """All that is known of one task."""
+    manager, now = manager_of(scheduler), monotonic()
+    ts, record = scheduler.tasks.get(key), manager.records.get(key)
+    task = record.task if record else None
+    workers = [ts.processing_on] if ts and ts.processing_on else (ts and ts.who_has) or ()
+    return {
+        "key": key if isinstance(key, str) else repr(key),
+        "state": ts.state if ts else None,
+        "emulated": _is_emulated(manager),
+        "workers": sorted(worker.address for worker in workers),
+        "waiting_on": len(ts.waiting_on or ()) if ts else 0,
+        "kept_to": record.kind.pool if record else None,
+        "left_to_dask": _why_left(manager, ts) if ts and not entries and not task else None,
+        "awaits_copy": bool(task and task.bucket is None and task in manager.prefetcher.readers),
+        "hold": _hold(manager, task) if task and task.held else None,
+        "attempts": [
+            {
+                "worker": entry.worker,
+                "pool": entry.pool,
+                "reason": entry.reason.name.lower(),
+                "why": str(entry.reason),
+                "ago": now - entry.sent,
+                "hybrid": bool(entry.signature.functions),
+                "estimates": dict(entry.estimates),
+                "horizon": entry.horizon,
+                "path_after": entry.tail,
+                "transfer": entry.transfer,
+                "outcome": entry.outcome,
+                "seconds": entry.seconds,
+            }
+            for entry in entries
+        ],
+    }
+
+
+def _why_left(manager: Manager, ts: TaskState) -> str:
+    if ts.run_spec is None:
+        return "data"
+    if is_unmanageable(ts):
+        return "actor" if ts.actor else "shuffle"
+    if (record := manager.records.get(ts.key)) is None:
+        return "plain"
+    if not record.managed:
+        return "pinned"
+    return "unseen" if ts.state in ("processing", "memory") else "unsent"
+
+
+def _hold(manager: Manager, task: Task) -> dict[str, Any]:
+    state, snapshot, bucket = manager.policy.state, _snapshot(manager), task.bucket
+    assert snapshot is not None and bucket is not None
+    job = task.job
+    return {
+        "stranded": manager.stranded.get(bucket.kind),
+        "can_run": state.can_run(bucket.kind),
+        "window_full": manager.policy.backpressure.is_full(task, state.width),
+        "jobs_ahead": snapshot.jobs.index(job) if job in snapshot.buckets else len(snapshot.jobs),
+        "alike": bucket.ready,
+        "estimates": snapshot.estimates(bucket),
+        "planned": {pool: round(max(0.0, snapshot.overall.share(bucket, pool))) for pool in POOLS},
+    }

@@ -1,0 +1,218 @@
+"""`dh.status`: what the plugin has learned and plans. The report and the dashboard show it too."""
+
+from __future__ import annotations
+
+import copy
+import textwrap
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dask.utils import format_bytes
+
+from dask_hybrid.core.display.formatting import (
+    EMULATED,
+    counted,
+    duration,
+    label,
+    printable,
+    ratio,
+    table,
+)
+from dask_hybrid.core.display.templating import render
+from dask_hybrid.scheduler.diagnostics import snapshot
+from dask_hybrid.scheduler.diagnostics.causes import find_causes
+from dask_hybrid.scheduler.diagnostics.query import ask_scheduler
+
+if TYPE_CHECKING:
+    from distributed import Client, Scheduler
+
+VERSION = 1
+MAX_ROWS = 20
+MOVES = {"upload": "To a GPU", "download": "From a GPU", "transfer": "Between workers"}
+
+
+def status(client: Client | None = None) -> Any:
+    """Each prefix's speedup and split, each pool's projected finish, and what limits the gain.
+
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        By default the current one. Await the result if it is asynchronous.
+
+    Returns
+    -------
+    Status
+        It prints as text, shows as HTML in a notebook, and has ``to_dict()``.
+
+    Raises
+    ------
+    RuntimeError
+        If `HybridScheduler` is not registered or has failed.
+
+    Examples
+    --------
+    >>> print(dh.status(client))
+    >>> dh.status(client).to_dict()["prefixes"][0]["speedup"]
+    """
+    return ask_scheduler(client, read_fresh_status, then=Status)
+
+
+async def read_status(scheduler: Scheduler) -> dict[str, Any]:
+    """The data of `Status.to_dict`. It runs on the scheduler."""
+    overview = snapshot.overview(scheduler)
+    return {"version": VERSION, **overview, "causes": find_causes(overview)}
+
+
+async def read_fresh_status(scheduler: Scheduler) -> dict[str, Any]:
+    await snapshot.refresh_metrics(scheduler)
+    return await read_status(scheduler)
+
+
+class StatusTable(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+    text_columns: int = 1  # the first columns, which hold no figures
+
+
+class Status:
+    """The plugin's state at one moment."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, as data that ``json.dumps`` accepts. Times are in seconds."""
+        return copy.deepcopy(self._state)
+
+    def __repr__(self) -> str:
+        state = self._state
+        parts = [EMULATED] if state["emulated"] else []
+        parts += [table(t.header, t.rows, text_columns=t.text_columns) for t in self._tables()]
+        for heading, lines in self._remarks().items():
+            items = (
+                textwrap.fill(printable(line), 96, initial_indent="- ", subsequent_indent="  ")
+                for line in lines
+            )
+            parts.append("\n".join([f"{heading}:", *items]))
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        return render(
+            "status.html",
+            emulated=self._state["emulated"],
+            tables=self._tables(),
+            remarks=self._remarks(),
+        )
+
+    def _tables(self) -> list[StatusTable]:
+        state = self._state
+        pools = [
+            [
+                name.upper(),
+                ", ".join(pool["devices"]) or "none",
+                *(pool[figure] for figure in ("workers", "slots", "running", "tasks")),
+                duration(pool["finish_in"]),
+            ]
+            for name, pool in state["pools"].items()
+        ]
+        prefixes = [
+            [
+                label(row["prefix"], row["functions"]),
+                *map(duration, row["seconds"].values()),
+                ratio(row["speedup"]) if row["functions"] else "plain",
+                ratio(row["kernel_speedup"]),
+                "{cpu:,} / {gpu:,}".format(**row["tasks"]),
+                "{cpu:,} / {gpu:,}".format(**row["planned"]),
+                row["held"],
+                row["failed"],
+            ]
+            for row in state["prefixes"][:MAX_ROWS]
+        ]
+        if more := len(state["prefixes"][MAX_ROWS:]):
+            prefixes.append([f"and {more} more in to_dict()", *[""] * 8])
+        jobs = [
+            [
+                f"{rank}. {', '.join(job['prefixes'])}",
+                f"{job['left']:,} of {job['tasks']:,}",
+                job["held"],
+                duration(job["age"]),
+                f"~{duration(job['seconds_left'])}",
+            ]
+            for rank, job in enumerate(state["queue"]["jobs"], 1)
+        ]
+        copies = [
+            [host, f"{done['files_done']:,} of {done['files']:,}", format_bytes(done["bytes_done"])]
+            for host, done in state["copies"].items()
+        ]
+        on_host = [
+            [textwrap.shorten(row["operation"], 32), row["reason"], duration(row["seconds"])]
+            for row in (state["acceleration"] or {}).get("on_host", ())[:MAX_ROWS]
+        ]
+        split = ["Done CPU / GPU", "Planned CPU / GPU"]
+        speeds = ["On CPU", "On GPU", "Speedup", "Kernel's"]
+        tables = [
+            StatusTable(
+                ["Pool", "Device", "Workers", "Slots", "Busy", "Done", "Finishes in"],
+                pools,
+                text_columns=2,
+            ),
+            StatusTable(["Prefix", *speeds, *split, "Held", "Failed"], prefixes),
+            *data_tables(state),
+            StatusTable(["On the host", "Why", "Time"], on_host, text_columns=2),
+            StatusTable(["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
+            StatusTable(["Cache of", "Files copied", "Size"], copies),
+        ]
+        return [each for each in tables if each.rows]
+
+    def _remarks(self) -> dict[str, list[str]]:
+        state = self._state
+        held = state["queue"]["held"]
+        remarks = {
+            "Needs attention": alarms(state),
+            "Held": [f"{counted(held, 'task')}, which Dask shows as no-worker, wait for a slot."]
+            if held and not state["stranded"]
+            else [],
+            "Array operations": [_gpu_share(state["acceleration"])]
+            if state["acceleration"]
+            else [],
+            "What limits the gain": [cause["message"] for cause in state["causes"]],
+        }
+        return {heading: lines for heading, lines in remarks.items() if lines}
+
+
+def _gpu_share(acceleration: dict[str, Any]) -> str:
+    tasks = acceleration["tasks"]
+    return (
+        f"{acceleration['gpu_share']:.0%} of the work ran on a GPU, in {tasks['gpu']:,} of "
+        f"{counted(tasks['cpu'] + tasks['gpu'], 'task')}."
+    )
+
+
+def data_tables(state: dict[str, Any]) -> list[StatusTable]:
+    """The copies made so far, and what each GPU holds."""
+    moved = [
+        [MOVES[way], format_bytes(int(total["bytes"])), duration(total["seconds"])]
+        for way, total in state["moved"].items()
+        if total["seconds"]
+    ]
+    memory = [
+        [
+            gpu["worker"],
+            format_bytes(gpu["resident_bytes"]),
+            "-" if gpu["budget_bytes"] is None else format_bytes(int(gpu["budget_bytes"])),
+            gpu["evictions"],
+        ]
+        for gpu in state["device_memory"][:MAX_ROWS]
+    ]
+    tables = [
+        StatusTable(["Copied", "Size", "Time"], moved),
+        StatusTable(["Device memory of", "Resident", "Budget", "Evictions"], memory),
+    ]
+    return [each for each in tables if each.rows]
+
+
+def alarms(state: dict[str, Any]) -> list[str]:
+    """The problems in a status that last until the user acts."""
+    return [
+        *(f"{row['prefix']!r} tasks are waiting: {row['reason']}" for row in state["stranded"]),
+        *(f"Worker {address} {problem}" for address, problem in state["problems"].items()),
+    ]

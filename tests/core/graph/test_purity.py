@@ -1,0 +1,70 @@
+import json
+import operator
+import os
+from functools import partial
+from pathlib import Path
+
+import dask.array as da
+import dask.bag as db
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+import tlz
+import xarray as xr
+from dask.utils import M
+
+from dask_hybrid.core.graph.view import tasks_of
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+
+BAG = db.from_sequence([Path("a")])
+ARRAY = da.ones((4, 4), chunks=2)
+FRAME = dd.from_pandas(pd.DataFrame({"a": range(4), "s": list("abab")}), npartitions=2)
+FIELD = xr.DataArray(ARRAY, {"x": range(4)}, dims=["x", "y"])
+
+
+def unknown_in(collection):
+    if hasattr(type(collection), "expr"):
+        collection = collection.optimize(fuse=False)
+    tasks = tasks_of(collection.__dask_graph__())
+    return PurityScanner().scan(*tasks.values()).unknown
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(M.unlink, M.touch, M.close, M.commit, M.rename, partial(M.replace, "b"), Path.unlink),
+        *(os.remove, print, operator.setitem, operator.iadd, operator.methodcaller("unlink")),
+        *(np.save, np.random.shuffle, np.random.seed, np.ndarray.fill, np.ndarray.sort, np.seterr),
+        *(pd.DataFrame.to_html, pd.DataFrame.insert, pd.set_option, scipy.io.mmwrite, [].append),
+        *(xr.Dataset.to_zarr, da.to_npy_stack, partial(np.add, 1, out=np.ones(1)), tlz.first),
+        *(tlz.compose(M.unlink, abs), np.vectorize(M.unlink), partial(map, M.rename)),
+    ],
+)
+def test_what_is_not_on_the_list_may_have_side_effects(function):
+    assert unknown_in(BAG.map(function))
+
+
+def test_a_tables_method_is_pure_on_a_partition_and_not_on_its_elements():
+    assert not unknown_in(FRAME.map_partitions(M.rename, columns={"a": "b"}))
+    assert unknown_in(FRAME.s.apply(M.rename, args=["b"], meta=FRAME.s._meta))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: BAG.map(str).map(M.lower).map(str.split).flatten().map(json.dumps).frequencies(),
+        lambda: BAG.groupby(bool, shuffle="tasks").pluck(0).accumulate(operator.add),
+        lambda: (ARRAY - ARRAY.mean(0)).T[::-1].rechunk(3).cumsum(0).astype("f4") @ ARRAY,
+        lambda: da.pad(ARRAY, 1, "reflect").map_overlap(np.sin, 1).reshape(-1)[[1, 2]].std(),
+        lambda: da.random.default_rng(0).normal(size=4) + da.linalg.norm(ARRAY),
+        lambda: FRAME[FRAME.a > 1].assign(u=FRAME.s.str.upper()).groupby("u").a.agg(["sum", "std"]),
+        lambda: FRAME.merge(FRAME, on="a", shuffle_method="tasks").fillna(0).to_bag(),
+        lambda: (
+            (FIELD.groupby("x") - FIELD.groupby("x").mean()).rolling(y=2).mean().where(FIELD > 0)
+        ),
+    ],
+)
+def test_dasks_own_operations_are_on_the_list(make):
+    assert not unknown_in(make())

@@ -1,0 +1,123 @@
+"""Code that loads a file once and keeps it."""
+
+import pickle
+from pathlib import Path
+
+import cloudpickle
+import dask.bag as db
+import numpy as np
+import pytest
+
+import dask_hybrid as dh
+from dask_hybrid.core._compat import DataNode
+from dask_hybrid.optimizer.pipeline.caching import ChainCache
+from dask_hybrid.optimizer.pipeline.ops import Op
+from tests.optimizer.resultcache.runs import hits, run, write
+
+HEAD = """
+import functools, pathlib, dask_hybrid as dh
+loads = []
+def load():
+    loads.append(1)
+    return pathlib.Path("WEIGHTS".lower()).read_text()
+"""
+RELOADED = {
+    "lru_cache": "@functools.cache\ndef model(): return load()\ndef step(n): return model()",
+    "setup": "@dh.hybrid(setup=lambda device: load())\ndef step(model, n): return model",
+}
+LAZY = {
+    "global": """
+model = None
+def step(n):
+    global model
+    if model is None:
+        model = load()
+    return model
+""",
+    "attribute": """
+class Step:
+    _model = None
+    def __call__(self, n):
+        if self._model is None:
+            self._model = load()
+        return self._model
+step = Step()
+""",
+    "cached_property": """
+class Step:
+    model = functools.cached_property(lambda self: load())
+    def __call__(self, n): return self.model
+step = Step()
+""",
+}
+
+
+@pytest.mark.parametrize("source", RELOADED.values(), ids=RELOADED)
+@pytest.mark.parametrize("send", [lambda x: x, lambda x: pickle.loads(cloudpickle.dumps(x))])
+def test_what_was_loaded_from_an_older_file_is_loaded_again(project, source, send):
+    project.write(job=HEAD + source)
+    step = project.load().step
+    write("weights", "old")
+    assert send(step)(0) == "old"
+    for text in ("new", "end"):
+        write("weights", text)
+        assert [run(send(step), n) for n in (1, 2, 2)] == [(text, False)] * 2 + [(text, True)]
+
+
+@pytest.mark.parametrize("source", RELOADED.values(), ids=RELOADED)
+def test_an_unchanged_model_is_loaded_once_and_samples_keep_their_own_records(project, source):
+    project.write(job=HEAD + source)
+    job = project.load()
+    write("weights"), write("a"), write("b")
+    step = lambda name: (Path(name.lower()).read_text(), job.step(0))  # noqa: E731
+    run(step, "A"), run(step, "B")
+    write("a", "two")
+    assert (hits(step, "A"), hits(step, "B"), len(job.loads)) == (False, True, 1)
+
+
+@pytest.mark.parametrize("source", RELOADED.values(), ids=RELOADED)
+def test_a_loader_runs_again_when_a_constant_that_it_uses_changes(project, source):
+    project.write(job=f"{HEAD}K = 1\ndef load(): return K\n{source}")
+    job = project.load()
+    run(job.step, 0)
+    job.K = 2
+    assert run(job.step, 0) == (2, False)
+
+
+@pytest.mark.parametrize("source", LAZY.values(), ids=LAZY)
+def test_every_piece_of_a_stream_depends_on_what_was_loaded_on_first_use(project, source):
+    project.write(job=HEAD + source)
+    for text in ("old", "new"):
+        write("weights", text)
+        bag = db.range(3, npartitions=3).map(dh.step(project.load().step, cache=True))
+        assert list(np.concatenate(list(dh.stream(bag, 1)))) == [text] * 3
+
+
+def test_the_first_weights_of_a_model_are_no_draws_of_the_step():
+    torch = pytest.importorskip("torch")
+    step = dh.hybrid(lambda model: model.in_features, setup=lambda _: torch.nn.Linear(2, 2))
+    assert [run(step) for _ in range(2)] == [(2, False), (2, True)]
+
+
+def test_state_that_the_code_keeps_for_itself_does_not_stop_it_being_stored(project):
+    project.write(
+        job="""
+        count, squares = 0, {}
+        def step(x):
+            global count
+            count += 1
+            if x not in squares:
+                squares[x] = x * x
+            return squares[x]
+        """
+    )
+    assert [run(project.load().step, 2) for _ in range(2)] == [(4, False), (4, True)]
+
+
+def test_a_stream_notices_a_setting_that_changes_within_an_epoch():
+    settings = {"gain": 1}
+    op = Op("scale", "map", dh.step(lambda n: n * settings["gain"]), trusted=True)
+    cache, tasks = ChainCache([op], [1], "test"), {"piece": DataNode("piece", [3])}
+    for gain, expected in ((1, ([3], False)), (1, ([3], True)), (2, ([6], False))):
+        settings["gain"] = gain
+        assert cache.load_or_compute(tasks, {}, lambda *_: op.apply([3])) == expected

@@ -1,0 +1,99 @@
+import random
+import threading
+
+import dask
+import dask.bag as db
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+
+import dask_hybrid as dh
+from tests.optimizer.resultcache.runs import assert_never_stored, hits, run, unhashed
+from tests.optimizer.steps import called, expensive
+
+HELD = np.random.default_rng(0)
+
+
+def torch_draw():
+    import torch
+
+    return torch.nn.functional.dropout(torch.ones(8)).numpy()
+
+
+DRAWS = {
+    "NumPy": lambda: np.random.rand(),
+    "SciPy": lambda: scipy.stats.norm.rvs(),
+    "pandas": lambda: pd.Series([1, 2]).sample(1),
+    "random": lambda: random.random(),
+    "random's other functions": lambda: random.choice([1, 2]),
+    "PyTorch": torch_draw,
+    "dh.rng": lambda: dh.rng().random(),
+    "no seed": lambda: np.random.default_rng().random(),
+    "no seed, imported by name": lambda make=np.random.default_rng: make().random(),
+    "held": lambda: HELD.random(),
+    "spawned": lambda: HELD.spawn(1)[0].random(),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_step_that_draws_is_not_stored_and_warns_once(name, caplog):
+    if name == "PyTorch":
+        pytest.importorskip("torch")
+    assert_never_stored(caplog, "treated as random", DRAWS[name])
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_step_that_advances_a_generator_that_it_was_given_is_not_stored(make, caplog):
+    assert_never_stored(caplog, "holds or was given", lambda given: given[0].random(), [make(0)])
+
+
+def test_a_lazy_step_is_watched_while_its_items_are_taken():
+    lazily = dh.step(lambda part: (random.random() for _ in part), cache=True)
+    bag = db.range(2, npartitions=1).map_partitions(lazily)
+    assert dh.optimize(bag)[0].compute() != dh.optimize(bag)[0].compute()
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_that_the_step_seeds_itself_is_no_chance(make):
+    assert [hits(lambda seed: make(seed).random(), 1) for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["NumPy", "random", "PyTorch"])
+def test_another_threads_draws_are_not_the_steps(name):
+    if name == "PyTorch":
+        pytest.importorskip("torch")
+    asked, done = threading.Event(), threading.Event()
+    other = threading.Thread(target=lambda: [asked.wait(30), DRAWS[name](), done.set()])
+    other.start()
+    outside = unhashed(meanwhile=lambda: [asked.set(), done.wait(30)])
+    assert [hits(lambda: outside.meanwhile()) for _ in range(2)] == [False, True]
+    other.join()
+
+
+def test_watching_leaves_a_seeded_sequence_as_it_is():
+    expected = np.random.RandomState(1).normal(size=3).tolist()
+    np.random.set_bit_generator(np.random.MT19937())  # one that has not been watched yet
+    np.random.seed(1)
+    first = np.random.normal()
+    assert [first, run(lambda: np.random.normal())[0], np.random.normal()] == expected
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_what_precedes_it_is_cached_and_its_draws_stay_fresh(streamed, calls, caplog):
+    augment = dh.step(lambda n: called("augment", 0.01) or n + np.random.rand())
+    bag = db.range(4, npartitions=2).map(expensive).map(augment)
+    draws = set()
+    with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
+        for _ in range(2):
+            calls.clear()
+            draws.update(*(dh.stream(bag) if streamed else dask.compute(*dh.optimize(bag))))
+    assert (len(draws), calls["expensive"]) == (8, 0)
+    assert caplog.text.count("WARNING") == caplog.text.count("NumPy's global generator") == 1
+
+
+def test_a_step_that_is_declared_random_gets_no_warning(caplog):
+    augment = dh.step(lambda n: np.random.rand(), random=True)
+    with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
+        dh.optimize(db.range(2, npartitions=1).map(expensive).map(augment))[0].compute()
+    assert "WARNING" not in caplog.text

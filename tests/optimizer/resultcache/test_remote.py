@@ -1,0 +1,255 @@
+"""What a step reads from HTTP and S3 servers on loopback."""
+
+import pickle
+import socket
+import threading
+import urllib.parse
+import urllib.request
+from functools import partial
+from pathlib import Path
+
+import dask
+import dask.array as da
+import dask.bag as db
+import fsspec
+import numpy as np
+import pytest
+import zarr
+from dask.base import collections_to_expr
+
+import dask_hybrid as dh
+from dask_hybrid.core.graph.files import reads_of
+from dask_hybrid.optimizer.resultcache import filesystems, input_versions
+from dask_hybrid.optimizer.resultcache.invalidation import Record
+from tests.optimizer.resultcache.runs import assert_never_stored, assert_notices, hits, run, write
+from tests.optimizer.steps import called
+from tests.project import digest
+from tests.servers import s3_store, web_store
+
+
+@pytest.fixture
+def web():
+    with web_store() as store:
+        yield store
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_store() as options:
+        filesystem = fsspec.filesystem("s3", **options)
+        filesystem.mkdir("watched")
+        yield filesystem
+
+
+def read(url, **options):
+    with fsspec.open(url, **options) as file:
+        return file.read()
+
+
+def fetch(url):
+    with urllib.request.urlopen(url) as reply:
+        return reply.read()
+
+
+def fetch_by_requests(url):
+    import requests
+
+    return requests.get(url).content
+
+
+WEB_READS = {
+    "fsspec": read,
+    "ssdcache": lambda url: read(f"ssdcache::{url}"),
+    "cat": lambda url: fsspec.filesystem("http").cat([url])[url],
+    "urllib": fetch,
+    "requests": fetch_by_requests,
+}
+
+
+@pytest.mark.parametrize("reader", WEB_READS.values(), ids=WEB_READS)
+def test_a_rewritten_web_file_with_a_derived_name_is_read_again(web, reader):
+    step, image = lambda url: reader(url.replace("image", "mask")), f"{web.url}/image"
+    for body in (b"old", b"new"):
+        web.put("mask", body)
+        assert [run(step, image) for _ in range(2)] == [(body, False), (body, True)]
+
+
+def test_a_missing_web_file_that_appears_is_noticed(web):
+    exists = lambda url: fsspec.filesystem("http").exists(f"{url}/a")  # noqa: E731
+    assert_notices(lambda: web.put("a", b"one"), exists, web.url)
+
+
+def test_a_url_that_an_argument_names_counts_though_no_read_is_seen(web):
+    assert_notices(lambda: web.put("a", b"new"), len, web.put("a", b"old"))
+
+
+def test_a_url_that_only_a_constant_names_is_not_contacted(web):
+    home = web.put("a", b"one")
+    run(lambda: len(home))
+    assert not web.requests
+
+
+@pytest.mark.parametrize(("reader", "words"), [(read, "no ETag"), (fetch, "inputs=")])
+def test_a_file_without_a_version_is_not_stored(web, reader, words, caplog):
+    web.etags = False
+    assert_never_stored(caplog, words, reader, web.put("a", b"one") + "?signature=hush")
+    assert "hush" not in caplog.text
+
+
+def fetch_by_socket(url):
+    parts = urllib.parse.urlsplit(url)
+    with socket.create_connection((parts.hostname, parts.port)) as connection:
+        connection.sendall(f"GET {parts.path} HTTP/1.0\r\n\r\n".encode())
+        with connection.makefile("rb") as reply:
+            return reply.read().rpartition(b"\n")[2]
+
+
+def test_with_an_unseen_client_a_named_url_counts_and_a_prefix_is_a_sign(web, caplog):
+    url, base = web.put("a", b"old"), web.url
+    assert_notices(lambda: web.put("a", b"new"), lambda: fetch_by_socket(url))
+    load = lambda name: fetch_by_socket(f"{base}/{name}")  # noqa: E731
+    assert_never_stored(caplog, "may read at or under a URL that has no version", load, "a")
+    assert_notices(lambda: web.put("a", b"end"), load, "a", inputs=lambda name: f"{base}/{name}")
+
+
+def test_a_cache_that_never_checks_is_refused(web, caplog):
+    assert_never_stored(caplog, "use ssdcache::", read, "simplecache::" + web.put("a", b"one"))
+
+
+def stored_bytes(folder):
+    return b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
+
+
+def test_a_signed_url_is_not_stored_and_a_new_process_still_hits(web, hybrid_directory):
+    url = web.put("a", b"one") + "?signature=hush"
+    run(read, url)
+    filesystems.known.clear()
+    assert hits(read, url)
+    assert b"hush" not in stored_bytes(hybrid_directory)
+
+
+def test_the_files_of_a_partition_are_looked_up_at_once(web, monkeypatch):
+    urls = [web.put(str(i), b"one") for i in range(4)]
+    barrier, look_up = threading.Barrier(4), input_versions._remote_path
+
+    def together(*args):
+        barrier.wait(30)
+        return look_up(*args)
+
+    monkeypatch.setattr(input_versions, "_remote_path", together)
+    bag = db.from_sequence(urls, npartitions=1).map(dh.step(read, cache=True))
+    assert dh.optimize(bag)[0].compute() == [b"one"] * 4
+    assert dh.explain(bag).entries == (1, 1)
+
+
+@pytest.mark.parametrize("prefix", ["", "ssdcache::"])
+def test_zarr_over_http_hits_until_a_chunk_changes(web, prefix, calls):
+    array = zarr.create_array("a.zarr", shape=(4,), chunks=(2,), dtype=int)
+    same = dh.step(lambda x: called("same") or x, cache=True)
+
+    def publish_and_run():
+        for file in filter(Path.is_file, Path("a.zarr").rglob("*")):
+            web.put(str(file), file.read_bytes())
+        calls.clear()
+        x = da.from_zarr(f"{prefix}{web.url}/a.zarr").map_blocks(same, meta=np.empty(0, int))
+        return dh.optimize(x)[0].compute().tolist(), calls["same"]
+
+    array[:2] = 1
+    assert [publish_and_run() for _ in range(2)] == [([1, 1, 0, 0], 2), ([1, 1, 0, 0], 0)]
+    array[3] = 2  # a chunk that was missing
+    assert publish_and_run() == ([1, 1, 0, 2], 1)
+    array[0] = 3
+    assert publish_and_run() == ([3, 1, 0, 2], 1)
+
+
+def test_the_scheduler_can_prefetch_for_a_cached_step_unless_it_will_hit(web):
+    urls = [f"ssdcache::{web.put(name, b'one')}" for name in "ab"]
+    bag = db.from_sequence(urls, npartitions=2).map(dh.step(read, cache=True))
+
+    def prefetched():
+        tasks = dict(collections_to_expr(dh.optimize(bag)).optimize().__dask_graph__())
+        return sorted(each.path for task in tasks.values() for each in reads_of(task, tasks.get))
+
+    assert prefetched() == urls
+    dh.optimize(bag)[0].compute()
+    assert prefetched() == []
+
+
+S3_READS = {
+    "options": lambda fs: lambda path: read(f"s3://{path}", **fs.storage_options),
+    "ssdcache": lambda fs: lambda path: read(f"ssdcache::s3://{path}", s3=fs.storage_options),
+    "cat": lambda fs: lambda path: fs.cat(path),
+    "glob": lambda fs: lambda path: fs.cat(f"{path}*"),
+    "listing": lambda fs: lambda path: fs.ls(path.rpartition("/")[0]),
+    "size": lambda fs: lambda path: fs.size(path),
+    "bound open": lambda fs: lambda path, open_with=fs.open: open_with(path).read(),
+}
+
+
+def put_unseen(s3, key, body):
+    """As another program would, so that the filesystem's own listing does not know."""
+    s3.call_s3("put_object", Bucket="watched", Key=key, Body=body)
+
+
+@pytest.mark.parametrize("reader", S3_READS.values(), ids=S3_READS)
+def test_a_rewritten_s3_object_with_a_derived_name_is_noticed(s3, reader):
+    s3.pipe("watched/d/a", b"old")
+    s3.ls("watched/d")
+    step = partial(lambda read, name: read(name.lower()), reader(s3))
+    assert_notices(partial(put_unseen, s3, "d/a", b"longer"), step, "WATCHED/D/A")
+    assert run(step, "WATCHED/D/A")[0] == step("WATCHED/D/A")
+
+
+def test_a_filesystems_method_can_be_the_step(s3):
+    s3.pipe("watched/m", b"old")
+    value = dask.delayed(dh.step(s3.cat_file, cache=True))("watched/m")
+    dh.optimize(value)[0].compute()
+    assert dh.explain(value).files == ("s3://watched/m",)
+    put_unseen(s3, "m", b"new")
+    assert dh.optimize(value)[0].compute() == b"new"
+
+
+def test_a_declared_url_is_looked_up_with_the_steps_options(s3):
+    s3.pipe("watched/declared/a", b"old")
+    options = dict(s3.storage_options)
+    change = partial(put_unseen, s3, "declared/b", b"new")
+    assert_notices(change, lambda: len(options), inputs="s3://watched/declared")
+
+
+def test_credentials_are_not_stored_and_a_new_process_still_hits(s3, hybrid_directory):
+    s3.pipe("watched/c", b"one")
+    options = dict(s3.storage_options)
+    step = lambda name: read(f"s3://watched/{name}", **options)  # noqa: E731
+    run(step, "c")
+    filesystems.known.clear()
+    assert hits(step, "c")
+    assert options["secret"].encode() not in stored_bytes(hybrid_directory)
+
+
+def test_a_record_takes_its_filesystem_to_another_worker(s3):
+    s3.pipe("watched/t", b"one")
+    source = input_versions.InputSource(input_versions.PATH, "watched/t", filesystems.describe(s3))
+    sent = pickle.dumps(Record({source: input_versions.current_version(source)}))
+    filesystems.known.clear()
+    assert pickle.loads(sent).first_change() is None
+
+
+def test_new_credentials_keep_the_digest(s3):
+    assert digest(fsspec.filesystem("s3", **s3.storage_options | {"secret": "other"})) == digest(s3)
+
+
+@pytest.mark.parametrize("prefix", ["", "ssdcache::"])
+def test_a_rewritten_chunk_on_s3_is_read_again(s3, prefix):
+    url, options = f"s3://watched/z{len(prefix)}", s3.storage_options
+    writer = zarr.create_array(url, shape=(2,), dtype=int, storage_options=options)
+    options = {"s3": options} if prefix else options
+    reader = zarr.open_array(prefix + url, mode="r", storage_options=options)
+    for value in (1, 2, 0):  # The last deletes the chunk.
+        writer[:] = value
+        assert [run(lambda: reader[0]) for _ in range(2)] == [(value, False), (value, True)]
+
+
+def test_a_local_file_behind_ssdcache_is_read_again(tmp_path):
+    for text in ("old", "new"):
+        write("a", text)
+        assert run(read, f"ssdcache::file://{tmp_path}/a")[0] == text.encode()

@@ -1,1 +1,0 @@
-from tests.optimizer.fixtures import calls, client, unmeasured  # noqa: F401
