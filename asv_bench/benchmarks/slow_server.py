@@ -13,9 +13,10 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -47,7 +48,7 @@ def slow_server(
     stream_rate: float = 25e6,
     link_rate: float = 200e6,
 ) -> Iterator[Server]:
-    """Serve `root`, with ranges and ETags, and its folders as pages of links.
+    """Serve `root`, with ranges and ETags, and its folders as pages of links or as S3 buckets.
 
     Each request waits `latency` seconds. A body then flows at `stream_rate` bytes a second at
     most, and all bodies together at `link_rate`.
@@ -59,6 +60,37 @@ def slow_server(
             yield Server(f"http://127.0.0.1:{int(process.stdout.readline())}")
         finally:
             process.kill()
+
+
+def _etag(status: os.stat_result) -> str:
+    return f'"{status.st_mtime_ns}-{status.st_ino}"'
+
+
+@cache
+def _keys(bucket: Path) -> list[tuple[str, str]]:
+    """Each key and its XML, as at the first listing: a real store's would cost this machine nothing."""
+    files = ((str(p.relative_to(bucket)), p.stat()) for p in bucket.rglob("*") if p.is_file())
+    return sorted(
+        (
+            key,
+            f"<Contents><Key>{key}</Key><Size>{status.st_size}</Size><ETag>{_etag(status)}</ETag>"
+            "<LastModified>2024-01-01T00:00:00.000Z</LastModified></Contents>",
+        )
+        for key, status in files
+    )
+
+
+def _list_bucket(bucket: Path, query: Mapping[str, str]) -> str:
+    """A page of S3's ListObjectsV2, with no regard for a delimiter."""
+    after = query.get("continuation-token") or query.get("start-after", "")
+    prefix, most = query.get("prefix", ""), int(query.get("max-keys", 1000))
+    found = [each for each in _keys(bucket) if each[0] > after and each[0].startswith(prefix)]
+    page = found[:most]
+    body = f"<KeyCount>{len(page)}</KeyCount>" + "".join(xml for _, xml in page)
+    if len(found) > most:
+        body += "<IsTruncated>true</IsTruncated>"
+        body += f"<NextContinuationToken>{page[-1][0]}</NextContinuationToken>"
+    return f"<ListBucketResult>{body}</ListBucketResult>"
 
 
 async def _serve(root: Path, latency: float, stream_rate: float, link_rate: float) -> None:
@@ -76,6 +108,10 @@ async def _serve(root: Path, latency: float, stream_rate: float, link_rate: floa
         path = (root / request.path.lstrip("/")).resolve()
         if not (path.is_relative_to(root) and path.exists()):
             return web.Response(status=404)
+        if "list-type" in request.query:
+            return web.Response(text=_list_bucket(path, request.query), content_type="text/xml")
+        if path.is_dir() and "Authorization" in request.headers:  # S3 has no folders.
+            return web.Response(status=404)
         if path.is_dir():
             names = (quote(child.name) + "/" * child.is_dir() for child in sorted(path.iterdir()))
             page = "".join(f'<a href="{name}"></a>' for name in names)
@@ -83,7 +119,7 @@ async def _serve(root: Path, latency: float, stream_rate: float, link_rate: floa
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             start, stop, _ = request.http_range.indices(status.st_size)
-            reply = web.StreamResponse(headers={"ETag": f'"{status.st_mtime_ns}-{status.st_ino}"'})
+            reply = web.StreamResponse(headers={"ETag": _etag(status)})
             if "Range" in request.headers:
                 if start >= stop:
                     return web.Response(status=416)

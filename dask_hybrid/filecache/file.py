@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.storage.copies import BLOCK
 from dask_hybrid.core.storage.errors import CacheFullError, StoreUnavailableError, warn_once
-from dask_hybrid.core.storage.store import BLOCK
 from dask_hybrid.core.storage.versions import Version
-from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.reader import Reader
 from dask_hybrid.filecache.settings import RemoteFile, temporary_folder
 from dask_hybrid.filecache.sources.base import ObjectChangedError
@@ -119,7 +118,8 @@ def _reopen(
     file = fs.open(path)
     if version and _differs(file._reader.version, Version(*version)):
         file.close()
-        freshness.invalidate(file._reader.remote.key)  # It may be this node's copy that is behind.
+        remote = file._reader.remote
+        remote.store.doubt([remote.key])  # It may be this node's copy that is behind.
         file = fs.open(path)
         if _differs(file._reader.version, Version(*version)):
             file.close()

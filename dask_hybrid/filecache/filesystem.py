@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import math
 import os
 import shutil
@@ -21,16 +22,16 @@ from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
 from dask_hybrid.core import config
+from dask_hybrid.core.storage.copies import FILE, is_intact
 from dask_hybrid.core.storage.errors import StoreUnavailableError
-from dask_hybrid.core.storage.store import COMPLETE
-from dask_hybrid.filecache import freshness, writes
+from dask_hybrid.filecache import freshness, jobs, writes
 from dask_hybrid.filecache.file import CachedFile, local_file
-from dask_hybrid.filecache.prefetch.prefetcher import Prefetch, start_prefetch
-from dask_hybrid.filecache.reader import Reader
+from dask_hybrid.filecache.prefetch import Prefetch, start_prefetch
+from dask_hybrid.filecache.reader import Reader, read_at_hand
 from dask_hybrid.filecache.settings import parse_options
 from dask_hybrid.filecache.sources.base import reconnected, thread_pool
 from dask_hybrid.filecache.sources.generic import is_archive_by_url
-from dask_hybrid.filecache.target import PREFIX, Opening, Target, without_prefix
+from dask_hybrid.filecache.target import PREFIX, Target, has_wildcards, without_prefix
 
 T = TypeVar("T")
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -41,12 +42,10 @@ _HARMLESS_KEYWORDS = frozenset[str]().union(
     {"batch_size", "chunk_size", "concurrency", "max_concurrency", "timeout", "callback"},
     {"start", "end", "refresh", "detail", "maxdepth", "withdirs"},
 )
-# zarr reads one of these whenever it opens a store.
-_ZARR_METADATA = ("/zarr.json", "/.zmetadata", "/.zgroup", "/.zarray")
 
 
 class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
-    """fsspec's reuse of instances, and a handle of its own for each URL that is opened."""
+    """fsspec's reuse of instances, for which the URL makes no difference."""
 
     @property
     def _defaults(cls) -> str:
@@ -57,15 +56,8 @@ class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
         fs = super().__call__(*args, **kwargs)
         if not fs._target.source.reusable:
             cls._cache.pop(fs._fs_token, None)
-        if fo is None:
-            return fs
-        path = fs._target.strip(fo)
-        opened_at = fs._target.url_loop.step(path)
-        freshness.record_opening(fs._target.root_of(path), opened_at)
-        # The opening covers whatever is read through the handle: of a list, `fo` is only the first.
-        handle = fs._handle(path, opened_at)
-        handle._opening.token = os.urandom(8)
-        return handle
+        jobs.listen()
+        return fs
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -84,11 +76,14 @@ def _awaitable(name: str) -> Callable[..., Any]:
     return method
 
 
-def _on_target(name: str) -> property:
-    return property(
-        lambda self: getattr(self._target, name),
-        lambda self, value: setattr(self._target, name, value),
-    )
+def _asked(name: str) -> Callable[..., Any]:
+    def method(self: SSDCacheFileSystem, path: Any, **kwargs: Any) -> Any:
+        if _selects(kwargs):
+            return self._target.call(name, without_prefix(path), **kwargs)
+        return self._target.ask(name, path, **kwargs)
+
+    method.__name__, method.__doc__ = name, getattr(AbstractFileSystem, name).__doc__
+    return method
 
 
 class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
@@ -122,8 +117,6 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
     protocol = "ssdcache"
     local_file = True  # fsspec.open_local works
     _extra_tokenize_attributes = ("_defaults",)
-    _intrans = _on_target("in_transaction")
-    _transaction = _on_target("transaction")
 
     def __init__(
         self,
@@ -152,18 +145,12 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         elif is_archive_by_url(fs):  # It may have been replaced since it was opened.
             fs = reconnected(fs)
         self._target = Target(fs, settings)
-        self._opened_at = 0.0
-        self._opening = Opening(None)
         super().__init__()
         self.async_impl = self.asynchronous = asynchronous
         # On the class these are fsspec's own, which is how it parses a chained URL.
         self._strip_protocol = self._target.strip
         self._parent = lambda path: fs._parent(without_prefix(path))
         self.root_marker, self.sep = fs.root_marker, fs.sep
-
-    def __reduce__(self) -> tuple:
-        opening = self._opening.path, self._opening.token
-        return _unpickle, (type(self), self.storage_args, self.storage_options, *opening)
 
     @property
     def fs(self) -> AbstractFileSystem:
@@ -180,7 +167,8 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         """Start copying files, globs or folders, in this order and after any earlier prefetch.
 
         It returns at once. If they do not all fit, it keeps ahead of whichever processes on the
-        node read them, and evicts none that it has copied before it is read.
+        node read them, and evicts none that it has copied before it is read. Copies that are here
+        already are checked, so that the next open of each file makes no request.
         """
         return start_prefetch(self._target, _as_list(paths, "prefetch"))
 
@@ -198,14 +186,17 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         """
         names = _as_list(paths, "local_path")
         one = isinstance(paths, str | os.PathLike)
-        if one and self._target.is_glob(names[0]):
-            found = self.glob(names[0], detail=True)
-            names, one = sorted(name for name in found if found[name]["type"] == "file"), False
+        if (
+            one
+            and has_wildcards(names[0])
+            and (found := self._target.files_in(names[0])) is not None
+        ):
+            names, one = found, False
             if not names:
                 raise FileNotFoundError(paths)
         with ExitStack() as stack:
             if len(names) > 1:
-                stack.callback(self.prefetch(names).cancel)
+                stack.callback(start_prefetch(self._target, names, [1] * len(names)).cancel)
             local = []
             for name in names:
                 with closing(self._reader(name)) as reader:
@@ -216,11 +207,8 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def is_cached(self, path: str | os.PathLike[str]) -> bool:
         """Whether this node holds a whole copy. It does not ask the source if that is current."""
-        with suppress(StoreUnavailableError, OSError):
-            entry = freshness.stored_entry(self._target.locate(path))
-            if entry and entry.state == COMPLETE:
-                return os.path.getsize(entry.path) == entry.size
-        return False
+        entry = freshness.stored_entry(self._target.locate(path))
+        return entry is not None and entry.kind == FILE and is_intact(entry)
 
     def stats(self) -> dict[str, Any]:
         """What the node's cache holds, and how it has done since it was last cleared."""
@@ -236,7 +224,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def pop_from_cache(self, path: str | os.PathLike[str]) -> None:
         """Delete the copy of one file."""
-        self._target.drop([os.fspath(path)])
+        self._target.outdate([os.fspath(path)])
 
     def clear_cache(self) -> None:
         """Delete the copies of all files in the cache's folder. Stored results stay."""
@@ -250,24 +238,23 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
             raise ValueError("clear_expired_cache needs an expiry_time, in seconds.")
         settings.store.discard_files(checked_before=time.time() - age)
 
-    # Names and sizes. Listing a folder, or asking for a file's details, opens it as a data set.
+    # Names and sizes
 
-    exists, lexists, isdir, isfile = map(_forwarded, ("exists", "lexists", "isdir", "isfile"))
-    checksum, ukey, sign = map(_forwarded, ("checksum", "ukey", "sign"))
+    info, exists, isdir, isfile = map(_asked, ("info", "exists", "isdir", "isfile"))
+    checksum, ukey = map(_asked, ("checksum", "ukey"))
+    lexists, sign, walk, du = map(_forwarded, ("lexists", "sign", "walk", "du"))
     created, modified = map(_forwarded, ("created", "modified"))
     mkdir, makedirs = map(_forwarded, ("mkdir", "makedirs"))
 
-    def info(self, path: Any, **kwargs: Any) -> dict[str, Any]:
-        target, path = self._target, self._strip_protocol(path)
-        asked = target.listed_at if target.has_current_listing() else time.time()
-        self._open_data_set(path, at=asked)
-        info = target.call("info", path, **kwargs)
-        if not _selects(kwargs):
-            target.observe([{**info, "name": path}], asked)
-        return info
-
-    def ls(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._list("ls", path, *args, **kwargs)
+    def ls(self, path: Any, detail: bool | None = None, **kwargs: Any) -> Any:
+        if _selects(kwargs):
+            given = {} if detail is None else {"detail": detail}
+            return self._target.call("ls", without_prefix(path), **given, **kwargs)
+        if detail is None:  # Filesystems differ in this.
+            default = inspect.signature(self.fs.ls).parameters.get("detail")
+            detail = bool(default and default.default)
+        found = self._target.listing("ls", path, **kwargs)
+        return list(found.values()) if detail else sorted(found)
 
     def find(
         self,
@@ -277,61 +264,51 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         detail: bool = False,
         **kwargs: Any,
     ) -> Any:
-        found = self._list(
-            "find", path, maxdepth=maxdepth, withdirs=withdirs, detail=True, **kwargs
-        )
+        options = {"maxdepth": maxdepth, "withdirs": withdirs, **kwargs}
+        if _selects(kwargs):
+            return self._target.call("find", without_prefix(path), detail=detail, **options)
+        found = self._target.listing("find", path, **options)
         return found if detail else sorted(found)
 
     def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
+        if _selects(kwargs):
+            return self._target.call("glob", without_prefix(path), maxdepth=maxdepth, **kwargs)
         detail = kwargs.pop("detail", False)
-        found = self._list("glob", path, maxdepth=maxdepth, detail=True, **kwargs)
+        found = self._target.glob(path, maxdepth=maxdepth, **kwargs)
         return found if detail else list(found)
 
-    def walk(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        self._open_data_set(path)
-        return self._target.call("walk", without_prefix(path), *args, **kwargs)
-
-    def du(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        self._open_data_set(path)
-        return self._target.call("du", without_prefix(path), *args, **kwargs)
-
-    def expand_path(self, path: Any, recursive: bool = False, *args: Any, **kwargs: Any) -> Any:
-        path = without_prefix(path)
-        for name in path if isinstance(path, list) else [path]:
-            if recursive or self._target.is_glob(name):
-                self._open_data_set(name)
-        return self._target.call("expand_path", path, recursive, *args, **kwargs)
+    def expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
+    ) -> list[str]:
+        if maxdepth is not None and maxdepth < 1:
+            raise ValueError("maxdepth must be at least 1")
+        found: set[str] = set()
+        for name in without_prefix(_as_list(path, "expand_path")):
+            if not (pattern := self._target.pattern(name)):
+                if recursive:
+                    found.update(self.find(name, maxdepth, withdirs=True, **kwargs))
+                if not recursive or self.exists(name):
+                    found.add(self._strip_protocol(name))
+            elif recursive:
+                with suppress(FileNotFoundError):
+                    found.update(
+                        self._target.call("expand_path", pattern, True, maxdepth, **kwargs)
+                    )
+            else:
+                found.update(self._target.listing("glob", pattern, maxdepth=maxdepth, **kwargs))
+        if not found:
+            raise FileNotFoundError(path)
+        return sorted(found)
 
     def invalidate_cache(self, path: str | None = None) -> None:
-        """Forget the target's listings, and check the copies at or under `path` anew."""
-        self._open_data_set(path or "")
-        self._target.call("invalidate_cache", path and without_prefix(path))
-
-    def _list(self, method: str, path: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = time.time()
-        self._open_data_set(path, at=asked)
-        found = self._target.call(method, without_prefix(path), *args, **kwargs)
-        if not _selects(kwargs):
-            entries = found.values() if isinstance(found, dict) else found
-            self._target.observe([info for info in entries if isinstance(info, dict)], asked)
-        return found
-
-    def _open_data_set(self, path: Any, at: float | None = None) -> None:
-        """Have what is at or under `path`, or a glob's folder, checked at its next read."""
-        freshness.record_opening(self._target.root_of(path), at or time.time())
-        self._opening.token = os.urandom(8)
-
-    def _handle(self, path: str | None, opened_at: float) -> SSDCacheFileSystem:
-        """An equal filesystem, which shares all but its record of being opened."""
-        handle = object.__new__(type(self))
-        opening = self._target.openings.setdefault(path, Opening(path))
-        handle.__dict__ = {**self.__dict__, "_opening": opening, "_opened_at": opened_at}
-        return handle
+        """Forget all listings, and what earlier calls of `prefetch` have checked ahead."""
+        freshness.distrust_prefetches()
+        self._target.forget_recent_listing()
 
     # Reading
 
     def _reader(self, path: Any) -> Reader:
-        return self._target.reader(path, self._opened_at)
+        return Reader(self._target.locate, path)
 
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
@@ -339,8 +316,6 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         path = self._strip_protocol(path)
         if _selects(kwargs):
             return self._target.call("cat_file", path, start=start, end=end, **kwargs)
-        if f"/{path}".endswith(_ZARR_METADATA):
-            self._open_data_set(path.rpartition("/")[0])
         with closing(self._reader(path)) as reader:
             return reader.read(start, end)
 
@@ -431,7 +406,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         options = {"recursive": recursive, "maxdepth": maxdepth}
         if _selects(kwargs):
             return self._target.call("get", rpath, lpath, callback=callback, **options, **kwargs)
-        pairs = writes.planned_copies(self, AbstractFileSystem.get, rpath, lpath, **options)
+        pairs = writes.planned_copies("get", self, rpath, lpath, **options)
         callback.set_size(len(pairs))
 
         def get_one(pair: tuple[str, str]) -> None:
@@ -450,7 +425,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         @cache
         def copy_the_rest() -> None:
             if paths:
-                self.prefetch(paths)
+                start_prefetch(self._target, paths, [1] * len(paths))
 
         for file in cached:
             file.on_name = copy_the_rest
@@ -461,7 +436,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
         if mode == "rb" and not (args or kwargs):  # the usual call, by the shortest way
-            return CachedFile(self, self._target.reader(path, self._opened_at))
+            return CachedFile(self, self._reader(path))
         return super().open(path, mode, *args, **kwargs)
 
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Any:
@@ -523,28 +498,45 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> Any:
         path, options = without_prefix(path), {"recursive": recursive, "maxdepth": maxdepth}
 
-        def deleted() -> Iterator[str]:
-            yield from path if isinstance(path, list) else [path]
-            with suppress(FileNotFoundError):
-                yield from self._target.call("expand_path", path, **options)
+        names = path if isinstance(path, list) else [path]
+        if not any(map(has_wildcards, names)):
+            return self._write(
+                lambda: [*names, *self._expanded(path, options)], "rm", path, **options
+            )
+        found = self._expanded(path, options)
+        if not any(map(has_wildcards, found)):
+            return self._write(lambda: found, "rm", found or path, **options)
+        for name in reversed(found):  # The target might take these names for patterns.
+            if not self.isdir(name):
+                self.rm_file(name)
+            elif self.exists(name):
+                self.rmdir(name)
 
-        return self._write(deleted, "rm", path, **options)
+    def _expanded(self, path: Any, options: dict[str, Any]) -> list[str]:
+        with suppress(FileNotFoundError):
+            return self.expand_path(path, **options)
+        return []
 
     def _transfer(
         self, method: str, source: Any, destination: Any, recursive: bool, kwargs: dict[str, Any]
     ) -> Any:
         """Have the target `put`, `copy` or `mv`, as it may be faster at it."""
+        # A local move takes a whole folder even when it is not asked to.
+        options = {"recursive": recursive or method == "mv", "maxdepth": kwargs.get("maxdepth")}
+        copying = "put" if method == "put" else "copy"
+        plan = partial(writes.planned_copies, copying, self, source, destination, **options)
 
         def changed() -> list[str]:
-            plan = AbstractFileSystem.put if method == "put" else AbstractFileSystem.copy
-            # A local move takes a whole folder even when it is not asked to.
-            options = {"recursive": recursive or method == "mv", "maxdepth": kwargs.get("maxdepth")}
-            with self._target.source.lock:
-                pairs = writes.planned_copies(self.fs, plan, source, destination, **options)
-            moved = [old for old, _ in pairs] if method == "mv" else []
-            return moved + [new for _, new in pairs]
+            return [path for pair in plan() for path in pair[method != "mv" :]]
 
-        return self._write(changed, method, source, destination, recursive=recursive, **kwargs)
+        if not any(map(has_wildcards, _as_list(source, method))):
+            return self._write(changed, method, source, destination, recursive=recursive, **kwargs)
+        # The target takes two lists as they are, and a lone name perhaps for a pattern.
+        pairs = plan()
+        old, new = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        self._write(lambda: new, copying, old, new, recursive=recursive, **kwargs)
+        if method == "mv":
+            self.rm(source, **options)
 
     def _write(
         self, paths: Callable[[], Iterable[str]], method: str, *args: Any, **kwargs: Any
@@ -556,7 +548,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
             try:
                 return self._target.call(method, *args, **kwargs)
             finally:  # A write that failed may have been partly done.
-                self._target.drop(changed)
+                self._target.outdate(changed)
 
         if self._intrans:
             return self.transaction.files.append(writes.DeferredWrite(write))
@@ -564,7 +556,15 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     # The same as coroutines, under the names that fsspec gives them
 
-    _cat_file, _cat, _cat_ranges = map(_awaitable, ("cat_file", "cat", "cat_ranges"))
+    async def _cat_file(
+        self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
+    ) -> bytes:
+        is_whole = start is None and end is None and not kwargs
+        if is_whole and (data := read_at_hand(self._target.locate(path))) is not None:
+            return data
+        return await _without_blocking(self.cat_file, path, start, end, **kwargs)
+
+    _cat, _cat_ranges = map(_awaitable, ("cat", "cat_ranges"))
     _get_file, _get, _put_file, _put = map(_awaitable, ("get_file", "get", "put_file", "put"))
     _info, _size, _sizes, _du = map(_awaitable, ("info", "size", "sizes", "du"))
     _exists, _isdir, _isfile = map(_awaitable, ("exists", "isdir", "isfile"))
@@ -607,23 +607,6 @@ class AsyncFile:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
-
-
-def _unpickle(
-    cls: type[SSDCacheFileSystem],
-    args: tuple,
-    options: dict[str, Any],
-    path: str | None,
-    token: bytes | None,
-) -> SSDCacheFileSystem:
-    fs = cls(*args, **options)
-    if not token:
-        return fs
-    handle = fs._handle(path, freshness.first_seen(token))
-    known = handle._opening.token
-    if not known or handle._opened_at >= freshness.first_seen(known):
-        handle._opening.token = token
-    return handle
 
 
 def _selects(keywords: dict[str, Any]) -> bool:

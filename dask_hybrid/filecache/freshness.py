@@ -1,111 +1,58 @@
 """Whether a copy may be read without asking its source. The reader and the downloader ask.
 
-This process remembers two things. An *observation* is the last that it heard of an object. An
-*opening* is the last time that a file or a folder was opened as a data set: under ``check="once"``,
-observations from before that no longer count.
+Under ``check="once"``, an open sees every change that was complete before it, unless its file was
+announced. Then a prefetch has checked the copy ahead and left a *voucher* in the store, which is
+good for one open. That of a Dask job or a stream's epoch is honoured only by processes that are
+running the job, so it ends with the job. That of ``fs.prefetch`` is for any process on the node
+that was already running at the check.
 """
 
 from __future__ import annotations
 
 import os
-import threading
 import time
-from contextlib import suppress
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from dask_hybrid.core.storage import prefetch_requests
+from dask_hybrid.core.storage.copies import BLOCK, FILE, MISSING, Copy, Entry
 from dask_hybrid.core.storage.errors import StoreUnavailableError
-from dask_hybrid.core.storage.store import BLOCK, COMPLETE, Copy, Entry
+from dask_hybrid.core.storage.store import ANYONE, Check
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.settings import RemoteFile
 
-# Whatever is forgotten beyond these is merely checked again.
-_MOST_OBSERVATIONS = 2_000_000
-_MOST_OPENINGS = 100_000
+#: The jobs that this process is running, each with when it began here, and once for each runner.
+_running: dict[object, tuple[int, float]] = {}
 
 
-class Observation(NamedTuple):
-    at: float  # when the question was sent, so never later than the answer was true
-    version: Version | None  # None: it has changed, to something unknown
-    identity: bytes = b""  # of the source that asked
-    entry: Entry | None = None  # its complete copy, which spares a hit the index
+def new_job() -> int:
+    return 1 + int.from_bytes(os.urandom(7))
 
 
-_observations: dict[bytes, Observation] = {}
-_opened_at: dict[str, float] = {}  # by path; "" is above every other
-_tokens: dict[bytes, float] = {}
-_latest_opening = _latest_change = 0.0
-_lock = threading.RLock()  # A file that is collected while it is held may record a write.
+@contextmanager
+def running(job: int) -> Iterator[None]:
+    """Honour the vouchers of `job` in this process, for the length of the block."""
+    _running[runner := object()] = job, time.time()
+    try:
+        yield
+    finally:
+        _running.pop(runner, None)
 
 
-def observe(remote: RemoteFile, at: float, version: Version, entry: Entry | None = None) -> None:
-    """Record that the object had this version at this time."""
-    complete = entry if entry and entry.state == COMPLETE else None
-    _record(remote.key, Observation(at, version, remote.source.identity, complete))
-
-
-def observe_listing(remote: RemoteFile, at: float, version: Version) -> None:
-    """Bring the object's copy into line with what a listing says, as readers plan by its size."""
-    with suppress(StoreUnavailableError):
-        if not (entry := remote.store.lookup(remote.key)) or entry.checked > at:
-            return
-        if version.size not in (None, entry.size):
-            discard_stale(remote, entry)
-        elif version.tag:
-            observe(remote, at, version, entry if version.matches(entry.version) else None)
-
-
-def invalidate(key: bytes) -> None:
-    """Have the next read ask the source, whatever the setting."""
-    _record(key, Observation(time.time(), None))
-
-
-def discard_stale(remote: RemoteFile, entry: Entry) -> None:
-    """Remove a copy that its source has not confirmed."""
-    global _latest_change
-    _latest_change = time.time()
-    remote.store.remove(entry)
-
-
-def record_opening(path: str, at: float) -> None:
-    """Record that `path`, and all below it, was opened as a data set at this time."""
-    global _latest_opening
-    with _lock:
-        _latest_opening = max(_latest_opening, at)
-        if len(_opened_at) > _MOST_OPENINGS:
-            _opened_at[""] = _latest_opening
-            for old in [name for name in _opened_at if name]:
-                del _opened_at[old]
-        _opened_at[path] = max(_opened_at.get(path, 0), at)
-
-
-def latest_opening() -> float:
-    return _latest_opening
-
-
-def latest_change() -> float:
-    """When this process last found a copy to be stale."""
-    return _latest_change
-
-
-def first_seen(token: bytes) -> float:
-    """When this process first met the token that a pickled filesystem has for its last opening.
-
-    Nodes' clocks differ, so the time of the opening itself would mean nothing here.
-    """
-    global _latest_opening
-    with _lock:
-        if token not in _tokens:
-            if len(_tokens) > _MOST_OPENINGS:
-                _tokens.clear()
-            _tokens[token] = _latest_opening = time.time()
-        return _tokens[token]
+def distrust_prefetches() -> None:
+    """Have this process take no voucher of ``fs.prefetch`` for a check that is already made."""
+    global _not_before
+    _not_before = time.time()
 
 
 def stored_entry(remote: RemoteFile) -> Entry | None:
-    """The object's entry in the store, unless it is of a kind that may hold wrong bytes."""
-    entry = remote.store.lookup(remote.key)
+    """The object's entry, if the store has one that can be of use."""
+    try:
+        return usable(remote, remote.store.lookup(remote.key))
+    except StoreUnavailableError:
+        return None
+
+
+def usable(remote: RemoteFile, entry: Entry | None) -> Entry | None:
     # Version 0.1 joined ranges under a weak ETag. Since then, such tags are stored with a prefix.
     if entry and entry.size > BLOCK and str(entry.tag).startswith("W/"):
         remote.store.remove(entry)
@@ -113,88 +60,66 @@ def stored_entry(remote: RemoteFile) -> Entry | None:
     return entry
 
 
-def trusted_copy(remote: RemoteFile, since: float) -> Copy | None:
-    """Open the object's copy, if it needs no check for a read that began at `since`."""
-    store = remote.settings.store
-    seen = _observations.get(remote.key)
-    entry = seen.entry if seen else None
-    try:
-        if (
-            entry
-            and entry.path.startswith(store.index.root)
-            and _is_trusted(remote, entry, seen, since)
-            and (copy := store.open(remote.key, entry))
-        ):
-            return copy
-        if not (entry := stored_entry(remote)):
-            return None
-        if _is_trusted(remote, entry, seen, since) or _checked_by_prefetch(remote, entry, seen):
-            observe(remote, max(entry.checked, seen.at if seen else 0), entry.version, entry)
-            return store.open(remote.key, entry)
-    except StoreUnavailableError:
-        pass
-    return None
-
-
-def _is_trusted(remote: RemoteFile, entry: Entry, seen: Observation | None, since: float) -> bool:
-    # A time in the future is from before the clock was set back, and proves nothing.
-    now = time.time()
-    checked = entry.checked if entry.checked <= now else 0
-    if seen and seen.at > checked:
-        if not (seen.version and seen.version.matches(entry.version)):
-            return False
-        checked = seen.at
-    check = remote.settings.check
-    if (
-        check == "once"
-        and seen
-        and seen.identity == remote.source.identity
-        and _process_start <= seen.at <= now
-        and _is_after_opening(checked, remote)  # Any process on the node may repeat the check.
-    ):
-        return True
+def is_current(remote: RemoteFile, entry: Entry, since: float) -> bool:
+    """Whether `entry` will do, by `check` alone, for a read that began at `since`."""
+    # Other credentials may be refused what these were given.
+    if entry.identity not in (None, remote.source.identity):
+        return False
+    # A file that was missing is looked for again, whatever the setting.
+    check, now = remote.settings.check if entry.kind == FILE else "always", time.time()
     limit = min(since, now - check) if isinstance(check, float) else since
-    return limit <= checked <= now or check == "never"
+    # A time in the future is from before the clock was set back, and proves nothing.
+    return check == "never" or limit <= entry.checked <= now
 
 
-def _checked_by_prefetch(remote: RemoteFile, entry: Entry, seen: Observation | None) -> bool:
-    """Whether another process's prefetch has done this process's one check.
-
-    Otherwise each reader would wait a round trip for a file that was fetched just for it.
-    """
-    if (
-        remote.settings.check != "once"
-        or not _is_after_opening(entry.checked, remote)
-        or entry.checked > time.time()
-        or (seen and _is_after_opening(seen.at, remote))
-    ):
+def spend_voucher(remote: RemoteFile, entry: Entry) -> bool:
+    """Whether `entry` has been checked ahead for this open. If so, it will not be for the next."""
+    check = remote.settings.check
+    if check not in ("once", "never") or entry.identity != remote.source.identity:
         return False
-    with remote.store.index.connection() as db:
-        return prefetch_requests.any_for(db, remote.key)
-
-
-def _is_after_opening(at: float, remote: RemoteFile) -> bool:
-    """Whether `at` is after this process's start, and after every opening of the object."""
-    if at < _process_start or at < remote.opened_at:  # A forked child checks for itself.
-        return False
-    if at >= _latest_opening:
-        return True
-    path = remote.path
-    while at >= _opened_at.get(path, 0):
-        if not path:
-            return True
-        path = path.rpartition("/")[0]
+    jobs = dict(list(_running.values()))
+    # A job must not be given less than its own announcement would get it.
+    if max([_not_before, *jobs.values()]) <= entry.checked <= time.time():
+        jobs[ANYONE] = 0
+    with suppress(StoreUnavailableError):
+        return remote.store.spend(entry, jobs)
     return False
 
 
-def _record(key: bytes, observation: Observation) -> None:
-    with _lock:
-        known = _observations.get(key)
-        if not known or not observation.at < known.at <= time.time():
-            _observations[key] = observation
-        if len(_observations) > _MOST_OBSERVATIONS:
-            for old in list(islice(_observations, _MOST_OBSERVATIONS // 100)):
-                del _observations[old]
+def trusted_copy(remote: RemoteFile, entry: Entry | None) -> Copy | None:
+    """Open `entry`, if that takes no request. Raises if it vouches that there is no such file."""
+    if not entry or not (is_current(remote, entry, time.time()) or spend_voucher(remote, entry)):
+        return None
+    if entry.kind == MISSING:
+        raise FileNotFoundError(remote.path)
+    with suppress(StoreUnavailableError):
+        return remote.store.open(remote.key, entry)
+    return None
+
+
+def observe(listed: Iterable[tuple[RemoteFile, Version]], asked: float) -> None:
+    """Bring copies into line with what a listing, or `info`, has said of their objects.
+
+    Readers plan by these sizes, so a copy of another size goes, whatever `check` says.
+    """
+    if not (files := {remote.key: (remote, version) for remote, version in listed}):
+        return
+    remote = next(iter(files.values()))[0]
+    store, check, confirmed, doubted = remote.store, Check(asked, remote.source.identity), [], []
+    with suppress(StoreUnavailableError):
+        for key, entry in store.lookup_many(list(files)).items():
+            version = files[key][1]
+            if entry.checked > asked:
+                continue
+            if entry.kind == MISSING or version.size not in (None, entry.size):
+                store.remove(entry)
+            elif version.tag and not version.matches(entry.version):
+                doubted.append(key)
+            # Leave to list an object is not leave to read it.
+            elif version.tag and entry.identity == check.identity:
+                confirmed.append(entry)
+    store.confirm(confirmed, check)
+    store.doubt(doubted)
 
 
 def _start_of_process() -> float:
@@ -207,10 +132,6 @@ def _start_of_process() -> float:
     return time.time() - max(age, 0)
 
 
-def _after_fork() -> None:
-    global _lock, _process_start
-    _lock, _process_start = threading.RLock(), time.time()
-
-
-_process_start = _start_of_process()
-os.register_at_fork(after_in_child=_after_fork)
+_not_before = _start_of_process()
+os.register_at_fork(after_in_child=distrust_prefetches)
+os.register_at_fork(after_in_child=_running.clear)

@@ -8,16 +8,17 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
+from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, Copy, Entry
 from dask_hybrid.core.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
-from dask_hybrid.core.storage.store import BLOCK, COMPLETE, CONSUMED, HIT, MISS, Copy, Entry
+from dask_hybrid.core.storage.index import CONSUMED, HIT, MISS
 from dask_hybrid.core.storage.versions import Version
-from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.downloader import SHORTEST_REQUEST, OpenObject, get_downloader
-from dask_hybrid.filecache.semaphore import READ, READ_AHEAD, Priority
+from dask_hybrid.filecache import freshness, offline
+from dask_hybrid.filecache.downloader import SHORTEST_REQUEST, OpenObject, get_downloader
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, Span, is_strong
+from dask_hybrid.filecache.transfer import READ, READ_AHEAD, Priority
 
 _FURTHEST_AHEAD = 64 << 20
 _LARGEST_BUFFER = 16 << 20  # read ahead into memory, where there is no copy
@@ -26,6 +27,22 @@ _GLANCE = 512 << 10  # A read of less, such as a header or a footer, leaves the 
 _FOOTER = 64 << 10
 _SEQUENTIAL = 3  # adjacent reads; a buffered file makes two out of one
 _REOPENINGS = 3
+_AT_HAND = 1 << 20  # bytes that take less time to read than to pass to a thread and back
+
+
+def read_at_hand(remote: RemoteFile) -> bytes | None:
+    """All of a small object, if that needs no request. It is quick enough for an event loop."""
+    entry = freshness.stored_entry(remote)
+    if not entry or entry.state != COMPLETE or entry.size > _AT_HAND:
+        return None
+    if not (copy := freshness.trusted_copy(remote, entry)):
+        return None
+    with closing(copy), suppress(CorruptEntryError):
+        data = copy.read(0, entry.size)
+        remote.store.index.record_read(remote.key, HIT | CONSUMED)
+        remote.store.index.apply_backlog()
+        return data
+    return None
 
 
 class Reader:
@@ -54,8 +71,9 @@ class Reader:
         #: Checksums of what was read outside the copy. None: some of that is no longer known.
         self._checksums: dict[Span, int] | None = {}
         remote.settings.store.index.apply_backlog()
-        if copy := freshness.trusted_copy(remote, time.time()):
-            self._object = OpenObject(copy.entry.tag, copy.entry.size, copy)
+        entry = freshness.stored_entry(remote)
+        if copy := freshness.trusted_copy(remote, entry) or offline.copy(remote, entry):
+            self._object = OpenObject.of(copy)
         else:
             self._adopt(self._open(whole=False))
 
@@ -121,11 +139,8 @@ class Reader:
 
     def _open(self, whole: bool) -> OpenObject:
         downloader, since = get_downloader(), time.time()
-        remote = self._locate(self.remote.path)
-        found = downloader.run(
-            downloader.open(remote, since, Priority(READ), remote.settings.budget, whole=whole)
-        )
-        self._missed |= found.fetched
+        found = downloader.run(downloader.open(self._locate(self.remote.path), since, whole))
+        self._missed |= bool(found.fetched)
         return found
 
     def _adopt(self, found: OpenObject) -> None:
@@ -137,7 +152,7 @@ class Reader:
         """Move to the version that the source has now, or raise."""
         error = ObjectChangedError(f"{self.remote.path} changed")
         if not change.same_size:
-            freshness.invalidate(self.remote.key)
+            self.remote.store.doubt([self.remote.key])
         if attempt > _REOPENINGS or (self.committed and not change.same_size):
             raise error from None
         # Where only the tag differs, ranges may be coming from mirrors that each have their own.
@@ -164,7 +179,6 @@ class Reader:
             return self._checksums
         blocks = (Span(at, min(at + BLOCK, size)) for at in range(0, size, BLOCK))
         try:
-            copy.check_size()
             stored = {span: zlib.crc32(copy.read(*span)) for span in blocks if copy.has(*span)}
         except CorruptEntryError:
             return None

@@ -47,7 +47,6 @@ class RemoteFile(NamedTuple):
     path: str
     key: bytes  # its name in the store
     settings: Settings
-    opened_at: float = 0.0  # when the filesystem that reads it was made from a URL, or received
 
     @property
     def store(self) -> Store:

@@ -1,37 +1,39 @@
 """The filesystem that ``ssdcache::`` reads, as this process is connected to it.
 
-All the `SSDCacheFileSystem` objects that have the same options share one `Target`. Their questions
-about names and sizes go through it, so that none is answered from a listing that the target made
-before the data set was opened.
+All questions about names and sizes go through `Target`, so that they are answered afresh, and the
+copies are brought into line with the answers.
 """
 
 from __future__ import annotations
 
+import asyncio
+import glob
 import os
 import re
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
-from weakref import WeakValueDictionary
 
 from fsspec import AbstractFileSystem
-from fsspec.transaction import Transaction
 from fsspec.utils import stringify_path
 
-from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.reader import Reader
+from dask_hybrid.filecache import freshness, offline
+from dask_hybrid.filecache.downloader import get_downloader
+from dask_hybrid.filecache.offline import Infos
 from dask_hybrid.filecache.settings import RemoteFile, Settings
 from dask_hybrid.filecache.sources import source_for
 from dask_hybrid.filecache.sources.base import FileSource, on_shared_loop, reconnected
-from dask_hybrid.filecache.url_loop import UrlLoop
 
 PREFIX = "ssdcache::"
-_WILDCARD = re.compile(r"[*?[]")
 _WEB_GLOB = re.compile(r"https?://[^/]*/[^?]*[*[]")  # There, "?" starts a query.
 _MOST_LOCATED = 100_000
-_LONG_LISTING = 16  # files; see `Target.has_current_listing`
-_PAUSE = 1.0  # seconds without a call after which a listing is no longer current
+_LONG_LISTING, _PAUSE = 16, 1.0  # files and seconds; see `_RecentListing`
+_MOST_SIZED_AHEAD = 1024
+# The questions that an object's type answers, each with the types for which it is yes.
+_TYPES = {"exists": ("file", "directory"), "isfile": ("file",), "isdir": ("directory",)}
 
 
 def without_prefix(path: Any) -> Any:
@@ -43,17 +45,28 @@ def without_prefix(path: Any) -> Any:
     return path.removeprefix(PREFIX).removeprefix("ssdcache://")
 
 
-@dataclass
-class Opening:
-    """The last time that a URL was opened as a data set, as other processes are told of it.
+def has_wildcards(path: str) -> bool:
+    if path.startswith(("http://", "https://")):
+        return _WEB_GLOB.match(path) is not None
+    return glob.has_magic(path)
 
-    All the filesystems made from that URL share one, since Dask may put an earlier filesystem in
-    the place of an equal one.
+
+class _RecentListing:
+    """A long listing, which answers each question about each of its files once, until a pause.
+
+    Dask's readers list a folder, and then ask for each file's type, size and checksum in turn.
     """
 
-    path: str | None  # None for a filesystem that was not made from a URL
-    #: New at each opening. A process that has not met it checks its copies.
-    token: bytes | None = None
+    def __init__(self, infos: Infos) -> None:
+        self.infos = infos
+        #: The files whose sizes it lacks, as a web server's page of links does.
+        self.unsized = {name: None for name in sorted(infos) if infos[name].get("size") is None}
+        self.answered: set[tuple[str, str]] = set()
+        self.used_at = time.monotonic()
+
+    def answers(self, method: str, path: str) -> bool:
+        is_new = path in self.infos and (method, path) not in self.answered
+        return is_new and time.monotonic() - self.used_at < _PAUSE
 
 
 class Target:
@@ -63,14 +76,7 @@ class Target:
         self._source = source_for(on_shared_loop(fs), settings.connections)
         self._pid = os.getpid()
         self._located: dict[str, RemoteFile] = {}  # It saves a tenth of the time of a hit.
-        # fsspec's idiom is to open URLs inside `with fs.transaction`, so its state is shared too.
-        self.transaction: Transaction | None = None
-        self.in_transaction = False
-        #: No listing that the target remembers is older than this.
-        self.listed_at = 0.0
-        self._listing_serves_until = 0.0
-        self.openings: WeakValueDictionary[str | None, Opening] = WeakValueDictionary()
-        self.url_loop = UrlLoop(self.locate)
+        self._recent = _RecentListing({})
 
     @property
     def source(self) -> FileSource:
@@ -86,78 +92,153 @@ class Target:
             return [self.strip(item) for item in path]
         return self._given_fs._strip_protocol(without_prefix(path))
 
-    def is_glob(self, path: str) -> bool:
-        path = without_prefix(path)
-        if path.startswith(("http://", "https://")):
-            return _WEB_GLOB.match(path) is not None
-        return _WILDCARD.search(path) is not None
-
-    def files_in(self, pattern: str, asked: float) -> list[str]:
-        """The files that a glob, or a folder with a trailing slash, stands for at time `asked`."""
-        freshness.record_opening(self.root_of(pattern), asked)
-        found = self.call(
-            "find" if pattern.endswith("/") else "glob", self.strip(pattern), detail=True
-        )
-        self.observe(found.values(), asked)
-        return sorted(path for path, info in found.items() if info["type"] != "directory")
-
-    def root_of(self, path: Any) -> str:
-        """`path` in the target's form, or for a glob, the folder that has all its matches."""
-        path = self.strip(path) if path else ""
-        if self.is_glob(path):
-            path = _WILDCARD.split(path)[0].rpartition("/")[0]
-        return path.rstrip("/")
-
     def locate(self, path: Any) -> RemoteFile:
         source = self.source
         if type(path) is str and (known := self._located.get(path)) and known.source is source:
             return known
-        path = self.strip(path)
-        remote = RemoteFile(source, path, source.key(path), self.settings)
+        stripped = self.strip(path)
+        remote = RemoteFile(source, stripped, source.key(stripped), self.settings)
         if len(self._located) < _MOST_LOCATED:
-            self._located[path] = remote
+            self._located[stripped] = remote
         return remote
 
-    def reader(self, path: Any, opened_at: float) -> Reader:
-        self._listing_serves_until = 0
-        if not opened_at:
-            return Reader(self.locate, path)
-        return Reader(lambda path: self.locate(path)._replace(opened_at=opened_at), path)
+    def pattern(self, path: Any) -> str | None:
+        """The glob that `path` stands for, or None. A name that exists is never a pattern."""
+        path = without_prefix(path)
+        if not has_wildcards(path) or self._exists(path):
+            return None
+        parts = path.split("/")
+        for depth in range(len(parts) - 1, 0, -1):  # Nor is a folder's.
+            folder = "/".join(parts[:depth])
+            if "[" in parts[depth - 1] and has_wildcards(folder) and self._exists(folder):
+                return "/".join([glob.escape(folder), *parts[depth:]])
+        return path
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Call one of the target's own methods."""
-        source, now = self.source, time.time()
+        """Call one of the target's own methods, with none of the listings that it remembers."""
+        source = self.source
         with source.lock:
-            if not freshness.latest_opening() <= self.listed_at <= now:
-                source.forget_listings()
-                self.listed_at = now
+            source.forget_listings()
             result = getattr(source.fs, method)(*args, **kwargs)
-            if now < self._listing_serves_until:
-                self._listing_serves_until = time.time() + _PAUSE
             if method == "walk" and source.max_connections:  # It must not outlast the lock.
                 return iter(list(result))
             return result
 
-    def observe(self, listing: Iterable[Mapping[str, Any]], at: float) -> None:
-        """Bring copies into line with what the target has said of these files."""
-        files = [info for info in listing if info.get("type") == "file"]
-        for info in files:
-            freshness.observe_listing(
-                self.locate(info["name"]), at, self.source.listed_version(info)
-            )
-        if len(files) > _LONG_LISTING:
-            self._listing_serves_until = time.time() + _PAUSE
+    def ask(self, method: str, path: Any, **kwargs: Any) -> Any:
+        """Answer ``info``, ``exists``, ``isfile``, ``isdir``, ``checksum`` or ``ukey``."""
+        remote = self.locate(path)
+        if not kwargs and (answer := self._from_recent_listing(method, remote.path)) is not None:
+            return answer
+        if (
+            self.settings.check == "never"
+            and (info := offline.info(remote))
+            and offline.is_down(remote)
+        ):
+            return _answer(method, info)
+        asked, answer = time.time(), self.call(method, without_prefix(path), **kwargs)
+        if method == "info":
+            self._observe([{**answer, "name": remote.path}], asked)
+        return answer
 
-    def has_current_listing(self) -> bool:
-        """Whether a long listing has only just been made, and may answer for each of its files.
+    def listing(self, method: str, path: Any, **kwargs: Any) -> Infos:
+        """The details from ``ls``, ``find`` or ``glob``, by name."""
+        remote = self.locate(path)
+        is_plain = remote.source.is_remote and not any(kwargs.values())
+        if is_plain and self.settings.check == "never":
+            known = offline.listing(remote, method)
+            if known is not None and offline.is_down(remote):
+                wanted = ("file",) if method == "find" else _TYPES["exists"]
+                return {info["name"]: info for info in known.values() if info["type"] in wanted}
+        asked, found = time.time(), self.call(method, without_prefix(path), detail=True, **kwargs)
+        infos = found if isinstance(found, dict) else {info["name"]: info for info in found}
+        self._observe(infos.values(), asked)
+        if is_plain and infos:
+            offline.keep_listing(remote, method, infos.values())
+        is_long = len(infos) > _LONG_LISTING and remote.source.is_remote
+        self._recent = _RecentListing(
+            dict(infos) if is_long and self.settings.check != "always" else {}
+        )
+        return infos
 
-        Dask's readers list a folder, and then ask for the size of each file in turn.
-        """
-        return self.settings.check != "always" and time.time() < self._listing_serves_until
+    def glob(self, path: Any, **kwargs: Any) -> Infos:
+        path = without_prefix(path)
+        if has_wildcards(path) and not (path := self.pattern(name := path)):
+            return {self.strip(name): self.ask("info", name)}
+        return self.listing("glob", path, **kwargs)
 
-    def drop(self, paths: Iterable[str]) -> None:
-        """Forget the copies of objects that have been written or deleted."""
-        keys = [self.locate(path).key for path in paths]
-        for key in keys:
-            freshness.invalidate(key)
-        self.settings.store.discard(keys)
+    def files_in(self, name: str) -> list[str] | None:
+        """The files that a glob, or a folder with a trailing slash, stands for; else None."""
+        if pattern := self.pattern(name):
+            found = self.listing("glob", pattern)
+        elif name.endswith("/"):
+            found = self.listing("find", name)
+        else:
+            return None
+        return sorted(path for path, info in found.items() if info["type"] != "directory")
+
+    def outdate(self, paths: Iterable[str]) -> None:
+        """Forget all that is known of objects that have been written or deleted."""
+        self.forget_recent_listing()
+        self.settings.store.outdate([self.locate(path).key for path in paths])
+
+    def forget_recent_listing(self) -> None:
+        self._recent = _RecentListing({})
+
+    def _exists(self, path: str) -> bool:
+        with suppress(Exception):  # Listing it will raise, if the trouble is real.
+            return self.ask("exists", path)
+        return False
+
+    def _observe(self, infos: Iterable[Mapping[str, Any]], asked: float) -> None:
+        files = (info for info in infos if info.get("type") == "file")
+        version = self.source.listed_version
+        freshness.observe(((self.locate(info["name"]), version(info)) for info in files), asked)
+
+    def _from_recent_listing(self, method: str, path: str) -> Any:
+        recent, fs = self._recent, self.source.fs
+        if not recent.answers(method, path):
+            return None
+        # A filesystem's own checksum may not be made from its `info`.
+        is_own = method in ("checksum", "ukey") and (
+            getattr(type(fs), method) is not getattr(AbstractFileSystem, method)
+        )
+        if not is_own and method not in _TYPES and path in recent.unsized:
+            self._size_ahead(recent, path)
+        recent.answered.add((method, path))
+        recent.used_at = time.monotonic()
+        if (info := recent.infos.get(path)) is None:
+            return None
+        return self.source.listed_digest(method, info) if is_own else _answer(method, info)
+
+    def _size_ahead(self, recent: _RecentListing, path: str) -> None:
+        """Ask for the `info` of a listed file, and of as many others as have been asked about."""
+        count = min(len(recent.answered), _MOST_SIZED_AHEAD) if self.source.fs.async_impl else -1
+        names = list(dict.fromkeys([path, *islice(recent.unsized, max(count, 0))]))
+        found: Infos = {}
+
+        async def work(upcoming: Iterable[str]) -> None:
+            for name in upcoming:
+                with suppress(Exception):  # It is asked again by itself.
+                    found[name] = await self.source.fs._info(name)
+
+        async def all_at_once(upcoming: Iterable[str]) -> None:
+            await asyncio.gather(*(work(upcoming) for _ in range(self.settings.connections)))
+
+        asked = time.time()
+        if count >= 0:
+            get_downloader().run(all_at_once(iter(names)))
+        self._observe(found.values(), asked)
+        for name in names:
+            del recent.unsized[name], recent.infos[name]
+        recent.infos |= found
+
+
+def _answer(method: str, info: dict[str, Any]) -> Any:
+    """The answer to a question of `Target.ask`, as fsspec would make it from `info`."""
+    if method in _TYPES:
+        return info["type"] in _TYPES[method]
+    if not info["type"]:
+        raise FileNotFoundError(info["name"])
+    if method == "info":
+        return dict(info)
+    return getattr(AbstractFileSystem, method)(SimpleNamespace(info=lambda _: info), info["name"])

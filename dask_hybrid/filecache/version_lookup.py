@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import time
-from contextlib import suppress
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.versions import Version, file_version
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.downloader import get_downloader
+from dask_hybrid.filecache.downloader import get_downloader
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.settings import RemoteFile, parse_options
 from dask_hybrid.filecache.target import Target
@@ -69,15 +66,13 @@ def _target_of(fs: AbstractFileSystem) -> Target:
 
 
 def _refresh(remote: RemoteFile) -> Version:
-    asked, downloader = time.time(), get_downloader()
+    downloader = get_downloader()
     try:
         version = downloader.run(downloader.version(remote))
     except BaseException:
-        freshness.invalidate(remote.key)
+        remote.store.doubt([remote.key])
         raise
-    freshness.observe(remote, asked, version)
-    with suppress(StoreUnavailableError):
-        entry = remote.store.lookup(remote.key)
-        if entry and version.tag and not version.matches(entry.version):
-            freshness.discard_stale(remote, entry)
+    entry = freshness.stored_entry(remote)
+    if not (entry and version.matches(entry.version)):
+        remote.store.outdate([remote.key])
     return version

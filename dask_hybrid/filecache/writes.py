@@ -5,6 +5,7 @@ Inside a transaction they are held back here, as most targets would make some of
 
 from __future__ import annotations
 
+import glob
 import io
 import os
 import shutil
@@ -12,10 +13,12 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import fsspec
 from fsspec import AbstractFileSystem
+from fsspec.utils import other_paths
 
 from dask_hybrid.filecache.settings import temporary_folder
-from dask_hybrid.filecache.target import Target
+from dask_hybrid.filecache.target import Target, has_wildcards
 
 
 class DeferredWrite:
@@ -101,16 +104,30 @@ class WriteThroughFile(io.BufferedIOBase):
                 with self._lock:
                     self._file.__exit__(None, None, None)  # Unlike `close`, some commit only here.
             finally:
-                self._target.drop([self._path])
+                self._target.outdate([self._path])
                 super().close()
 
 
 def planned_copies(
-    fs: AbstractFileSystem, method: Callable[..., Any], *args: Any, **kwargs: Any
+    method: str, fs: AbstractFileSystem, source: Any, destination: Any, **options: Any
 ) -> list[tuple[str, str]]:
-    """Source and destination of each file that fsspec's `get`, `put` or `copy` would copy."""
+    """Source and destination of each file and folder that `fs` would `get`, `put` or `copy`."""
+    local = fsspec.filesystem("file")
+    origin, into = {"get": (fs, local), "put": (local, fs), "copy": (fs, fs)}[method]
+    if isinstance(source, str) and has_wildcards(source) and origin.exists(source):
+        # fsspec would take this name for a pattern, and so the destination for a folder.
+        names = [origin._strip_protocol(source)]
+        if origin.isdir(source):
+            found = origin.find(source, maxdepth=options["maxdepth"], withdirs=True)
+            names = sorted({*names, *found}) if options["recursive"] else []
+        is_folder = destination.endswith("/") or into.isdir(destination)
+        nested = is_folder and not source.endswith("/")
+        copies = other_paths(names, into._strip_protocol(destination), nested) if names else []
+        return list(zip(names, copies, strict=True))
+    if method == "put" and isinstance(source, list) and isinstance(destination, str):
+        source = [glob.escape(name) if os.path.exists(name) else name for name in source]
     dry_run = _DryRun(fs)
-    method(dry_run, *args, **kwargs)
+    getattr(AbstractFileSystem, method)(dry_run, source, destination, **options)
     return dry_run.pairs
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dask.typing import Key
 
 from dask_hybrid.core.durations.curves import Signature
-from dask_hybrid.core.graph.files import Read, reads_of
+from dask_hybrid.core.graph.files import Read, is_data, reads_of
 from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.devices.rearranging import only_rearranges
 from dask_hybrid.functions.find import Finder
@@ -163,7 +163,8 @@ def _reads(tasks: list[TaskState], scheduler: Scheduler) -> dict[TaskState, list
     reads = {
         ts: found
         for ts in tasks
-        if len(ts.dependencies) <= NEAR and ts.run_spec and (found := reads_of(ts.run_spec, lookup))
+        if len(ts.dependencies) <= NEAR or all(is_data(dep.run_spec) for dep in ts.dependencies)
+        if ts.run_spec and (found := reads_of(ts.run_spec, lookup))
     }
     # A URL that many tasks are given is a store or a huge file, of which each wants a part.
     named = Counter(read.path for found in reads.values() for read in found if read.fs is None)

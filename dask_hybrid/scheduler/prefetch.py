@@ -2,7 +2,8 @@
 
 A reader that becomes ready first waits here. If a node already has its files, that is its home.
 Otherwise it is dealt to a node whose short list of coming readers has room, so a faster node is
-dealt more. Only then does the policy get it, with that node as its home.
+dealt more. The policy gets it, with that node as its home, once the node has taken the order:
+its files are then checked after it became ready, and not for an earlier job.
 """
 
 from __future__ import annotations
@@ -15,9 +16,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from dask_hybrid.core.graph.files import Read
-from dask_hybrid.filecache.prefetch import agent
+from dask_hybrid.filecache.prefetch import Prefetch, announce, are_cached
 from dask_hybrid.scheduler.policy.state import PolicyState
 from dask_hybrid.scheduler.policy.tasks import Priority, Task, TaskSet
 from dask_hybrid.scheduler.policy.workers import WorkerModel
@@ -30,8 +32,12 @@ logger = logging.getLogger(__name__)
 
 AHEAD, AHEAD_A_SLOT = 48, 4  # readers of one kind that a node copies for
 ASKED_AT_ONCE = 512  # files in one question to the nodes
-ANSWER_WITHIN = 2.0  # seconds, after which a node is taken to have none of them
+ANSWER_WITHIN = 2.0  # seconds, after which tasks go ahead without a node's answer
 FETCH = 0.05  # seconds that a task is thought to lose on a node that lacks its files
+
+# On each node's agent, which is one of its workers:
+_orders: dict[str, list[Prefetch]] = {}
+_totals: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # of each worker's past orders
 
 
 @dataclass(eq=False)
@@ -40,7 +46,8 @@ class NodePrefetch:
 
     name: str
     node: str
-    readers: int = 0
+    readers: int = 0  # unfinished
+    unposted: list[ReadingTask] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -69,7 +76,7 @@ class FilePrefetcher:
         self._wake = wake
         self._unlocated: list[tuple[Priority, int, ReadingTask]] = []
         self._lines: dict[TaskSet, ReaderQueue] = {}
-        self._mail: dict[str, tuple[dict[str, list[Read]], list[str]]] = {}  # new and ended orders
+        self._mail: dict[str, tuple[list[NodePrefetch], list[str]]] = {}  # new and ended orders
         self._calls: dict[str | None, asyncio.Task[None]] = {}  # one a node, and one to locate
         self._progress: dict[str, dict[str, int]] = {}
         self._numbers = count()
@@ -90,7 +97,7 @@ class FilePrefetcher:
             line.dealt[order.node] -= 1
         order.readers -= 1
         if not order.readers:
-            self._mail.setdefault(order.node, ({}, []))[1].append(order.name)
+            self._mail.setdefault(order.node, ([], []))[1].append(order.name)
 
     def transfer(self, task: Task, worker: WorkerModel) -> float:
         reader = self.readers.get(task)
@@ -113,9 +120,8 @@ class FilePrefetcher:
             elif line.waiting:
                 self._deal(task_set, line, nodes)
         for node in self._mail.keys() - self._calls.keys():
-            mail = self._mail.pop(node)
-            if node in nodes:
-                self._calls[node] = asyncio.create_task(self._post(nodes[node], mail))
+            post = self._post(node, nodes.get(node, []), *self._mail.pop(node))
+            self._calls[node] = asyncio.create_task(post)
         if len(nodes) == 1 and self._unlocated:
             self._wake()
 
@@ -143,7 +149,7 @@ class FilePrefetcher:
         held: dict[str, Any] = {}
         try:
             answers = await asyncio.gather(
-                *(self._call(nodes[node], agent.holds, firsts) for node in nodes)
+                *(self._call(nodes[node], _holds, firsts) for node in nodes)
             )
             held = {node: answer for node, answer in zip(nodes, answers, strict=True) if answer}
         finally:
@@ -195,6 +201,7 @@ class FilePrefetcher:
                 orders[node] = NodePrefetch(
                     f"{self.scheduler.id}-{id(self)}-{next(self._numbers)}", node
                 )
+                self._mail.setdefault(node, ([], []))[0].append(orders[node])
             self._assign(reader, orders[node], line, alone=len(nodes) == 1)
         if line.waiting:
             self._wake()
@@ -209,20 +216,24 @@ class FilePrefetcher:
             line.nodes.clear()
         line.nodes[reader.reads[0].name] = order.node
         # Files that the node has are ordered too: that checks them ahead, and keeps them.
-        self._mail.setdefault(order.node, ({}, []))[0].setdefault(order.name, []).extend(
-            reader.reads
-        )
+        order.unposted.append(reader)
         reader.homes = () if alone else tuple({order.node, *reader.homes})
-        reader.ready(reader.homes)
 
-    async def _post(self, workers: list[WorkerModel], mail: tuple[Any, ...]) -> None:
-        node = workers[0].node
+    async def _post(
+        self, node: str, workers: list[WorkerModel], new: list[NodePrefetch], ended: list[str]
+    ) -> None:
+        orders = {o.name: [read for reader in o.unposted for read in reader.reads] for o in new}
         try:
-            if progress := await self._call(workers, agent.copy, *mail):
+            if workers and (progress := await self._call(workers, _copy, orders, ended)):
                 self._progress = self.progress() | {node: progress}
         finally:
             del self._calls[node]
-            if node in self._mail:
+            for order in new:
+                for reader in order.unposted:
+                    if self.readers.get(reader.task) is reader:
+                        reader.ready(reader.homes)
+                order.unposted.clear()
+            if new or node in self._mail:
                 self._wake()
 
     async def _call(self, workers: list[WorkerModel], function: Any, *args: Any) -> Any:
@@ -230,8 +241,35 @@ class FilePrefetcher:
         # The longest-serving worker stays the agent, and so hears of the end of its orders.
         address = workers[0].address
         try:
-            async with asyncio.timeout(ANSWER_WITHIN if function is agent.holds else 60):
+            async with asyncio.timeout(ANSWER_WITHIN):
                 return await run_on(self.scheduler, address, function, *args)
         except (OSError, WorkerError) as error:
             logger.info("Worker %s did not answer about its cache: %r", address, error)
             return None
+
+
+async def _holds(reads: list[Read]) -> list[bool]:
+    return await asyncio.to_thread(are_cached, reads)
+
+
+async def _copy(
+    orders: dict[str, list[Read]], ended: list[str], dask_worker: Any
+) -> dict[str, int]:
+    """Start `orders`, give up the `ended` ones, and tell how far all have come."""
+    for name, reads in orders.items():
+        # If it is slow, the order may have been given up meanwhile.
+        _orders[name] = handles = []
+        handles += await asyncio.to_thread(announce, reads)
+        for handle in () if name in _orders else handles:
+            handle.cancel()
+    past = _totals.setdefault(dask_worker, Counter())
+    for name in ended:
+        for handle in _orders.pop(name, ()):
+            _, total, copied, _ = handle.progress()
+            past.update(files_done=total, files=total, bytes_done=copied)
+            handle.cancel()
+    totals = past.copy()
+    for handle in [handle for handles in _orders.values() for handle in handles]:
+        done, total, copied, _ = handle.progress()
+        totals.update(files_done=done, files=total, bytes_done=copied)
+    return {name: totals[name] for name in ("files_done", "files", "bytes_done")}

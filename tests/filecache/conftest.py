@@ -6,24 +6,14 @@ import uuid
 import fsspec
 import pytest
 
-from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download import transfer
+from dask_hybrid.filecache import transfer
 from dask_hybrid.filecache.version_lookup import version_on
 from tests.servers import s3_store, web_store
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_openings(monkeypatch):
-    """Some tests set the clock forward, and what they open would stay in the future."""
-    monkeypatch.setattr(freshness, "_opened_at", {})
-    monkeypatch.setattr(freshness, "_latest_opening", 0.0)
-    monkeypatch.setattr(freshness, "_latest_change", 0.0)
 
 
 @pytest.fixture
 def web(monkeypatch):
     monkeypatch.setattr(transfer, "_FIRST_DELAY", 0.002)
-    monkeypatch.setattr(freshness, "_observations", {})  # A port can come round again.
     with web_store() as store:
         yield store
 

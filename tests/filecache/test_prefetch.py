@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from dask_hybrid.filecache.prefetch import prefetcher
+from dask_hybrid.filecache import prefetch
 from tests.servers import until
 
 KB, MB = 4096, 1 << 20
@@ -12,7 +12,7 @@ KB, MB = 4096, 1 << 20
 @pytest.fixture(autouse=True)
 def strict_order(monkeypatch):
     """On a busy machine, a file could otherwise lose its turn for being slow."""
-    monkeypatch.setattr(prefetcher, "_GRACE", 600)
+    monkeypatch.setattr(prefetch, "_GRACE", 600)
 
 
 @pytest.fixture
@@ -206,7 +206,7 @@ def test_a_paused_prefetch_of_unknown_lengths_does_not_keep_asking(web, cached, 
 def test_a_slow_file_does_not_hold_up_the_others_in_a_full_cache(
     web, cached, data_set, monkeypatch
 ):
-    monkeypatch.setattr(prefetcher, "_GRACE", 0.05)
+    monkeypatch.setattr(prefetch, "_GRACE", 0.05)
     fs = cached(max_size=4 * KB)
     fs.cat(data_set(4, KB, "old"))
     urls, hold = data_set(4, KB), web.hold("d/000")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import pytest
 
-from dask_hybrid.core.storage.store import BLOCK
+from dask_hybrid.core.storage.copies import BLOCK
 from tests.servers import until
 
 MB = 1 << 20

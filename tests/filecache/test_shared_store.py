@@ -14,7 +14,7 @@ import pytest
 
 from dask_hybrid.core.storage import mounts
 from dask_hybrid.core.storage.blobs import Blobs
-from dask_hybrid.core.storage.store import BLOCK
+from dask_hybrid.core.storage.copies import BLOCK
 from tests.servers import until
 
 MB = 1 << 20

@@ -83,7 +83,7 @@ async def test_readers_that_wait_for_a_node_are_not_left_behind(store, ending, m
             await c.client.cancel(futures)
         else:
             await c.client.unregister_scheduler_plugin("hybrid")
-        await until(lambda: not manager.prefetcher.readers and not prefetch.agent._orders)
+        await until(lambda: not manager.prefetcher.readers and not prefetch._orders)
         await Event("go").set()
         if ending == "unregister":
             assert len(await c.client.gather(futures)) == 20

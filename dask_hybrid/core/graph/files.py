@@ -1,13 +1,15 @@
 """The ``ssdcache::`` files that a task will read, as far as its arguments show.
 
-The scheduler and the stream prefetch them. This is a forecast; the result cache records
+The schedulers and the stream announce them. This is a forecast; the result cache records
 what a task did read.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +32,7 @@ from dask_hybrid.core.graph.walking import (
 PREFIX = "ssdcache::"
 _GLANCE = 8  # A long list with no file this early is data.
 _MOST_CHUNKS = 4096
+_PROBED = 8  # tasks of one name without a file, after which the others are not searched
 _SLICERS = frozenset({"getter", "getter_nofancy", "getter_inline", "getitem"})
 _PATH_LIKE = re.compile(r"[^\n]*(/[^\n/]+|\.\w{1,8})")
 # xarray's lazy wrappers that map each element to itself.
@@ -49,6 +52,8 @@ class Read(NamedTuple):
     path: str
     is_partial: bool = False  # the task wants only some columns of it
     options: tuple[tuple[str, Any], ...] = ()  # a URL's storage_options=
+    #: How often the task opens it. 0 if that comes after other work, which may change the file.
+    uses: int = 1
 
     @property
     def name(self) -> tuple[str | None, str]:
@@ -79,7 +84,45 @@ def reads_of(task: Any, lookup: Callable[[Any], Any], opener: Opener | None = No
         return []
     finder = _ReadFinder(lookup, opener)
     finder.walk((task,))
-    return list({read.name: read for read in finder.reads}.values()) if finder.reads else []
+    if len(finder.reads) < 2:
+        return finder.reads
+    merged: dict[Any, Read] = {}
+    for read in finder.reads:
+        uses = (
+            known.uses and read.uses and known.uses + read.uses
+            if (known := merged.get(read.name))
+            else read.uses
+        )
+        # The same argument may be met by several ways, but each slice is a read of its own.
+        merged[read.name] = read._replace(uses=uses if read.name in finder.sliced else min(uses, 1))
+    return list(merged.values())
+
+
+def first_reads(
+    first: Iterable[Key], later: Iterable[Key], lookup: Callable[[Any], Any]
+) -> dict[Key, list[Read]]:
+    """The files that a job may have checked as it starts, for each of the `first` tasks.
+
+    Those wait for nothing. One of the `later` tasks must see whatever was written before it.
+    """
+    found: dict[Key, list[Read]] = {}
+    fruitless: Counter[Any] = Counter()
+    for key in first:
+        name = key[0] if type(key) is tuple else None
+        if fruitless[name] < _PROBED:
+            if reads := reads_of(lookup(key), lookup):
+                found[key] = reads
+            elif name is not None:
+                fruitless[name] += 1
+    if all(read.fs for reads in found.values() for read in reads):
+        return found
+    # A task that is given a URL may write it, and never use the check that a later one then would.
+    late = {read.name for key in later for read in reads_of(lookup(key), lookup)}
+    return {key: [read for read in found[key] if read.name not in late] for key in found}
+
+
+def is_data(node: Any) -> bool:
+    return type(node) is DataNode
 
 
 def opener_of(functions: Iterable[Any]) -> Opener:
@@ -101,6 +144,7 @@ class _ReadFinder(TaskWalker):
 
     def __init__(self, lookup: Callable[[Key], Any], opener: Opener | None) -> None:
         self.reads: list[Read] = []
+        self.sliced: set[Any] = set()  # the names of those that are zarr chunks
         self._lookup, self._opener = lookup, opener
         self._scope: Mapping[Key, Any] = {}  # the data that is known inside a fused task
 
@@ -127,7 +171,9 @@ class _ReadFinder(TaskWalker):
         fs = getattr(array.store, "fs", None)
         if _is_cache(fs := getattr(fs, "sync_fs", fs)):
             folder = "/".join(filter(None, [array.store.path.rstrip("/"), array.path]))
-            self.reads += [Read(fs, f"{folder}/{key}") for key in _chunk_keys(array, index) or ()]
+            for key, uses in (_chunk_keys(array, index) or {}).items():
+                self.reads.append(read := Read(fs, f"{folder}/{key}", uses=uses))
+                self.sliced.add(read.name)
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
         before, remaining = len(self.reads), iter(items)
@@ -161,7 +207,17 @@ class _ReadFinder(TaskWalker):
         scope = dict(zip(inner.names, map(self._known, inner.arguments), strict=False))
         scope |= {key: node.value for key, node in inner.tasks.items() if type(node) is DataNode}
         outer, self._scope = self._scope, scope
-        self.walk(inner.tasks.values(), depth)
+        for key, node in inner.tasks.items():
+            if type(node) is Alias:
+                scope[key] = self._known(node)
+        for node in inner.tasks.values():
+            first = len(self.reads)
+            self.walk((node,), depth)
+            # Is it given anything that another of these tasks computes?
+            if len(self.reads) > first and any(
+                isinstance(inner.tasks.get(key), Task) for key in node.dependencies
+            ):
+                self.reads[first:] = [read._replace(uses=0) for read in self.reads[first:]]
         self._scope = outer
 
     def _known(self, value: Any) -> Any:
@@ -187,7 +243,7 @@ class _SliceFinder(_ReadFinder):
         self.slices: list[tuple[Any, list[str]]] = []
 
     def visit_slice(self, array: Any, index: Any) -> None:
-        self.slices.append((array, _chunk_keys(array, index) or [""]))
+        self.slices.append((array, list(_chunk_keys(array, index) or [""])))
 
 
 class _OpenerFinder(TaskWalker):
@@ -271,24 +327,33 @@ def _zarr_behind(value: Any) -> Any:
     return value if is_zarr else None
 
 
-def _chunk_keys(array: Any, index: Any) -> list[str] | None:
-    """The keys, within a zarr array's folder, that `index` reads. None if that is not plain."""
+def _chunk_keys(array: Any, index: Any) -> dict[str, int] | None:
+    """The keys, within a zarr array's folder, that `index` reads, each with its number of reads.
+
+    None if that is not plain.
+    """
     index = index if isinstance(index, tuple) else (index,)
+    index = [slice(each, each + 1 or None) if type(each) is int else each for each in index]
     if len(index) != array.ndim or not all(isinstance(each, slice) for each in index):
         return None
     try:
-        grid = array.shards or array.chunks
+        chunks, shards = array.chunks, array.shards
     except NotImplementedError:  # chunks of several sizes
         return None
-    ranges = []
-    for each, length, size in zip(index, array.shape, grid, strict=True):
+    grid = shards or chunks
+    axes = []  # along each, how many chunks it takes from each file
+    for each, length, chunk, size in zip(index, array.shape, chunks, grid, strict=True):
         span = range(*each.indices(length))
-        low, high = sorted((span[0], span[-1])) if span else (size, 0)
-        ranges.append(range(low // size, high // size + 1))
-    positions = list(itertools.islice(itertools.product(*ranges), _MOST_CHUNKS + 1))
-    if len(positions) > _MOST_CHUNKS:
+        low, high = sorted((span[0], span[-1])) if span else (chunk, 0)
+        axes.append(Counter(at * chunk // size for at in range(low // chunk, high // chunk + 1)))
+    if math.prod(map(len, axes)) > _MOST_CHUNKS:
         return None
-    return [array.metadata.encode_chunk_key(position) for position in positions]
+    keys, in_file = {}, math.prod(grid) // math.prod(chunks)
+    for position in itertools.product(*axes):
+        taken = math.prod(axis[at] for axis, at in zip(axes, position, strict=True))
+        # For part of a shard, zarr reads its index and then each chunk.
+        keys[array.metadata.encode_chunk_key(position)] = 1 if taken == in_file else 1 + taken
+    return keys
 
 
 def _is_whole(lazy: Any) -> bool:

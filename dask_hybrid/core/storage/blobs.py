@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 from dask_hybrid.core import config
+from dask_hybrid.core.storage.copies import BLOB, Copy
 from dask_hybrid.core.storage.errors import StoreUnavailableError
-from dask_hybrid.core.storage.store import BLOB, HIT, Copy, SpaceBudget, store_at, write_at
+from dask_hybrid.core.storage.index import HIT
+from dask_hybrid.core.storage.store import SpaceBudget, store_at
 
 
 class Blobs:
@@ -51,14 +53,8 @@ class Blobs:
         views = [memoryview(buffer) for buffer in buffers]
         flat = [v.cast("B") if v.c_contiguous else v.tobytes() for v in views if v.nbytes]
         try:
-            copy = self._store.begin(_digest(key), BLOB, sum(map(len, flat)), self._budget)
-            try:
-                write_at(copy.fd, 0, flat)
-                self._store.finish(copy.entry)
-            finally:
-                copy.close()
+            self._store.put(_digest(key), BLOB, flat, self._budget)
         except StoreUnavailableError as problem:
-            self.discard(key)
             self._store.warn_of_bypass(problem)
             return False
         return True

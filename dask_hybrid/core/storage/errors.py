@@ -31,4 +31,4 @@ class CacheFullError(StoreUnavailableError):
 
 
 class CorruptEntryError(StoreUnavailableError):
-    """A copy was truncated or removed behind the cache's back."""
+    """A copy was changed or removed behind the cache's back."""

@@ -1,4 +1,4 @@
-"""Which copies make way for a new one. The store asks, inside a transaction.
+"""Which copies are kept, and which make way for a new one. The store asks, inside a transaction.
 
 An object that is new to the cache displaces the least recently used, so a new data set replaces an
 old one in a single pass. An object that was evicted and has come back is a sign of passes over
@@ -6,18 +6,24 @@ more than fits, where that rule would evict each file just before its turn. It d
 recently used instead, which keeps the rest of the cache still, except that it first takes copies
 which have lain unused since its own last stay but one. That time is its *horizon*, worked out from
 the *ghost* that eviction leaves behind.
+
+A prefetch makes a request for each of its objects, ranked in the order of reading; they are the
+rows of the table ``wants``. A request is *ready* once its object has been given space, and it ends
+when any process reads the object. The ready requests are the window ahead of the reader.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from sqlite3 import Connection
 
 _UNUSED_AFTER = 24 * 3600  # seconds without a read after which any copy gives way
 _ABANDONED_AFTER = 600  # seconds without a reader after which a prefetch gives way to reads
 _WINDOW_SHARE = 0.1  # the part of the cache that a prefetch may take from its own later files
+_SKIPPED_AFTER = 8  # reads in a row beyond the window, after which its files count as skipped
+_GROUP = 500  # keys in one statement
 
 Victim = tuple[int, int]  # id and bytes
 
@@ -62,6 +68,65 @@ def victims(
         # The cache is full of files from the far end of this very pass.
         unreached = "NOT EXISTS (SELECT 1 FROM wants WHERE key = w.key AND ready)"
         yield from _rows(db, f"{wanted} AND {unreached} ORDER BY rank DESC", owner)
+
+
+def want(db: Connection, owner: int, keys: Iterable[tuple[int, bytes]], asked: float) -> None:
+    """Request each ``(rank, key)``, unless a quick reader has had it since it was `asked` for."""
+    db.executemany(
+        "INSERT INTO wants (owner, rank, key) SELECT ?, ?, ? WHERE NOT EXISTS"
+        " (SELECT 1 FROM entries WHERE key = ? AND used > ? AND used != written)",
+        ((owner, rank, key, key, asked) for rank, key in keys),
+    )
+
+
+def mark_ready(db: Connection, requests: Iterable[tuple[int, int]]) -> None:
+    db.executemany("UPDATE wants SET ready = 1 WHERE owner = ? AND rank = ?", requests)
+
+
+def is_wanted(db: Connection, owner: int, rank: int) -> bool:
+    found = db.execute("SELECT 1 FROM wants WHERE owner = ? AND rank = ?", (owner, rank))
+    return found.fetchone() is not None
+
+
+def withdraw(db: Connection, owner: int, ranks: Iterable[int]) -> None:
+    db.executemany("DELETE FROM wants WHERE owner = ? AND rank = ?", ((owner, r) for r in ranks))
+
+
+def consume(db: Connection, reads: Mapping[bytes, float]) -> None:
+    """End the requests that a read of each key satisfies, which leaves those of a later pass."""
+    if not reads or not db.execute("SELECT 1 FROM wants LIMIT 1").fetchone():
+        return
+    for key, when in reads.items():
+        rows = db.execute(
+            "SELECT owner, rank, ready FROM wants WHERE key = ? ORDER BY owner, rank", (key,)
+        )
+        previous = None
+        for owner, rank, ready in rows.fetchall():
+            if owner != previous:
+                db.execute(
+                    "UPDATE owners SET active = ?, reached = ?,"
+                    " overtaken = CASE WHEN ? THEN 0 ELSE overtaken + 1 END WHERE id = ?",
+                    (when, rank, ready, owner),
+                )
+            if owner != previous or ready:
+                withdraw(db, owner, [rank])
+            previous = owner
+
+
+def drop_skipped(db: Connection) -> None:
+    """End the requests that readers have left behind, or they would block the window for ever."""
+    sql = "SELECT id, reached FROM owners WHERE overtaken >= ?"
+    for owner, reached in db.execute(sql, (_SKIPPED_AFTER,)).fetchall():
+        db.execute("DELETE FROM wants WHERE owner = ? AND rank < ?", (owner, reached))
+        db.execute("UPDATE owners SET overtaken = 0 WHERE id = ?", (owner,))
+
+
+def in_groups(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    return (keys[at : at + _GROUP] for at in range(0, len(keys), _GROUP))
+
+
+def is_one_of(keys: Sequence[bytes]) -> str:
+    return f"key IN ({','.join('?' * len(keys))})"
 
 
 def _window_is_narrow(db: Connection, owner: int) -> bool:

@@ -75,23 +75,24 @@ class Claims:
 
 
 class Owner:
-    """This process as the owner of prefetch requests and pinned copies.
+    """This process as the owner of prefetch requests, vouchers and pinned copies.
 
     It shows that it is alive by a lock on a folder of its own. Unlike a process id, that is never
     reused and means the same in every container.
     """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self) -> None:
         self.id = int.from_bytes(os.urandom(7))
-        self.folder = os.path.join(root, "owners", str(self.id))
+        self.folder = ""
         #: How often it has pinned each entry.
         self.pins: Counter[int] = Counter()
         self._fd = -1
 
-    def register(self) -> None:
+    def register(self, root: str) -> None:
         """Make the folder and lock it, unless that is done. Call it inside a transaction."""
         if self._fd < 0 or not os.path.isdir(self.folder):
             self.close()
+            self.folder = os.path.join(root, "owners", str(self.id))
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             self._fd = os.open(self.folder, os.O_RDONLY)
             fcntl.flock(self._fd, fcntl.LOCK_SH)
@@ -111,15 +112,14 @@ def reap_dead_owners(root: str, known: set[int]) -> Iterator[int]:
     with suppress(FileNotFoundError):
         known = known | {int(name) for name in os.listdir(parent) if name.isdecimal()}
     for owner in known:
-        path = os.path.join(parent, str(owner))
-        if not _is_locked(path):
-            shutil.rmtree(path, ignore_errors=True)
+        if not is_alive(root, owner):
+            shutil.rmtree(os.path.join(parent, str(owner)), ignore_errors=True)
             yield owner
 
 
-def _is_locked(path: str) -> bool:
+def is_alive(root: str, owner: int) -> bool:
     try:
-        fd = os.open(path, os.O_RDONLY)
+        fd = os.open(f"{root}/owners/{owner}", os.O_RDONLY)
     except FileNotFoundError:
         return False
     try:

@@ -1,7 +1,7 @@
 """The far side of the cache: bytes together with their version, from any fsspec filesystem.
 
-A filesystem with a module of its own here is read in parallel ranges, since each of its replies
-says which version it belongs to. Every other is read by `generic`, an object as one stream.
+Where each reply says which version it belongs to, an object is read in parallel ranges. From every
+other filesystem, it is read as one stream.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from fsspec import AbstractFileSystem
 
 from dask_hybrid.filecache.sources import generic
 from dask_hybrid.filecache.sources.base import FileSource, class_names
-from dask_hybrid.filecache.sources.mount import MountSource
 
 # By process and filesystem, since all who read one must take turns at the same source.
 _generic_sources: WeakValueDictionary[tuple[int, int], FileSource] = WeakValueDictionary()
@@ -31,29 +30,21 @@ def source_for(fs: AbstractFileSystem, connections: int = 10) -> FileSource:
         from dask_hybrid.filecache.sources.s3 import S3Source
 
         return S3Source(fs, connections)
-    if "GCSFileSystem" in names:
-        from dask_hybrid.filecache.sources.gcs import GCSSource
+    if not names.isdisjoint(("GCSFileSystem", "AzureBlobFileSystem", "HfFileSystem")):
+        from dask_hybrid.filecache.sources import clouds
 
-        return GCSSource(fs)
-    if "AzureBlobFileSystem" in names:
-        from dask_hybrid.filecache.sources.azure import AzureSource
-
-        return AzureSource(fs)
-    if "HfFileSystem" in names:
-        from dask_hybrid.filecache.sources.huggingface import HuggingFaceSource
-
-        return HuggingFaceSource(fs)
+        if "GCSFileSystem" in names:
+            return clouds.GCSSource(fs)
+        return clouds.HuggingFaceSource(fs) if "HfFileSystem" in names else clouds.AzureSource(fs)
     if "LocalFileSystem" in names:
-        return MountSource(fs)
+        return generic.MountSource(fs)
     name = os.getpid(), id(fs)
     return _generic_sources.get(name) or _generic_sources.setdefault(name, _generic(fs))
 
 
 def _generic(fs: AbstractFileSystem) -> FileSource:
     if "FTPFileSystem" in class_names(fs):
-        from dask_hybrid.filecache.sources.ftp import FTPSource
-
-        return FTPSource(fs)
+        return generic.FTPSource(fs)
     if generic.is_archive_by_url(fs):
         return generic.ArchiveSource(fs, source_for(fs.of.fs), fs.of.path)
     return generic.GenericSource(fs)

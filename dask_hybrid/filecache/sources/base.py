@@ -10,7 +10,7 @@ import re
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC
@@ -24,7 +24,6 @@ from fsspec.core import OpenFile
 from fsspec.utils import isfilelike
 
 from dask_hybrid.core.storage.versions import Version
-from dask_hybrid.filecache.semaphore import PrioritySemaphore
 
 T = TypeVar("T")
 
@@ -35,6 +34,7 @@ _WEAK = "weak:"
 SETTLING_TIME = 2.0
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+_RATE_LIMIT = re.compile(r";\s*r=0\s*;\s*t=(\d+)")  # nothing remains for this many seconds
 _ADDRESS = re.compile(r"^<.* at 0x[0-9a-f]+")  # as in the default `repr`
 _unique_names: dict[int, str] = {}  # by `id`, of objects that are alive
 
@@ -68,6 +68,8 @@ class Reply(NamedTuple):
     #: The next piece, or nothing at the end.
     read: Callable[[], Awaitable[bytes]]
     close: Callable[[], object]
+    #: Whether `read` can tell the body's end from a connection that was cut.
+    shows_cuts: bool = True
 
     @classmethod
     def of_bytes(cls, version: Version, span: Span | None, data: bytes) -> Reply:
@@ -112,12 +114,18 @@ class FileSource(ABC):
     interruptible = True
     #: Whether it can send a part of an object.
     has_ranges = True
+    #: Whether it has `versions`.
+    lists_versions = False
     #: Whether it stays current, and so may serve later openings of its URL.
     reusable = True
     #: The most requests that it can have in flight, if it has a limit.
     max_connections: int | None = None
-    #: What its requests wait for, if not the process's shared semaphore.
-    semaphore: PrioritySemaphore | None = None
+    #: Whether its requests count against the process's limit, and not one of their own.
+    shares_connections = True
+    #: Whether a question takes long enough, or may go unanswered, for answers to be worth keeping.
+    is_remote = True
+    #: Until when, by the monotonic clock, it is taken to be down. See `offline`.
+    down_until = 0.0
     #: Held during every blocking call to `fs`.
     lock: AbstractContextManager[Any] = nullcontext()
 
@@ -155,6 +163,14 @@ class FileSource(ABC):
         """The version in what the filesystem's `info` or `ls` says of an object."""
         return Version(None, info.get("size"))
 
+    def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:
+        """What the filesystem's own ``checksum`` or ``ukey`` would give, if `info` tells."""
+        return None
+
+    def versions(self, paths: Sequence[str]) -> AsyncIterator[Mapping[str, Version]]:
+        """The versions of whichever of `paths` can be had sooner from listings, page by page."""
+        raise NotImplementedError
+
     def forget_listings(self) -> None:
         """Have `fs` answer its next questions afresh. It may block."""
         self.fs.invalidate_cache()
@@ -178,16 +194,6 @@ def is_strong(version: Version) -> bool:
 def info_tag(info: Mapping[str, Any]) -> str:
     """All that a filesystem's `info` says of an object's version."""
     return ",".join(f"{name}={info[name]}" for name in TAG_FIELDS + TIME_FIELDS if info.get(name))
-
-
-async def matches_info(source: FileSource, path: str, version: Version) -> bool:
-    """Whether an object still has a version whose tag is an `info_tag`.
-
-    Version 0.1 tagged its copies from GCS, Azure and the Hugging Face hub that way.
-    """
-    source.forget_listings()
-    info = await in_thread(source.fs.info, path)
-    return version.matches(Version(info_tag(info), info.get("size")))
 
 
 def namespace_of(fs: AbstractFileSystem, credential: str) -> list[Any]:
@@ -238,6 +244,8 @@ def http_retry_after(status: int, headers: Mapping[str, str]) -> float | None:
     """`FileSource.retry_after` for an HTTP error. `headers` must answer to names in lower case."""
     if not (status in (408, 429) or (status >= 500 and status not in (501, 505))):
         return None
+    if status == 429 and (limit := _RATE_LIMIT.search(headers.get("ratelimit", ""))):
+        return float(limit[1])
     asked = headers.get("retry-after", "").strip()
     if asked.isdecimal():
         return float(asked)

@@ -1,25 +1,26 @@
-"""Any fsspec filesystem, through its `info`, `cat_file` and `open`.
+"""The sources whose calls block: a mounted filesystem, FTP, an archive, and any other.
 
-Its replies carry no version, and its files may share one position or one connection. So an object
+But for the first, their replies carry no version, and their files may share one position or one connection. So an object
 is read as one stream, with its version asked for before and after, and only a filesystem that is
 known to allow it reads several objects at once.
 """
 
 from __future__ import annotations
 
+import errno
+import ftplib
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import IO, Any, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import get_loop, sync
 
-from dask_hybrid.core.storage.versions import Version
-from dask_hybrid.filecache.semaphore import PrioritySemaphore
+from dask_hybrid.core.storage.versions import Version, file_version, open_file, version_of_open_file
 from dask_hybrid.filecache.sources.base import (
     PIECE,
     SETTLING_TIME,
@@ -45,16 +46,54 @@ _THREAD_SAFE = frozenset(
 )
 
 
+class MountSource(FileSource):
+    """A path on this node, usually of a network filesystem."""
+
+    interruptible = is_remote = False
+
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        super().__init__(fs, "file")
+
+    async def version(self, path: str) -> Version:
+        return await in_thread(file_version, path)
+
+    async def get(self, path: str, span: Span | None) -> Reply:
+        file, version = await in_thread(open_file, path)
+        assert version.size is not None
+        at, stop = span or (0, version.size)
+        stop = min(stop, version.size)
+
+        def read() -> bytes:
+            nonlocal at
+            data = os.pread(file.fileno(), min(PIECE, stop - at), at)
+            # Unlike an object in a store, a file can be rewritten under its reader.
+            if version_of_open_file(file.fileno()) != version:
+                raise ObjectChangedError
+            at += len(data)
+            return data
+
+        async def next_piece() -> bytes:
+            return await in_thread(read) if at < stop else b""
+
+        return Reply(version, span and Span(at, stop), next_piece, file.close)
+
+    def retry_after(self, error: Exception) -> float | None:
+        if type(error) is OSError and error.errno in (errno.ESTALE, errno.EIO):
+            return 0
+        return super().retry_after(error)
+
+
 class GenericSource(FileSource):
-    interruptible = False
-    has_ranges = False
+    """Any filesystem, through its `info`, `cat_file` and `open`."""
+
+    interruptible = has_ranges = False
+    # The filesystem may itself read through ssdcache, which must then find a connection free.
+    shares_connections = False
 
     def __init__(self, fs: AbstractFileSystem) -> None:
         # Version 0.1 read these in parallel and stored wrong bytes, with `fs` alone as namespace.
         super().__init__(fs, ["stream", fs])
         self.reusable = fs.cachable
-        # `fs` may itself read through ssdcache, which must then find a connection free.
-        self.semaphore = PrioritySemaphore()
         if not _is_thread_safe(fs):
             self.max_connections, self.lock = 1, threading.RLock()
 
@@ -110,6 +149,61 @@ class GenericSource(FileSource):
     def _check_unchanged(self, path: str, version: Version) -> None:
         if version.tag and self._version(path) != version:
             raise ObjectChangedError
+
+
+class FTPSource(GenericSource):
+    """One transfer for each object.
+
+    fsspec's FTP files abort a transfer after every block, and its `info` lists the whole folder.
+    """
+
+    def __init__(self, fs: AbstractFileSystem) -> None:
+        super().__init__(fs)
+        # Connections of its own, as that of `fs` may be asked for a listing during a transfer.
+        self._idle: list[AbstractFileSystem] = []
+
+    def listed_version(self, info: Mapping[str, Any]) -> Version:
+        return super().listed_version({name: info.get(name) for name in ("type", "size", "modify")})
+
+    def retry_after(self, error: Exception) -> float | None:
+        # An idle connection that the server has closed gives either.
+        return 0 if isinstance(error, ftplib.error_temp | EOFError) else super().retry_after(error)
+
+    def _version(self, path: str) -> Version:
+        info: dict[str, Any] = {}
+        # A server may lack these commands. If it lacks the file, the transfer says so.
+        with self._connection() as ftp, suppress(ftplib.error_perm):
+            info["size"] = ftp.size(path)
+            info["modify"] = ftp.voidcmd(f"MDTM {path}").split()[1]
+        return self.listed_version(info)
+
+    def _get(self, path: str) -> Reply:
+        version = self._version(path)
+        return self._stream(path, version, self._retrieve(path, exists=version.size is not None))
+
+    def _retrieve(self, path: str, exists: bool) -> Generator[bytes, None, None]:
+        with self._connection() as ftp:
+            try:
+                socket = ftp.transfercmd(f"RETR {path}")
+            except ftplib.error_perm as error:
+                raise OSError(errno.EACCES if exists else errno.ENOENT, str(error), path) from error
+            with socket, socket.makefile("rb") as body:
+                while piece := body.read(PIECE):
+                    yield piece
+                if hasattr(socket, "unwrap"):  # TLS
+                    socket.unwrap()
+            ftp.voidresp()
+
+    @contextmanager
+    def _connection(self) -> Iterator[ftplib.FTP]:
+        """A connection that nobody else uses. After a failure, it is not used again."""
+        if self._idle:
+            fs = self._idle.pop()
+        else:
+            fs = reconnected(self.fs, skip_instance_cache=True)
+            fs.ftp.voidcmd("TYPE I")
+        yield fs.ftp
+        self._idle.append(fs)
 
 
 class ArchiveSource(GenericSource):

@@ -5,6 +5,8 @@ GCS and the Hugging Face hub are read with the same requests, so their sources b
 
 from __future__ import annotations
 
+import hashlib
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -37,6 +39,12 @@ _TRANSPORT = frozenset(
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 _READ_BUFFER = 1 << 20
 _REDIRECTS_KEPT = 1024
+# The parameters that S3, GCS, Azure and the CDNs add to sign a URL. Any other may choose the object.
+_SIGNING = re.compile(
+    r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v|k[a-z]+)|.*(sig|signature|token)"
+    r"|expires|policy|jwt|key-pair-id|(aws|google)access(key)?id",
+    re.IGNORECASE,
+)
 
 
 class Request(NamedTuple):
@@ -65,7 +73,7 @@ class AiohttpSource(FileSource):
             if not _is_refusal(response):
                 await self._raise_for_status(response, path)
                 self._note_redirect(path, request, response)  # for the rest of a partial copy
-                return self._version_of(response.headers, _length(response))
+                return self._version_of(path, response, _length(response))
         # Some servers, and every pre-signed URL, refuse HEAD.
         return await self._version_from_first_byte(path)
 
@@ -114,8 +122,10 @@ class AiohttpSource(FileSource):
                 span, size = parse_content_range(response.headers.get("Content-Range", ""))
             else:
                 span, size = None, _length(response)
-            version = self._version_of(response.headers, size)
-            return Reply(version, span, response.content.readany, response.release)
+            version = self._version_of(path, response, size)
+            is_chunked = "chunked" in response.headers.get("Transfer-Encoding", "").lower()
+            shows_cuts = partial or is_chunked or response.content_length is not None
+            return Reply(version, span, response.content.readany, response.release, shows_cuts)
         except BaseException:
             response.release()
             raise
@@ -125,8 +135,8 @@ class AiohttpSource(FileSource):
             raise FileNotFoundError(path)
         response.raise_for_status()
 
-    def _version_of(self, headers: Mapping[str, str], size: int | None) -> Version:
-        """The version in a reply's `headers`, which must answer to names in lower case."""
+    def _version_of(self, path: str, response: aiohttp.ClientResponse, size: int | None) -> Version:
+        headers = response.headers
         if etag := headers.get("etag"):
             return etag_version(etag, size)
         if tag := headers.get("last-modified"):
@@ -152,7 +162,11 @@ class HTTPSource(AiohttpSource):
                 self._options.setdefault(name, fs.client_kwargs[name])
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
-        return etag_version(info.get("ETag"), info.get("size"))
+        was_redirected = info.get("url", info["name"]) != info["name"]
+        return etag_version(None if was_redirected else info.get("ETag"), info.get("size"))
+
+    def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:
+        return self.fs.ukey(info["name"]) if method == "ukey" else None  # It makes no request.
 
     async def _request_for(self, path: str) -> Request:
         session = await self.fs.set_session()
@@ -160,6 +174,21 @@ class HTTPSource(AiohttpSource):
 
     async def _raise_for_status(self, response: aiohttp.ClientResponse, path: str) -> None:
         self.fs._raise_not_found_for_status(response, path)  # Subclasses may have their own.
+
+    def _version_of(self, path: str, response: aiohttp.ClientResponse, size: int | None) -> Version:
+        # An ETag tells one object's versions apart, and not two objects: nginx makes it of the
+        # time and the size alone. So where a redirect has led is part of the version.
+        tag, _ = super()._version_of(path, response, size)
+        is_redirected = tag and (response.history or path in self._redirected)
+        if is_redirected and (place := _place(response.url)) != _place(self.fs.encode_url(path)):
+            tag = f"{tag}@{hashlib.blake2b(place.encode(), digest_size=8).hexdigest()}"
+        return Version(tag, size)
+
+
+def _place(url: Any) -> str:
+    """The parts of a URL that say which object it means."""
+    query = sorted(pair for pair in url.query.items() if not _SIGNING.fullmatch(pair[0]))
+    return ascii([url.host, url.explicit_port, url.path, query])
 
 
 async def _send(method: str, request: Request, span: Span | None) -> aiohttp.ClientResponse:

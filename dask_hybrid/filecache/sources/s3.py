@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import aiohttp
@@ -32,6 +32,8 @@ _HARMLESS = HARMLESS_OPTIONS.union(
 )
 # Of `s3_additional_kwargs`, which are mostly for uploads, those that choose what a read returns.
 _SELECTORS = ("VersionId", "PartNumber", "SSECustomerKey")
+# Files that a page of a listing must tell of. Parsing its thousand costs as much as so many HEADs.
+_WORTH_A_PAGE = 64
 _BROKEN_CONNECTION = (
     aiohttp.ClientConnectionError,
     aiohttp.ClientPayloadError,
@@ -42,8 +44,12 @@ _BROKEN_CONNECTION = (
 
 
 class S3Source(FileSource):
+    lists_versions = True
+
     def __init__(self, fs: AbstractFileSystem, connections: int) -> None:
         super().__init__(fs, _namespace(fs))
+        if key := os.environ.get("AWS_ACCESS_KEY_ID"):  # It is no option of the filesystem's.
+            self.identity += self.key(key)
         # botocore's own ten connections would put reads in line behind a prefetch.
         pool = {"max_pool_connections": connections, **fs.config_kwargs}
         self._downloading_fs = reconnected(fs, config_kwargs=pool)
@@ -69,6 +75,30 @@ class S3Source(FileSource):
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
         return etag_version(info.get("ETag"), info.get("size"))
+
+    def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:
+        if method == "checksum" and info.get("ETag"):
+            return int(info["ETag"].strip('"').split("-")[0], 16)
+        return None
+
+    async def versions(self, paths: Sequence[str]) -> AsyncIterator[Mapping[str, Version]]:
+        fs, bucket = self._downloading_fs, paths[0].partition("/")[0]
+        keys = {path.removeprefix(f"{bucket}/") for path in paths if path.startswith(f"{bucket}/")}
+        if len(keys) < _WORTH_A_PAGE:
+            return
+        # One run of keys, whatever folders it crosses, from just before the first.
+        options = {"Prefix": os.path.commonprefix(list(keys)), "StartAfter": min(keys)[:-1]}
+        while True:
+            page = await fs._call_s3("list_objects_v2", fs.req_kw, Bucket=bucket, **options)
+            listed = [each for each in page.get("Contents", ()) if each["Key"] in keys]
+            yield {
+                f"{bucket}/{each['Key']}": etag_version(each["ETag"], each["Size"])
+                for each in listed
+            }
+            keys.difference_update(each["Key"] for each in listed)
+            if min(len(listed), len(keys)) < _WORTH_A_PAGE or not page.get("IsTruncated"):
+                return
+            options["StartAfter"] = page["Contents"][-1]["Key"]
 
     def retry_after(self, error: Exception) -> float | None:
         if isinstance(error, _BROKEN_CONNECTION):

@@ -63,8 +63,8 @@ class StageExecutor(Protocol):
     def compute_whole(self, partitions: list[Delayed]) -> list[Any]:
         """Start all of a graph as it is, and return handles to `partitions`."""
 
-    def copy_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
-        """Start copying what these pieces will read. Returns a function that stops it."""
+    def copy_ahead(self, reads: Sequence[tuple[int, Reads]], job: int) -> Callable[[], None]:
+        """Start copying what these pieces of `job` read. Returns a function that stops it."""
 
     def close(self) -> None: ...
 

@@ -114,7 +114,7 @@ class ClusterExecutor:
     def compute_whole(self, partitions: list[Delayed]) -> list[Any]:
         return self._client.compute(partitions, optimize_graph=False)
 
-    def copy_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
+    def copy_ahead(self, reads: Sequence[tuple[int, Reads]], job: int) -> Callable[[], None]:
         """One worker on each node copies, with the settings that its readers have."""
         by_worker: defaultdict[str, Reads] = defaultdict(list)
         for piece, each in reads:
@@ -122,7 +122,7 @@ class ClusterExecutor:
                 by_worker[address] += each
         token = uuid.uuid4().hex
         started = {
-            address: self._on_loop(self._run_on(address, _start_copying, token, each))
+            address: self._on_loop(self._run_on(address, _start_copying, token, each, job))
             for address, each in by_worker.items()
         }
 
@@ -250,8 +250,8 @@ def _key_prefix(stage: PipelineStage) -> str:
     return "_".join(["stream", *dict.fromkeys([names[0], names[-1]])])
 
 
-async def _start_copying(token: str, reads: Reads) -> None:
-    _stoppers[token] = await asyncio.to_thread(copy_ahead, reads)
+async def _start_copying(token: str, reads: Reads, job: int) -> None:
+    _stoppers[token] = await asyncio.to_thread(copy_ahead, reads, job)
 
 
 def _stop_copying(token: str) -> None:

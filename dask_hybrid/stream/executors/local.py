@@ -127,8 +127,8 @@ class LocalExecutor:
             "workers, so streaming it needs a distributed Client."
         )
 
-    def copy_ahead(self, reads: Sequence[tuple[int, Reads]]) -> Callable[[], None]:
-        return copy_ahead([read for _, each in reads for read in each])
+    def copy_ahead(self, reads: Sequence[tuple[int, Reads]], job: int) -> Callable[[], None]:
+        return copy_ahead([read for _, each in reads for read in each], job)
 
     def close(self) -> None:
         self._threads.close()

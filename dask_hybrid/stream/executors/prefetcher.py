@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,10 +12,9 @@ from functools import partial
 
 from dask_hybrid.stream.executors.base import StageExecutor, Submit
 from dask_hybrid.stream.executors.throttle import TaskCounts, Throttle
-from dask_hybrid.stream.order.layout import FEWEST_PIECES
 from dask_hybrid.stream.order.splits import BlockSpec
 from dask_hybrid.stream.sources.graph import SharedDependencies
-from dask_hybrid.stream.sources.readahead import reads_by_piece, urls_of
+from dask_hybrid.stream.sources.readahead import reads_by_piece
 from dask_hybrid.stream.sources.source import Pieces
 from dask_hybrid.stream.stages.blocks import TRANSFER, Payload, SampleBlock
 
@@ -56,8 +54,7 @@ class TaskPrefetcher:
         self._shared: SharedDependencies | None = None
         self._joins_blocks = self._survey = False
         self._stop_copying: Callable[[], None] | None = None
-        self._urls: dict[int, list[str]] = {}  # by piece
-        self._cycle_token = os.urandom(8)
+        self._job = 0  # see `Payload`
 
     @property
     def all_started(self) -> bool:
@@ -92,8 +89,10 @@ class TaskPrefetcher:
         self._joins_blocks = not has_inputs and (self._ordered or len(specs) > _MANY_BLOCKS)
         try:
             if reads := reads_by_piece(self._pieces, indices):
-                self._urls = {piece: urls for piece, each in reads if (urls := urls_of(each))}
-                self._stop_copying = self._executor.copy_ahead(reads)
+                from dask_hybrid.filecache.freshness import new_job  # slow to import
+
+                self._job = new_job()
+                self._stop_copying = self._executor.copy_ahead(reads, self._job)
         except Exception as error:  # The steps will read the files anyway, and meet any real fault.
             logger.warning("The stream cannot copy its files ahead: %r", error)
 
@@ -110,8 +109,6 @@ class TaskPrefetcher:
             run = self._unstarted[0]
             started = run[0].number - self._first_number
             count = throttle.blocks_per_task(len(run), started) if self._joins_blocks else 1
-            if self._urls:  # The first batch should not wait for the checks of many blocks.
-                count = min(count, 1 + started // FEWEST_PIECES)
             for_shuffle = self._blocks_started < lookahead
             admitted = throttle.admits(
                 count, self.counts, held + self.nbytes, for_shuffle=for_shuffle
@@ -166,10 +163,7 @@ class TaskPrefetcher:
         assert self._shared
         blocks = [SampleBlock(spec, self._pieces[spec.split.piece]) for spec in specs]
         inputs = blocks[0].piece.inputs
-        urls = tuple(url for spec in specs for url in self._urls.get(spec.split.piece, ()))
-        payload = Payload(
-            blocks, inputs, self._throttle.task_bytes, self._survey, urls, self._cycle_token
-        )
+        payload = Payload(blocks, inputs, self._throttle.task_bytes, self._survey, self._job)
         future = self._submit(payload, self._shared.take(inputs))
         self._running.append(_Task(specs, future))
         self._blocks_started += len(specs)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dask_hybrid.core.graph import files
-from dask_hybrid.core.graph.files import PREFIX, Read
+from dask_hybrid.core.graph.files import Read
 from dask_hybrid.stream.sources.source import Pieces
 
 Reads = list[Read]
@@ -33,29 +31,11 @@ def reads_by_piece(pieces: Pieces, indices: Sequence[int]) -> list[tuple[int, Re
     return found
 
 
-def urls_of(reads: Reads) -> list[str]:
-    """Those that a step may open by their URL, and not through a filesystem that it keeps."""
-    return [read.path for read in reads if read.path.startswith(PREFIX)]
+def copy_ahead(reads: Reads, job: int) -> Callable[[], None]:
+    """Start copying to this node, in order, for `job`. Returns a function that stops it."""
+    from dask_hybrid.filecache.prefetch import announce  # slow to import
 
-
-def copy_ahead(reads: Reads) -> Callable[[], None]:
-    """Start copying to this node, in order. Returns a function that stops it."""
-    from fsspec.core import url_to_fs
-
-    filesystems: dict[str, Any] = {}
-
-    def filesystem_of(read: Read) -> Any:
-        if read.fs is not None:
-            return read.fs
-        key = repr((read.options, read.path.partition("://")[0]))
-        if key not in filesystems:
-            filesystems[key] = url_to_fs(read.path, **dict(read.options))[0]
-        return filesystems[key]
-
-    handles = [
-        filesystem.prefetch([read.path.removeprefix(PREFIX) for read in run])
-        for filesystem, run in itertools.groupby(reads, filesystem_of)
-    ]
+    handles = announce(reads, job)
 
     def stop() -> None:
         for handle in handles:

@@ -101,16 +101,15 @@ class Payload:
         Once its blocks have grown to this size, the task leaves out the others.
     survey
         Whether to profile the steps that could not be profiled ahead, into `findings`.
-    urls, cycle_token
-        The ``ssdcache::`` URLs that its blocks name, and a name for this pass over the source.
+    job
+        Under which the ``ssdcache::`` files of this pass were announced; 0 if there are none.
     """
 
     blocks: list[SampleBlock]
     inputs: tuple[Key, ...] = ()
     max_bytes: float = math.inf
     survey: bool = False
-    urls: tuple[str, ...] = ()
-    cycle_token: bytes = b""
+    job: int = 0
     findings: Findings | None = None
     costs: Costs = field(default_factory=Costs)
 

@@ -96,7 +96,7 @@ class PipelineStage:
         with seeding.global_generators_borrowed(self.options.consumer) as isolated:
             for _ in range(self.options.retries + 1):
                 result = payload.copied()
-                with _urls_announced(payload):
+                with _as_announced(payload):
                     self._process(result, shared, isolated)
                 if not any(block.failures for block in result.blocks):
                     break
@@ -385,12 +385,12 @@ class StageRunner:
         self._block.failures.append(Failure.of(error, sample_id, step, subject))
 
 
-def _urls_announced(payload: Payload) -> AbstractContextManager[None]:
-    if not payload.urls:
+def _as_announced(payload: Payload) -> AbstractContextManager[None]:
+    if not payload.job:
         return nullcontext()
-    from dask_hybrid.filecache.url_loop import announce  # slow to import
+    from dask_hybrid.filecache.freshness import running  # slow to import
 
-    return announce(payload.urls, payload.cycle_token)
+    return running(payload.job)
 
 
 def _is_random(op: Op) -> bool:

@@ -6,7 +6,7 @@ import dask.config
 import numpy as np
 import pytest
 
-from dask_hybrid.core.storage import store
+from dask_hybrid.core.storage import index as index_module
 from dask_hybrid.core.storage.blobs import Blobs
 from dask_hybrid.core.storage.store import store_at
 
@@ -98,7 +98,7 @@ def test_a_reboot_drops_only_what_may_not_have_reached_the_disk(tmp_path, monkey
         db.execute("UPDATE entries SET written = written - 1000")
     blobs.put("recent", [b"recent"])
     index.disconnect()
-    monkeypatch.setattr(store, "_boot_id", lambda: "another")
+    monkeypatch.setattr(index_module, "_boot_id", lambda: "another")
     assert "recent" not in blobs
     assert value(blobs, "settled") == only_copy(tmp_path).read_bytes() == b"settled"
 

@@ -13,14 +13,12 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from dask_hybrid.core.storage.copies import BLOCK, PARTIAL, PRESENT, Copy, Entry, blocks_in
 from dask_hybrid.core.storage.errors import CorruptEntryError
 from dask_hybrid.core.storage.locks import Claim
-from dask_hybrid.core.storage.store import BLOCK, PARTIAL, PRESENT, Copy, Entry, blocks_in, write_at
-from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.transfer import fetch_range
-from dask_hybrid.filecache.semaphore import Priority, PrioritySemaphore
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, Span
+from dask_hybrid.filecache.transfer import Priority, PrioritySemaphore, fetch_range
 
 POLL = 0.004  # seconds between looks at what another process is fetching
 _STRIDE = 8  # blocks passed over at a time while another process has them
@@ -88,7 +86,6 @@ class Copier:
         entry = self.copy.entry
         if entry.state == PARTIAL and self.copy.has(0, entry.size):
             self.copy.entry = remote.store.finish(entry)
-            freshness.observe(remote, entry.checked, entry.version, self.copy.entry)
 
     def _missing(self, blocks: range) -> bytearray:
         """A 1 for each of `blocks` that is not on the disk, and a 0 for each other."""
@@ -143,8 +140,7 @@ class Copier:
 
         def sink(offset: int, data: memoryview) -> None:
             nonlocal marked
-            copy.check_size()  # Writing to a truncated file would hide the hole.
-            write_at(copy.fd, offset, [data])
+            copy.write(offset, [data])
             end = offset + len(data)
             whole = blocks_in(size) if end == size else end // BLOCK
             if whole > marked:

@@ -11,34 +11,40 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from fsspec.asyn import get_loop
 
+from dask_hybrid.core.storage import copies
+from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry, blocks_in
 from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.core.storage.index import CONSUMED
 from dask_hybrid.core.storage.locks import Claim
-from dask_hybrid.core.storage.store import (
-    BLOCK,
-    COMPLETE,
-    CONSUMED,
-    FILE,
-    Copy,
-    Entry,
-    SpaceBudget,
-    Store,
-    blocks_in,
-    write_at,
-)
+from dask_hybrid.core.storage.store import Check, SpaceBudget
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache import freshness
-from dask_hybrid.filecache.download.batcher import Batcher
-from dask_hybrid.filecache.download.copier import POLL, Copier, Pace
-from dask_hybrid.filecache.download.transfer import Body, fetch_range, retried, timed
-from dask_hybrid.filecache.semaphore import PREFETCH, READ, Priority, PrioritySemaphore
+from dask_hybrid.filecache.copier import POLL, Copier, Pace
 from dask_hybrid.filecache.settings import RemoteFile
-from dask_hybrid.filecache.sources.base import PIECE, IncompleteReplyError, Reply, Span, is_strong
+from dask_hybrid.filecache.sources.base import (
+    PIECE,
+    FileSource,
+    IncompleteReplyError,
+    Reply,
+    Span,
+    is_strong,
+)
+from dask_hybrid.filecache.transfer import (
+    READ,
+    Body,
+    Priority,
+    PrioritySemaphore,
+    fetch_range,
+    retried,
+    timed,
+)
 
 T = TypeVar("T")
 
@@ -56,11 +62,11 @@ class OpenObject(NamedTuple):
     copy: Copy | None = None
     head: bytes = b""  # its first bytes, if they came with the reply and were not stored
     spooled: IO[bytes] | None = None  # all of it, outside the cache
-    fetched: bool = False
+    fetched: Check | None = None  # the request that brought it, unless it was here
     problem: StoreUnavailableError | None = None  # why there is no copy
 
     @classmethod
-    def of(cls, copy: Copy, *, fetched: bool = False) -> OpenObject:
+    def of(cls, copy: Copy, *, fetched: Check | None = None) -> OpenObject:
         return cls(copy.entry.tag, copy.entry.size, copy, fetched=fetched)
 
     @property
@@ -83,17 +89,44 @@ class OpenObject(NamedTuple):
             self.spooled.close()
 
 
+class Turn:
+    """A connection, and the sole right on the node to open one object. Leaving it ends both."""
+
+    def __init__(
+        self, remote: RemoteFile, semaphore: PrioritySemaphore, turns: dict[Any, Turn]
+    ) -> None:
+        self._remote, self._turns = remote, turns
+        self._semaphore: PrioritySemaphore | None = semaphore
+        self.waiters: list[asyncio.Event] = []
+        turns[remote.store, remote.key] = self
+
+    def hand_back_connection(self) -> None:
+        if self._semaphore:
+            self._semaphore.release()
+            self._semaphore = None
+
+    def __enter__(self) -> Turn:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        store, key = self._remote.store, self._remote.key
+        self.hand_back_connection()
+        store.index.claims.release(Claim.on_key(key))
+        del self._turns[store, key]
+        for waiter in self.waiters:
+            waiter.set()
+
+
 class Downloader:
     """Its coroutines run on fsspec's event loop, and other threads reach them through `run`."""
 
     def __init__(self) -> None:
         self.loop = get_loop()
         self._shared_semaphore = PrioritySemaphore()
-        #: The objects that are being opened, each with those who wait for that to end.
-        self._opening: dict[tuple[str, bytes], list[asyncio.Event]] = {}
+        self._own_semaphores: WeakKeyDictionary[FileSource, PrioritySemaphore] = WeakKeyDictionary()
+        self._turns: dict[Any, Turn] = {}
         self._copiers: dict[int, Copier] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._is_stored = Batcher(_are_stored)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if asyncio._get_running_loop() is self.loop:
@@ -124,62 +157,30 @@ class Downloader:
         finally:
             semaphore.release()
 
-    async def check(self, remote: RemoteFile) -> None:
-        """Do now whatever check a read of the object's copy would wait for. It fetches nothing."""
-        semaphore = self._semaphore(remote)
-        await semaphore.acquire(Priority(PREFETCH), remote.connections)
-        try:
-            if copy := await _current_copy(remote, time.time(), whole=False):
-                copy.close()
-        finally:
-            semaphore.release()
-
-    async def open(
-        self,
-        remote: RemoteFile,
-        since: float,
-        priority: Priority,
-        budget: SpaceBudget,
-        keep: Callable[[OpenObject, float], Awaitable[OpenObject]] | None = None,
-        whole: bool = False,
-    ) -> OpenObject:
+    async def open(self, remote: RemoteFile, since: float, whole: bool) -> OpenObject:
         """Open a version that is fresh enough for a read that began at `since`.
 
-        Parameters
-        ----------
-        keep
-            Stores the first reply, given the time of its request, in place of `store_head`.
-        whole
-            Whether to fetch nothing in ranges, so that all of the object is here afterwards.
+        With `whole`, nothing is fetched in ranges, so that all of the object is here afterwards.
         """
-        index, semaphore = remote.settings.store.index, self._semaphore(remote)
-        name, claim = (index.root, remote.key), Claim.on_key(remote.key)
-        await self._wait_for_turn(remote, priority, claim)
-        waiters = self._opening[name] = []
-        try:
-            try:
-                stored = priority.purpose == READ or await self._is_stored(remote)
-                if stored and (copy := await _current_copy(remote, since, whole)):
+        store, budget = remote.store, remote.settings.budget
+        with await self.turn(remote, Priority(READ)) as turn:
+            entry = freshness.stored_entry(remote)
+            if entry and (entry.state == COMPLETE or not whole):
+                if copy := freshness.trusted_copy(remote, entry):  # A prefetch has come first.
                     return OpenObject.of(copy)
-                asked = time.time()
-                found = await retried(remote, lambda: _first_request(remote, budget, whole))
-            finally:
-                semaphore.release()
-            if found.copy or found.spooled:
-                return found
+                if entry := await confirmed(remote, entry, since, budget):
+                    store.mark_opened(entry, time.time())
+                    freshness.spend_voucher(remote, entry)  # It was for this open, if any.
+                    with suppress(StoreUnavailableError):
+                        if copy := store.open(remote.key, entry):
+                            return OpenObject.of(copy)
+            found = await fetch_start(remote, budget, whole)
+            turn.hand_back_connection()
             try:
-                return (
-                    await keep(found, asked) if keep else store_head(remote, found, asked, budget)
-                )
+                return found if found.copy or found.spooled else store_head(remote, found, budget)
             except StoreUnavailableError as problem:
-                remote.store.warn_of_bypass(problem)
-                freshness.observe(remote, asked, found.version)
+                store.warn_of_bypass(problem)
                 return found._replace(problem=problem)
-        finally:
-            index.claims.release(claim)
-            del self._opening[name]
-            for waiter in waiters:
-                waiter.set()
 
     async def fill(self, remote: RemoteFile, entry: Entry, span: Span, priority: Priority) -> None:
         """Bring these bytes of a partial copy to the disk."""
@@ -228,17 +229,14 @@ class Downloader:
                 del self._copiers[entry.id]
                 copier.copy.close()
 
-    def _semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
-        return remote.source.semaphore or self._shared_semaphore
-
-    async def _wait_for_turn(self, remote: RemoteFile, priority: Priority, claim: Claim) -> None:
-        """Return with a connection, and as the only one on the node who is opening this object."""
+    async def turn(self, remote: RemoteFile, priority: Priority) -> Turn:
+        """Wait for a connection, and to be the only one on the node who is opening this object."""
         index, semaphore = remote.store.index, self._semaphore(remote)
-        name = index.root, remote.key
+        name, claim = (remote.store, remote.key), Claim.on_key(remote.key)
         reading, announced, began = priority.purpose == READ, False, time.time()
         while True:
-            if name in self._opening:
-                self._opening[name].append(opened := asyncio.Event())
+            if name in self._turns:
+                self._turns[name].waiters.append(opened := asyncio.Event())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE if reading and not announced else None):
                         await opened.wait()
@@ -248,15 +246,20 @@ class Downloader:
                         pass  # It brings the file of claims.
                 # The connection first, or a read could wait for a prefetch that is still in line.
                 await semaphore.acquire(priority, remote.connections)
-                if name not in self._opening and (
+                if name not in self._turns and (
                     index.claims.take(claim) or (reading and _claimant_is_stuck(remote, began))
                 ):
-                    return
+                    return Turn(remote, semaphore, self._turns)
                 semaphore.release()
                 await asyncio.sleep(POLL if time.time() - began < 1 else _PATIENCE)
             if reading and not announced and time.time() - began >= _PATIENCE:
                 index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
                 announced = True
+
+    def _semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
+        if remote.source.shares_connections:
+            return self._shared_semaphore
+        return self._own_semaphores.setdefault(remote.source, PrioritySemaphore())
 
 
 _downloaders: dict[int, Downloader] = {}
@@ -281,65 +284,76 @@ def _claimant_is_stuck(remote: RemoteFile, began: float) -> bool:
     return time.time() - remote.store.last_written(remote.key) > timeout
 
 
-def _are_stored(remotes: list[RemoteFile]) -> list[bool]:
-    """Whether each object has an entry, with one query for each store."""
-    stored: dict[Store, set[bytes]] = {remote.store: set() for remote in remotes}
-    for store in stored:
-        with suppress(StoreUnavailableError):
-            stored[store] = store.keys_among([remote.key for remote in remotes])
-    return [remote.key in stored[remote.store] for remote in remotes]
-
-
-async def _current_copy(remote: RemoteFile, since: float, whole: bool) -> Copy | None:
-    """The copy in the store, if it is trusted or the source confirms it."""
-    store, source = remote.settings.store, remote.source
-    with suppress(StoreUnavailableError):
-        entry = freshness.stored_entry(remote)
-        if not entry or (whole and entry.state != COMPLETE):
-            return None
-        if copy := freshness.trusted_copy(remote, since):
-            return copy
-        asked, version = time.time(), entry.version
+async def confirmed(
+    remote: RemoteFile, entry: Entry, since: float, budget: SpaceBudget
+) -> Entry | None:
+    """`entry` with its latest check, if it is current or its source confirms it. Else it goes."""
+    source, version = remote.source, entry.version
+    if freshness.is_current(remote, entry, since):
+        if entry.kind == MISSING:
+            raise FileNotFoundError(remote.path)
+        return entry
+    if version.tag is not None:
+        check = Check(time.time(), source.identity)
         try:
-            current = version.tag is not None and await retried(
+            if await retried(
                 remote, lambda: timed(remote, source.is_current(remote.path, version))
-            )
+            ):
+                return entry._replace(checked=check.at, identity=check.identity)
         except FileNotFoundError:
-            freshness.discard_stale(remote, entry)
+            remote.store.add_missing(remote.key, check, budget.request)
             raise
-        if not current:
-            freshness.discard_stale(remote, entry)
-            return None
-        store.confirm(entry, asked)
-        entry = entry._replace(checked=asked)
-        freshness.observe(remote, asked, version, entry)
-        return store.open(remote.key, entry)
+    if entry.kind == FILE:
+        remote.store.remove(entry)
     return None
 
 
-async def _first_request(remote: RemoteFile, budget: SpaceBudget, whole: bool) -> OpenObject:
-    """One attempt to learn an object's version and size from the reply with its first bytes."""
+async def fetch_start(remote: RemoteFile, budget: SpaceBudget, whole: bool) -> OpenObject:
+    """Learn an object's version and size from the reply with its first bytes."""
+    check = Check(time.time(), remote.source.identity)
+    try:
+        return await retried(remote, lambda: _first_request(remote, check, budget, whole))
+    except FileNotFoundError:
+        remote.store.add_missing(remote.key, check, budget.request)
+        raise
+
+
+async def _first_request(
+    remote: RemoteFile, check: Check, budget: SpaceBudget, whole: bool
+) -> OpenObject:
     source = remote.source
     first = BLOCK
     if source.typical_size <= _SMALL:
         first = min(_SMALL, BLOCK * max(1, blocks_in(2 * source.typical_size)))
-    asked = time.time()
     reply = await timed(remote, source.get(remote.path, None if whole else Span(0, first)))
     if reply.span and not _is_usable_start(reply):
         reply.close()
         reply = await timed(remote, source.get(remote.path, None))
+    is_refetched = not reply.version.tag and remote.settings.check in ("once", "always")
+    if not (reply.shows_cuts or is_refetched):
+        reply = await _again_with_length(remote, reply)
     with closing(reply):
         if reply.span and not _is_usable_start(reply):
             raise IncompleteReplyError("The source sent a part in place of the whole.")
         tag, size = reply.version
         source.sent_whole = size is None or (not reply.span and size > max(first, _SMALL))
         if size is None or source.sent_whole:
-            return await _spool(remote, reply, asked, budget)
+            return await _spool(remote, reply, check, budget)
         body, pieces = Body(remote, reply), []
         while piece := await body.read():
             pieces.append(piece)
         source.typical_size = size
-        return OpenObject(tag, size, head=b"".join(pieces), fetched=True)
+        return OpenObject(tag, size, head=b"".join(pieces), fetched=check)
+
+
+async def _again_with_length(remote: RemoteFile, first: Reply) -> Reply:
+    """A second reply that must be as long as the `first`, whose end may have been a cut."""
+    with closing(first):
+        body, size = Body(remote, first), 0
+        while piece := await body.read():
+            size += len(piece)
+    second = await timed(remote, remote.source.get(remote.path, None))
+    return second._replace(version=second.version._replace(size=size))
 
 
 def _is_usable_start(reply: Reply) -> bool:
@@ -350,18 +364,18 @@ def _is_usable_start(reply: Reply) -> bool:
 
 
 def store_head(
-    remote: RemoteFile, found: OpenObject, asked: float, budget: SpaceBudget
+    remote: RemoteFile, found: OpenObject, budget: SpaceBudget, *, for_all: bool = False
 ) -> OpenObject:
-    """Put the bytes of the first reply into the store."""
+    """Put the bytes of the first reply into the store, with space for them or `for_all`."""
+    assert found.fetched
     head = memoryview(found.head)
     if len(head) < found.size:
         head = head[: len(head) // BLOCK * BLOCK]
-    copy = remote.store.add(remote.key, found.version, asked, head, budget)
-    freshness.observe(remote, asked, found.version, copy.entry)
-    return OpenObject.of(copy, fetched=True)
+    copy = remote.store.add(remote.key, found.version, found.fetched, head, budget, for_all=for_all)
+    return OpenObject.of(copy, fetched=found.fetched)
 
 
-async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBudget) -> OpenObject:
+async def _spool(remote: RemoteFile, reply: Reply, check: Check, budget: SpaceBudget) -> OpenObject:
     """Take a whole body: into the cache, or where that fails for a read, a temporary file."""
     store = remote.store
     copy: Copy | None = None
@@ -369,7 +383,7 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBu
     body = Body(remote, reply)
     piece = b""  # what has been received and not yet written
     try:
-        copy = store.begin(remote.key, FILE, reserved, budget)
+        copy = store.begin(remote.key, FILE, reserved, check, budget)
         while piece := await body.read():
             if (end := size + len(piece)) > reserved:
                 # In steps that grow, but never past the limit for the step's own sake.
@@ -378,14 +392,12 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBu
                 reserved = step
             if os.fstat(copy.fd).st_size < size:
                 raise StoreUnavailableError(f"{copy.entry.path} was truncated")
-            write_at(copy.fd, size, [piece])
+            copies.write_at(copy.fd, size, [piece])
             size, piece = end, b""
         os.ftruncate(copy.fd, size)
-        entry = copy.entry._replace(size=size, tag=reply.version.tag, checked=asked)
-        copy.entry = store.finish(entry)
+        copy.entry = store.finish(copy.entry._replace(size=size, tag=reply.version.tag))
         remote.source.typical_size = size
-        freshness.observe(remote, asked, entry.version, copy.entry)
-        return OpenObject.of(copy, fetched=True)
+        return OpenObject.of(copy, fetched=check)
     except StoreUnavailableError as error:
         if budget.request:
             remote.source.typical_size = max(size, reserved, remote.source.typical_size)
@@ -395,7 +407,7 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBu
         spooled = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY)  # noqa: SIM115
         if copy:
             for at in range(0, size, PIECE):
-                spooled.write(copy.read(at, min(at + PIECE, size)))
+                spooled.write(os.pread(copy.fd, min(PIECE, size - at), at))
         spooled.write(piece)
     finally:
         if copy and copy.entry.state != COMPLETE:
@@ -408,4 +420,4 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: float, budget: SpaceBu
         spooled.close()
         raise
     size = spooled.tell()
-    return OpenObject(reply.version.tag, size, spooled=spooled, fetched=True, problem=problem)
+    return OpenObject(reply.version.tag, size, spooled=spooled, fetched=check, problem=problem)

@@ -1,1 +1,0 @@
-"""Fetching objects from their sources into the disk store."""

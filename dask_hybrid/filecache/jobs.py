@@ -1,0 +1,54 @@
+"""Announcing the files of Dask's jobs, so that their tasks need not wait for a check of each.
+
+The filesystem calls `listen` whenever it is made. The hybrid plugin and the stream, which know
+where each task will run, announce their files themselves.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.prefetch import Extent, announce
+
+logger = logging.getLogger(__name__)
+
+_local_jobs: dict[int, ExitStack] = {}  # by the `id` of the scheduler's state
+
+
+def listen() -> None:
+    """Hear of the jobs that start in this process from now on. It does not import Dask."""
+    # Each time, since Dask sets the callbacks aside while a job runs, and threads can lose them.
+    if callback := getattr(sys.modules.get("dask.callbacks"), "Callback", None):
+        callback.active.add((None, _begin_locally, None, None, _end_locally))
+    # A scheduler gets here when it unpickles a graph.
+    scheduler_class = getattr(sys.modules.get("distributed.scheduler"), "Scheduler", None)
+    for scheduler in list(getattr(scheduler_class, "_instances", ())):
+        from dask_hybrid.filecache.announcer import JobAnnouncer
+
+        scheduler.add_plugin(JobAnnouncer(scheduler), idempotent=True)
+
+
+def _begin_locally(graph: Mapping[Any, Any], state: dict[str, Any]) -> None:
+    from dask_hybrid.core.graph.files import first_reads
+
+    try:
+        reads = first_reads(reversed(state["ready"]), state["waiting"], graph.get)
+    except Exception as error:  # No job may fail for the sake of a forecast.
+        return logger.debug("Not announcing a job: %r", error)
+    if reads:
+        job, stack = freshness.new_job(), _local_jobs.setdefault(id(state), ExitStack())
+        stack.enter_context(freshness.running(job))
+        for handle in announce(
+            [read for each in reads.values() for read in each], job, Extent.START
+        ):
+            stack.callback(handle.cancel)
+
+
+def _end_locally(graph: Any, state: dict[str, Any], failed: bool) -> None:
+    if stack := _local_jobs.pop(id(state), None):
+        stack.close()

@@ -1,0 +1,129 @@
+"""Doing without the source, under ``check="never"``. The reader and the target ask.
+
+To open a data set, its reader lists folders and looks for files that are not there. So the store
+keeps each listing, and each miss, beside the copies. They are used only while the source is down,
+and a question that they cannot answer fails: zarr would take a wrong "no such file" for an empty
+chunk.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
+from functools import lru_cache
+from typing import Any
+
+from fsspec.utils import glob_translate
+
+from dask_hybrid.core.storage.copies import FILE, LISTING, Copy, Entry
+from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache.downloader import get_downloader
+from dask_hybrid.filecache.settings import RemoteFile
+
+Infos = dict[str, dict[str, Any]]  # by name
+
+_SILENCE = 5.0  # seconds after which a source is down; clients retry for minutes by themselves
+_STAYS_DOWN = 60.0  # seconds for which it is then not asked about anything that is remembered
+
+
+def is_down(remote: RemoteFile) -> bool:
+    """Whether the source gives no answer about this object, or has lately given none."""
+    source = remote.source
+    if time.monotonic() < source.down_until:
+        return True
+    try:
+        get_downloader().run(asyncio.wait_for(source.version(remote.path), _SILENCE))
+    except Exception as error:
+        if source.retry_after(error) is not None:
+            source.down_until = time.monotonic() + _STAYS_DOWN
+            return True
+    return False
+
+
+def copy(remote: RemoteFile, entry: Entry | None) -> Copy | None:
+    """Open a copy that the source is not there to confirm, or raise if the file was missing."""
+    known = remote.settings.check == "never" and info(remote)
+    if not known or (known["type"] and not entry) or not is_down(remote):
+        return None
+    if not entry or entry.kind != FILE:
+        raise FileNotFoundError(remote.path)
+    with suppress(StoreUnavailableError):
+        return remote.store.open(remote.key, entry)
+    return None
+
+
+def keep_listing(remote: RemoteFile, method: str, infos: Iterable[Mapping[str, Any]]) -> None:
+    """Remember what ``ls``, ``glob`` or a whole ``find`` gave for this path."""
+    folder = remote.path.rstrip("/").rpartition("/")[0]
+    shared = re.split(r"[*?[]", folder)[0]
+    # No host, and no query of a URL, comes onto the disk.
+    rows = [
+        (info["name"].removeprefix(shared), info["type"], info.get("size"))
+        for info in infos
+        if info["name"].startswith(shared) and not ("://" in shared and "?" in info["name"])
+    ]
+    with suppress(StoreUnavailableError):
+        data = json.dumps([len(shared), rows]).encode()
+        remote.store.put(_key(remote, method, remote.path), LISTING, [data], remote.settings.budget)
+
+
+def listing(remote: RemoteFile, method: str) -> Infos | None:
+    """What ``ls``, ``glob`` or ``find`` would give for this path, if that is known."""
+    path = remote.path.rstrip("/")
+    if (found := _kept(remote, method, path)) is not None or (tree := _tree_above(remote)) is None:
+        return found
+    below = {"ls": f"{re.escape(path)}/[^/]+$", "find": f"{re.escape(path)}/."}
+    pattern = re.compile(below.get(method) or glob_translate(path))
+    return {name: info for name, info in tree.items() if pattern.match(name)}
+
+
+def info(remote: RemoteFile) -> dict[str, Any] | None:
+    """The type and size of what is at this path, if that is known. Nothing there has type None."""
+    path = remote.path.rstrip("/")
+    entry = freshness.stored_entry(remote)
+    if entry and entry.kind == FILE:
+        return {"name": path, "type": "file", "size": entry.size, "version": entry.tag}
+    if _kept(remote, "ls", path) or _kept(remote, "find", path):
+        return {"name": path, "type": "directory", "size": 0}
+    absent = {"name": path, "type": None}
+    if (tree := _tree_above(remote)) is not None:
+        return tree.get(path, absent)
+    return absent if entry or _kept(remote, "glob", path) is not None else None
+
+
+def _tree_above(remote: RemoteFile) -> Infos | None:
+    """All that is in the nearest folder above the object that was once listed to the bottom."""
+    folder = remote.path.rstrip("/")
+    while folder := folder.rpartition("/")[0]:
+        if tree := _kept(remote, "find", folder):
+            return tree
+    return None
+
+
+def _kept(remote: RemoteFile, method: str, path: str) -> Infos | None:
+    with suppress(StoreUnavailableError):
+        if entry := remote.store.lookup(_key(remote, method, path)):
+            return _loaded(entry, path, is_tree=method == "find")
+    return None
+
+
+@lru_cache(16)
+def _loaded(entry: Entry, path: str, is_tree: bool) -> Infos:
+    with closing(Copy(entry)) as file:
+        length, rows = json.loads(file.read(0, entry.size))
+    infos: Infos = {}
+    for rest, kind, size in rows:
+        name = path[:length] + rest
+        infos[folder := name.rstrip("/")] = {"name": name, "type": kind, "size": size}
+        while len(folder := folder.rpartition("/")[0]) > len(path) and is_tree:
+            infos.setdefault(folder, {"name": folder, "type": "directory", "size": 0})
+    return infos
+
+
+def _key(remote: RemoteFile, method: str, path: str) -> bytes:
+    return remote.source.key(f"{method}\0{path.rstrip('/')}")

@@ -1,1 +1,0 @@
-"""Copying files before they are read, for users and for the scheduler."""
