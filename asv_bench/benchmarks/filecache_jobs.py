@@ -90,7 +90,9 @@ def over_local_disk(scheduler):
             for job in JOBS:
                 if len({job(*place) for place in places.values()}) > 1:  # It fills the cache.
                     raise AssertionError(f"{job.__name__} misread its files")
-                rounds = [[seconds(job, *place) for place in places.values()] for _ in range(ROUNDS)]
+                rounds = [
+                    [seconds(job, *place) for place in places.values()] for _ in range(ROUNDS)
+                ]
                 local, *cached = map(statistics.median, zip(*rounds, strict=True))
                 for source, each in zip(SOURCES, cached, strict=True):
                     figures[f"{job.__name__}, {source}"] = each / local

@@ -103,7 +103,7 @@ class JobAnnouncer(SchedulerPlugin):
 
 
 async def _add_handler(dask_worker: Worker) -> None:
-    """Have a worker follow the announcer. A job begins with an order, if empty, and ends without."""
+    """Have a worker follow the announcer. An order, even an empty one, begins a job."""
     jobs: dict[int, ExitStack] = {}
     loop = asyncio.get_running_loop()
 

@@ -150,7 +150,7 @@ class Downloader:
 
     async def version(self, remote: RemoteFile) -> Version:
         """Ask the source afresh."""
-        semaphore = self._semaphore(remote)
+        semaphore = self.semaphore(remote)
         await semaphore.acquire(Priority(READ), remote.connections)
         try:
             return await retried(remote, lambda: timed(remote, remote.source.version(remote.path)))
@@ -166,10 +166,10 @@ class Downloader:
         with await self.turn(remote, Priority(READ)) as turn:
             entry = freshness.stored_entry(remote)
             if entry and (entry.state == COMPLETE or not whole):
-                if copy := freshness.trusted_copy(remote, entry):  # A prefetch has come first.
+                if copy := freshness.trusted_copy(remote):  # A prefetch has come first.
                     return OpenObject.of(copy)
                 if entry := await confirmed(remote, entry, since, budget):
-                    store.mark_opened(entry, time.time())
+                    store.mark_opened(entry)
                     freshness.spend_voucher(remote, entry)  # It was for this open, if any.
                     with suppress(StoreUnavailableError):
                         if copy := store.open(remote.key, entry):
@@ -195,7 +195,7 @@ class Downloader:
         start, stop = span
         data = memoryview(bytearray(stop - start))
         step = stop - start if remote.source.sent_whole else _request_size(remote, span)
-        semaphore = self._semaphore(remote)
+        semaphore = self.semaphore(remote)
 
         def sink(offset: int, piece: memoryview) -> None:
             data[offset - start : offset - start + len(piece)] = piece
@@ -218,7 +218,7 @@ class Downloader:
     @contextmanager
     def copier(self, remote: RemoteFile, entry: Entry) -> Iterator[Copier]:
         if entry.id not in self._copiers:
-            self._copiers[entry.id] = Copier(entry, self._semaphore(remote))
+            self._copiers[entry.id] = Copier(entry, self.semaphore(remote))
         copier = self._copiers[entry.id]
         copier.users += 1
         try:
@@ -231,7 +231,7 @@ class Downloader:
 
     async def turn(self, remote: RemoteFile, priority: Priority) -> Turn:
         """Wait for a connection, and to be the only one on the node who is opening this object."""
-        index, semaphore = remote.store.index, self._semaphore(remote)
+        index, semaphore = remote.store.index, self.semaphore(remote)
         name, claim = (remote.store, remote.key), Claim.on_key(remote.key)
         reading, announced, began = priority.purpose == READ, False, time.time()
         while True:
@@ -256,7 +256,7 @@ class Downloader:
                 index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
                 announced = True
 
-    def _semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
+    def semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
         if remote.source.shares_connections:
             return self._shared_semaphore
         return self._own_semaphores.setdefault(remote.source, PrioritySemaphore())

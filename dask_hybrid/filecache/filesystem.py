@@ -522,7 +522,10 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
     ) -> Any:
         """Have the target `put`, `copy` or `mv`, as it may be faster at it."""
         # A local move takes a whole folder even when it is not asked to.
-        options = {"recursive": recursive or method == "mv", "maxdepth": kwargs.get("maxdepth")}
+        options: dict[str, Any] = {
+            "recursive": recursive or method == "mv",
+            "maxdepth": kwargs.get("maxdepth"),
+        }
         copying = "put" if method == "put" else "copy"
         plan = partial(writes.planned_copies, copying, self, source, destination, **options)
 

@@ -9,14 +9,15 @@ that was already running at the check.
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from dask_hybrid.core.storage.copies import BLOCK, FILE, MISSING, Copy, Entry
+from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry
 from dask_hybrid.core.storage.errors import StoreUnavailableError
-from dask_hybrid.core.storage.store import ANYONE, Check
+from dask_hybrid.core.storage.store import ANYONE
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.settings import RemoteFile
 
@@ -81,15 +82,23 @@ def spend_voucher(remote: RemoteFile, entry: Entry) -> bool:
     # A job must not be given less than its own announcement would get it.
     if max([_not_before, *jobs.values()]) <= entry.checked <= time.time():
         jobs[ANYONE] = 0
-    with suppress(StoreUnavailableError):
-        return remote.store.spend(entry, jobs)
-    return False
+    return any(remote.store.spend(entry, job) for job in jobs)
 
 
-def trusted_copy(remote: RemoteFile, entry: Entry | None) -> Copy | None:
-    """Open `entry`, if that takes no request. Raises if it vouches that there is no such file."""
-    if not entry or not (is_current(remote, entry, time.time()) or spend_voucher(remote, entry)):
-        return None
+def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
+    """Open the object's copy, if that takes no request. With `largest`, only a whole one so small.
+
+    Raises FileNotFoundError if the object was announced, and found to be missing.
+    """
+    entry = remote.store.vouched.get(remote.key)
+    if entry and entry.size <= largest and spend_voucher(remote, entry):
+        remote.store.vouched.pop(remote.key, None)
+    else:
+        entry = stored_entry(remote)
+        if not entry or (entry.size if entry.state == COMPLETE else math.inf) > largest:
+            return None
+        if not (is_current(remote, entry, time.time()) or spend_voucher(remote, entry)):
+            return None
     if entry.kind == MISSING:
         raise FileNotFoundError(remote.path)
     with suppress(StoreUnavailableError):
@@ -105,7 +114,7 @@ def observe(listed: Iterable[tuple[RemoteFile, Version]], asked: float) -> None:
     if not (files := {remote.key: (remote, version) for remote, version in listed}):
         return
     remote = next(iter(files.values()))[0]
-    store, check, confirmed, doubted = remote.store, Check(asked, remote.source.identity), [], []
+    store, confirmed, doubted = remote.store, [], []
     with suppress(StoreUnavailableError):
         for key, entry in store.lookup_many(list(files)).items():
             version = files[key][1]
@@ -116,9 +125,9 @@ def observe(listed: Iterable[tuple[RemoteFile, Version]], asked: float) -> None:
             elif version.tag and not version.matches(entry.version):
                 doubted.append(key)
             # Leave to list an object is not leave to read it.
-            elif version.tag and entry.identity == check.identity:
-                confirmed.append(entry)
-    store.confirm(confirmed, check)
+            elif version.tag and entry.identity == remote.source.identity:
+                confirmed.append(entry._replace(checked=asked))
+    store.confirm(confirmed)
     store.doubt(doubted)
 
 

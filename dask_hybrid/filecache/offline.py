@@ -45,10 +45,12 @@ def is_down(remote: RemoteFile) -> bool:
     return False
 
 
-def copy(remote: RemoteFile, entry: Entry | None) -> Copy | None:
+def copy(remote: RemoteFile) -> Copy | None:
     """Open a copy that the source is not there to confirm, or raise if the file was missing."""
-    known = remote.settings.check == "never" and info(remote)
-    if not known or (known["type"] and not entry) or not is_down(remote):
+    if remote.settings.check != "never" or not (known := info(remote)):
+        return None
+    entry = freshness.stored_entry(remote)
+    if (known["type"] and not entry) or not is_down(remote):
         return None
     if not entry or entry.kind != FILE:
         raise FileNotFoundError(remote.path)

@@ -26,6 +26,7 @@ import fsspec
 from dask_hybrid.core.storage.copies import (
     BLOCK,
     COMPLETE,
+    MISSING,
     PRESENT,
     Copy,
     Entry,
@@ -71,6 +72,7 @@ _LEAST_LINK_TIME = 0.005  # seconds of the whole link that a request must be wor
 _GRACE = 1.0  # seconds for which space is kept for an earlier object that has not answered
 _RECHECK = 0.5  # seconds between attempts when nothing is read; files also close, and owners die
 _STALLED = 1.0  # seconds of a pause after which a loop is given the files that are yet to come
+_RECORD_AFTER = 0.01  # seconds for which checks are gathered, to be recorded in one transaction
 _LISTING_FIRST = 1.0  # seconds for which a listing may go ahead of the checks that it would spare
 _WHOLE_FOR_COLUMNS = 32 << 20  # bytes up to which a file is copied whole for a few of its columns
 
@@ -196,7 +198,7 @@ class Prefetch:
     def _settle(self, path: str, rank: int | None, error: Exception | None = None) -> None:
         with self._end:
             self._settled += 1
-            is_upcoming = rank is not None and self._upcoming.pop(rank, None)
+            is_upcoming = rank is not None and self._upcoming.pop(rank, "")
             if isinstance(error, StoreUnavailableError):
                 self._errors[path], error = OSError(f"It was not cached: {error}."), None
             if error:
@@ -219,6 +221,7 @@ class _Item(NamedTuple):
     remote: RemoteFile
     request: Request
     budget: SpaceBudget  # on behalf of that request
+    entry: Entry | None  # what the store had when it was queued
 
 
 class _AlreadyRead(Exception):
@@ -232,7 +235,8 @@ class Prefetcher:
         self._store = store
         self._downloader = get_downloader()
         self._admission = Admission(store)
-        self._lookup, self._vouch = _Batcher(self._lookup_all), _Batcher(self._vouch_all)
+        self._lookup = _Batcher(self._lookup_all)
+        self._checked: list[tuple[Entry, _Item]] = []  # yet to be recorded
         self._unlisted: deque[tuple[Prefetch, list[str], Sequence[int] | None]] = deque()
         self._queue: deque[_Item] = deque()
         self._running: dict[asyncio.Task[None], _Item | None] = {}  # what each worker is copying
@@ -280,7 +284,8 @@ class Prefetcher:
                 paths = [name]
                 if not uses and (name.endswith("/") or has_wildcards(name)):
                     self._enqueue(handle, batch)
-                    paths = await in_thread(target.files_in, name) or paths
+                    listed = await in_thread(target.files_in, name)
+                    paths = listed or paths
                 found = [(path, target.locate(path), uses[index] if uses else 1) for path in paths]
             except Exception as error:
                 handle._settle(name, None, error)
@@ -317,11 +322,18 @@ class Prefetcher:
         """Move the files in `batch` to the queue."""
         ranks = range(self._next_rank, self._next_rank + len(batch))
         limits, owner, items = handle._target.settings.budget, self._store.owner.id, []
-        for (name, remote, uses), rank in zip(batch, ranks, strict=True):
+        entries = self._lookup_all([remote.key for _, remote, _ in batch])
+        for (name, remote, uses), rank, entry in zip(batch, ranks, entries, strict=True):
             request = Request(owner, rank, handle._job, handle._asked, uses)
             budget = SpaceBudget(limits.max_size, limits.min_free, request)
-            items.append(_Item(handle, name, remote, request, budget))
+            items.append(_Item(handle, name, remote, request, budget, entry))
         batch.clear()
+        if handle._extent is Extent.STORED:
+            identity = handle._target.source.identity
+            items = [
+                each for each in items if each.entry and each.entry.identity in (None, identity)
+            ]
+            handle._total -= len(ranks) - len(items)
         if not items or handle._cancelled:
             return
         self._next_rank = ranks.stop
@@ -329,8 +341,8 @@ class Prefetcher:
         with handle._end:
             handle._upcoming.update((item.request.rank, item.name) for item in items)
         with suppress(StoreUnavailableError):  # Each then meets it by itself.
-            # Copies that this node may never be asked to read are not kept for it.
-            wanted = () if handle._extent is Extent.STORED else items
+            # What a job only has checked is not kept for it: that would cost more than the check.
+            wanted = [each for each in items if handle._extent is Extent.ALL or not each.entry]
             keys = [(item.request.rank, item.remote.key) for item in wanted]
             self._store.request_prefetch(keys, handle._asked)
         self._queue += items
@@ -374,6 +386,8 @@ class Prefetcher:
     async def _run(self, item: _Item) -> None:
         handle, rank = item.handle, item.request.rank
         try:
+            if await self._check(item):
+                return
             await self._copy_until_consistent(item)
         except (CacheFullError, _AlreadyRead):
             pass  # A reader has been there first, and it is not worth any space.
@@ -389,6 +403,37 @@ class Prefetcher:
             return handle._settle(item.name, rank, error)
         handle._settle(item.name, rank)
 
+    async def _check(self, item: _Item) -> bool:
+        """Whether the store has all of the object as it is now. If so, that will be recorded."""
+        _, _, remote, request, budget, entry = item
+        if not (entry and is_intact(entry) and (entry := freshness.usable(remote, entry))):
+            return False
+        if not freshness.is_current(remote, entry, request.asked):
+            semaphore = self._downloader.semaphore(remote)
+            await semaphore.acquire(Priority(PREFETCH, request.rank), remote.connections)
+            try:
+                entry = await confirmed(remote, entry, request.asked, budget)
+            finally:
+                semaphore.release()
+        elif entry.kind == MISSING:
+            return False
+        elif len(self._checked) >= _BATCH:  # Nothing has waited, and the loop has others to serve.
+            await asyncio.sleep(0)
+        if entry:
+            if not self._checked:
+                self._downloader.loop.call_later(_RECORD_AFTER, self._record_checks)
+            self._checked.append((entry, item))
+        return bool(entry)
+
+    def _record_checks(self) -> None:
+        checked, self._checked = (
+            [each for each in self._checked if not each[1].handle._cancelled],
+            [],
+        )
+        self._store.vouch([(item.remote.key, entry, item.request) for entry, item in checked])
+        for _, item in checked:
+            item.handle._settle(item.name, item.request.rank)
+
     async def _copy_until_consistent(self, item: _Item) -> None:
         whole = False
         for _ in range(_ATTEMPTS - 1):
@@ -402,7 +447,7 @@ class Prefetcher:
 
     async def _copy(self, item: _Item, whole: bool) -> None:
         admission, source, extent = self._admission, item.remote.source, item.handle._extent
-        is_tight = admission.has_been_full and extent is not Extent.STORED
+        is_tight = admission.has_been_full and (extent is Extent.ALL or not item.entry)
         if is_tight and not self._store.pending([item.request.rank]):
             return await asyncio.sleep(0)
         # What cannot be paused in mid-body is asked for only when it seems to have space.
@@ -431,12 +476,9 @@ class Prefetcher:
 
     async def _open(self, item: _Item, whole: bool) -> Entry | None:
         """Check the object's copy, or fetch its start. Its entry, if that is yet to be filled."""
-        handle, _, remote, request, budget = item
+        _, _, remote, request, budget, _ = item
         with await self._downloader.turn(remote, Priority(PREFETCH, request.rank)) as turn:
             entry = freshness.usable(remote, await self._lookup(remote.key))
-            is_known = entry and entry.identity in (None, remote.source.identity)
-            if handle._extent is Extent.STORED and not is_known:
-                return None
             is_of_use = entry and (is_intact(entry) or not (whole or entry.state == COMPLETE))
             if (
                 entry
@@ -444,12 +486,13 @@ class Prefetcher:
                 and (entry := await confirmed(remote, entry, request.asked, budget))
             ):
                 turn.hand_back_connection()
-                await self._vouch((entry, request))
+                self._store.vouch([(remote.key, entry, request)])
                 return None if entry.state == COMPLETE else entry
             found = await fetch_start(remote, budget, whole)
             turn.hand_back_connection()
             if not (copy := found.copy or await self._keep(item, found)):
-                return self._count(item, found.size)
+                self._count(item, found.size)
+                return None
             with closing(copy):
                 present = copy.states(range(blocks_in(found.size))).count(PRESENT)
                 self._count(item, min(found.size, present * BLOCK))
@@ -477,10 +520,6 @@ class Prefetcher:
         with suppress(StoreUnavailableError):
             entries = self._store.lookup_many(keys)
         return [entries.get(key) for key in keys]
-
-    def _vouch_all(self, found: list[tuple[Entry, Request]]) -> list[None]:
-        self._store.vouch(found)
-        return [None] * len(found)
 
     async def _fill(self, item: _Item, copy: Copy) -> None:
         remote, rank, blocks = item.remote, item.request.rank, range(blocks_in(copy.entry.size))

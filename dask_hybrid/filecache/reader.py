@@ -32,13 +32,10 @@ _AT_HAND = 1 << 20  # bytes that take less time to read than to pass to a thread
 
 def read_at_hand(remote: RemoteFile) -> bytes | None:
     """All of a small object, if that needs no request. It is quick enough for an event loop."""
-    entry = freshness.stored_entry(remote)
-    if not entry or entry.state != COMPLETE or entry.size > _AT_HAND:
-        return None
-    if not (copy := freshness.trusted_copy(remote, entry)):
+    if not (copy := freshness.trusted_copy(remote, _AT_HAND)):
         return None
     with closing(copy), suppress(CorruptEntryError):
-        data = copy.read(0, entry.size)
+        data = copy.read(0, copy.entry.size)
         remote.store.index.record_read(remote.key, HIT | CONSUMED)
         remote.store.index.apply_backlog()
         return data
@@ -71,8 +68,7 @@ class Reader:
         #: Checksums of what was read outside the copy. None: some of that is no longer known.
         self._checksums: dict[Span, int] | None = {}
         remote.settings.store.index.apply_backlog()
-        entry = freshness.stored_entry(remote)
-        if copy := freshness.trusted_copy(remote, entry) or offline.copy(remote, entry):
+        if copy := freshness.trusted_copy(remote) or offline.copy(remote):
             self._object = OpenObject.of(copy)
         else:
             self._adopt(self._open(whole=False))

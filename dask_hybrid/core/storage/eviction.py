@@ -14,16 +14,20 @@ when any process reads the object. The ready requests are the window ahead of th
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from sqlite3 import Connection
+
+from dask_hybrid.core.storage.sql import for_keys, for_rows
 
 _UNUSED_AFTER = 24 * 3600  # seconds without a read after which any copy gives way
 _ABANDONED_AFTER = 600  # seconds without a reader after which a prefetch gives way to reads
 _WINDOW_SHARE = 0.1  # the part of the cache that a prefetch may take from its own later files
 _SKIPPED_AFTER = 8  # reads in a row beyond the window, after which its files count as skipped
-_GROUP = 500  # keys in one statement
+_THESE = "owner = ? AND rank IN (SELECT value FROM json_each(?))"
 
 Victim = tuple[int, int]  # id and bytes
 
@@ -55,7 +59,7 @@ def victims(
     yield from _rows(db, f"{spare} AND used < ? ORDER BY used", horizon)
     yield from _rows(db, f"{spare} AND used >= ? ORDER BY used DESC", horizon)
 
-    wanted = (
+    requested = (
         "SELECT id, charged FROM wants AS w CROSS JOIN entries USING (key)"
         " WHERE owner = ? AND held = 0"
     )
@@ -63,54 +67,58 @@ def victims(
         for (idle,) in db.execute(
             "SELECT id FROM owners WHERE active < ?", (now - _ABANDONED_AFTER,)
         ).fetchall():
-            yield from _rows(db, f"{wanted} ORDER BY rank DESC", idle)
+            yield from _rows(db, f"{requested} ORDER BY rank DESC", idle)
     elif _window_is_narrow(db, owner):
         # The cache is full of files from the far end of this very pass.
         unreached = "NOT EXISTS (SELECT 1 FROM wants WHERE key = w.key AND ready)"
-        yield from _rows(db, f"{wanted} AND {unreached} ORDER BY rank DESC", owner)
+        yield from _rows(db, f"{requested} AND {unreached} ORDER BY rank DESC", owner)
 
 
 def want(db: Connection, owner: int, keys: Iterable[tuple[int, bytes]], asked: float) -> None:
     """Request each ``(rank, key)``, unless a quick reader has had it since it was `asked` for."""
-    db.executemany(
-        "INSERT INTO wants (owner, rank, key) SELECT ?, ?, ? WHERE NOT EXISTS"
-        " (SELECT 1 FROM entries WHERE key = ? AND used > ? AND used != written)",
-        ((owner, rank, key, key, asked) for rank, key in keys),
+    for_rows(
+        db,
+        f"INSERT INTO wants (owner, rank, key) SELECT {owner}, rank, key FROM given WHERE NOT EXISTS"
+        f" (SELECT 1 FROM entries WHERE key = given.key AND used > {asked} AND used != written)",
+        list(keys),
+        "rank, key",
     )
 
 
-def mark_ready(db: Connection, requests: Iterable[tuple[int, int]]) -> None:
-    db.executemany("UPDATE wants SET ready = 1 WHERE owner = ? AND rank = ?", requests)
+def mark_ready(db: Connection, owner: int, ranks: Iterable[int]) -> None:
+    db.execute(f"UPDATE wants SET ready = 1 WHERE {_THESE}", (owner, json.dumps(list(ranks))))
 
 
-def is_wanted(db: Connection, owner: int, rank: int) -> bool:
-    found = db.execute("SELECT 1 FROM wants WHERE owner = ? AND rank = ?", (owner, rank))
-    return found.fetchone() is not None
+def wanted(db: Connection, owner: int, ranks: Iterable[int]) -> set[int]:
+    found = db.execute(f"SELECT rank FROM wants WHERE {_THESE}", (owner, json.dumps(list(ranks))))
+    return {rank for (rank,) in found}
 
 
 def withdraw(db: Connection, owner: int, ranks: Iterable[int]) -> None:
-    db.executemany("DELETE FROM wants WHERE owner = ? AND rank = ?", ((owner, r) for r in ranks))
+    db.execute(f"DELETE FROM wants WHERE {_THESE}", (owner, json.dumps(list(ranks))))
 
 
 def consume(db: Connection, reads: Mapping[bytes, float]) -> None:
     """End the requests that a read of each key satisfies, which leaves those of a later pass."""
     if not reads or not db.execute("SELECT 1 FROM wants LIMIT 1").fetchone():
         return
-    for key, when in reads.items():
-        rows = db.execute(
-            "SELECT owner, rank, ready FROM wants WHERE key = ? ORDER BY owner, rank", (key,)
+    requests: dict[tuple[bytes, int], list[tuple[int, int]]] = defaultdict(list)
+    sql = "SELECT key, owner, rank, ready FROM wants WHERE key IN"
+    for key, owner, rank, ready in sorted(for_keys(db, sql, list(reads))):
+        requests[key, owner].append((rank, ready))
+    for owner in {owner for _, owner in requests}:
+        row = db.execute("SELECT overtaken FROM owners WHERE id = ?", (owner,)).fetchone()
+        overtaken, ended = row[0] if row else 0, []
+        for key, when in reads.items():
+            if (key, owner) in requests:
+                (reached, was_ready), *others = requests[key, owner]
+                active, overtaken = when, 0 if was_ready else overtaken + 1
+                ended += [reached, *(rank for rank, ready in others if ready)]
+        db.execute(
+            "UPDATE owners SET active = ?, reached = ?, overtaken = ? WHERE id = ?",
+            (active, reached, overtaken, owner),
         )
-        previous = None
-        for owner, rank, ready in rows.fetchall():
-            if owner != previous:
-                db.execute(
-                    "UPDATE owners SET active = ?, reached = ?,"
-                    " overtaken = CASE WHEN ? THEN 0 ELSE overtaken + 1 END WHERE id = ?",
-                    (when, rank, ready, owner),
-                )
-            if owner != previous or ready:
-                withdraw(db, owner, [rank])
-            previous = owner
+        withdraw(db, owner, ended)
 
 
 def drop_skipped(db: Connection) -> None:
@@ -119,14 +127,6 @@ def drop_skipped(db: Connection) -> None:
     for owner, reached in db.execute(sql, (_SKIPPED_AFTER,)).fetchall():
         db.execute("DELETE FROM wants WHERE owner = ? AND rank < ?", (owner, reached))
         db.execute("UPDATE owners SET overtaken = 0 WHERE id = ?", (owner,))
-
-
-def in_groups(keys: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
-    return (keys[at : at + _GROUP] for at in range(0, len(keys), _GROUP))
-
-
-def is_one_of(keys: Sequence[bytes]) -> str:
-    return f"key IN ({','.join('?' * len(keys))})"
 
 
 def _window_is_narrow(db: Connection, owner: int) -> bool:

@@ -37,6 +37,7 @@ from dask_hybrid.core.storage import eviction, mounts
 from dask_hybrid.core.storage.copies import COMPLETE, DISK_BLOCK, DOOMED, WRITING, seal
 from dask_hybrid.core.storage.errors import StoreUnavailableError, warn_once
 from dask_hybrid.core.storage.locks import Claims, SharedDescriptor
+from dask_hybrid.core.storage.sql import for_rows
 
 FORMAT = 1
 
@@ -166,6 +167,15 @@ class Index:
             except (OSError, sqlite3.Error) as error:
                 raise self._failure(error) from error
 
+    def change(self, sql: str, *values: object) -> int:
+        """Run one statement by the shortest way, and count its rows; 0 if it fails.
+
+        The index may be that of a generation which has since been replaced.
+        """
+        with self.lock, suppress(OSError, sqlite3.Error):
+            return (self._db or self._connected()).execute(sql, values).rowcount
+        return 0
+
     def record_read(self, key: bytes, flags: int) -> None:
         """Append to the journal. It takes no lock, so a finalizer may call it."""
         fetched, self._fetched = self._fetched, 0
@@ -255,8 +265,13 @@ class Index:
         # A full disk can leave a torn record, and then nothing after it can be parsed.
         if not (torn := len(data) % _RECORD.size):
             records = list(_RECORD.iter_unpack(data))
-            reads = [(when, key) for key, when, _, _ in records]
-            db.executemany("UPDATE entries SET used = ? WHERE key = ?", reads)
+            for_rows(
+                db,
+                "UPDATE entries SET used = (SELECT at FROM given WHERE key = entries.key)"
+                " WHERE key IN (SELECT key FROM given)",
+                list({key: when for key, when, _, _ in records}.items()),
+                "key, at",
+            )
             for _, _, flags, size in records:
                 hits += bool(flags & HIT)
                 misses += bool(flags & MISS)

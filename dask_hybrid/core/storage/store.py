@@ -13,7 +13,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from sqlite3 import Connection
 from typing import NamedTuple
@@ -43,9 +43,9 @@ from dask_hybrid.core.storage.errors import (
     StoreUnavailableError,
     warn_once,
 )
-from dask_hybrid.core.storage.eviction import in_groups, is_one_of
 from dask_hybrid.core.storage.index import Index
 from dask_hybrid.core.storage.locks import Owner, is_alive, reap_dead_owners
+from dask_hybrid.core.storage.sql import for_keys, for_rows
 from dask_hybrid.core.storage.versions import Version
 
 #: The `job` of a voucher that any process on the node may spend.
@@ -53,27 +53,33 @@ ANYONE = 0
 #: The identity of an entry that is to be checked at its next read, whatever the setting.
 _DOUBTED = b""
 _WRITES_KEPT = 24 * 3600  # seconds; no request that is still in flight is older
+_MOST_REMEMBERED = 200_000
 _STORES_KEPT_OPEN = 16
 
-# Takes key, kind, state, size, charged, tag, checked, identity, opened and the time.
-# 9e999 is infinity.
+_BYTES = f"min(size, charged) * (kind != {LISTING})"  # of an entry, as users are told
+_SELECT = f"""
+SELECT key, id, kind, state, size, tag, checked, identity FROM entries WHERE state != {WRITING} AND
+"""
+_NEW = "key, kind, state, size, charged, tag, checked, identity, opened, now"
+# Takes rows of `_NEW`. 9e999 is infinity.
 _INSERT = """
 INSERT INTO entries (
     key, kind, state, size, charged, tag, checked, identity, opened, written, used,
     prior, horizon, wanted
 )
-SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7,
-    CASE WHEN EXISTS (SELECT 1 FROM writes WHERE key = ?1 AND at >= ?7) THEN x'' ELSE ?8 END,
-    ?9, ?10, ?10, coalesce(used, 0), coalesce(prior, 9e999),
-    (SELECT count(*) FROM wants WHERE key = ?1)
-FROM (SELECT 1) LEFT JOIN ghosts ON key = ?1
+SELECT key, kind, state, size, charged, tag, checked,
+    CASE WHEN (SELECT at FROM writes WHERE key = given.key) >= checked THEN x'' ELSE identity END,
+    opened, now, now, coalesce(used, 0), coalesce(prior, 9e999),
+    (SELECT count(*) FROM wants WHERE key = given.key)
+FROM given LEFT JOIN ghosts USING (key)
 """
-# Takes an entry's id and a `Request`. A reader that came before the voucher has had one use.
+# A reader that came before its voucher has had one use.
 _VOUCH = """
-INSERT INTO vouchers
-SELECT id, ?2, ?4, ?5, ?6 - (opened >= ?5) FROM entries WHERE id = ?1 AND checked >= ?5
-ON CONFLICT (entry, owner) DO UPDATE SET job = excluded.job, asked = ?5, uses = excluded.uses
-WHERE asked < ?5
+INSERT INTO vouchers SELECT id, owner, job, asked, uses - (opened >= asked)
+FROM given CROSS JOIN entries USING (id) WHERE checked >= asked AND identity != x''
+ON CONFLICT (entry, owner)
+DO UPDATE SET job = excluded.job, asked = excluded.asked, uses = excluded.uses
+WHERE asked < excluded.asked
 """
 
 
@@ -142,24 +148,22 @@ class Store:
         self.directory = directory
         self.index = Index(directory)
         self.owner = Owner()
+        #: The entries that this process has vouched for. It may spare their reader a `lookup`.
+        self.vouched: dict[bytes, Entry] = {}
         self._used_before = False
 
     def lookup(self, key: bytes) -> Entry | None:
-        return self.lookup_many([key]).get(key)
+        self._sweep_once()
+        with self.index.connection() as db:
+            row = db.execute(f"{_SELECT} key = ?", (key,)).fetchone()
+            return row and Entry(row[1], self.index.path(row[1]), *row[2:])
 
     def lookup_many(self, keys: Sequence[bytes]) -> dict[bytes, Entry]:
-        if not self._used_before:
-            self._used_before = True
-            with self.index.transaction() as db:
-                self._sweep(db)
-        sql = "SELECT key, id, kind, state, size, tag, checked, identity FROM entries"
+        self._sweep_once()
         with self.index.connection() as db:
             return {
                 key: Entry(entry_id, self.index.path(entry_id), *rest)
-                for some in in_groups(keys)
-                for key, entry_id, *rest in db.execute(
-                    f"{sql} WHERE {is_one_of(some)} AND state != {WRITING}", some
-                )
+                for key, entry_id, *rest in for_keys(db, f"{_SELECT} key IN", keys)
             }
 
     def open(self, key: bytes, entry: Entry) -> Copy | None:
@@ -209,17 +213,15 @@ class Store:
         with self.index.transaction() as db:
             if self._shortfall(db, needed, budget) > 0:
                 return False
-            keys = [each.key for each in arrivals]
-            self._remove_where(db, is_one_of(keys), *keys)
-            now, rows, requests = time.time(), [], []
-            for entry_id, (key, tag, check, data, request) in enumerate(arrivals, _next_id(db)):
-                copies.create_whole(self.index.path(entry_id), data)
-                size = len(data)
+            now, rows, entries = time.time(), [], []
+            self._remove_keys(db, [each.key for each in arrivals])
+            for entry_id, (key, tag, check, data, _) in enumerate(arrivals, _next_id(db)):
+                path, size = self.index.path(entry_id), len(data)
+                copies.create_whole(path, data)
                 rows.append((key, FILE, COMPLETE, size, size_on_disk(size), tag, *check, 0, now))
-                requests.append((entry_id, *request))
-            db.executemany(_INSERT, rows)
-            db.executemany(_VOUCH, requests)
-            eviction.mark_ready(db, [each.request[:2] for each in arrivals])
+                entries.append(Entry(entry_id, path, FILE, COMPLETE, size, tag, *check))
+            for_rows(db, _INSERT, rows, _NEW)
+            self._vouch(db, [(a.key, e, a.request) for a, e in zip(arrivals, entries, strict=True)])
         return True
 
     def add_missing(self, key: bytes, check: Check, request: Request | None) -> None:
@@ -293,75 +295,75 @@ class Store:
             os.unlink(f"{entry.path}.map")
         return entry._replace(state=COMPLETE)
 
-    def confirm(self, entries: Sequence[Entry], check: Check) -> None:
-        """Record that their source still had these entries' versions."""
-        rows = [(*check, entry.id) for entry in entries]
-        self._update("UPDATE entries SET checked = ?, identity = ? WHERE id = ?", rows)
+    def confirm(self, entries: Sequence[Entry]) -> None:
+        """Record the checks that `entries` name, at which their sources still had them."""
+        if entries:
+            with suppress(StoreUnavailableError), self.index.transaction() as db:
+                self._confirm(db, entries)
 
-    def doubt(self, keys: Sequence[bytes]) -> None:
+    def doubt(self, keys: Iterable[bytes]) -> None:
         """Have the next read of each ask its source, whatever the setting."""
-        self._update("UPDATE entries SET identity = ? WHERE key = ?", [(_DOUBTED, k) for k in keys])
+        for key in keys:
+            with suppress(StoreUnavailableError), self.index.transaction() as db:
+                db.execute("UPDATE entries SET identity = ? WHERE key = ?", (_DOUBTED, key))
+                db.execute(
+                    "DELETE FROM vouchers WHERE entry = (SELECT id FROM entries WHERE key = ?)",
+                    [key],
+                )
 
-    def vouch(self, found: Sequence[tuple[Entry, Request]]) -> None:
-        """Bring entries that a prefetch has checked into its window, each with its voucher."""
-        with suppress(StoreUnavailableError), self.index.transaction() as db:
-            db.executemany(
-                "UPDATE entries SET checked = ?2, identity = ?3 WHERE id = ?1 AND checked <= ?2",
-                [(entry.id, entry.checked, entry.identity) for entry, _ in found],
-            )
-            db.executemany(_VOUCH, [(entry.id, *request) for entry, request in found])
-            eviction.mark_ready(db, [request[:2] for _, request in found])
+    def vouch(self, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
+        """`confirm` entries for a prefetch, bring them into its window, and give each a voucher.
 
-    def spend(self, entry: Entry, jobs: Collection[int]) -> bool:
-        """Take one use from a voucher that `entry` has for one of `jobs`, if there is one.
-
-        A voucher says that a prefetch has checked the entry on behalf of a reader to come. It goes
-        with its entry, and ends when its owner withdraws it or dies.
+        A voucher says that an entry has been checked on behalf of a reader to come. It goes with
+        its entry, and ends when its owner withdraws it or dies.
         """
-        with self.index.connection() as db:
-            held = db.execute("SELECT owner, job FROM vouchers WHERE entry = ?", (entry.id,))
-            for owner, job in held.fetchall():
-                if job not in jobs:
-                    continue
-                if job != ANYONE or owner == self.owner.id or is_alive(self.index.root, owner):
-                    sql = "UPDATE vouchers SET uses = uses - 1 WHERE entry = ? AND owner = ?"
-                    if db.execute(f"{sql} AND uses > 0", (entry.id, owner)).rowcount:
-                        return True
+        with suppress(StoreUnavailableError), self.index.transaction() as db:
+            self._confirm(db, [entry for _, entry, _ in checked])
+            self._vouch(db, checked)
+
+    def spend(self, entry: Entry, job: int) -> bool:
+        """Take one use from a voucher that `entry` has for `job`, if there is one."""
+        sql = "UPDATE vouchers SET uses = uses - 1 WHERE entry = ? AND job = ? AND uses > 0"
+        if job != ANYONE:
+            return self.index.change(sql, entry.id, job) > 0
+        sql += " AND owner = ?"
+        if self.index.change(sql, entry.id, job, self.owner.id):
+            return True
+        with suppress(StoreUnavailableError), self.index.connection() as db:
+            owners = db.execute("SELECT owner FROM vouchers WHERE entry = ?", [entry.id]).fetchall()
+            alive = (owner for (owner,) in owners if is_alive(self.index.root, owner))
+            return any(self.index.change(sql, entry.id, job, owner) for owner in alive)
         return False
 
-    def mark_opened(self, entry: Entry, when: float) -> None:
-        """Record that a reader has had `entry` without a voucher, by the check that it names."""
-        with suppress(StoreUnavailableError), self.index.connection() as db:
-            db.execute(
-                "UPDATE entries SET checked = ?, identity = ?, opened = ? WHERE id = ?",
-                (entry.checked, entry.identity, when, entry.id),
-            )
+    def mark_opened(self, entry: Entry) -> None:
+        """`confirm` an entry for a reader that has had no voucher."""
+        sql = "UPDATE entries SET checked = ?, identity = ?, opened = ? WHERE id = ?"
+        self.index.change(sql, entry.checked, entry.identity, time.time(), entry.id)
 
     def void_vouchers(self, asked: float) -> None:
         """Withdraw the vouchers for what this process announced at that time."""
-        with suppress(StoreUnavailableError), self.index.connection() as db:
-            db.execute("DELETE FROM vouchers WHERE owner = ? AND asked = ?", (self.owner.id, asked))
+        self.index.change(
+            "DELETE FROM vouchers WHERE owner = ? AND asked = ?", self.owner.id, asked
+        )
 
     def remove(self, entry: Entry) -> None:
         with suppress(StoreUnavailableError), self.index.transaction() as db:
             self._remove_where(db, "id = ?", entry.id)
 
-    def discard(self, keys: Iterable[bytes]) -> None:
+    def discard(self, keys: Sequence[bytes]) -> None:
         with suppress(StoreUnavailableError), self.index.transaction() as db:
-            for key in keys:
-                self._remove_where(db, "key = ?", key)
+            self._remove_keys(db, keys)
 
     def outdate(self, keys: Sequence[bytes]) -> None:
         """Discard the copies of objects that have just changed, and doubt any still on its way."""
         now = time.time()
         with suppress(StoreUnavailableError), self.index.transaction() as db:
             db.execute("DELETE FROM writes WHERE at < ?", (now - _WRITES_KEPT,))
-            for key in keys:
-                db.execute("INSERT OR REPLACE INTO writes VALUES (?, ?)", (key, now))
-                self._remove_where(db, "key = ?", key)
+            db.executemany("INSERT OR REPLACE INTO writes VALUES (?, ?)", ((k, now) for k in keys))
+            self._remove_keys(db, keys)
 
     def discard_files(self, checked_before: float) -> None:
-        """Remove all that is known of files and that their sources last confirmed before this time."""
+        """Forget whatever its source last confirmed before this time."""
         with suppress(StoreUnavailableError), self.index.transaction() as db:
             self._remove_where(db, f"kind != {BLOB} AND checked < ?", checked_before)
 
@@ -379,7 +381,7 @@ class Store:
     def pending(self, ranks: Iterable[int]) -> set[int]:
         """Those of this process's prefetch requests whose objects are yet to be read."""
         with self.index.transaction() as db:
-            return {rank for rank in ranks if eviction.is_wanted(db, self.owner.id, rank)}
+            return eviction.wanted(db, self.owner.id, ranks)
 
     def pin(self, entry: Entry, name: str) -> str:
         """A path, ending in `name`, to an open and complete copy.
@@ -409,7 +411,7 @@ class Store:
 
     def clear(self) -> tuple[int, int]:
         """Empty the cache. The bytes freed, and those that go when their readers have left."""
-        count_bytes = "SELECT coalesce(sum(min(size, charged)), 0) FROM entries"
+        count_bytes = f"SELECT coalesce(sum({_BYTES}), 0) FROM entries"
         with self.index.transaction() as db:
             (before,) = db.execute(count_bytes).fetchone()
             self._sweep(db)
@@ -428,7 +430,7 @@ class Store:
                         total(state = {PARTIAL}) AS partial_files,
                         total(kind = {BLOB} AND state = {COMPLETE}) AS results,
                         total(size * (kind = {BLOB})) AS result_bytes,
-                        total(min(size, charged) * (kind != {LISTING})) AS bytes
+                        total({_BYTES}) AS bytes
                     FROM entries
                 ), (
                     SELECT bytes AS disk_bytes, hits, misses, fetched AS bytes_fetched, evictions
@@ -448,10 +450,33 @@ class Store:
                 "right, but slower. See hybrid.cache.directory, max-size and min-free.",
             )
 
-    def _update(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
-        if rows:
-            with suppress(StoreUnavailableError), self.index.transaction() as db:
-                db.executemany(sql, rows)
+    def _sweep_once(self) -> None:
+        if not self._used_before:
+            self._used_before = True
+            with self.index.transaction() as db:
+                self._sweep(db)
+
+    def _confirm(self, db: Connection, entries: Sequence[Entry]) -> None:
+        for_rows(
+            db,
+            "UPDATE entries SET (checked, identity) ="
+            " (SELECT checked, identity FROM given WHERE id = entries.id)"
+            " WHERE id IN (SELECT id FROM given)",
+            [(entry.id, entry.checked, entry.identity) for entry in entries],
+            "id, checked, identity",
+        )
+
+    def _vouch(self, db: Connection, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
+        rows = [(entry.id, *request) for _, entry, request in checked]
+        for_rows(db, _VOUCH, rows, "id, owner, rank, job, asked, uses")
+        eviction.mark_ready(db, self.owner.id, (request.rank for _, _, request in checked))
+        if len(self.vouched) > _MOST_REMEMBERED:
+            self.vouched.clear()
+        self.vouched |= {key: entry for key, entry, _ in checked if entry.state == COMPLETE}
+
+    def _remove_keys(self, db: Connection, keys: Sequence[bytes]) -> None:
+        for (entry_id,) in for_keys(db, "SELECT id FROM entries WHERE key IN", keys):
+            self._remove_where(db, "id = ?", entry_id)
 
     def _register_owner(self, db: Connection) -> None:
         self.owner.register(self.index.root)
@@ -494,12 +519,13 @@ class Store:
     ) -> Entry:
         (tag, size), now = version, time.time()
         row = key, kind, state, size, charged, tag, *check, 0 if request else now, now
-        entry_id = db.execute(_INSERT, row).lastrowid
-        assert entry_id is not None and size is not None
+        assert size is not None
+        entry_id = _next_id(db)
+        entry = Entry(entry_id, self.index.path(entry_id), kind, state, size, tag, *check)
+        for_rows(db, _INSERT, [row], _NEW)
         if request:
-            db.execute(_VOUCH, (entry_id, *request))
-            eviction.mark_ready(db, [request[:2]])
-        return Entry(entry_id, self.index.path(entry_id), kind, state, size, tag, *check)
+            self._vouch(db, [(key, entry, request)])
+        return entry
 
     def _charge(self, db: Connection, copy: Copy, size: int, budget: SpaceBudget) -> bool:
         row = db.execute("SELECT horizon FROM entries WHERE id = ?", (copy.entry.id,)).fetchone()

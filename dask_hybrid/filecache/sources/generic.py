@@ -1,8 +1,8 @@
 """The sources whose calls block: a mounted filesystem, FTP, an archive, and any other.
 
-But for the first, their replies carry no version, and their files may share one position or one connection. So an object
-is read as one stream, with its version asked for before and after, and only a filesystem that is
-known to allow it reads several objects at once.
+But for the first, their replies carry no version, and their files may share one position or one
+connection. So an object is read as one stream, with its version asked for before and after, and
+only a filesystem that is known to allow it reads several objects at once.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ _TRANSPORT = frozenset(
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 _READ_BUFFER = 1 << 20
 _REDIRECTS_KEPT = 1024
-# The parameters that S3, GCS, Azure and the CDNs add to sign a URL. Any other may choose the object.
+# What S3, GCS, Azure and the CDNs add to sign a URL. Any other parameter may choose the object.
 _SIGNING = re.compile(
     r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v|k[a-z]+)|.*(sig|signature|token)"
     r"|expires|policy|jwt|key-pair-id|(aws|google)access(key)?id",

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 from botocore import exceptions
 from fsspec import AbstractFileSystem
+from fsspec.utils import common_prefix
 
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import (
@@ -87,7 +88,7 @@ class S3Source(FileSource):
         if len(keys) < _WORTH_A_PAGE:
             return
         # One run of keys, whatever folders it crosses, from just before the first.
-        options = {"Prefix": os.path.commonprefix(list(keys)), "StartAfter": min(keys)[:-1]}
+        options = {"Prefix": common_prefix(keys), "StartAfter": min(keys)[:-1]}
         while True:
             page = await fs._call_s3("list_objects_v2", fs.req_kw, Bucket=bucket, **options)
             listed = [each for each in page.get("Contents", ()) if each["Key"] in keys]
