@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import site
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 Parser = Callable[[Any], Any]
+
+_MISSPELT_ROOT = re.compile(r"(dask[-_])?hybrid(\.|$)", re.IGNORECASE)
 
 
 def _flag(value: Any) -> bool:
@@ -72,7 +75,8 @@ def _seconds(value: Any) -> float:
         from dask.utils import parse_timedelta
 
         value = parse_timedelta(_with_digit(value))
-    return _number(value.total_seconds() if isinstance(value, timedelta) else value)
+    seconds = _number(value.total_seconds() if isinstance(value, timedelta) else value)
+    return min(seconds, 1e9)  # Thirty years will do for ever, and a lock can wait that long.
 
 
 def _folder(value: Any) -> Path:
@@ -163,7 +167,7 @@ def _has_dask_settings() -> bool:
         return True
     try:
         files = [file for folder in _dask_folders() for file in Path(folder).glob("*")]
-        return any(b"hybrid" in file.read_bytes() for file in files)
+        return any(b"hybrid" in file.read_bytes().lower().replace(b"\0", b"") for file in files)
     except OSError:
         return True
 
@@ -179,7 +183,14 @@ def _defaults() -> dict[str, Any]:
     import yaml
 
     defaults = yaml.safe_load(Path(__file__).with_name("hybrid.yaml").read_text())
+    # Dask would put a section of defaults in the place of a value that the user gave it.
+    stated = dask.config.config.get("hybrid")
+    given = stated.items() if isinstance(stated, dict) else ()
+    misplaced = {name: value for name, value in given if not isinstance(value, dict | None)}
     dask.config.update_defaults(defaults)
+    dask.config.config["hybrid"].update(misplaced)
+    if not isinstance(stated, dict | None):
+        dask.config.config["hybrid"] = stated
     return defaults
 
 
@@ -188,20 +199,28 @@ def _stated(key: str) -> Any:
         return _CACHE_DEFAULTS[key]
     import dask.config
 
+    default = dask.config.get(f"hybrid.{key}", config=_defaults())
+    _check_keys(key.rpartition(".")[0])
     # If the defaults were registered inside dask.config.set, leaving it took them away.
-    return dask.config.get(f"hybrid.{key}", dask.config.get(f"hybrid.{key}", config=_defaults()))
+    return dask.config.get(f"hybrid.{key}", default)
 
 
 def cache_settings() -> list[Any]:
     """All that configures the file cache, unchecked, to tell whether any of it has changed."""
-    return [_stated(key) for key in _CACHE_DEFAULTS]
+    if _is_untouched():
+        return []
+    import dask.config
+
+    _defaults()
+    return [dask.config.get(f"hybrid.{key}", None) for key in ("directory", "cache")]
 
 
 def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
     """The checked value of ``hybrid.<key>``, or of `override` if that is not None.
 
     Sizes come back in bytes, durations in seconds and folders as absolute paths. A bad value
-    raises ValueError naming the setting, or the `argument` through which it was overridden.
+    raises ValueError naming the setting, or the `argument` through which it was overridden. So
+    does anything beside it in its section that is no setting, as that may have been meant for it.
     """
     parser, expected = _SETTINGS[key]
     value = _stated(key) if override is None else override
@@ -226,24 +245,55 @@ def cache_directory() -> Path:
 
 def check() -> None:
     """Raise ValueError for a misspelt ``hybrid.*`` key or a bad value."""
-    import difflib
-
-    import dask.config
-
-    for key in list(_keys(dask.config.get("hybrid", {}))):
-        if key not in _SETTINGS:
-            (nearest,) = difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0)
-            raise ValueError(f"hybrid.{key} is not a setting. Did you mean hybrid.{nearest}?")
+    for key in _SETTINGS:
         get(key)
 
 
-def _keys(tree: Mapping[str, Any], above: str = "") -> Iterator[str]:
-    for name, value in tree.items():
-        key = above + str(name).replace("_", "-")
-        if isinstance(value, Mapping) and key not in _SETTINGS:
-            yield from _keys(value, f"{key}.")
-        else:
-            yield key
+def _check_keys(section: str) -> None:
+    """Raise ValueError for whatever, on the way to this section or in it, nothing would read."""
+    import dask.config
+
+    for name in dask.config.config:
+        if name != "hybrid" and _MISSPELT_ROOT.match(str(name)):
+            raise ValueError(f"{name} is not read. Nest each setting under `hybrid:`.")
+    root = _section("", dask.config.config.get("hybrid"))
+    if section:
+        _section(section, root.get(section))
+
+
+def _section(name: str, stated: Any) -> Mapping[str, Any]:
+    """What is `stated` for ``hybrid.<name>``, once it is seen to hold nothing but settings."""
+    known = _names_in(name)
+    if not isinstance(stated, Mapping | None):
+        where = f"hybrid.{name}".rstrip(".")
+        raise ValueError(f"{where} is {stated!r}; it is a section, of: {', '.join(known)}.")
+    for key in (stated or {}).keys() - known.keys():
+        if str(key).replace("_", "-") not in known:
+            raise ValueError(_not_a_setting(f"{name}.{key}".lstrip(".")))
+    return stated or {}
+
+
+@cache
+def _names_in(section: str) -> dict[str, None]:
+    """The names of the settings and sections directly under ``hybrid.<section>``, in order."""
+    prefix = f"{section}.".lstrip(".")
+    below = (key.removeprefix(prefix) for key in _SETTINGS if key.startswith(prefix))
+    return dict.fromkeys(name.partition(".")[0] for name in below)
+
+
+def _not_a_setting(key: str) -> str:
+    import difflib
+
+    if key.replace("_", "-") in _SETTINGS:
+        section, name = key.split(".")
+        return (
+            f"hybrid.{key} is written as one key, which Dask does not read. In YAML, put "
+            f"`{name}:` on a line of its own, indented under `{section}:`."
+        )
+    # A setting that lacks its section is nearest to itself.
+    named = [each for each in _SETTINGS if each.endswith("." + key.rpartition(".")[2])]
+    (nearest,) = difflib.get_close_matches(key, named or _SETTINGS, n=1, cutoff=0)
+    return f"hybrid.{key} is not a setting. Did you mean hybrid.{nearest}?"
 
 
 if "dask" in sys.modules:

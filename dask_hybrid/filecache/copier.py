@@ -11,15 +11,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from dask_hybrid.core.storage.copies import BLOCK, PARTIAL, PRESENT, Copy, Entry, blocks_in
+from dask_hybrid.core.storage.copies import BLOCK, PARTIAL, PRESENT, Copy, Entry
 from dask_hybrid.core.storage.errors import CorruptEntryError
 from dask_hybrid.core.storage.locks import Claim
 from dask_hybrid.filecache.settings import RemoteFile
-from dask_hybrid.filecache.sources.base import ObjectChangedError, Span
+from dask_hybrid.filecache.sources.base import ObjectChangedError, Span, thread_pool
 from dask_hybrid.filecache.transfer import Priority, PrioritySemaphore, fetch_range
 
+T = TypeVar("T")
+
+_MOST_UNWRITTEN = 8  # pieces of one range, which are up to a megabyte each
 POLL = 0.004  # seconds between looks at what another process is fetching
 _STRIDE = 8  # blocks passed over at a time while another process has them
 _IS_MISSING = bytes(state != PRESENT[0] for state in range(256))  # a table for `translate`
@@ -30,6 +33,52 @@ class Pace(NamedTuple):
 
     connections: int
     request_size: int
+
+
+class _Writer:
+    """Writes one range on a thread, so that the next bytes are received meanwhile."""
+
+    def __init__(
+        self, entry: Entry, at: int, progressed: asyncio.Event, count: Callable[[int], None] | None
+    ) -> None:
+        # Open for itself, as a write that has begun outlasts a fetch that is cancelled.
+        self._copy, self._at = Copy(entry, os.O_RDWR), at
+        self._progressed, self._count = progressed, count
+        self._pieces: list[memoryview] = []
+        self._writing: asyncio.Task[None] | None = None
+
+    async def add(self, offset: int, piece: memoryview) -> None:
+        if self._writing and (self._writing.done() or len(self._pieces) >= _MOST_UNWRITTEN):
+            await self._writing
+            self._writing = None
+        self._pieces.append(piece)
+        self._writing = self._writing or asyncio.create_task(self._write())
+
+    async def __aenter__(self) -> _Writer:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            if self._writing:
+                await self._writing
+        finally:
+            await _on_disk_thread(self._copy.close)
+
+    async def _write(self) -> None:
+        while self._pieces:
+            pieces, self._pieces, start = self._pieces, [], self._at
+            self._at = await _on_disk_thread(self._copy.write, start, pieces)
+            self._progressed.set()
+            if self._count:
+                self._count(self._at - start)
+
+
+async def _on_disk_thread(function: Callable[..., T], *args: Any) -> T:
+    try:
+        future = thread_pool("disk", 1, os.getpid()).submit(function, *args)
+    except RuntimeError:  # Pools end with the main thread, and other threads may still read.
+        return function(*args)
+    return await asyncio.wrap_future(future)
 
 
 class Copier:
@@ -135,26 +184,13 @@ class Copier:
     async def _fetch(
         self, remote: RemoteFile, run: range, on_bytes: Callable[[int], None] | None
     ) -> None:
-        copy, size = self.copy, self.copy.entry.size
-        marked = run.start
-
-        def sink(offset: int, data: memoryview) -> None:
-            nonlocal marked
-            copy.write(offset, [data])
-            end = offset + len(data)
-            whole = blocks_in(size) if end == size else end // BLOCK
-            if whole > marked:
-                copy.mark(marked, PRESENT * (whole - marked))
-                marked = whole
-                self._progressed.set()
-            if on_bytes:
-                on_bytes(len(data))
-
-        span = Span(run.start * BLOCK, min(run.stop * BLOCK, size))
+        entry = self.copy.entry
+        span = Span(run.start * BLOCK, min(run.stop * BLOCK, entry.size))
         try:
-            await fetch_range(remote, copy.entry.version, span, sink)
+            async with _Writer(entry, span.start, self._progressed, on_bytes) as writer:
+                await fetch_range(remote, entry.version, span, writer.add)
         except (ObjectChangedError, CorruptEntryError):
-            remote.store.remove(copy.entry)
+            remote.store.remove(entry)
             raise
 
     def _fetch_ended(self, remote: RemoteFile, run: range, task: asyncio.Task[None]) -> None:

@@ -197,7 +197,7 @@ class Downloader:
         step = stop - start if remote.source.sent_whole else _request_size(remote, span)
         semaphore = self.semaphore(remote)
 
-        def sink(offset: int, piece: memoryview) -> None:
+        async def sink(offset: int, piece: memoryview) -> None:
             data[offset - start : offset - start + len(piece)] = piece
 
         async def fetch_part(at: int) -> None:

@@ -12,13 +12,13 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry
 from dask_hybrid.core.storage.errors import StoreUnavailableError
-from dask_hybrid.core.storage.store import ANYONE
 from dask_hybrid.core.storage.versions import Version
+from dask_hybrid.core.storage.vouchers import ANYONE
 from dask_hybrid.filecache.settings import RemoteFile
 
 #: The jobs that this process is running, each with when it began here, and once for each runner.
@@ -75,14 +75,19 @@ def is_current(remote: RemoteFile, entry: Entry, since: float) -> bool:
 
 def spend_voucher(remote: RemoteFile, entry: Entry) -> bool:
     """Whether `entry` has been checked ahead for this open. If so, it will not be for the next."""
-    check = remote.settings.check
-    if check not in ("once", "never") or entry.identity != remote.source.identity:
-        return False
+    jobs = _honoured(remote, entry)
+    return bool(jobs) and remote.store.vouchers.spend(entry, jobs)
+
+
+def _honoured(remote: RemoteFile, entry: Entry) -> Collection[int]:
+    """The jobs whose vouchers for `entry` are good in this process."""
+    if remote.settings.check not in ("once", "never") or entry.identity != remote.source.identity:
+        return ()
     jobs = dict(list(_running.values()))
-    # A job must not be given less than its own announcement would get it.
+    # A job must not be given an older check than its own announcement would get it.
     if max([_not_before, *jobs.values()]) <= entry.checked <= time.time():
         jobs[ANYONE] = 0
-    return any(remote.store.spend(entry, job) for job in jobs)
+    return jobs
 
 
 def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
@@ -90,10 +95,12 @@ def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
 
     Raises FileNotFoundError if the object was announced, and found to be missing.
     """
-    entry = remote.store.vouched.get(remote.key)
-    if entry and entry.size <= largest and spend_voucher(remote, entry):
-        remote.store.vouched.pop(remote.key, None)
-    else:
+    vouchers = remote.store.vouchers
+    entry, request = vouchers.own.get(remote.key, (None, None))
+    is_usable = (
+        entry and request and entry.size <= largest and request.job in _honoured(remote, entry)
+    )
+    if not (entry and request and is_usable and vouchers.take_use(request)):
         entry = stored_entry(remote)
         if not entry or (entry.size if entry.state == COMPLETE else math.inf) > largest:
             return None

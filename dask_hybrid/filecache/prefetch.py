@@ -40,7 +40,8 @@ from dask_hybrid.core.storage.errors import (
     StoreUnavailableError,
     logger,
 )
-from dask_hybrid.core.storage.store import ANYONE, Arrival, Request, SpaceBudget, Store
+from dask_hybrid.core.storage.store import Arrival, SpaceBudget, Store
+from dask_hybrid.core.storage.vouchers import ANYONE, Request
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.copier import Pace
 from dask_hybrid.filecache.downloader import (
@@ -188,7 +189,7 @@ class Prefetch:
             self._cancelled = True
             self._notify()
         if self._job == ANYONE:  # The next open must not come before the event loop's turn.
-            self._target.settings.store.void_vouchers(self._asked)
+            self._target.settings.store.vouchers.withdraw(self._asked)
         get_downloader().loop.call_soon_threadsafe(self._prefetcher.cancel, self)
 
     def _check_process(self) -> None:
@@ -261,7 +262,7 @@ class Prefetcher:
                 if item and item.handle is handle:
                     task.cancel()
         self._store.withdraw(rank for batch in handle._ranks for rank in batch)
-        self._store.void_vouchers(handle._asked)
+        self._store.vouchers.withdraw(handle._asked)
         handle._ranks.clear()
 
     async def _list_all(self) -> None:
@@ -420,8 +421,9 @@ class Prefetcher:
         elif len(self._checked) >= _BATCH:  # Nothing has waited, and the loop has others to serve.
             await asyncio.sleep(0)
         if entry:
-            if not self._checked:
-                self._downloader.loop.call_later(_RECORD_AFTER, self._record_checks)
+            if not self._checked:  # A reader is probably waiting for the very first files.
+                delay = _RECORD_AFTER if self._arrived > _FIRST_BATCH else 0
+                self._downloader.loop.call_later(delay, self._record_checks)
             self._checked.append((entry, item))
         return bool(entry)
 

@@ -197,7 +197,7 @@ async def fetch_range(
     remote: RemoteFile,
     version: Version,
     span: Span,
-    sink: Callable[[int, memoryview], None],
+    sink: Callable[[int, memoryview], Awaitable[None]],
 ) -> None:
     """Pass these bytes of this very version to `sink`, in order, or raise `ObjectChangedError`."""
     if not (is_strong(version) and remote.source.has_ranges):
@@ -220,7 +220,7 @@ async def fetch_range(
                 while piece := await body.read():
                     part = memoryview(piece)[at - offset : stop - offset]
                     if offset <= at and part:
-                        sink(at, part)
+                        await sink(at, part)
                         at += len(part)
                     offset += len(piece)
                     if offset >= stop and end != stop:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -136,10 +136,14 @@ class Copy:
             start, view = start + count, view[count:]
         self.verify()
 
-    def write(self, start: int, buffers: Iterable[Buffer]) -> None:
-        """Add to a partial copy."""
+    def write(self, start: int, buffers: Sequence[Buffer]) -> int:
+        """Add bytes that follow on from the start of their block, and say where they end."""
+        stop = start + sum(map(len, buffers))
         with self._changing():
             write_at(self.fd, start, buffers)
+        whole = blocks_in(stop) if stop == self.entry.size else stop // BLOCK
+        self.mark(start // BLOCK, PRESENT * (whole - start // BLOCK))
+        return stop
 
     def reserve(self, start: int, stop: int) -> None:
         """Take the space for absent blocks of a partial copy."""

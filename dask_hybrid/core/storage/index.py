@@ -104,8 +104,8 @@ _UPGRADES = (
     ALTER TABLE entries ADD opened REAL DEFAULT 0;  -- when a reader last checked it for itself
     CREATE TABLE writes (key BLOB PRIMARY KEY, at REAL) WITHOUT ROWID;  -- see `Store.outdate`
     CREATE INDEX writes_by_age ON writes (at);
-    CREATE TABLE vouchers (                         -- see `Store.spend`
-        entry INTEGER, owner INTEGER, job INTEGER, asked REAL, uses INTEGER,
+    CREATE TABLE vouchers (                         -- see vouchers.py
+        entry INTEGER, owner INTEGER, rank INTEGER, job INTEGER, asked REAL, uses INTEGER,
         PRIMARY KEY (entry, owner)
     ) WITHOUT ROWID;
     CREATE INDEX vouchers_by_owner ON vouchers (owner, asked);
@@ -166,15 +166,6 @@ class Index:
                         db.execute("ROLLBACK")
             except (OSError, sqlite3.Error) as error:
                 raise self._failure(error) from error
-
-    def change(self, sql: str, *values: object) -> int:
-        """Run one statement by the shortest way, and count its rows; 0 if it fails.
-
-        The index may be that of a generation which has since been replaced.
-        """
-        with self.lock, suppress(OSError, sqlite3.Error):
-            return (self._db or self._connected()).execute(sql, values).rowcount
-        return 0
 
     def record_read(self, key: bytes, flags: int) -> None:
         """Append to the journal. It takes no lock, so a finalizer may call it."""

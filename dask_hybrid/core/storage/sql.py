@@ -14,13 +14,15 @@ from typing import Any
 _MOST_VALUES = 999  # that SQLite before 3.32 takes in one statement
 
 
-def for_rows(db: Connection, sql: str, rows: Sequence[Sequence[Any]], names: str) -> None:
+def for_rows(db: Connection, sql: str, rows: Sequence[Sequence[Any]], names: str) -> list[Any]:
     """Run `sql`, in which the table ``given`` has these `rows`, under these column `names`."""
     width = names.count(",") + 1
     row = f"({','.join('?' * width)})"
+    found: list[Any] = []
     for some in _groups(rows, _MOST_VALUES // width):
         values = ",".join([row] * len(some))
-        db.execute(f"WITH given ({names}) AS (VALUES {values}) {sql}", [*chain(*some)])
+        found += db.execute(f"WITH given ({names}) AS (VALUES {values}) {sql}", [*chain(*some)])
+    return found
 
 
 def for_keys(db: Connection, sql: str, keys: Sequence[bytes]) -> Iterator[Any]:

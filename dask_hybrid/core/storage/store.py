@@ -44,16 +44,14 @@ from dask_hybrid.core.storage.errors import (
     warn_once,
 )
 from dask_hybrid.core.storage.index import Index
-from dask_hybrid.core.storage.locks import Owner, is_alive, reap_dead_owners
+from dask_hybrid.core.storage.locks import Owner, reap_dead_owners
 from dask_hybrid.core.storage.sql import for_keys, for_rows
 from dask_hybrid.core.storage.versions import Version
+from dask_hybrid.core.storage.vouchers import ANYONE, Request, Vouchers
 
-#: The `job` of a voucher that any process on the node may spend.
-ANYONE = 0
 #: The identity of an entry that is to be checked at its next read, whatever the setting.
 _DOUBTED = b""
 _WRITES_KEPT = 24 * 3600  # seconds; no request that is still in flight is older
-_MOST_REMEMBERED = 200_000
 _STORES_KEPT_OPEN = 16
 
 _BYTES = f"min(size, charged) * (kind != {LISTING})"  # of an entry, as users are told
@@ -73,24 +71,6 @@ SELECT key, kind, state, size, charged, tag, checked,
     (SELECT count(*) FROM wants WHERE key = given.key)
 FROM given LEFT JOIN ghosts USING (key)
 """
-# A reader that came before its voucher has had one use.
-_VOUCH = """
-INSERT INTO vouchers SELECT id, owner, job, asked, uses - (opened >= asked)
-FROM given CROSS JOIN entries USING (id) WHERE checked >= asked AND identity != x''
-ON CONFLICT (entry, owner)
-DO UPDATE SET job = excluded.job, asked = excluded.asked, uses = excluded.uses
-WHERE asked < excluded.asked
-"""
-
-
-class Request(NamedTuple):
-    """A prefetch's interest in one object, which gets it space and a voucher."""
-
-    owner: int
-    rank: int  # in the owner's order of reading
-    job: int  # whose readers may spend the voucher
-    asked: float  # when the object was announced
-    uses: int
 
 
 class Check(NamedTuple):
@@ -148,8 +128,7 @@ class Store:
         self.directory = directory
         self.index = Index(directory)
         self.owner = Owner()
-        #: The entries that this process has vouched for. It may spare their reader a `lookup`.
-        self.vouched: dict[bytes, Entry] = {}
+        self.vouchers = Vouchers(self.index, self.owner)
         self._used_before = False
 
     def lookup(self, key: bytes) -> Entry | None:
@@ -306,45 +285,19 @@ class Store:
         for key in keys:
             with suppress(StoreUnavailableError), self.index.transaction() as db:
                 db.execute("UPDATE entries SET identity = ? WHERE key = ?", (_DOUBTED, key))
-                db.execute(
-                    "DELETE FROM vouchers WHERE entry = (SELECT id FROM entries WHERE key = ?)",
-                    [key],
-                )
+                self.vouchers.own.pop(key, None)
 
     def vouch(self, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
-        """`confirm` entries for a prefetch, bring them into its window, and give each a voucher.
-
-        A voucher says that an entry has been checked on behalf of a reader to come. It goes with
-        its entry, and ends when its owner withdraws it or dies.
-        """
+        """`confirm` entries for a prefetch, bring them into its window, and give each a voucher."""
         with suppress(StoreUnavailableError), self.index.transaction() as db:
             self._confirm(db, [entry for _, entry, _ in checked])
             self._vouch(db, checked)
 
-    def spend(self, entry: Entry, job: int) -> bool:
-        """Take one use from a voucher that `entry` has for `job`, if there is one."""
-        sql = "UPDATE vouchers SET uses = uses - 1 WHERE entry = ? AND job = ? AND uses > 0"
-        if job != ANYONE:
-            return self.index.change(sql, entry.id, job) > 0
-        sql += " AND owner = ?"
-        if self.index.change(sql, entry.id, job, self.owner.id):
-            return True
-        with suppress(StoreUnavailableError), self.index.connection() as db:
-            owners = db.execute("SELECT owner FROM vouchers WHERE entry = ?", [entry.id]).fetchall()
-            alive = (owner for (owner,) in owners if is_alive(self.index.root, owner))
-            return any(self.index.change(sql, entry.id, job, owner) for owner in alive)
-        return False
-
     def mark_opened(self, entry: Entry) -> None:
         """`confirm` an entry for a reader that has had no voucher."""
-        sql = "UPDATE entries SET checked = ?, identity = ?, opened = ? WHERE id = ?"
-        self.index.change(sql, entry.checked, entry.identity, time.time(), entry.id)
-
-    def void_vouchers(self, asked: float) -> None:
-        """Withdraw the vouchers for what this process announced at that time."""
-        self.index.change(
-            "DELETE FROM vouchers WHERE owner = ? AND asked = ?", self.owner.id, asked
-        )
+        with suppress(StoreUnavailableError), self.index.connection() as db:
+            sql = "UPDATE entries SET checked = ?, identity = ?, opened = ? WHERE id = ?"
+            db.execute(sql, (entry.checked, entry.identity, time.time(), entry.id))
 
     def remove(self, entry: Entry) -> None:
         with suppress(StoreUnavailableError), self.index.transaction() as db:
@@ -467,12 +420,8 @@ class Store:
         )
 
     def _vouch(self, db: Connection, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
-        rows = [(entry.id, *request) for _, entry, request in checked]
-        for_rows(db, _VOUCH, rows, "id, owner, rank, job, asked, uses")
+        self.vouchers.grant(db, checked)
         eviction.mark_ready(db, self.owner.id, (request.rank for _, _, request in checked))
-        if len(self.vouched) > _MOST_REMEMBERED:
-            self.vouched.clear()
-        self.vouched |= {key: entry for key, entry, _ in checked if entry.state == COMPLETE}
 
     def _remove_keys(self, db: Connection, keys: Sequence[bytes]) -> None:
         for (entry_id,) in for_keys(db, "SELECT id FROM entries WHERE key IN", keys):
@@ -667,6 +616,7 @@ def _after_fork(*, child: bool) -> None:
             store.index._fetched = 0  # The parent records them.
             store.owner.close()
             store.owner = Owner()
+            store.vouchers = Vouchers(store.index, store.owner)
         store.index.lock.release()
     _stores_lock.release()
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import re
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 import dask.config
@@ -35,9 +38,8 @@ def place_cache(local_directory: str | None = None) -> None:
         )
     elif not (local_directory or _is_job() or is_network(config.cache_directory())):
         return
-    dask.config.set(
-        {"hybrid.cache.directory": str(best_scratch_folder(local_directory) / _own_name())}
-    )
+    folder = _own_folder_in(best_scratch_folder(local_directory))
+    dask.config.set({"hybrid.cache.directory": str(folder)})
 
 
 def best_scratch_folder(first: str | None = None) -> Path:
@@ -78,5 +80,19 @@ def _is_job() -> bool:
     return any(name in os.environ for name in _JOB_IDS)
 
 
-def _own_name() -> str:
-    return f"dask-hybrid-{os.getuid()}"  # /tmp is everyone's
+def _own_folder_in(scratch: Path) -> Path:
+    """A folder that only this user can change, under the same name for all of a node's workers."""
+    # Anyone can take a name in /tmp first, and could then swap the cache for one of their own.
+    for attempt in itertools.count():
+        folder = scratch / (f"dask-hybrid-{os.getuid()}" + (f"-{attempt}" if attempt else ""))
+        try:
+            with suppress(FileExistsError):
+                folder.mkdir(0o700, parents=True)
+            status = folder.lstat()
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+                folder.chmod(0o700)
+                break
+        except OSError:
+            break  # The cache will say that it cannot be used.
+        logger.warning("Not using %s for the cache, as it is not a folder of this user's.", folder)
+    return folder

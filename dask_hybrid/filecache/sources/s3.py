@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ _HARMLESS = HARMLESS_OPTIONS.union(
 # Of `s3_additional_kwargs`, which are mostly for uploads, those that choose what a read returns.
 _SELECTORS = ("VersionId", "PartNumber", "SSECustomerKey")
 # Files that a page of a listing must tell of. Parsing its thousand costs as much as so many HEADs.
-_WORTH_A_PAGE = 64
+_WORTH_A_PAGE = 32
 _BROKEN_CONNECTION = (
     aiohttp.ClientConnectionError,
     aiohttp.ClientPayloadError,
@@ -53,6 +54,8 @@ class S3Source(FileSource):
             self.identity += self.key(key)
         # botocore's own ten connections would put reads in line behind a prefetch.
         pool = {"max_pool_connections": connections, **fs.config_kwargs}
+        # It also makes sure that the client is not one of the user's: see `_drop_times`.
+        pool["user_agent_extra"] = f"{pool.get('user_agent_extra', '')} ssdcache".strip()
         self._downloading_fs = reconnected(fs, config_kwargs=pool)
 
     async def version(self, path: str) -> Version:
@@ -89,6 +92,9 @@ class S3Source(FileSource):
             return
         # One run of keys, whatever folders it crosses, from just before the first.
         options = {"Prefix": common_prefix(keys), "StartAfter": min(keys)[:-1]}
+        await fs.set_session()
+        events = (await fs.get_s3(bucket)).meta.events
+        events.register("before-parse.s3.ListObjectsV2", _drop_times, unique_id="ssdcache")
         while True:
             page = await fs._call_s3("list_objects_v2", fs.req_kw, Bucket=bucket, **options)
             listed = [each for each in page.get("Contents", ()) if each["Key"] in keys]
@@ -119,6 +125,13 @@ class S3Source(FileSource):
             return await fs._call_s3(method, fs.kwargs, fs.req_kw, Bucket=bucket, Key=key, **extra)
         except FileNotFoundError as error:
             raise FileNotFoundError(path) from error
+
+
+def _drop_times(response_dict: dict[str, Any], **_: Any) -> None:
+    """Spare botocore a listing's times, which take it three times as long to parse as the rest."""
+    response_dict["body"] = re.sub(
+        rb"<LastModified>[^<]*</LastModified>", b"", response_dict["body"]
+    )
 
 
 def _namespace(fs: AbstractFileSystem) -> list[Any]:
