@@ -68,7 +68,7 @@ def _etag(status: os.stat_result) -> str:
 
 @cache
 def _keys(bucket: Path) -> list[tuple[str, str]]:
-    """Each key and its XML, as at the first listing: a real store's would cost this machine nothing."""
+    """Each key and its XML, as at the first listing, which spares the clients' cores."""
     files = ((str(p.relative_to(bucket)), p.stat()) for p in bucket.rglob("*") if p.is_file())
     return sorted(
         (

@@ -45,7 +45,7 @@ class JobAnnouncer(SchedulerPlugin):
         later: list[TaskState] = []
         for ts in map(scheduler.tasks.get, tasks):
             if ts and ts.run_spec and ts.state == "released":
-                is_ready = all(is_data(each.run_spec) for each in ts.dependencies)
+                is_ready = all(is_data(dep.run_spec) or dep.who_has for dep in ts.dependencies)
                 (first if is_ready else later).append(ts)
         first.sort(key=lambda ts: ts.priority or ())
         self._beginning.add(task := asyncio.create_task(self._begin(first, later)))

@@ -165,15 +165,13 @@ class Downloader:
         store, budget = remote.store, remote.settings.budget
         with await self.turn(remote, Priority(READ)) as turn:
             entry = freshness.stored_entry(remote)
-            if entry and (entry.state == COMPLETE or not whole):
-                if copy := freshness.trusted_copy(remote):  # A prefetch has come first.
-                    return OpenObject.of(copy)
-                if entry := await confirmed(remote, entry, since, budget):
-                    store.mark_opened(entry)
-                    freshness.spend_voucher(remote, entry)  # It was for this open, if any.
-                    with suppress(StoreUnavailableError):
-                        if copy := store.open(remote.key, entry):
-                            return OpenObject.of(copy)
+            # A prefetch may have come first.
+            if copy := freshness.trusted_copy(remote) if entry and not whole else None:
+                return OpenObject.of(copy)
+            if copy := await confirmed_copy(remote, entry, since, budget, whole):
+                store.mark_opened(copy.entry)
+                freshness.spend_voucher(remote, copy.entry)  # It was for this open, if any.
+                return OpenObject.of(copy)
             found = await fetch_start(remote, budget, whole)
             turn.hand_back_connection()
             try:
@@ -305,6 +303,18 @@ async def confirmed(
             raise
     if entry.kind == FILE:
         remote.store.remove(entry)
+    return None
+
+
+async def confirmed_copy(
+    remote: RemoteFile, entry: Entry | None, since: float, budget: SpaceBudget, whole: bool
+) -> Copy | None:
+    """Open `entry`, if it is `confirmed`, undamaged, and as `whole` as is needed."""
+    if not entry or (whole and entry.state != COMPLETE):
+        return None
+    with suppress(StoreUnavailableError):
+        if entry := await confirmed(remote, entry, since, budget):
+            return remote.store.open(remote.key, entry)
     return None
 
 

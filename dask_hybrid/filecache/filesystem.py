@@ -45,7 +45,7 @@ _HARMLESS_KEYWORDS = frozenset[str]().union(
 
 
 class _Instances(type(AbstractFileSystem)):  # type: ignore[misc]
-    """fsspec's reuse of instances, for which the URL makes no difference."""
+    """fsspec's reuse of instances, to which the URL that is opened makes no difference."""
 
     @property
     def _defaults(cls) -> str:
@@ -254,7 +254,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
             default = inspect.signature(self.fs.ls).parameters.get("detail")
             detail = bool(default and default.default)
         found = self._target.listing("ls", path, **kwargs)
-        return list(found.values()) if detail else sorted(found)
+        return found if detail else sorted(info["name"] for info in found)
 
     def find(
         self,
@@ -425,7 +425,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         @cache
         def copy_the_rest() -> None:
             if paths:
-                start_prefetch(self._target, paths, [1] * len(paths))
+                start_prefetch(self._target, paths, [0] * len(paths))  # They are open already.
 
         for file in cached:
             file.on_name = copy_the_rest

@@ -95,12 +95,7 @@ def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
 
     Raises FileNotFoundError if the object was announced, and found to be missing.
     """
-    vouchers = remote.store.vouchers
-    entry, request = vouchers.own.get(remote.key, (None, None))
-    is_usable = (
-        entry and request and entry.size <= largest and request.job in _honoured(remote, entry)
-    )
-    if not (entry and request and is_usable and vouchers.take_use(request)):
+    if not (entry := _vouched_here(remote, largest)):
         entry = stored_entry(remote)
         if not entry or (entry.size if entry.state == COMPLETE else math.inf) > largest:
             return None
@@ -110,6 +105,15 @@ def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
         raise FileNotFoundError(remote.path)
     with suppress(StoreUnavailableError):
         return remote.store.open(remote.key, entry)
+    return None
+
+
+def _vouched_here(remote: RemoteFile, largest: float) -> Entry | None:
+    """The object's entry, with a voucher spent, if this process knows of one without the index."""
+    if found := remote.store.vouchers.own.get(remote.key):
+        entry, request = found
+        if entry.size <= largest and request.job in _honoured(remote, entry):
+            return entry if remote.store.vouchers.take_own(remote.key, request) else None
     return None
 
 

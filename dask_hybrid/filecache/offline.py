@@ -12,7 +12,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
@@ -74,11 +74,20 @@ def keep_listing(remote: RemoteFile, method: str, infos: Iterable[Mapping[str, A
         remote.store.put(_key(remote, method, remote.path), LISTING, [data], remote.settings.budget)
 
 
+def forget_listings_above(changed: Sequence[RemoteFile]) -> None:
+    """Forget the listings that would deny these objects, which have been written or deleted."""
+    if changed and (first := changed[0]).source.is_remote:
+        folders = {folder for remote in changed for folder in _above(remote.path)}
+        first.store.discard([_key(first, how, each) for each in folders for how in ("ls", "find")])
+
+
 def listing(remote: RemoteFile, method: str) -> Infos | None:
     """What ``ls``, ``glob`` or ``find`` would give for this path, if that is known."""
     path = remote.path.rstrip("/")
-    if (found := _kept(remote, method, path)) is not None or (tree := _tree_above(remote)) is None:
+    if found := _kept(remote, method, path):
         return found
+    if not (tree := _kept(remote, "find", path) or _tree_above(remote)):
+        return None
     below = {"ls": f"{re.escape(path)}/[^/]+$", "find": f"{re.escape(path)}/."}
     pattern = re.compile(below.get(method) or glob_translate(path))
     return {name: info for name, info in tree.items() if pattern.match(name)}
@@ -90,8 +99,8 @@ def info(remote: RemoteFile) -> dict[str, Any] | None:
     entry = freshness.stored_entry(remote)
     if entry and entry.kind == FILE:
         return {"name": path, "type": "file", "size": entry.size, "version": entry.tag}
-    if _kept(remote, "ls", path) or _kept(remote, "find", path):
-        return {"name": path, "type": "directory", "size": 0}
+    if inside := _kept(remote, "ls", path) or _kept(remote, "find", path):
+        return inside.get(path, {"name": path, "type": "directory", "size": 0})
     absent = {"name": path, "type": None}
     if (tree := _tree_above(remote)) is not None:
         return tree.get(path, absent)
@@ -100,11 +109,13 @@ def info(remote: RemoteFile) -> dict[str, Any] | None:
 
 def _tree_above(remote: RemoteFile) -> Infos | None:
     """All that is in the nearest folder above the object that was once listed to the bottom."""
-    folder = remote.path.rstrip("/")
-    while folder := folder.rpartition("/")[0]:
-        if tree := _kept(remote, "find", folder):
-            return tree
-    return None
+    return next(filter(None, (_kept(remote, "find", each) for each in _above(remote.path))), None)
+
+
+def _above(path: str) -> Iterator[str]:
+    path = path.rstrip("/")
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def _kept(remote: RemoteFile, method: str, path: str) -> Infos | None:

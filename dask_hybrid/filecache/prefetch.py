@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import logging
 import os
 import threading
 import time
@@ -23,36 +24,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import fsspec
 
-from dask_hybrid.core.storage.copies import (
-    BLOCK,
-    COMPLETE,
-    MISSING,
-    PRESENT,
-    Copy,
-    Entry,
-    blocks_in,
-    is_intact,
-    size_on_disk,
-)
-from dask_hybrid.core.storage.errors import (
-    CacheFullError,
-    CorruptEntryError,
-    StoreUnavailableError,
-    logger,
-)
+from dask_hybrid.core.storage import copies
+from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, MISSING, PRESENT, Copy, Entry
+from dask_hybrid.core.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
 from dask_hybrid.core.storage.store import Arrival, SpaceBudget, Store
 from dask_hybrid.core.storage.vouchers import ANYONE, Request
-from dask_hybrid.filecache import freshness
+from dask_hybrid.filecache import downloader, freshness
 from dask_hybrid.filecache.copier import Pace
-from dask_hybrid.filecache.downloader import (
-    LONGEST_REQUEST,
-    SHORTEST_REQUEST,
-    OpenObject,
-    confirmed,
-    fetch_start,
-    get_downloader,
-    store_head,
-)
+from dask_hybrid.filecache.downloader import LONGEST_REQUEST, SHORTEST_REQUEST, get_downloader
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, in_thread
 from dask_hybrid.filecache.target import Target, has_wildcards
@@ -60,6 +39,8 @@ from dask_hybrid.filecache.transfer import PREFETCH, Priority, background_share
 
 if TYPE_CHECKING:
     from dask_hybrid.core.graph.files import Read
+
+logger = logging.getLogger("dask_hybrid.filecache")
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -113,12 +94,12 @@ class Prefetch:
         self._prefetcher, self._target, self._total = prefetcher, target, total
         self._job, self._extent, self._asked = job, extent, time.time()
         self._ranks: list[range] = []  # of its requests to the store
-        self._bytes = self._settled = 0
+        self._bytes = self._settled = self._lost = 0  # The last will never be among the readable.
         self._upcoming: dict[int, str] = {}  # by rank, until they are among the readable
         self._readable: list[str] = []
         self._errors: dict[str, Exception] = {}
         self._unreadable: Exception | None = None
-        self._cancelled = False
+        self._cancelled = self._expands = False
         lock = threading.RLock()
         # Apart, so that a thread that waits for the end is not woken by each file.
         self._arrival, self._end = threading.Condition(lock), threading.Condition(lock)
@@ -134,7 +115,9 @@ class Prefetch:
         given = 0
         while True:
             with self._arrival:
-                while given == len(self._readable) and not self.done():
+                while (
+                    given == len(self._readable) < self._total - self._lost and not self._cancelled
+                ):
                     if not self._arrival.wait(_STALLED) and self.progress().paused:
                         # Only reads can make room, so waiting might never end.
                         self._readable += self._upcoming.values()
@@ -199,11 +182,12 @@ class Prefetch:
     def _settle(self, path: str, rank: int | None, error: Exception | None = None) -> None:
         with self._end:
             self._settled += 1
-            is_upcoming = rank is not None and self._upcoming.pop(rank, "")
+            is_upcoming = rank is None or self._upcoming.pop(rank, None) is not None
             if isinstance(error, StoreUnavailableError):
                 self._errors[path], error = OSError(f"It was not cached: {error}."), None
             if error:
                 self._errors[path], self._unreadable = error, self._unreadable or error
+                self._lost += is_upcoming
             elif is_upcoming:
                 self._readable.append(path)
             self._notify()
@@ -267,7 +251,12 @@ class Prefetcher:
 
     async def _list_all(self) -> None:
         while self._unlisted:
-            await self._list(*self._unlisted[0])
+            handle = self._unlisted[0][0]
+            try:
+                await self._list(*self._unlisted[0])
+            except Exception as error:  # Nobody may be left waiting, for this one or for the next.
+                handle._unreadable = error
+                handle.cancel()
             await asyncio.sleep(0)
             self._unlisted.popleft()
 
@@ -275,9 +264,10 @@ class Prefetcher:
         """Queue the files that `names` stand for. With their `uses`, none of them is a glob."""
         target = handle._target
         batch: list[tuple[str, RemoteFile, int]] = []
-        await asyncio.wait(
-            [self._downloader.spawn(self._check_by_listing(target, names))], timeout=_LISTING_FIRST
-        )
+        handle._expands |= uses is None
+        if target.source.lists_versions:
+            listing = self._downloader.spawn(_check_by_listing(target, names))
+            await asyncio.wait([listing], timeout=_LISTING_FIRST)
         for index, name in enumerate(names):
             if handle._cancelled:
                 return
@@ -298,19 +288,6 @@ class Prefetcher:
                     self._enqueue(handle, batch)
                     await self._pause(starting=not self._arrived and len(handle._ranks) == 1)
         self._enqueue(handle, batch)
-
-    async def _check_by_listing(self, target: Target, names: list[str]) -> None:
-        """Check many copies with each request, where the source can list their versions."""
-        with suppress(Exception):  # Each is then checked by itself.
-            first, asked = target.locate(names[0]), time.time()
-            entry = freshness.stored_entry(first)
-            if (
-                first.source.lists_versions
-                and entry
-                and not freshness.is_current(first, entry, asked)
-            ):
-                async for page in first.source.versions(target.strip(names)):
-                    freshness.observe(((target.locate(path), page[path]) for path in page), asked)
 
     async def _pause(self, starting: bool) -> None:
         """Let the loop serve its sockets, and at the start, let the first files get under way."""
@@ -407,13 +384,13 @@ class Prefetcher:
     async def _check(self, item: _Item) -> bool:
         """Whether the store has all of the object as it is now. If so, that will be recorded."""
         _, _, remote, request, budget, entry = item
-        if not (entry and is_intact(entry) and (entry := freshness.usable(remote, entry))):
+        if not (entry and copies.is_intact(entry) and (entry := freshness.usable(remote, entry))):
             return False
         if not freshness.is_current(remote, entry, request.asked):
             semaphore = self._downloader.semaphore(remote)
             await semaphore.acquire(Priority(PREFETCH, request.rank), remote.connections)
             try:
-                entry = await confirmed(remote, entry, request.asked, budget)
+                entry = await downloader.confirmed(remote, entry, request.asked, budget)
             finally:
                 semaphore.release()
         elif entry.kind == MISSING:
@@ -428,10 +405,8 @@ class Prefetcher:
         return bool(entry)
 
     def _record_checks(self) -> None:
-        checked, self._checked = (
-            [each for each in self._checked if not each[1].handle._cancelled],
-            [],
-        )
+        checked = [(entry, item) for entry, item in self._checked if not item.handle._cancelled]
+        self._checked = []
         self._store.vouch([(item.remote.key, entry, item.request) for entry, item in checked])
         for _, item in checked:
             item.handle._settle(item.name, item.request.rank)
@@ -459,48 +434,39 @@ class Prefetcher:
                 evict = _unless_read(partial(self._store.evict_for, size))
                 await admission.admit(item.budget, size, evict)
             try:
-                partial_copy = await self._open(item, whole)
+                copy = await self._open(item, whole)
                 break
             except CacheFullError:
                 # Its length may be unknown, so each failure doubles the guess.
                 size = min(max(source.typical_size, 2 * size, 1), item.budget.capacity)
                 admission.has_been_full = True
-        if partial_copy and extent is Extent.ALL:
-            item.budget.check_fits(partial_copy.size)
-            with closing(
-                self._store.open(item.remote.key, partial_copy) or Copy(partial_copy)
-            ) as copy:
+        if not copy:
+            return
+        with closing(copy):
+            if copy.entry.state != COMPLETE and extent is Extent.ALL:
+                item.budget.check_fits(copy.entry.size)
                 try:
                     await self._fill(item, copy)
                 except CorruptEntryError:
                     if not copy.has(0, copy.entry.size):  # Another process may have completed it.
                         raise
 
-    async def _open(self, item: _Item, whole: bool) -> Entry | None:
-        """Check the object's copy, or fetch its start. Its entry, if that is yet to be filled."""
+    async def _open(self, item: _Item, whole: bool) -> Copy | None:
+        """Check the object's copy, or fetch its start. None if that was all, and is stored."""
         _, _, remote, request, budget, _ = item
         with await self._downloader.turn(remote, Priority(PREFETCH, request.rank)) as turn:
             entry = freshness.usable(remote, await self._lookup(remote.key))
-            is_of_use = entry and (is_intact(entry) or not (whole or entry.state == COMPLETE))
-            if (
-                entry
-                and is_of_use
-                and (entry := await confirmed(remote, entry, request.asked, budget))
-            ):
-                turn.hand_back_connection()
-                self._store.vouch([(remote.key, entry, request)])
-                return None if entry.state == COMPLETE else entry
-            found = await fetch_start(remote, budget, whole)
+            if copy := await downloader.confirmed_copy(remote, entry, request.asked, budget, whole):
+                self._store.vouch([(remote.key, copy.entry, request)])
+                return copy
+            found = await downloader.fetch_start(remote, budget, whole)
             turn.hand_back_connection()
-            if not (copy := found.copy or await self._keep(item, found)):
-                self._count(item, found.size)
-                return None
-            with closing(copy):
-                present = copy.states(range(blocks_in(found.size))).count(PRESENT)
-                self._count(item, min(found.size, present * BLOCK))
-            return None if copy.entry.state == COMPLETE else copy.entry
+            copy = found.copy or await self._keep(item, found)
+        states = copy.states(range(copies.blocks_in(found.size))) if copy else None
+        self._count(item, min(found.size, states.count(PRESENT) * BLOCK) if states else found.size)
+        return copy
 
-    async def _keep(self, item: _Item, found: OpenObject) -> Copy | None:
+    async def _keep(self, item: _Item, found: downloader.OpenObject) -> Copy | None:
         """Store the first reply for an object, when its turn comes. None if it went with others."""
         assert found.fetched
         if len(found.head) == found.size and self._admission.is_flowing:
@@ -511,9 +477,8 @@ class Prefetcher:
         size = found.size if for_all else len(found.head)
 
         def add(budget: SpaceBudget) -> Copy | None:
-            return store_head(
-                item.remote, found, budget, for_all=for_all and bool(budget.request)
-            ).copy
+            reserves = for_all and budget.request is not None
+            return downloader.store_head(item.remote, found, budget, for_all=reserves).copy
 
         return await self._admission.admit(item.budget, size, add)
 
@@ -524,7 +489,11 @@ class Prefetcher:
         return [entries.get(key) for key in keys]
 
     async def _fill(self, item: _Item, copy: Copy) -> None:
-        remote, rank, blocks = item.remote, item.request.rank, range(blocks_in(copy.entry.size))
+        remote, rank, blocks = (
+            item.remote,
+            item.request.rank,
+            range(copies.blocks_in(copy.entry.size)),
+        )
         with self._downloader.copier(remote, copy.entry) as copier:
             reserve = _unless_read(partial(self._store.reserve, copier.copy, blocks))
             await self._admission.admit(item.budget, copy.entry.size, reserve)
@@ -549,6 +518,17 @@ class Prefetcher:
         return Pace(min(connections, remote.connections), min(request_size, LONGEST_REQUEST))
 
 
+async def _check_by_listing(target: Target, names: list[str]) -> None:
+    """Check many copies with each request, if the first suggests that they are here."""
+    with suppress(Exception):  # Each is then checked by itself.
+        first, asked = target.locate(names[0]), time.time()
+        if (entry := freshness.stored_entry(first)) and not freshness.is_current(
+            first, entry, asked
+        ):
+            async for page in first.source.versions(target.strip(names)):
+                freshness.observe(((target.locate(path), page[path]) for path in page), asked)
+
+
 def _unless_read(take_space: Callable[[SpaceBudget], None]) -> Callable[[SpaceBudget], None]:
     def attempt(budget: SpaceBudget) -> None:
         if not budget.request:
@@ -561,10 +541,8 @@ def _unless_read(take_space: Callable[[SpaceBudget], None]) -> Callable[[SpaceBu
 async def _files_if_folder(item: _Item, error: Exception) -> list[str]:
     """What is inside a path that a user named and that is no file; nothing if it is no folder."""
     path, handle = item.remote.path, item.handle
-    may_be_folder = (
-        isinstance(error, FileNotFoundError | IsADirectoryError) and handle._job == ANYONE
-    )
-    if may_be_folder and not path.startswith(("http://", "https://")):
+    is_no_file = isinstance(error, FileNotFoundError | IsADirectoryError)
+    if is_no_file and handle._expands and not path.startswith(("http://", "https://")):
         with suppress(Exception):  # The failure to read it says enough.
             found = await in_thread(handle._target.files_in, f"{path}/")
             return [name for name in found or () if name != path]
@@ -670,7 +648,9 @@ class Admission:
             if not self._waiting.isdisjoint(earlier):
                 raise CacheFullError
             # Out of turn, it may not take the space that those before it will need.
-            return take_space(budget._replace(headroom=max(1, size_on_disk(size) * len(earlier))))
+            return take_space(
+                budget._replace(headroom=max(1, copies.size_on_disk(size) * len(earlier)))
+            )
         try:
             return take_space(budget)
         except CacheFullError:
@@ -681,7 +661,7 @@ class Admission:
     def _store_batch(self, batch: list[tuple[Arrival, SpaceBudget]]) -> list[bool]:
         arrivals, (_, budget) = [arrival for arrival, _ in batch], batch[0]
         # They may be out of turn, so they leave space for all the others in the line.
-        largest = size_on_disk(max(len(arrival.data) for arrival in arrivals))
+        largest = copies.size_on_disk(max(len(arrival.data) for arrival in arrivals))
         headroom = largest * (len(self._joined_at) - len(arrivals))
         with suppress(StoreUnavailableError):  # Each then meets it by itself.
             return [self._store.add_many(arrivals, budget._replace(headroom=headroom))] * len(batch)
@@ -725,6 +705,8 @@ def start_prefetch(
     _ = target.source  # In a forked child this connects, which the event loop must not wait for.
     name = os.getpid(), store.directory
     prefetcher = _prefetchers.get(name) or _prefetchers.setdefault(name, Prefetcher(store))
+    if uses is None and store.vouchers.own:  # An open from now on must not get an older check.
+        store.vouchers.use_up(target.locate(name).key for name in names)
     handle = Prefetch(prefetcher, target, len(names), job, extent)
     get_downloader().loop.call_soon_threadsafe(prefetcher.submit, handle, names, uses)
     return handle

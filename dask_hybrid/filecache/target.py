@@ -140,15 +140,16 @@ class Target:
             self._observe([{**answer, "name": remote.path}], asked)
         return answer
 
-    def listing(self, method: str, path: Any, **kwargs: Any) -> Infos:
-        """The details from ``ls``, ``find`` or ``glob``, by name."""
+    def listing(self, method: str, path: Any, **kwargs: Any) -> Any:
+        """What ``ls``, ``find`` or ``glob`` gives with ``detail=True``."""
         remote = self.locate(path)
         is_plain = remote.source.is_remote and not any(kwargs.values())
         if is_plain and self.settings.check == "never":
             known = offline.listing(remote, method)
             if known is not None and offline.is_down(remote):
                 wanted = ("file",) if method == "find" else _TYPES["exists"]
-                return {info["name"]: info for info in known.values() if info["type"] in wanted}
+                known = {info["name"]: info for info in known.values() if info["type"] in wanted}
+                return list(known.values()) if method == "ls" else known
         asked, found = time.time(), self.call(method, without_prefix(path), detail=True, **kwargs)
         infos = found if isinstance(found, dict) else {info["name"]: info for info in found}
         self._observe(infos.values(), asked)
@@ -158,7 +159,7 @@ class Target:
         self._recent = _RecentListing(
             dict(infos) if is_long and self.settings.check != "always" else {}
         )
-        return infos
+        return found
 
     def glob(self, path: Any, **kwargs: Any) -> Infos:
         path = without_prefix(path)
@@ -179,7 +180,9 @@ class Target:
     def outdate(self, paths: Iterable[str]) -> None:
         """Forget all that is known of objects that have been written or deleted."""
         self.forget_recent_listing()
-        self.settings.store.outdate([self.locate(path).key for path in paths])
+        remotes = [self.locate(path) for path in paths]
+        self.settings.store.outdate([remote.key for remote in remotes])
+        offline.forget_listings_above(remotes)
 
     def forget_recent_listing(self) -> None:
         self._recent = _RecentListing({})

@@ -1,11 +1,15 @@
 import os
 import subprocess
 import sys
+import threading
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import dask.config
+import fsspec
 import pytest
+import yaml
 
 import dask_hybrid as dh
 from dask_hybrid.core import config
@@ -58,6 +62,39 @@ def test_a_misspelt_key_is_named_with_the_nearest_one():
     message = "hybrid.cache.maxsize is not a setting. Did you mean hybrid.cache.max-size"
     with dask.config.set({"hybrid.cache.maxsize": 1}), pytest.raises(ValueError, match=message):
         config.check()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hybrid:\n  cache.max-size: 1 GB", "put `max-size:` on a line of its own"),
+        ("hybrid.cache.max-size: 1 GB", "Nest each setting under `hybrid:`"),
+        ("dask-hybrid:\n  history: false", "Nest each setting under `hybrid:`"),
+        ("hybrid:\n  max-size: 1 GB", "Did you mean hybrid.cache.max-size"),
+        ("hybrid:\n  cache:\n    maxsize: 1 GB", "Did you mean hybrid.cache.max-size"),
+        ("hybrid:\n  cache: 1 GB", "hybrid.cache is '1 GB'; it is a section, of: directory"),
+        ("hybrid: false", "hybrid is False; it is a section"),
+    ],
+)
+def test_a_line_of_yaml_that_nothing_would_read_is_refused(text, message):
+    with (
+        mock.patch.dict(dask.config.config, yaml.safe_load(text)),
+        pytest.raises(ValueError, match=message),
+    ):
+        fsspec.filesystem("ssdcache", target_protocol="file", skip_instance_cache=True)
+
+
+def test_a_value_in_the_place_of_a_section_outlasts_the_defaults(tmp_path):
+    (tmp_path / "hybrid.yaml").write_text("hybrid:\n  optimizer: false\n  cache:\n")
+    program = "import dask; from dask_hybrid.core import config; config.check()"
+    environment = os.environ | {"DASK_CONFIG": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert b"hybrid.optimizer is False; it is a section, of: reorder" in run.stderr
+
+
+def test_an_endless_duration_is_one_that_a_lock_can_wait_for():
+    with dask.config.set({"hybrid.optimizer.profile-budget": float("inf")}):
+        assert 1e8 < config.get("optimizer.profile-budget") < threading.TIMEOUT_MAX / 2
 
 
 def test_defaults_hold_when_dask_has_lost_them():

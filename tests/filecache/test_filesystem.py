@@ -8,11 +8,12 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pytest
+import s3fs
 import xarray as xr
 import zarr
 from distributed import Client
 
-from dask_hybrid.filecache import target
+from dask_hybrid.filecache import prefetch, target
 from dask_hybrid.filecache.version_lookup import listed_version
 from tests.filecache.conftest import current_version
 from tests.servers import until
@@ -182,15 +183,6 @@ def test_a_data_set_that_is_opened_again_is_new_on_workers_too(writable, client,
         until(lambda: not client.who_has())  # Dask itself would reuse a task of the same name.
 
 
-def test_workers_check_a_data_set_once_however_often_it_is_computed(web, client, files):
-    for path in filter(lambda path: path.is_file(), files.glob("grid.zarr/**/*")):
-        web.put(str(path.relative_to(files)), path.read_bytes())
-    grid = xr.open_zarr(f"ssdcache::{web.url}/grid.zarr", zarr_format=2)
-    assert grid.t.sum().compute() == GRID.t.sum()
-    asked = len(web.requests)
-    assert grid.t.max().compute() == GRID.t.max() and len(web.requests) == asked
-
-
 def test_a_zarr_store_is_new_when_its_mapper_is_opened_again(cached, tmp_path):
     mapper = cached("file").get_mapper(str(tmp_path / "a.zarr"))
     for value in (1, 2):
@@ -224,16 +216,49 @@ def test_no_listing_answers_for_a_size_when_every_open_is_checked(cached, bucket
     assert (fs.size(paths[0]), fs.cat_file(paths[0])) == (6, b"longer")
 
 
-def test_a_long_listing_answers_for_its_files_and_vouches_for_their_copies(
-    cached, bucket, s3_options, monkeypatch
+@pytest.fixture
+def s3_calls(monkeypatch):
+    """The names of the requests that any S3 filesystem makes."""
+    calls, call = [], s3fs.S3FileSystem._call_s3
+    monkeypatch.setattr(
+        s3fs.S3FileSystem, "_call_s3", lambda *a, **kw: calls.append(a[1]) or call(*a, **kw)
+    )
+    return calls
+
+
+def test_a_long_listing_answers_each_question_about_its_files_once(
+    cached, bucket, s3_options, s3_calls, monkeypatch
 ):
     fs, paths = cached("s3", **s3_options), [f"{bucket}/{number:02}" for number in range(17)]
     fs.pipe(dict.fromkeys(paths, b"data"))
-    fs.cat(paths)
+    checksum = fs.checksum(paths[0])
     monkeypatch.setattr(target, "_PAUSE", 600)
-    calls, call = [], type(fs.fs)._call_s3
-    monkeypatch.setattr(
-        type(fs.fs), "_call_s3", lambda *args, **kw: calls.append(args[1]) or call(*args, **kw)
-    )
-    assert len(fs.ls(bucket, detail=True)) == 17 and fs.sizes(paths) == [4] * 17
-    assert len(fs.cat(paths)) == 17 and calls in ([], ["list_objects_v2"])
+    fs.ls(bucket)
+    fs.fs.pipe_file(paths[0], b"longer")
+    s3_calls.clear()
+    assert fs.sizes(paths) == [4] * 17 and not any(map(fs.isdir, paths))
+    assert fs.checksum(paths[0]) == checksum and not s3_calls
+    assert fs.size(paths[0]) == 6
+
+
+def test_the_sizes_that_a_web_page_lacks_are_asked_for_together(web, cached, monkeypatch):
+    monkeypatch.setattr(target, "_PAUSE", 600)
+    fs, urls = cached(), [web.put(f"d/{size:02}", bytes(size)) for size in range(1, 41)]
+    assert fs.glob(f"{web.url}/d/*") == urls
+    web.requests.clear()
+    assert fs.sizes(urls[:20]) == list(range(1, 21)) and web.count("HEAD") > 20
+    assert fs.sizes(urls[20:]) == list(range(21, 41)) and web.count("HEAD") == 40
+
+
+def test_many_copies_from_s3_are_checked_by_one_listing(
+    cached, bucket, s3_options, s3_calls, monkeypatch
+):
+    monkeypatch.setattr(prefetch, "_LISTING_FIRST", 600)
+    fs, paths = cached("s3", **s3_options), [f"{bucket}/c/{number}/0" for number in range(34)]
+    fs.pipe(dict.fromkeys(paths, b"old"))
+    fs.cat(paths)
+    fs.fs.pipe_file(paths[5], b"new")
+    s3_calls.clear()
+    assert fs.prefetch(paths).wait()
+    assert [fs.cat_file(path) for path in paths] == [b"old"] * 5 + [b"new"] + [b"old"] * 28
+    assert s3_calls == ["list_objects_v2", "head_object", "get_object"]

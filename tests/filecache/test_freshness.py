@@ -5,25 +5,92 @@ import pickle
 import time
 
 import fsspec
+import numpy as np
 import pytest
+import zarr
 from dask.tokenize import tokenize
 
-from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.version_lookup import version_on
 from tests.filecache.conftest import current_version
+from tests.filecache.origins import respond
 
 MB = 1 << 20
 
 
-def test_by_default_each_process_checks_once(web, cached, fork):
+def test_by_default_an_open_sees_every_change_before_it(web, cached):
     url, fs = web.put("a", b"old"), cached()
-    fs.cat_file(url)
-    assert fork(lambda: [fs.cat_file(url), fs.cat_file(url)]).result() == [b"old"] * 2
-    assert (web.count("HEAD"), web.count("GET")) == (1, 1)
+    assert [fs.cat_file(url), fs.cat_file(url)] == [b"old"] * 2
+    assert (web.count("GET"), web.count("HEAD")) == (1, 1)
+    assert fs.cat_file(web.put("a", b"new")) == b"new"
+    for data in (b"old", b"new"):
+        with fsspec.open(f"ssdcache::{web.put('a', data)}") as file:
+            assert file.read() == data
+
+
+def test_a_partial_zarr_write_keeps_what_another_writer_stored(tmp_path):
+    elsewhere = zarr.create_array(tmp_path / "z", data=np.full(3, -1), chunks=(3,))
+    here = zarr.open_array(f"ssdcache::file://{tmp_path}/z", mode="r+")
+    here[0] = 1
+    assert here[0] == 1
+    elsewhere[1] = 2
+    here[2] = 3
+    assert elsewhere[:].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("size", [10, MB])
+def test_a_prefetch_vouches_for_one_open(web, cached, noise, is_stored, size):
+    url, fs = web.put("a", noise(size)), cached()
+    if is_stored:
+        fs.cat_file(url)
+    assert fs.prefetch(url).wait() and fs.prefetch(url).wait()
+    asked = len(web.requests)
     web.put("a", b"new")
-    assert fs.cat_file(url) == b"old"
-    assert fork(lambda: fs.cat_file(url)).result() == b"new"
+    assert (fs.cat_file(url), len(web.requests)) == (noise(size), asked)
     assert fs.cat_file(url) == b"new"
+
+
+@pytest.mark.parametrize("how", ["cancel", "invalidate_cache", "check always", "prefetch again"])
+def test_a_prefetchs_check_can_be_set_aside(web, cached, how):
+    url, fs = web.put("a", b"old"), cached(connections=2)
+    (handle := fs.prefetch(url)).wait()
+    web.put("a", b"new")
+    if how == "prefetch again":  # whose own check has yet to be made
+        hold = web.hold("slow")
+        fs.prefetch([web.put("slow", b"slow"), url])
+        assert hold.reached.wait(30)
+    elif how == "check always":
+        fs = cached(check="always")
+    else:
+        handle.cancel() if how == "cancel" else fs.invalidate_cache()
+    assert fs.cat_file(url) == b"new"
+
+
+def test_a_read_that_overtakes_the_prefetch_has_had_its_one_use(web, cached):
+    url, fs, hold = web.put("a", b"old"), cached(connections=2), web.hold("slow")
+    fs.cat_file(url)
+    handle = fs.prefetch([web.put("slow", b"slow"), url])
+    assert hold.reached.wait(30) and fs.cat_file(url) == b"old"
+    hold.release.set()
+    assert handle.wait() and fs.cat_file(web.put("a", b"new")) == b"new"
+
+
+def test_files_that_were_given_local_paths_are_checked_at_their_next_open(web):
+    urls = [f"ssdcache::{web.put(name, b'old')}" for name in "ab"]
+    fs = fsspec.url_to_fs(urls[0])[0]
+    fsspec.open_local(urls)
+    assert fs.prefetch(web.put("last", b"")).wait()  # It comes after open_local's own.
+    assert fs.cat_file(web.put("b", b"new")) == b"new"
+
+
+@pytest.mark.parametrize("check", ["once", "never"])
+def test_a_copy_that_was_on_its_way_during_a_write_is_not_trusted(web, cached, check):
+    url, fs, hold = web.put("a", b"old"), cached(check=check), web.hold("a")
+    handle = fs.prefetch(url)
+    assert hold.reached.wait(30)
+    fs.pop_from_cache(web.put("a", b"new"))  # as every write does
+    hold.release.set()
+    assert handle.wait() and fs.cat_file(url) == b"new"
 
 
 def test_always_never_and_a_time_to_live(web, cached, fork, monkeypatch):
@@ -99,12 +166,36 @@ def test_a_size_from_info_is_never_newer_than_the_bytes(web, cached):
     assert (fs.size(url), fs.cat_file(url)) == (6, b"longer")
 
 
-def test_other_credentials_are_checked_for_themselves(web, cached):
+@pytest.mark.parametrize("check", ["once", "never", "1 hour"])
+def test_other_credentials_are_checked_for_themselves(web, cached, check):
     url = web.put("a", b"secret")
-    cached().cat_file(url)
-    web.faults = [403, 403]
+    assert cached().prefetch(url).wait()
+    web.faults = [403] * 4
     with pytest.raises(Exception, match="403"):
-        cached(client_kwargs={"trust_env": False}).cat_file(url)
+        cached(check=check, client_kwargs={"trust_env": False}).cat_file(url)
+
+
+@pytest.mark.parametrize("how", ["ls", "prefetch"])
+def test_a_key_that_may_only_list_does_not_read_anothers_copy(web, cached, how):
+    names = [f"bucket/{number:02}" for number in range(40)]
+    web.objects = dict.fromkeys(names, b"secret")
+    etag = web.etag("", b"secret")
+    keys = (f"<Key>{name[7:]}</Key><Size>6</Size><ETag>{etag}</ETag>" for name in names)
+    page = f"<ListBucketResult><Contents>{'</Contents><Contents>'.join(keys)}</Contents>"
+
+    def route(handler, name):
+        if "list-type" in handler.path:
+            return respond(handler, f"{page}</ListBucketResult>")
+        return name if "=owner/" in handler.headers["Authorization"] else respond(handler, "", 403)
+
+    web.route = route
+    owner, guest = (
+        cached("s3", endpoint_url=web.url, key=key, secret="dummy") for key in ("owner", "guest")
+    )
+    owner.cat(names)
+    guest.ls("bucket", detail=True) if how == "ls" else guest.prefetch(names).wait()
+    with pytest.raises(PermissionError):
+        guest.cat_file(names[0])
 
 
 def test_a_prefetch_checks_for_readers_that_are_already_running(web, cached, fork):
@@ -115,18 +206,26 @@ def test_a_prefetch_checks_for_readers_that_are_already_running(web, cached, for
     fs.prefetch([url, web.put("b", b"old")]).wait()
     arrived.set()
     assert (reader.result(), web.count("HEAD")) == (b"old", 0)
+    assert fs.cat_file(web.put("a", b"new")) == b"new"  # That was its one use.
     later = web.put("b", b"new")
     assert fork(lambda: fs.cat_file(later)).result() == b"new"
+
+
+def test_a_prefetch_vouches_for_nothing_once_its_process_has_ended(web, cached, fork):
+    url, fs = web.put("a", b"old"), cached()
+    fs.is_cached(url)  # A process clears up after the dead when it first uses the cache.
+    assert fork(lambda: fs.prefetch(url).wait()).result()
+    assert fs.cat_file(web.put("a", b"new")) == b"new"
 
 
 @pytest.mark.parametrize("check", ["once", "never", "1 hour"])
 def test_asking_for_the_version_brings_the_next_read_up_to_it(web, cached, check):
     url, fs = web.put("a", b"old"), cached(check=check)
     first = version_on(fs, url)
-    fs.cat_file(url)
+    assert fs.prefetch(url).wait()
     assert current_version(url) == current_version(f"ssdcache::{url}") == first
     web.put("a", b"new")
-    assert current_version(f"ssdcache::{url}") != first
+    assert version_on(fs, url) != first
     assert fs.cat_file(url) == b"new"
     del web.objects["a"]
     for ask in (lambda: version_on(fs, url), lambda: fs.cat_file(url)):
@@ -151,13 +250,6 @@ def test_any_filesystem_with_versions_in_its_info_is_checked(cached, noise, tmp_
     memory.rm(path)
 
 
-def test_what_a_process_remembers_is_bounded(web, monkeypatch):
-    monkeypatch.setattr(freshness, "_MOST_OBSERVATIONS", 200)
-    for number in range(1000):
-        freshness.invalidate(bytes(number))
-    assert len(freshness._observations) <= 200
-
-
 def test_a_clock_that_is_set_back_does_not_vouch_for_a_copy(web, cached, monkeypatch):
     url, fs, now = web.put("a", b"old"), cached(check="always"), time.time
     fs.cat_file(url)
@@ -173,55 +265,6 @@ def test_a_call_with_options_of_its_own_goes_to_the_source(web, cached):
     assert fs.cat_file(url, params={"revision": 2}) == b"new"
 
 
-def read(url):
-    with fsspec.open(f"ssdcache::{url}") as file:
-        return file.read()
-
-
-def test_a_url_that_is_opened_again_is_checked_again(web):
-    for data in (b"old", b"new", b"3rd"):
-        assert read(web.put("a", data)) == data
-
-
-OPENINGS = {
-    "ls": lambda fs, root: fs.ls(root),
-    "glob": lambda fs, root: fs.glob(f"{root}/*"),
-    "find": lambda fs, root: fs.find(root),
-    "walk": lambda fs, root: list(fs.walk(root)),
-    "cat": lambda fs, root: fs.cat(f"{root}/*"),
-    "prefetch": lambda fs, root: fs.prefetch(f"{root}/*").wait(),
-    "info": lambda fs, root: fs.info(f"{root}/a"),
-    "invalidate_cache": lambda fs, root: fs.invalidate_cache(root),
-    "url": lambda fs, root: fsspec.url_to_fs(f"ssdcache::file://{root}"),
-}
-
-
-@pytest.mark.parametrize("how", OPENINGS)
-def test_opening_a_data_set_has_its_files_checked_and_no_others(tmp_path, how):
-    fs = fsspec.filesystem("ssdcache", target_protocol="file")
-    paths = [tmp_path / "set/a", tmp_path / "set/b", tmp_path / "set2/a"]
-    for data in (b"old", b"new"):
-        for path in paths:
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(data)
-            assert fs.cat_file(path) == b"old"
-    OPENINGS[how](fs, str(tmp_path / "set"))
-    assert (fs.cat_file(paths[0]), fs.cat_file(paths[2])) == (b"new", b"old")
-
-
-def test_a_filesystem_pickles_alike_until_it_opens_something(web):
-    fs, _ = fsspec.url_to_fs(f"ssdcache::{web.url}/set")
-    pickled = pickle.dumps(fs)
-    other, _ = fsspec.url_to_fs(f"ssdcache::{web.url}/other")
-    assert pickle.dumps(fs) == pickle.dumps(pickle.loads(pickled)) == pickled
-    assert other == fs and tokenize(other) == tokenize(fs)
-
-
-def test_openings_that_are_forgotten_are_still_honoured(web, cached, monkeypatch):
-    monkeypatch.setattr(freshness, "_MOST_OPENINGS", 5)
-    url, fs = web.put("a", b"old"), cached()
-    fs.cat_file(url)
-    fs.invalidate_cache(web.put("a", b"new"))
-    for number in range(20):
-        fs.invalidate_cache(f"{web.url}/other{number}")
-    assert len(freshness._opened_at) <= 6 and fs.cat_file(url) == b"new"
+def test_a_filesystem_is_the_same_whatever_url_it_was_made_from(web):
+    fs, other = (fsspec.url_to_fs(f"ssdcache::{web.url}/{name}")[0] for name in "ab")
+    assert pickle.loads(pickle.dumps(other)) == fs and tokenize(other) == tokenize(fs)

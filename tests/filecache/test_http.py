@@ -6,6 +6,7 @@ import itertools
 import ssl
 import time
 from email.utils import formatdate
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -113,12 +114,38 @@ def test_a_last_modified_that_is_recent_is_no_version_even_without_a_date(web, c
         assert cached(check="always").cat_file(web.put("a", data)) == data
 
 
-def test_a_redirect_that_has_expired_is_followed_again(web, cached, noise):
-    names = iter(["first", "second"])
-    url, fs = redirect(web, lambda: web.put(next(names), noise(MB))), cached()
+def test_a_redirect_that_has_expired_is_signed_again_and_keeps_its_copy(web, cached, noise):
+    signatures = itertools.count()
+    url, fs = redirect(web, lambda: f"/a?X-Amz-Signature={next(signatures)}"), cached()
+    web.put("a", noise(MB))
     with fs.open(url) as file:
-        del web.objects["first"]
+        web.faults = [403]
         assert file.read() == noise(MB)
+    assert fs.cat_file(url) == noise(MB) and web.sent == MB
+
+
+@pytest.mark.parametrize("place", ["/{}", "/get?id={}"])
+def test_a_redirect_to_another_object_with_the_same_etag_is_noticed(web, cached, place):
+    web.etag = lambda name, data: '"65a0f3c1-2"'
+    for version in ("v1", "v2"):
+        web.objects[version] = web.objects["get"] = version.encode()
+        url = redirect(web, partial(place.format, version))
+        assert cached().cat_file(url) == version.encode()
+
+
+@pytest.mark.parametrize(("etag", "check"), [('"1"', "once"), (None, "never")])
+def test_a_body_that_ends_with_its_connection_is_not_kept_if_that_was_cut(web, cached, etag, check):
+    bodies = [b"who"]
+
+    def route(handler, name):
+        handler.answer(200, {"Connection": "close", **({"ETag": etag} if etag else {})})
+        if handler.command == "GET":
+            handler.wfile.write(bodies.pop() if bodies else b"whole file")
+
+    web.route, fs = route, cached(check=check)
+    assert fs.cat_file(f"{web.url}/a") == b"whole file"
+    gets = web.count("GET")
+    assert fs.cat_file(f"{web.url}/a") == b"whole file" and web.count("GET") == gets
 
 
 def test_retry_after_is_seconds_or_a_date_by_the_servers_clock():
@@ -128,6 +155,8 @@ def test_retry_after_is_seconds_or_a_date_by_the_servers_clock():
     assert 50 < http_retry_after(503, {"retry-after": formatdate(time.time() + 90)}) <= 90
     assert [http_retry_after(503, {"retry-after": each}) for each in ("7", "soon")] == [7, 0]
     assert http_retry_after(403, {"retry-after": "7"}) is None
+    limits = ('"resolvers";r=0;t=42', '"api";r=9;t=42')
+    assert [http_retry_after(429, {"ratelimit": each}) for each in limits] == [42, 0]
 
 
 def test_a_server_is_left_alone_for_as_long_as_it_asks(web, cached):

@@ -1,6 +1,7 @@
 import multiprocessing
 import random
 
+import fsspec
 import pytest
 
 from dask_hybrid.filecache import prefetch
@@ -29,7 +30,9 @@ def test_prefetch_returns_at_once_and_gives_files_as_they_arrive(web, cached, da
     assert {next(arrivals) for _ in range(5)} == set(urls[1:])
     assert not handle.wait(0.01)
     hold.release.set()
-    assert list(arrivals) == urls[:1]
+    assert next(arrivals) == urls[0]
+    with pytest.raises(FileNotFoundError, match="missing"):
+        next(arrivals)
     assert handle.wait() and handle.progress() == (7, 7, 6 * KB, False)
     assert {path: type(e) for path, e in handle.errors.items()} == {
         f"{web.url}/missing": FileNotFoundError
@@ -177,11 +180,36 @@ def test_the_window_of_a_dead_process_is_released(web, cached, data_set, fork):
     assert fs.is_cached(urls[3])
 
 
-def test_an_object_that_can_never_fit_fails_without_blocking_the_rest(web, cached, noise):
+@pytest.mark.parametrize("cause", ["too large", "full disk", "no folder"])
+def test_a_loop_gets_the_files_that_cannot_be_cached(web, noise, tmp_path, cause):
+    (tmp_path / "file").touch()
+    options = {
+        "too large": {"max_size": KB},
+        "full disk": {"min_free": "1000 PB"},
+        "no folder": {"cache_storage": tmp_path / "file" / "cache"},
+    }[cause]
     large, small = web.put("large", noise(MB)), web.put("small", b"x")
-    handle = cached(max_size=KB).prefetch([large, small])
-    assert list(handle) == [small]
-    assert "larger than max_size" in str(handle.errors[large])
+    handle = fsspec.filesystem("ssdcache", target_protocol="http", **options).prefetch(
+        [large, small]
+    )
+    assert sorted(handle) == [large, small]
+    assert "not cached" in str(handle.errors[large])
+
+
+def test_a_loop_that_reads_nothing_gets_more_files_than_fit(web, cached, data_set, monkeypatch):
+    monkeypatch.setattr(prefetch, "_STALLED", 0.01)
+    urls = data_set(40, KB)
+    handle = cached(max_size=3 * KB).prefetch(urls)
+    assert sorted(handle) == urls
+    handle.cancel()
+
+
+def test_a_prefetch_mends_a_damaged_copy(web, cached, copies):
+    url, fs = web.put("a", b"data"), cached(check="never")
+    fs.cat_file(url)
+    copies()[0].write_bytes(b"junk")
+    assert not fs.is_cached(url)
+    assert fs.prefetch(url).wait() and fs.is_cached(url)
 
 
 def test_reading_one_small_column_moves_the_window(web, cached, data_set):

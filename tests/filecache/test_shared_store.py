@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import signal
+import socket
 import stat
 from pathlib import Path
 
@@ -135,7 +136,7 @@ def test_a_stopped_process_does_not_hold_up_readers_for_ever(web, cached, noise,
     assert cached(timeout=0.2, retries=50).cat_file(url) == noise(MB)
 
 
-@pytest.mark.parametrize("harm", ["truncate", "delete", "purge"])
+@pytest.mark.parametrize("harm", ["truncate", "overwrite", "delete", "purge"])
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("while_open", [True, False])
 def test_harm_to_a_copy_never_shows(web, cached, noise, copies, tmp_path, harm, whole, while_open):
@@ -146,6 +147,9 @@ def test_harm_to_a_copy_never_shows(web, cached, noise, copies, tmp_path, harm, 
             file.close()
         if harm == "purge":
             shutil.rmtree(tmp_path / "cache")
+        elif harm == "overwrite":
+            with copies()[0].open("r+b") as copy:
+                copy.write(b"junk")
         else:
             os.truncate(copies()[0], 1000) if harm == "truncate" else copies()[0].unlink()
         assert not while_open or file.read() == noise(MB)
@@ -213,8 +217,42 @@ def test_a_folder_on_a_network_filesystem_gets_one_warning(
     assert "nfs4" in warning and str(tmp_path / "cache") in warning
 
 
+def test_nodes_that_share_a_network_folder_keep_their_copies_apart(
+    web, cached, tmp_path, fork, monkeypatch
+):
+    monkeypatch.setattr(mounts, "mounts", lambda: [(str(tmp_path), "nfs4")])
+    urls = [web.put(name, name.encode()) for name in "ab"]
+
+    def on(host, url):
+        socket.gethostname = lambda: host
+        assert cached().cat_file(url) == web.objects[url[-1]]
+        return [each for each in urls if cached().is_cached(each)]
+
+    for host, url in 2 * [*zip("xy", urls, strict=True)]:
+        assert fork(lambda host=host, url=url: on(host, url)).result() == [url]
+    assert len(list(tmp_path.glob("cache/**/g-*/index"))) == web.count("GET") == 2
+
+
+def test_a_local_folder_is_kept_when_the_hosts_name_changes(web, cached, fork, monkeypatch):
+    url = web.put("a", b"data")
+    fork(lambda: cached().cat_file(url)).result()
+    monkeypatch.setattr(socket, "gethostname", lambda: "renamed")
+    assert cached().is_cached(url)
+
+
+def test_an_index_whose_log_was_cut_anywhere_is_recovered(web, cached, tmp_path, fork):
+    url = web.put("a", b"data")
+    fork(lambda: cached().cat_file(url)).result()
+    (log,) = tmp_path.glob("cache/*/g-*/index-wal")
+    for length in range(0, log.stat().st_size, 2500):
+        copy = shutil.copytree(tmp_path / "cache", tmp_path / str(length), symlinks=True)
+        os.truncate(copy / log.relative_to(tmp_path / "cache"), length)
+        fs = cached(cache_storage=copy)
+        assert list(fs.prefetch(url)) == [url] and fs.is_cached(url) and fs.cat_file(url) == b"data"
+
+
 def test_hits_leak_no_descriptors_and_keep_the_journal_short(web, cached, tmp_path):
-    url, fs = web.put("a", b"data"), cached()
+    url, fs = web.put("a", b"data"), cached(check="never")
     fs.cat_file(url)
     before = psutil.Process().num_fds()
     for _ in range(5000):

@@ -3,6 +3,7 @@
 import io
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from dask_hybrid.filecache.sources import generic
 from dask_hybrid.filecache.sources.base import info_tag
-from tests.filecache.origins import CLOUDS, ORIGINS, cases, tar_of
+from tests.filecache.origins import CLOUDS, ORIGINS, cases, respond, tar_of
 
 MB = 1 << 20
 SIZES = {"empty": 0, "small": 1000, "medium": 300_000, "large": 3 * MB + 7, "larger": 4 * MB}
@@ -168,6 +169,52 @@ def test_an_archive_that_was_replaced_after_it_was_opened_is_opened_again(tmp_pa
     (tmp_path / "new.tar").write_bytes(tar_of({"a": b"new"}))
     (tmp_path / "new.tar").replace(path)
     assert fsspec.filesystem("ssdcache", fs=opened).cat_file("a") == b"new"
+
+
+@pytest.mark.parametrize("origin", cases("gcs"), indirect=True)
+def test_a_token_that_expired_on_the_way_is_tried_again(origin):
+    origin.put({"a": b"data"})
+    refusals, route = [{"error": {"message": "Invalid Credentials"}}], origin.web.route
+    origin.web.route = lambda handler, path: (
+        respond(handler, refusals.pop(), 401) if refusals else route(handler, path)
+    )
+    assert read(origin, "a") == b"data" and not refusals
+
+
+@pytest.mark.parametrize("origin", cases("gcs"), indirect=True)
+def test_a_zonal_bucket_is_read_by_gcsfs_itself(origin, noise):
+    import gcsfs
+
+    class Zonal(gcsfs.GCSFileSystem):
+        async def _uses_grpc_data_path(self, bucket):
+            return True
+
+        async def _cat_file(self, path, start, end, generation):
+            return origin.web.objects[f"a#{generation}"][start:end]
+
+    origin.web.extra_headers = lambda name: pytest.fail("The JSON API has no such object's bytes.")
+    fs = fsspec.filesystem("ssdcache", fs=Zonal(**origin.options["gs"]))
+    for data in (noise(3 * MB), noise(3 * MB, 1), b""):
+        origin.put({"a": data})
+        assert fs.cat_file("bucket/a") == fs.cat_file("bucket/a") == data
+    assert fs.stats()["bytes_fetched"] == 6 * MB
+
+
+@pytest.mark.parametrize("origin", cases("huggingface"), indirect=True)
+@pytest.mark.parametrize("place", ["/api/", "/resolve/"])
+def test_the_hubs_rate_limit_is_waited_out(origin, place):
+    origin.put({"a": b"data"})
+    route, resets = origin.web.route, []
+
+    def limited(handler, path):
+        if place in handler.path:
+            resets[:] = resets or [time.monotonic() + 1]
+            if time.monotonic() < resets[0]:
+                return respond(handler, {}, 429, RateLimit='"resolvers";r=0;t=1')
+        return route(handler, path)
+
+    origin.web.route = limited
+    assert read(origin, "a", retries=1) == b"data" and resets
 
 
 @pytest.mark.parametrize("origin", cases("gcs"), indirect=True)

@@ -1,4 +1,4 @@
-"""Copies that the first release got wrong are not served. See `write_untrusted.py`."""
+"""The releases' copies are used, but for those that the first got wrong: see `write_untrusted`."""
 
 import os
 import tarfile
@@ -7,13 +7,16 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from dask_hybrid.core.storage import mounts
+from tests.released import programs
 from tests.released.write_untrusted import MEMBER, MEMBER_URL, WEAK_URL, open_url, tar_in_memory
+from tests.servers import web_store
 
-SAMPLES = Path(__file__).parent / "samples" / "v1"
+SAMPLES = Path(__file__).parent / "samples"
 
 
-def unpack(name, cache):
-    with tarfile.open(SAMPLES / name) as tar:
+def unpack(name, cache, release="v1"):
+    with tarfile.open(SAMPLES / release / name) as tar:
         tar.extractall(cache, filter="data")
     (cache / "root").rename(cache / f"ssdcache-v1-{os.getuid()}")
     return fsspec.filesystem("ssdcache", target_protocol="file", cache_storage=cache).stats()
@@ -38,3 +41,16 @@ def test_ranges_that_were_joined_under_a_weak_etag_are_dropped(tmp_path):
 def test_old_entries_are_charged_their_disk_blocks(tmp_path):
     stats = unpack("cache.tar.gz", tmp_path)
     assert stats["bytes"] < stats["disk_bytes"] == 4 * 4096
+
+
+@pytest.mark.parametrize("disk", ["ext4", "nfs4"])
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_copies_are_confirmed_and_not_fetched_again(tmp_path, monkeypatch, release, disk):
+    monkeypatch.setattr(mounts, "mounts", lambda: [("/", disk)])
+    assert unpack("cache.tar.gz", tmp_path, release)["results"] == 2
+    with web_store() as proxy:  # It answers for the server that the copies came from.
+        proxy.objects, proxy.etags, proxy.modified = programs.COPIES, False, 1e9
+        for name, data in programs.COPIES.items():
+            fs, path = open_url(programs.url_of(name), tmp_path, proxy=proxy.url)
+            assert fs.cat_file(path) == data
+    assert [method for method, _, _ in proxy.requests] == ["HEAD", "HEAD"]

@@ -78,8 +78,9 @@ def want(db: Connection, owner: int, keys: Iterable[tuple[int, bytes]], asked: f
     """Request each ``(rank, key)``, unless a quick reader has had it since it was `asked` for."""
     for_rows(
         db,
-        f"INSERT INTO wants (owner, rank, key) SELECT {owner}, rank, key FROM given WHERE NOT EXISTS"
-        f" (SELECT 1 FROM entries WHERE key = given.key AND used > {asked} AND used != written)",
+        f"INSERT INTO wants (owner, rank, key) SELECT {owner}, rank, key FROM given"
+        " WHERE NOT EXISTS (SELECT 1 FROM entries"
+        f" WHERE key = given.key AND used > {asked} AND used != written)",
         list(keys),
         "rank, key",
     )

@@ -152,7 +152,7 @@ class Store:
         except CorruptEntryError:
             now = self.lookup(key)
             if now and now.id == entry.id and now.state != entry.state:
-                return self.open(key, now)  # It was completed, and so lost its map.
+                return self.open(key, entry._replace(state=now.state))  # It has lost its map.
             self.remove(entry)
             return None
 

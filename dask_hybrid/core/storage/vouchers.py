@@ -8,7 +8,7 @@ the owner's, since a write to the index would double the time of a hit.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
 from typing import NamedTuple
@@ -52,7 +52,8 @@ class Vouchers:
             SELECT id, owner, rank, job, asked, uses - (opened >= asked)
             FROM given CROSS JOIN entries USING (id)
             WHERE checked >= asked AND identity != x'' AND NOT EXISTS (
-                SELECT 1 FROM vouchers WHERE entry = id AND owner = given.owner AND asked >= given.asked
+                SELECT 1 FROM vouchers
+                WHERE entry = id AND owner = given.owner AND asked >= given.asked
             )"""
         otherwise = """
             SELECT id FROM given WHERE NOT EXISTS (
@@ -88,6 +89,19 @@ class Vouchers:
         except OSError:
             pass
         return False
+
+    def take_own(self, key: bytes, request: Request) -> bool:
+        """`take_use` of a voucher in `own`, which keeps only those that may have some left."""
+        is_taken = self.take_use(request)
+        if not is_taken or request.uses == 1:
+            self.own.pop(key, None)
+        return is_taken
+
+    def use_up(self, keys: Iterable[bytes]) -> None:
+        """Spend the vouchers in `own` for these keys."""
+        for key in keys:
+            while (found := self.own.get(key)) and self.take_own(key, found[1]):
+                pass
 
     def withdraw(self, asked: float) -> None:
         """End the vouchers for what this process announced at that time."""

@@ -51,3 +51,22 @@ def test_a_chosen_folder_is_expanded_here(place):
 def test_a_variable_that_the_node_lacks_does_not_become_a_folder(place, caplog):
     assert place(cache="$NO_SUCH_NAME/c", TMPDIR="ssd") == "ssd"
     assert "$NO_SUCH_NAME, which is not set" in caplog.text
+
+
+@pytest.mark.parametrize("taken_by", ["a link", "a file", "another user"])
+def test_a_name_in_the_scratch_folder_that_is_not_ours_is_passed_over(
+    tmp_path, monkeypatch, caplog, taken_by
+):
+    taken = tmp_path / f"dask-hybrid-{os.getuid()}"
+    if taken_by == "another user":
+        taken.mkdir()
+        users = iter([os.geteuid() + 1, os.geteuid()] * 2)
+        monkeypatch.setattr(os, "geteuid", lambda: next(users))
+    else:
+        taken.symlink_to(tmp_path) if taken_by == "a link" else taken.touch()
+    for _ in ("one worker", "the next"):
+        with dask.config.set({"hybrid.cache.directory": None}):
+            scratch.place_cache(str(tmp_path))
+            assert config.cache_directory() == tmp_path / f"{taken.name}-1"
+            assert config.cache_directory().stat().st_mode & 0o777 == 0o700
+    assert f"Not using {taken} " in caplog.text

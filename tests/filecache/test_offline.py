@@ -1,0 +1,90 @@
+"""Under ``check="never"``, what has been read is read again while its source is down."""
+
+import aiohttp
+import dask.config
+import dask.dataframe as dd
+import fsspec
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+OFFLINE = {"check": "never", "retries": 0}
+VALUES = np.array([1, 2, np.nan, np.nan, 5, 6])  # The second chunk is never written.
+
+
+@pytest.fixture
+def url(web, tmp_path):
+    data = xr.Dataset({"t": ("x", VALUES)}).chunk(2)
+    data.to_zarr(tmp_path / "data/grid.zarr")
+    table = dd.from_pandas(pd.DataFrame({"t": VALUES}), npartitions=3)
+    table.to_parquet(tmp_path / "data/table")
+    table.to_csv(tmp_path / "data/text/*.csv")
+    for path in filter(lambda path: path.is_file(), tmp_path.glob("data/**/*")):
+        web.put(str(path.relative_to(tmp_path)), path.read_bytes())
+    with dask.config.set(scheduler="sync"):
+        yield f"ssdcache::{web.url}/data"
+
+
+def go_down(web):
+    web.route = lambda handler, name: setattr(handler, "close_connection", True)
+
+
+READERS = {
+    "zarr": lambda url, **given: xr.open_zarr(f"{url}/grid.zarr", **given).t,
+    "listed zarr": lambda url, **given: (
+        xr.open_zarr(f"{url}/grid.zarr", consolidated=False, **given).t
+    ),
+    "parquet": lambda url, **given: dd.read_parquet(f"{url}/table", **given).t,
+    "csv": lambda url, **given: dd.read_csv(f"{url}/text/*.csv", **given).t,
+}
+
+
+@pytest.mark.parametrize("filled_by", ["reading", "prefetch"])
+@pytest.mark.parametrize("reader", READERS)
+def test_a_cached_data_set_opens_without_its_server(web, url, reader, filled_by):
+    if filled_by == "reading":
+        READERS[reader](url).compute()
+    else:
+        assert fsspec.url_to_fs(url)[0].prefetch(f"{url}/").wait()
+    go_down(web)
+    with dask.config.set({"hybrid.cache.retries": 0}):  # The filesystem is then made anew.
+        data = READERS[reader](url, storage_options=OFFLINE)
+        np.testing.assert_array_equal(data.compute(), VALUES)
+
+
+def test_a_chunk_that_is_not_cached_is_an_error_and_not_an_empty_one(web, url):
+    READERS["zarr"](url)[:2].compute()
+    go_down(web)
+    data = READERS["zarr"](url, storage_options=OFFLINE)
+    assert data[:2].values.tolist() == [1, 2]
+    with pytest.raises(aiohttp.ClientConnectionError):
+        data.compute()
+
+
+def test_while_the_server_is_up_new_files_are_found(web, cached):
+    fs, first, second = cached(check="never"), web.put("d/a", b"a"), f"{web.url}/d/b"
+    assert fs.find(f"{web.url}/d") == [first] and not fs.exists(second)
+    with pytest.raises(FileNotFoundError):
+        fs.cat_file(second)
+    assert fs.cat_file(web.put("d/b", b"b")) == b"b"
+    assert fs.find(f"{web.url}/d") == [first, second]
+
+
+def test_a_listing_does_not_deny_a_file_that_was_written_since(web, cached):
+    fs = cached(**OFFLINE)
+    fs.find(web.put("d/a", b"a")[:-2])
+    fs.pop_from_cache(url := web.put("d/b", b"b"))  # as every write does
+    go_down(web)
+    with pytest.raises(aiohttp.ClientConnectionError):
+        fs.cat_file(url)
+
+
+def test_by_default_a_server_that_is_down_is_an_error(web, cached):
+    url, fs = web.put("a", b"data"), cached(retries=0)
+    fs.cat_file(url)
+    go_down(web)
+    with pytest.raises(aiohttp.ClientConnectionError):
+        fs.cat_file(url)
