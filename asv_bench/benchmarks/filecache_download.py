@@ -118,7 +118,7 @@ class Download:
             raise NotImplementedError("nginx is not installed")  # asv then skips it.
 
     def track_rate_over_better_peer(self, workload):
-        """Target: at least 0.8 for small files, and 0.95 for large ones."""
+        """Target: at least 1."""
         return rate_over_better_peer(workload)
 
 

@@ -25,12 +25,13 @@ POLICIES = ["ssdcache", "ssdcache-by-url", "simplecache", "copy-first"]
 
 
 def start(policy, sources, urls, folder):
-    """Do what `policy` does before training. The function that opens a file, and its paths."""
+    """Do what `policy` does before an epoch. The function that opens a file, and its paths."""
     if policy == "local":
         return open, sources
     if policy == "copy-first":
         copies = [str(folder / source.name) for source in sources]
-        fsspec.filesystem("http").get(urls, copies)
+        if not folder.exists():
+            fsspec.filesystem("http").get(urls, copies)
         return open, copies
     if policy == "ssdcache-by-url":  # Each file is opened by its URL, with no filesystem kept.
         fsspec.url_to_fs(f"ssdcache::{urls[0]}", cache_storage=folder)[0].prefetch(urls)
@@ -59,8 +60,8 @@ def measure(workload, policies=POLICIES):
         for policy in ["local", *policies]:
             sent, times = server.sent, []
             began = time.perf_counter()
-            opener, paths = start(policy, sources, urls, Path(scratch, policy))
             for _ in range(2):
+                opener, paths = start(policy, sources, urls, Path(scratch, policy))
                 for path, checksum in zip(paths, checksums, strict=True):
                     with opener(path, "rb") as file:
                         if zlib.crc32(file.read()) != checksum:
@@ -82,7 +83,7 @@ class Epochs:
         return {workload: measure(workload) for workload in WORKLOADS}
 
     def track_first_epoch(self, results, workload, policy):
-        """Target for ssdcache: at most 1.08."""
+        """Target for ssdcache: at most 1.06."""
         return results[workload][policy][0]
 
     def track_second_epoch(self, results, workload, policy):

@@ -169,8 +169,7 @@ class Downloader:
             if copy := freshness.trusted_copy(remote) if entry and not whole else None:
                 return OpenObject.of(copy)
             if copy := await confirmed_copy(remote, entry, since, budget, whole):
-                store.mark_opened(copy.entry)
-                freshness.spend_voucher(remote, copy.entry)  # It was for this open, if any.
+                freshness.record_own_check(remote, copy.entry)
                 return OpenObject.of(copy)
             found = await fetch_start(remote, budget, whole)
             turn.hand_back_connection()

@@ -108,6 +108,12 @@ def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
     return None
 
 
+def record_own_check(remote: RemoteFile, entry: Entry) -> None:
+    """Record the check that `entry` names, which a reader has made or shared without a voucher."""
+    remote.store.mark_opened(entry)
+    spend_voucher(remote, entry)  # One that has come meanwhile was for this open.
+
+
 def _vouched_here(remote: RemoteFile, largest: float) -> Entry | None:
     """The object's entry, with a voucher spent, if this process knows of one without the index."""
     if found := remote.store.vouchers.own.get(remote.key):

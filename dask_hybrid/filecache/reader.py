@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, Copy, Entry
 from dask_hybrid.core.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
 from dask_hybrid.core.storage.index import CONSUMED, HIT, MISS
-from dask_hybrid.core.storage.versions import Version
+from dask_hybrid.core.storage.versions import Version, file_version
 from dask_hybrid.filecache import freshness, offline
 from dask_hybrid.filecache.downloader import SHORTEST_REQUEST, OpenObject, get_downloader
 from dask_hybrid.filecache.settings import RemoteFile
@@ -39,6 +39,18 @@ def read_at_hand(remote: RemoteFile) -> bytes | None:
         remote.store.index.record_read(remote.key, HIT | CONSUMED)
         remote.store.index.apply_backlog()
         return data
+    return None
+
+
+def _mounted_copy(remote: RemoteFile) -> Copy | None:
+    """Open the copy of a mounted file if it is current, without a trip to the event loop."""
+    if remote.source.is_remote or not (entry := freshness.stored_entry(remote)):
+        return None
+    entry = entry._replace(checked=time.time(), identity=remote.source.identity)
+    with suppress(OSError, StoreUnavailableError):
+        if file_version(remote.path).matches(entry.version):
+            freshness.record_own_check(remote, entry)
+            return remote.store.open(remote.key, entry)
     return None
 
 
@@ -68,7 +80,7 @@ class Reader:
         #: Checksums of what was read outside the copy. None: some of that is no longer known.
         self._checksums: dict[Span, int] | None = {}
         remote.settings.store.index.apply_backlog()
-        if copy := freshness.trusted_copy(remote) or offline.copy(remote):
+        if copy := freshness.trusted_copy(remote) or _mounted_copy(remote) or offline.copy(remote):
             self._object = OpenObject.of(copy)
         else:
             self._adopt(self._open(whole=False))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -31,7 +32,7 @@ from dask_hybrid.core.graph.walking import (
 
 PREFIX = "ssdcache::"
 _GLANCE = 8  # A long list with no file this early is data.
-_MOST_CHUNKS = 4096
+_MOST_CHUNKS = 65536
 _PROBED = 8  # tasks of one name without a file, after which the others are not searched
 _SLICERS = frozenset({"getter", "getter_nofancy", "getter_inline", "getitem"})
 _PATH_LIKE = re.compile(r"[^\n]*(/[^\n/]+|\.\w{1,8})")
@@ -88,13 +89,11 @@ def reads_of(task: Any, lookup: Callable[[Any], Any], opener: Opener | None = No
         return finder.reads
     merged: dict[Any, Read] = {}
     for read in finder.reads:
-        uses = (
-            known.uses and read.uses and known.uses + read.uses
-            if (known := merged.get(read.name))
-            else read.uses
-        )
-        # The same argument may be met by several ways, but each slice is a read of its own.
-        merged[read.name] = read._replace(uses=uses if read.name in finder.sliced else min(uses, 1))
+        if known := merged.get(read.name):
+            # The same argument may be met by several ways, but each slice is a read of its own.
+            uses = known.uses + read.uses if read.name in finder.sliced else 1
+            read = read._replace(uses=uses if known.uses and read.uses else 0)
+        merged[read.name] = read
     return list(merged.values())
 
 
@@ -340,20 +339,20 @@ def _chunk_keys(array: Any, index: Any) -> dict[str, int] | None:
         chunks, shards = array.chunks, array.shards
     except NotImplementedError:  # chunks of several sizes
         return None
-    grid = shards or chunks
-    axes = []  # along each, how many chunks it takes from each file
-    for each, length, chunk, size in zip(index, array.shape, chunks, grid, strict=True):
+    spans = []  # of chunks, along each axis
+    for each, length, size in zip(index, array.shape, chunks, strict=True):
         span = range(*each.indices(length))
-        low, high = sorted((span[0], span[-1])) if span else (chunk, 0)
-        axes.append(Counter(at * chunk // size for at in range(low // chunk, high // chunk + 1)))
-    if math.prod(map(len, axes)) > _MOST_CHUNKS:
+        low, high = sorted((span[0], span[-1])) if span else (size, 0)
+        spans.append(range(low // size, high // size + 1))
+    if math.prod(map(len, spans)) > _MOST_CHUNKS:
         return None
-    keys, in_file = {}, math.prod(grid) // math.prod(chunks)
-    for position in itertools.product(*axes):
-        taken = math.prod(axis[at] for axis, at in zip(axes, position, strict=True))
-        # For part of a shard, zarr reads its index and then each chunk.
-        keys[array.metadata.encode_chunk_key(position)] = 1 if taken == in_file else 1 + taken
-    return keys
+    key_of, positions = array.metadata.encode_chunk_key, itertools.product(*spans)
+    if not shards:
+        return dict.fromkeys(map(key_of, positions), 1)
+    shape = [shard // chunk for shard, chunk in zip(shards, chunks, strict=True)]
+    taken = Counter(tuple(map(operator.floordiv, position, shape)) for position in positions)
+    # For part of a shard, zarr reads its index and then each chunk.
+    return {key_of(at): 1 if n == math.prod(shape) else 1 + n for at, n in taken.items()}
 
 
 def _is_whole(lazy: Any) -> bool:

@@ -81,7 +81,7 @@ class TaskWalker:
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
         """A long container is data, whose start tells enough."""
-        self.walk(islice(items, BREADTH), depth)
+        self.walk(list(islice(items, BREADTH)), depth)  # A running task may be changing it.
 
     def visit(self, item: Any, depth: int) -> None:
         raise NotImplementedError

@@ -122,7 +122,7 @@ class FileSource(ABC):
     max_connections: int | None = None
     #: Whether its requests count against the process's limit, and not one of their own.
     shares_connections = True
-    #: Whether a question takes long enough, or may go unanswered, for answers to be worth keeping.
+    #: False where its paths are this node's own, so that asking is quick and needs no client.
     is_remote = True
     #: Until when, by the monotonic clock, it is taken to be down. See `offline`.
     down_until = 0.0
