@@ -93,9 +93,9 @@ class Turn:
     """A connection, and the sole right on the node to open one object. Leaving it ends both."""
 
     def __init__(
-        self, remote: RemoteFile, semaphore: PrioritySemaphore, turns: dict[Any, Turn]
+        self, remote: RemoteFile, claim: Claim, semaphore: PrioritySemaphore, turns: dict[Any, Turn]
     ) -> None:
-        self._remote, self._turns = remote, turns
+        self._remote, self._claim, self._turns = remote, claim, turns
         self._semaphore: PrioritySemaphore | None = semaphore
         self.waiters: list[asyncio.Event] = []
         turns[remote.store, remote.key] = self
@@ -111,7 +111,7 @@ class Turn:
     def __exit__(self, *exception: object) -> None:
         store, key = self._remote.store, self._remote.key
         self.hand_back_connection()
-        store.index.claims.release(Claim.on_key(key))
+        store.index.claims.release(self._claim)
         del self._turns[store, key]
         for waiter in self.waiters:
             waiter.set()
@@ -246,7 +246,7 @@ class Downloader:
                 if name not in self._turns and (
                     index.claims.take(claim) or (reading and _claimant_is_stuck(remote, began))
                 ):
-                    return Turn(remote, semaphore, self._turns)
+                    return Turn(remote, claim, semaphore, self._turns)
                 semaphore.release()
                 await asyncio.sleep(POLL if time.time() - began < 1 else _PATIENCE)
             if reading and not announced and time.time() - began >= _PATIENCE:

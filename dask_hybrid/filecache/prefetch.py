@@ -354,7 +354,8 @@ class Prefetcher:
             finally:
                 self._admission.leave(item.request.rank)
             self._arrived += 1
-            self._start_more()
+            if len(self._running) < background_share(item.remote.connections):
+                self._start_more()
         del self._running[task]
 
     def _ended(self, task: asyncio.Task[None]) -> None:
@@ -364,7 +365,7 @@ class Prefetcher:
     async def _run(self, item: _Item) -> None:
         handle, rank = item.handle, item.request.rank
         try:
-            if await self._check(item):
+            if item.entry and await self._check(item):
                 return
             await self._copy_until_consistent(item)
         except (CacheFullError, _AlreadyRead):

@@ -181,8 +181,12 @@ class Body:
 
     async def read(self) -> bytes:
         """The next piece, or nothing at the end."""
-        step = self._reply.read()  # After the last byte, a source may still have a check to make.
-        piece = await (step if self._received == self._expected else timed(self._remote, step))
+        if (arrived := self._reply.arrived) is not None:
+            piece = b"" if self._received else arrived
+        elif self._received == self._expected:  # A source may still have a check to make.
+            piece = await self._reply.read()
+        else:
+            piece = await timed(self._remote, self._reply.read())
         self._received += len(piece)
         self._remote.settings.store.index.count_fetched(len(piece))
         expected = self._received if self._expected is None else self._expected

@@ -70,15 +70,16 @@ class Reply(NamedTuple):
     close: Callable[[], object]
     #: Whether `read` can tell the body's end from a connection that was cut.
     shows_cuts: bool = True
+    #: What has come with the reply, if that is all of the body. `read` then gives nothing.
+    arrived: bytes | None = None
 
     @classmethod
     def of_bytes(cls, version: Version, span: Span | None, data: bytes) -> Reply:
-        pieces = [data]
+        return cls(version, span, _nothing, bytes, arrived=data)
 
-        async def read() -> bytes:
-            return pieces.pop() if pieces else b""
 
-        return cls(version, span, read, pieces.clear)
+async def _nothing() -> bytes:
+    return b""
 
 
 class IncompleteReplyError(ConnectionError):

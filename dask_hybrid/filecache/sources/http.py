@@ -123,9 +123,12 @@ class AiohttpSource(FileSource):
             else:
                 span, size = None, _length(response)
             version = self._version_of(path, response, size)
+            body = response.content
+            if partial or response.content_length is not None:
+                arrived = body.read_nowait() if body.is_eof() else None
+                return Reply(version, span, body.readany, response.release, arrived=arrived)
             is_chunked = "chunked" in response.headers.get("Transfer-Encoding", "").lower()
-            shows_cuts = partial or is_chunked or response.content_length is not None
-            return Reply(version, span, response.content.readany, response.release, shows_cuts)
+            return Reply(version, span, body.readany, response.release, shows_cuts=is_chunked)
         except BaseException:
             response.release()
             raise
