@@ -48,7 +48,7 @@ $(BIN)/python:
 # version, so they are kept apart from what `make test` needs.
 $(VENV)/sources: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@ \
-		adlfs gcsfs huggingface-hub netCDF4 rasterio tifffile
+		adlfs gcsfs huggingface-hub netCDF4 rasterio
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(PIP) --editable .

@@ -22,7 +22,7 @@ hybrid:
     directory: null    # Where both caches live on each node (its SSD). null: under hybrid.directory.
     max-size: null     # Limit for both caches together. null: only min-free limits them.
     min-free: 2 GB     # The caches leave this much of the disk free.
-    check: once        # When to ask whether an object changed: once (a process), always, never, or a duration.
+    check: once        # When to ask whether an object changed: once (for each open), always, never, or a duration.
     connections: 32    # Requests that one process has in flight.
     retries: 5         # Further attempts after a timeout, 429, 5xx or cut-off body.
     timeout: 30s       # How long a request may stay silent.

@@ -301,7 +301,7 @@ async def confirmed(
             remote.store.add_missing(remote.key, check, budget.request)
             raise
     if entry.kind == FILE:
-        remote.store.remove(entry)
+        freshness.discard_stale(remote, entry)
     return None
 
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry
@@ -138,7 +138,7 @@ def observe(listed: Iterable[tuple[RemoteFile, Version]], asked: float) -> None:
             if entry.checked > asked:
                 continue
             if entry.kind == MISSING or version.size not in (None, entry.size):
-                store.remove(entry)
+                discard_stale(files[key][0], entry)
             elif version.tag and not version.matches(entry.version):
                 doubted.append(key)
             # Leave to list an object is not leave to read it.
@@ -146,6 +146,27 @@ def observe(listed: Iterable[tuple[RemoteFile, Version]], asked: float) -> None:
                 confirmed.append(entry._replace(checked=asked))
     store.confirm(confirmed)
     store.doubt(doubted)
+
+
+def discard_stale(remote: RemoteFile, entry: Entry) -> None:
+    """Remove a copy that its source has not confirmed, and any listing from before that change."""
+    remote.store.remove(entry)
+    if entry.tag:
+        forget_listings([remote], made_before=entry.checked)
+
+
+def forget_listings(changed: Sequence[RemoteFile], made_before: float = math.inf) -> None:
+    """Forget the listings above these objects. Offline, they would deny whatever else is new."""
+    keys = {
+        remote.listing_key(method, folder)
+        for remote in changed
+        for folder in remote.folders
+        for method in ("ls", "find")
+    }
+    with suppress(StoreUnavailableError):
+        for entry in changed[0].store.lookup_many(list(keys)).values() if changed else ():
+            if entry.checked <= made_before:
+                changed[0].store.remove(entry)
 
 
 def _start_of_process() -> float:

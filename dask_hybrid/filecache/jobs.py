@@ -43,9 +43,8 @@ def _begin_locally(graph: Mapping[Any, Any], state: dict[str, Any]) -> None:
     if reads:
         job, stack = freshness.new_job(), _local_jobs.setdefault(id(state), ExitStack())
         stack.enter_context(freshness.running(job))
-        for handle in announce(
-            [read for each in reads.values() for read in each], job, Extent.START
-        ):
+        in_order = [read for each in reads.values() for read in each]
+        for handle in announce(in_order, job, Extent.START):
             stack.callback(handle.cancel)
 
 

@@ -12,7 +12,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
@@ -71,14 +71,9 @@ def keep_listing(remote: RemoteFile, method: str, infos: Iterable[Mapping[str, A
     ]
     with suppress(StoreUnavailableError):
         data = json.dumps([len(shared), rows]).encode()
-        remote.store.put(_key(remote, method, remote.path), LISTING, [data], remote.settings.budget)
-
-
-def forget_listings_above(changed: Sequence[RemoteFile]) -> None:
-    """Forget the listings that would deny these objects, which have been written or deleted."""
-    if changed and (first := changed[0]).source.is_remote:
-        folders = {folder for remote in changed for folder in _above(remote.path)}
-        first.store.discard([_key(first, how, each) for each in folders for how in ("ls", "find")])
+        remote.store.put(
+            remote.listing_key(method, remote.path), LISTING, [data], remote.settings.budget
+        )
 
 
 def listing(remote: RemoteFile, method: str) -> Infos | None:
@@ -109,18 +104,12 @@ def info(remote: RemoteFile) -> dict[str, Any] | None:
 
 def _tree_above(remote: RemoteFile) -> Infos | None:
     """All that is in the nearest folder above the object that was once listed to the bottom."""
-    return next(filter(None, (_kept(remote, "find", each) for each in _above(remote.path))), None)
-
-
-def _above(path: str) -> Iterator[str]:
-    path = path.rstrip("/")
-    while path := path.rpartition("/")[0]:
-        yield path
+    return next(filter(None, (_kept(remote, "find", each) for each in remote.folders)), None)
 
 
 def _kept(remote: RemoteFile, method: str, path: str) -> Infos | None:
     with suppress(StoreUnavailableError):
-        if entry := remote.store.lookup(_key(remote, method, path)):
+        if entry := remote.store.lookup(remote.listing_key(method, path)):
             return _loaded(entry, path, is_tree=method == "find")
     return None
 
@@ -136,7 +125,3 @@ def _loaded(entry: Entry, path: str, is_tree: bool) -> Infos:
         while len(folder := folder.rpartition("/")[0]) > len(path) and is_tree:
             infos.setdefault(folder, {"name": folder, "type": "directory", "size": 0})
     return infos
-
-
-def _key(remote: RemoteFile, method: str, path: str) -> bytes:
-    return remote.source.key(f"{method}\0{path.rstrip('/')}")

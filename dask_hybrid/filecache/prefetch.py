@@ -13,6 +13,7 @@ import asyncio
 import enum
 import logging
 import os
+import re
 import threading
 import time
 from collections import Counter, deque
@@ -56,6 +57,7 @@ _RECHECK = 0.5  # seconds between attempts when nothing is read; files also clos
 _STALLED = 1.0  # seconds of a pause after which a loop is given the files that are yet to come
 _RECORD_AFTER = 0.01  # seconds for which checks are gathered, to be recorded in one transaction
 _LISTING_FIRST = 1.0  # seconds for which a listing may go ahead of the checks that it would spare
+_INERT = re.compile(r"ssdcache::(https?|s3|file)://((?!::).)*")  # made without connecting
 _WHOLE_FOR_COLUMNS = 32 << 20  # bytes up to which a file is copied whole for a few of its columns
 
 
@@ -720,8 +722,10 @@ def announce(
     uses: Counter[Any] = Counter()
     for read in reads:
         uses[read.name] += read.uses
-    if extent != Extent.ALL:
-        reads = list({read.name: read for read in reads}.values())
+    if extent is not Extent.ALL:
+        # Nobody has asked for this, so it makes no connection that the tasks might not.
+        known = (read for read in reads if read.fs or read.options or _INERT.fullmatch(read.path))
+        reads = list({read.name: read for read in known}.values())
     handles = []
     for _, alike in groupby(reads, _source):
         run = list(alike)

@@ -9,7 +9,7 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -55,6 +55,17 @@ class RemoteFile(NamedTuple):
     @property
     def connections(self) -> int:
         return self.source.max_connections or self.settings.connections
+
+    @property
+    def folders(self) -> Iterator[str]:
+        """Those that it is in, the nearest first."""
+        path = self.path.rstrip("/")
+        while path := path.rpartition("/")[0]:
+            yield path
+
+    def listing_key(self, method: str, path: str) -> bytes:
+        """The name in the store of what ``ls``, ``find`` or ``glob`` gave for a path beside it."""
+        return self.source.key(f"{method}\0{path.rstrip('/')}")
 
 
 def parse_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:

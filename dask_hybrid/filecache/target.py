@@ -182,7 +182,7 @@ class Target:
         self.forget_recent_listing()
         remotes = [self.locate(path) for path in paths]
         self.settings.store.outdate([remote.key for remote in remotes])
-        offline.forget_listings_above(remotes)
+        freshness.forget_listings(remotes)
 
     def forget_recent_listing(self) -> None:
         self._recent = _RecentListing({})

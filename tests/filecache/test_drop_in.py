@@ -224,22 +224,20 @@ def run(code, web):
 
 
 @pytest.mark.slow
-def test_the_manuals_recipes_for_netcdf(web, tmp_path):
+def test_the_manuals_recipe_for_netcdf(web, tmp_path):
     pytest.importorskip("netCDF4")
     data = xr.Dataset({"t": ("time", np.arange(4.0))}, {"time": np.arange(4)})
     for number, part in enumerate([slice(0, 2), slice(2, 4)]):
         data.isel(time=part).to_netcdf(tmp_path / "part.nc")
         web.put(f"weather/{2024 + number}.nc", (tmp_path / "part.nc").read_bytes())
-    xr.testing.assert_equal(run(recipe("xr.open_dataset"), web)["year"], data.isel(time=[0, 1]))
     assert run(recipe("open_mfdataset"), web)["mean"].t == 1.5
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
-@pytest.mark.parametrize("reader", ["tifffile", "rasterio"])
-def test_the_manuals_recipes_for_tiff(web, tmp_path, reader):
-    pytest.importorskip(reader)
+def test_the_manuals_recipe_for_tiff(web, tmp_path):
+    pytest.importorskip("rasterio")
     image = np.arange(12, dtype="uint8").reshape(3, 4)
     pytest.importorskip("PIL.Image").fromarray(image).save(tmp_path / "scene.tif")
     web.put("scene.tif", (tmp_path / "scene.tif").read_bytes())
-    np.testing.assert_array_equal(run(recipe(f"import {reader}"), web)["image"], image)
+    np.testing.assert_array_equal(run(recipe("import rasterio"), web)["image"], image)

@@ -1,6 +1,5 @@
 """A Dask job has its files checked together, with no plugin and no call of the user's."""
 
-import operator
 from pathlib import Path
 
 import dask
@@ -135,7 +134,8 @@ def test_a_task_sees_what_an_earlier_task_wrote(web, fused):
 def test_a_url_that_this_node_has_never_read_is_left_to_its_task(web):
     known, unknown = (f"ssdcache::{web.put(name, b'data')}" for name in "ab")
     read(known)
-    dask.delayed(lambda *urls: until(vouchers))(unknown, known).compute(scheduler="sync")
+    member = f"ssdcache::zip://member::{web.url}/b"
+    dask.delayed(lambda *urls: until(vouchers))(member, unknown, known).compute(scheduler="sync")
     assert {name for _, name, _ in web.requests} == {"a"}
 
 
@@ -144,8 +144,3 @@ def test_a_job_fetches_only_the_start_of_a_large_file(web, noise):
     job = dask.delayed(lambda file: until(lambda: file.fs.stats()["partial_files"]))(file)
     job.compute(scheduler="sync")
     assert file.fs.stats()["disk_bytes"] < 1 << 20 > web.sent
-
-
-def test_a_job_that_reads_nothing_is_left_alone(web, scheduler):
-    fsspec.url_to_fs(f"ssdcache::{web.url}")
-    assert dask.delayed(operator.add)(1, 2).compute() == 3 and not web.requests

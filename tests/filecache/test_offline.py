@@ -1,5 +1,7 @@
 """Under ``check="never"``, what has been read is read again while its source is down."""
 
+import re
+
 import aiohttp
 import dask.config
 import dask.dataframe as dd
@@ -80,6 +82,17 @@ def test_a_listing_does_not_deny_a_file_that_was_written_since(web, cached):
     go_down(web)
     with pytest.raises(aiohttp.ClientConnectionError):
         fs.cat_file(url)
+
+
+def test_a_listing_does_not_deny_chunks_that_were_appended_since(web, url):
+    assert fsspec.url_to_fs(url)[0].prefetch(f"{url}/").wait()
+    for name in ("data/grid.zarr/zarr.json", "data/grid.zarr/t/zarr.json"):
+        web.put(name, re.sub(rb'("shape": \[\s*)6', rb"\g<1>8", web.objects[name]))
+    web.put("data/grid.zarr/t/c/3", web.objects["data/grid.zarr/t/c/0"])
+    assert READERS["zarr"](url).shape == (8,)
+    go_down(web)
+    with pytest.raises(aiohttp.ClientConnectionError):
+        READERS["zarr"](url, storage_options=OFFLINE)[6:].compute()
 
 
 def test_by_default_a_server_that_is_down_is_an_error(web, cached):

@@ -14,7 +14,6 @@ when any process reads the object. The ready requests are the window ahead of th
 
 from __future__ import annotations
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -27,7 +26,6 @@ _UNUSED_AFTER = 24 * 3600  # seconds without a read after which any copy gives w
 _ABANDONED_AFTER = 600  # seconds without a reader after which a prefetch gives way to reads
 _WINDOW_SHARE = 0.1  # the part of the cache that a prefetch may take from its own later files
 _SKIPPED_AFTER = 8  # reads in a row beyond the window, after which its files count as skipped
-_THESE = "owner = ? AND rank IN (SELECT value FROM json_each(?))"
 
 Victim = tuple[int, int]  # id and bytes
 
@@ -87,16 +85,15 @@ def want(db: Connection, owner: int, keys: Iterable[tuple[int, bytes]], asked: f
 
 
 def mark_ready(db: Connection, owner: int, ranks: Iterable[int]) -> None:
-    db.execute(f"UPDATE wants SET ready = 1 WHERE {_THESE}", (owner, json.dumps(list(ranks))))
+    _for_ranks(db, "UPDATE wants SET ready = 1", owner, ranks)
 
 
 def wanted(db: Connection, owner: int, ranks: Iterable[int]) -> set[int]:
-    found = db.execute(f"SELECT rank FROM wants WHERE {_THESE}", (owner, json.dumps(list(ranks))))
-    return {rank for (rank,) in found}
+    return {rank for (rank,) in _for_ranks(db, "SELECT rank FROM wants", owner, ranks)}
 
 
 def withdraw(db: Connection, owner: int, ranks: Iterable[int]) -> None:
-    db.execute(f"DELETE FROM wants WHERE {_THESE}", (owner, json.dumps(list(ranks))))
+    _for_ranks(db, "DELETE FROM wants", owner, ranks)
 
 
 def consume(db: Connection, reads: Mapping[bytes, float]) -> None:
@@ -128,6 +125,11 @@ def drop_skipped(db: Connection) -> None:
     for owner, reached in db.execute(sql, (_SKIPPED_AFTER,)).fetchall():
         db.execute("DELETE FROM wants WHERE owner = ? AND rank < ?", (owner, reached))
         db.execute("UPDATE owners SET overtaken = 0 WHERE id = ?", (owner,))
+
+
+def _for_ranks(db: Connection, sql: str, owner: int, ranks: Iterable[int]) -> list[tuple[int]]:
+    rows = [(rank,) for rank in ranks]
+    return for_rows(db, f"{sql} WHERE owner = {owner} AND rank IN given", rows, "rank")
 
 
 def _window_is_narrow(db: Connection, owner: int) -> bool:
