@@ -5,7 +5,6 @@ to each answer. It speaks plain HTTP, where each check is a request, and S3, whi
 """
 
 import logging
-import statistics
 import tempfile
 import time
 import warnings
@@ -30,7 +29,6 @@ from .scale import QUICK
 from .slow_server import slow_server
 
 COUNT = 20 if QUICK else 2000  # objects of about 80 kB
-ROUNDS = 1 if QUICK else 3
 WORK = 0.002  # seconds, emulated, that the stream's step spends on each
 
 
@@ -90,10 +88,7 @@ def over_local_disk(scheduler):
             for job in JOBS:
                 if len({job(*place) for place in places.values()}) > 1:  # It fills the cache.
                     raise AssertionError(f"{job.__name__} misread its files")
-                rounds = [
-                    [seconds(job, *place) for place in places.values()] for _ in range(ROUNDS)
-                ]
-                local, *cached = map(statistics.median, zip(*rounds, strict=True))
+                local, *cached = (seconds(job, *place) for place in places.values())
                 for source, each in zip(SOURCES, cached, strict=True):
                     figures[f"{job.__name__}, {source}"] = each / local
     return figures
