@@ -54,9 +54,9 @@ def fetch(
             "max_size": max_size,
             **given,
         }
-        sources = [
-            fsspec.core.url_to_fs(PREFIX + without_prefix(url), **arguments)[0] for url in urls
-        ]
+        # fsspec would take a bare word, such as "data", for a protocol.
+        names = [name if ":" in name else f"file://{name}" for name in without_prefix(urls)]
+        sources = [fsspec.core.url_to_fs(PREFIX + name, **arguments)[0] for name in names]
     handles = [fs.prefetch(url) for fs, url in zip(sources, urls, strict=True)]
     try:
         done, total, copied = _follow(handles)

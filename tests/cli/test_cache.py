@@ -67,3 +67,10 @@ def test_options_reach_the_source(web):
 def test_bad_input_gets_a_plain_error(arguments, message):
     done = run(*arguments)
     assert done.exit_code == 1 and message in done.output
+
+
+def test_a_folder_is_fetched_by_its_bare_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a").write_bytes(b"data")
+    assert "1 of 1 files are cached" in run("fetch", "data").stdout

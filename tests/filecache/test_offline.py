@@ -85,7 +85,8 @@ def test_a_listing_does_not_deny_a_file_that_was_written_since(web, cached):
 
 
 def test_a_listing_does_not_deny_chunks_that_were_appended_since(web, url):
-    assert (handle := fsspec.url_to_fs(url)[0].prefetch(f"{url}/")).wait()
+    handle = fsspec.url_to_fs(url)[0].prefetch(f"{url}/")
+    assert handle.wait()
     handle.cancel()
     for name in ("data/grid.zarr/zarr.json", "data/grid.zarr/t/zarr.json"):
         web.put(name, re.sub(rb'("shape": \[\s*)6', rb"\g<1>8", web.objects[name]))

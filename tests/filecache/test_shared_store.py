@@ -7,6 +7,8 @@ import shutil
 import signal
 import socket
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import fsspec
@@ -249,6 +251,17 @@ def test_an_index_whose_log_was_cut_anywhere_is_recovered(web, cached, tmp_path,
         os.truncate(copy / log.relative_to(tmp_path / "cache"), length)
         fs = cached(cache_storage=copy)
         assert list(fs.prefetch(url)) == [url] and fs.is_cached(url) and fs.cat_file(url) == b"data"
+
+
+def test_an_index_whose_log_is_cut_while_in_use_is_replaced(web, cached, tmp_path):
+    fs, urls = cached(), [web.put(name, b"data") for name in "abc"]
+    fs.stats()
+    read = "import fsspec, sys; fsspec.open_local(sys.argv[2], cache_storage=sys.argv[1])"
+    subprocess.run(
+        [sys.executable, "-c", read, tmp_path / "cache", f"ssdcache::{urls[0]}"], check=True
+    )
+    os.truncate(next(tmp_path.glob("cache/*/g-*/index-wal")), 0)
+    assert [fs.cat_file(url) for url in urls] == [b"data"] * 3 and fs.is_cached(urls[-1])
 
 
 def test_hits_leak_no_descriptors_and_keep_the_journal_short(web, cached, tmp_path):

@@ -120,7 +120,6 @@ _RECORD = struct.Struct("<16sdqq")  # of the journal: key, time, flags, bytes fe
 _JOURNAL_LIMIT = 2048 * _RECORD.size
 _BACKLOG = 256  # records that one process may leave unapplied
 _WRITEBACK = 120  # seconds within which the kernel has put written data on the disk
-_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Index:
@@ -234,7 +233,7 @@ class Index:
         return db
 
     def _failure(self, error: Exception) -> StoreUnavailableError:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CORRUPT:
+        if _is_damage(error):
             with suppress(OSError):  # The next connection then starts a new generation.
                 os.unlink(os.path.join(self.home, "index"))
         return StoreUnavailableError(str(error))
@@ -388,9 +387,15 @@ def _resume_index(home: str) -> Connection | None:
             return db
     except sqlite3.DatabaseError as error:
         # SQLITE_ERROR is "no such table", from an index that was truncated to nothing.
-        if error.sqlite_errorcode & 0xFF in (*_CORRUPT, sqlite3.SQLITE_ERROR):
+        if _is_damage(error) or error.sqlite_errorcode == sqlite3.SQLITE_ERROR:
             return None
         raise
+
+
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0)
+    is_cut = code == sqlite3.SQLITE_IOERR_SHORT_READ  # the log, while a process had it open
+    return is_cut or code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def _upgrade(db: Connection, home: str) -> None:
