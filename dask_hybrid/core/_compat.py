@@ -87,6 +87,7 @@ ENFORCE_DTYPE = "dask.array.core._enforce_dtype"
 KEEPDIMS_WRAPPER = "dask.array.chunk.keepdims_wrapped_callable"
 CREATING = ("dask.array.chunk.arange", "dask.array.chunk.linspace", "dask.array.wrap.")
 READING_AND_WRITING = ("dask.array.core.getter", "dask.array.core.load_")
+PARQUET = ("ParquetFunctionWrapper", "ToParquetFunctionWrapper")  # classes, of which tasks hold one
 SHUFFLING = frozenset({"dask.array._shuffle._getitem", "dask.array._shuffle.concatenate_arrays"})
 SOLVES_TRIANGULAR: dict[str, dict[str, bool]] = {
     "dask.array.linalg._solve_triangular_lower": {"lower": True},

@@ -9,6 +9,7 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
+RMM_USERS = "rmm_allocator_external_lib_list"
 # What dask-cuda's worker takes beyond Dask's. A login node need not have dask-cuda to know them.
 CUDA_SWITCHES = frozenset(
     {
@@ -26,7 +27,7 @@ CUDA_OPTIONS = CUDA_SWITCHES | {
     "cudf_spill_stats",
     "device_memory_limit",
     "pre_import",
-    "rmm_allocator_external_lib_list",
+    RMM_USERS,
     "rmm_log_directory",
     "rmm_maximum_pool_size",
     "rmm_pool_size",
@@ -43,6 +44,8 @@ class PoolOptions:
         values = given if isinstance(given, Mapping) else {"n_workers": given}
         self.remaining = {str(k).replace("-", "_"): v for k, v in values.items() if v is not None}
         self._known: set[str] = set()
+        if (libraries := self.remaining.get(RMM_USERS)) is not None:
+            self.remaining[RMM_USERS] = _rmm_users(f"{source}.{RMM_USERS}", libraries)
 
     def pop(self, *spellings: str) -> Any:
         """Remove and return the option that has one of those names. None if it is not given."""
@@ -71,6 +74,16 @@ class PoolOptions:
                 near = difflib.get_close_matches(name, {*names, *self._known}, n=1)
                 advice = f" Did you mean {near[0]}?" if near else ""
                 raise ValueError(f"{self.source}.{name} is not an option.{advice}{hint}")
+
+
+def _rmm_users(name: str, value: Any) -> list[str]:
+    """dask-cuda's cluster and command split a string. Its worker would go through the letters."""
+    names = value.split(",") if isinstance(value, str) else value
+    if isinstance(names, list | tuple):
+        names = [str(each).strip() for each in names]
+        if set(names) <= {"cupy", "torch"}:
+            return names
+    raise ValueError(f'{name} is {value!r}; it must be "cupy", "torch" or "cupy,torch".')
 
 
 def whole_number(name: str, value: Any, minimum: int = 0) -> int:

@@ -5,26 +5,34 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import io
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
-from time import perf_counter
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
+
+from dask_hybrid.core.graph.protocols import TakesDeviceArrays
+from dask_hybrid.core.graph.subgraph import Subgraph
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import convert, holds, is_lazy, leaves
-from dask_hybrid.devices.current import current_worker, running, worker_device
-from dask_hybrid.devices.gpu import GPU, RunningTask
-from dask_hybrid.devices.libraries import Library
+from dask_hybrid.devices.containers import SCALARS, convert, holds, is_lazy, leaves, package_of
+from dask_hybrid.devices.current import current_worker, entered, running, worker_device
+from dask_hybrid.devices.gpu import DeviceCall, RunningTask
+from dask_hybrid.devices.libraries import Library, is_instance, is_numeric
 from dask_hybrid.devices.metadata import note
 
 T = TypeVar("T")
+Body = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-MOST_PEAKS = 10_000
-UNKNOWN_PEAK = 3  # a body that has not run yet is expected to need this many times its arguments
+LARGEST_PICKLE = 2**20  # bytes of arguments that are worth pickling before every call
+_too_large: set[str] = set()  # the code of the functions that have succeeded with more
 
 
 def keep_on_device(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -35,6 +43,16 @@ def keep_on_device(func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return to_host(func(*args, **kwargs))
 
 
+class DeviceSubgraph(Subgraph, TakesDeviceArrays):
+    """Hybrid calls that the optimizer joined in one task, so that their results stay on the GPU."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        # The partitions of a cuDF collection are on the device, and must stay there.
+        if "cudf" in map(package_of, arguments):
+            return super().__call__(*arguments)
+        return keep_on_device(super().__call__, *arguments)
+
+
 def to_host(value: Any) -> Any:
     """`value` with no device data in it."""
     if not (libraries.imported() or running.resident):
@@ -43,227 +61,230 @@ def to_host(value: Any) -> Any:
 
 
 def _download(leaf: Any) -> Any:
-    if isinstance(leaf, DeviceArray):
+    if type(leaf) is DeviceArray:
         return leaf.to_host()
     return next((lib.to_host(leaf) for lib in libraries.imported() if lib.on_device(leaf)), leaf)
 
 
-@contextmanager
-def entered(
-    device: str | None,
-    pool: str | None = None,
-    library: Library | None = None,
-    *,
-    resident: bool = False,
-) -> Iterator[None]:
-    """Set, for this thread, what `dh.device` answers and what hybrid calls are made from."""
-    before = running.device, running.pool, running.library, running.resident
-    running.device, running.pool, running.library, running.resident = (
-        device,
-        pool,
-        library,
-        resident,
-    )
-    try:
-        yield
-    finally:
-        running.device, running.pool, running.library, running.resident = before
+def on_host(call: Callable[[], T]) -> T:
+    """The result of users' code that is no GPU body, from a thread that may run such code."""
+    return running.task.on_host(call) if running.task and not running.pool else call()
 
 
 def run(
-    body: Callable[..., Any], arguments: Arguments, library: Library, pool: str, device: str
+    body: Body, arguments: Arguments, library: Library, pool: str, device: str, *, stateful: bool
 ) -> Any:
-    """Call a CPU body, or a GPU body from within another, with `library`'s arrays on `device`."""
-    keeps_kind = library.keeps_kind and holds(arguments, library.on_device)
-    if running.task:
-        running.task.distrust(arguments)
+    """Call a CPU body, or a GPU body from within another, with `library`'s arrays on `device`.
+
+    A `stateful` one may return a buffer that it will reuse.
+    """
     if running.library is library and running.device == device:
         result = _call(body, _adopt(arguments, library, device), library, pool, device)
         return _adopt(result, library, device)
+    keeps_kind = library.keeps_kind and holds(arguments, library.on_device)
     if running.library is not None and running.device == "cuda":
         running.library.synchronize()  # the caller's kernels may still be writing the arguments
-    context: AbstractContextManager[Any] = nullcontext()
-    if device == "cuda":
-        context = library.launching(library.kernel_stream())
-    elif running.pool is None:
-        context = holding("host")
-    with context:
-        result = _call(body, _adopt(arguments, library, device), library, pool, device)
-        if library.name is None:
-            return result
-        if device == "cuda" or library.converts_on_cpu:
-            result = _as_numpy(result, library)
-    return convert(result, library.to_device) if keeps_kind else _for_caller(result)
+    # It might as well have run on a GPU, where it gets copies and its result is copied.
+    is_placed = not running.pool and current_worker() is not None
+    if is_placed:
+        arguments = convert(arguments, partial(_own_copy, library=library))
 
+    def call() -> Any:
+        with library.like_the_host() if device == "cuda" else nullcontext():
+            result = _call(body, _adopt(arguments, library, device), library, pool, device)
+            if library.name and (device == "cuda" or library.converts_on_cpu):
+                result = convert(result, lambda x: _download(library.to_host(x)), drain=True)
+        if library.name and is_placed and stateful:
+            return convert(result, partial(_own_copy, library=library))
+        return result
 
-def run_on_gpu(
-    body: Callable[..., Any],
-    arguments: Arguments,
-    library: Library,
-    gpu: GPU,
-    code: Hashable,
-    *,
-    frugal: bool = False,
-) -> Any:
-    """Upload the arguments, and call the GPU body with the given `code` in a kernel slot.
-
-    Copies happen outside the slot, and so does the wait for the body's kernels, so that the device
-    never idles for them. The result stays on the device if the caller takes `DeviceArray`s.
-    A `frugal` call has the device to itself, and leaves nothing there.
-    """
-    storage, task = gpu.storage_for(library), None if frugal else running.task
-    if library.name is not None and holds(arguments, is_lazy):
-        with holding("host"):
-            arguments = convert(arguments, lambda leaf: leaf)  # runs the steps behind a partition
-    if library.name is None and running.task:  # its body gets the host's arrays
-        running.task.distrust(arguments)
-    given = leaves(arguments)
-    nbytes = sum(_bytes_on_device(leaf, storage) for leaf in given)
-    has_own_data = any(map(library.on_device, given))
-    keeps_kind = library.keeps_kind and has_own_data
-    defers = (running.resident or task is not None) and not (frugal or keeps_kind)
-    shape = code, nbytes.bit_length()
-    expected = nbytes + gpu.peaks.get(shape, UNKNOWN_PEAK * nbytes)
-    if running.task:
-        gpu.memory.measure(storage)
-    with holding("memory", math.inf if frugal else expected):
-        if frugal:
-            gpu.memory.evict()
-            libraries.free_cached_blocks()
-        upload = partial(_uploaded, library=storage, gpu=gpu, task=task)
-        arguments = convert(arguments, upload, drain=library.name is not None)
-        watches = frugal or shape not in gpu.peaks
-        result, peak = _launch(body, arguments, library, gpu, defers, keeps_kind, watches)
-        del arguments  # the uploads must not outlive their reservation
-        kept = sum(leaf.nbytes for leaf in leaves(result) if isinstance(leaf, DeviceArray))
-        if task is not None:
-            gpu.memory.charge(task, kept)
-    if watches:
-        # The result and its copy, if no hook saw them. A frugal call follows one that failed.
-        learn_peak(gpu, shape, max(peak, 2 * kept, 2 * expected if frugal else 0))
-    is_fed = bool(nbytes or has_own_data or gpu.emulated or library.name is None)
-    note(current_worker(), gpu_calls=1, fed_calls=is_fed)
+    result = on_host(call)
     if library.name is None:
         return result
-    if running.resident:
-        return convert(result, _scalar_on_host, drain=False)
-    return _for_caller(downloaded(result))
+    return convert(result, library.to_device, drain=True) if keeps_kind else _for_caller(result)
 
 
-def _launch(
-    body: Callable[..., Any],
-    arguments: Arguments,
-    library: Library,
-    gpu: GPU,
-    defers: bool,
-    keeps_kind: bool,
-    watches: bool,
-) -> tuple[Any, int]:
-    """The body's result, and the device memory that it allocated if it `watches` that.
+class BodyCall(DeviceCall):
+    """One call of a GPU body, which may take several attempts. `load_body` runs any setup."""
 
-    A result that it `defers` has `DeviceArray`s. Any other is downloaded before the next body runs.
-    """
-    storage, device = gpu.storage_for(library), "cpu" if gpu.emulated else "cuda"
+    is_users_code = True
 
-    def own_copy(leaf: Any) -> Any:
-        return storage.copy(leaf.array) if isinstance(leaf, DeviceArray) else leaf
-
-    def hand_on(leaf: Any) -> Any:
-        if not (defers and storage.can_keep(leaf)):
-            return _as_numpy(leaf, library, gpu)
-        # A copy, since the body may write into it again if it is a buffer of its setup.
-        return DeviceArray(storage.copy(leaf), storage, gpu.link)
-
-    with kernel_turn(gpu, library, watches) as peaks:
-        given = _adopt(
-            convert(arguments, own_copy, drain=library.name is not None), library, device
-        )
-        result = _call(body, given, library, "gpu", device)
-        del given
-        defers = defers and not holds(result, is_lazy)
-        if gpu.emulated and library.converts_on_cpu:
-            result = _as_numpy(result, library)
+    def __init__(
+        self, load_body: Callable[[], Body], arguments: Arguments, library: Library, code: str
+    ) -> None:
+        self.task = RunningTask.here()
+        self.library, self.storage = library, self.task.gpu.storage_for(library)
+        self.kind, self._load_body = code, load_body
+        self._args, self._kwargs = arguments
+        self._lazy: list[int] = []  # the positions of a bag's partitions, which are read once here
         if library.name is not None:
-            result = convert(result, library.to_device if keeps_kind else hand_on)
-    return result, max(peaks)
+            self._lazy = [i for i, arg in enumerate(self._args) if is_lazy(arg)]
+        if self._lazy:
+            self._args = on_host(lambda: tuple(list(a) if is_lazy(a) else a for a in arguments[0]))
+        self.given = leaves((self._args, self._kwargs))
+        self.operands = [leaf for leaf in self.given if self._is_moved(leaf)]
+        self._has_own_data = any(map(library.on_device, self.given))
+        self._witness: _Witness | None = None
+
+    def _is_moved(self, leaf: Any) -> bool:
+        if type(leaf) is DeviceArray:
+            is_array = leaf.library.has_arrays and self.storage.has_arrays
+            return is_array or leaf.library is self.storage
+        return self.storage.can_upload(leaf)
+
+    def arguments(self) -> Arguments:
+        """As they were given, with lazy partitions that are yet to be read."""
+        args = tuple(iter(arg) if i in self._lazy else arg for i, arg in enumerate(self._args))
+        return args, self._kwargs
+
+    def result(self) -> Any:
+        """It stays on the device if the caller takes `DeviceArray`s."""
+        copied = {id(leaf) for leaf in self.given if _is_copied(leaf, self.library)}
+        values = (*self._args, *self._kwargs.values())
+        if shared := [v for v in values if type(v) not in SCALARS and id(v) not in copied]:
+            self._witness = _Witness(shared, copied, is_blind=self.kind in _too_large)
+        result = self.launch()
+        if self._witness and self._witness.nbytes > LARGEST_PICKLE:
+            _too_large.add(str(self.kind))
+        is_fed = self.operands or self._has_own_data or self.task.gpu.emulated
+        note(gpu_calls=1, fed_calls=int(bool(is_fed) or self.library.name is None))
+        if self.library.name is None:
+            return result
+        if running.resident:
+            return convert(result, _scalar_on_host)
+        return _for_caller(downloaded(result))
+
+    def can_repeat(self) -> bool:
+        return self._witness is None or self._witness.restore()
+
+    def load(self) -> None:
+        self._body = self._load_body()
+
+    def prepare(self, frugal: bool) -> Callable[[], Callable[[], Any]]:
+        uploads = {}
+        if self.storage.has_arrays and not frugal:
+            arrays = (x for x in self.operands if type(x) is DeviceArray or is_numeric(x))
+            uploads = {id(array): self.task.upload(self.storage, array) for array in arrays}
+        return partial(self._ready, uploads, frugal)
+
+    def _ready(self, uploads: dict[int, DeviceArray], frugal: bool) -> Callable[[], Any]:
+        library, storage, gpu = self.library, self.storage, self.task.gpu
+
+        def own(leaf: Any) -> Any:
+            there = uploads.get(id(leaf), leaf)
+            if type(there) is DeviceArray and there.library is storage:
+                return storage.copy(there.array)
+            if library.name is not None and not library.on_device(leaf):
+                leaf = _download(leaf)  # another library may have it on the device
+            if storage.can_upload(leaf) and not gpu.emulated:
+                return gpu.link.upload(storage, leaf, aside=False)
+            return _own_copy(leaf, library)
+
+        given = convert(self.arguments(), own, drain=library.name is not None)
+        if gpu.emulated:
+            given = _adopt(given, library, "cpu")
+        return partial(self._call, given, uploads, [], frugal)
+
+    def _call(
+        self, given: Arguments, uploads: dict[int, DeviceArray], held: list[Any], frugal: bool
+    ) -> Any:
+        library, storage, gpu = self.library, self.storage, self.task.gpu
+        uploads.clear()  # they have been copied
+        result = _call(self._body, given, library, "gpu", "cpu" if gpu.emulated else "cuda")
+        held.append(result)  # it may be from a stream that would not wait for our copy
+        if library.name is None:
+            return result
+        if library.keeps_kind and self._has_own_data:
+            return convert(result, library.to_device, drain=True)
+        stays = not (frugal or holds(result, is_lazy))
+
+        def hand_on(leaf: Any) -> Any:
+            if gpu.emulated:
+                leaf = library.to_host(leaf)
+            if stays and storage.can_keep(leaf):
+                # A copy, since the body may write into it again if it is a buffer of its setup.
+                return DeviceArray(storage.copy(leaf), storage, gpu.link)
+            if library.on_device(leaf):
+                library.wait()
+                return gpu.link.download(library, leaf)
+            return _download(library.to_host(leaf))
+
+        return convert(result, hand_on, drain=True)
 
 
-@contextmanager
-def kernel_turn(gpu: GPU, library: Library, watches: bool) -> Iterator[list[int]]:
-    """Queue kernels in a kernel slot, then wait for them outside it, and report the times.
+class _Witness(pickle.Pickler):
+    """Knows, by their pickle, what the arguments of which a body gets no copy were before it ran.
 
-    If it `watches`, the list that it gives gets the amounts of device memory that were in use.
+    `copied` are the ids of what it need not look at. One that `is_blind` vouches for nothing.
     """
-    peaks = [0]
-    with running.task.on_device() if running.task else nullcontext():
-        with holding("kernel"), gpu.launching(library) as launch:
-            started = perf_counter()
-            with gpu.storage_for(library).watch_peak(peaks.append) if watches else nullcontext():
-                yield peaks
-            in_slot = perf_counter() - started
-        on_device = launch.wait()
-    seconds = max(in_slot, on_device)
-    # The rest of the wait was for the kernels of earlier bodies.
-    note(current_worker(), kernel_seconds=seconds, wait_seconds=perf_counter() - started - seconds)
+
+    def __init__(self, shared: list[Any], copied: set[int], is_blind: bool) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._shared, self._copied = shared, copied
+        self._generators: dict[int, tuple[Any, Any]] = {}
+        self._before = None if is_blind else self._pickled()
+        self.nbytes = len(self._before or b"")
+
+    def restore(self) -> bool:
+        """Wind random generators back; whether all else is as it was."""
+        for generator, state in self._generators.values():
+            generator.__setstate__(state)
+        return self._before is not None and self._pickled() == self._before
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, np.random.BitGenerator | np.random.RandomState | random.Random):
+            self._generators.setdefault(id(value), (value, value.__getstate__()))
+        elif not (id(value) in self._copied or isinstance(value, FunctionType | ModuleType | type)):
+            return None
+        return id(value)
+
+    def _pickled(self) -> bytes | None:
+        try:
+            self.dump(self._shared)
+            return self._file.getvalue()
+        except Exception:  # such as a generator, or an open file
+            return None
+        finally:
+            self.clear_memo()
+            self._file.truncate(self._file.seek(0))
+
+
+def _is_copied(leaf: Any, library: Library) -> bool:
+    """Whether a body gets a copy of `leaf`. Under ``arrays=None``, a mapped file stays that."""
+    if isinstance(leaf, np.ndarray):
+        return library.name is not None or not isinstance(leaf, np.memmap)
+    is_data = type(leaf) is DeviceArray or is_instance(leaf, "pandas", "DataFrame", "Series")
+    return is_data or library.on_device(leaf) or library.can_upload(leaf)
+
+
+def _own_copy(leaf: Any, library: Library) -> Any:
+    """`leaf` for a body that may write into it: an array in C order, as on the device."""
+    if type(leaf) is DeviceArray:
+        leaf = leaf.to_host()
+    if library.name is not None and is_lazy(leaf):
+        return map(partial(convert, leaf=partial(_own_copy, library=library)), leaf)
+    if not _is_copied(leaf, library):
+        return leaf
+    if isinstance(leaf, np.ndarray):
+        return np.array(leaf, order="C") if is_numeric(leaf) else leaf.copy()
+    if is_instance(leaf, "pandas", "DataFrame", "Series"):
+        return leaf.copy(deep=sys.modules["pandas"].__version__ < "3")  # which copies on write
+    return library.duplicate(leaf)
 
 
 def _scalar_on_host(leaf: Any) -> Any:
     """An array without dimensions is a NumPy scalar, which no later body gets as an array."""
-    is_scalar = isinstance(leaf, DeviceArray) and leaf.library.has_arrays and not leaf.ndim
-    return leaf.to_host() if is_scalar else leaf
+    return leaf.to_host() if type(leaf) is DeviceArray and not leaf.ndim else leaf
 
 
-def holding(name: str, amount: float = 1) -> AbstractContextManager[None]:
-    """`RunningTask.holding`, where there is such a task."""
-    return running.task.holding(name, amount) if running.task else nullcontext()
-
-
-def _call(
-    body: Callable[..., Any], arguments: Arguments, library: Library, pool: str, device: str
-) -> Any:
+def _call(body: Body, arguments: Arguments, library: Library, pool: str, device: str) -> Any:
     args, kwargs = arguments
     with entered(device, pool, library):
         result = body(*args, **kwargs)
         if library.name is not None and (pool == "gpu" or library.converts_on_cpu):
-            return convert(result, lambda leaf: leaf)  # a generator must run in here
+            return convert(result, lambda leaf: leaf, drain=True)  # a generator must run in here
         return result
-
-
-def _bytes_on_device(leaf: Any, library: Library) -> int:
-    if isinstance(leaf, DeviceArray):
-        return leaf.nbytes
-    return library.nbytes(leaf) if library.can_upload(leaf) else 0
-
-
-def learn_peak(gpu: GPU, shape: Hashable, peak: float) -> None:
-    if len(gpu.peaks) > MOST_PEAKS:
-        gpu.peaks.clear()
-    gpu.peaks[shape] = peak
-
-
-def _uploaded(leaf: Any, library: Library, gpu: GPU, task: RunningTask | None) -> Any:
-    """`leaf` on the device: as a `DeviceArray` if others may read it there, or else as it is."""
-    if isinstance(leaf, DeviceArray):
-        if leaf.library is library:
-            return leaf
-        leaf = leaf.to_host()
-    if not library.can_upload(leaf):
-        return leaf
-    if task is None:
-        return gpu.link.upload(library, leaf)
-    uploaded, is_shared = task.upload(library, leaf)
-    return uploaded if is_shared else uploaded.array
-
-
-def _as_numpy(value: Any, library: Library, gpu: GPU | None = None) -> Any:
-    """What a body of `library` returned, as NumPy and pandas objects."""
-
-    def download(leaf: Any) -> Any:
-        if gpu and library.on_device(leaf):
-            return gpu.link.download_in_order(library, leaf)
-        return _download(library.to_host(leaf))
-
-    return convert(value, download)
 
 
 def _for_caller(result: Any) -> Any:
@@ -275,14 +296,14 @@ def _for_caller(result: Any) -> Any:
 
 def _adopt(value: Any, library: Library, device: str) -> Any:
     """`value` with its arrays as a body of `library` on `device` expects them."""
+
+    def on_device(leaf: Any) -> Any:
+        return leaf if library.on_device(leaf) else library.to_device(_download(leaf))
+
     if library.name is None:
-        return downloaded(value) if running.resident else value
+        return value
     if device == "cuda":
-        return convert(
-            value, lambda x: x if library.on_device(x) else library.to_device(_download(x))
-        )
+        return convert(value, on_device, drain=True)
     if library.converts_on_cpu:
-        return convert(value, lambda leaf: library.for_cpu(_download(leaf)))
-    if running.resident or any(each.is_active() for each in libraries.imported()):
-        return to_host(value)
-    return value
+        return convert(value, lambda leaf: library.for_cpu(_download(leaf)), drain=True)
+    return to_host(value) if running.resident or libraries.active() else value

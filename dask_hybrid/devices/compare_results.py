@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from dask_hybrid.devices.containers import is_lazy
+from dask_hybrid.devices.libraries import is_instance
 
 MOST = 20  # differences listed
 _RTOL = {2: 1e-2, 4: 1e-4}  # by the bytes of a float; 1e-7 for wider ones
@@ -64,10 +65,7 @@ def _equal(cpu: Any, gpu: Any) -> bool:
 
 def _parts(value: Any) -> dict[str, Any] | None:
     """What a container holds, by the text that reaches it."""
-
-    def is_a(module: str, *names: str) -> bool:
-        return isinstance(value, tuple(getattr(sys.modules.get(module), n, ()) for n in names))
-
+    is_a = partial(is_instance, value)
     if is_a("pandas", "DataFrame"):
         columns = {f"[{name!r}]": column.array for name, column in value.items()}
         if len(columns) < value.shape[1]:  # some share a name
@@ -87,6 +85,8 @@ def _parts(value: Any) -> dict[str, Any] | None:
         return {".name": value.name, "": value.variable, ".coords": dict(value.coords.variables)}
     if is_a("xarray", "Dataset"):
         return {"": dict(value.variables)}
+    if is_a("flox.multiarray", "MultiArray"):
+        return {".arrays": tuple(value.arrays)}
     if is_a("scipy.sparse", "sparray", "spmatrix"):
         return {"": value.toarray()}
     if is_a("torch", "Tensor"):

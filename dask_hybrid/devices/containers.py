@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import chain
 from types import GeneratorType
 from typing import Any
@@ -14,8 +14,10 @@ import numpy as np
 
 MOST_PARTS = 32  # of a tuple, list or dict that stays on the device, or whose arrays are kept there
 
-_SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+SCALARS = frozenset({int, float, bool, str, bytes, complex, slice, type(None)})
 _LAZY: tuple[type, ...] = (GeneratorType, map, filter, zip, chain, type(iter([])))
+
+Position = tuple[int, int]
 
 
 def is_lazy(value: Any) -> bool:
@@ -23,87 +25,28 @@ def is_lazy(value: Any) -> bool:
     return isinstance(value, _LAZY) or type(value).__name__ == "_MapChunk"
 
 
+def is_plain_container(value: Any) -> bool:
+    is_named = isinstance(value, tuple) and hasattr(value, "_make")
+    return is_named or type(value) in (tuple, list, dict)
+
+
 def is_small_container(value: Any) -> bool:
-    return (type(value) in (tuple, list, dict) or is_namedtuple(value)) and len(value) <= MOST_PARTS
+    return is_plain_container(value) and len(value) <= MOST_PARTS
 
 
-def is_namedtuple(value: Any) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_make")
+def package_of(value: Any) -> str:
+    """The package that defines the class of `value`."""
+    return str(type(value).__module__).partition(".")[0]
 
 
-def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = True) -> Any:
+def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = False) -> Any:
     """`value` with `leaf` applied to all that its containers and xarray objects hold.
 
     A container in which nothing changed is returned itself, and an object that appears twice is
-    converted once. Lazy sequences (a bag's partitions) are run to their end, unless `drain` is
-    false, which makes them leaves.
+    converted once. Lazy sequences (a bag's partitions) are leaves, unless `drain` is true, which
+    runs them to their end.
     """
     return _Conversion(leaf, drain).visit(value)
-
-
-class _Conversion:
-    """Not nested functions, whose cycle would keep device memory until a garbage collection."""
-
-    def __init__(self, leaf: Callable[[Any], Any], drain: bool) -> None:
-        self._leaf = leaf
-        self._drain = drain
-        self._seen: dict[int, tuple[Any, Any]] = {}  # with the original, which keeps its id unique
-
-    def visit(self, item: Any) -> Any:
-        if type(item) in _SCALARS:
-            return item
-        if id(item) not in self._seen:
-            self._seen[id(item)] = item, item  # a cycle ends here
-            self._seen[id(item)] = item, self._rebuild(item)
-        return self._seen[id(item)][1]
-
-    def _changes(self, items: Any) -> dict[Any, Any]:
-        return {name: new for name, old in items if (new := self.visit(old)) is not old}
-
-    def _rebuild(self, item: Any) -> Any:
-        if isinstance(item, tuple):
-            if not (changed := self._changes(enumerate(item))):
-                return item
-            parts = [changed.get(i, old) for i, old in enumerate(item)]
-            return getattr(item, "_make", type(item))(parts)
-        if isinstance(item, list | dict):
-            changed = self._changes(item.items() if isinstance(item, dict) else enumerate(item))
-            item = copy.copy(item) if changed else item
-            for name, new in changed.items():
-                item[name] = new
-            return item
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            fields = dataclasses.fields(item)
-            changed = self._changes((f.name, getattr(item, f.name, None)) for f in fields)
-            item = copy.copy(item) if changed else item
-            for name, new in changed.items():
-                object.__setattr__(item, name, new)
-            return item
-        if self._drain and is_lazy(item):
-            return iter([self.visit(part) for part in item])
-        if xarray := sys.modules.get("xarray"):
-            if isinstance(item, xarray.Variable):
-                # An index must stay in pandas.
-                return item if isinstance(item, xarray.IndexVariable) else self._variable(item)
-            if isinstance(item, xarray.DataArray | xarray.Dataset):
-                return self._labelled(item, is_dataset=isinstance(item, xarray.Dataset))
-        return self._leaf(item)
-
-    def _variable(self, variable: Any) -> Any:
-        data = variable.data
-        new = self.visit(data)
-        # xarray cannot hold a tensor.
-        fits = hasattr(new, "__array_function__") or np.isscalar(new)
-        return variable.copy(deep=False, data=new) if fits and new is not data else variable
-
-    def _labelled(self, item: Any, is_dataset: bool) -> Any:
-        if coords := self._changes(item.coords.variables.items()):
-            item = item.assign_coords(coords)
-        if is_dataset:
-            data = self._changes((name, item.variables[name]) for name in item.data_vars)
-            return item.assign(data) if data else item
-        new = self.visit(item.variable)
-        return item if new is item.variable else item.copy(deep=False, data=new.data)
 
 
 def leaves(value: Any) -> list[Any]:
@@ -114,11 +57,8 @@ def leaves(value: Any) -> list[Any]:
         found.append(leaf)
         return leaf
 
-    convert(value, collect, drain=False)
+    convert(value, collect)
     return found
-
-
-Position = tuple[int, int]
 
 
 def numbered_leaves(value: Any) -> list[tuple[Position, Any]]:
@@ -134,3 +74,88 @@ def numbered_leaves(value: Any) -> list[tuple[Position, Any]]:
 def holds(value: Any, test: Callable[[Any], bool]) -> bool:
     """Whether `test` is true of anything inside `value`."""
     return any(map(test, leaves(value)))
+
+
+class _Conversion:
+    """Not nested functions, whose cycle would keep device memory until a garbage collection."""
+
+    def __init__(self, leaf: Callable[[Any], Any], drain: bool) -> None:
+        self._leaf = leaf
+        self._drain = drain
+        self._seen: dict[int, tuple[Any, Any]] = {}  # with the original, which keeps its id unique
+
+    def visit(self, item: Any) -> Any:
+        if type(item) in SCALARS:
+            return item
+        if (seen := self._seen.get(id(item))) is None:
+            self._seen[id(item)] = item, item  # a cycle ends here
+            seen = self._seen[id(item)] = item, _rebuilder(type(item))(self, item)  # type: ignore[arg-type]
+        return seen[1]
+
+    def _changes(self, items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        return {name: new for name, old in items if (new := self.visit(old)) is not old}
+
+    def other(self, item: Any) -> Any:
+        if self._drain and is_lazy(item):
+            return iter([self.visit(part) for part in item])
+        return self._leaf(item)
+
+    def parts(self, item: Any) -> Any:
+        if not (changed := self._changes(enumerate(item))):
+            return item
+        parts = [changed.get(i, old) for i, old in enumerate(item)]
+        return getattr(item, "_make", type(item))(parts)
+
+    def items(self, item: Any) -> Any:
+        changed = self._changes(item.items() if isinstance(item, dict) else enumerate(item))
+        item = copy.copy(item) if changed else item
+        for name, new in changed.items():
+            item[name] = new
+        return item
+
+    def fields(self, item: Any) -> Any:
+        names = getattr(item, "__dataclass_fields__", None) or vars(item)
+        changed = self._changes((name, getattr(item, name, None)) for name in names)
+        item = copy.copy(item) if changed else item
+        for name, new in changed.items():
+            object.__setattr__(item, name, new)
+        return item
+
+    def index(self, variable: Any) -> Any:
+        return variable  # it must stay in pandas
+
+    def variable(self, variable: Any) -> Any:
+        data = variable.data
+        new = self.visit(data)
+        # xarray cannot hold a tensor.
+        fits = hasattr(new, "__array_function__") or np.isscalar(new)
+        return variable.copy(deep=False, data=new) if fits and new is not data else variable
+
+    def labelled(self, item: Any) -> Any:
+        if coords := self._changes(item.coords.variables.items()):
+            item = item.assign_coords(coords)
+        if hasattr(type(item), "data_vars"):
+            data = self._changes((name, item.variables[name]) for name in item.data_vars)
+            return item.assign(data) if data else item
+        new = self.visit(item.variable)
+        return item if new is item.variable else item.copy(deep=False, data=new.data)
+
+
+_REBUILDERS = {
+    "builtins.tuple": _Conversion.parts,
+    "builtins.list": _Conversion.items,
+    "builtins.dict": _Conversion.items,
+    "flox.MultiArray": _Conversion.fields,  # the partial sums of a grouped variance
+    "xarray.IndexVariable": _Conversion.index,
+    "xarray.Variable": _Conversion.variable,
+    "xarray.DataArray": _Conversion.labelled,
+    "xarray.Dataset": _Conversion.labelled,
+}
+
+
+@lru_cache(256)
+def _rebuilder(kind: type) -> Callable[[_Conversion, Any], Any]:
+    for base in kind.__mro__:
+        if found := _REBUILDERS.get(f"{str(base.__module__).partition('.')[0]}.{base.__name__}"):
+            return found
+    return _Conversion.fields if dataclasses.is_dataclass(kind) else _Conversion.other

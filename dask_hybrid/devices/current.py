@@ -7,8 +7,8 @@ import platform
 import sys
 import threading
 import weakref
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -68,6 +68,24 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+@contextmanager
+def entered(
+    device: str | None,
+    pool: str | None = None,
+    library: Library | None = None,
+    *,
+    resident: bool = False,
+) -> Iterator[None]:
+    """Set, for this thread, what `dh.device` answers and what hybrid calls are made from."""
+    before = running.device, running.pool, running.library, running.resident
+    running.device, running.pool, running.library = device, pool, library
+    running.resident = resident
+    try:
+        yield
+    finally:
+        running.device, running.pool, running.library, running.resident = before
 
 
 def current_worker() -> Worker | None:

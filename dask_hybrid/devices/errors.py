@@ -7,8 +7,9 @@ import re
 _CUDA_MEMORY = (
     r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUDA (error: )?out of memory"
     r"|CU[A-Z_]+_ALLOC(ATION)?_FAILED"
+    r"|bad_alloc: out_of_memory"  # RMM's, which PyTorch passes on as a RuntimeError
 )
-_RMM_MEMORY = f"bad_alloc|out_of_memory|{_CUDA_MEMORY}"  # RMM raises a plain MemoryError
+_RMM_MEMORY = f"bad_alloc|out_of_memory|{_CUDA_MEMORY}"  # elsewhere it is a plain MemoryError
 
 # The errors after which CUDA fails every call in the process, in the runtime's, the driver's and
 # PyTorch's spelling.

@@ -10,31 +10,28 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial, reduce
-from types import FunctionType
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from tlz.functoolz import Compose
 
-from dask_hybrid.core._compat import (
-    Alias,
-    DataNode,
-    GraphNode,
-    Task,
-    TaskRef,
-    _execute_subgraph,
-)
+from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef, _execute_subgraph
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays, declares
 from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.devices.acceleration.recognition import (
+    callee,
+    functions_in,
+    is_container,
+    is_rearranging,
+    is_slicing,
+    may_overlap,
+)
 from dask_hybrid.devices.acceleration.running import accelerated
-from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.calls import entered
-from dask_hybrid.devices.containers import convert, holds, is_namedtuple, is_small_container, leaves
+from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
+from dask_hybrid.devices.containers import convert, is_plain_container, leaves
+from dask_hybrid.devices.current import entered
 from dask_hybrid.devices.gpu import RunningTask
-from dask_hybrid.devices.libraries import LIBRARIES, Library
-from dask_hybrid.devices.libraries.base import is_numeric
-from dask_hybrid.devices.rearranging import callee, is_container, is_rearranging, is_slicing
+from dask_hybrid.devices.libraries import LIBRARIES, Library, is_numeric
 
 logger = logging.getLogger(__name__)
 
@@ -84,11 +81,8 @@ def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> An
 
 
 def _call(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTask) -> Any:
-    if type(func) is Compose and task.hints.accelerate:  # as in Dask's reductions
-        result = _call(func.first, args, kwargs, task)
-        return reduce(lambda value, later: _call(later, [value], {}, task), func.funcs, result)
     function = callee(func, args)
-    if _takes_device_arrays(function):
+    if declares(function, TakesDeviceArrays) and function.takes_device_arrays():
         with entered(None, resident=True):
             return _marked(_apply(func, args, kwargs))
     if is_rearranging(function):
@@ -127,15 +121,11 @@ def _unmarked(value: Any) -> Any:
 
 
 def _marked(value: Any) -> Any:
-    return OnDevice(value) if holds(value, lambda leaf: isinstance(leaf, DeviceArray)) else value
+    return OnDevice(value) if device_arrays_in(value) else value
 
 
 def _on_host(value: Any) -> Any:
     return downloaded(value.value) if isinstance(value, OnDevice) else value
-
-
-def _takes_device_arrays(function: Any) -> bool:
-    return declares(function, TakesDeviceArrays) and function.takes_device_arrays()
 
 
 def _call_on_host(
@@ -143,23 +133,11 @@ def _call_on_host(
 ) -> Any:
     args = [_on_host(arg) for arg in args]
     kwargs = {name: _on_host(arg) for name, arg in kwargs.items()}
-    if any(map(_is_users_code, (func, *args, *kwargs.values()))):
-        task.distrust((args, kwargs))
-    with task.holding("host"):
+    if may_overlap(callee(func, args), [*args, *kwargs.values()]):
         return func(*args, **kwargs)
-
-
-def _is_users_code(value: Any) -> bool:
-    """Whether `value` is a function that could write into its arguments, or lists one."""
-    if type(value) is partial:
-        return any(map(_is_users_code, (value.func, *value.args, *value.keywords.values())))
-    if is_small_container(value):
-        return any(map(_is_users_code, filter(callable, leaves(value))))
-    if not callable(value) or _takes_device_arrays(value):
-        return False
-    if type(value) is not FunctionType or value.__closure__:
-        return True
-    return value.__globals__.get("__name__", "").partition(".")[0] not in ("dask", "xarray")
+    task.distrust((args, kwargs))
+    task.called += functions_in(func, args, kwargs)
+    return task.on_host(partial(func, *args, **kwargs))
 
 
 def _rearrange(
@@ -168,10 +146,10 @@ def _rearrange(
     """Slice or join where most of the data is."""
     function = callee(func, args)
     operands = [_unmarked(arg) for arg in args]
-    if func is operator.getitem and _is_several_results(operands[0]):
+    if func is operator.getitem and is_plain_container(operands[0]):
         selected = operands[0][_on_host(args[1])]
         return _marked(selected) if isinstance(args[0], OnDevice) else selected
-    if task.inputs or any(isinstance(arg, OnDevice) for arg in args):
+    if task.origins or any(isinstance(arg, OnDevice) for arg in args):
         try:
             if (moved := _on_device(func, operands, kwargs, task)) is not None:
                 return OnDevice(moved)
@@ -180,10 +158,6 @@ def _rearrange(
             if is_slicing(function):  # by a list or a mask, which `acceleration` can check
                 return _compute(func, args, kwargs, task)
     return _call_on_host(func, args, kwargs, task)
-
-
-def _is_several_results(value: Any) -> bool:
-    return type(value) in (tuple, list, dict) or is_namedtuple(value)
 
 
 def _on_device(
@@ -195,24 +169,23 @@ def _on_device(
         copy = task.resident(None, leaf)
         return leaf if copy is None else copy
 
-    arrays = [x for x in leaves(operands) if isinstance(x, DeviceArray | np.ndarray)]
-    if not arrays or not all(map(_is_same_on_device, leaves(operands))):
+    given = leaves(operands)
+    arrays = [x for x in given if isinstance(x, DeviceArray | np.ndarray)]
+    if not arrays or not all(map(_is_same_on_device, given)):
         return None
-    total = sum(array.nbytes for array in arrays)
     there = [x for x in map(resident, arrays) if isinstance(x, DeviceArray)]
-    if there and 2 * sum(array.nbytes for array in there) >= total:
-        library = there[0].library
-        operands = convert(operands, resident, drain=False)
-    elif (wanted := _upload_for(func, operands, kwargs, arrays, task)) is not None:
-        library = wanted
-        operands = convert(operands, partial(_uploaded, library=library, task=task), drain=False)
+    if there and 2 * sum(x.nbytes for x in there) >= sum(x.nbytes for x in arrays):
+        if not there[0].library.has_arrays:
+            return None
+        operands = convert(operands, resident)
+    elif (library := _upload_for(func, operands, kwargs, arrays, task)) is not None:
+        operands = convert(operands, partial(_uploaded, library=library, task=task))
     else:
         return None
-    if not library.has_arrays:
+    if not isinstance(result := func(*operands, **kwargs), DeviceArray):
         return None
-    with library.stream():
-        result = func(*operands, **kwargs)
-    return result if isinstance(result, DeviceArray) else None
+    task.gpu.memory.charge(task, min(result.nbytes, result.footprint))
+    return result
 
 
 def _is_same_on_device(operand: Any) -> bool:
@@ -232,7 +205,8 @@ def _upload_for(
 ) -> Library | None:
     """The library for an input that is on its way to a kernel, and that later rounds read again."""
     name = task.hints.upload_for
-    if name is None or not any(id(array) in task.origins for array in arrays):
+    is_input = any(id(array) in task.origins for array in arrays)
+    if not (LIBRARIES[name].has_arrays and is_input):
         return None
     if (
         is_slicing(callee(func, operands))
@@ -246,4 +220,4 @@ def _upload_for(
 
 
 def _uploaded(leaf: Any, library: Library, task: RunningTask) -> Any:
-    return task.upload(library, leaf)[0] if is_numeric(leaf) and leaf.ndim else leaf
+    return task.upload(library, leaf) if is_numeric(leaf) and leaf.ndim else leaf

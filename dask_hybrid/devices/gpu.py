@@ -1,52 +1,63 @@
-"""What the tasks of one GPU worker share, and one task's part in it."""
+"""What the tasks of one GPU worker share, one task's part in it, and how a call is launched.
+
+Users' code runs on the worker's own threads, and on whichever stream is current there, just as
+under plain Dask. A task that overlaps others lives on a helper thread. There it copies, waits for
+its kernels and runs Dask's own code, and it hands each of the user's functions to a worker's
+thread.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import math
 import threading
+import traceback
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from dask_hybrid.core import config
+from dask_hybrid.core.graph.purity import Purity, purity_of
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray
+from dask_hybrid.devices.arrays import DeviceArray, Link, device_arrays_in
 from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
-from dask_hybrid.devices.current import worker_device
-from dask_hybrid.devices.errors import is_fatal
-from dask_hybrid.devices.libraries import Library
-from dask_hybrid.devices.libraries.base import Launch, is_numeric
-from dask_hybrid.devices.libraries.emulated import Emulated
+from dask_hybrid.devices.current import current_worker, running, worker_device
+from dask_hybrid.devices.errors import is_fatal, is_out_of_memory
+from dask_hybrid.devices.libraries import Emulated, Library, is_numeric
 from dask_hybrid.devices.memory import DeviceMemory, Residency
-from dask_hybrid.devices.metadata import Hints
-from dask_hybrid.devices.slots import Slots
-from dask_hybrid.devices.transfers import Link
+from dask_hybrid.devices.metadata import Hints, note, report_of, running_key
 
 if TYPE_CHECKING:
     from distributed import Worker
 
+T = TypeVar("T")
+
 USUAL_HOST_MEMORY = 8 * 2**30  # for a worker without a memory limit
+MOST_PEAKS = 10_000
+UNKNOWN_PEAK = 3  # a call that has not run yet is expected to need this many times its arguments
+
+# The times in a task's report that are spent on nothing else, so that a caller's leave them out.
+_IDLE = ("setup", "wait_seconds")
+_COPYING = (*_IDLE, "upload_seconds", "download_seconds")
+_APART = (*_COPYING, "kernel_seconds", "host_seconds")
 
 
 class GPU:
     """One worker's GPU.
 
-    The worker runs more tasks at once than it has threads, so that their copies overlap. Of
-    users' code, `kernel_slots` admits as many bodies as there are threads, and
-    `host_slots` as many other functions.
-
     Attributes
     ----------
-    launched
-        The tasks whose kernels are queued or running.
+    busy
+        The tasks that are in users' code, or whose kernels are queued or running.
     peaks
-        The device memory that a body has needed, by its code and the size of its arguments.
+        The device memory that a call has needed, by its `DeviceCall.kind` and its arguments' size.
     failing
         The code of the functions that have failed here and then succeeded on the CPU.
     host_only
@@ -59,9 +70,7 @@ class GPU:
         self.threads = threads
         self.link = Link(pinned_limit=0 if emulated else host_memory // 8)
         self.memory = DeviceMemory(config.get("gpu.memory-limit"))
-        self.kernel_slots, self.host_slots = Slots(threads), Slots(threads)
-        self.launched: set[RunningTask] = set()
-        self._idle_streams: dict[Library, list[Any]] = defaultdict(list)
+        self.busy: list[RunningTask] = []
         self.peaks: dict[Hashable, float] = {}
         self.failing: set[str] = set()
         self.host_only: dict[str, str] = {}
@@ -70,7 +79,7 @@ class GPU:
         self.emulated: Emulated | None = None
         if emulated:
             self.emulated = Emulated(config.get("gpu.emulated-bandwidth"), host_memory // 4)
-        self._lock = threading.Lock()
+        self.queueing = threading.Lock()  # or calls would be timed with each other's kernels
 
     @property
     def is_lost(self) -> bool:
@@ -78,41 +87,20 @@ class GPU:
 
     def storage_for(self, library: Library) -> Library:
         """The library that holds the device arrays of a body that uses `library`."""
-        return self.emulated if self.emulated and library.has_arrays else library
-
-    @contextmanager
-    def launching(self, library: Library) -> Iterator[Launch]:
-        """Queue kernels on a slot's stream. The next body's follow them, so they need no wait."""
-        if self.emulated:
-            yield Launch()
-            return
-        idle = self._idle_streams[library]
-        with self._lock:
-            stream = idle.pop() if idle else library.kernel_stream()
-        try:
-            with library.launching(stream) as launch:
-                yield launch
-        finally:
-            idle.append(stream)
+        return self.emulated if self.emulated and library.name else library
 
     def diagnose(self, error: BaseException) -> None:
-        """Find out whether `error` has left the GPU unusable.
-
-        Call it before giving up a slot, so that the task that raised counts as a suspect.
-        """
+        """Find out whether `error`, which this thread has met, has left the GPU unusable."""
         if self.is_lost or self.emulated:
             return
-        running = [*self.host_slots.holders, *self.launched]
-        if _has_broken_context(error):
-            with self._lock:
-                if self.suspects is None:
-                    self.suspects = {task.key for task in running}  # type: ignore[attr-defined]
+        suspects = {task.key for task in (*self.busy, running.task) if task}
+        if _has_broken_context(error) and self.suspects is None:
+            self.suspects = suspects
 
 
 def _has_broken_context(error: BaseException) -> bool:
     # A library may word the error its own way, as cuBLAS does, so the device has the last word.
-    active = [library for library in libraries.imported() if library.is_active()]
-    for library in active:
+    for library in (active := libraries.active()):
         try:
             library.synchronize()
             return False
@@ -150,133 +138,161 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False)
 class RunningTask:
-    """A task while it runs on a GPU worker that has the worker plugin.
+    """A task while it runs on a GPU worker.
 
     Attributes
     ----------
-    inputs
-        The inputs from the host's store that may have a copy on the device, and where it would be.
-    seconds
-        How long it has waited for slots, and held each kind.
-    on_host
+    report
+        See `metadata.note`.
+    has_thread
+        Whether it is now on one of the worker's own threads, and not on a helper.
+    origins
+        By id, the host arrays among its inputs that still equal any copy on the device.
+    called
+        The plain functions that it has begun.
+    host_operations
         With ``accelerate=True``, the seconds of each operation that ran on the host, and why.
     """
 
     gpu: GPU
     key: Hashable
-    priority: Any
     hints: Hints
-    inputs: list[tuple[Residency, Any]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
-    on_host: Counter[tuple[str, str]] = field(default_factory=Counter)
+    report: dict[str, Any] = field(default_factory=dict)
+    has_thread: bool = True
+    has_seceded: bool = False
+    has_launched: bool = False
+    origins: dict[int, Origin] = field(default_factory=dict)
+    called: list[Any] = field(default_factory=list)
+    host_operations: Counter[tuple[str, str]] = field(default_factory=Counter)
     began: float = 0.0
     kernel_ended: float | None = None  # seconds after that
-    _origins: dict[int, Origin] | None = None
     _exposed: list[Origin] = field(default_factory=list)
     _uploads: dict[int, tuple[Any, DeviceArray]] = field(default_factory=dict)  # by id
-    _seceded: bool = False
 
-    @contextmanager
-    def holding(self, name: str, amount: float = 1) -> Iterator[None]:
-        """Take a ``"kernel"`` or ``"host"`` slot, or `amount` bytes of ``"memory"``."""
-        gpu = self.gpu
-        slots = self._slots()[name]
-        if self in slots.holders or self._seceded:
-            yield
-            return
-        asked = perf_counter()
-        try:
-            if name == "memory":
-                gpu.memory.reserve(self, amount, self.priority)
-            else:
-                slots.acquire(self, amount, self.priority)
-            began = self._add("wait", asked)
-            if name == "kernel":
-                gpu.launched.add(self)
+    @classmethod
+    def here(cls) -> RunningTask:
+        """This thread's task. One that the worker plugin does not run gets a makeshift."""
+        if running.task:
+            return running.task
+        worker, key = current_worker(), running_key()
+        state = worker.state.tasks.get(key) if worker else None
+        hints = Hints.read(state.annotations if state else None)
+        return cls(gpu_of(worker), key, hints, report_of(worker, key))
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether starting it again could repeat any."""
+        return Purity.UNKNOWN in map(purity_of, self.called)
+
+    # Threads and times
+
+    def on_thread(self, call: Callable[[], T]) -> T:
+        """The result of `call`, from one of the worker's own threads."""
+        if self.has_thread and self in self.gpu.busy:  # users' code is calling
+            return call()
+        if self.has_thread:
+            return self._occupy(call)
+        from distributed.utils import set_thread_state, thread_state
+
+        worker, asked = current_worker(), perf_counter()
+        state, resident = dict(vars(thread_state)), running.resident
+        assert worker is not None
+
+        def visit() -> T:
+            """Make this thread the task's for a while: to us, to `secede` and to the profiler."""
+            running.task, running.resident, self.has_thread = self, resident, True
+            note(wait_seconds=perf_counter() - asked)
+            with worker.active_threads_lock:
+                worker.active_threads[threading.get_ident()] = self.key  # type: ignore[assignment]
             try:
-                yield
+                with set_thread_state(**state):
+                    return self._occupy(call)
             finally:
-                self._add(name, began)
-        except Exception as error:
-            gpu.diagnose(error)
-            raise
-        finally:
-            slots.release(self)
+                with worker.active_threads_lock:
+                    del worker.active_threads[threading.get_ident()]
+                running.task, running.resident, self.has_thread = None, False, False
 
-    @contextmanager
-    def on_device(self) -> Iterator[None]:
-        """From asking for a kernel slot until the kernels have ended."""
+        return worker.executors["default"].submit(contextvars.copy_context().run, visit).result()
+
+    def _occupy(self, call: Callable[[], T]) -> T:
+        started = self.clock(_IDLE)
+        self.gpu.busy.append(self)
         try:
-            yield
-        except Exception as error:
-            self.gpu.diagnose(error)
-            raise
+            return call()
         finally:
-            self.gpu.launched.discard(self)
-            self.kernel_ended = perf_counter() - self.began
+            self.gpu.busy.remove(self)
+            note(thread_seconds=self.clock(_IDLE) - started)
 
-    def timed_on_host(self, operation: tuple[str, str], call: Callable[[], Any]) -> Any:
-        """The result of `call`, whose time in a host slot is put down to `operation`."""
-        before = self.seconds.get("host", 0.0)
-        result = call()
-        self.on_host[operation] += self.seconds.get("host", 0.0) - before  # type: ignore[assignment]
+    def on_host(self, call: Callable[[], T]) -> T:
+        """As `on_thread`, for work that is the host's apart from the hybrid calls that it makes."""
+        started = self.clock(_APART)
+        result = self.on_thread(call)
+        note(host_seconds=self.clock(_APART) - started)
         return result
 
-    @contextmanager
-    def untimed(self) -> Iterator[None]:
-        """Count the block as waiting, so that it is no part of the task's learned duration."""
-        before, started = dict(self.seconds), perf_counter()
-        yield
-        self.seconds = before
-        self._add("wait", started)
+    def clock(self, without: tuple[str, ...] = (*_COPYING, "kernel_seconds")) -> float:
+        """A clock that stands still for the times of those names. By default, the host's work."""
+        report = self.report
+        return perf_counter() - sum([report.get(name, 0.0) for name in without])
 
-    def secede(self) -> None:
-        """Give up every slot for good, as the task now waits for other tasks."""
-        self._seceded = True
-        for slots in self._slots().values():
-            slots.release(self)
+    # Its inputs' copies on the device
+
+    def begin(self, inputs: list[tuple[Residency, Any]]) -> None:
+        """`inputs` are from the host's store, each with where its device copies would be."""
+        self.began = perf_counter()
+        self.origins = {
+            id(leaf): Origin(residency, position, leaf)
+            for residency, value in inputs
+            for position, leaf in numbered_leaves(value)
+            if is_numeric(leaf)
+        }
+
+    def end(self) -> None:
+        """An exception's traceback may keep this object for long."""
+        self.origins, self.called, self._exposed, self._uploads = {}, [], [], {}
 
     def resident(self, library: Library | None, array: Any) -> DeviceArray | None:
-        """The device's copy of a host array among the inputs, in `library` or else in any."""
+        """The device's copy of an array, if it has one: in `library`, or else in any."""
+        if type(array) is DeviceArray:
+            return array if library in (None, array.library) else None
         if origin := self.origins.get(id(array)):
             for (owner, position), copy in list(origin.residency.arrays.items()):
                 if position == origin.position and library in (None, owner):
                     return copy
-        return None
+        known = self._uploads.get(id(array))
+        return known[1] if known and library in (None, known[1].library) else None
 
-    def upload(self, library: Library, array: Any) -> tuple[DeviceArray, bool]:
-        """A host array on the device, and whether it is kept there for later tasks."""
-        gpu, origin = self.gpu, self.origins.get(id(array))
-        if origin is None or not library.has_arrays or not array.ndim:
-            return DeviceArray(gpu.link.upload(library, array), library, gpu.link), False
-        with origin.residency.uploading:  # tasks that share an input upload it once
-            if (copy := self.resident(library, array)) is not None:
-                return copy, True
-            started = perf_counter()
-            copy = DeviceArray(gpu.link.upload(library, array), library, gpu.link)
-            self._add("input_upload", started)
-            return copy, gpu.memory.keep_copy(origin.residency, origin.position, copy)
-
-    def uploaded(self, library: Library, array: Any) -> DeviceArray | None:
-        """The `resident` copy, or the one that `upload_once` has made."""
-        if id(array) in self._uploads:
-            return self._uploads[id(array)][1]
-        return self.resident(library, array)
-
-    def upload_once(self, library: Library, array: np.ndarray) -> DeviceArray:
-        """A copy for this task's calls to read. Of a broadcast array, only its values move."""
-        if (copy := self.uploaded(library, array)) is not None:
+    def upload(self, library: Library, array: Any) -> DeviceArray:
+        """An array on the device, to be read. If it is an input, it stays there for later tasks."""
+        if (copy := self.resident(library, array)) is not None:
             return copy
-        values = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-        if values.size < array.size:
-            copy = self.upload(library, values)[0].broadcast_to(array.shape)
+        gpu, origin = self.gpu, self.origins.get(id(array))
+        if origin is None or not array.ndim:
+            host = array.to_host() if type(array) is DeviceArray else array
+            return DeviceArray(gpu.link.upload(library, host), library, gpu.link)
+        with origin.residency.uploading:  # tasks that share an input upload it once
+            if (copy := self.resident(library, array)) is None:
+                started = perf_counter()
+                copy = DeviceArray(gpu.link.upload(library, array), library, gpu.link)
+                note(input_upload_seconds=perf_counter() - started)
+                gpu.memory.keep_copy(origin.residency, origin.position, copy)
+            return copy
+
+    def upload_once(self, library: Library, array: Any) -> DeviceArray:
+        """As `upload`, and for this task's later calls. Of a broadcast, only the values move."""
+        if (copy := self.resident(library, array)) is not None:
+            return copy
+        if 0 in getattr(array, "strides", ()):
+            values = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            copy = self.upload(library, values)
+            copy = copy.view(np.broadcast_to(copy.array, array.shape))
         else:
-            copy = self.upload(library, array)[0]
+            copy = self.upload(library, array)
         self._uploads[id(array)] = array, copy
         return copy
 
     def distrust(self, value: Any) -> None:
-        """Users' code gets `value` and may write into it, so its device copies no longer count."""
+        """A plain function may write into `value`, so its device copies no longer count."""
         self._uploads.clear()
         if self.origins:
             for leaf in leaves(value):
@@ -291,31 +307,125 @@ class RunningTask:
                 if any(np.may_share_memory(origin.array, array) for array in returned):
                     self.gpu.memory.drop_copies(origin.residency)
 
-    def forget_inputs(self) -> None:
-        """An exception's traceback may keep this object for long."""
-        self.inputs, self._exposed, self._origins, self._uploads = [], [], None, {}
 
-    @property
-    def origins(self) -> dict[int, Origin]:
-        """By id, the host arrays among the inputs that still equal any copy on the device."""
-        if self._origins is None:
-            self._origins = {
-                id(leaf): Origin(residency, position, leaf)
-                for residency, value in self.inputs
-                for position, leaf in numbered_leaves(value)
-                if is_numeric(leaf)
-            }
-        return self._origins
+class DeviceCall:
+    """A hybrid function's body or one of Dask's own calls, on its way to the device.
 
-    def _slots(self) -> dict[str, Slots]:
-        gpu = self.gpu
-        return {
-            "kernel": gpu.kernel_slots,
-            "host": gpu.host_slots,
-            "memory": gpu.memory.reservations,
-        }
+    Attributes
+    ----------
+    storage
+        The library that holds its device arrays.
+    kind
+        Calls of one kind on arguments of one size need about the same memory.
+    operands
+        The arrays that it reads there, wherever they are now.
+    """
 
-    def _add(self, name: str, since: float) -> float:
-        now = perf_counter()
-        self.seconds[name] = self.seconds.get(name, 0.0) + now - since
-        return now
+    task: RunningTask
+    storage: Library
+    kind: Hashable
+    operands: list[Any]
+    is_users_code = False
+
+    def load(self) -> None:
+        """Do what takes memory for good, before the budget is set."""
+
+    def prepare(self, frugal: bool) -> Callable[[], Callable[[], Any]]:
+        """Upload, and give a function that queues what must precede the call, and gives the call.
+
+        The call queues its kernels and returns its result, with `DeviceArray`s in it. It is held
+        until they have ended, and so is all that it holds. If `frugal`, memory counts and not time.
+        """
+        raise NotImplementedError
+
+    def can_repeat(self) -> bool:
+        """After a failure, whether the arguments are what they were."""
+        return True
+
+    def launch(self) -> Any:
+        """The finished result. If memory runs out, it has a second try alone on the device."""
+        gpu, self.task.has_launched = self.task.gpu, True
+        for frugal in (False, True):
+            try:
+                return self._attempt(frugal)
+            except Exception as error:
+                gpu.diagnose(error)
+                if not is_out_of_memory(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the failed call's arrays
+                gpu.memory.clear()
+                if frugal or not self.can_repeat():
+                    raise
+
+    def _attempt(self, frugal: bool) -> Any:
+        task, storage, gpu = self.task, self.storage, self.task.gpu
+        self.load()
+        there = [task.resident(storage, operand) for operand in self.operands]
+        pairs = zip(self.operands, there, strict=True)
+        absent = sum([storage.nbytes(operand) for operand, copy in pairs if copy is None])
+        nbytes = absent + sum([min(c.nbytes, c.footprint) for c in there if c is not None])
+        shape = self.kind, nbytes.bit_length()
+        expected = absent + gpu.peaks.get(shape, UNKNOWN_PEAK * nbytes)
+        peaks = [2 * expected if frugal else 0] if frugal or shape not in gpu.peaks else None
+        del there, pairs  # they would keep what is evicted
+        asked = task.clock(_COPYING)
+        if not task.has_seceded:  # it may go on to wait for other tasks
+            gpu.memory.measure(storage)
+            gpu.memory.reserve(task, math.inf if frugal else expected, has_thread=task.has_thread)
+        try:
+            note(wait_seconds=task.clock(_COPYING) - asked)
+            if frugal:
+                gpu.memory.clear()
+            result = self._run(self.prepare(frugal), peaks)
+            kept = sum([min(each.nbytes, each.footprint) for each in device_arrays_in(result)])
+            if task is running.task:
+                gpu.memory.charge(task, kept)
+        finally:
+            gpu.memory.unreserve(task)
+        if peaks:
+            if len(gpu.peaks) > MOST_PEAKS:
+                gpu.peaks.clear()
+            gpu.peaks[shape] = max(*peaks, 2 * kept)  # the result and a copy, if no hook saw them
+        gpu.memory.trim()
+        return result
+
+    def _run(self, ready: Callable[[], Callable[[], Any]], peaks: list[float] | None) -> Any:
+        """Queue the kernels, and wait for them where that keeps nothing else from running."""
+        task, gpu, storage = self.task, self.task.gpu, self.storage
+        started = task.clock(_COPYING)
+        if self.is_users_code:
+            queued = task.on_thread(partial(self._queue, ready, peaks))
+        else:
+            with gpu.queueing:
+                queued = self._queue(ready, peaks)
+        result, _held, seconds, start, end = queued
+        if end is not None:
+            gpu.busy.append(task)
+            try:
+                end.synchronize()
+            finally:
+                gpu.busy.remove(task)
+            seconds = max(seconds, storage.seconds_between(start, end))
+        # The rest of the time went on the kernels of earlier calls.
+        note(kernel_seconds=seconds, wait_seconds=max(task.clock(_COPYING) - started - seconds, 0))
+        task.kernel_ended = perf_counter() - task.began
+        return result
+
+    def _queue(self, ready: Callable[[], Callable[[], Any]], peaks: list[float] | None) -> Any:
+        task, storage = self.task, self.storage
+        watching = storage.watch_peak(peaks.append) if peaks else nullcontext()
+        try:
+            with storage.like_the_host(), watching:
+                asked, call, start = task.clock(_COPYING), ready(), storage.mark()
+                if self.is_users_code and start is not None:
+                    # Its own streams would not wait for its arguments, nor for the last call to
+                    # be done with the buffers of their setup.
+                    start.synchronize()
+                    if task.gpu.threads == 1:  # with more, sharing the device is part of a call
+                        note(wait_seconds=task.clock(_COPYING) - asked)
+                result, end = call(), storage.mark()
+        except BaseException:
+            with suppress(Exception):
+                storage.synchronize()  # or its arrays would be reused while kernels read them
+            raise
+        return result, call, task.clock(_COPYING) - asked, start, end

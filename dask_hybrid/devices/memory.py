@@ -16,12 +16,13 @@ from itertools import count
 from time import monotonic
 from typing import Any
 
-from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
+from dask_hybrid.devices import libraries
+from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
+from dask_hybrid.devices.containers import Position, numbered_leaves
 from dask_hybrid.devices.libraries import Library
-from dask_hybrid.devices.slots import Slots
 
 REMEASURE = 1.0  # seconds after which the device is asked again how much is free
+SLACK = 1 / 4  # of the budget, which the pools may keep beyond it: freeing stalls the device
 
 
 @dataclass(eq=False)
@@ -50,20 +51,22 @@ class DeviceMemory:
         self.budget: float = sys.maxsize  # until a library has been asked
         self.resident_bytes = 0
         self.evictions = 0
-        self.reservations = Slots(self.budget)
         self._limit = limit
         self._measured_at = -math.inf
+        self._reserved: dict[Hashable, tuple[float, bool]] = {}  # and whether it `has_thread`
         self._most_reserved = 0.0
+        self._queue: list[Hashable] = []
+        self._in_hand: dict[Hashable, int] = {}
+        self._allocated = 0.0  # since the pools were last looked at
         self._resident: OrderedDict[Residency, None] = OrderedDict()  # least recently used first
         self._changes: dict[Hashable, bool] = {}
-        self._in_hand: dict[Hashable, int] = {}
         self._evicting = threading.Lock()
         self._ticks = count(1)
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
 
     def measure(self, library: Library) -> None:
         """Set the budget anew, so that it follows models and other libraries' data."""
-        if self.reservations.holders or monotonic() - self._measured_at < REMEASURE:
+        if self._reserved or monotonic() - self._measured_at < REMEASURE:
             return
         self._measured_at = monotonic()
         if self._limit > 1:
@@ -73,17 +76,40 @@ class DeviceMemory:
             self.budget = self._limit * (free + (self.resident_bytes if library.name else 0))
         self._most_reserved /= 2
 
-    def reserve(self, holder: Hashable, nbytes: float, priority: Any) -> None:
-        """Wait until `nbytes` fit beside the other running calls, and evict to make room."""
-        # Running more calls at once is not worth the half of the budget that data can keep.
-        self.reservations.capacity = max(self.budget / 2, self.budget - self.resident_bytes)
-        self.reservations.acquire(holder, nbytes, priority)
-        self._most_reserved = max(self._most_reserved, min(self.reservations.taken, self.budget))
+    def reserve(self, holder: Hashable, nbytes: float, *, has_thread: bool) -> None:
+        """Wait until `nbytes` fit beside the other running calls, or none runs, and make room.
+
+        A holder that `has_thread`, one of the worker's own, waits only for others that have one.
+        The rest may be waiting for that very thread.
+        """
+
+        def is_turn() -> bool:
+            taken = [n for n, theirs in self._reserved.values() if theirs or not has_thread]
+            # Running more calls at once is not worth the half of the budget that data can keep.
+            room = max(self.budget / 2, self.budget - self.resident_bytes)
+            fits = not taken or sum(taken) + nbytes <= room
+            return fits and (has_thread or self._queue[0] is holder)
+
+        with self._lock:
+            self._queue.append(holder)
+            self._lock.wait_for(is_turn)
+            self._queue.remove(holder)
+            self._reserved[holder] = nbytes, has_thread
+            self._most_reserved = max(self._most_reserved, min(self._taken(), self.budget))
+            self._allocated += nbytes
+            self._lock.notify_all()
         self.evict(self._room())
+
+    def unreserve(self, holder: Hashable) -> None:
+        """Give back what `holder` has reserved, if anything. Any thread may call it."""
+        with self._lock:
+            self._reserved.pop(holder, None)
+            self._lock.notify_all()
 
     def charge(self, holder: Hashable, nbytes: int) -> None:
         """Count the results that a running task has between its calls; 0 once it has ended."""
         with self._lock:
+            self._allocated += nbytes
             self._in_hand[holder] = nbytes
             if not nbytes:
                 del self._in_hand[holder]
@@ -95,11 +121,26 @@ class DeviceMemory:
             self.evict(target)
         return target >= 0
 
+    def _taken(self) -> float:
+        return sum(nbytes for nbytes, _ in self._reserved.values())
+
     def _room(self) -> float:
         with self._lock:
-            return self.budget - self.reservations.taken - sum(self._in_hand.values())
+            return self.budget - self._taken() - sum(self._in_hand.values())
 
-    def evict(self, target: float = 0) -> None:
+    def trim(self) -> None:
+        """Keep the libraries' pools from holding far more than the budget, in unused blocks."""
+        if self._allocated > SLACK * self.budget:  # looking takes longer than a small task
+            self._allocated = 0
+            room = max(self._room() - self.resident_bytes, 0)
+            libraries.free_cached_blocks(beyond=room + SLACK * self.budget)
+
+    def clear(self) -> None:
+        """Leave all of the device that we can to others."""
+        self.evict(0)
+        libraries.free_cached_blocks()
+
+    def evict(self, target: float) -> None:
         """Bring what is resident down to `target` bytes."""
         with self._evicting:  # a victim's memory is free only once it has been downloaded
             while self.resident_bytes > target and self._evict_one():
@@ -112,9 +153,8 @@ class DeviceMemory:
             result = victim.result
             self._drop(victim)
             self.evictions += 1
-        for leaf in leaves(result):
-            if isinstance(leaf, DeviceArray):
-                leaf.to_host(may_pin=False)  # it may stay on the host for long
+        for array in device_arrays_in(result):
+            array.to_host(may_pin=False)  # it may stay on the host for long
         with self._lock:
             if victim.result is result:
                 victim.result = downloaded(result)
@@ -162,7 +202,7 @@ class DeviceMemory:
         with self._lock:
             residency.result = None
             # Without the host's values, which would otherwise survive being spilled.
-            residency.arrays = {at: array.detached() for at, array in residency.arrays.items()}
+            residency.arrays = {at: each.view(each.array) for at, each in residency.arrays.items()}
 
     def drop_copies(self, residency: Residency) -> None:
         """The host's value may have changed."""

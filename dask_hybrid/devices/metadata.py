@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dask_hybrid.devices.current import current_worker, running
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -27,7 +30,7 @@ class Hints(NamedTuple):
     failing
         The code of its functions that must run their CPU body.
     alone
-        It may have caused a fatal error, so no other user's code runs beside it.
+        It may have caused a fatal error, so no other task runs beside it.
     accelerate
         Dask's own array operations in it use the device: ``"always"``, or only for ``"large"``
         arrays and those that are there already.
@@ -51,9 +54,9 @@ class Hints(NamedTuple):
         return cls(**(annotations or {}).get(TOPIC, {}))
 
 
-def report_of(worker: Worker, key: Any) -> dict[str, Any]:
+def report_of(worker: Worker | None, key: Any) -> dict[str, Any]:
     """What reaches the scheduler with the result of this attempt at `key`."""
-    if (task := worker.state.tasks.get(key)) is None:
+    if worker is None or (task := worker.state.tasks.get(key)) is None:
         return {}
     if task.metadata is None:
         task.metadata = {}
@@ -63,7 +66,7 @@ def report_of(worker: Worker, key: Any) -> dict[str, Any]:
     return report
 
 
-def note(worker: Worker | None, **amounts: float) -> None:
+def note(**amounts: float) -> None:
     """Add to the running task's report.
 
     ``setup`` is seconds spent loading, and ``fallback`` says that the duration is no measure of
@@ -71,23 +74,15 @@ def note(worker: Worker | None, **amounts: float) -> None:
     data. ``accelerated_calls`` and ``verified_calls`` count Dask's own operations on the device.
     The names that end in ``_seconds`` and ``_bytes`` divide up the task's time and copies.
     """
-    if worker is None:
-        return
-    report = report_of(worker, running_key())
+    report = running.task.report if running.task else report_of(current_worker(), running_key())
     for name, amount in amounts.items():
         report[name] = report.get(name, 0) + amount
 
 
-def running_hints(worker: Worker | None) -> Hints:
-    """Those of this thread's task, which may have reached a new worker before our plugin did."""
-    task = worker.state.tasks.get(running_key()) if worker else None
-    return Hints.read(task.annotations if task else None)
-
-
 def running_key() -> Any:
-    from distributed.worker import thread_state
-
-    return getattr(thread_state, "key", None)
+    """The key of this thread's task, if any."""
+    module = sys.modules.get("distributed.worker")  # which is slow to import
+    return getattr(getattr(module, "thread_state", None), "key", None)
 
 
 def send(worker: Worker, action: str, **details: Any) -> None:

@@ -1,22 +1,34 @@
-"""A GPU worker's ``worker.data``: Dask's own store, and beside it the results on the device."""
+"""A GPU worker's ``worker.data``: Dask's own store, and beside it the results on the device.
+
+Users' own device data is in Dask's store. A task that is given such data must run on a GPU worker,
+and the data can move only to one.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
-from itertools import chain
-from typing import Any
+from dataclasses import fields, is_dataclass
+from importlib.util import find_spec
+from itertools import chain, islice
+from typing import Any, NoReturn
 
 import numpy as np
 from dask.sizeof import sizeof
+from distributed.protocol import cuda_serialize, dask_serialize
 from distributed.spill import SpilledSize
 
-from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import convert, holds, is_namedtuple, is_small_container, leaves
+from dask_hybrid.devices import libraries
+from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
+from dask_hybrid.devices.containers import convert, is_small_container
 from dask_hybrid.devices.execution import OnDevice
 from dask_hybrid.devices.gpu import GPU
+from dask_hybrid.devices.libraries import is_instance
 from dask_hybrid.devices.memory import Residency
+
+_DEVICE_PACKAGES = ("cupy", "cupyx", "cudf", "cuml", "cugraph", "rmm", "pylibcudf", "dask_cuda")
 
 
 class WorkerData(MutableMapping[Hashable, Any]):
@@ -56,9 +68,8 @@ class WorkerData(MutableMapping[Hashable, Any]):
             return
         residency = self.device_only[key] = Residency(key)
         self._nbytes[key] = deferred.host_bytes
-        for leaf in leaves(deferred.result):
-            if isinstance(leaf, DeviceArray):
-                leaf.on_download = lambda: self._settle_soon(key)
+        for array in device_arrays_in(deferred.result):
+            array.on_download = lambda: self._settle_soon(key)
         self.gpu.memory.keep_result(residency, deferred.result)
         deferred.result = None  # Dask's event may outlive the key
 
@@ -108,6 +119,13 @@ class WorkerData(MutableMapping[Hashable, Any]):
         if results := [self.device_only[key].result for key in keys if key in self.device_only]:
             await asyncio.to_thread(downloaded, results)
 
+    def is_users_device_data(self, key: Hashable, kind: type) -> bool:
+        """Whether the value in `host`, which is of type `kind`, lives on the GPU."""
+        # The type is enough for most; reading the value might bring it back from disk.
+        return _is_device_type(kind) or (
+            _may_wrap(kind) and key in self.host and _lives_on_device(self.host[key], depth=3)
+        )
+
     def _settle_soon(self, key: Hashable) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._settle, key)
@@ -115,16 +133,12 @@ class WorkerData(MutableMapping[Hashable, Any]):
     def _settle(self, key: Hashable) -> None:
         """Hand a result that has been downloaded over to Dask's store."""
         residency = self.device_only.get(key)
-        if residency is None or holds(residency.result, _is_on_device_only):
+        if residency is None or any(x.host is None for x in device_arrays_in(residency.result)):
             return
-        self.host[key] = convert(residency.result, _host_copy, drain=False)
+        self.host[key] = convert(residency.result, _host_copy)
         del self._nbytes[key]
         self._copies[key] = self.device_only.pop(key)
         self.gpu.memory.stored_on_host(residency)
-
-
-def _is_on_device_only(leaf: Any) -> bool:
-    return isinstance(leaf, DeviceArray) and leaf.host is None
 
 
 def _host_copy(leaf: Any) -> Any:
@@ -145,14 +159,12 @@ class DeferredResult(np.ndarray):
     def standing_for(cls, result: Any) -> Any:
         deferred = cls(0)
         deferred.result = result
-        arrays = [leaf for leaf in leaves(result) if isinstance(leaf, DeviceArray)]
-        rest = convert(result, lambda x: None if isinstance(x, DeviceArray) else x, drain=False)
-        deferred.host_bytes = sum(array.nbytes for array in arrays)
-        deferred.host_bytes += 0 if rest is None else sizeof(rest)
+        deferred.host_bytes = sum(array.nbytes for array in device_arrays_in(result))
         empty = deferred.view(np.ndarray)
         if isinstance(result, DeviceArray):
             return empty
-        if is_namedtuple(result):
+        deferred.host_bytes += sizeof(convert(result, lambda x: 0 if type(x) is DeviceArray else x))
+        if hasattr(result, "_make"):
             return result._make([empty] * len(result))
         return {None: empty} if type(result) is dict else type(result)([empty])
 
@@ -161,3 +173,60 @@ class DeferredResult(np.ndarray):
         if is_small_container(value) and value:
             value = value.get(None) if type(value) is dict else value[0]
         return value.base if type(value) is np.ndarray and isinstance(value.base, cls) else None
+
+
+def register_serializers() -> None:
+    """Let device data travel, by pickle, where Dask's own serializers would fail.
+
+    Dask's for CuPy imports RMM or Numba, and its for tensors calls ``numpy()``. Pickle goes through
+    the host too, and needs nothing registered where the data arrives.
+    """
+    if "cupy" in sys.modules and not (find_spec("rmm") or find_spec("numba")):
+        for family in (dask_serialize, cuda_serialize):
+            for package in ("cupy", "cupyx"):
+                family.register_lazy(package, lambda: None)
+    if (torch := sys.modules.get("torch")) is not None:
+        usual = dask_serialize.dispatch(torch.Tensor)
+        if getattr(usual, "__module__", None) != __name__:
+            dask_serialize.register(torch.Tensor, lambda t: _decline() if t.is_cuda else usual(t))
+
+
+def _decline() -> NoReturn:
+    raise NotImplementedError  # Dask goes on to its next serializer
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_device_type(kind: type) -> bool:
+    # Every tensor has the attribute, on whichever device.
+    is_array = hasattr(kind, "__cuda_array_interface__") and not hasattr(kind, "is_cuda")
+    return is_array or _package(kind) in _DEVICE_PACKAGES
+
+
+def _may_wrap(kind: type) -> bool:
+    return bool(libraries.imported()) and (
+        issubclass(kind, tuple | list | dict)
+        or is_dataclass(kind)
+        or any(_package(base) in ("torch", "xarray") for base in kind.__mro__)
+    )
+
+
+def _lives_on_device(value: Any, depth: int) -> bool:
+    """A glance, as it runs on the event loop: a long list is judged by its first items."""
+    if _is_device_type(type(value)) or any(lib.on_device(value) for lib in libraries.imported()):
+        return True
+    if is_instance(value, "torch.nn", "Module"):
+        value = list(islice(value.parameters(), 16))
+    elif is_dataclass(type(value)):
+        value = [getattr(value, field.name, None) for field in fields(value)]
+    elif is_instance(value, "xarray", "Dataset"):
+        value = [variable._data for variable in value.variables.values()]
+    elif is_instance(value, "xarray", "DataArray"):
+        value = [value.variable._data]
+    elif isinstance(value, dict):
+        value = list(islice(value.values(), 16))
+    elif not isinstance(value, tuple | list):
+        return False
+    return depth > 0 and any(_lives_on_device(part, depth - 1) for part in value[:16])

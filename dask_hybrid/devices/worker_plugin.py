@@ -11,9 +11,9 @@ import asyncio
 import logging
 import sys
 from collections.abc import Hashable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict
-from time import perf_counter
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,15 +28,14 @@ from distributed.worker_state_machine import (
 
 from dask_hybrid.core import config
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.containers import convert, is_small_container, leaves
+from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
+from dask_hybrid.devices.containers import convert, is_small_container, package_of
 from dask_hybrid.devices.current import running, worker_device
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.execution import OnDevice, evaluate_task
 from dask_hybrid.devices.gpu import RunningTask, gpu_of
 from dask_hybrid.devices.metadata import TOPIC, Hints, report_of, send
-from dask_hybrid.devices.user_data import is_device_data, register_serializers
-from dask_hybrid.devices.worker_data import DeferredResult, WorkerData
+from dask_hybrid.devices.worker_data import DeferredResult, WorkerData, register_serializers
 
 if TYPE_CHECKING:
     from distributed.worker_state_machine import TaskState
@@ -44,7 +43,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DRAIN = 10.0  # seconds for running tasks to end after a fatal error
-REPORTED_TIMES = ("wait", "host", "input_upload")  # of `RunningTask.seconds`
 
 
 async def describe(dask_worker: Worker) -> dict[str, Any]:
@@ -109,12 +107,13 @@ class GPUWorkerPlugin(WorkerPlugin):
         elif start == "memory":
             self._user_data.discard(key)
         elif finish == "long-running" and (task := self.running.get(key)):
-            task.secede()
+            task.has_seceded = True
+            self.gpu.memory.unreserve(task)
+            self._set_threads()
 
     def _report_user_data(self, key: Any) -> None:
         """Tell the scheduler of a user's own device data, before it hears of the result."""
-        kind = self.worker.state.tasks[key].type or object
-        if is_device_data(kind, key, self.data.host):
+        if self.data.is_users_device_data(key, self.worker.state.tasks[key].type or object):
             register_serializers()
             self._user_data.add(key)
             send(self.worker, "on-device", key=key)
@@ -136,7 +135,7 @@ class GPUWorkerPlugin(WorkerPlugin):
 
     async def execute(self, key: Any, *, stimulus_id: str) -> Any:
         ts = self.worker.state.tasks[key]
-        if not self._can_evaluate(ts):
+        if not (can_evaluate := self._can_evaluate(ts)):
             run_id = ts.run_id
             try:
                 await self._download([dep.key for dep in ts.dependencies])
@@ -147,34 +146,45 @@ class GPUWorkerPlugin(WorkerPlugin):
         if self.gpu.is_lost:
             self._leave_if_lost()
             return RescheduleEvent(key=key, stimulus_id=stimulus_id)
-        if not self._can_evaluate(ts):
+        if not can_evaluate:
             return await self._execute(key, stimulus_id=stimulus_id)
-        hints = Hints.read(ts.annotations)
-        task = self.running[key] = RunningTask(self.gpu, key, ts.priority, hints)
-        inputs = [dep.key for dep in ts.dependencies if dep.key in self.data.host]
-        spec = ts.run_spec
-        wrapper = ts.run_spec = _Evaluation(
-            spec, task, {k: self.data.residency_of(k) for k in inputs}
-        )  # type: ignore[assignment]
-        if hints.overlap and self._overlap:
-            ts.annotations = {**(ts.annotations or {}), "executor": TOPIC}
-            self._admit_more()
+        task = self.running[key] = RunningTask(self.gpu, key, Hints.read(ts.annotations))
         try:
-            # Dask reads the inputs before it first yields to the loop.
-            self.data.lend(dep.key for dep in ts.dependencies)
-            event = await self._execute(key, stimulus_id=stimulus_id)
+            while self._must_wait(task):
+                await asyncio.sleep(0.01)
+            event = await self._evaluate(ts, task, stimulus_id)
         finally:
-            self.data.lend(())
             del self.running[key]
             # Only after Dask has stored the result, which then counts by itself.
             asyncio.get_running_loop().call_later(0, self.gpu.memory.charge, task, 0)
             self._set_threads()
-            if ts.run_spec is wrapper:
-                ts.run_spec = spec
         self._leave_if_lost()
         if isinstance(event, ExecuteSuccessEvent):
             self._complete(event, task)
         return event
+
+    def _must_wait(self, task: RunningTask) -> bool:
+        """Whether it, or a task that came before it, is to run alone."""
+        earlier = takewhile(lambda other: other is not task, self.running.values())
+        return any((task.hints.alone or t.hints.alone) and not t.has_seceded for t in earlier)
+
+    async def _evaluate(self, ts: TaskState, task: RunningTask, stimulus_id: str) -> Any:
+        inputs = [dep.key for dep in ts.dependencies]
+        residencies = {key: self.data.residency_of(key) for key in inputs if key in self.data.host}
+        spec = ts.run_spec
+        wrapper = ts.run_spec = _Evaluation(spec, task, residencies)  # type: ignore[assignment]
+        if task.hints.overlap and self._overlap:
+            ts.annotations, task.has_thread = {**(ts.annotations or {}), "executor": TOPIC}, False
+            self._admit_more()
+        elif ts.annotations and ts.annotations.get("executor") == TOPIC:  # from an earlier attempt
+            del ts.annotations["executor"]
+        try:
+            self.data.lend(inputs)  # Dask reads them before it first yields to the loop
+            return await self._execute(ts.key, stimulus_id=stimulus_id)
+        finally:
+            self.data.lend(())
+            if ts.run_spec is wrapper:
+                ts.run_spec = spec
 
     def _can_evaluate(self, ts: TaskState) -> bool:
         """Coroutines, actors and tasks for the user's own executor run as Dask would run them."""
@@ -189,9 +199,13 @@ class GPUWorkerPlugin(WorkerPlugin):
 
     def _set_threads(self) -> None:
         """Tasks that overlap do not count against the worker's threads, so others are as before."""
-        wishes = [task.hints.overlap for task in self.running.values() if task.hints.overlap]
+        tasks = self.running.values()
+        wishes = [task.hints.overlap for task in tasks if task.hints.overlap]
         extra = min(len(wishes), max(wishes, default=0), self._overlap)
         self.worker.state.nthreads = self.gpu.threads + extra
+        # A task that has seceded keeps its helper thread.
+        helpers = self.gpu.threads + self._overlap + sum(task.has_seceded for task in tasks)
+        self.worker.executors[TOPIC]._max_workers = helpers  # type: ignore[attr-defined]
 
     def _admit_more(self) -> None:
         self._set_threads()
@@ -206,15 +220,16 @@ class GPUWorkerPlugin(WorkerPlugin):
         if (deferred := DeferredResult.behind(event.value)) is not None:
             event.nbytes = deferred.host_bytes
             changes[task.key] = True
-        if changes or task.hints.overlap or task.hints.accelerate or "kernel" in task.seconds:
+        if changes or task.hints.overlap or task.hints.accelerate or task.has_launched:
             report = report_of(self.worker, task.key)
-            for name in task.seconds.keys() & REPORTED_TIMES:
-                report[f"{name}_seconds"] = report.get(f"{name}_seconds", 0) + task.seconds[name]
-            report["resident"] = list(changes.items())
+            report |= task.report | {"resident": list(changes.items())}
             if task.hints.accelerate:
-                report["on_host"] = [(*why, seconds) for why, seconds in task.on_host.items()]
+                operations = task.host_operations.items()
+                report["on_host"] = [(*why, seconds) for why, seconds in operations]
             if task.kernel_ended is not None:
                 report["kernel_ended"] = task.kernel_ended
+        elif task.report.keys() & {"setup", "fallback"}:
+            report_of(self.worker, task.key).update(task.report)
 
     def _lost_keys(self) -> set[Hashable]:
         return {*self.data.device_only, *self._user_data}
@@ -265,72 +280,62 @@ class _Evaluation:
 
     def __call__(self, values: dict[Any, Any]) -> Any:
         task, gpu = self.task, self.task.gpu
-        task.inputs = [
-            (residency, values[key])
-            for key, residency in self.residencies.items()
-            if _may_hold_arrays(values[key])
-        ]
-        running.task, task.began = task, perf_counter()
+        inputs = [(residency, values[key]) for key, residency in self.residencies.items()]
+        task.begin([each for each in inputs if _may_hold_arrays(each[1])])
+        running.task = task
         try:
-            with ExitStack() as stack:
-                if task.hints.alone:
-                    stack.enter_context(task.holding("host", gpu.threads))
-                    stack.enter_context(task.holding("memory", float("inf")))
-                result = self._run(values)
-                if task.hints.alone:  # a kernel's fault shows only once something waits for it
-                    for library in libraries.imported():
-                        if library.is_active():
-                            library.synchronize()
-                return result
+            result = self._stored(evaluate_task(self.spec, values, task))
+            if task.hints.alone:  # a kernel's fault shows only once something waits for it
+                for library in libraries.active():
+                    library.synchronize()
+            return result
         except MoveToCPU:
             raise Reschedule from None
         except Exception as error:
             gpu.diagnose(error)
-            # The fault may be that of a kernel which an earlier task left running.
-            if gpu.suspects is not None and not (task.hints.alone and gpu.suspects <= {task.key}):
+            if gpu.suspects is not None and self._starts_again(gpu.suspects):
                 raise Reschedule from None
+            if is_out_of_memory(error) and gpu.memory.resident_bytes and not gpu.is_lost:
+                gpu.memory.clear()
+                error.add_note(
+                    "The worker kept other tasks' data on the GPU, and has now evicted it. Give "
+                    "the task retries=1, use dh.hybrid, or lower hybrid.gpu.memory-limit."
+                )
             raise
         finally:
             running.task = None
-            task.forget_inputs()
+            task.end()
 
-    def _run(self, values: dict[Any, Any]) -> Any:
-        task, memory = self.task, self.task.gpu.memory
-        try:
-            result = evaluate_task(self.spec, values, task)
-        except Exception as error:
-            # A plain task's own GPU code must not fail for the memory that we keep.
-            if not (is_out_of_memory(error) and memory.resident_bytes):
-                raise
-        else:
-            return self._stored(result)
-        memory.evict()
-        libraries.free_cached_blocks()
-        return self._stored(evaluate_task(self.spec, values, task))
+    def _starts_again(self, suspects: set[Hashable]) -> bool:
+        """A fatal error may be an earlier task's. A plain task has only its ``retries``, though."""
+        task = self.task
+        is_culprit = task.hints.alone and suspects <= {task.key}
+        return not is_culprit and (task.has_launched or not task.has_side_effects)
 
     def _stored(self, result: Any) -> Any:
         """What to give Dask: the result itself, or a stand-in for one that stays on the device."""
-        self.task.drop_changed_copies(result)
+        task, memory = self.task, self.task.gpu.memory
+        task.drop_changed_copies(result)
         if not isinstance(result, OnDevice):
             return result
-        value = result.value
-        arrays = [leaf for leaf in leaves(value) if isinstance(leaf, DeviceArray)]
-        nbytes = sum(min(array.nbytes, array.footprint) for array in arrays)
+        value, arrays = result.value, device_arrays_in(result.value)
         if not (
             arrays
             and (isinstance(value, DeviceArray) or is_small_container(value))
             and all(array.library.has_arrays for array in arrays)
-            and self.task.gpu.memory.make_room(self.task, nbytes)
+            and memory.make_room(task, sum(min(each.nbytes, each.footprint) for each in arrays))
         ):
             return downloaded(value)
-        return DeferredResult.standing_for(convert(value, _detached, drain=False))
+        deferred = DeferredResult.standing_for(convert(value, _compacted))
+        memory.trim()
+        return deferred
 
 
-def _detached(leaf: Any) -> Any:
-    return leaf.detached() if isinstance(leaf, DeviceArray) else leaf
+def _compacted(leaf: Any) -> Any:
+    return leaf.compacted() if isinstance(leaf, DeviceArray) else leaf
 
 
 def _may_hold_arrays(value: Any) -> bool:
     """A bag's long partitions are not worth searching for every task."""
-    package = type(value).__module__.partition(".")[0]
-    return isinstance(value, np.ndarray) or is_small_container(value) or package == "xarray"
+    is_array = isinstance(value, np.ndarray) or package_of(value) == "xarray"
+    return is_array or is_small_container(value)

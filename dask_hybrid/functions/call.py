@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -15,14 +14,13 @@ import numpy as np
 from dask.base import is_dask_collection
 
 from dask_hybrid.core import config
-from dask_hybrid.devices.calls import Arguments, holding, run, run_on_gpu
-from dask_hybrid.devices.containers import holds, is_lazy
+from dask_hybrid.devices.acceleration.operations import twin_of
+from dask_hybrid.devices.calls import Arguments, BodyCall, run
 from dask_hybrid.devices.current import current_worker, local_gpu, running, worker_device
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.gpu import GPU, gpu_of
-from dask_hybrid.devices.libraries import LIBRARIES, free_cached_blocks
-from dask_hybrid.devices.libraries.cupy import twin_of
-from dask_hybrid.devices.metadata import note, running_hints, running_key, send
+from dask_hybrid.devices.libraries import LIBRARIES
+from dask_hybrid.devices.metadata import note, running_key, send
 from dask_hybrid.functions.pickling import GPU_PACKAGES
 
 if TYPE_CHECKING:
@@ -52,7 +50,7 @@ def call(function: Hybrid, arguments: Arguments) -> Any:
         return _run(function, "gpu", "cpu", arguments)
     here = local_gpu() if worker is None else worker_device(worker)
     if function.arrays in here.libraries:
-        if running.pool == "gpu":  # the outermost body has the slot, and deals with errors
+        if running.pool == "gpu":  # the outermost body was launched, and deals with errors
             return _run(function, "gpu", "cuda", arguments)
         return _call_on_gpu(function, arguments, worker)
     if function.pool == "gpu":
@@ -110,40 +108,34 @@ def _infer(function: Hybrid, arguments: Arguments, inferrer: FrameType) -> Any:
 
 def _call_on_gpu(function: Hybrid, arguments: Arguments, worker: Worker | None) -> Any:
     """Run the GPU body, and the CPU body if that fails and the function may leave the GPU."""
-    gpu, may_leave = gpu_of(worker), function.pool is None
-    gpu.failing.update(running_hints(worker).failing)
-    call = _RepeatableCall(function, arguments, gpu)
-    if may_leave and (function.code in gpu.failing or gpu.is_lost or call.has_masks):
-        return call.on_cpu_instead(worker)
-    for frugal in (False, True):
-        try:
-            return call.on_gpu(frugal)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                return _after_error(call, error, worker)
-            traceback.clear_frames(error.__traceback__)  # they hold the failed call's arrays
-            if not may_leave and (frugal or not call.is_repeatable):
-                raise
-        if not call.is_repeatable:
-            break
-    free_cached_blocks()
-    if worker is not None:
-        send(worker, "out-of-memory", key=running_key())
-    if running.task and running.task.hints.movable:
+    gpu = gpu_of(worker)
+    load = partial(_body, function, "gpu", "cpu" if gpu.emulated else "cuda")
+    call = BodyCall(load, arguments, LIBRARIES[function.arrays], function.code)
+    if function.pool is not None:
+        return call.result()
+    gpu.failing.update(call.task.hints.failing)
+    # Uploading a masked array would silently drop its mask.
+    drops_masks = function.arrays == "cupy" and not gpu.emulated
+    has_masks = drops_masks and any(isinstance(leaf, np.ma.MaskedArray) for leaf in call.given)
+    if function.code in gpu.failing or gpu.is_lost or has_masks:
+        return _on_cpu_instead(function, call)
+    try:
+        return call.result()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            return _after_error(function, call, error, worker)
+        if worker is not None:
+            send(worker, "out-of-memory", key=running_key())
+        _require_repeatable(function, call, error)
+    if running.task and running.task.hints.movable and not running.task.has_side_effects:
         raise MoveToCPU
-    if not call.is_repeatable:
-        raise MemoryError(
-            f"{function.__name__} ran out of GPU memory, and its input cannot be read twice. "
-            "Use smaller partitions, or add a CPU worker and register dh.HybridScheduler()."
-        )
-    return call.on_cpu_instead(worker)
+    return _on_cpu_instead(function, call)
 
 
-def _after_error(call: _RepeatableCall, error: Exception, worker: Worker | None) -> Any:
+def _after_error(function: Hybrid, call: BodyCall, error: Exception, worker: Worker | None) -> Any:
     """The CPU body's result, if the fault may be the GPU's. Otherwise `error` is raised."""
-    function, gpu = call.function, call.gpu
-    gpu.diagnose(error)
-    if function.pool is not None or worker is None or _is_reschedule(error):
+    gpu = call.task.gpu
+    if worker is None or _is_reschedule(error):
         raise error
     if gpu.is_lost and running.task:
         # Its inputs may be lost with the device, so the task starts again elsewhere.
@@ -151,22 +143,38 @@ def _after_error(call: _RepeatableCall, error: Exception, worker: Worker | None)
             _keep_on_cpu(function, error, gpu, worker)
             raise MoveToCPU
         raise error
-    if gpu.emulated and _lacks_gpu_package(error) and call.is_repeatable:
+    if gpu.emulated and _lacks_gpu_package(error):
+        _require_repeatable(function, call, error)
         _warn_once(
             f"An emulated GPU cannot import what the GPU body of {function.__name__} needs, "
             "so it runs the CPU body."
         )
-        return call.on_cpu()
+        return _run(function, "cpu", "cpu", call.arguments())
     # An emulated GPU has just run the CPU body, unless there is another.
-    is_same = gpu.emulated and not function.has_gpu_body
-    if is_same or not (gpu.falls_back and call.is_repeatable):
+    if (gpu.emulated and not function.has_gpu_body) or not gpu.falls_back:
         raise error
+    _require_repeatable(function, call, error)
     try:
-        result = call.on_cpu_instead(worker)
+        result = _on_cpu_instead(function, call)
     except Exception as on_cpu:
         raise on_cpu from None  # so the fault is not the GPU's, and this is what plain Dask raises
     _keep_on_cpu(function, error, gpu, worker)
     return result
+
+
+def _require_repeatable(function: Hybrid, call: BodyCall, error: Exception) -> None:
+    if not call.can_repeat():
+        error.add_note(
+            f"{function.__name__} failed on the GPU. Its CPU body was not tried, since an argument "
+            "may have been changed or used up by then. Pass such objects' data as arrays, load "
+            'them with setup=, or keep the function to the CPU with .on("cpu").'
+        )
+        raise error
+
+
+def _on_cpu_instead(function: Hybrid, call: BodyCall) -> Any:
+    note(fallback=1)
+    return _run(function, "cpu", "cpu", call.arguments())
 
 
 def _keep_on_cpu(function: Hybrid, error: Exception, gpu: GPU, worker: Worker) -> None:
@@ -199,51 +207,6 @@ def _remedy(function: Hybrid, error: Exception) -> str:
     return "Find the fault with dh.check, and mend the GPU body or give it one with @f.gpu."
 
 
-class _RepeatableCall:
-    """One call of a hybrid function, which may take several attempts."""
-
-    def __init__(self, function: Hybrid, arguments: Arguments, gpu: GPU) -> None:
-        self.function = function
-        self.gpu = gpu
-        self._args, self._kwargs = arguments
-        self._partitions: dict[int, list[Any]] = {}  # a bag's lazy ones, by position
-        if function.arrays is not None:
-            for position, arg in enumerate(self._args):
-                if is_lazy(arg):
-                    with holding("host"):
-                        self._partitions[position] = list(arg)
-
-    @property
-    def is_repeatable(self) -> bool:
-        unread = [arg for i, arg in enumerate(self._args) if i not in self._partitions]
-        return not holds((unread, self._kwargs), lambda leaf: isinstance(leaf, Iterator))
-
-    @property
-    def has_masks(self) -> bool:
-        """Uploading a masked array would silently drop its mask."""
-        given = self._args, self._kwargs, self._partitions
-        uploads = self.function.arrays == "cupy" and not self.gpu.emulated
-        return uploads and holds(given, np.ma.isMaskedArray)
-
-    def on_gpu(self, frugal: bool) -> Any:
-        function = self.function
-        body = _body(function, "gpu", "cpu" if self.gpu.emulated else "cuda")
-        library = LIBRARIES[function.arrays]
-        return run_on_gpu(body, self._fresh(), library, self.gpu, function.code, frugal=frugal)
-
-    def on_cpu(self) -> Any:
-        return _run(self.function, "cpu", "cpu", self._fresh())
-
-    def on_cpu_instead(self, worker: Worker | None) -> Any:
-        note(worker, fallback=1)
-        return self.on_cpu()
-
-    def _fresh(self) -> Arguments:
-        read = self._partitions
-        args = tuple(iter(read[i]) if i in read else arg for i, arg in enumerate(self._args))
-        return args, self._kwargs
-
-
 def _is_reschedule(error: Exception) -> bool:
     from distributed import Reschedule
 
@@ -255,7 +218,8 @@ def _lacks_gpu_package(error: Exception) -> bool:
 
 
 def _run(function: Hybrid, pool: str, device: str, arguments: Arguments) -> Any:
-    return run(_body(function, pool, device), arguments, LIBRARIES[function.arrays], pool, device)
+    body, library = _body(function, pool, device), LIBRARIES[function.arrays]
+    return run(body, arguments, library, pool, device, stateful=function.setup is not None)
 
 
 def _body(function: Hybrid, pool: str, device: str) -> Callable[..., Any]:

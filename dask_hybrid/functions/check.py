@@ -203,7 +203,7 @@ def _attempt(body: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) 
         own_args, own_kwargs = copy.deepcopy((args, kwargs))  # the body may write into them
         started = perf_counter()
         value = body(*own_args, **own_kwargs)
-        value = convert(value, lambda leaf: leaf)  # runs a generator
+        value = convert(value, lambda leaf: leaf, drain=True)  # runs a generator
         return value, perf_counter() - started
 
     try:
@@ -215,7 +215,7 @@ def _attempt(body: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) 
                 break
     except Exception as error:
         return _Outcome(error=f"{type(error).__name__}: {error}")
-    return _Outcome(convert(value, to_host), seconds)
+    return _Outcome(convert(value, to_host, drain=True), seconds)
 
 
 def _judge(

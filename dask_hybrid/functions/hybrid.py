@@ -1,4 +1,4 @@
-"""Functions that run on whichever device their worker has."""
+"""Functions that run on whichever device their worker has, and finding them again in a task."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import partial
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 from weakref import WeakSet
 
+import numpy as np
 from dask.tokenize import tokenize
 from dask.utils import funcname
 
-from dask_hybrid.core.graph.protocols import TakesDeviceArrays
+from dask_hybrid.core.graph.protocols import HoldsHybrids, TakesDeviceArrays, declares
+from dask_hybrid.core.graph.walking import TaskWalker, reachable_from
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.libraries import LIBRARIES
 from dask_hybrid.functions import setups
-from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.call import call
+from dask_hybrid.functions.pickling import Sealed
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -104,8 +107,7 @@ class Hybrid(TakesDeviceArrays):
         if self.setup is None:
             raise ValueError(f"{self.__name__} has no setup=, so there is nothing to release.")
         devices = {None: ("cpu", "cuda"), "cpu": ("cpu",), "gpu": ("cuda",)}[pool and _pool(pool)]
-        setups.release_versions(self.setup.family, devices)
-        self.setup.release(devices)
+        setups.release(self.setup.family, devices)
         from distributed import default_client
 
         try:
@@ -237,7 +239,8 @@ def hybrid(
     arrays : "cupy", "torch", "cudf" or None
         What the arguments become. None passes arguments and results as they are.
     setup : callable, optional
-        ``setup(dh.device())`` runs once in each process; its result is the body's first argument.
+        ``setup(dh.device())`` runs once in each process, for each run of your script. Its
+        result is the body's first argument.
     cpu_copies : int, optional
         The most CPU worker processes that may run `setup`.
 
@@ -266,3 +269,40 @@ def hybrid(
         )
     _check_plain(cpu)
     return Hybrid(cpu, gpu, spelt, setup, cpu_copies)
+
+
+def hybrids_in(task: Any) -> tuple[Hybrid, ...]:
+    """The hybrid functions that a task or a callable would call.
+
+    Annotations do not survive Dask's optimisation, so the task itself is searched.
+    """
+    return Finder().search(task)
+
+
+class Finder(TaskWalker):
+    """Searches many tasks, and each callable that they share once. Keep it for one graph only."""
+
+    ignored = TaskWalker.ignored | {type, BuiltinFunctionType, np.ufunc}
+
+    def __init__(self) -> None:
+        self._found: dict[Hybrid, None] = {}
+        # By id. Each callable is kept alive, so that its id is not used again.
+        self._searched: dict[int, tuple[Any, dict[Hybrid, None]]] = {}
+
+    def search(self, task: Any) -> tuple[Hybrid, ...]:
+        self._found = {}
+        self.walk((task,))
+        return tuple(self._found)
+
+    def visit(self, item: Any, depth: int) -> None:
+        if searched := self._searched.get(id(item)):
+            self._found.update(searched[1])
+        elif isinstance(item, Hybrid):
+            self._found[item] = None
+        elif depth and callable(item):
+            outer, self._found = self._found, {}
+            self._searched[id(item)] = item, self._found  # Recursion ends here.
+            inside = item.hybrids if declares(item, HoldsHybrids) else reachable_from(item)
+            self.walk(inside, depth - 1)
+            outer.update(self._found)
+            self._found = outer

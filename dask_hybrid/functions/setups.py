@@ -8,21 +8,24 @@ import hashlib
 import threading
 import uuid
 from collections.abc import Iterable
-from functools import cached_property
-from time import perf_counter
+from contextlib import suppress
+from functools import cached_property, partial
+from time import monotonic, perf_counter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-from dask_hybrid.devices.calls import entered
-from dask_hybrid.devices.current import current_worker
-from dask_hybrid.devices.libraries import free_cached_blocks
+from dask_hybrid.devices import libraries
+from dask_hybrid.devices.current import entered, running
 from dask_hybrid.devices.metadata import note, send
-from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.observing import loading
+from dask_hybrid.functions.pickling import Sealed
 
 if TYPE_CHECKING:
     from distributed import Client, Worker
 
+IDLE = 60.0  # seconds without a call, after which a copy makes way for another version's
+_RUN = uuid.uuid4().hex[:12]  # a script that is run again may find other files than this one did
 _NOTHING: Any = object()
 
 
@@ -32,10 +35,12 @@ class _Shelf:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.locks = {"cpu": threading.Lock(), "cuda": threading.Lock()}
+        self.used = monotonic()
 
 
 # By token. They live here because a script's own globals are rebuilt with every task.
 _shelves: dict[str, _Shelf] = {}
+_loaded_at_home: WeakSet[Setup] = WeakSet()  # those that this process defined or imported
 
 
 class Setup:
@@ -48,16 +53,16 @@ class Setup:
 
     @property
     def token(self) -> str:
-        """Its name on the cluster, which changes with its code and the globals that it reads."""
+        """Its name on the cluster, which changes with its code, its globals and each run."""
         if self._token is not None:
             return self._token
-        return f"{self.family}@{self._digest() if self._first_digest else ''}"
+        return f"{self.family}@{self._digest() if self._first_digest else ''}{_RUN}"
 
     @cached_property
     def family(self) -> str:
         """What its tokens share with those of the definitions that it replaced in a notebook."""
         if self._token is not None:
-            return self._token.rpartition("@")[0]
+            return _family_of(self._token)
         source = self.load.source
         if isinstance(source, FunctionType) and "<" not in source.__qualname__:
             return f"{source.__module__}.{source.__qualname__}" + (
@@ -87,15 +92,29 @@ class Setup:
     def value(self, device: str) -> Any:
         """What it loaded for `device`. A failure is not kept, so the next caller tries again."""
         shelf = self.shelf
+        shelf.used = monotonic()
         if (value := shelf.values.get(device, _NOTHING)) is not _NOTHING:
             return value
-        load, started = self.load.load(), perf_counter()
+        load = partial(self._load, self.load.load(), shelf, device)
+        return running.task.on_thread(load) if running.task else load()
+
+    def _load(self, load: Any, shelf: _Shelf, device: str) -> Any:
+        started = perf_counter()
         with shelf.locks[device]:
             if (value := shelf.values.get(device, _NOTHING)) is _NOTHING:
+                if self._own:
+                    _loaded_at_home.add(self)
+                else:
+                    versions = _versions(self.family).values()
+                    _empty((each for each in versions if shelf.used - each.used > IDLE), (device,))
                 with entered(device), loading(shelf):
                     value = load(device)
+                # Bodies may run on other streams than it did.
+                for library in libraries.active() if device == "cuda" else ():
+                    with suppress(RuntimeError):  # one that cannot use this GPU
+                        library.synchronize()
                 shelf.values[device] = value
-        note(current_worker(), setup=perf_counter() - started)
+        note(setup=perf_counter() - started)
         return value
 
     def release(self, devices: tuple[str, ...]) -> None:
@@ -103,20 +122,37 @@ class Setup:
         _empty([self.shelf], devices)
 
 
-def release_versions(family: str, devices: tuple[str, ...]) -> list[str]:
-    """Drop what any setup of `family` that came to this process has loaded; their tokens."""
-    tokens = [token for token in list(_shelves) if token.rpartition("@")[0] == family]
-    _empty((_shelves[token] for token in tokens), devices)
-    return tokens
+def release(name: str, devices: tuple[str, ...]) -> list[str]:
+    """Drop what the setup with this token, or any of this family, has loaded here; their tokens.
+
+    One that a worker has imported for itself knows nothing of runs, and goes with its family.
+    """
+    family = _family_of(name)
+    shelves = {token: s for token, s in _versions(family).items() if name in (token, family)}
+    at_home = [setup.shelf for setup in list(_loaded_at_home) if setup.family == family]
+    _empty([*shelves.values(), *at_home], devices)
+    return list(shelves) if name == family else [name]
 
 
 async def release_on_workers(client: Client, family: str, devices: tuple[str, ...]) -> None:
-    await client.run(_release_on_worker, family, devices)
+    await client.run(release_on_worker, [family], devices)
 
 
-async def _release_on_worker(family: str, devices: tuple[str, ...], dask_worker: Worker) -> None:
-    for token in await asyncio.to_thread(release_versions, family, devices):
-        send(dask_worker, "released", token=token, devices=devices)
+async def release_on_worker(
+    names: Iterable[str], devices: tuple[str, ...], dask_worker: Worker
+) -> None:
+    """`release` each, and tell the scheduler."""
+    for name in names:
+        for token in await asyncio.to_thread(release, name, devices):
+            send(dask_worker, "released", token=token, devices=devices)
+
+
+def _family_of(token: str) -> str:
+    return token.partition("@")[0]
+
+
+def _versions(family: str) -> dict[str, _Shelf]:
+    return {token: shelf for token, shelf in list(_shelves.items()) if _family_of(token) == family}
 
 
 def _empty(shelves: Iterable[_Shelf], devices: tuple[str, ...]) -> None:
@@ -124,4 +160,4 @@ def _empty(shelves: Iterable[_Shelf], devices: tuple[str, ...]) -> None:
     if held:
         gc.collect()  # models are full of cycles
     if "cuda" in held:
-        free_cached_blocks()
+        libraries.free_cached_blocks()

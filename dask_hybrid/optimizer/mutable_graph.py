@@ -11,7 +11,7 @@ from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, declares
 from dask_hybrid.core.graph.reading import form_of_task, rewired
 from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.view import Annotations
-from dask_hybrid.functions.fused import DeviceSubgraph
+from dask_hybrid.devices.calls import DeviceSubgraph
 from dask_hybrid.optimizer.stages import Stage, Stages
 
 

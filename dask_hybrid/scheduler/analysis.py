@@ -12,9 +12,8 @@ from dask.typing import Key
 from dask_hybrid.core.durations.curves import Signature
 from dask_hybrid.core.graph.files import Read, is_data, reads_of
 from dask_hybrid.core.graph.subgraph import toposort
-from dask_hybrid.devices.rearranging import only_rearranges
-from dask_hybrid.functions.find import Finder
-from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.devices.acceleration.recognition import only_rearranges
+from dask_hybrid.functions.hybrid import Finder, Hybrid
 from dask_hybrid.scheduler.acceleration import Accelerator
 from dask_hybrid.scheduler.policy.tasks import Job, Task, TaskKind
 from dask_hybrid.scheduler.restrictions import Restriction

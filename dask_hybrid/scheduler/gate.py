@@ -225,16 +225,13 @@ class Gate:
             or record.home
             or (ts.key in self.nodes and self.nodes[ts.key].consumer)
         )
-        # What a setup has loaded may belong to its thread, and tasks that overlap change threads.
-        is_tied_to_thread = kind.setups and task.worker.threads == 1
-        overlaps = is_ours and not (task.suspect or is_tied_to_thread)
         accelerating = self.accelerator.hints(kind) if self.accelerator else {}
         is_read_again = record.library and any(
             dep.who_wants or (accelerating and len(dep.dependents) > 1) for dep in ts.dependencies
         )
         hints = {
             "movable": movable[kind],
-            "overlap": task.overlap if overlaps else 0,
+            "overlap": task.overlap if is_ours and not task.suspect else 0,
             "upload_for": record.library if is_read_again else None,
             "failing": state.failing_in(kind),
             **accelerating,

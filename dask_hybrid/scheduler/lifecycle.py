@@ -196,7 +196,7 @@ class PlacementPlugin(SchedulerPlugin):
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         if self.manager:
-            self.manager.policy.state.queue.forget(client)
+            self._guarded(self.manager.client_left, client)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if not isinstance(msg, dict):
@@ -246,7 +246,10 @@ class PlacementPlugin(SchedulerPlugin):
         if after:
             await after
         try:
-            await asyncio.to_thread(history.save, self._history, records)
+            try:
+                await asyncio.to_thread(history.save, self._history, records)
+            except RuntimeError:  # Python is exiting, and starts no more threads
+                history.save(self._history, records)
         except OSError as error:
             self._keeps_history = False
             logger.warning(

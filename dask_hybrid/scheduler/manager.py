@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 from time import monotonic
@@ -14,6 +16,7 @@ from distributed.metrics import time
 
 from dask_hybrid.core.durations.curves import Durations, Signature
 from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.functions.setups import release_on_worker
 from dask_hybrid.scheduler.acceleration import Accelerator, code_in
 from dask_hybrid.scheduler.analysis import (
     MANY_KINDS,
@@ -35,6 +38,7 @@ from dask_hybrid.scheduler.policy.journal import TaskSpan
 from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
 from dask_hybrid.scheduler.policy.workers import WorkerModel
 from dask_hybrid.scheduler.provisioning import is_gpu_expected
+from dask_hybrid.scheduler.rpc import run_on
 from dask_hybrid.scheduler.stealing import recall
 from dask_hybrid.scheduler.worker_tracker import WorkerTracker
 
@@ -72,6 +76,8 @@ class Manager:
         self.stranded: dict[TaskKind, str] = {}  # what no worker can run, and why
         self._told: set[tuple[str, TaskKind]] = set()
         self._confined: dict[Key, str] = {}  # unmanageable tasks that must keep to a pool
+        self._setups: dict[str, set[str]] = defaultdict(set)  # their tokens, by client
+        self._releases: set[asyncio.Future[Any]] = set()
         self._wake = wake
 
     @property
@@ -109,6 +115,8 @@ class Manager:
         job = job or self.policy.job_for(client, monotonic())
         for record in idle:
             record.job = job
+        if setups := {name for r in (*idle, *found.values()) for name in r.kind.setups}:
+            self._setups[job.client] |= setups
         for ts, record in found.items():
             record.job = job
             self.records[ts.key] = record
@@ -320,6 +328,15 @@ class Manager:
         if record := self.records.get(source.key):
             job = record.job
         self.adopt([ts for ts in source.dependents if ts.key not in self.records], "", job)
+
+    def client_left(self, client: str) -> None:
+        """Have the workers drop what only its tasks have loaded."""
+        self.policy.state.queue.forget(client)
+        if tokens := self._setups.pop(client, set()).difference(*self._setups.values()):
+            request = release_on_worker, sorted(tokens), ("cpu", "cuda")
+            calls = [run_on(self.scheduler, address, *request) for address in self.tracker.workers]
+            self._releases.add(release := asyncio.gather(*calls, return_exceptions=True))
+            release.add_done_callback(self._releases.discard)
 
     def workers_changed(self) -> None:
         self.gate.allowed.clear()

@@ -27,13 +27,13 @@ def report_in(ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
 def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> TaskTimes:
     """Waiting for a slot and uploading an input depend on the placement, so they are left out.
 
-    Of the rest, the longer of the kernels and the host's functions keeps other tasks waiting.
+    Of the rest, what keeps other tasks waiting is its kernels or its use of the worker's thread.
     """
     setup, kernel = report.get("setup", 0.0), report.get("kernel_seconds", 0.0)
     apart = setup + report.get("wait_seconds", 0.0) + report.get("input_upload_seconds", 0.0)
     own = max(duration - apart, 0.0)
-    is_divided = "host_seconds" in report or "kernel_ended" in report  # by the worker plugin
-    slot = min(own, max(kernel, report.get("host_seconds", 0.0))) if is_divided else own
+    is_divided = "thread_seconds" in report or "kernel_ended" in report  # on a GPU worker
+    slot = min(own, max(kernel, report.get("thread_seconds", 0.0))) if is_divided else own
     return TaskTimes(slot, setup, kernel, own - slot, ts.get_nbytes())
 
 

@@ -16,8 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode
 from dask_hybrid.core.graph.view import spread
-from dask_hybrid.functions.find import hybrids_in
-from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.functions.hybrid import Hybrid, hybrids_in
 from dask_hybrid.optimizer.pipeline.chain import LinearChain, plan_for
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan

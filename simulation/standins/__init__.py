@@ -1,4 +1,4 @@
-"""Strict stand-ins for CuPy, cuDF and PyTorch's CUDA tensors, which compute on the host.
+"""Stand-ins for what a software CUDA device lacks: a GPU's timing, PyTorch's tensors, and cuDF.
 
 They share one `device`, which counts and charges for copies and kernels. With the folder `path` on
 PYTHONPATH, ``import cupy`` gives the stand-in in every process.

@@ -8,6 +8,8 @@ Its rules follow cuDF 26.10's source:
   (cudf/core/mixins/notiterable.py).
 - A column of float16, or of objects of mixed types, is refused (cudf/core/column/column.py).
 - ``values`` is a CuPy array; ``to_pandas`` is the way to the host.
+- Unless ``mode.pandas_compatible`` is set, NaN is null, with which a comparison is null and selects
+  no row (cudf/core/column/numerical.py), and a join has an order of its own (cudf/core/join).
 
 It is stricter than cuDF in one way: it takes no pandas object as an operand.
 """
@@ -21,6 +23,8 @@ from types import ModuleType
 import pandas as pd
 
 from simulation.standins import cupy_standin, device
+
+_options = {"mode.pandas_compatible": False}
 
 
 def _unwrap(value):
@@ -75,9 +79,15 @@ class DataFrame(_Frame):
     def __iter__(self):
         return iter(self._host.columns)
 
+    def merge(self, other, **options):
+        joined = self._host.merge(other._host, **options)
+        return _wrap(joined if _options["mode.pandas_compatible"] else joined[::-1])
+
 
 class Series(_Frame):
-    pass
+    def __ne__(self, other):
+        is_valid = self._host.notna() | _options["mode.pandas_compatible"]
+        return _wrap((self._host != other) & is_valid)
 
 
 class Index(_Frame):
@@ -111,6 +121,8 @@ def installed():
         Series=Series,
         Index=Index,
         from_pandas=from_pandas,
+        get_option=_options.__getitem__,
+        set_option=_options.__setitem__,
     )
     try:
         yield cudf

@@ -1,36 +1,14 @@
-"""A strict stand-in for CuPy, which computes with NumPy.
+"""A stand-in for CuPy whose copies and kernels take a GPU's time, for benchmarks.
 
-Its rules follow CuPy 15's source:
-
-- ``ndarray.__array__`` raises TypeError (cupy/_core/core.pyx).
-- A NumPy array among a kernel's operands raises TypeError, and so does a list; NumPy scalars pass
-  (``__array_ufunc__``, and cupy/_core/_kernel.pyx). An index may be a NumPy array.
-- NumPy's functions dispatch to it, and reductions give 0-d device arrays.
-- ``ones``, ``full`` and ``eye`` take no ``device=``, which NumPy passes along with ``like=``.
-- A sum of floats is taken as a tree, so it rounds otherwise than NumPy's (_reduction.pyx).
-- Converting to a Python number and pickling download the array.
-- Only booleans and numbers can be uploaded (cupy/_core/_dtype.pyx).
-- ``OutOfMemoryError`` is a MemoryError, and hooks hear of their own thread's allocations
-  (cupy/cuda/memory.pyx).
-- Indices that are out of range wrap around, and casts from floats saturate (the manual's
-  "Differences between CuPy and NumPy").
-- ``//`` and ``%`` of floats go through ``floor(x / y)``, a negative power of an integer is no
-  error, ``clip`` ignores a bound that is NaN, and the ``angle`` of a real NaN is pi
-  (cupy/_core/_routines_math.pyx). ``round`` scales in float64 (cupy/_core/core.pyx).
-- Linear algebra raises only under ``cupyx.errstate(linalg="raise")``, and singular vectors may
-  have other signs. SciPy's filters of integers round, where SciPy truncates.
-- It lacks some of NumPy's functions, and ``einsum`` takes no ``casting=`` or ``order=``.
-- Each thread has its own stack of current streams (cupy/cuda/stream.pyx).
-
-It is more generous than CuPy in one way: it has most of NumPy's functions, and under
-``cupyx.scipy`` all of SciPy's. Arithmetic takes no time on the device; `launch` stands for a kernel
-that does.
+It computes with NumPy, so it says nothing of CuPy's values: the ``gpu`` tests check those on the
+real CuPy. Like CuPy, it refuses to mix its arrays with NumPy's or to convert them unasked.
+Arithmetic takes no time on the device; `launch` stands for a kernel that does.
 
 ``with installed() as gpu`` makes it ``cupy`` in this process; `install` does so for good.
 """
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -39,7 +17,6 @@ import numpy as np
 
 from dask_hybrid.devices.current import local_gpu
 from simulation.standins import device
-from simulation.standins.cupy_differences import MISSING, cupy_function, errstate
 from simulation.standins.device import CUDARuntimeError, OutOfMemoryError
 
 
@@ -117,16 +94,12 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         raise TypeError("Implicit conversion to a NumPy array is not allowed; use .get()")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
-        if any(isinstance(operand, list | tuple) for operand in inputs):
-            return NotImplemented
-        return _kernel(cupy_function(ufunc) if method == "__call__" else getattr(ufunc, method))(
-            *inputs, **kwargs
-        )
+        return _kernel(getattr(ufunc, method))(*inputs, **kwargs)
 
     def __array_function__(self, func, types, args, kwargs):
-        if func.__name__ in MISSING or not all(issubclass(t, ndarray | np.ndarray) for t in types):
+        if not all(issubclass(kind, ndarray | np.ndarray) for kind in types):
             return NotImplemented
-        return _kernel(cupy_function(func))(*args, **kwargs)
+        return _kernel(func)(*args, **kwargs)
 
     @property
     def __cuda_array_interface__(self):
@@ -139,10 +112,10 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         if not callable(value):
             return ndarray(value, self._memory) if isinstance(value, np.ndarray) else value
         method = getattr(np.ndarray, name)
-        return lambda *args, **kwargs: _kernel(cupy_function(method))(self, *args, **kwargs)
+        return lambda *args, **kwargs: _kernel(method)(self, *args, **kwargs)
 
     def __getitem__(self, index):
-        return _kernel(cupy_function(np.ndarray.__getitem__), host_indices=True)(self, index)
+        return _kernel(np.ndarray.__getitem__, host_indices=True)(self, index)
 
     def __setitem__(self, index, value):
         if isinstance(value, np.ndarray):
@@ -168,12 +141,15 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return asarray, (self.get(),)
 
     def get(self, stream=None, order="C", out=None, blocking=True):
-        pinned = isinstance(getattr(out, "base", None), _PinnedMemory)
-        device.gpu.download(self._host.nbytes, self._memory.written, pinned)
+        device.gpu.download(self._host.nbytes, self._memory.written, out is not None)
         if out is None:
             return self._host.copy()
         out[...] = self._host
         return out
+
+    def set(self, host):
+        self._memory.written = device.gpu.upload(host.nbytes)
+        self._host[...] = host
 
 
 def asarray(value, dtype=None, order=None, *, blocking=False):
@@ -192,14 +168,6 @@ def asnumpy(value):
 
 def get_array_module(*values):
     return sys.modules["cupy"] if any(isinstance(value, ndarray) for value in values) else np
-
-
-class _PinnedMemory(np.ndarray):
-    pass
-
-
-def empty_pinned(shape, dtype=float):
-    return _PinnedMemory(shape, dtype).view(np.ndarray)
 
 
 class MemoryHook:
@@ -227,7 +195,7 @@ class MemoryPool:
         return 0
 
     def free_all_blocks(self):
-        device.gpu.frees += 1
+        pass
 
 
 def _mem_info():
@@ -239,13 +207,13 @@ def _module(name, like):
     """A module whose functions are those of the module named `like`, on device arrays."""
 
     def lookup(attribute):
-        if attribute.startswith("__") or attribute in MISSING:
+        if attribute.startswith("__"):
             raise AttributeError(attribute)
         value = getattr(import_module(like), attribute)
         if isinstance(value, ModuleType):
             return _module(f"{name}.{attribute}", value.__name__)
         if callable(value) and not isinstance(value, type):
-            return _kernel(cupy_function(value))
+            return _kernel(value)
         return value
 
     module = ModuleType(name)
@@ -272,15 +240,16 @@ def install(**behaviour):
         if "." in name:
             parent, _, child = name.rpartition(".")
             vars(sys.modules[parent]).update({child: sys.modules[name], "__path__": []})
-    vars(sys.modules["cupyx"]).update(empty_pinned=empty_pinned, errstate=errstate)
+    vars(sys.modules["cupyx"]).update(empty_pinned=np.empty, errstate=lambda **_: nullcontext())
     vars(sys.modules["cupy"]).update(
-        __version__="15.0.0",
+        __version__="14.2.0",
         ndarray=ndarray,
         array=asarray,
         asarray=asarray,
         asnumpy=asnumpy,
         get_array_module=get_array_module,
         get_default_memory_pool=MemoryPool,
+        get_default_pinned_memory_pool=MemoryPool,
         cuda=SimpleNamespace(
             Event=device.Event,
             get_elapsed_time=device.Event.elapsed_time,

@@ -46,7 +46,6 @@ class Device:
             self.fault = "cudaErrorNoDevice: no CUDA-capable device is detected"
         self.used = self.peak = 0
         self.uploads, self.downloads, self.pinned_downloads = [], [], []  # the bytes of each
-        self.frees = 0
         self.null_stream = Stream(null=True)
         self._blocking_streams = weakref.WeakSet()
         self._free_at = Counter()  # by engine
@@ -55,10 +54,6 @@ class Device:
     def check(self):
         if self.fault:
             raise CUDARuntimeError(self.fault)
-
-    def crash(self):
-        """Access memory illegally. Like CUDA, it reports that only at the next call."""
-        self.fault = "cudaErrorIllegalAddress: an illegal memory access was encountered"
 
     def allocate(self, owner, nbytes):
         """Charge `nbytes` for as long as `owner` lives."""
@@ -150,9 +145,9 @@ class Event:
     def __init__(self, block=False, blocking=False, enable_timing=True):
         self.at = 0.0
 
-    def record(self, stream):
+    def record(self, stream=None):
         gpu.check()
-        self.at = gpu.next_start(stream)
+        self.at = gpu.next_start(stream or current_stream())
 
     def synchronize(self):
         sleep_until(self.at)

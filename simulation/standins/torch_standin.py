@@ -4,7 +4,6 @@ Its rules follow PyTorch 2.13's source:
 
 - A CUDA tensor has no ``numpy()``, and does not mix with a CPU tensor that has dimensions.
 - A side stream does not wait for the default stream, nor that for it (CUDAStream.cpp).
-- Only a copy from pinned memory returns before it has ended.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -76,25 +75,18 @@ def _result(inputs, tensor):
     return result
 
 
-def _upload(tensor, non_blocking=False):
+def _upload(tensor):
     result = tensor.clone().as_subclass(CudaTensor)
     result.memory = _Memory(tensor.nbytes)
     result.memory.written = device.gpu.upload(tensor.nbytes)
-    if not (non_blocking and getattr(tensor, "pinned", False)):
-        device.current_stream().synchronize()
+    device.current_stream().synchronize()
     return result
 
 
 def _move(tensor, *args, **kwargs):
     if not (args and str(args[0]).startswith("cuda")):
         return _to(tensor, *args, **kwargs)
-    return tensor if tensor.is_cuda else _upload(tensor, kwargs.get("non_blocking", False))
-
-
-def _pin(tensor):
-    pinned = tensor.clone()
-    pinned.pinned = True
-    return pinned
+    return tensor if tensor.is_cuda else _upload(tensor)
 
 
 def _empty(*args, pin_memory=False, make=torch.empty, **kwargs):
@@ -112,7 +104,7 @@ def installed(**behaviour):
         "Event": device.Event,
         "Stream": partial(device.Stream, non_blocking=True),
         "stream": lambda stream: stream,
-        "default_stream": lambda: gpu.null_stream,
+        "synchronize": gpu.synchronize,
         "current_stream": device.current_stream,
         "empty_cache": lambda: None,
         "mem_get_info": lambda: (int(gpu.capacity - gpu.used), int(gpu.capacity)),
@@ -122,7 +114,7 @@ def installed(**behaviour):
     }
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        stack.enter_context(mock.patch.multiple(torch.Tensor, to=_move, pin_memory=_pin))
+        stack.enter_context(mock.patch.object(torch.Tensor, "to", _move))
         stack.enter_context(mock.patch.object(torch, "empty", _empty))
         stack.callback(local_gpu.cache_clear)
         local_gpu.cache_clear()

@@ -8,7 +8,7 @@ from distributed import wait
 
 import dask_hybrid as dh
 from dask_hybrid.devices.errors import is_out_of_memory
-from dask_hybrid.devices.libraries.cupy import CuPy
+from dask_hybrid.devices.libraries import CuPy
 from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here
 from tests.devices.gpus import memory_limit

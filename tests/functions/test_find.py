@@ -7,7 +7,7 @@ from dask._task_spec import DataNode, List, Task
 from tlz import compose, curry
 
 import dask_hybrid as dh
-from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.functions.hybrid import hybrids_in
 
 
 @dh.hybrid

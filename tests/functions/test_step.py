@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.functions.hybrid import hybrids_in
 from dask_hybrid.functions.step import Seeded, name_of, step_of
 
 

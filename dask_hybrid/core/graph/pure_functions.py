@@ -109,8 +109,7 @@ LIBRARY = {
         tensordot tile trace transpose trapezoid tri tril triu unique unravel_index unwrap var
         vdot vectorize vstack where zeros zeros_like bool complex64 complex128 datetime64 dtype
         float16 float32 float64 int8 int16 int32 int64 str_ timedelta64 uint8 uint16 uint32 uint64
-        ndarray
-        object_""",
+        floating ndarray object_""",
     "numpy.fft": "*",
     "numpy.linalg": "*",
     "numpy.ma": """MaskedArray _convert2ma _frommethod _MaskedBinaryOperation
@@ -140,6 +139,8 @@ LIBRARY = {
                 f"dask_image.nd{name}"
                 for name in ("filters", "fourier", "interp", "measure", "morph")
             ),
+            *(f"flox.{name}" for name in ("aggregations", "core", "dask", "factorize", "lib")),
+            *("bottleneck", "flox.scan", "flox.xrutils"),
             *(f"xarray.{name}" for name in ("coding", "compat", "computation", "conventions")),
             *(f"xarray.core.{name}" for name in ("accessor_dt", "accessor_str", "duck_array_ops")),
             *(f"xarray.core.{name}" for name in ("indexing", "missing", "nputils", "parallel")),

@@ -90,7 +90,8 @@ class TaskWalker:
 def held_by(value: Any) -> list[Any]:
     """The values that a callable or an object carries with it."""
     if isinstance(value, partial | curry):
-        return [value.func, *value.args, *(value.keywords or {}).values()]
+        given = (*value.args, *(value.keywords or {}).values())
+        return [value.func, *given, *(part for each in given for part in _planned_by(each))]
     if isinstance(value, MethodType):
         return _attributes(value.__self__)
     if isinstance(value, FunctionType):
@@ -114,6 +115,12 @@ def reachable_from(function: Any) -> list[Any]:
 def is_users(module: Any) -> bool:
     """Whether the module of this name may be the user's own."""
     return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _planned_by(value: Any) -> list[Any]:
+    """flox calls the functions in its `Aggregation`s and `Scan`s, which may be the user's."""
+    is_plan = any(base.__module__ == "flox.aggregations" for base in type(value).__mro__)
+    return _attributes(value) if is_plan else []
 
 
 def _attributes(value: Any) -> list[Any]:

@@ -23,7 +23,13 @@ from distributed.utils import parse_ports
 from dask_hybrid.core import config
 from dask_hybrid.deploy.node.machine import Machine
 from dask_hybrid.deploy.node.pools import LocalPool, plan_pools
-from dask_hybrid.deploy.options import CUDA_OPTIONS, CUDA_SWITCHES, PoolOptions, parse_size
+from dask_hybrid.deploy.options import (
+    CUDA_OPTIONS,
+    CUDA_SWITCHES,
+    RMM_USERS,
+    PoolOptions,
+    parse_size,
+)
 from dask_hybrid.deploy.walltime import parse_walltime
 from dask_hybrid.devices.current import is_gpu_resource
 
@@ -115,8 +121,8 @@ def _dask_cudas_options() -> Iterator[click.Option]:
         if name in CUDA_SWITCHES:
             off = flag.replace("enable", "disable") if "enable" in flag else f"no-{flag}"
             yield _option(f"--{flag}/--{off}", default=None)
-        elif name == "rmm_allocator_external_lib_list":
-            yield _option("--set-rmm-allocator-for-libs", name, type=lambda text: text.split(","))
+        elif name == RMM_USERS:
+            yield _option("--set-rmm-allocator-for-libs", name)
         else:
             yield _option(f"--{flag}", type=_python_value)
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
+from dask_hybrid.deploy.options import RMM_USERS
+
 logger = logging.getLogger(__name__)
 
 _RMM_OPTIONS = "rmm_pool_size", "rmm_async", "rmm_managed_memory"
@@ -21,7 +23,7 @@ _RMM_OPTIONS = "rmm_pool_size", "rmm_async", "rmm_managed_memory"
 
 def should_share(cuda_options: Mapping[str, Any]) -> bool:
     """Whether dask-cuda's options set up RMM without saying which libraries are to use it."""
-    has_chosen = cuda_options.get("rmm_allocator_external_lib_list") is not None
+    has_chosen = cuda_options.get(RMM_USERS) is not None
     return any(map(cuda_options.get, _RMM_OPTIONS)) and not has_chosen
 
 

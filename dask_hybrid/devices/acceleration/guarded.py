@@ -7,7 +7,7 @@ be NumPy's in type, dtype and, up to rounding, value. Anything else raises `Refu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
@@ -25,26 +25,14 @@ from dask_hybrid.devices.acceleration.operations import (
 )
 from dask_hybrid.devices.acceleration.rules import Refused
 from dask_hybrid.devices.arrays import DeviceArray
-from dask_hybrid.devices.containers import is_namedtuple
+from dask_hybrid.devices.containers import convert
 from dask_hybrid.devices.gpu import GPU
-from dask_hybrid.devices.libraries import Library
-from dask_hybrid.devices.libraries.base import is_numeric
+from dask_hybrid.devices.libraries import Library, is_numeric
 
 MINIATURE_LENGTHS = (2, 8, 64)  # of each axis; the longer ones are for filters with wide windows
 LARGEST_MINIATURE = 2**18  # elements
-
-
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to all that its tuples, lists, dicts and partials hold."""
-    if type(value) in (tuple, list) or is_namedtuple(value):
-        parts = [map_nested(function, part) for part in value]
-        return getattr(value, "_make", type(value))(parts)
-    if type(value) is dict:
-        return {name: map_nested(function, part) for name, part in value.items()}
-    if type(value) is partial:
-        func, args, kwargs = map_nested(function, (value.func, value.args, value.keywords))
-        return partial(func, *args, **kwargs)
-    return function(value)
+MOST_DRY_RUNS = 4096
+_dry_runs: dict[Hashable, Any] = {}
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,12 +40,16 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
-    """A device array, for as long as one call of one of Dask's functions lasts."""
+    """A device array, for as long as one call of one of Dask's functions lasts.
+
+    One that `is_borrowed` may share an input's memory, so nothing is written there.
+    """
 
     __array_priority__ = 100
 
     def __init__(self, array: Any, footprint: int, runner: OperationRunner) -> None:
         self.array = array
+        self.is_borrowed = False
         self.footprint = footprint  # as a `DeviceArray`'s
         self.runner = runner
         self.shape, self.dtype = tuple(array.shape), array.dtype
@@ -79,6 +71,8 @@ class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
             # Dask's argmax fills a record array with its small result, and CuPy has none.
             self.runner.may_download = True
             return np.empty(kwargs.get("shape", self.shape), kwargs["dtype"])
+        if func is np.full:  # given ``like=``, for a chunk in which flox has found no labels
+            return np.full(*args, **kwargs)
         return self.runner.run(_known(func), *args, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -103,6 +97,11 @@ class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return selected[()] if is_element else selected
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if self.is_borrowed:
+            if not self.runner.may_write:
+                raise Refused("it writes into its input")
+            own = self.copy()
+            self.array, self.footprint, self.is_borrowed = own.array, own.footprint, False
         self.runner.run(SETITEM, self, index, value)
 
     def __pow__(self, exponent: Any) -> Any:
@@ -114,13 +113,15 @@ class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return np.power(self, exponent)
 
     def astype(self, dtype: Any, **kwargs: Any) -> Any:
+        if np.dtype(dtype) == self.dtype and not kwargs.get("copy", True):
+            return self
         return self.runner.run(ASTYPE, self, np.dtype(dtype), **kwargs)
 
-    def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     conj, copy, ravel = _method(np.conjugate), _method(np.copy), _method(np.ravel)
-    squeeze, sum = _method(np.squeeze), _method(np.sum)
+    any, squeeze, sum = _method(np.any), _method(np.squeeze), _method(np.sum)
     T = property(np.transpose)
 
 
@@ -131,19 +132,26 @@ def _known(function: Any) -> Operation:
 
 
 class OperationRunner:
-    """Runs the operations within one call. Keep it until their kernels have ended."""
+    """Runs the operations within one call. Keep it until their kernels have ended.
 
-    def __init__(self, gpu: GPU, storage: Library) -> None:
+    A call that `may_write` uses its inputs as scratch space, and gets copies to write to.
+    """
+
+    def __init__(self, gpu: GPU, storage: Library, *, may_write: bool = False) -> None:
+        self.may_write = may_write
         self.gpu = gpu
         self.storage = storage
         self.may_download = False
         self._uploads: list[Any] = []  # made on another stream, which could reuse their memory
 
     def guard(self, array: DeviceArray) -> GuardedArray:
-        return GuardedArray(array.array, array.footprint, self)
+        guarded = GuardedArray(array.array, array.footprint, self)
+        guarded.is_borrowed = True
+        return guarded
 
     def download(self, array: Any) -> np.ndarray:
-        return np.asarray(self.gpu.link.download_in_order(self.storage, array))
+        self.storage.wait()
+        return np.asarray(self.gpu.link.download(self.storage, array))
 
     def run(self, operation: Operation, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -161,20 +169,24 @@ class OperationRunner:
         expected = _dry_run(operation, args, kwargs) if operation.effect == "computes" else None
         for rule in operation.rules:
             rule(*args, **kwargs)
-        function = operation.on_host if self.gpu.emulated else operation.on_device
+        function = (
+            (operation.method or operation.on_host) if self.gpu.emulated else operation.on_device
+        )
         is_linear_algebra = "linalg" in operation.name
         with self._checking_factors() if is_linear_algebra else nullcontext():
-            raw_args, raw_kwargs = map_nested(self._raw, (args, kwargs))
+            raw_args, raw_kwargs = convert((args, kwargs), self._raw)
             raw = function(*raw_args, **raw_kwargs)
         if raw is None:
             return None
-        if isinstance(expected, tuple):
-            parts = [self._result(*pair) for pair in zip(raw, expected, strict=True)]
+        if isinstance(raw, tuple):
+            pairs = zip(raw, expected or [None] * len(raw), strict=True)
+            parts = [self._result(*pair) for pair in pairs]
             result = getattr(expected, "_make", tuple)(parts)
         else:
             result = self._result(raw, expected)
         if operation.effect == "views" and isinstance(result, GuardedArray):
             result.footprint = getattr(args[0], "footprint", result.footprint)
+            result.is_borrowed = getattr(args[0], "is_borrowed", False)
         if is_linear_algebra:
             rules.finite(result)  # SciPy raises for a singular triangle, where cuBLAS divides by 0
         return result
@@ -212,12 +224,32 @@ def _require_numeric(dtype: np.dtype) -> None:
 
 def _dry_run(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     """The host's result for tiny operands, which has the type and the dtype of the true one."""
+    key = operation.name, *kwargs, *map(_outline, (*args, *kwargs.values()))
+    if (expected := _dry_runs.get(key)) is None:
+        if len(_dry_runs) > MOST_DRY_RUNS:
+            _dry_runs.clear()
+        expected = _dry_runs[key] = convert(_tiny_result(operation, args, kwargs), _emptied)
+    return expected
+
+
+def _outline(value: Any) -> Hashable:
+    """All of an argument that `_miniature` keeps."""
+    if isinstance(value, GuardedArray | np.ndarray) and value.ndim:
+        return value.dtype, *[min(n, MINIATURE_LENGTHS[-1]) for n in value.shape]
+    return tuple(map(_outline, value)) if type(value) in (tuple, list) else repr(value)
+
+
+def _emptied(result: Any) -> Any:
+    return np.empty((0,) * result.ndim, result.dtype) if result.ndim else result
+
+
+def _tiny_result(operation: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = list(rules.arrays_in((args, kwargs)))
     for length in MINIATURE_LENGTHS:
         if max(length**array.ndim for array in operands) > LARGEST_MINIATURE:
             break
         shrink = partial(_miniature, length=length, is_matrix="linalg" in operation.name)
-        small_args, small_kwargs = map_nested(shrink, (args, kwargs))
+        small_args, small_kwargs = convert((args, kwargs), shrink)
         try:
             with np.errstate(all="ignore"):
                 expected = operation.on_host(*small_args, **small_kwargs)

@@ -9,13 +9,13 @@ import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
 from dask.utils import M
 
-from dask_hybrid.devices.acceleration import rules
+from dask_hybrid.devices.acceleration import grouping, rules
 from dask_hybrid.devices.acceleration.rules import (
     compatible_integers,
     finite,
@@ -24,7 +24,6 @@ from dask_hybrid.devices.acceleration.rules import (
     real,
     without_nan,
 )
-from dask_hybrid.devices.libraries.cupy import twin_name
 
 Rule = Callable[..., None]
 Effect = Literal["computes", "copies", "views"]
@@ -36,10 +35,10 @@ class Operation(NamedTuple):
     Attributes
     ----------
     effect
-        Only one that ``"computes"`` has a choice of dtype, which is then compared with NumPy's.
+        The dtype of one that ``"computes"`` is CuPy's choice, and is compared with NumPy's.
         One that ``"views"`` may share its operand's memory.
     method
-        Set if the same callable serves both libraries' arrays.
+        Set if one callable, not the function's twin in CuPy, serves the device's arrays.
     """
 
     name: str
@@ -49,14 +48,35 @@ class Operation(NamedTuple):
 
     @property
     def on_host(self) -> Callable[..., Any]:
-        return self.method or _resolve(self.name)
+        return _resolve(self.name) if ":" in self.name else self.on_device
 
     @property
     def on_device(self) -> Callable[..., Any]:
-        return self.method or resolve_name(twin_name(self.name))
+        return self.method or _resolve(_twin_name(self.name), sys.modules.get("cupy"))
 
 
-_resolve = cache(resolve_name)
+@cache
+def _resolve(name: str, package: Any = None) -> Any:
+    return resolve_name(name)
+
+
+def _twin_name(name: str) -> str:
+    return f"cupyx.{name}" if name.startswith("scipy") else name.replace("numpy", "cupy", 1)
+
+
+def twin_of(function: Any) -> Any:
+    """CuPy's version of any public function of SciPy, for `dh.hybrid`. If CuPy lacks it, it raises.
+
+    Any other function is its own twin.
+    """
+    if type(function) is partial:
+        return partial(twin_of(function.func), *function.args, **function.keywords)
+    # Its ufuncs name no module, but they find CuPy's by themselves.
+    module = ".".join(str(getattr(function, "__module__", "")).split(".")[:2])
+    name = getattr(function, "__name__", "")
+    if module.startswith("scipy.") and getattr(sys.modules.get(module), name, None) is function:
+        return _resolve(_twin_name(f"{module}:{name}"), sys.modules.get("cupy"))
+    return function
 
 
 def _each(
@@ -65,6 +85,7 @@ def _each(
     return (Operation(f"{module}:{name}", rules, effect) for name in names.split())
 
 
+WINDOW_RULES = rules.usual_dtype, rules.without_infinity
 OPERATIONS = [
     # Elementwise
     *_each(
@@ -169,7 +190,13 @@ OPERATIONS = [
         effect="views",
     ),
     *_each("numpy.lib.stride_tricks", "sliding_window_view", effect="views"),
+    # xarray's rolling windows
+    *(
+        Operation(f"bottleneck:move_{name}", WINDOW_RULES, "copies", partial(grouping.moving, name))
+        for name in ("sum", "mean", "var", "std", "min", "max")
+    ),
 ]
+GROUPED = Operation("a grouped reduction", (rules.usual_dtype,), "copies", grouping.reduce_groups)
 ASTYPE = Operation("astype", (rules.defined_cast,), "copies", M.astype)
 GETITEM = Operation("getitem", (rules.index_in_range,), "views", operator.getitem)
 SETITEM = Operation("setitem", (rules.plain_assignment,), "views", operator.setitem)

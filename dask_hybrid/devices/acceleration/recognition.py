@@ -1,4 +1,7 @@
-"""Which calls in a task may run on the device, judged by their functions alone.
+"""What a call in a task is, judged by its functions: a move, an array operation, or Dask's I/O.
+
+Dask's own slicing, joining and transposing only move values, which gives the same bits on either
+device. So the scheduler runs them where their input is, with or without ``accelerate=True``.
 
 The scheduler asks about whole tasks. A GPU worker asks about each call, once it has the values.
 """
@@ -6,19 +9,19 @@ The scheduler asks about whole tasks. A GPU worker asks about each call, once it
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.utils import funcname
+from dask.utils import M, funcname
 from tlz.functoolz import Compose
 
 from dask_hybrid.core import _compat
-from dask_hybrid.core._compat import DataNode, Task, TaskRef
+from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask_hybrid.devices.acceleration.operations import operation_of
-from dask_hybrid.devices.containers import is_small_container
-from dask_hybrid.devices.rearranging import is_container, is_rearranging, qualified_name
+from dask_hybrid.devices.containers import SCALARS, is_small_container, package_of
 
 _OPERATOR_NAMES = (
     "abs add and_ eq floordiv ge gt invert le lshift lt matmul mod mul ne neg or_ pos pow rshift "
@@ -26,6 +29,13 @@ _OPERATOR_NAMES = (
 )
 OPERATORS = frozenset({"sum", *_OPERATOR_NAMES.split()})
 _BUILTINS = {id(f) for f in (abs, sum, *(vars(operator)[name] for name in OPERATORS - {"sum"}))}
+
+_WRAPPERS = {*_compat.CALLS_FIRST_ARGUMENT, _compat.ENFORCE_DTYPE}
+# By name alone, as flox moves them between its modules.
+_FLOX_STEPS = frozenset(
+    {"chunk_reduce", "_reduce_blockwise", "var_chunk", "_expand_dims", "reindex_intermediates"}
+    | {"_simple_combine", "_aggregate", "_extract_result"}
+)
 
 USERS_OWN = "only Dask's, NumPy's and SciPy's operations move; wrap others in dh.hybrid"
 _NO_TWIN = "CuPy lacks it, or is not known to give the same result"
@@ -38,10 +48,9 @@ _REASONS = {
     ("xarray.backends", "zarr", "h5py", "netCDF4", *_compat.READING_AND_WRITING): _IO,
     (*_compat.CREATING, "numpy.eye", "numpy.zeros"): "it makes an array from nothing",
     _compat.FINALIZING: "it gathers the result for the client",
-    ("flox.",): "flox does it; xarray.set_options(use_flox=False) leaves it to Dask",
-    ("bottleneck.", "numbagg."): "xarray's use_bottleneck and use_numbagg options are on",
     ("builtins.", "_operator.", "pandas.", "dask.bag.", "dask.dataframe."): _NO_ARRAYS,
     ("dask.", "numpy.", "scipy.", "xarray.", "dask_image."): _NO_TWIN,
+    ("flox.", "bottleneck.", "numbagg."): _NO_TWIN,
 }
 
 
@@ -59,24 +68,112 @@ class TaskOperations(NamedTuple):
     kept: HostCall | None
 
 
+def callee(func: Any, args: Sequence[Any]) -> Any:
+    """The function that ``func(*args)`` comes down to, behind wrappers that only pass arguments."""
+    while True:
+        if type(func) is partial:
+            func, args = func.func, (*func.args, *args)
+        elif args and qualified_name(func) in _compat.CALLS_FIRST_ARGUMENT:
+            func, args = args[0], ()
+            func = func.value if isinstance(func, DataNode) else func
+        else:
+            return func
+
+
+def is_slicing(function: Any) -> bool:
+    return function is operator.getitem or qualified_name(function) in _compat.SLICING
+
+
+def is_rearranging(function: Any) -> bool:
+    return (
+        is_slicing(function)
+        or qualified_name(function) in _compat.JOINING
+        or function is np.concatenate
+        or function is np.transpose
+        or function is M.reshape
+    )
+
+
+def is_container(task: Task) -> bool:
+    """Whether `task` only hands on its arguments, alone or in a list, a tuple or a dict."""
+    if task.func is tuple or task.func is list:
+        return all(isinstance(arg, Task) and is_container(arg) for arg in task.args)
+    return (
+        isinstance(task, NestedContainer)
+        or task.func is _compat._identity_cast
+        or qualified_name(task.func) == _compat.IDENTITY
+    )
+
+
+def only_rearranges(node: Any, given: dict[Any, Any] | None = None) -> bool:
+    """Whether a task does nothing but slice and join. `given` are a fused task's arguments."""
+    if not isinstance(node, Task):
+        return isinstance(node, Alias) or given is not None
+    given = given or {}
+    if node.func is _compat._execute_subgraph:
+        inner, _, names, *arguments = node.args
+        return all(only_rearranges(part, given) for part in arguments) and all(
+            only_rearranges(part, dict(zip(names, arguments, strict=True)))
+            for part in inner.values()
+        )
+    args = [given.get(arg.key, arg) if isinstance(arg, TaskRef) else arg for arg in node.args]
+    return (is_container(node) or is_rearranging(callee(node.func, args))) and all(
+        only_rearranges(arg, given) for arg in node.args if isinstance(arg, GraphNode)
+    )
+
+
+def qualified_name(function: Any) -> str | None:
+    """Where a Python function was written, whatever it wraps or claims to be."""
+    if type(function) is not FunctionType:
+        return None
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"
+
+
+def may_overlap(function: Any, operands: Sequence[Any]) -> bool:
+    """Whether a call on the host may run beside users' code: Dask's own move, read or write.
+
+    Only a store that is made for threads counts. Others may be the user's, or share a library such
+    as netCDF with the user's code.
+    """
+    if type(function).__name__ in _compat.PARQUET:
+        return package_of(function) == "dask"
+    is_io = (qualified_name(function) or "").startswith(_compat.READING_AND_WRITING)
+    return (is_io or is_rearranging(function)) and all(map(_is_made_for_threads, operands))
+
+
+def _is_made_for_threads(value: Any) -> bool:
+    while package_of(value) == "xarray" and hasattr(type(value), "get_duck_array"):
+        if type(value).__name__ == "ZarrArrayWrapper":
+            return True
+        value = getattr(value, "array", ...)  # its lazy arrays wrap one another
+    if type(value) in (tuple, list):
+        return all(map(_is_made_for_threads, value))
+    return type(value) in SCALARS or package_of(value) in ("numpy", "zarr")
+
+
 def functions_in(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The function that a call comes down to, and then those that it is given to call."""
     return list(_functions((func, *args, *kwargs.values())))
 
 
-def _functions(values: Any, depth: int = 2) -> Iterator[Any]:
+def parts_of(function: Any) -> tuple[Any, ...] | None:
+    """What a ``partial`` or a composition is made of, in the order of its calls."""
+    if type(function) is partial:
+        return function.func, *function.args, *function.keywords.values()
+    return (function.first, *function.funcs) if type(function) is Compose else None
+
+
+def _functions(values: Iterable[Any], depth: int = 2) -> Iterator[Any]:
     for value in values:
-        if type(value) is partial:
-            yield from _functions((value.func, *value.args, *value.keywords.values()))
-        elif type(value) is Compose:
-            yield from _functions((value.first, *value.funcs))
-        elif is_small_container(value) and depth:
-            yield from _functions(value.values() if type(value) is dict else value, depth - 1)
-        elif callable(value) and not _is_dtype(value):
-            if (name := qualified_name(value)) == _compat.KEEPDIMS_WRAPPER:
-                yield value.__wrapped__
-            elif name not in _compat.CALLS_FIRST_ARGUMENT and name != _compat.ENFORCE_DTYPE:
-                yield value
+        if not callable(value):
+            if depth and is_small_container(value):
+                yield from _functions(value.values() if type(value) is dict else value, depth - 1)
+        elif parts := parts_of(value):
+            yield from _functions(parts)
+        elif (name := qualified_name(value)) == _compat.KEEPDIMS_WRAPPER:
+            yield value.__wrapped__
+        elif not (name in _WRAPPERS or _is_dtype(value)):
+            yield value
 
 
 def _is_dtype(value: Any) -> bool:
@@ -93,12 +190,19 @@ def why_on_host(functions: Sequence[Any]) -> HostCall | None:
             or operation_of(function)
             or qualified_name(function) in _compat.ARRAY_FUNCTIONS
             or is_rearranging(function)
+            or flox_step(function)
         ):
             name = funcname(function)
             full_name = qualified_name(function) or f"{_module_of(function)}.{name}"
             reasons = (text for starts, text in _REASONS.items() if full_name.startswith(starts))
             return HostCall(name, next(reasons, USERS_OWN))
     return None if functions else HostCall("conversion", USERS_OWN)
+
+
+def flox_step(function: Any) -> str | None:
+    """Its name, if it is a step of flox's reductions that `grouping` makes fit for the device."""
+    module, _, name = (qualified_name(function) or "").rpartition(".")
+    return name if module.startswith("flox.") and name in _FLOX_STEPS else None
 
 
 def is_operator(function: Any) -> bool:
@@ -148,4 +252,4 @@ def _literal(arg: Any, given: Mapping[Any, Any]) -> Any:
         return given.get(arg.key)
     if isinstance(arg, DataNode):
         return arg.value
-    return None if isinstance(arg, _compat.GraphNode) else arg
+    return None if isinstance(arg, GraphNode) else arg

@@ -87,7 +87,12 @@ def without_nan(*args: Any, **kwargs: Any) -> None:
 
 def without_infinity(values: Any, *args: Any, **kwargs: Any) -> None:
     if np.any(np.isinf(values)):
-        raise Refused("CuPy sorts NaN before infinity here", lasting=False)
+        raise Refused("the GPU would treat infinity differently here", lasting=False)
+
+
+def usual_dtype(values: Any, *args: Any, **kwargs: Any) -> None:
+    if values.dtype.kind not in "iuf" or values.dtype.char == "e":
+        raise Refused(f"it is not known to give the same result for {values.dtype}")
 
 
 def bounds_without_nan(values: Any, *bounds: Any, **kwargs: Any) -> None:

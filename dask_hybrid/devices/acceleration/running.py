@@ -6,39 +6,41 @@
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from dask.utils import funcname
+from tlz.functoolz import compose
 
 from dask_hybrid.core import _compat
-from dask_hybrid.devices import libraries
-from dask_hybrid.devices.acceleration import rules
-from dask_hybrid.devices.acceleration.guarded import GuardedArray, OperationRunner, map_nested
-from dask_hybrid.devices.acceleration.operations import BY_NAME, operation_of
+from dask_hybrid.devices.acceleration import grouping, rules
+from dask_hybrid.devices.acceleration.guarded import GuardedArray, OperationRunner
+from dask_hybrid.devices.acceleration.operations import BY_NAME, GROUPED, operation_of
 from dask_hybrid.devices.acceleration.recognition import (
     HostCall,
+    flox_step,
     functions_in,
     is_operator,
+    is_slicing,
+    parts_of,
+    qualified_name,
     why_on_host,
 )
 from dask_hybrid.devices.acceleration.rules import Refused
-from dask_hybrid.devices.arrays import DeviceArray, downloaded
-from dask_hybrid.devices.calls import UNKNOWN_PEAK, kernel_turn, learn_peak
+from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
 from dask_hybrid.devices.compare_results import differences
+from dask_hybrid.devices.containers import convert, is_plain_container
 from dask_hybrid.devices.current import current_worker, worker_device
 from dask_hybrid.devices.errors import is_out_of_memory
-from dask_hybrid.devices.gpu import RunningTask
-from dask_hybrid.devices.libraries.base import is_numeric
+from dask_hybrid.devices.gpu import DeviceCall, RunningTask
+from dask_hybrid.devices.libraries import LIBRARIES, is_numeric
 from dask_hybrid.devices.metadata import note, send
-from dask_hybrid.devices.rearranging import is_slicing, qualified_name
 
 logger = logging.getLogger(__name__)
 
-CUPY = libraries.LIBRARIES["cupy"]
 SMALL = 2**16  # bytes; the host is done with less before a kernel has started
 _PLAIN = (bool, int, float, complex, str, slice, range, type(None), type(...), np.dtype)
 _NO_NUMBERS = (str, list, tuple, dict)  # whose operators format, join and compare by identity
@@ -58,23 +60,32 @@ def accelerated(
     """
     functions = functions_in(func, args, kwargs)
     if (kept := why_on_host(functions)) is not None:
-        return task.timed_on_host(kept, on_host)
-    call = _Call(func, args, kwargs, functions, task)
+        return _timed(on_host, kept, task)
     try:
+        call = _Call(func, args, kwargs, functions, task)
         result = call.on_device()
     except Refused as refusal:
         reason, is_lasting = str(refusal), refusal.lasting
     else:
         return _verified(call, result, on_host) if task.hints.verify else result
     # If this raises too, the fault was not the device's, and nothing is held against it.
-    result = task.timed_on_host(HostCall(call.name, reason), on_host)
+    result = _timed(on_host, HostCall(funcname(functions[0]), reason), task)
     if is_lasting:
         _keep_on_host(call, reason)
     return result
 
 
-class _Call:
-    """One call whose functions may all run on the device."""
+def _timed(on_host: Callable[[], Any], operation: HostCall, task: RunningTask) -> Any:
+    started = task.clock()
+    result = on_host()
+    task.host_operations[operation] += task.clock() - started  # type: ignore[assignment]
+    return result
+
+
+class _Call(DeviceCall):
+    """One call whose functions may all run on the device. They only read their inputs there."""
+
+    kind: str
 
     def __init__(
         self,
@@ -85,113 +96,101 @@ class _Call:
         task: RunningTask,
     ) -> None:
         self.parts = func, args, kwargs
-        self.task = task
+        self.task, self.storage = task, task.gpu.storage_for(LIBRARIES["cupy"])
         self.function, self.name = functions[0], funcname(functions[0])
-        self.storage = task.gpu.storage_for(CUPY)
-        self.operands = _leaves(self.parts)
-        # An index stays on the host, where it is cheap to check.
-        indexes = is_slicing(functions[0]) or qualified_name(functions[0]) in _compat.SHUFFLING
-        data = _leaves(args[:1]) if indexes else self.operands
-        self.arrays = [x for x in data if isinstance(x, DeviceArray | np.ndarray) and x.ndim]
-        types = dict.fromkeys(map(_type_name, self.operands))
-        # Calls with the same key can be expected to fail alike.
-        self.key = " ".join([*map(funcname, functions), *types, *kwargs])
+        self.given = data = list(_values((func, *args, *kwargs.values())))
+        # Indices and labels stay on the host, where they are cheap to check and to sort.
+        self.is_floxs = bool(step := flox_step(self.function))
+        if step:
+            data = args[:1] if step in grouping.FIRST_STEPS else device_arrays_in(args)
+            plans = grouping.plans_in(_values((func, *kwargs.values())))
+            self.given = [*data, *plans]
+        elif is_slicing(self.function) or qualified_name(self.function) in _compat.SHUFFLING:
+            data = [*_values(args[:1]), *(x for x in data if type(x) is DeviceArray)]
+        arrays = {id(x): x for x in data if isinstance(x, DeviceArray | np.ndarray) and x.ndim}
+        self.operands = list(arrays.values())
+        types = dict.fromkeys(map(_type_name, self.given))
+        # Calls of one kind can be expected to fail alike.
+        self.kind = " ".join([*map(funcname, functions), *types, *kwargs])
 
     def on_device(self) -> Any:
         """The result, or `Refused`. Only an error that has made the GPU unusable gets through."""
-        gpu = self.task.gpu
         self._check()
-        for frugal in (False, True):
-            try:
-                return self._attempt(frugal)
-            except Exception as error:
-                if gpu.is_lost:
-                    raise
-                if not is_out_of_memory(error):
-                    logger.debug("%s failed on the GPU", self.name, exc_info=True)
-                    raise Refused(f"it failed there with {error!r:.200}") from None
-        libraries.free_cached_blocks()
-        raise Refused("the GPU's memory is too small for it; use smaller chunks", lasting=False)
+        _register_with_dask()
+        try:
+            result = self.launch()
+        except Exception as error:
+            if self.task.gpu.is_lost:
+                raise
+            if is_out_of_memory(error):
+                reason = "the GPU's memory is too small for it; use smaller chunks"
+                raise Refused(reason, lasting=False) from None
+            logger.debug("%s failed on the GPU", self.name, exc_info=True)
+            raise Refused(f"it failed there with {error!r:.200}") from None
+        note(accelerated_calls=1)
+        return result
 
     def _check(self) -> None:
         """Refuse before anything is uploaded, where that can be told."""
         task = self.task
         if "cupy" not in worker_device(current_worker()).libraries:
             raise Refused("the GPU worker cannot use CuPy", lasting=False)
-        reason = task.gpu.host_only.get(self.key) or task.hints.host_only.get(self.key)
-        if reason := reason or next(filter(None, map(_objection, self.operands)), None):
+        reason = task.gpu.host_only.get(self.kind) or task.hints.host_only.get(self.kind)
+        if reason := reason or next(filter(None, map(_objection, self.given)), None):
             raise Refused(reason, lasting=False)
         if is_operator(self.function) and any(isinstance(x, _NO_NUMBERS) for x in self.parts[1]):
             raise Refused("it is no arithmetic on arrays", lasting=False)
-        is_there = any(self._resident(array) is not None for array in self.arrays)
-        nbytes = [array.nbytes for array in self.arrays]
-        is_worth_it = is_there or sum(nbytes) >= SMALL or task.hints.accelerate == "always"
-        if not (nbytes and all(nbytes) and is_worth_it):
+        if not self.operands and self.is_floxs:
+            raise Refused("the partial results that it combines are on the host", lasting=False)
+        nbytes = [array.nbytes for array in self.operands]
+        is_large = task.hints.accelerate == "always" or sum(nbytes) >= SMALL
+        if not (nbytes and all(nbytes) and (is_large or any(map(self._is_there, self.operands)))):
             raise Refused("its arrays are too small to gain", lasting=False)
 
-    def _resident(self, array: Any) -> DeviceArray | None:
-        if isinstance(array, DeviceArray):
-            return array if array.library is self.storage else None
-        return self.task.uploaded(self.storage, array)
+    def _is_there(self, array: Any) -> bool:
+        return self.task.resident(self.storage, array) is not None
 
-    def _attempt(self, frugal: bool) -> Any:
-        """As `calls.run_on_gpu`, but on the inputs' own memory, which these functions only read."""
-        task, gpu, (func, args, kwargs) = self.task, self.task.gpu, self.parts
-        sizes = [min(x.nbytes, getattr(x, "footprint", math.inf)) for x in self.arrays]
-        absent = sum(x.nbytes for x in self.arrays if self._resident(x) is None)
-        shape = self.key, sum(x.nbytes for x in self.arrays).bit_length()
-        expected = absent + gpu.peaks.get(shape, UNKNOWN_PEAK * sum(sizes))
-        watches = frugal or shape not in gpu.peaks
-        runner = OperationRunner(gpu, self.storage)
-        _register_with_dask()
-        gpu.memory.measure(self.storage)
-        with task.holding("memory", math.inf if frugal else expected):
-            if frugal:
-                gpu.memory.evict()
-                libraries.free_cached_blocks()
-            guard = partial(_guarded, runner=runner, uploads=self._upload())
-            func, args, kwargs = map_nested(guard, (func, args, kwargs))
-            with kernel_turn(gpu, CUPY, watches) as peaks:
-                try:
-                    result = func(*args, **kwargs)
-                except Refused as refusal:
-                    raise refusal.__cause__ or refusal from None
-            result = map_nested(partial(_finished, runner=runner), result)
-            made = [leaf for leaf in _leaves(result) if isinstance(leaf, DeviceArray)]
-            kept = sum(min(array.nbytes, array.footprint) for array in made)
-            gpu.memory.charge(task, kept)
-        if watches:
-            learn_peak(gpu, shape, max(*peaks, kept))
-        note(current_worker(), accelerated_calls=1)
-        return result
-
-    def _upload(self) -> dict[int, DeviceArray]:
-        """By id, the data on the device. Small operands follow when an operation needs them."""
-        largest = max(self.arrays, key=lambda array: array.nbytes)
-        uploads = {}
-        for array in self.arrays:
-            if (copy := self._resident(array)) is not None:
-                uploads[id(array)] = copy
-            elif array is largest or array.nbytes >= SMALL:
-                uploads[id(array)] = self.task.upload_once(self.storage, downloaded(array))
-        return uploads
+    def prepare(self, frugal: bool) -> Callable[[], Callable[[], Any]]:
+        # Small operands follow when an operation needs them.
+        large = min(SMALL, max(array.nbytes for array in self.operands))
+        uploads = {
+            id(array): self.task.upload_once(self.storage, array)
+            for array in self.operands
+            if array.nbytes >= large or self._is_there(array)
+        }
+        runner = OperationRunner(self.task.gpu, self.storage, may_write=self.is_floxs)
+        func, args, kwargs = convert(self.parts, partial(_guarded, runner=runner, uploads=uploads))
+        return lambda: partial(_call, func, args, kwargs, runner)
 
 
-def _leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
+def _call(func: Any, args: list[Any], kwargs: dict[str, Any], runner: OperationRunner) -> Any:
+    def finished(leaf: Any) -> Any:
+        if not isinstance(leaf, GuardedArray):
+            return leaf
+        return DeviceArray(leaf.array, runner.storage, runner.gpu.link, leaf.footprint)
 
-    def collect(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
+    try:
+        return convert(func(*args, **kwargs), finished)
+    except Refused as refusal:
+        raise refusal.__cause__ or refusal from None
 
-    map_nested(collect, value)
-    return found
+
+def _values(values: Any) -> Iterator[Any]:
+    """All that is in these tuples, lists, dicts and partials."""
+    for value in values:
+        if is_plain_container(value):
+            yield from _values(value.values() if type(value) is dict else value)
+        elif parts := parts_of(value):
+            yield from _values(parts)
+        else:
+            yield value
 
 
 def _type_name(operand: Any) -> str:
-    if isinstance(operand, np.dtype):
-        return f"as {operand}"
-    return str(getattr(operand, "dtype", type(operand).__name__))
+    if isinstance(operand, np.dtype | str):
+        return f"as {operand!s:.40}"
+    dtype = getattr(operand, "dtype", None)
+    return dtype.str if isinstance(dtype, np.dtype) else type(operand).__name__
 
 
 def _objection(operand: Any) -> str | None:
@@ -208,23 +207,30 @@ def _objection(operand: Any) -> str | None:
 
 
 def _guarded(leaf: Any, runner: OperationRunner, uploads: dict[int, DeviceArray]) -> Any:
-    """`leaf` as the call gets it. SciPy does not look for other arrays, so it is replaced."""
+    """`leaf` as the call gets it."""
     if (copy := uploads.get(id(leaf))) is not None:
         return runner.guard(copy)
     if isinstance(leaf, DeviceArray):
-        return runner.guard(leaf) if leaf.library is runner.storage else leaf.to_host()
-    if (options := _compat.SOLVES_TRIANGULAR.get(qualified_name(leaf) or "")) is not None:
+        return leaf.to_host()
+    if type(leaf) is partial:
+        guard = partial(_guarded, runner=runner, uploads=uploads)
+        func, args, kwargs = convert((leaf.func, leaf.args, leaf.keywords), guard)
+        return partial(func, *args, **kwargs)
+    if parts := parts_of(leaf):
+        return compose(*(_guarded(part, runner, uploads) for part in reversed(parts)))
+    return _twin(leaf, runner) if callable(leaf) and not isinstance(leaf, np.ufunc) else leaf
+
+
+def _twin(function: Any, runner: OperationRunner) -> Any:
+    """`function`, or what takes its place if it would not look for other arrays than NumPy's."""
+    if (options := _compat.SOLVES_TRIANGULAR.get(qualified_name(function) or "")) is not None:
         return partial(runner.run, BY_NAME["scipy.linalg:solve_triangular"], **options)
-    operation = operation_of(leaf) if callable(leaf) and not isinstance(leaf, np.ufunc) else None
-    if operation is not None and operation.name.startswith("scipy"):
+    if flox_step(function) in grouping.FIRST_STEPS:
+        return partial(grouping.first_step, function, partial(runner.run, GROUPED))
+    operation = operation_of(function)
+    if operation is not None and not operation.name.startswith("numpy"):
         return partial(runner.run, operation)
-    return leaf
-
-
-def _finished(leaf: Any, runner: OperationRunner) -> Any:
-    if not isinstance(leaf, GuardedArray):
-        return leaf
-    return DeviceArray(leaf.array, runner.storage, runner.gpu.link, leaf.footprint)
+    return function
 
 
 @cache
@@ -236,20 +242,22 @@ def _register_with_dask() -> None:
 
 
 def _keep_on_host(call: _Call, reason: str, warning: str | None = None) -> None:
-    call.task.gpu.host_only[call.key] = reason
+    call.task.gpu.host_only[call.kind] = reason
     if worker := current_worker():
-        send(worker, "host-only", call=call.key, reason=reason, message=warning)
+        send(worker, "host-only", call=call.kind, reason=reason, message=warning)
 
 
 def _verified(call: _Call, result: Any, on_host: Callable[[], Any]) -> Any:
     """`result` if the host agrees with it. If not, the host's, and the operation stays there."""
-    with call.task.untimed():
-        ours, expected = downloaded(result), on_host()
-        found = differences(expected, ours, None, None)
-        if found:  # values that cancel keep the rounding errors of those that went in
-            inputs = list(rules.arrays_in(downloaded(call.arrays)))
-            found = differences(expected, ours, None, _rounding(inputs, expected)) and found
-    note(current_worker(), verified_calls=1)
+    task = call.task
+    report, started = dict(task.report), perf_counter()
+    ours, expected = downloaded(result), on_host()
+    if found := differences(expected, ours, None, None):
+        # Values that cancel keep the rounding errors of those that went in.
+        inputs = list(rules.arrays_in(downloaded(call.operands)))
+        found = differences(expected, ours, None, _rounding(inputs, expected)) and found
+    task.report = report  # it is no part of the task's learned duration
+    note(verified_calls=1, wait_seconds=perf_counter() - started)
     if not found:
         return result
     _keep_on_host(

@@ -22,8 +22,7 @@ from dask_hybrid.core.graph.purity import (
     writes_to_argument,
 )
 from dask_hybrid.core.graph.walking import TaskWalker, held_by
-from dask_hybrid.functions.find import Finder
-from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.functions.hybrid import Finder, Hybrid
 from dask_hybrid.functions.step import Step, step_of
 
 

@@ -130,11 +130,9 @@ def _gpu_body_causes(
             f"{counted(calls, 'call')}, so it probably computes on the host. Pass it arrays, not "
             "paths or other objects, and check that arrays= names their library.",
         )
-    # A plain function's time includes that of the hybrid calls that it makes.
-    outside = host - kernel - counts["upload_seconds"] - counts["download_seconds"]
-    if outside > kernel and outside > 2 * SHORT_SECONDS * tasks:
+    if host > kernel and host > 2 * SHORT_SECONDS * tasks:
         yield (
             "fused-io",
-            f"The GPU waits while its worker spends {duration(outside / tasks)} a task of {name} "
+            f"The GPU waits while its worker spends {duration(host / tasks)} a task of {name} "
             "on I/O or other work that is fused into it. dh.optimize separates it.",
         )

@@ -15,7 +15,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.core.durations.curves import Signature, size_class
+from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.optimizer.passes.hints import host
 from dask_hybrid.scheduler.analysis import is_unmanageable
 from dask_hybrid.scheduler.diagnostics.timeline import Recording, WorkerSlots
 from dask_hybrid.scheduler.lifecycle import active_plugin
@@ -41,6 +43,8 @@ RECENT = 2000  # placements that show whether a prefix has had a choice of pool
 EXAMPLES = 5  # tasks whose story stands for a prefix
 REFRESHED_WORKERS, REFRESH_SECONDS = 64, 0.5
 MOVES = ("upload", "download", "transfer")
+# With it `dh.optimize` keeps a task to the CPU pool. To the user, such a task is plain.
+_MARKER = f"{host.__name__}:{code_digest(host, None, None)}"
 
 
 class PluginUnavailableError(RuntimeError):
@@ -78,7 +82,9 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
     """The pools, the prefixes and the queue as they are now."""
     manager, now = manager_of(scheduler), monotonic()
     state, snapshot = manager.policy.state, _snapshot(manager)
+    gpu_share = _gpu_share(manager)
     return {
+        "gpu_share": gpu_share,
         "emulated": _is_emulated(manager),
         "pools": {pool: _pool(manager, pool, snapshot, now) for pool in POOLS},
         "prefixes": _prefixes(manager, snapshot),
@@ -96,27 +102,34 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
         "copies": {node: dict(done) for node, done in manager.prefetcher.progress().items()},
         "moved": _moved(scheduler),
         "device_memory": _device_memory(scheduler),
-        "acceleration": _acceleration(manager),
+        "acceleration": _acceleration(manager, gpu_share),
     }
 
 
-def _acceleration(manager: Manager) -> dict[str, Any] | None:
+def _gpu_share(manager: Manager) -> float:
     """Work counts in the seconds that a CPU would take, or a fast GPU would seem to do little."""
-    if manager.accelerator is None:
-        return None
-    on_gpu, tasks = 0.0, Counter[str]()
+    on_gpu = on_host = 0.0
     for signature, totals in manager.policy.journal.totals.items():
-        tasks.update(totals.tasks)
+        around = totals.counts["host_seconds"]  # on a GPU worker
+        on_host += totals.seconds["cpu"] + max(totals.seconds["host"], around)
         if signature.functions and totals.tasks["gpu"]:
             on_cpu = totals.tasks["gpu"] * (_learned(manager, signature)["seconds"]["cpu"] or 0.0)
-            on_gpu += max(totals.counts["kernel_seconds"], on_cpu - totals.counts["host_seconds"])
-    on_host = manager.accelerator.on_host
+            on_gpu += max(totals.counts["kernel_seconds"], on_cpu - around)
+    if manager.accelerator:
+        on_host = manager.accelerator.on_host.total()
+    return on_gpu / (on_gpu + on_host) if on_gpu else 0.0
+
+
+def _acceleration(manager: Manager, gpu_share: float) -> dict[str, Any] | None:
+    if manager.accelerator is None:
+        return None
+    tasks = sum((totals.tasks for totals in manager.policy.journal.totals.values()), Counter[str]())
     return {
-        "gpu_share": on_gpu / (on_gpu + on_host.total()) if on_gpu else 0.0,
+        "gpu_share": gpu_share,
         "tasks": _by_processor(tasks),
         "on_host": [
             {**call._asdict(), "seconds": seconds}
-            for call, seconds in on_host.most_common(MOST_PREFIXES)
+            for call, seconds in manager.accelerator.on_host.most_common(MOST_PREFIXES)
         ],
     }
 
@@ -244,16 +257,17 @@ def _learned(manager: Manager, signature: Signature) -> dict[str, Any]:
             if hardware.pool == "gpu" and point and point.kernel:
                 kernel = own * min(point.kernel / point.seconds, 1.0)
     tasks, busy = _by_processor(totals.tasks), _by_processor(totals.seconds)
-    if not signature.functions:
+    functions = [name.rpartition(":")[0] for name in signature.functions if name != _MARKER]
+    if not functions:
         seconds = {pool: busy[pool] / tasks[pool] if tasks[pool] else None for pool in POOLS}
     cpu, gpu = seconds["cpu"], seconds["gpu"]
-    if signature.functions and gpu:
+    if functions and gpu:
         kernel = kernel or gpu
         copying = totals.counts["upload_seconds"] + totals.counts["download_seconds"]
         gpu = seconds["gpu"] = gpu + copying / max(tasks["gpu"], 1)
     return {
         "prefix": signature.prefix,
-        "functions": [function.rpartition(":")[0] for function in signature.functions],
+        "functions": functions,
         "seconds": seconds,
         "speedup": cpu / gpu if kernel and cpu and gpu else None,
         "kernel_speedup": cpu / kernel if kernel and cpu else None,

@@ -31,7 +31,7 @@ MOVES = {"upload": "To a GPU", "download": "From a GPU", "transfer": "Between wo
 
 
 def status(client: Client | None = None) -> Any:
-    """Each prefix's speedup and split, each pool's projected finish, and what limits the gain.
+    """The GPUs' share, each prefix's speedup, each pool's finish, and what limits the gain.
 
     Parameters
     ----------
@@ -85,7 +85,7 @@ class Status:
 
     def __repr__(self) -> str:
         state = self._state
-        parts = [EMULATED] if state["emulated"] else []
+        parts = [f"{self._share()}\n{EMULATED}" if state["emulated"] else self._share()]
         parts += [table(t.header, t.rows, text_columns=t.text_columns) for t in self._tables()]
         for heading, lines in self._remarks().items():
             items = (
@@ -98,9 +98,20 @@ class Status:
     def _repr_html_(self) -> str:
         return render(
             "status.html",
+            share=self._share(),
             emulated=self._state["emulated"],
             tables=self._tables(),
             remarks=self._remarks(),
+        )
+
+    def _share(self) -> str:
+        rows = self._state["prefixes"]
+        tasks = (self._state["acceleration"] or {}).get("tasks") or {
+            pool: sum(row["tasks"][pool] for row in rows) for pool in ("cpu", "gpu")
+        }
+        return (
+            f"{self._state['gpu_share']:.0%} of the work ran on a GPU, in {tasks['gpu']:,} of "
+            f"{counted(tasks['cpu'] + tasks['gpu'], 'task')}."
         )
 
     def _tables(self) -> list[StatusTable]:
@@ -171,20 +182,9 @@ class Status:
             "Held": [f"{counted(held, 'task')}, which Dask shows as no-worker, wait for a slot."]
             if held and not state["stranded"]
             else [],
-            "Array operations": [_gpu_share(state["acceleration"])]
-            if state["acceleration"]
-            else [],
             "What limits the gain": [cause["message"] for cause in state["causes"]],
         }
         return {heading: lines for heading, lines in remarks.items() if lines}
-
-
-def _gpu_share(acceleration: dict[str, Any]) -> str:
-    tasks = acceleration["tasks"]
-    return (
-        f"{acceleration['gpu_share']:.0%} of the work ran on a GPU, in {tasks['gpu']:,} of "
-        f"{counted(tasks['cpu'] + tasks['gpu'], 'task')}."
-    )
 
 
 def data_tables(state: dict[str, Any]) -> list[StatusTable]:

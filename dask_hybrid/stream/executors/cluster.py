@@ -25,7 +25,7 @@ from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import rewired
 from dask_hybrid.devices.current import is_gpu_resource
-from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.functions.hybrid import hybrids_in
 from dask_hybrid.stream.executors.base import (
     CLUSTER_BANDWIDTH,
     Capacity,

@@ -1,5 +1,9 @@
-"""Each listed operation exists on both sides, and gives the host's result on the device."""
+"""Each listed operation gives NumPy's or SciPy's result on CuPy, or is refused.
 
+``--sweep N`` tries N more calls of each, in every dtype. Each new kernel takes a moment to compile.
+"""
+
+import zlib
 from importlib import import_module
 
 import dask.array as da
@@ -7,65 +11,113 @@ import numpy as np
 import pytest
 
 from dask_hybrid.core import _compat
-from dask_hybrid.devices.acceleration.operations import OPERATIONS, operation_of
-from dask_hybrid.devices.rearranging import qualified_name
-from tests.devices.acceleration.running import assert_same
+from dask_hybrid.devices.acceleration.guarded import GuardedArray, OperationRunner
+from dask_hybrid.devices.acceleration.operations import OPERATIONS
+from dask_hybrid.devices.acceleration.recognition import qualified_name
+from dask_hybrid.devices.acceleration.rules import Refused, arrays_in
+from dask_hybrid.devices.containers import convert
+from dask_hybrid.devices.gpu import RunningTask
+from dask_hybrid.devices.libraries import LIBRARIES
+from tests.devices.acceleration.arguments import DTYPES, RANGES, Draw, arguments_for
 
-X = np.random.default_rng(0).uniform(0.1, 0.9, (12, 12))
-COUNTS, KERNEL = (X * 9).astype(int) + 1, X[:3, :3].copy()
-ARGUMENTS = {
-    "arccosh": (X + 1,),
-    "bitwise_and bitwise_or bitwise_xor": (COUNTS, COUNTS.T),
-    "floor_divide left_shift remainder right_shift": (COUNTS,) * 2,
-    "angle": (X + 1j,),
-    "invert": (COUNTS,),
-    "where": (X > 0.5, X, 0),
-    "clip": (X, 0.3, 0.6),
-    "dot outer tensordot": (X, X.T),
-    "einsum": ("ij,jk", X, X),
-    "irfft": (np.fft.rfft(X),),
-    "cholesky inv": (X @ X.T + np.eye(12),),
-    "solve solve_triangular": (X + 4 * np.eye(12), X),
-    "svd": (X, True, False),
-    "convolve convolve2d correlate correlate2d fftconvolve oaconvolve": (X, KERNEL),
-    "convolve1d correlate1d": (X, KERNEL[0]),
-    "gaussian_filter gaussian_filter1d gaussian_gradient_magnitude gaussian_laplace": (X, 1.0),
-    "grey_closing grey_dilation grey_erosion grey_opening morphological_gradient maximum_filter "
-    "maximum_filter1d median_filter minimum_filter minimum_filter1d uniform_filter1d": (X, 3),
-    "percentile_filter rank_filter savgol_filter": (X, 5, 3),
-    "resample_poly": (X, 2, 3),
-    "binary_closing binary_dilation binary_erosion binary_opening": (X > 0.3,),
-    "concatenate hstack stack vstack": ([X, X.T],),
-    "expand_dims full_like": (X, 1),
-    "take": (X, np.array([1, -2]), 1),
-    "broadcast_to": (X, (2, 12, 12)),
-    "moveaxis swapaxes": (X, 0, 1),
-    "reshape sliding_window_view": (X, (12, 12)),
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+USUAL_DTYPES = {
+    "bitwise_and bitwise_or bitwise_xor invert floor_divide remainder": "i8",
+    "left_shift right_shift": "i8",
+    "angle": "c16",
 }
-BY_NAME = {name: args for names, args in ARGUMENTS.items() for name in names.split()}
 
 
-def test_every_operation_gives_the_hosts_result_on_the_device(client):
-    graph, expected = {}, {}
-    for i, operation in enumerate(OPERATIONS):
-        function, name = operation.on_host, operation.name.partition(":")[2]
-        assert operation_of(function) is operation
-        if name != "empty_like":
-            args = BY_NAME.get(name, (X, X.T, X)[: getattr(function, "nin", 1)])
-            graph[name, i] = _compat.Task((name, i), function, *args)
-            expected[name, i] = function(*args)
-    results = client.get(graph, list(graph))
-    on_host = client.cluster.scheduler.plugins["hybrid"].manager.accelerator.on_host
-    assert not on_host
-    for key, result in zip(graph, results, strict=True):
-        assert_same(result, expected[key])
+def usual_dtype(operation):
+    name = operation.name.partition(":")[2]
+    return next((dtype for names, dtype in USUAL_DTYPES.items() if name in names.split()), "f8")
+
+
+def cases(operation, sweep):
+    """The arguments of a `Draw`. The first ones need few kernels beyond those of the usual call."""
+    seed, usual = zlib.crc32(operation.name.encode()), usual_dtype(operation)
+    for i, values in enumerate(RANGES):
+        yield (seed, i), usual, values, False
+    yield (seed, 3), usual, "wide", True
+    for i in range(sweep):
+        dtype = (["f8", "f4"] * 3 + DTYPES)[i % 17]
+        yield (seed, 4 + i), dtype, RANGES[i % 3], i >= 51 or bool(i % 2)
+
+
+def on_device(operation, args, kwargs):
+    task, cupy = RunningTask.here(), LIBRARIES["cupy"]
+    runner = OperationRunner(task.gpu, cupy)
+
+    def guard(x):
+        return runner.guard(task.upload(cupy, x)) if isinstance(x, np.ndarray) and x.ndim else x
+
+    result = runner.run(operation, *convert(args, guard), **kwargs)
+    return convert(result, lambda x: x.array.get() if isinstance(x, GuardedArray) else x)
+
+
+def check(operation, *draw):
+    """Whether the call ran on the device."""
+    args, kwargs = arguments_for(operation, Draw(*draw))
+    try:
+        result = on_device(operation, args, kwargs)
+    except Refused:
+        return False
+    call = f"{draw}: {convert((args, kwargs), describe)}"
+    try:
+        expected = operation.on_host(*args, **kwargs)
+    except Exception as error:
+        raise AssertionError(f"{call} raises {error!r} only on the host") from None
+    assert type(result) is type(expected), f"{call} gives a {type(result)}"
+    several = isinstance(expected, tuple)
+    for ours, theirs in zip(result, expected, strict=True) if several else [(result, expected)]:
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), f"{call}: {describe(ours)}"
+        wrong = np.asarray(differs(operation, args, np.asarray(ours), np.asarray(theirs)))
+        if wrong.any() and not operation.name.endswith("empty_like"):
+            given = [x[wrong][:3] for x in arrays_in(args) if x.shape == wrong.shape]
+            values = f"{np.asarray(ours)[wrong][:3]} for {np.asarray(theirs)[wrong][:3]}"
+            raise AssertionError(f"{call} gives {wrong.sum()} like {values} at {given}")
+    return True
+
+
+def describe(x):
+    return f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray) else x
+
+
+def differs(operation, args, ours, theirs):
+    """Beyond rounding, which in a sum is that of its largest terms."""
+    if theirs.dtype.kind not in "fc":
+        return ours != theirs
+    floats = [x for x in (*arrays_in(args), theirs) if x.dtype.kind in "fc"]
+    precision = max(float(np.finfo(x.dtype).eps) for x in floats) ** 0.6
+    scale = np.abs(theirs.astype(complex))
+    if not isinstance(operation.on_host, np.ufunc) and len(args) and is_sum(operation):
+        sizes = [np.abs(x.astype(complex)) for x in arrays_in(args)]
+        largest = [np.max(x, where=np.isfinite(x), initial=1) for x in sizes]
+        scale = np.maximum(scale, np.prod(largest) ** (1 + operation.name.endswith("var")))
+    # CuPy reads a float32 below the smallest normal one as zero.
+    smallest = max(float(np.finfo(x.dtype).tiny) for x in floats)
+    close = np.abs(ours.astype(complex) - theirs) <= precision * scale + smallest
+    same = [(a == b) | (np.isnan(a) & np.isnan(b)) for a, b in parts(ours, theirs)]
+    return ~((close & np.isfinite(theirs)) | np.all(same, axis=0))
+
+
+def parts(ours, theirs):
+    return [(ours.real, theirs.real), (ours.imag, theirs.imag)]
+
+
+def is_sum(operation):
+    selects = ("max", "min", "prod", "median", "rank", "percentile", "sort", "clip", "round")
+    is_exact = any(word in operation.name for word in (*selects, "where", "nan_to_num", "angle"))
+    return not is_exact and (operation.effect == "computes" or "move_" in operation.name)
 
 
 @pytest.mark.gpu
-def test_cupy_has_every_operation():
-    """It needs CuPy, but no GPU."""
-    pytest.importorskip("cupy")
-    assert [each.name for each in OPERATIONS if not callable(each.on_device)] == []
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
+def test_an_operation_agrees_with_the_host_or_is_refused(cupy, operation, request):
+    moved = [check(operation, *case) for case in cases(operation, request.config.option.sweep)]
+    assert moved[0], "even its usual call is refused"
 
 
 def test_dask_has_the_functions_that_are_listed_by_name():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import TaskRef
 from dask_hybrid.core.graph.client import current_client
-from dask_hybrid.functions.find import hybrids_in
+from dask_hybrid.functions.hybrid import hybrids_in
 from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.optimizer.pipeline.planning.costs import Rule
 from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan
