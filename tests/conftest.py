@@ -33,3 +33,8 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("skipped")
         for reason, count in reasons.most_common():
             terminalreporter.line(f"{count:4}  {reason}")
+
+
+def pytest_addoption(parser):
+    about = "further random calls of each accelerated operation, for `-m gpu`"
+    parser.addoption("--sweep", type=int, default=0, metavar="N", help=about)

@@ -27,7 +27,7 @@ def test_a_pages_samples_run_in_order_as_one_script(page, tmp_path):
     run = subprocess.run(
         [sys.executable, "samples.py"], cwd=tmp_path, capture_output=True, text=True
     )
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -142,7 +142,7 @@ class DeviceArray:
         library = self.library
         if library.is_contiguous(self.array):
             return self.link.download(library, self.array, may_pin=may_pin)
-        # Putting it in order would take device memory: for windows, hundreds of times their own.
+        # The device has no room to put it in order, or it has windows, which share their memory.
         span, strides = self._span(), library.strides(self.array)
         ascending = tuple(slice(None, None, -1 if step < 0 else 1) for step in strides)
         memory = library.flat_view(self.array[ascending], span // self.array.itemsize)
@@ -150,11 +150,12 @@ class DeviceArray:
         host = np.ndarray(self.shape, flat.dtype, flat, strides=tuple(map(abs, strides)))[ascending]
         if span < self.nbytes:
             host.flags.writeable = False
-        return host.copy("K") if span > self.nbytes else host
+        return host if span < self.nbytes else host.copy()
 
     def compacted(self) -> DeviceArray:
-        """The same values without a host copy and, if there is room, without a far larger base."""
-        if 2 * self.nbytes < self.footprint:
+        """The same values with no host copy and, if there is room, in order and on their own."""
+        is_compact = 2 * self.nbytes >= self.footprint and self.library.is_contiguous(self.array)
+        if not is_compact and self.nbytes <= self.footprint:
             try:
                 copy = self.library.move(self.library.copy, self.array)
                 return DeviceArray(copy, self.library, self.link)

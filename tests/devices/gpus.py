@@ -1,6 +1,6 @@
-"""The same test on the stand-in for CuPy and, under the ``gpu`` marker, on the real one."""
+"""The same test on an emulated GPU and, under the ``gpu`` marker, on CuPy and its device."""
 
-import sys
+import gc
 from contextlib import contextmanager
 
 import dask.config
@@ -8,27 +8,39 @@ import pytest
 from distributed import Client, Scheduler, SpecCluster, Worker
 
 import dask_hybrid as dh
-from simulation.standins import cupy_standin
 from tests.clusters import LOCAL
 
-KINDS = ["stand-in", pytest.param("real", marks=pytest.mark.gpu)]
+CUPY = pytest.param("cupy", marks=pytest.mark.gpu)
+KINDS = ["emulated", CUPY]
 
 
-@contextmanager
-def cupy_of(kind):
-    if kind == "stand-in":
-        with cupy_standin.installed():
-            yield sys.modules["cupy"]
-        return
+def real_cupy():
     cupy = pytest.importorskip("cupy")
     if not cupy.cuda.is_available():
         pytest.skip("no CUDA device")
-    yield cupy
+    return cupy
+
+
+def is_emulated(kind):
+    return kind == "emulated" or not real_cupy()
+
+
+def crash_the_device():
+    """Queue an illegal access, after which this process cannot use CUDA."""
+    import cupy
+
+    code = 'extern "C" __global__ void crash(long address) { *(volatile int *)address = 0; }'
+    cupy.RawKernel(code, "crash")((1,), (1,), (8,))
+
+
+def gpu_in(worker):
+    return worker.plugins["dask-hybrid"].gpu
 
 
 @contextmanager
 def memory_limit(cupy, nbytes):
     """Only `nbytes` more fit on the device."""
+    gc.collect()
     pool = cupy.get_default_memory_pool()
     pool.free_all_blocks()
     pool.set_limit(size=pool.total_bytes() + nbytes)
@@ -55,7 +67,12 @@ def shared_cluster(cpus=2, gpus=1, *, nthreads=1, emulate=False, plugin=True, **
         if plugin:
             client.register_plugin(dh.HybridScheduler(**options))
         yield client
-        client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.plugins["hybrid"].validate())
+        client.run_on_scheduler(_validate)
+
+
+def _validate(dask_scheduler):
+    if plugin := dask_scheduler.plugins.get("hybrid"):
+        plugin.validate()
 
 
 def on_gpu(client, function, *args, **kwargs):

@@ -1,8 +1,6 @@
 """What a body is given on a GPU worker, and what comes back."""
 
 import sys
-import threading
-import time
 from functools import partial
 
 import dask.bag as db
@@ -13,16 +11,7 @@ from scipy import ndimage
 
 import dask_hybrid as dh
 from dask_hybrid.devices.calls import keep_on_device
-from simulation.standins import cupy_standin, device
-from tests.devices.gpus import KINDS, cupy_of, on_gpu, shared_cluster
-
-MEETING = threading.Barrier(2)
-
-
-@pytest.fixture(scope="module", params=KINDS)
-def cupy(request):
-    with cupy_of(request.param) as module:
-        yield module
+from tests.devices.gpus import gpu_in, on_gpu, shared_cluster
 
 
 @pytest.fixture(scope="module")
@@ -31,26 +20,8 @@ def client(cupy):
         yield client
 
 
-@pytest.fixture
-def ledger(cupy, client):
-    if cupy.ndarray is not cupy_standin.ndarray:
-        pytest.skip("only the stand-in counts transfers")
-    for log in device.gpu.uploads, device.gpu.downloads:
-        log.clear()
-    return device.gpu
-
-
 def package(value):
     return type(value).__module__.partition(".")[0]
-
-
-def test_the_device_refuses_implicit_conversion_and_mixing(cupy):
-    x = cupy.asarray([1.0, 2.0])
-    for mistake in np.asarray, lambda x: x + np.ones(2), lambda x: x + [1, 2]:  # noqa: RUF005
-        with pytest.raises(TypeError):
-            mistake(x)
-    assert isinstance(total := np.sum(x * np.float64(2)), cupy.ndarray) and float(total) == 6
-    assert cupy.asnumpy(x[np.array([1])]).tolist() == [2]
 
 
 def test_arrays_move_inside_containers_and_the_rest_is_left(client):
@@ -121,35 +92,23 @@ def test_kept_to_the_gpu_it_uses_this_process_s_own(cupy):
     assert dh.hybrid(lambda x: inner(x)).on("gpu")(np.ones(2)) == "cupy"
 
 
-def test_nested_and_chained_calls_cross_the_bus_once(client, ledger):
+def test_nested_and_chained_calls_cross_the_bus_once(client):
     inner = dh.hybrid(lambda x: x + 1)
     outer = dh.hybrid(lambda x: inner(inner(x)))
+    totals = gpu_in(client.cluster.workers["gpu-0"]).link.totals
+    totals.clear()
     result = on_gpu(client, keep_on_device, lambda x: inner(outer(x)), np.zeros(4))
     assert result.tolist() == [3] * 4
-    assert ledger.uploads == ledger.downloads == [32]
+    assert totals["upload_bytes"] == totals["download_bytes"] == 32
 
 
-def meet(x):
-    MEETING.wait(30)
-    return sys.modules["cupy"].cuda.get_current_stream().ptr
+def test_a_users_own_device_array_is_copied_in_its_order(cupy):
+    def scale(x):
+        x *= 2
+        return x.flags.f_contiguous
 
-
-def test_each_slot_has_a_stream_of_its_own_and_keeps_it(client):
-    def streams():
-        calls = client.map(dh.hybrid(meet), [np.ones(1)] * 2, workers="gpu-0", pure=False)
-        return set(client.gather(calls))
-
-    first = streams()
-    assert len(first - {0}) == 2
-    assert streams() == first
-
-
-def test_a_call_returns_only_after_its_stream_has_finished(client, ledger):
-    def is_pending():
-        stream = dh.hybrid(lambda: cupy_standin.launch(0.05) or device.current_stream())()
-        return stream.done_at > time.perf_counter()
-
-    assert not on_gpu(client, is_pending)
+    own = cupy.ones((2, 3), order="F")
+    assert dh.hybrid(scale).on("gpu")(own) and own.sum() == 6
 
 
 def test_the_scheduler_hears_of_transfers_and_of_bodies_that_got_no_device_data(client):

@@ -49,4 +49,4 @@ def test_xarray_keeps_its_labels_and_its_index():
 def test_looking_does_not_use_up_a_generator():
     lazy = (np.array(i) for i in range(3))
     assert not holds([lazy], lambda leaf: isinstance(leaf, np.ndarray))
-    assert list(convert(lazy, negate)) == [0, -1, -2]
+    assert list(convert(lazy, negate, drain=True)) == [0, -1, -2]

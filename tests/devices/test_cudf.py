@@ -1,22 +1,23 @@
 import sys
-from contextlib import nullcontext
 
 import dask.dataframe as dd
 import pandas as pd
 import pytest
 
 import dask_hybrid as dh
-from simulation.standins import cudf_standin
-from tests.devices.gpus import KINDS, cupy_of, memory_limit, on_gpu, shared_cluster
+from simulation.standins import cudf_standin, cupy_standin
+from tests.devices.gpus import memory_limit, on_gpu, real_cupy, shared_cluster
 
 TABLE = pd.DataFrame({"a": [1.0, 2.0, 3.0, 4.0], "word": list("wxyz")}, index=[3, 4, 5, 6])
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=["stand-in", pytest.param("cudf", marks=pytest.mark.gpu)])
 def cudf(request):
-    real = request.param == "real"
-    chosen = nullcontext(pytest.importorskip("cudf")) if real else cudf_standin.installed()
-    with cupy_of(request.param), chosen as module:
+    if request.param == "cudf":
+        real_cupy()
+        yield pytest.importorskip("cudf")
+        return
+    with cupy_standin.installed(), cudf_standin.installed() as module:
         yield module
 
 
@@ -74,3 +75,13 @@ def test_a_partition_with_a_dtype_that_cudf_lacks_runs_on_pandas(client):
 
     table = TABLE.astype({"a": "float16"})
     pd.testing.assert_frame_equal(on_gpu(client, halve, table), table.assign(a=table.a / 2))
+
+
+def test_a_body_gives_pandas_rows_in_pandas_order_and_leaves_cudfs_mode_as_it_was(client, cudf):
+    def joined(df):
+        return df[df["a"] != 1].merge(df, on="word")
+
+    table = TABLE.assign(a=[1.0, float("nan"), 3.0, 2.0])
+    result = on_gpu(client, dh.hybrid(joined, arrays="cudf").on("gpu"), table)
+    pd.testing.assert_frame_equal(result, joined(table), check_dtype=False)
+    assert not cudf.get_option("mode.pandas_compatible")

@@ -84,8 +84,8 @@ async def test_without_cupy_a_gpu_serves_the_libraries_that_work(
     assert warning in device.problem if warning else device.problem is None
 
 
-async def test_a_gpu_only_task_waits_for_a_gpu_worker_and_the_client_is_told(cupy):
-    async with cluster(cpus=1, gpus=0, emulate=False) as c:
+async def test_a_gpu_only_task_waits_for_a_gpu_worker_and_the_client_is_told(emulate):
+    async with cluster(cpus=1, gpus=0, emulate=emulate) as c:
         with pytest.warns(UserWarning, match="need a GPU worker with cupy") as warned:
             future = c.client.submit(dh.hybrid(cpu=None, gpu=np.sum), np.ones(3))
             await until(lambda: any(w.category is UserWarning for w in warned))

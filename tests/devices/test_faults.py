@@ -1,5 +1,6 @@
 """Errors that happen only on the GPU."""
 
+import subprocess
 import sys
 import warnings
 
@@ -9,8 +10,8 @@ from distributed import Nanny, Reschedule, get_worker, wait
 from scipy import ndimage
 
 import dask_hybrid as dh
-from simulation.standins import cupy_standin, device
 from tests.clusters import LOCAL, cluster, until
+from tests.devices.gpus import crash_the_device, gpu_in, shared_cluster
 
 WEIGHTS = np.arange(3.0)
 BODIES = {
@@ -27,7 +28,7 @@ def user_warnings(caught):
 @pytest.mark.parametrize(("cpus", "plugin"), [(1, True), (0, True), (0, False)])
 @pytest.mark.parametrize("name", BODIES)
 async def test_a_body_that_fails_only_on_the_gpu_runs_on_the_cpu_with_one_warning(
-    name, cpus, plugin
+    cupy, name, cpus, plugin
 ):
     body, tried = BODIES[name], []
 
@@ -36,7 +37,7 @@ async def test_a_body_that_fails_only_on_the_gpu_runs_on_the_cpu_with_one_warnin
         return body(x)
 
     inputs = [np.full(3, float(i)) for i in range(8)]
-    with cupy_standin.installed(), warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         async with cluster(cpus=cpus, emulate=False, plugin=plugin) as c:
             for worker in *c.cpus, *c.gpus:
@@ -85,7 +86,7 @@ async def test_a_body_may_reschedule_its_task(cupy):
 
 def crash(x):
     if dh.device() == "cuda":
-        device.gpu.crash()
+        crash_the_device()
     return x
 
 
@@ -94,12 +95,11 @@ def double(x):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-async def test_after_a_fatal_error_the_worker_restarts_and_only_the_culprit_can_fail():
-    preload = "from simulation.standins import cupy_standin; cupy_standin.install()"
+async def test_after_a_fatal_error_the_worker_restarts_and_only_the_culprit_can_fail(cupy):
     options = {"nthreads": 1, "resources": {"GPU": 1}, **LOCAL}
     healthy = dh.hybrid(double).on("gpu")
     async with cluster(cpus=1, gpus=0, emulate=False) as c:
-        nanny = Nanny(c.scheduler.address, preload=preload, **options)
+        nanny = Nanny(c.scheduler.address, **options)
         await c.stack.enter_async_context(nanny)
         scattered = await c.client.scatter(WEIGHTS + 5, workers=nanny.worker_address)
         for culprit in dh.hybrid(crash).on("gpu"), dh.hybrid(crash):
@@ -110,7 +110,7 @@ async def test_after_a_fatal_error_the_worker_restarts_and_only_the_culprit_can_
             queued = c.client.map(healthy, [*resident, scattered])
             await wait(bad)
             if culprit.pool:
-                assert "illegal memory access" in str(await bad.exception())
+                assert "illegal" in str(await bad.exception()).lower()
             else:
                 np.testing.assert_array_equal(await bad, WEIGHTS)
             await until(lambda pid=pid: nanny.pid not in (pid, None))
@@ -119,44 +119,55 @@ async def test_after_a_fatal_error_the_worker_restarts_and_only_the_culprit_can_
         assert not any(ts.suspicious for ts in c.scheduler.tasks.values())
 
 
-def leave_a_bad_kernel_running():
-    device.gpu.crash()
-
-
-def use_cupy():
+def use_cupy(log):
+    with log.open("a") as file:
+        file.write("row\n")
     return float(sys.modules["cupy"].asarray(WEIGHTS).sum())
 
 
+def crash_unnoticed():
+    crash_the_device()
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-async def test_a_pinned_culprit_ends_and_a_task_after_an_unnoticed_fault_does_not_fail():
-    preload = "from simulation.standins import cupy_standin; cupy_standin.install()"
+async def test_after_a_fatal_error_a_plain_task_runs_only_as_often_as_its_retries_say(
+    cupy, tmp_path
+):
     options = {"nthreads": 1, "resources": {"GPU": 1}, **LOCAL}
     async with cluster(cpus=0, gpus=0, emulate=False) as c:
-        nanny = Nanny(c.scheduler.address, preload=preload, **options)
-        await c.stack.enter_async_context(nanny)
-        await until(lambda: c.plugin.manager.tracker.workers)
-        await c.client.submit(leave_a_bad_kernel_running, pure=False)
-        assert await c.client.submit(use_cupy) == 3
-        await until(lambda: c.plugin.manager.tracker.workers)
+        nanny = await c.stack.enter_async_context(Nanny(c.scheduler.address, **options))
+        for retries in 0, 1:
+            await until(lambda: nanny.worker_address in c.plugin.manager.tracker.workers)
+            pid, log = nanny.pid, tmp_path / f"{retries}.txt"
+            await c.client.submit(crash_unnoticed, pure=False)
+            await wait(future := c.client.submit(use_cupy, log, retries=retries))
+            assert future.status == ("finished" if retries else "error")
+            assert log.read_text() == "row\n" * (1 + retries)
+            await until(lambda pid=pid: nanny.pid not in (pid, None))
+        await until(lambda: nanny.worker_address in c.plugin.manager.tracker.workers)
         pinned = c.client.submit(dh.hybrid(crash), WEIGHTS, resources={"GPU": 1})
         np.testing.assert_array_equal(await pinned, WEIGHTS)
         assert await c.client.submit(dh.hybrid(lambda x: dh.device()).on("gpu"), WEIGHTS) == "cuda"
 
 
-async def test_a_download_that_fails_fails_the_coroutine_that_needs_it(monkeypatch):
+async def test_a_download_that_fails_fails_the_coroutine_that_needs_it(emulate, monkeypatch):
     async def consume(x):
         return x
 
-    with cupy_standin.installed() as gpu:
-        async with cluster(cpus=0, emulate=False) as c:
-            await wait(resident := c.client.submit(dh.hybrid(double), WEIGHTS))
-            monkeypatch.setattr(gpu, "download", lambda *args: 1 / 0)
-            with pytest.raises(ZeroDivisionError):
-                await c.client.submit(consume, resident)
+    async with cluster(cpus=0, emulate=emulate) as c:
+        await wait(resident := c.client.submit(dh.hybrid(double), WEIGHTS))
+        monkeypatch.setattr(gpu_in(c.gpus[0]).link, "download", lambda *args, **kwargs: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            await c.client.submit(consume, resident)
 
 
-async def test_without_the_plugin_a_worker_that_lost_its_gpu_goes_on_with_the_cpu():
-    with cupy_standin.installed(), pytest.warns(UserWarning, match="illegal memory access"):
-        async with cluster(cpus=0, emulate=False, plugin=False) as c:
-            await c.client.submit(dh.hybrid(crash), WEIGHTS)
-            assert await c.client.submit(dh.hybrid(lambda x: dh.device()), WEIGHTS) == "cpu"
+def device_after_a_crash():
+    with shared_cluster(cpus=0, plugin=False) as client:
+        client.submit(dh.hybrid(crash), WEIGHTS).result()
+        return client.submit(dh.hybrid(lambda x: dh.device()), WEIGHTS).result()
+
+
+def test_without_the_plugin_a_worker_that_lost_its_gpu_goes_on_with_the_cpu(cupy):
+    code = f"from {__name__} import *; print(device_after_a_crash())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.strip() == "cpu" and "crash failed on the GPU" in done.stderr

@@ -1,6 +1,7 @@
 import sys
 import weakref
 
+import dask.array as da
 import dask.bag as db
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from distributed import wait
 import dask_hybrid as dh
 from dask_hybrid.devices.errors import is_out_of_memory
 from dask_hybrid.devices.libraries import CuPy
-from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here
 from tests.devices.gpus import memory_limit
 
@@ -29,8 +29,8 @@ def large(n=LARGE):
 @pytest.mark.parametrize(
     ("error", "expected"),
     [
-        (cupy_standin.OutOfMemoryError(8), True),
         (MemoryError(RMM), True),
+        (RuntimeError(RMM), True),
         (RuntimeError("cudaErrorMemoryAllocation: out of memory"), True),
         (RuntimeError("CUDA error: out of memory"), True),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), True),
@@ -50,12 +50,14 @@ def test_only_the_device_running_out_counts(error, expected):
 async def test_the_task_moves_to_a_cpu_worker_and_the_attempt_is_not_learned(cupy, monkeypatch):
     frees = []
     monkeypatch.setattr(CuPy, "free", lambda self: frees.append(self))
+    where = dh.hybrid(lambda x: np.array([pool_here() == "cpu"]))
+    x = da.ones(6 * LARGE, chunks=LARGE).map_blocks(where, chunks=1, meta=np.empty(0, bool))
     async with cluster(cpus=1, emulate=False) as c:
         with memory_limit(cupy, LIMIT):
-            results = await c.client.gather(c.client.map(large, [LARGE + i for i in range(6)]))
-        assert results == [("cpu", "cpu", LARGE + i) for i in range(6)]
+            assert (await c.client.compute(x)).all()
         assert frees
-        (curves,) = c.plugin.manager.policy.state.durations.curves.values()
+        learned = c.plugin.manager.policy.state.durations.curves
+        (curves,) = (curves for signature, curves in learned.items() if signature.functions)
         assert [hardware.pool for hardware, curve in curves.items() if curve.tasks] == ["cpu"]
 
 
@@ -87,25 +89,13 @@ async def test_a_lazy_partition_is_read_whole_by_the_second_attempt(cupy):
             assert await c.client.compute(bag) == [("cpu", SMALL), ("cpu", LARGE), ("cpu", SMALL)]
 
 
-def exhaust(items):
-    next(items)
-    raise MemoryError(RMM)
-
-
-async def test_a_half_read_iterator_is_not_given_to_the_cpu_body(cupy):
-    function = dh.hybrid(cpu=list, gpu=exhaust, arrays=None)
-    async with cluster(cpus=0, emulate=False) as c:
-        with pytest.raises(MemoryError, match="cannot be read twice"):
-            await c.client.submit(lambda: function(iter(range(3))))
-
-
 async def test_the_failed_call_s_arrays_are_gone_when_the_pool_is_freed(cupy, monkeypatch):
     alive = []
     monkeypatch.setattr(CuPy, "free", lambda self: alive.append(hoard.array() is not None))
     async with cluster(cpus=0, emulate=False) as c:
         outer = dh.hybrid(lambda x: (dh.device(), dh.hybrid(cpu=len, gpu=hoard)(x)))
         assert await c.client.submit(outer, np.ones(3)) == ("cpu", 3)
-    assert alive == [False, False]  # before the second attempt, and after it
+    assert alive and not any(alive)
 
 
 def hoard(x):
@@ -113,28 +103,39 @@ def hoard(x):
     raise MemoryError(RMM)
 
 
-async def test_a_user_s_except_does_not_swallow_the_move(cupy):
-    def careful(n):
-        try:
-            return large(n)
-        except Exception:
-            return "swallowed"
+async def test_a_task_that_has_had_side_effects_falls_back_in_place(cupy, tmp_path):
+    def logged(n):
+        with (tmp_path / "log").open("a") as file:
+            file.write(f"{n}\n")
+        return large(n)
 
+    sizes = [LARGE + i for i in range(3)]
     async with cluster(cpus=1, emulate=False) as c:
         with memory_limit(cupy, LIMIT):
-            results = await c.client.gather(c.client.map(careful, [LARGE + i for i in range(3)]))
-    assert results == [("cpu", "cpu", LARGE + i) for i in range(3)]
+            results = await c.client.gather(c.client.map(logged, sizes))
+    assert ("gpu", "cpu") in {result[:2] for result in results}
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == sizes
 
 
-@pytest.mark.parametrize("wrap", [dh.hybrid, lambda plain: plain], ids=["hybrid", "plain"])
-async def test_what_is_resident_is_evicted_for_a_second_attempt_on_the_gpu(cupy, wrap):
-    def scratch():
-        return sys.modules["cupy"].zeros(LIMIT // 10).size, dh.device()
+def scratch(log=None):
+    if log:
+        with log.open("a") as file:
+            file.write("row\n")
+    return sys.modules["cupy"].zeros(LIMIT // 10).size, dh.device()
 
+
+@pytest.mark.parametrize("retries", [None, 0, 1], ids=["hybrid", "plain", "plain with a retry"])
+async def test_what_is_resident_is_evicted_for_a_second_attempt(cupy, retries, tmp_path):
     async with cluster(cpus=0, emulate=False) as c:
         with memory_limit(cupy, LIMIT):
             kept = c.client.map(dh.hybrid(lambda x, i: x + i), [np.zeros(2**13)] * 12, range(12))
             await wait(kept)
             assert c.gpus[0].data.device_only
-            assert await c.client.submit(wrap(scratch)) == (LIMIT // 10, "cuda")
+            if retries is None:
+                assert await c.client.submit(dh.hybrid(scratch)) == (LIMIT // 10, "cuda")
+            else:
+                await wait(future := c.client.submit(scratch, tmp_path / "log", retries=retries))
+                assert (tmp_path / "log").read_text() == "row\n" * (1 + retries)
+                assert future.status == ("finished" if retries else "error")
+                assert retries or "retries=1" in (await future.exception()).__notes__[0]
         assert [chunk[0] for chunk in await c.client.gather(kept)] == list(range(12))

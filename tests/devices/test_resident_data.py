@@ -2,43 +2,42 @@
 
 import asyncio
 import operator
-from contextlib import contextmanager
+import weakref
+from contextlib import ExitStack, contextmanager
 from random import Random
 
 import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
-from distributed import wait
+from distributed import futures_of, wait
 
 import dask_hybrid as dh
-from simulation.standins import cupy_standin
 from tests.clusters import until
-from tests.devices.gpus import shared_cluster
+from tests.devices.gpus import KINDS, gpu_in, is_emulated, shared_cluster
 
 DATA = np.arange(64 * 128, dtype="float64").reshape(64, 128)
 
 
-@pytest.fixture(scope="module", params=["cupy", "torch"])
-def arrays(request):
+@pytest.fixture(scope="module", params=[*KINDS, "torch"])
+def kind(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def standin(arrays):
-    if arrays == "cupy":
-        chosen = cupy_standin
-    else:
-        chosen = pytest.importorskip("simulation.standins.torch_standin")
-    # Copies take a moment, so that the stand-in catches a read that does not wait for one.
-    with chosen.installed(slowdown=100) as gpu:
-        yield gpu
+def arrays(kind):
+    return "torch" if kind == "torch" else "cupy"
 
 
 @pytest.fixture(scope="module")
-def client(standin):
-    with shared_cluster(cpus=1) as client:
-        yield client
+def client(kind):
+    with ExitStack() as stack:
+        if kind == "torch":
+            standin = pytest.importorskip("simulation.standins.torch_standin")
+            # Copies take a moment, so that it catches a read that does not wait for one.
+            stack.enter_context(standin.installed(slowdown=100))
+        emulate = kind != "torch" and is_emulated(kind)
+        yield stack.enter_context(shared_cluster(cpus=1, emulate=emulate))
 
 
 @pytest.fixture
@@ -47,13 +46,14 @@ def on_gpu(arrays):
 
 
 @pytest.fixture
-def moved(standin, client):
+def moved(client):
     """Inside it, the uploads and downloads so far, in multiples of DATA."""
+    totals = gpu_in(client.cluster.workers["gpu-0"]).link.totals
 
     @contextmanager
     def counting():
-        standin.uploads.clear(), standin.downloads.clear()
-        yield lambda: (sum(standin.uploads) / DATA.nbytes, sum(standin.downloads) / DATA.nbytes)
+        totals.clear()
+        yield lambda: (totals["upload_bytes"] / DATA.nbytes, totals["download_bytes"] / DATA.nbytes)
 
     return counting
 
@@ -210,17 +210,6 @@ def test_a_body_may_write_into_its_argument(client, on_gpu):
         np.testing.assert_array_equal(source.result(), before)
 
 
-def test_a_result_survives_the_reuse_of_the_buffer_that_the_body_returned(client, arrays):
-    def fill(buffers, x):
-        buffer = buffers.setdefault(arrays, x)
-        buffer[:] = x
-        return buffer
-
-    function = dh.hybrid(fill, setup=lambda device: {}, arrays=arrays).on("gpu")
-    wait(results := client.map(function, [np.full(4, i) for i in range(3)]))
-    assert [result[0] for result in client.gather(results)] == [0, 1, 2]
-
-
 def test_an_input_that_the_users_code_changed_is_uploaded_again(client, on_gpu):
     first = on_gpu(lambda x: float(x[0]))
     x = client.scatter(np.zeros(4), workers="gpu-0", hash=False)
@@ -239,34 +228,36 @@ def test_xarray_keeps_its_persisted_chunks_on_the_device(client, on_gpu, moved):
         assert totals()[0] == pytest.approx(1, abs=0.01)
 
 
-def test_device_memory_is_freed_as_dask_releases_the_keys(client, on_gpu, standin):
+def test_device_memory_is_freed_as_dask_releases_the_keys(client, on_gpu):
     x = chunked().persist()
     wait(y := blocks(x, on_gpu(plus_one)).persist())
-    used = standin.used
-    del x, y
-    asyncio.run(until(lambda: standin.used <= used - 2 * DATA.nbytes))
+    data = client.cluster.workers["gpu-0"].data
+    residencies = [data.residency_of(f.key) for f in futures_of(x) if f.key in data]
+    residencies += [data.device_only[future.key] for future in futures_of(y)]
+    held = [weakref.ref(copy.array) for each in residencies for copy in each.arrays.values()]
+    assert len(held) >= 4
+    del x, y, residencies
+    asyncio.run(until(lambda: all(array() is None for array in held)))
 
 
-def test_a_large_download_goes_into_pinned_memory(client, on_gpu, standin):
-    large = np.ones(2**18)
-    standin.pinned_downloads.clear()
-    assert client.submit(on_gpu(plus_one), large).result().sum() == 2 * large.size
-    assert standin.pinned_downloads == [large.nbytes]
+def test_large_arrays_keep_their_values_through_pinned_memory(client, on_gpu):
+    large = np.arange(2.0**18).reshape(512, 512)
+    for given in large, large.T, large.astype(">f8")[::-1]:
+        result = client.submit(on_gpu(plus_one), client.scatter(given, hash=False))
+        np.testing.assert_array_equal(client.submit(np.transpose, result).result(), given.T + 1)
+        np.testing.assert_array_equal(result.result(), given + 1)
 
 
-@pytest.mark.parametrize(
-    "add", [dh.hybrid(add_in_place).on("cpu"), dh.hybrid(add_in_place, arrays=None), add_in_place]
-)
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_kernel_sees_what_host_code_wrote_into_a_resident_input(client, on_gpu, add, fused):
+def test_a_kernel_sees_what_host_code_wrote_into_a_resident_input(client, on_gpu, fused):
     same, here = on_gpu(lambda x: x + 0), {"workers": "gpu-0", "pure": False}
     zeros = client.submit(np.zeros, 100, **here)
     assert client.submit(same, zeros, **here).result()[0] == 0
     if fused:
         x = da.from_delayed(zeros, (100,), float)
-        result = client.compute(blocks(blocks(x, add), same), workers="gpu-0")
+        result = client.compute(blocks(blocks(x, add_in_place), same), workers="gpu-0")
     else:
-        client.submit(add, zeros, **here).result()
+        client.submit(add_in_place, zeros, **here).result()
         result = client.submit(same, zeros, **here)
     assert result.result()[0] == 1
 

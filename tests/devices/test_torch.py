@@ -51,9 +51,10 @@ def test_any_numeric_array_becomes_a_tensor_and_comes_back_equal(hybrid, device,
 
 
 def test_strings_and_other_objects_pass_untouched(hybrid):
-    others = ["text", np.array(["a"]), np.array([None]), {"n": 3}, torch.nn.ReLU()]
+    others = ["text", {"n": 3}, torch.nn.ReLU()]
     others.append(xr.DataArray([1.0]))
-    result = hybrid(lambda x, *rest: rest)(np.ones(1), *others)
+    words, *result = hybrid(lambda x, *rest: rest)(np.ones(1), np.array(["a"]), *others)
+    assert words.tolist() == ["a"]
     assert all(after is before for after, before in zip(result, others, strict=True))
 
 
@@ -79,23 +80,26 @@ def test_a_body_gets_tensors_from_the_hybrid_functions_that_it_calls(hybrid):
     ]
 
 
-async def test_pytorch_running_out_falls_back_to_the_cpu_body():
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.cuda.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+        RuntimeError("std::bad_alloc: out_of_memory: RMM failure: Maximum pool size exceeded"),
+    ],
+)
+async def test_pytorch_running_out_falls_back_to_the_cpu_body(error):
     def too_large(x):
-        raise torch.cuda.OutOfMemoryError("Tried to allocate 2.00 GiB")
+        raise error
 
     function = dh.hybrid(cpu=lambda x: x.neg(), gpu=too_large, arrays="torch")
     async with cluster(cpus=0) as c:
         assert (await c.client.submit(function, np.ones(2))).tolist() == [-1, -1]
+        assert "ran out of GPU memory" in str(await dh.status(c.client))
 
 
-def test_a_gpu_body_runs_on_the_default_stream_which_cupy_and_numba_wait_for():
-    is_default = dh.hybrid(lambda: not torch.cuda.current_stream().ptr, arrays="torch")
-    with torch_standin.installed(), torch.cuda.Stream():
-        assert is_default.on("gpu")()
-
-
-async def test_only_tensors_on_a_gpu_tie_their_consumers_to_it_and_they_can_travel(cupy, device):
-    async with cluster(cpus=0, emulate=False) as c:
+async def test_only_tensors_on_a_gpu_tie_their_consumers_to_it_and_they_can_travel(device):
+    async with cluster(cpus=0, emulate=device == "cpu") as c:
         future = c.client.submit(lambda: [torch.ones(2).to(device)])
         (tensor,) = await future
         assert tensor.cpu().tolist() == [1, 1]

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+from tests.devices.gpus import KINDS, is_emulated, shared_cluster
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "climate_anomalies.py")
 
@@ -21,8 +21,7 @@ def test_a_planted_heat_wave_is_found_on_the_gpu(kind, tmp_path, monkeypatch, ca
     days.loc["2002-07-08":"2002-07-22"] += 5
     days.chunk(time=365).to_zarr(tmp_path / "days.zarr")
     with (
-        cupy_of(kind),
-        shared_cluster(cpus=1, plugin=False) as client,
+        shared_cluster(cpus=1, plugin=False, emulate=is_emulated(kind)) as client,
         dask.config.set({"hybrid.scheduler.plain": "gpu"}),
     ):
         arguments = [str(tmp_path / "days.zarr"), "--scheduler", client.scheduler.address]

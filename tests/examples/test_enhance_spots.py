@@ -8,7 +8,7 @@ import pytest
 import zarr
 from scipy import ndimage
 
-from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+from tests.devices.gpus import KINDS, is_emulated, shared_cluster
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "enhance_spots.py")
 
@@ -19,8 +19,7 @@ def test_the_spots_equal_a_serial_run_of_scipy(kind, tmp_path, monkeypatch, caps
     source, target = str(tmp_path / "in.zarr"), str(tmp_path / "out.zarr")
     zarr.create_array(source, data=image, chunks=(32, 40))
     with (
-        cupy_of(kind),
-        shared_cluster(cpus=1, plugin=False) as client,
+        shared_cluster(cpus=1, plugin=False, emulate=is_emulated(kind)) as client,
         dask.config.set({"hybrid.scheduler.plain": "gpu"}),
     ):
         options = ["--radius", "3", "--scheduler", client.scheduler.address]

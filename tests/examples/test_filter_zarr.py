@@ -7,7 +7,7 @@ import pytest
 import zarr
 from scipy import ndimage
 
-from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+from tests.devices.gpus import KINDS, is_emulated, shared_cluster
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "filter_zarr.py")
 
@@ -18,7 +18,7 @@ def test_the_filtered_volume_equals_a_serial_run(kind, tmp_path, monkeypatch, ca
     volume = np.random.default_rng(0).integers(0, 4096, (3, 50, 34), dtype="uint16")
     source, target = str(tmp_path / "in.zarr"), str(tmp_path / "out.zarr")
     zarr.create_array(source, data=volume, chunks=(3, 16, 16))
-    with cupy_of(kind), shared_cluster(cpus=1, plugin=False) as client:
+    with shared_cluster(cpus=1, plugin=False, emulate=is_emulated(kind)) as client:
         options = ["--sigma", "1.5", "--scheduler", client.scheduler.address]
         monkeypatch.setattr(sys, "argv", [EXAMPLE, source, target, *options])
         runpy.run_path(EXAMPLE, run_name="__main__")

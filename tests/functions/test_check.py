@@ -10,7 +10,7 @@ import dask_hybrid as dh
 from dask_hybrid.devices.current import Device
 from dask_hybrid.functions import check
 from tests.clusters import cluster, pool_here
-from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+from tests.devices.gpus import CUPY, real_cupy, shared_cluster
 
 X = np.linspace(1, 2, 5)
 
@@ -22,10 +22,11 @@ def scale(x, by):
 
 
 class TestOnACluster:
-    @pytest.fixture(scope="class", params=KINDS, autouse=True)
+    @pytest.fixture(scope="class", params=[CUPY], autouse=True)
     @classmethod
-    def client(cls, request):
-        with cupy_of(request.param), shared_cluster(cpus=1) as client:
+    def client(cls):
+        real_cupy()
+        with shared_cluster(cpus=1) as client:
             yield client
 
     def test_bodies_that_agree_pass_however_the_sample_is_given(self, client):

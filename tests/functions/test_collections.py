@@ -14,7 +14,7 @@ from dask.graph_manipulation import clone
 from distributed import default_client, get_worker
 
 import dask_hybrid as dh
-from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+from tests.devices.gpus import KINDS, is_emulated, shared_cluster
 
 CLIENT, CPU, GPU = 0, 1, 2
 N = 6
@@ -22,7 +22,7 @@ N = 6
 
 @pytest.fixture(scope="module", params=KINDS)
 def client(request):
-    with cupy_of(request.param), shared_cluster() as client:
+    with shared_cluster(emulate=is_emulated(request.param)) as client:
         yield client
 
 
@@ -34,7 +34,7 @@ def mark(x, offset=0):
         pool = CLIENT
     data = x["a"] if isinstance(x, xr.Dataset) else x
     data = data.data if isinstance(data, xr.DataArray) else data
-    if pool == GPU and isinstance(data, np.ndarray):
+    if dh.device() == "cuda" and isinstance(data, np.ndarray):
         raise TypeError("a host array reached the GPU body")
     return x * 0 + pool + offset
 
@@ -150,6 +150,8 @@ def test_dask_passes_block_and_partition_details_to_a_gpu_only_body(client):
 def test_a_body_named_by_a_string_runs_on_the_gpu(client):
     from scipy import ndimage
 
+    if dask.config.get("hybrid.emulate-gpu"):
+        pytest.skip("an emulated GPU has no cupyx")
     blur = dh.hybrid(cpu=ndimage.gaussian_filter, gpu="cupyx.scipy.ndimage:gaussian_filter")
     image = np.random.default_rng(0).random((32, 32))
     result = da.from_array(image, chunks=16).map_overlap(blur.on("gpu"), depth=4, sigma=1)

@@ -1,6 +1,9 @@
+import asyncio
 import gc
 import itertools
 import pickle
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -12,8 +15,8 @@ import pytest
 
 import dask_hybrid as dh
 from dask_hybrid.functions import setups
-from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here, until
+from tests.devices.gpus import real_cupy
 
 LOADS = []
 MAY_FINISH = threading.Event()
@@ -119,22 +122,74 @@ def test_the_client_loads_nothing_when_dask_is_told_the_dtype():
     assert da.blockwise(function, "i", x, "i").dtype == x.map_blocks(function).dtype == bool
 
 
+@pytest.mark.gpu
 async def test_each_device_has_its_own_copy_which_can_be_released_alone():
+    real_cupy()
     function = dh.hybrid(predict, setup=load)
-    with cupy_standin.installed() as ledger:
-        async with cluster(emulate=False) as c:
+    async with cluster(emulate=False) as c:
 
-            async def run_on_both():
-                for pool, device in ("cpu", "cpu"), ("gpu", "cuda"):
-                    calls = c.client.map(function.on(pool), [np.ones(1)] * 3, pure=False)
-                    assert await c.client.gather(calls) == [device] * 3
+        async def run_on_both():
+            for pool, device in ("cpu", "cpu"), ("gpu", "cuda"):
+                calls = c.client.map(function.on(pool), [np.ones(1)] * 3, pure=False)
+                assert await c.client.gather(calls) == [device] * 3
 
-            await run_on_both()
-            await function.release(pool="gpu")
-            loaded = c.plugin.manager.policy.state.loaded
-            await until(lambda: [pool for _, pool in loaded[function.setup.token]] == ["cpu"])
-            await run_on_both()
-    assert (LOADS, ledger.frees) == (["cpu", "cuda", "cuda"], 1)
+        await run_on_both()
+        await function.release(pool="gpu")
+        loaded = c.plugin.manager.policy.state.loaded
+        await until(lambda: [pool for _, pool in loaded[function.setup.token]] == ["cpu"])
+        await run_on_both()
+    assert LOADS == ["cpu", "cuda", "cuda"]
+
+
+MODULE = """
+import dask_hybrid as dh
+
+predict = dh.hybrid(lambda model: model, setup=lambda device: open(PATH).read())
+
+def process():
+    return predict()
+"""
+SCRIPT = """
+import sys, retrained
+from distributed import Client
+
+with Client(sys.argv[1]) as client:
+    print(*client.gather([client.submit(getattr(retrained, name)) for name in sys.argv[2:]]))
+"""
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+async def test_a_script_that_is_run_again_loads_its_model_again(plugin, tmp_path, monkeypatch):
+    """Workers import `process`, and with it a setup that the script has never sent."""
+    weights = tmp_path / "weights.txt"
+    (tmp_path / "retrained.py").write_text(f"PATH = {str(weights)!r}{MODULE}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "retrained", raising=False)
+    monkeypatch.setattr(setups, "IDLE", 0)
+    names = ["predict", "process"] if plugin else ["predict"]
+
+    def held():
+        return [shelf for shelf in setups._shelves.values() if shelf.values]
+
+    async with cluster(cpus=1, gpus=0, plugin=plugin) as c:
+        for version in "first", "second":
+            weights.write_text(version)
+            command = [sys.executable, "-c", SCRIPT, c.scheduler.address, *names]
+            printed = await asyncio.to_thread(subprocess.check_output, command, cwd=tmp_path)
+            assert printed.decode().split() == [version] * len(names)
+            await until(lambda: len(held()) == (0 if plugin else 1))
+
+
+async def test_a_model_stays_while_another_client_that_uses_it_is_there():
+    function = dh.hybrid(predict, setup=load)
+    async with cluster(cpus=1, gpus=0) as c:
+        await c.client.submit(function, 1)
+        await (other := await c.connect()).submit(function, 2)
+        await other.close()
+        await until(lambda: other.id not in c.scheduler.clients)
+        await c.client.run(int)  # after anything that the scheduler has asked of the worker
+        await c.client.submit(function, 3)
+    assert LOADS == ["cpu"]
 
 
 async def test_loading_is_learned_apart_from_the_duration():

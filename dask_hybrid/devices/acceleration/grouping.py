@@ -143,14 +143,14 @@ def _reduce(values: Any, name: str, dtype: Any, fill_value: Any) -> Any:
 def moving(
     name: str, a: Any, window: int, min_count: int | None = None, axis: int = -1, **options: Any
 ) -> Any:
-    """bottleneck's ``move_<name>``. Windows of doubling widths are merged, in about log2 passes."""
+    """bottleneck's function of that name. Windows of doubling widths are merged, in log2 passes."""
+    name = name.removeprefix("move_")
     ddof = options.pop("ddof", 0) if name in ("var", "std") else 0
     min_count = window if min_count is None else min_count
-    if options or not 1 <= min_count <= window <= a.shape[axis] or a.itemsize < 4:
+    if options or not 0 <= ddof < min_count <= window <= a.shape[axis]:
         raise Refused("bottleneck has rules of its own for such arguments", lasting=False)
-    dtype = a.dtype if a.dtype.kind == "f" else np.dtype(float)
     a = np.moveaxis(a, axis, 0)
-    padded = np.full_like(a, np.nan, dtype, shape=(window - 1 + len(a), *a.shape[1:]))
+    padded = np.full_like(a, np.nan, shape=(window - 1 + len(a), *a.shape[1:]))
     padded[window - 1 :] = a
     is_there = ~np.isnan(padded)
     spans = [is_there.astype(np.int32), padded]
@@ -169,7 +169,7 @@ def moving(
     count, result = whole[0], whole[-1]
     if name in ("mean", "var", "std"):
         result = result / (count - ddof)
-    result = np.where(count >= max(min_count, ddof + 1), result, np.nan).astype(dtype, copy=False)
+    result = np.where(count >= min_count, result, np.nan).astype(a.dtype, copy=False)
     return np.moveaxis(np.sqrt(result) if name == "std" else result, 0, axis)
 
 

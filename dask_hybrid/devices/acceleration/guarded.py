@@ -164,6 +164,8 @@ class OperationRunner:
             args = [np.asarray(arg) if isinstance(arg, list | tuple) else arg for arg in args]
         if any(name.startswith("overwrite") and wanted for name, wanted in kwargs.items()):
             raise Refused("it may write into its input")
+        if isinstance(operation.on_host, np.ufunc) and kwargs.get("dtype") is not None:
+            raise Refused("given a dtype, CuPy may compute in half precision")
         if kwargs.get("dtype") is not None or operation is ASTYPE:
             _require_numeric(np.dtype(args[1] if operation is ASTYPE else kwargs["dtype"]))
         expected = _dry_run(operation, args, kwargs) if operation.effect == "computes" else None
@@ -211,6 +213,8 @@ class OperationRunner:
     def _result(self, raw: Any, expected: Any) -> Any:
         if expected is not None and (raw.dtype, raw.ndim) != (expected.dtype, expected.ndim):
             raise Refused(f"CuPy gives {raw.dtype} where NumPy gives {expected.dtype}")
+        if expected is not None and raw.dtype.char != expected.dtype.char:
+            raw = raw.view(expected.dtype)  # C has two names for a 64-bit integer
         if raw.ndim:
             return GuardedArray(raw, raw.nbytes, self)
         host = self.download(raw)

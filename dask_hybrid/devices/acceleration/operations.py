@@ -13,6 +13,7 @@ from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from dask.utils import M
 
 from dask_hybrid.devices.acceleration import grouping, rules
@@ -22,6 +23,8 @@ from dask_hybrid.devices.acceleration.rules import (
     in_c_order,
     inexact,
     real,
+    tame_if_complex,
+    usual_dtype,
     without_nan,
 )
 
@@ -80,25 +83,37 @@ def twin_of(function: Any) -> Any:
 
 
 def _each(
-    module: str, names: str, *rules: Rule, effect: Effect = "computes"
+    module: str, names: str, *rules: Rule, effect: Effect = "computes", method: Any = None
 ) -> Iterator[Operation]:
-    return (Operation(f"{module}:{name}", rules, effect) for name in names.split())
+    """A `method` is given the operation's name first."""
+    for name in names.split():
+        yield Operation(f"{module}:{name}", rules, effect, method and partial(method, name))
 
 
-WINDOW_RULES = rules.usual_dtype, rules.without_infinity
+def _convolve(name: str, in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
+    """CuPy chooses a method only in one dimension, so SciPy does."""
+    if method == "auto":
+        outlines = (np.broadcast_to(x.dtype.type(0), x.shape) for x in (in1, in2))
+        method = _resolve("scipy.signal:choose_conv_method")(*outlines, mode)
+    module = "scipy" if isinstance(in1, np.ndarray) else "cupyx.scipy"  # the GPU may be emulated
+    return resolve_name(f"{module}.signal:{name}")(in1, in2, mode, method)
+
+
+FILTERS = real, inexact, rules.usual_filter, rules.tame
+SIGNALS = real, inexact, rules.one_kind, rules.tame
 OPERATIONS = [
     # Elementwise
     *_each(
         "numpy",
-        "add subtract multiply divide equal not_equal bitwise_and bitwise_or bitwise_xor where",
+        "add subtract equal not_equal bitwise_and bitwise_or bitwise_xor where",
         compatible_integers,
     ),
-    *_each(
-        "numpy",
-        "absolute negative positive conjugate square sqrt exp log sin cos tan sinh cosh tanh "
-        "invert isfinite isinf isnan",
-    ),
-    *_each("numpy", "angle", rules.complex_only),
+    *_each("numpy", "multiply", compatible_integers, tame_if_complex),
+    *_each("numpy", "divide", compatible_integers, tame_if_complex, rules.tame_divisor),
+    *_each("numpy", "negative positive conjugate invert isfinite isinf isnan"),
+    *_each("numpy", "absolute square sqrt exp log sin cos tan sinh cosh tanh", tame_if_complex),
+    *_each("numpy", "angle", rules.complex_only, tame_if_complex),
+    *_each("numpy", "hypot", real, rules.far_from_overflow),
     *_each(
         "numpy",
         "greater greater_equal less less_equal maximum minimum fmax fmin",
@@ -108,7 +123,7 @@ OPERATIONS = [
     *_each(
         "numpy",
         "arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt ceil copysign deg2rad degrees "
-        "exp2 expm1 fabs floor hypot log10 log1p log2 logaddexp logaddexp2 logical_and logical_not "
+        "exp2 expm1 fabs floor log10 log1p log2 logaddexp logical_and logical_not "
         "logical_or logical_xor rad2deg radians rint sign signbit trunc",
         real,
     ),
@@ -119,65 +134,65 @@ OPERATIONS = [
     *_each("numpy", "power", real, compatible_integers, rules.natural_exponent),
     *_each("numpy", "clip", real, compatible_integers, rules.bounds_without_nan),
     # Reductions and scans
-    *_each("numpy", "sum prod mean cumsum cumprod"),
+    *_each("numpy", "sum cumsum"),
+    *_each("numpy", "mean", tame_if_complex),
+    *_each("numpy", "prod cumprod", real),
     *_each("numpy", "all any max min nanmax nanmin nansum nanprod nancumsum nancumprod", real),
     *_each("numpy", "argmax argmin median nanargmax nanargmin sort", real, without_nan),
     *_each("numpy", "nanmedian", real, rules.without_infinity),
     # Products, transforms and linear algebra
-    *_each("numpy", "dot einsum matmul outer tensordot"),
+    *_each("numpy", "dot matmul outer tensordot", tame_if_complex),
+    *_each("numpy", "einsum", rules.one_kind, tame_if_complex),
     *_each("numpy.fft", "fft ifft rfft", finite),
-    *_each("numpy.fft", "fft2 fftn ifft2 ifftn rfft2 rfftn", finite, rules.ascending_axes),
+    *_each("numpy.fft", "fft2 fftn ifft2 ifftn rfft2 rfftn", finite, rules.plain_axes),
     *_each("numpy.fft", "irfft", finite, rules.hermitian),
     *_each("numpy.linalg", "cholesky inv qr solve", finite),
     *_each("numpy.linalg", "svd", finite, rules.without_vectors),
     *_each("scipy.linalg", "lu solve_triangular", inexact, finite),
     *_each("scipy.fft", "fft ifft rfft", finite),
-    *_each("scipy.fft", "fft2 fftn ifft2 ifftn rfft2 rfftn", finite, rules.ascending_axes),
+    *_each("scipy.fft", "fft2 fftn ifft2 ifftn rfft2 rfftn", finite, rules.plain_axes),
     *_each("scipy.fft", "dct dctn dst dstn idct idctn idst idstn", real, inexact, finite),
     *_each("scipy.fft", "irfft", finite, rules.hermitian),
     # Images, signals and special functions
+    *_each("scipy.ndimage", "convolve convolve1d correlate correlate1d", *FILTERS),
+    *_each("scipy.ndimage", "laplace uniform_filter uniform_filter1d", *FILTERS),
+    *_each("scipy.ndimage", "prewitt sobel", *FILTERS, rules.zero_outside),
+    *_each(
+        "scipy.ndimage", "gaussian_filter gaussian_filter1d", *FILTERS, rules.wide_if_derivative
+    ),
     *_each(
         "scipy.ndimage",
-        "convolve convolve1d correlate correlate1d gaussian_filter gaussian_filter1d "
-        "gaussian_gradient_magnitude gaussian_laplace laplace prewitt sobel uniform_filter "
-        "uniform_filter1d",
-        real,
-        inexact,
-        finite,
+        "gaussian_gradient_magnitude gaussian_laplace",
+        *FILTERS,
+        rules.wide_gaussian,
     ),
     *_each(
         "scipy.ndimage",
         "maximum_filter maximum_filter1d median_filter minimum_filter minimum_filter1d "
         "percentile_filter rank_filter",
-        real,
-        rules.exact_as_double,
-        finite,
+        *(real, rules.usual_filter, rules.exact_as_double, finite),
     ),
+    *_each("scipy.ndimage", "grey_closing grey_dilation grey_erosion grey_opening", *FILTERS),
+    *_each("scipy.ndimage", "morphological_gradient", *FILTERS),
     *_each(
         "scipy.ndimage",
-        "grey_closing grey_dilation grey_erosion grey_opening morphological_gradient",
-        real,
-        inexact,
-        finite,
+        "binary_closing binary_dilation binary_erosion binary_opening",
+        *(real, rules.usual_filter),
     ),
-    *_each("scipy.ndimage", "binary_closing binary_dilation binary_erosion binary_opening", real),
-    *_each(
-        "scipy.signal",
-        "convolve convolve2d correlate correlate2d detrend fftconvolve hilbert oaconvolve "
-        "resample_poly savgol_filter",
-        real,
-        inexact,
-        finite,
-    ),
-    *_each("scipy.special", "erf erfc erfcinv erfcx erfinv expit logit ndtr ndtri", real, inexact),
+    *_each("scipy.signal", "convolve correlate", *SIGNALS, method=_convolve),
+    *_each("scipy.signal", "convolve2d correlate2d fftconvolve oaconvolve", *SIGNALS),
+    *_each("scipy.signal", "detrend hilbert resample_poly savgol_filter", *SIGNALS),
     *_each(
         "scipy.special",
-        "betainc betaln entr gamma gammainc gammaincc gammaln i0 i0e i1 i1e j0 j1 log_expit "
-        "log_ndtr psi rel_entr xlog1py xlogy",
-        real,
-        inexact,
-        finite,
+        "erf erfc erfcinv erfcx erfinv expit logit ndtr ndtri",
+        *(inexact, usual_dtype),
     ),
+    *_each(
+        "scipy.special",
+        "entr gamma gammainc gammaincc gammaln log_expit log_ndtr psi xlog1py xlogy",
+        *(inexact, usual_dtype, finite),
+    ),
+    *_each("scipy.special", "i0 i0e i1 i1e j0 j1", inexact, usual_dtype, rules.small_for_bessel),
     # Moving values
     *_each("numpy", "concatenate hstack stack vstack", rules.one_dtype, effect="copies"),
     *_each("numpy", "copy empty_like ones_like tril triu zeros_like", in_c_order, effect="copies"),
@@ -191,12 +206,15 @@ OPERATIONS = [
     ),
     *_each("numpy.lib.stride_tricks", "sliding_window_view", effect="views"),
     # xarray's rolling windows
-    *(
-        Operation(f"bottleneck:move_{name}", WINDOW_RULES, "copies", partial(grouping.moving, name))
-        for name in ("sum", "mean", "var", "std", "min", "max")
+    *_each(
+        "bottleneck",
+        "move_sum move_mean move_var move_std move_min move_max",
+        *(inexact, usual_dtype, rules.without_infinity),
+        effect="copies",
+        method=grouping.moving,
     ),
 ]
-GROUPED = Operation("a grouped reduction", (rules.usual_dtype,), "copies", grouping.reduce_groups)
+GROUPED = Operation("a grouped reduction", (usual_dtype,), "copies", grouping.reduce_groups)
 ASTYPE = Operation("astype", (rules.defined_cast,), "copies", M.astype)
 GETITEM = Operation("getitem", (rules.index_in_range,), "views", operator.getitem)
 SETITEM = Operation("setitem", (rules.plain_assignment,), "views", operator.setitem)

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+TAME = 1e18  # a float32 holds its square
+
 
 class Refused(BaseException):
     """Sends a call back to the host. Dask's functions catch ordinary errors, and would go on.
@@ -56,6 +58,36 @@ def complex_only(values: Any, *args: Any, **kwargs: Any) -> None:
         raise Refused("CuPy gives a real NaN and -0.0 other angles")
 
 
+def tame(*args: Any, **kwargs: Any) -> None:
+    """CuPy spreads NaN and infinity differently, and overflows where SciPy has wider floats."""
+    scalars = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, float | complex))
+    floats = (array for array in arrays_in((args, kwargs)) if array.dtype.kind in "fc")
+    if not all(np.all(np.abs(values) < TAME) for values in (*floats, *scalars)):
+        raise Refused("CuPy treats NaN, infinity and huge values differently", lasting=False)
+
+
+def tame_if_complex(*args: Any, **kwargs: Any) -> None:
+    if "c" in _kinds(args) or any(isinstance(arg, complex) for arg in args):
+        tame(*args)
+
+
+def tame_divisor(dividend: Any, divisor: Any, **kwargs: Any) -> None:
+    is_complex = np.iscomplexobj(dividend) or np.iscomplexobj(divisor)
+    if is_complex and not np.all(np.abs(divisor) > 1 / TAME):
+        raise Refused("CuPy divides a complex number by zero differently", lasting=False)
+
+
+def far_from_overflow(*args: Any, **kwargs: Any) -> None:
+    floats = (array for array in arrays_in(args) if array.dtype.kind == "f")
+    if any(np.any(np.abs(values) > np.finfo(values.dtype).max / 4) for values in floats):
+        raise Refused("CuPy overflows sooner here", lasting=False)
+
+
+def small_for_bessel(values: Any, *args: Any, **kwargs: Any) -> None:
+    if not _is_within(values, -80, 80):
+        raise Refused("CuPy's Bessel functions overflow or drift out there", lasting=False)
+
+
 def inexact(*args: Any, **kwargs: Any) -> None:
     if _kinds(args[:1]) - set("fc") or not _kinds(args) & set("fc"):
         raise Refused("CuPy rounds its integer results differently; convert the data to floats")
@@ -91,8 +123,13 @@ def without_infinity(values: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def usual_dtype(values: Any, *args: Any, **kwargs: Any) -> None:
-    if values.dtype.kind not in "iuf" or values.dtype.char == "e":
-        raise Refused(f"it is not known to give the same result for {values.dtype}")
+    if _kinds(values) - set("iuf") or any(x.dtype.char == "e" for x in arrays_in((values, args))):
+        raise Refused("it is not known to give the same result for such a dtype")
+
+
+def one_kind(*args: Any, **kwargs: Any) -> None:
+    if len(kinds := _kinds(args)) > 1 or "b" in kinds:
+        raise Refused("CuPy converts operands of different kinds at another step")
 
 
 def bounds_without_nan(values: Any, *bounds: Any, **kwargs: Any) -> None:
@@ -149,7 +186,7 @@ def in_c_order(*args: Any, **kwargs: Any) -> None:
 def one_dtype(parts: Any, *args: Any, **kwargs: Any) -> None:
     if any(True for _ in arrays_in((args, kwargs))):
         raise Refused("it writes into an array that it is given")
-    if len({array.dtype for array in arrays_in(parts)}) > 1:
+    if len({array.dtype for array in arrays_in(parts)}) > 1 or kwargs.get("dtype"):
         raise Refused("it joins arrays of different types")
 
 
@@ -175,6 +212,8 @@ def index_in_range(values: Any, index: Any) -> None:
 
 def take_in_range(values: Any, indices: Any, axis: int | None = None) -> None:
     length = values.size if axis is None else values.shape[axis]
+    if not np.ndim(indices):
+        raise Refused("it takes a single element", lasting=False)
     if not _is_within(indices, -length, length):
         raise Refused("CuPy wraps an index that is out of range", lasting=False)
 
@@ -186,16 +225,18 @@ def plain_assignment(target: Any, index: Any, value: Any) -> None:
         raise Refused("it assigns values of another kind")
 
 
-def ascending_axes(values: Any, s: Any = None, axes: Any = None, *args: Any, **kwargs: Any) -> None:
-    positions = [] if axes is None else [axis % values.ndim for axis in axes]
-    if positions != sorted(positions):
-        raise Refused("CuPy pairs lengths with unsorted axes differently", lasting=False)
+def plain_axes(values: Any, s: Any = None, axes: Any = None, *args: Any, **kwargs: Any) -> None:
+    positions = [] if axes is None else [axis % values.ndim for axis in np.atleast_1d(axes)]
+    if positions != sorted(set(positions)) or (s is not None and min(s, default=1) < 1):
+        raise Refused("CuPy reads unsorted axes and lengths of -1 differently", lasting=False)
 
 
 def hermitian(spectrum: Any, n: int | None = None, axis: int = -1, *args: Any, **kw: Any) -> None:
     """NumPy ignores the imaginary parts that a real signal cannot have, and cuFFT may not."""
     bins = spectrum.shape[axis]
     n = 2 * (bins - 1) if n is None else n
+    if min(n, bins) < 2:
+        raise Refused("CuPy reads beyond so short a spectrum", lasting=False)
     edges = [0, n // 2] if n % 2 == 0 and n // 2 < bins else [0]
     if np.any(np.imag(np.take(spectrum, np.array(edges), axis=axis))):
         raise Refused("it is not the spectrum of a real signal", lasting=False)
@@ -204,3 +245,27 @@ def hermitian(spectrum: Any, n: int | None = None, axis: int = -1, *args: Any, *
 def without_vectors(matrix: Any, full_matrices: bool = True, compute_uv: bool = True) -> None:
     if compute_uv:
         raise Refused("CuPy chooses other signs for singular vectors")
+
+
+def wide_gaussian(values: Any, sigma: Any, *args: Any, **kwargs: Any) -> None:
+    """CuPy leaves an axis as it is if its radius is 0, although a derivative is 0 there."""
+    radius = kwargs.get("radius")
+    radii = kwargs.get("truncate", 4.0) * np.asarray(sigma) + 0.5 if radius is None else radius
+    if len(args) > 4 or np.min(radii) < 1:  # so many arguments may set the radius
+        raise Refused("CuPy skips a Gaussian whose radius is 0", lasting=False)
+
+
+def wide_if_derivative(values: Any, sigma: Any, *args: Any, **kwargs: Any) -> None:
+    if args or np.any(kwargs.get("order", 0)):
+        wide_gaussian(values, sigma, *args, **kwargs)
+
+
+def usual_filter(values: Any, *args: Any, axes: Any = None, **kwargs: Any) -> None:
+    plain_axes(values, None, axes)
+    if values.dtype.char == "e":
+        raise Refused("SciPy has no filters of float16")
+
+
+def zero_outside(values: Any, *args: Any, cval: float = 0, **kwargs: Any) -> None:
+    if cval or len(args) > 3:
+        raise Refused("CuPy takes the axes in another order, which shows with cval", lasting=False)

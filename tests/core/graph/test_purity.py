@@ -7,6 +7,7 @@ from pathlib import Path
 import dask.array as da
 import dask.bag as db
 import dask.dataframe as dd
+import flox
 import numpy as np
 import pandas as pd
 import pytest
@@ -68,3 +69,22 @@ def test_a_tables_method_is_pure_on_a_partition_and_not_on_its_elements():
 )
 def test_dasks_own_operations_are_on_the_list(make):
     assert not unknown_in(make())
+
+
+@pytest.mark.parametrize("name", ["sum", "count", "std", "max", "median", "first", "cumsum"])
+def test_so_are_flox_and_bottleneck(name):
+    with xr.set_options(use_bottleneck=True):
+        grouped = FIELD.rolling(y=2).mean().chunk(x=-1 if name == "median" else 1)
+        assert not unknown_in(getattr(grouped.assign_coords(x=[0, 0, 1, 1]).groupby("x"), name)())
+
+
+@pytest.mark.parametrize("part", ["chunk", "combine", "finalize", "numpy"])
+def test_a_users_own_aggregation_for_flox_may_have_side_effects(part):
+    def logged(*args, **kwargs):
+        os.write(1, b"called")
+
+    parts = {"numpy": "sum", "chunk": "sum", "combine": "sum", part: logged}
+    plan = flox.Aggregation("logged", fill_value=0, **parts)
+    method = "blockwise" if part == "numpy" else "map-reduce"
+    result, _ = flox.groupby_reduce(ARRAY, np.array([0, 0, 1, 1]), func=plan, method=method)
+    assert logged in unknown_in(result)

@@ -89,3 +89,12 @@ def test_options_of_dask_cuda_are_not_silently_dropped(monkeypatch):
 def test_a_mistake_is_named(cpu, gpu, message):
     with pytest.raises(ValueError, match=message):
         divide(cpu, gpu)
+
+
+@pytest.mark.parametrize("given", ["cupy, torch", ["cupy", "torch"]])
+def test_the_libraries_that_use_rmm_are_read_as_dask_cuda_reads_them(given):
+    name = "rmm_allocator_external_lib_list"
+    _, gpu = divide(None, {"n_workers": 1, name: given}, Machine(8, GB), True)
+    assert gpu.options[name] == ["cupy", "torch"]
+    with pytest.raises(ValueError, match=f'gpu.{name} is .*jax.*it must be "cupy"'):
+        divide(gpu={name: "cupy,jax"})

@@ -9,7 +9,7 @@ LANDMARKS = [0, 0.5, 1, 1.5, 2, 2.5, 3, 10, 20.25, 36, 88, 95, 171.5, 200, 710, 
 
 
 class Draw:
-    """Arguments of one `dtype` and one of the `RANGES`. If not `odd`, options are the usual ones."""
+    """Arguments of one `dtype` and one of the `RANGES`. If not `odd`, with the usual options."""
 
     def __init__(self, seed, dtype, values, odd):
         self.random = np.random.default_rng(seed)
@@ -30,7 +30,7 @@ class Draw:
     def axis(self, x):
         return self.one(-1, *range(x.ndim), x.ndim)
 
-    def array(self, shape=None, dtype=None, most=0.3):
+    def array(self, shape=None, dtype=None, most=None):
         """Its values are up to the `most`-th power of the largest, so that their sums may fit."""
         shape, dtype = shape or self.shape(), np.dtype(dtype or self.dtype)
         if dtype.kind == "c":
@@ -41,12 +41,13 @@ class Draw:
             return self.random.random(shape) < 0.6
         if self.values == "ordinary":
             values = self.random.uniform(*self.one((0.1, 0.9), (-3, 3)), shape)
+            values = np.abs(values) if dtype.kind == "u" else values
             return (values if dtype.kind == "f" else (values * 9).astype(int) + 1).astype(dtype)
         if dtype.kind != "f":
             top, bottom = np.iinfo(dtype).max, np.iinfo(dtype).min
             pool = [*range(max(bottom, -3), 9), top, top - 1, top // 2, bottom, bottom + 1]
             return self.random.choice(np.array(pool, dtype), shape)
-        top = float(np.finfo(dtype).max)
+        top, most = float(np.finfo(dtype).max), most or self.one(0.05, 0.3)
         pool = [*LANDMARKS, *(top ** (most * power) for power in (1, 0.6, 0.3, -0.3, -0.6, -0.9))]
         pool += [*self.random.uniform(0, 1, 8), *np.exp(self.random.uniform(-9, 9, 8))]
         pool = [value for value in pool if value <= top**most]
@@ -58,7 +59,8 @@ class Draw:
         return values.astype(dtype)
 
     def elements(self):
-        return self.array((40, 50), most=1)
+        """Also of a size that the rules against huge values let through."""
+        return self.array((40, 50), most=self.one(1, 1, 0.45, 0.05, 0.006))
 
     def operand(self):
         scalars = 0, 2, -1, 300, 2**63, 0.5, -2.5, 1e300, np.nan, np.inf, True, 1j
@@ -91,7 +93,7 @@ def arguments_for(operation, draw):
     if generator is None:
         assert isinstance(operation.on_host, np.ufunc), f"{operation.name} has no generator"
         operands = [draw.elements(), *(draw.operand() for _ in range(operation.on_host.nin - 1))]
-        return operands[:: draw.one(1, -1)], draw.options(dtype=[None, None, None, "f8", "f4"])
+        return operands[:: draw.one(1, -1)], draw.options(dtype=[None] * 6 + ["f8", "f4"])
     *args, kwargs = generator(draw, name)
     return args, kwargs
 
@@ -273,12 +275,12 @@ def _(d, name):
 
 @generates("binary_closing binary_dilation binary_erosion binary_opening")
 def _(d, name):
-    x = d.array()
-    structure = d.array(tuple(d.one(3, 2, 1) for _ in x.shape), "?")
+    """SciPy itself reads out of bounds if a structure overhangs its origin or the image."""
+    x = d.array((12, 7, 5)[: d.one(2, 2, 1, 3)])
+    sides = tuple(d.one(3, 2, 1) for _ in x.shape)
     options = {"iterations": [2, 3], "border_value": [1], "brute_force": [True]}
-    return x, d.options(
-        structure=[structure], mask=[d.array(x.shape, "?")], **options, **origins(d)
-    )
+    options |= {"origin": [1, -1]} if min(sides) == 3 else {}
+    return x, d.options(structure=[d.array(sides, "?")], mask=[d.array(x.shape, "?")], **options)
 
 
 @generates("convolve correlate convolve2d correlate2d fftconvolve oaconvolve")

@@ -1,10 +1,10 @@
 import pytest
 
-from tests.devices.gpus import KINDS, cupy_of, shared_cluster
+from tests.devices.gpus import shared_cluster
 
 
-@pytest.fixture(scope="module", params=KINDS)
-def client(request):
+@pytest.fixture(scope="module")
+def client(emulate):
     """A cluster whose GPU worker runs everything, and on its device whatever can move."""
-    with cupy_of(request.param), shared_cluster(cpus=1, accelerate=True, plain="gpu") as client:
+    with shared_cluster(cpus=1, emulate=emulate, accelerate=True, plain="gpu") as client:
         yield client

@@ -62,6 +62,7 @@ def check(operation, *draw):
     try:
         result = on_device(operation, args, kwargs)
     except Refused:
+        LIBRARIES["cupy"].synchronize()  # no refusal may have broken the device
         return False
     call = f"{draw}: {convert((args, kwargs), describe)}"
     try:
@@ -97,13 +98,16 @@ def differs(operation, args, ours, theirs):
         scale = np.maximum(scale, np.prod(largest) ** (1 + operation.name.endswith("var")))
     # CuPy reads a float32 below the smallest normal one as zero.
     smallest = max(float(np.finfo(x.dtype).tiny) for x in floats)
-    close = np.abs(ours.astype(complex) - theirs) <= precision * scale + smallest
-    same = [(a == b) | (np.isnan(a) & np.isnan(b)) for a, b in parts(ours, theirs)]
-    return ~((close & np.isfinite(theirs)) | np.all(same, axis=0))
-
-
-def parts(ours, theirs):
-    return [(ours.real, theirs.real), (ours.imag, theirs.imag)]
+    if operation.name.endswith(("logit", "gammaln", "psi", "j0", "j1")):  # around their zeros
+        scale = np.maximum(scale, 0.01)
+    if operation.name.endswith("move_std"):  # bottleneck's running sums cancel
+        precision **= 0.5
+    limit = precision * np.nan_to_num(scale, nan=np.inf, posinf=np.inf) + 100 * smallest
+    agrees = [
+        (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(a - b) & (np.abs(a - b) <= limit))
+        for a, b in [(ours.real, theirs.real), (ours.imag, theirs.imag)]
+    ]
+    return ~np.all(agrees, axis=0)
 
 
 def is_sum(operation):

@@ -53,6 +53,7 @@ ARRAYS = {
     "coarsen": lambda x: da.coarsen(np.mean, x, {0: 4, 1: 2}),
     "overlap": lambda x: x.map_overlap(scipy.ndimage.laplace, depth=1, boundary="reflect"),
     "scipy.special": lambda x: scipy.special.erf(x) + scipy.special.gammaln(x + 1),
+    "signal in 2-D": lambda x: x.map_blocks(scipy.signal.convolve, np.eye(3), "same", dtype=float),
     "scipy.fft": lambda x: columns(x).map_blocks(scipy.fft.dct, axis=0, dtype=float),
     "scipy.signal": lambda x: columns(x).map_blocks(scipy.signal.detrend, axis=0, dtype=float),
     "dask-image": lambda x: ndfilters.sobel(ndfilters.gaussian_filter(x, 1)),
@@ -90,9 +91,14 @@ def test_array_programs_run_on_the_device(client, name):
 def test_xarray_programs_run_on_the_device(client, name):
     coords = {"time": pd.date_range("2001", periods=730), "lat": np.linspace(-55, 55, 12)}
     days = xr.DataArray(DAYS, coords, ("time", "lat", "lon")).chunk(time=365)
-    with xr.set_options(use_flox=False, use_bottleneck=False, use_numbagg=False):
-        done = checked(client, CLIMATE[name](days))
-    assert_all_on_device(done, DAYS)
+    assert_all_on_device(checked(client, CLIMATE[name](days)), DAYS)
+
+
+def test_so_they_do_without_flox_and_bottleneck(client):
+    days = xr.DataArray(DAYS, {"time": pd.date_range("2001", periods=730)}, ("time", "lat", "lon"))
+    with xr.set_options(use_flox=False, use_bottleneck=False):
+        smooth = days.chunk(time=365).resample(time="QS").max().rolling(time=3).mean()
+    assert_all_on_device(checked(client, smooth), DAYS)
 
 
 def test_a_compressed_svd_leaves_only_its_random_numbers_and_small_factors_on_the_host(client):

@@ -1,7 +1,7 @@
 """Faults on the device never reach the program, and `verify` catches wrong values."""
 
 import warnings
-from contextlib import asynccontextmanager
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -9,32 +9,37 @@ import pytest
 from distributed import Nanny, wait
 
 import dask_hybrid as dh
-from simulation.standins import cupy_differences, cupy_standin, device
+from dask_hybrid.devices.acceleration import guarded
+from dask_hybrid.devices.acceleration.operations import BY_NAME
 from tests.clusters import LOCAL, cluster, until
+from tests.devices.gpus import crash_the_device, gpu_in, memory_limit
 
 VALUES = np.linspace(0, 1, 4 * 2**14).reshape(4, -1)
 
 
 @pytest.fixture
-def gpu():
-    with cupy_standin.installed() as gpu:
-        yield gpu
+def replace(monkeypatch):
+    """Give the device another body for one of NumPy's functions."""
+
+    def replace(name, body):
+        monkeypatch.setitem(BY_NAME, name, BY_NAME[name]._replace(method=body))
+
+    return replace
 
 
 @pytest.fixture
-def replace(monkeypatch):
-    """Give the stand-in another body for one of NumPy's functions."""
-    return lambda function, body: monkeypatch.setitem(cupy_differences.DIFFERENT, function, body)
+def forced(emulate):
+    return partial(forcing, emulate)
 
 
-@asynccontextmanager
-async def forced(gpus=1, **settings):
+def forcing(emulate, gpus=1, **settings):
     settings = {"accelerate": True, "plain": "gpu", **settings}
     config = {f"hybrid.scheduler.{name}": value for name, value in settings.items()}
-    async with cluster(cpus=1, gpus=gpus, emulate=False, config=config) as c:
-        device.gpu.uploads.clear()  # the worker's probe made one of each
-        device.gpu.downloads.clear()
-        yield c
+    return cluster(cpus=1, gpus=gpus, emulate=emulate, config=config)
+
+
+def moved(c, way):
+    return gpu_in(c.gpus[0]).link.totals[f"{way}_bytes"]
 
 
 def rows():
@@ -46,14 +51,14 @@ async def reasons(c):
     return {row["operation"]: row["reason"] for row in status["acceleration"]["on_host"]}
 
 
-async def test_an_operation_that_fails_stays_on_the_host_of_every_worker(gpu, replace):
+async def test_an_operation_that_fails_stays_on_the_host_of_every_worker(forced, replace):
     tried = []
 
     def fail(x):
         tried.append(x.dtype)
         raise RuntimeError("no kernel image")
 
-    replace(np.exp, fail)
+    replace("numpy:exp", fail)
     async with forced() as c:
         np.testing.assert_allclose(await c.client.compute(np.exp(rows()) + 1), np.exp(VALUES) + 1)
         assert "no kernel image" in (await reasons(c))["exp"]
@@ -66,41 +71,41 @@ async def test_an_operation_that_fails_stays_on_the_host_of_every_worker(gpu, re
         assert set(tried) == {np.dtype("f4")}
 
 
-async def test_another_dtype_than_numpys_is_not_handed_on(gpu, replace):
-    replace(np.sqrt, lambda x: np.sqrt(x).astype("f4"))
+async def test_another_dtype_than_numpys_is_not_handed_on(forced, replace):
+    replace("numpy:sqrt", lambda x: np.sqrt(x).astype("f4"))
     async with forced() as c:
         np.testing.assert_array_equal(await c.client.compute(np.sqrt(rows())), np.sqrt(VALUES))
         assert (await reasons(c))["sqrt"] == "CuPy gives float32 where NumPy gives float64"
 
 
-async def test_an_error_on_the_device_is_not_caught_by_dasks_own_handlers(gpu, replace):
+async def test_an_error_on_the_device_is_not_caught_by_dasks_own_handlers(forced, monkeypatch):
     def fail(*args, **kwargs):
         raise IndexError("which Dask's getitem would turn into a ValueError")
 
-    replace(np.ndarray.__getitem__, fail)
+    monkeypatch.setattr(guarded, "GETITEM", guarded.GETITEM._replace(method=fail))
     async with forced() as c:
         result = await c.client.compute((rows() + 1)[:, [5, 2, 9]])
         np.testing.assert_array_equal(result, VALUES[:, [5, 2, 9]] + 1)
+        assert any("IndexError" in reason for reason in (await reasons(c)).values())
 
 
-async def test_chunks_that_do_not_fit_run_on_the_host_and_smaller_ones_still_move(gpu):
-    gpu.capacity = 1.5 * VALUES[0].nbytes
-    async with forced() as c:
-        np.testing.assert_allclose(await c.client.compute(np.exp(rows())), np.exp(VALUES))
-        assert "memory is too small" in (await reasons(c))["exp"]
-        gpu.downloads.clear()
-        await c.client.compute(np.exp(da.from_array(VALUES[0, :100])))
-        assert gpu.downloads == [800]
+async def test_chunks_that_do_not_fit_run_on_the_host_and_smaller_ones_still_move(cupy):
+    async with forcing(emulate=False) as c:
+        with memory_limit(cupy, 1.5 * VALUES[0].nbytes):
+            np.testing.assert_allclose(await c.client.compute(np.exp(rows())), np.exp(VALUES))
+            assert "memory is too small" in (await reasons(c))["exp"]
+            before = moved(c, "download")
+            await c.client.compute(np.exp(da.from_array(VALUES[0, :100])))
+            assert moved(c, "download") - before == 800
 
 
 def break_exp():
-    cupy_standin.install()
-    cupy_differences.DIFFERENT[np.exp] = lambda x: device.gpu.crash() or x
+    BY_NAME["numpy:exp"] = BY_NAME["numpy:exp"]._replace(method=lambda x: crash_the_device() or x)
 
 
-async def test_an_operation_that_breaks_the_gpu_does_so_once_and_fails_no_task(gpu):
+async def test_an_operation_that_breaks_the_gpu_does_so_once_and_fails_no_task(cupy):
     preload = f"from {__name__} import break_exp; break_exp()"
-    async with forced(gpus=0) as c:
+    async with forcing(emulate=False, gpus=0) as c:
         nanny = Nanny(c.scheduler.address, preload=preload, resources={"GPU": 1}, **LOCAL)
         pid = (await c.stack.enter_async_context(nanny)).pid
         with pytest.warns(UserWarning, match="fatal CUDA error") as caught:
@@ -110,8 +115,8 @@ async def test_an_operation_that_breaks_the_gpu_does_so_once_and_fails_no_task(g
         assert sum("fatal" in str(each.message) for each in caught) == 1
 
 
-async def test_a_wrong_value_is_reported_once_and_replaced_by_the_hosts(gpu, replace):
-    replace(np.exp, lambda x: np.exp(x) * 1.001)
+async def test_a_wrong_value_is_reported_once_and_replaced_by_the_hosts(forced, replace):
+    replace("numpy:exp", lambda x: np.exp(x) * 1.001)
     async with forced(verify="100%") as c:
         with pytest.warns(UserWarning, match="exp gave another result.*values differ") as caught:
             result = await c.client.compute(np.exp(rows()))
@@ -121,28 +126,28 @@ async def test_a_wrong_value_is_reported_once_and_replaced_by_the_hosts(gpu, rep
 
 
 @pytest.mark.parametrize(("share", "calls"), [(0, 0), (0.25, 2), (1, 8)])
-async def test_only_the_set_share_of_tasks_is_computed_twice(gpu, share, calls):
+async def test_only_the_set_share_of_tasks_is_computed_twice(forced, share, calls):
     async with forced(verify=share) as c:
         await wait(c.client.persist(np.exp(da.from_array(VALUES, (1, 2**13)))))
         prefixes = (await dh.status(c.client)).to_dict()["prefixes"]
         assert sum(row["counts"].get("verified_calls", 0) for row in prefixes) == calls
 
 
-async def test_rounding_in_a_sum_that_cancels_is_no_disagreement(gpu):
+async def test_rounding_in_a_sum_that_cancels_is_no_disagreement(cupy):
     anomalies = np.random.default_rng(0).normal(size=2**16).astype("f4")
     anomalies -= anomalies.mean()
-    async with forced(verify=1) as c:
+    async with forcing(emulate=False, verify=1) as c:
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             total = await c.client.compute(da.from_array(anomalies).sum())
         assert total != anomalies.sum() and not c.plugin.manager.accelerator.host_only
 
 
-async def test_a_broadcast_operand_is_uploaded_as_its_values_alone(gpu):
+async def test_a_broadcast_operand_is_uploaded_as_its_values_alone(forced):
     async with forced() as c:
         result = await c.client.compute((rows() * da.full(VALUES.shape, 2.0, chunks=(1, -1))).sum())
         np.testing.assert_allclose(result, 2 * VALUES.sum())
-        assert sum(gpu.uploads) < 1.01 * VALUES.nbytes
+        assert moved(c, "upload") < 1.01 * VALUES.nbytes
 
 
 def windows(x):
@@ -158,34 +163,33 @@ def windows(x):
         lambda x: da.broadcast_to(x, (100, *x.shape)),
     ],
 )
-async def test_windows_and_broadcasts_are_never_written_out(gpu, view, persist):
-    gpu.capacity = 10 * VALUES.nbytes
+async def test_windows_and_broadcasts_are_never_written_out(forced, view, persist):
     async with forced() as c:
         viewed = c.client.persist(view(rows() * 2)) if persist else view(rows() * 2)
         squares = viewed.map_blocks(lambda block: block**2, dtype=float)
         expected = view(da.from_array(VALUES * 2, (1, -1))).compute(scheduler="sync") ** 2
         np.testing.assert_array_equal(await c.client.compute(squares), expected)
-        assert 0 < sum(gpu.downloads) <= VALUES.nbytes
+        assert 0 < moved(c, "download") <= VALUES.nbytes
 
 
-async def test_a_persisted_array_is_uploaded_once_for_all_rounds(gpu):
+async def test_a_persisted_array_is_uploaded_once_for_all_rounds(forced):
     async with forced() as c:
         x = c.client.persist(rows())
         for n in range(3):
             await c.client.compute(((x - n) ** 2).mean())
-        assert sum(gpu.uploads) == VALUES.nbytes and sum(gpu.downloads) < 1000
+        assert moved(c, "upload") == VALUES.nbytes and moved(c, "download") < 1000
 
 
-async def test_a_users_own_device_arrays_are_left_as_they_are(gpu):
-    async with forced() as c:
-        own = rows().map_blocks(cupy_standin.asarray, meta=VALUES[:0, :0])
+async def test_a_users_own_device_arrays_are_left_as_they_are(cupy):
+    async with forcing(emulate=False) as c:
+        own = rows().map_blocks(cupy.asarray, meta=VALUES[:0, :0])
         kinds = (own + 1).map_blocks(lambda x: np.array([[type(x).__module__]]), dtype=str)
         assert set((await c.client.compute(kinds)).flat) == {"cupy"}
 
 
-async def test_results_pass_between_hybrid_functions_and_array_operations_on_the_device(gpu):
+async def test_results_pass_between_hybrid_functions_and_array_operations_on_the_device(forced):
     double = dh.hybrid(lambda x: 2 * x).on("gpu")
     async with forced() as c:
         total = await c.client.compute(np.exp(rows()).map_blocks(double, dtype=float).sum())
         np.testing.assert_allclose(total, 2 * np.exp(VALUES).sum())
-        assert sum(gpu.uploads) == VALUES.nbytes and sum(gpu.downloads) < 1000
+        assert moved(c, "upload") == VALUES.nbytes and moved(c, "download") < 1000

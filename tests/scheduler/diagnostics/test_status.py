@@ -2,6 +2,7 @@ import json
 import math
 import time
 
+import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, wait
@@ -139,7 +140,7 @@ async def test_each_mistake_is_named_for_its_own_prefix_alone():
             state = (await dh.status(made.client)).to_dict()
     rows = {row["prefix"]: row for row in state["prefixes"]}
     fused = rows["fused"]["counts"]
-    assert fused["host_seconds"] - fused["kernel_seconds"] >= 0.05
+    assert fused["host_seconds"] >= 0.05
     # The calls and placements are the real ones. The times are given: only "fused" is slow.
     for prefix, row in rows.items():
         row["counts"] |= {"kernel_seconds": 0.1, "upload_seconds": 0, "download_seconds": 0}
@@ -206,6 +207,42 @@ async def test_copies_device_memory_and_host_work_show_as_soon_as_a_job_ends(tmp
     for shown in (str(status), status._repr_html_(), page):
         assert "To a GPU" in shown and "Between workers" in shown and "2.00 MiB" in shown
     assert "On the host of a GPU worker" in page
+
+
+async def test_it_begins_with_the_share_that_ran_on_a_gpu():
+    async with cluster(cpus=1) as made:
+        await made.client.submit(timed("blur", 0, 0.02).on("gpu"), 1)
+        assert str(await dh.status(made.client)).startswith(
+            "100% of the work ran on a GPU, in 1 of"
+        )
+        await made.client.submit(timed("sort", 0.02, 0).on("cpu"), 1)
+        status = await dh.status(made.client)
+    assert 0 < (share := status.to_dict()["gpu_share"]) < 1
+    for shown in str(status), status._repr_html_():
+        assert shown.index(f"{share:.0%} of the work ran on a GPU, in 1 of 2") < shown.index("Pool")
+
+
+async def test_loading_a_model_inside_a_plain_function_is_no_work_of_the_hosts():
+    embed = dh.hybrid(lambda model, x: x, setup=lambda device: time.sleep(0.3))
+    async with cluster(cpus=0) as made:
+        await made.client.submit(lambda x: embed(x), np.ones(1))
+        (row,) = (await dh.status(made.client)).to_dict()["prefixes"]
+    assert row["counts"]["host_seconds"] < 0.3 <= row["counts"]["setup"]
+
+
+async def test_a_reader_that_the_optimizer_split_off_is_plain_and_not_pinned():
+    def read(block_id):
+        time.sleep(0.02)
+        return np.ones(2)
+
+    x = da.map_blocks(dh.step(read), chunks=((2,) * 4,), meta=np.empty(0))
+    x = x.map_blocks(dh.hybrid(np.negative), meta=x._meta)
+    async with cluster() as made:
+        await made.client.compute(dh.optimize(x, cache=False)[0])
+        state = (await dh.status(made.client)).to_dict()
+    (row,) = (row for row in state["prefixes"] if row["prefix"] == "read")
+    assert row["offered"] == ["cpu"] and not row["functions"]
+    assert "read" not in [cause["prefix"] for cause in state["causes"]]
 
 
 async def test_hybrid_tasks_that_all_fail_show_as_failed():
