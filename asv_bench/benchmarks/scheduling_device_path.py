@@ -1,7 +1,7 @@
 """What a GPU worker's own Python costs a task, beyond what Dask and the task's arithmetic do.
 
 Chunks are tiny, and the GPU is the stand-in for CuPy with free copies. Each figure is the worker
-process's CPU time for a task, less that for the same task on NumPy arrays.
+process's CPU time for a task, less that for the same task on NumPy arrays on that worker.
 """
 
 import logging
@@ -69,8 +69,8 @@ def device_path():
         Client(cluster) as client,
     ):
         return {
-            program.__name__: milliseconds(client, program, True)
-            - milliseconds(client, program, False)
+            program.__name__: milliseconds(client, program, on_gpu=True)
+            - milliseconds(client, program, on_gpu=False)
             for program in PROGRAMS
         }
 

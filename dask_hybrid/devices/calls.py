@@ -160,14 +160,16 @@ class BodyCall(DeviceCall):
     def load(self) -> None:
         self._body = self._load_body()
 
-    def prepare(self, frugal: bool) -> Callable[[], Callable[[], Any]]:
+    def prepare(self, frugal: bool) -> Callable[[], Any]:
         uploads = {}
         if self.storage.has_arrays and not frugal:
             arrays = (x for x in self.operands if type(x) is DeviceArray or is_numeric(x))
             uploads = {id(array): self.task.upload(self.storage, array) for array in arrays}
-        return partial(self._ready, uploads, frugal)
+        given = self.task.on_thread(partial(self._own_arguments, uploads))
+        return partial(self._call, given, uploads, [], frugal)
 
-    def _ready(self, uploads: dict[int, DeviceArray], frugal: bool) -> Callable[[], Any]:
+    def _own_arguments(self, uploads: dict[int, DeviceArray]) -> Arguments:
+        """Copies from the body's own stream, whose pool knows when they are free to be reused."""
         library, storage, gpu = self.library, self.storage, self.task.gpu
 
         def own(leaf: Any) -> Any:
@@ -180,17 +182,17 @@ class BodyCall(DeviceCall):
                 return gpu.link.upload(storage, leaf, aside=False)
             return _own_copy(leaf, library)
 
-        given = convert(self.arguments(), own, drain=library.name is not None)
-        if gpu.emulated:
-            given = _adopt(given, library, "cpu")
-        return partial(self._call, given, uploads, [], frugal)
+        with storage.like_the_host():
+            given = convert(self.arguments(), own, drain=library.name is not None)
+        return _adopt(given, library, "cpu") if gpu.emulated else given
 
     def _call(
         self, given: Arguments, uploads: dict[int, DeviceArray], held: list[Any], frugal: bool
     ) -> Any:
         library, storage, gpu = self.library, self.storage, self.task.gpu
         uploads.clear()  # they have been copied
-        result = _call(self._body, given, library, "gpu", "cpu" if gpu.emulated else "cuda")
+        with storage.like_the_host():
+            result = _call(self._body, given, library, "gpu", "cpu" if gpu.emulated else "cuda")
         held.append(result)  # it may be from a stream that would not wait for our copy
         if library.name is None:
             return result

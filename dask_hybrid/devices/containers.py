@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import chain
@@ -46,11 +47,15 @@ def convert(value: Any, leaf: Callable[[Any], Any], *, drain: bool = False) -> A
     converted once. Lazy sequences (a bag's partitions) are leaves, unless `drain` is true, which
     runs them to their end.
     """
+    if _is_leaf(value):
+        return leaf(value)
     return _Conversion(leaf, drain).visit(value)
 
 
 def leaves(value: Any) -> list[Any]:
     """What `convert` would visit in `value`, in the same order for equal values."""
+    if _is_leaf(value):
+        return [value]
     found: list[Any] = []
 
     def collect(leaf: Any) -> Any:
@@ -74,6 +79,11 @@ def numbered_leaves(value: Any) -> list[tuple[Position, Any]]:
 def holds(value: Any, test: Callable[[Any], bool]) -> bool:
     """Whether `test` is true of anything inside `value`."""
     return any(map(test, leaves(value)))
+
+
+def _is_leaf(value: Any) -> bool:
+    """A short cut for what most tasks take and give."""
+    return type(value).__name__ in ("ndarray", "DeviceArray", "GuardedArray", "Tensor")
 
 
 class _Conversion:
@@ -101,12 +111,14 @@ class _Conversion:
         return self._leaf(item)
 
     def parts(self, item: Any) -> Any:
-        if not (changed := self._changes(enumerate(item))):
+        parts = list(map(self.visit, item))
+        if all(map(operator.is_, parts, item)):
             return item
-        parts = [changed.get(i, old) for i, old in enumerate(item)]
         return getattr(item, "_make", type(item))(parts)
 
     def items(self, item: Any) -> Any:
+        if not item:
+            return item
         changed = self._changes(item.items() if isinstance(item, dict) else enumerate(item))
         item = copy.copy(item) if changed else item
         for name, new in changed.items():

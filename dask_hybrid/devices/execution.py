@@ -184,7 +184,7 @@ def _on_device(
         return None
     if not isinstance(result := func(*operands, **kwargs), DeviceArray):
         return None
-    task.gpu.memory.charge(task, min(result.nbytes, result.footprint))
+    task.gpu.memory.charge(task.key, min(result.nbytes, result.footprint))
     return result
 
 

@@ -79,6 +79,8 @@ class GPU:
         self.emulated: Emulated | None = None
         if emulated:
             self.emulated = Emulated(config.get("gpu.emulated-bandwidth"), host_memory // 4)
+        # A body waits for the last one's kernels here, and not on the worker's thread.
+        self.turns = threading.Semaphore(threads)
         self.queueing = threading.Lock()  # or calls would be timed with each other's kernels
 
     @property
@@ -144,8 +146,8 @@ class RunningTask:
     ----------
     report
         See `metadata.note`.
-    has_thread
-        Whether it is now on one of the worker's own threads, and not on a helper.
+    overlaps, has_thread
+        Whether it lives on a helper thread, and whether it is now on one of the worker's own.
     origins
         By id, the host arrays among its inputs that still equal any copy on the device.
     called
@@ -158,6 +160,7 @@ class RunningTask:
     key: Hashable
     hints: Hints
     report: dict[str, Any] = field(default_factory=dict)
+    overlaps: bool = False
     has_thread: bool = True
     has_seceded: bool = False
     has_launched: bool = False
@@ -166,6 +169,7 @@ class RunningTask:
     host_operations: Counter[tuple[str, str]] = field(default_factory=Counter)
     began: float = 0.0
     kernel_ended: float | None = None  # seconds after that
+    _turns: list[threading.Semaphore] = field(default_factory=list)
     _exposed: list[Origin] = field(default_factory=list)
     _uploads: dict[int, tuple[Any, DeviceArray]] = field(default_factory=dict)  # by id
 
@@ -185,6 +189,23 @@ class RunningTask:
         return Purity.UNKNOWN in map(purity_of, self.called)
 
     # Threads and times
+
+    def take_turn(self) -> None:
+        """One that has a thread takes none, as those with a turn may be waiting for that thread."""
+        if not (self.has_thread or self.has_seceded):
+            self.gpu.turns.acquire()
+            self._turns.append(self.gpu.turns)
+
+    def end_turn(self) -> None:
+        """Any thread may call it."""
+        with suppress(IndexError):
+            self._turns.pop().release()
+
+    def secede(self) -> None:
+        """Give up its turn and its memory for good, as it now waits for other tasks."""
+        self.has_seceded = True
+        self.end_turn()
+        self.gpu.memory.unreserve(self)
 
     def on_thread(self, call: Callable[[], T]) -> T:
         """The result of `call`, from one of the worker's own threads."""
@@ -330,11 +351,11 @@ class DeviceCall:
     def load(self) -> None:
         """Do what takes memory for good, before the budget is set."""
 
-    def prepare(self, frugal: bool) -> Callable[[], Callable[[], Any]]:
-        """Upload, and give a function that queues what must precede the call, and gives the call.
+    def prepare(self, frugal: bool) -> Callable[[], Any]:
+        """Upload the arguments, and give the call. If `frugal`, memory counts and not time.
 
         The call queues its kernels and returns its result, with `DeviceArray`s in it. It is held
-        until they have ended, and so is all that it holds. If `frugal`, memory counts and not time.
+        until they have ended, and so is all that it holds.
         """
         raise NotImplementedError
 
@@ -379,53 +400,52 @@ class DeviceCall:
             result = self._run(self.prepare(frugal), peaks)
             kept = sum([min(each.nbytes, each.footprint) for each in device_arrays_in(result)])
             if task is running.task:
-                gpu.memory.charge(task, kept)
+                gpu.memory.charge(task.key, kept)
         finally:
+            task.end_turn()
             gpu.memory.unreserve(task)
         if peaks:
             if len(gpu.peaks) > MOST_PEAKS:
                 gpu.peaks.clear()
-            gpu.peaks[shape] = max(*peaks, 2 * kept)  # the result and a copy, if no hook saw them
+            # The result and a copy, if no hook saw them, and a body's copies of its arguments.
+            gpu.peaks[shape] = max(*peaks, 2 * kept) + nbytes * self.is_users_code
         gpu.memory.trim()
         return result
 
-    def _run(self, ready: Callable[[], Callable[[], Any]], peaks: list[float] | None) -> Any:
+    def _run(self, call: Callable[[], Any], peaks: list[float] | None) -> Any:
         """Queue the kernels, and wait for them where that keeps nothing else from running."""
-        task, gpu, storage = self.task, self.task.gpu, self.storage
+        task, gpu = self.task, self.task.gpu
         started = task.clock(_COPYING)
         if self.is_users_code:
-            queued = task.on_thread(partial(self._queue, ready, peaks))
+            task.take_turn()
+            result, seconds, start, end = task.on_thread(partial(self._queue, call, peaks))
         else:
             with gpu.queueing:
-                queued = self._queue(ready, peaks)
-        result, _held, seconds, start, end = queued
+                result, seconds, start, end = self._queue(call, peaks)
         if end is not None:
             gpu.busy.append(task)
             try:
                 end.synchronize()
             finally:
                 gpu.busy.remove(task)
-            seconds = max(seconds, storage.seconds_between(start, end))
+                task.end_turn()
+            seconds = max(seconds, self.storage.seconds_between(start, end))
         # The rest of the time went on the kernels of earlier calls.
         note(kernel_seconds=seconds, wait_seconds=max(task.clock(_COPYING) - started - seconds, 0))
         task.kernel_ended = perf_counter() - task.began
         return result
 
-    def _queue(self, ready: Callable[[], Callable[[], Any]], peaks: list[float] | None) -> Any:
-        task, storage = self.task, self.storage
-        watching = storage.watch_peak(peaks.append) if peaks else nullcontext()
+    def _queue(self, call: Callable[[], Any], peaks: list[float] | None) -> Any:
+        storage, started = self.storage, self.task.clock(_COPYING)
         try:
-            with storage.like_the_host(), watching:
-                asked, call, start = task.clock(_COPYING), ready(), storage.mark()
-                if self.is_users_code and start is not None:
+            with storage.watch_peak(peaks.append) if peaks else nullcontext():
+                if (start := storage.mark()) is not None and self.is_users_code:
                     # Its own streams would not wait for its arguments, nor for the last call to
                     # be done with the buffers of their setup.
                     start.synchronize()
-                    if task.gpu.threads == 1:  # with more, sharing the device is part of a call
-                        note(wait_seconds=task.clock(_COPYING) - asked)
                 result, end = call(), storage.mark()
         except BaseException:
             with suppress(Exception):
                 storage.synchronize()  # or its arrays would be reused while kernels read them
             raise
-        return result, call, task.clock(_COPYING) - asked, start, end
+        return result, self.task.clock(_COPYING) - started, start, end

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
+from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import asdict
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DRAIN = 10.0  # seconds for running tasks to end after a fatal error
+BRIEF = 0.001  # seconds; a shorter task hides less than it costs to hand its functions to a thread
 
 
 async def describe(dask_worker: Worker) -> dict[str, Any]:
@@ -63,6 +65,7 @@ class GPUWorkerPlugin(WorkerPlugin):
         self.gpu = gpu_of(worker)
         self.running: dict[Hashable, RunningTask] = {}
         self._user_data: set[Hashable] = set()
+        self._brief: deque[str | None] = deque(maxlen=8)  # of the last tasks, by prefix
         self._overlap = config.get("gpu.overlap")
         self._restart: asyncio.Task[None] | None = None
         data: Any = worker.data
@@ -102,13 +105,14 @@ class GPUWorkerPlugin(WorkerPlugin):
         }
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if start in ("executing", "long-running", "cancelled", "resumed"):
+            self.gpu.memory.charge(key, 0)  # a result that Dask has stored counts by itself
         if finish == "memory" and key not in self.data.device_only:
             self._report_user_data(key)
         elif start == "memory":
             self._user_data.discard(key)
         elif finish == "long-running" and (task := self.running.get(key)):
-            task.has_seceded = True
-            self.gpu.memory.unreserve(task)
+            task.secede()
             self._set_threads()
 
     def _report_user_data(self, key: Any) -> None:
@@ -155,12 +159,14 @@ class GPUWorkerPlugin(WorkerPlugin):
             event = await self._evaluate(ts, task, stimulus_id)
         finally:
             del self.running[key]
-            # Only after Dask has stored the result, which then counts by itself.
-            asyncio.get_running_loop().call_later(0, self.gpu.memory.charge, task, 0)
-            self._set_threads()
+            if task.overlaps:
+                self._set_threads()
         self._leave_if_lost()
         if isinstance(event, ExecuteSuccessEvent):
             self._complete(event, task)
+            if "thread_seconds" in task.report:
+                seconds = event.stop - event.start - task.report.get("wait_seconds", 0)
+                self._brief.append(ts.prefix if seconds < BRIEF else None)
         return event
 
     def _must_wait(self, task: RunningTask) -> bool:
@@ -173,8 +179,9 @@ class GPUWorkerPlugin(WorkerPlugin):
         residencies = {key: self.data.residency_of(key) for key in inputs if key in self.data.host}
         spec = ts.run_spec
         wrapper = ts.run_spec = _Evaluation(spec, task, residencies)  # type: ignore[assignment]
-        if task.hints.overlap and self._overlap:
-            ts.annotations, task.has_thread = {**(ts.annotations or {}), "executor": TOPIC}, False
+        if task.hints.overlap and self._overlap and ts.prefix not in self._brief:
+            ts.annotations = {**(ts.annotations or {}), "executor": TOPIC}
+            task.overlaps, task.has_thread = True, False
             self._admit_more()
         elif ts.annotations and ts.annotations.get("executor") == TOPIC:  # from an earlier attempt
             del ts.annotations["executor"]
@@ -200,7 +207,7 @@ class GPUWorkerPlugin(WorkerPlugin):
     def _set_threads(self) -> None:
         """Tasks that overlap do not count against the worker's threads, so others are as before."""
         tasks = self.running.values()
-        wishes = [task.hints.overlap for task in tasks if task.hints.overlap]
+        wishes = [task.hints.overlap for task in tasks if task.overlaps]
         extra = min(len(wishes), max(wishes, default=0), self._overlap)
         self.worker.state.nthreads = self.gpu.threads + extra
         # A task that has seceded keeps its helper thread.
@@ -323,7 +330,7 @@ class _Evaluation:
             arrays
             and (isinstance(value, DeviceArray) or is_small_container(value))
             and all(array.library.has_arrays for array in arrays)
-            and memory.make_room(task, sum(min(each.nbytes, each.footprint) for each in arrays))
+            and memory.make_room(task.key, sum(min(each.nbytes, each.footprint) for each in arrays))
         ):
             return downloaded(value)
         deferred = DeferredResult.standing_for(convert(value, _compacted))

@@ -150,7 +150,7 @@ class _Call(DeviceCall):
     def _is_there(self, array: Any) -> bool:
         return self.task.resident(self.storage, array) is not None
 
-    def prepare(self, frugal: bool) -> Callable[[], Callable[[], Any]]:
+    def prepare(self, frugal: bool) -> Callable[[], Any]:
         # Small operands follow when an operation needs them.
         large = min(SMALL, max(array.nbytes for array in self.operands))
         uploads = {
@@ -160,7 +160,7 @@ class _Call(DeviceCall):
         }
         runner = OperationRunner(self.task.gpu, self.storage, may_write=self.is_floxs)
         func, args, kwargs = convert(self.parts, partial(_guarded, runner=runner, uploads=uploads))
-        return lambda: partial(_call, func, args, kwargs, runner)
+        return partial(_call, func, args, kwargs, runner)
 
 
 def _call(func: Any, args: list[Any], kwargs: dict[str, Any], runner: OperationRunner) -> Any:
