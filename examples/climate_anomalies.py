@@ -17,17 +17,12 @@ import dask_hybrid as dh
 SPELL = 15  # days
 
 
-def standardized(days):
-    return (days - days.mean("time")) / days.std("time")
-
-
 def spells(temperature):
     """For each day, the globe's mean anomaly in standard deviations over the days around it."""
-    # These packages would take xarray's operations from Dask, and run them on the host.
-    with xr.set_options(use_flox=False, use_bottleneck=False, use_numbagg=False):
-        anomaly = temperature.groupby("time.month").map(standardized).chunk(temperature.chunksizes)
-        smooth = anomaly.rolling(time=SPELL, center=True).mean()
-        return smooth.weighted(np.cos(np.deg2rad(smooth.lat))).mean(("lat", "lon"))
+    months = temperature.groupby("time.month")
+    anomaly = (months - months.mean()).groupby("time.month") / months.std()
+    smooth = anomaly.chunk(temperature.chunksizes).rolling(time=SPELL, center=True).mean()
+    return smooth.weighted(np.cos(np.deg2rad(smooth.lat))).mean(("lat", "lon"))
 
 
 def main(arguments=None):

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 USUAL_HOST_MEMORY = 8 * 2**30  # for a worker without a memory limit
+LATELY = 0.25  # seconds; without it, a stencil of `scheduling_movement` takes 2% longer
 MOST_PEAKS = 10_000
 UNKNOWN_PEAK = 3  # a call that has not run yet is expected to need this many times its arguments
 
@@ -79,8 +80,8 @@ class GPU:
         self.emulated: Emulated | None = None
         if emulated:
             self.emulated = Emulated(config.get("gpu.emulated-bandwidth"), host_memory // 4)
-        # A body waits for the last one's kernels here, and not on the worker's thread.
         self.turns = threading.Semaphore(threads)
+        self.host_work_at = -math.inf  # when a plain function last asked for a thread
         self.queueing = threading.Lock()  # or calls would be timed with each other's kernels
 
     @property
@@ -191,8 +192,13 @@ class RunningTask:
     # Threads and times
 
     def take_turn(self) -> None:
-        """One that has a thread takes none, as those with a turn may be waiting for that thread."""
-        if not (self.has_thread or self.has_seceded):
+        """Wait for the last body's kernels here, if plain functions have use for the thread.
+
+        If not, a body waits on the thread, from where it starts sooner. One that is there already
+        takes no turn, as those with a turn may be waiting for that thread.
+        """
+        is_shared = perf_counter() - self.gpu.host_work_at < LATELY
+        if is_shared and not (self.has_thread or self.has_seceded):
             self.gpu.turns.acquire()
             self._turns.append(self.gpu.turns)
 
@@ -217,6 +223,7 @@ class RunningTask:
 
         worker, asked = current_worker(), perf_counter()
         state, resident = dict(vars(thread_state)), running.resident
+        calls = [call]  # the pool must not keep a failed call's arrays
         assert worker is not None
 
         def visit() -> T:
@@ -227,7 +234,7 @@ class RunningTask:
                 worker.active_threads[threading.get_ident()] = self.key  # type: ignore[assignment]
             try:
                 with set_thread_state(**state):
-                    return self._occupy(call)
+                    return self._occupy(calls.pop())
             finally:
                 with worker.active_threads_lock:
                     del worker.active_threads[threading.get_ident()]
@@ -246,7 +253,7 @@ class RunningTask:
 
     def on_host(self, call: Callable[[], T]) -> T:
         """As `on_thread`, for work that is the host's apart from the hybrid calls that it makes."""
-        started = self.clock(_APART)
+        started, self.gpu.host_work_at = self.clock(_APART), perf_counter()
         result = self.on_thread(call)
         note(host_seconds=self.clock(_APART) - started)
         return result
@@ -443,6 +450,8 @@ class DeviceCall:
                     # Its own streams would not wait for its arguments, nor for the last call to
                     # be done with the buffers of their setup.
                     start.synchronize()
+                    if self.task.gpu.threads == 1:  # with more, sharing the device is its cost
+                        note(wait_seconds=self.task.clock(_COPYING) - started)
                 result, end = call(), storage.mark()
         except BaseException:
             with suppress(Exception):

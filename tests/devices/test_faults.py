@@ -120,9 +120,11 @@ async def test_after_a_fatal_error_the_worker_restarts_and_only_the_culprit_can_
 
 
 def use_cupy(log):
+    import cupy
+
     with log.open("a") as file:
         file.write("row\n")
-    return float(sys.modules["cupy"].asarray(WEIGHTS).sum())
+    return float(cupy.asarray(WEIGHTS).sum())
 
 
 def crash_unnoticed():

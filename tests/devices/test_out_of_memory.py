@@ -51,7 +51,7 @@ async def test_the_task_moves_to_a_cpu_worker_and_the_attempt_is_not_learned(cup
     frees = []
     monkeypatch.setattr(CuPy, "free", lambda self: frees.append(self))
     where = dh.hybrid(lambda x: np.array([pool_here() == "cpu"]))
-    x = da.ones(6 * LARGE, chunks=LARGE).map_blocks(where, chunks=1, meta=np.empty(0, bool))
+    x = da.ones(6 * LARGE, chunks=LARGE).map_blocks(where, chunks=(1,), meta=np.empty(0, bool))
     async with cluster(cpus=1, emulate=False) as c:
         with memory_limit(cupy, LIMIT):
             assert (await c.client.compute(x)).all()

@@ -14,6 +14,8 @@ import zarr
 from distributed import get_worker, wait, worker_client
 
 import dask_hybrid as dh
+from dask_hybrid.devices import worker_plugin
+from dask_hybrid.devices.metadata import Hints
 from tests.clusters import cluster, until
 from tests.devices.gpus import gpu_in
 
@@ -21,7 +23,8 @@ ENTERED, MAY_GO_ON = threading.Event(), threading.Event()
 
 
 @pytest.fixture(autouse=True)
-def events():
+def overlapping(monkeypatch):
+    monkeypatch.setattr(worker_plugin, "BRIEF", 0)  # these tasks do next to nothing
     ENTERED.clear(), MAY_GO_ON.clear()
     yield
     MAY_GO_ON.set()
@@ -84,17 +87,16 @@ def hold_the_thread(x):
     return x + 1
 
 
-async def once_known(c, submit):
-    """Let the plugin measure a job. Until it has, it sends nothing after the job's first task."""
-    MAY_GO_ON.set()
-    await submit()
-    await until(lambda: not c.scheduler.tasks)
-    ENTERED.clear(), MAY_GO_ON.clear()
+@pytest.fixture
+def all_at_once(monkeypatch):
+    """Pinned tasks go to their worker at once. With this they overlap there, as placed ones do."""
+    monkeypatch.setattr(Hints, "read", lambda annotations: Hints(overlap=2))
+    return {"resources": {"GPU": 0.1}}
 
 
 @pytest.mark.parametrize("reader", ["dask", "xarray"])
 async def test_reads_of_zarr_and_uploads_go_on_while_a_body_has_the_thread(
-    emulate, reader, tmp_path
+    emulate, reader, tmp_path, all_at_once
 ):
     values = np.arange(24.0).reshape(3, 8)
     xr.Dataset({"a": (("y", "x"), values)}).to_zarr(
@@ -104,15 +106,9 @@ async def test_reads_of_zarr_and_uploads_go_on_while_a_body_has_the_thread(
     if reader == "xarray":
         x = xr.open_zarr(tmp_path, consolidated=False).a.data
     async with cluster(cpus=0, emulate=emulate) as c:
-        x, totals = (
-            x.map_blocks(dh.hybrid(hold_the_thread), meta=x._meta),
-            gpu_in(c.gpus[0]).link.totals,
-        )
-        await once_known(c, lambda: c.client.compute(x))
-        totals.clear()
-        result = c.client.compute(x)
-        await until(ENTERED.is_set)
-        await until(lambda: totals["upload_bytes"] > values[0].nbytes)
+        x = x.map_blocks(dh.hybrid(hold_the_thread), meta=x._meta)
+        result, totals = c.client.compute(x, **all_at_once), gpu_in(c.gpus[0]).link.totals
+        await until(lambda: ENTERED.is_set() and totals["upload_bytes"] == values.nbytes)
         MAY_GO_ON.set()
         np.testing.assert_array_equal(await result, values + 1)
 
@@ -138,17 +134,15 @@ async def test_tasks_that_wait_for_others_give_up_their_threads(emulate, wrap):
         assert await c.client.submit(wrap(ask_the_cluster), 9) == 9
 
 
-async def test_a_function_that_has_the_thread_does_not_wait_for_memory_that_needs_it(emulate):
-    def late_caller(x):
-        return dh.hybrid(np.negative).on("gpu")(hold_the_thread(x))
-
+async def test_a_function_that_has_the_thread_does_not_wait_for_memory_that_needs_it(
+    emulate, all_at_once
+):
+    negate = dh.hybrid(np.negative).on("gpu")
     async with cluster(cpus=0, emulate=emulate, config={"hybrid.gpu.memory-limit": "1 kB"}) as c:
-        await once_known(c, lambda: c.client.submit(late_caller, np.ones(1000)))
-        first = c.client.submit(late_caller, np.ones(1000))
+        first = c.client.submit(lambda x: negate(hold_the_thread(x)), np.ones(1000), **all_at_once)
         await until(ENTERED.is_set)
-        (totals := gpu_in(c.gpus[0]).link.totals).clear()
-        second = c.client.submit(dh.hybrid(np.negative), np.ones(1000))
-        await until(lambda: totals)  # it has all of the budget, and waits for the thread
+        second = c.client.submit(negate, np.ones(1000), **all_at_once)
+        await until(lambda: gpu_in(c.gpus[0]).link.totals)  # so it has all of the budget
         MAY_GO_ON.set()
         await wait([first, second], timeout=30)
         assert [(await first)[0], (await second)[0]] == [-2, -1]

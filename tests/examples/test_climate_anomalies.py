@@ -29,4 +29,4 @@ def test_a_planted_heat_wave_is_found_on_the_gpu(kind, tmp_path, monkeypatch, ca
         expected = float(runpy.run_path(EXAMPLE, run_name="__main__")["spells"](days).max())
     printed = capsys.readouterr().out
     assert f"around 2002-07-15: {expected:+.3f}" in printed
-    assert "To a GPU" in printed and "CuPy lacks" not in printed
+    assert "To a GPU" in printed and "CuPy" not in printed

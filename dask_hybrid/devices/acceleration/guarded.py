@@ -71,8 +71,8 @@ class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
             # Dask's argmax fills a record array with its small result, and CuPy has none.
             self.runner.may_download = True
             return np.empty(kwargs.get("shape", self.shape), kwargs["dtype"])
-        if func is np.full:  # given ``like=``, for a chunk in which flox has found no labels
-            return np.full(*args, **kwargs)
+        if func is np.full:  # as flox calls it, with ``like=``
+            raise Refused("none of a chunk's values is in any group", lasting=False)
         return self.runner.run(_known(func), *args, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -164,16 +164,18 @@ class OperationRunner:
             args = [np.asarray(arg) if isinstance(arg, list | tuple) else arg for arg in args]
         if any(name.startswith("overwrite") and wanted for name, wanted in kwargs.items()):
             raise Refused("it may write into its input")
-        if isinstance(operation.on_host, np.ufunc) and kwargs.get("dtype") is not None:
-            raise Refused("given a dtype, CuPy may compute in half precision")
         if kwargs.get("dtype") is not None or operation is ASTYPE:
             _require_numeric(np.dtype(args[1] if operation is ASTYPE else kwargs["dtype"]))
         expected = _dry_run(operation, args, kwargs) if operation.effect == "computes" else None
+        if isinstance(operation.on_host, np.ufunc) and kwargs.get("dtype") is not None:
+            # CuPy would choose its loop by the result alone, and may compute in half precision.
+            dtype = np.dtype(kwargs.pop("dtype"))
+            if any(array.dtype != dtype for array in rules.arrays_in(args)):
+                raise Refused("CuPy converts to a ufunc's dtype at another step")
         for rule in operation.rules:
             rule(*args, **kwargs)
-        function = (
-            (operation.method or operation.on_host) if self.gpu.emulated else operation.on_device
-        )
+        is_numpy = self.gpu.emulated and not operation.method
+        function = operation.on_host if is_numpy else operation.on_device
         is_linear_algebra = "linalg" in operation.name
         with self._checking_factors() if is_linear_algebra else nullcontext():
             raw_args, raw_kwargs = convert((args, kwargs), self._raw)

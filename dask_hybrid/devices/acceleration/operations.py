@@ -142,7 +142,7 @@ OPERATIONS = [
     *_each("numpy", "nanmedian", real, rules.without_infinity),
     # Products, transforms and linear algebra
     *_each("numpy", "dot matmul outer tensordot", tame_if_complex),
-    *_each("numpy", "einsum", rules.one_kind, tame_if_complex),
+    *_each("numpy", "einsum", rules.one_kind_if_optimized, tame_if_complex),
     *_each("numpy.fft", "fft ifft rfft", finite),
     *_each("numpy.fft", "fft2 fftn ifft2 ifftn rfft2 rfftn", finite, rules.plain_axes),
     *_each("numpy.fft", "irfft", finite, rules.hermitian),
@@ -194,7 +194,7 @@ OPERATIONS = [
     ),
     *_each("scipy.special", "i0 i0e i1 i1e j0 j1", inexact, usual_dtype, rules.small_for_bessel),
     # Moving values
-    *_each("numpy", "concatenate hstack stack vstack", rules.one_dtype, effect="copies"),
+    *_each("numpy", "concatenate hstack stack vstack"),
     *_each("numpy", "copy empty_like ones_like tril triu zeros_like", in_c_order, effect="copies"),
     *_each("numpy", "full_like", rules.fill_fits, in_c_order, effect="copies"),
     *_each("numpy", "take", rules.take_in_range, effect="copies"),

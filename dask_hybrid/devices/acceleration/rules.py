@@ -38,6 +38,10 @@ def _kinds(*values: Any) -> set[str]:
     return {array.dtype.kind for array in arrays_in(values)}
 
 
+def _is_complex(*values: Any) -> bool:
+    return "c" in _kinds(values) or any(isinstance(value, complex) for value in values)
+
+
 def _is_within(values: Any, low: float, high: float) -> bool:
     """Whether all lie in ``[low, high)``, which no NaN does. Python compares them exactly."""
     return low <= np.min(values).item() and np.max(values).item() < high
@@ -49,7 +53,7 @@ def _is_representable(values: Any, dtype: Any) -> bool:
 
 
 def real(*args: Any, **kwargs: Any) -> None:
-    if "c" in _kinds(args, kwargs) or any(isinstance(arg, complex) for arg in args):
+    if _is_complex(*args, *kwargs.values()):
         raise Refused("CuPy treats complex numbers differently here")
 
 
@@ -61,19 +65,20 @@ def complex_only(values: Any, *args: Any, **kwargs: Any) -> None:
 def tame(*args: Any, **kwargs: Any) -> None:
     """CuPy spreads NaN and infinity differently, and overflows where SciPy has wider floats."""
     scalars = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, float | complex))
-    floats = (array for array in arrays_in((args, kwargs)) if array.dtype.kind in "fc")
+    arrays = list(arrays_in((args, kwargs)))
+    floats = [array for array in arrays if array.dtype.kind == "f"]
+    floats += [part(z) for z in arrays if z.dtype.kind == "c" for part in (np.real, np.imag)]
     if not all(np.all(np.abs(values) < TAME) for values in (*floats, *scalars)):
         raise Refused("CuPy treats NaN, infinity and huge values differently", lasting=False)
 
 
 def tame_if_complex(*args: Any, **kwargs: Any) -> None:
-    if "c" in _kinds(args) or any(isinstance(arg, complex) for arg in args):
+    if _is_complex(*args):
         tame(*args)
 
 
 def tame_divisor(dividend: Any, divisor: Any, **kwargs: Any) -> None:
-    is_complex = np.iscomplexobj(dividend) or np.iscomplexobj(divisor)
-    if is_complex and not np.all(np.abs(divisor) > 1 / TAME):
+    if _is_complex(dividend, divisor) and not np.all(np.abs(divisor) > 1 / TAME):
         raise Refused("CuPy divides a complex number by zero differently", lasting=False)
 
 
@@ -125,6 +130,11 @@ def without_infinity(values: Any, *args: Any, **kwargs: Any) -> None:
 def usual_dtype(values: Any, *args: Any, **kwargs: Any) -> None:
     if _kinds(values) - set("iuf") or any(x.dtype.char == "e" for x in arrays_in((values, args))):
         raise Refused("it is not known to give the same result for such a dtype")
+
+
+def one_kind_if_optimized(*args: Any, optimize: Any = False, **kwargs: Any) -> None:
+    if optimize:
+        one_kind(*args)
 
 
 def one_kind(*args: Any, **kwargs: Any) -> None:
@@ -183,13 +193,6 @@ def in_c_order(*args: Any, **kwargs: Any) -> None:
         raise Refused("it depends on the order in memory, which a copy to the GPU does not keep")
 
 
-def one_dtype(parts: Any, *args: Any, **kwargs: Any) -> None:
-    if any(True for _ in arrays_in((args, kwargs))):
-        raise Refused("it writes into an array that it is given")
-    if len({array.dtype for array in arrays_in(parts)}) > 1 or kwargs.get("dtype"):
-        raise Refused("it joins arrays of different types")
-
-
 def index_in_range(values: Any, index: Any) -> None:
     """NumPy itself checks each axis' extreme indices, on an array without memory."""
     extremes: list[Any] = []
@@ -212,7 +215,7 @@ def index_in_range(values: Any, index: Any) -> None:
 
 def take_in_range(values: Any, indices: Any, axis: int | None = None) -> None:
     length = values.size if axis is None else values.shape[axis]
-    if not np.ndim(indices):
+    if not getattr(indices, "ndim", isinstance(indices, list)):
         raise Refused("it takes a single element", lasting=False)
     if not _is_within(indices, -length, length):
         raise Refused("CuPy wraps an index that is out of range", lasting=False)
