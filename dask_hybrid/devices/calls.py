@@ -139,10 +139,6 @@ class BodyCall(DeviceCall):
 
     def result(self) -> Any:
         """It stays on the device if the caller takes `DeviceArray`s."""
-        copied = {id(leaf) for leaf in self.given if _is_copied(leaf, self.library)}
-        values = (*self._args, *self._kwargs.values())
-        if shared := [v for v in values if type(v) not in SCALARS and id(v) not in copied]:
-            self._witness = _Witness(shared, copied, is_blind=self.kind in _too_large)
         result = self.launch()
         if self._witness and self._witness.nbytes > LARGEST_PICKLE:
             _too_large.add(str(self.kind))
@@ -182,9 +178,17 @@ class BodyCall(DeviceCall):
                 return gpu.link.upload(storage, leaf, aside=False)
             return _own_copy(leaf, library)
 
+        self._watch_shared_arguments()
         with storage.like_the_host():
             given = convert(self.arguments(), own, drain=library.name is not None)
         return _adopt(given, library, "cpu") if gpu.emulated else given
+
+    def _watch_shared_arguments(self) -> None:
+        copied = {id(leaf) for leaf in self.given if _is_copied(leaf, self.library)}
+        values = (*self._args, *self._kwargs.values())
+        shared = [v for v in values if type(v) not in SCALARS and id(v) not in copied]
+        if shared and self._witness is None:
+            self._witness = _Witness(shared, copied, is_blind=self.kind in _too_large)
 
     def _call(
         self, given: Arguments, uploads: dict[int, DeviceArray], held: list[Any], frugal: bool

@@ -24,7 +24,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from dask_hybrid.core import config
-from dask_hybrid.core.graph.purity import Purity, purity_of
+from dask_hybrid.core.graph.protocols import TakesDeviceArrays, declares
+from dask_hybrid.core.graph.purity import Purity, called_by, purity_of
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, Link, device_arrays_in
 from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
@@ -131,6 +132,15 @@ def _local_gpu() -> GPU:
     return GPU(1, USUAL_HOST_MEMORY, emulated=False)
 
 
+def _has_side_effects(function: Any, depth: int = 6) -> bool:
+    """Apart from those of hybrid functions, whose bodies may run twice."""
+    if declares(function, TakesDeviceArrays) and function.takes_device_arrays():
+        return False
+    if not depth or purity_of(function) is Purity.UNKNOWN:
+        return True
+    return any(_has_side_effects(f, depth - 1) for f in called_by(function) if callable(f))
+
+
 class Origin(NamedTuple):
     """Where a host array lies in one of a task's inputs."""
 
@@ -187,7 +197,7 @@ class RunningTask:
     @property
     def has_side_effects(self) -> bool:
         """Whether starting it again could repeat any."""
-        return Purity.UNKNOWN in map(purity_of, self.called)
+        return any(map(_has_side_effects, self.called))
 
     # Threads and times
 

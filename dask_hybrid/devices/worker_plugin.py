@@ -217,7 +217,8 @@ class GPUWorkerPlugin(WorkerPlugin):
     def _admit_more(self) -> None:
         self._set_threads()
         state = self.worker.state
-        if state.running and state.ready and state.executing_count < state.nthreads:
+        is_short = state.running and state.executing_count < state.nthreads
+        if is_short and (state.ready or state.constrained):
             # Of all events, this one does nothing to a running worker but fill its threads.
             self.worker.handle_stimulus(UnpauseEvent(stimulus_id=f"{TOPIC}-overlap"))
 

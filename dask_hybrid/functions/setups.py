@@ -18,8 +18,8 @@ from weakref import WeakSet
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.current import entered, running
 from dask_hybrid.devices.metadata import note, send
+from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.observing import loading
-from dask_hybrid.functions.pickling import Sealed
 
 if TYPE_CHECKING:
     from distributed import Client, Worker
@@ -56,7 +56,7 @@ class Setup:
         """Its name on the cluster, which changes with its code, its globals and each run."""
         if self._token is not None:
             return self._token
-        return f"{self.family}@{self._digest() if self._first_digest else ''}{_RUN}"
+        return f"{self.family}@{self._digest() if self._first_digest else ''}+{_RUN}"
 
     @cached_property
     def family(self) -> str:

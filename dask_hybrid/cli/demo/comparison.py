@@ -52,13 +52,17 @@ def warm_up(client: Client, workload: Workload) -> None:
 
     It takes real tasks: cuBLAS's handle and the CUDA stream belong to the thread that runs them.
     """
-    points = kmeans.load(str(workload.path), workload.chunks[0])
+    arguments = str(workload.path), workload.chunks[0], workload.first_centres
     futures = [
-        client.submit(kmeans.assign, points, workload.first_centres, workers=address, pure=False)
+        client.submit(_load_and_assign, *arguments, workers=address, pure=False)
         for address, threads in client.nthreads().items()
         for _ in range(threads)
     ]
     client.gather(futures)
+
+
+def _load_and_assign(path: str, rows: slice, centres: np.ndarray) -> ChunkResult:
+    return kmeans.assign(kmeans.load(path, rows), centres)
 
 
 def _submit(

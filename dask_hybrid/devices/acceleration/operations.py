@@ -126,6 +126,7 @@ OPERATIONS = [
         "exp2 expm1 fabs floor log10 log1p log2 logaddexp logical_and logical_not "
         "logical_or logical_xor rad2deg radians rint sign signbit trunc",
         real,
+        compatible_integers,
     ),
     *_each("numpy", "fmod reciprocal nan_to_num", real, inexact),
     *_each("numpy", "around round", real, inexact, rules.same_ties),

@@ -128,7 +128,9 @@ def without_infinity(values: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def usual_dtype(values: Any, *args: Any, **kwargs: Any) -> None:
-    if _kinds(values) - set("iuf") or any(x.dtype.char == "e" for x in arrays_in((values, args))):
+    if _kinds(values, args) - set("iuf") or any(
+        x.dtype.char == "e" for x in arrays_in((values, args))
+    ):
         raise Refused("it is not known to give the same result for such a dtype")
 
 
