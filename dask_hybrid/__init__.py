@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dask_hybrid.functions.hybrid import hybrid
     from dask_hybrid.functions.step import rng, step
     from dask_hybrid.optimizer import explain, optimize
+    from dask_hybrid.optimizer.installation import install
     from dask_hybrid.scheduler.diagnostics.report import report
     from dask_hybrid.scheduler.diagnostics.status import status
     from dask_hybrid.scheduler.diagnostics.story import story
@@ -27,6 +28,7 @@ __all__ = [
     "device",
     "explain",
     "hybrid",
+    "install",
     "mix",
     "optimize",
     "report",
@@ -45,6 +47,7 @@ _HOMES = {
     "device": "devices.current",
     "explain": "optimizer",
     "hybrid": "functions.hybrid",
+    "install": "optimizer.installation",
     "optimize": "optimizer",
     "report": "scheduler.diagnostics.report",
     "rng": "functions.step",

@@ -7,23 +7,28 @@ cache does not.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from functools import wraps
 from pkgutil import resolve_name
+from types import FrameType
 from typing import Any
 
-from dask._expr import Expr, FinalizeCompute, _ExprSequence, optimize_until
+from dask._expr import Expr, FinalizeCompute, _ExprSequence, _HLGExprSequence, optimize_until
 from dask._task_spec import (
     Alias,
     DataNode,
     Dict,
     GraphNode,
+    List,
     NestedContainer,
     Task,
     TaskRef,
+    Tuple,
     _execute_subgraph,
     _identity_cast,
     convert_legacy_task,
+    parse_input,
 )
 
 __all__ = [
@@ -33,14 +38,17 @@ __all__ = [
     "Expr",
     "FinalizeCompute",
     "GraphNode",
+    "List",
     "NestedContainer",
     "Task",
     "TaskRef",
+    "Tuple",
     "_ExprSequence",
     "_execute_subgraph",
     "_identity_cast",
     "convert_legacy_task",
     "optimize_until",
+    "parse_input",
 ]
 
 # These load on first use, as their packages are optional or slow to import.
@@ -53,6 +61,11 @@ _LAZY = {
     "MapPartitions": "dask.dataframe.dask_expr._expr:MapPartitions",
     "_DelayedExpr": "dask.dataframe.dask_expr._expr:_DelayedExpr",
     "_numel_arraylike": "dask.array.backends:_numel_arraylike",
+    "_concatenate2": "dask.array.core:_concatenate2",
+    "_enforce_dtype": "dask.array.core:_enforce_dtype",
+    "_nanmax_skip": "dask.array.reductions:_nanmax_skip",
+    "_nanmin_skip": "dask.array.reductions:_nanmin_skip",
+    "_optimize_slices": "dask.array.optimization:_optimize_slices",
     "is_valid_blockwise_op": "dask.dataframe.dask_expr._expr:is_valid_blockwise_op",
 }
 
@@ -60,7 +73,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return resolve_name(_LAZY[name])
+    value = globals()[name] = resolve_name(_LAZY[name])
+    return value
 
 
 # Functions that Dask puts into array tasks. They go by name, as `dask.array` is slow to import.
@@ -84,6 +98,7 @@ FINALIZING = (
     "xarray.core.variable._dask_",
 )
 ENFORCE_DTYPE = "dask.array.core._enforce_dtype"
+ENFORCED_FUNCTION, ASTYPE_DTYPE = "enforce_dtype_function", "astype_dtype"  # keywords
 KEEPDIMS_WRAPPER = "dask.array.chunk.keepdims_wrapped_callable"
 CREATING = ("dask.array.chunk.arange", "dask.array.chunk.linspace", "dask.array.wrap.")
 READING_AND_WRITING = ("dask.array.core.getter", "dask.array.core.load_")
@@ -108,6 +123,30 @@ ARRAY_FUNCTIONS = frozenset(
     }.items()
     for name in names.split()
 ).union(SHUFFLING, SOLVES_TRIANGULAR)
+
+
+def watch_optimizing(watcher: Callable[[list[Any], FrameType], None] | None) -> None:
+    """Show `watcher` the graphs that Dask is about to run, and the frame of the function that will.
+
+    Each graph has a ``low_level_optimizer``, which Dask has yet to call. None ends this.
+    """
+
+    def optimize(self: Expr, fuse: bool = False) -> Expr:
+        result = Expr.optimize(self, fuse)
+        if watcher and type(result) is _HLGExprSequence:
+            watcher(result.operands, sys._getframe(1))
+        return result
+
+    method = optimize if watcher else Expr.optimize
+    FinalizeCompute.optimize = _ExprSequence.optimize = method  # type: ignore[method-assign]
+
+
+def tasks_of_scheduler() -> Mapping[Any, Any]:
+    """The tasks of the scheduler that runs in this process. Empty unless there is exactly one."""
+    from distributed import Scheduler, Status
+
+    running = [each for each in Scheduler._instances if each.status is Status.running]
+    return running[0].tasks if len(running) == 1 else {}
 
 
 def restrict_replicas(

@@ -13,7 +13,9 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import Expr
-from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.display.formatting import listing
+from dask_hybrid.core.graph.protocols import Key, family
+from dask_hybrid.core.graph.sharing import shared_names
 from dask_hybrid.core.graph.view import Graph
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.hints import skip_the_queue
@@ -26,6 +28,7 @@ from dask_hybrid.optimizer.rebuilding import build_layers, rebuild
 from dask_hybrid.optimizer.screening import may_gain, miniature
 
 if TYPE_CHECKING:
+    from dask_hybrid.optimizer.arrays.rewriting import Rewritten
     from dask_hybrid.optimizer.frames import LoweredFrames
     from dask_hybrid.optimizer.passes.caching import CacheLayout
 
@@ -43,6 +46,7 @@ class Outcome:
     plan: GraphPlan | None = None
     rewritten: MutableGraph | None = None  # if anything was rewritten
     cache_layout: CacheLayout | None = None
+    arrays: Rewritten | None = None  # if the array rewrites were all that changed anything
 
 
 def run_passes(
@@ -52,6 +56,23 @@ def run_passes(
     on = {name: config.get(f"optimizer.{name}", v, argument=name) for name, v in switches.items()}
     outcome, scanner = Outcome(list(collections), on), PurityScanner()
     places, frame_places = _sort_collections(collections)
+    arrays = [i for i in places if on["fuse"] and _is_array(collections[i])]
+    _run_step_passes(outcome, scanner, places, frame_places, tiles=bool(arrays), thorough=thorough)
+    if arrays and not outcome.rewritten:
+        _run_array_rewrites(outcome, scanner, arrays)
+    return outcome
+
+
+def _run_step_passes(
+    outcome: Outcome,
+    scanner: PurityScanner,
+    places: Sequence[int],
+    frame_places: Sequence[int],
+    *,
+    tiles: bool,
+    thorough: bool,
+) -> None:
+    collections, on = list(outcome.results), outcome.switches
     graphs = [collections[i].__dask_graph__() for i in places]
     frames = None
     if frame_places:
@@ -60,29 +81,64 @@ def run_passes(
         frames, outcome.notes = lower_frames([collections[i] for i in frame_places], scanner)
     graphs = [each for each in (*graphs, frames and frames.graph) if isinstance(each, Mapping)]
     if not graphs:
-        return outcome
+        return
 
     graph = HighLevelGraph.merge(*{id(each): each for each in graphs}.values())
     ours = [collections[i] for i in places]
     delayed = {each.key: None for each in ours if isinstance(each, Delayed)}
     if not (thorough or frames or may_gain(graph, delayed, scanner, fuse=on["fuse"])):
-        return outcome
+        return
     profiler = Profiler()
     if not (thorough or frames or delayed) and (small := miniature(graph, scanner)):
         plan = plan_graph(Graph(*small, scanner), scanner, profiler, [], on, thorough=False)
         if not plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=False):
-            return outcome
+            return
 
     others = [each for each in ours if not isinstance(each, Delayed)]
     requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
     requested += frames.keys if frames else []
-    view = Graph(graph, requested, scanner)
+    tiled, notes = _tiled(graph, requested) if tiles else (graph, [])
+    view = Graph(tiled, requested, scanner)
     plan = outcome.plan = plan_graph(view, scanner, profiler, list(delayed), on, thorough=thorough)
     keeps = any(type(each).__module__.startswith("dask") for each in others)
     if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
-        rewritten = _rewrite(outcome, plan, requested)
+        outcome.notes += notes
+        rewritten = _rewrite(outcome, plan, requested, graph)
         _rebuild(outcome, rewritten, view.futures, places, frames, frame_places)
-    return outcome
+
+
+def _is_array(collection: Any) -> bool:
+    """Or an xarray object."""
+    optimizer = getattr(collection.__dask_optimize__, "stock", collection.__dask_optimize__)
+    return getattr(optimizer, "__module__", None) == "dask.array.optimization"
+
+
+def _tiled(
+    graph: HighLevelGraph, requested: Sequence[Key]
+) -> tuple[HighLevelGraph, list[PlanReason]]:
+    """The one array rewrite that leaves a task for each chunk, as the other passes need."""
+    from dask_hybrid.optimizer.arrays.layers import fuse_chains
+    from dask_hybrid.optimizer.arrays.rewriting import tile_reasons
+
+    chains = fuse_chains(graph, set(map(family, requested)))
+    why = "small tasks and selections stay as they are in a graph that the other passes change"
+    return chains.graph, [*tile_reasons(chains), PlanReason("arrays", False, why)]
+
+
+def _run_array_rewrites(outcome: Outcome, scanner: PurityScanner, places: Sequence[int]) -> None:
+    from dask_hybrid.optimizer.passes.arrays import rebuilt, rewrite_arrays
+
+    arrays = [outcome.results[i] for i in places]
+    if (rewritten := rewrite_arrays(arrays, scanner)) is None:
+        why = "a graph with annotations or a P2P rechunk is left to Dask"
+        outcome.notes.append(PlanReason("arrays", False, why))
+        return
+    reasons = rewritten.reasons()
+    outcome.notes += reasons
+    if any(reason.made for reason in reasons):
+        outcome.arrays = rewritten
+        for i, array in zip(places, rebuilt(arrays, rewritten), strict=True):
+            outcome.results[i] = array
 
 
 def _sort_collections(collections: Sequence[Any]) -> tuple[list[int], list[int]]:
@@ -107,7 +163,9 @@ def _kinds(collection: Any) -> list[type]:
     return [c for c in classes if "__dask_keys__" in vars(c) and c.__module__ != "dask.typing"][:1]
 
 
-def _rewrite(outcome: Outcome, plan: GraphPlan, requested: Sequence[Key]) -> MutableGraph:
+def _rewrite(
+    outcome: Outcome, plan: GraphPlan, requested: Sequence[Key], written: HighLevelGraph
+) -> MutableGraph:
     rewritten = outcome.rewritten = MutableGraph(plan.stages, requested)
     client, fuses = plan.profiler.client, outcome.switches["fuse"]
     if points := apply_orders(rewritten, plan.decisions):
@@ -117,11 +175,23 @@ def _rewrite(outcome: Outcome, plan: GraphPlan, requested: Sequence[Key]) -> Mut
         layout = outcome.cache_layout = caching.insert_cache_points(rewritten, points, plan.device)
         caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.namer.fingerprinter, client)
     measure_in_the_run(rewritten, plan.untimed, plan.pending_jobs, plan.profiler)
-    groups = plan.fusion.apply(rewritten, only_restore=not fuses)
+    shared = _shared(rewritten, plan, written)
+    if shared:
+        names = listing(sorted({rewritten.stage[key].op.name for key in shared}))
+        why = "another collection holds the result, and must not run its functions again"
+        outcome.notes.append(PlanReason("fuse", False, f"a task ends at {names}: {why}"))
+    groups = plan.fusion.apply(rewritten, shared, only_restore=not fuses)
     if fuses and client:
         delayed = {key: stages for key, stages in groups.items() if stages[0] in plan.delayed}
         skip_the_queue(rewritten, delayed, plan.seconds, client)
     return rewritten
+
+
+def _shared(graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> set[Key]:
+    """The results that others may ask for too, and that could differ if they were made twice."""
+    once = [key for key, stage in graph.stage.items() if not plan.lineage.is_repeatable(stage)]
+    names = shared_names(written) if once else ()
+    return {key for key in once if family(key) in names and key not in graph.requested}
 
 
 def _rebuild(

@@ -39,6 +39,14 @@ class Lineage:
         return found
 
     @cached_property
+    def _random(self) -> set[Stage]:
+        found: set[Stage] = set()
+        for stage in self._stages.all:
+            if any(s.random for s in stage.callees.steps) or not found.isdisjoint(stage.inputs):
+                found.add(stage)
+        return found
+
+    @cached_property
     def _before_shuffle(self) -> set[Stage]:
         found: set[Stage] = set()
         for stage in reversed(self._stages.all):
@@ -49,6 +57,10 @@ class Lineage:
     def can_rerun(self, stage: Stage) -> bool:
         """Whether `stage` and all upstream of it may be run an extra time."""
         return stage not in self._unrepeatable
+
+    def is_repeatable(self, stage: Stage) -> bool:
+        """Whether such an extra run also gives the same values."""
+        return self.can_rerun(stage) and stage not in self._random
 
     def feeds_shuffle(self, stage: Stage) -> bool:
         return stage in self._before_shuffle

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from dask_hybrid.core._compat import Alias, GraphNode
-from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, declares
+from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, declares, family
 from dask_hybrid.core.graph.reading import form_of_task, rewired
 from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.view import Annotations
@@ -117,10 +117,6 @@ class MutableGraph:
                 self.tasks[renames[key]] = Alias(renames[key], key)  # type: ignore[arg-type]
         self.annotations = {renames.get(k, k): notes for k, notes in self.annotations.items()}
         return renames
-
-
-def family(key: Any) -> Any:
-    return key[0] if type(key) is tuple and key else key
 
 
 def renamed(key: Any, token: str) -> Any:

@@ -9,7 +9,7 @@ from dask.bag.core import Bag, Item
 from dask.core import flatten
 from dask.highlevelgraph import MaterializedLayer
 
-from dask_hybrid.optimizer.mutable_graph import family
+from dask_hybrid.core.graph.protocols import family
 
 
 class Finished(MaterializedLayer):
@@ -27,7 +27,12 @@ class UnlessFinished:
 
     def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
         layers = getattr(graph, "layers", {})
-        if all(isinstance(layers.get(family(key)), Finished) for key in flatten([keys])):
+        ends = list(flatten([keys]))
+        # `compute` asks for a last task that joins the chunks.
+        joins = [key for key in ends if type(key) is str and key.startswith("finalize-")]
+        chunks = [need for key in joins for need in graph[key].dependencies]
+        names = set(map(family, (*ends, *chunks))).difference(joins)
+        if all(isinstance(layers.get(name), Finished) for name in names):
             return graph.cull([keys])
         return self.stock(graph, keys, **options)
 

@@ -12,8 +12,8 @@ from dask.core import flatten
 from dask.delayed import Delayed, DelayedLeaf
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.optimizer.mutable_graph import MutableGraph, family
+from dask_hybrid.core.graph.protocols import Key, family
+from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.optimized_collections import Finished, OptimizedBag, OptimizedItem
 
 
@@ -36,7 +36,7 @@ class Layers:
     layer_of: dict[Key, str] = field(default_factory=dict)
     _graphs: dict[str, HighLevelGraph] = field(default_factory=dict)
 
-    def add(self, name: str, tasks: dict[Key, Any], annotations: Any) -> None:
+    def add(self, name: str, tasks: dict[Any, Any], annotations: Any) -> None:
         needs = (need for task in tasks.values() for need in getattr(task, "dependencies", ()))
         self.dependencies[name] = {self.layer_of[need] for need in needs if need in self.layer_of}
         self.layers[name] = MaterializedLayer(tasks)

@@ -12,9 +12,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import ensure_dict
 
 from dask_hybrid.core._compat import GraphNode, Task
+from dask_hybrid.core.graph.protocols import family
 from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import specimens, spread
-from dask_hybrid.optimizer.mutable_graph import family
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 

@@ -126,7 +126,7 @@ def _checkpoint(
             from dask_hybrid.stream.sources.legacy_signature import legacy_signature  # slow
 
             is_legacy = "scheme" not in saved["data"]
-            signature = legacy_signature(pipeline.source, 2) if is_legacy else pipeline.signature
+            signature = legacy_signature(pipeline.written, 2) if is_legacy else pipeline.signature
             _check_data(saved["data"], signature)
             cursor = _cursor(saved, pipeline)
             cursors += [cursor] if saved["layout"] else []
@@ -197,7 +197,7 @@ def _version_1_cursor(
     shuffle: Shuffle = "dealt" if pipeline.options.shuffle else "none"
     layout = Layout(1, shuffle, piece_size_for(sharding.batch_size))
     pieces = pipeline.pieces(layout, state["epoch"])
-    _check_data(state["data"], as_of_version_1(legacy_signature(pipeline.source, 1), pieces))
+    _check_data(state["data"], as_of_version_1(legacy_signature(pipeline.written, 1), pieces))
     count = max(len(pipeline.order(pieces).splits(sharding)), 1)
     finished = _ranges(state["finished"])
     cycle = finished[0][1] // count if finished and not finished[0][0] else 0

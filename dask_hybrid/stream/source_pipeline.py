@@ -28,17 +28,27 @@ class SourcePipeline:
     """
     Attributes
     ----------
+    written
+        The source before any rewrite, by which a saved state knows it.
     options
         The stream's, with this source's seed and its part of the memory.
     sample_bytes
         What one sample took, if it had to be measured.
     """
 
-    source: Source
+    written: Source
     options: StreamOptions
     plan: StreamPlan | None = None
     sample_bytes: int | None = None
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @cached_property
+    def source(self) -> Source:
+        if not (self.written.arrays and self.options.optimize and config.get("optimizer.fuse")):
+            return self.written
+        from dask_hybrid.stream.sources.fusion import fused
+
+        return fused(self.written)
 
     @cached_property
     def throttle(self) -> Throttle:
@@ -48,7 +58,7 @@ class SourcePipeline:
     def signature(self) -> dict[str, Any]:
         from dask_hybrid.stream.sources.signature import signature  # slow, and only for states
 
-        return signature(self.source)
+        return signature(self.written)
 
     @cached_property
     def why_no_length(self) -> str | None:

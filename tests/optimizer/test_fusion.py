@@ -72,7 +72,7 @@ def test_tasks_that_the_first_run_found_long_are_left_apart(calls):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: (da.ones(10, chunks=2) + 1).sum(),
+        lambda: da.ones(10, chunks=2) + 1,
         lambda: blocks(da.ones(10, chunks=2), undeclared, undeclared),
         lambda: db.range(10, npartitions=2).map(undeclared).filter(bool),
         lambda: dask.delayed(sum)([chain(n, undeclared) for n in range(4)]),
@@ -156,6 +156,7 @@ def test_annotations_reach_the_scheduler(client, kind):
     with dask.annotate(resources={"LICENSE": 1}, retries=3, priority=lambda key: 7, workers=[1]):
         value = apply(where)
     (fast,) = dh.optimize(value)
+    assert set(np.ravel(fast.compute())) == {1}
     held = fast.persist()
     assert set(np.ravel(held.compute())) == {1}
     states = client.cluster.scheduler.tasks
@@ -260,9 +261,10 @@ def test_a_function_that_takes_its_arguments_as_they_are_gets_host_arrays(calls)
 
 def test_parallel_gpu_work_is_not_put_in_one_task(calls):
     add = dh.hybrid(np.add)
-    left, right, shared = chain(1, double), chain(2, double), chain(3, undeclared)
-    assert hybrids_by_task(*dh.optimize(dask.delayed(add)(left, right))) == [1, 1, 1]
-    assert hybrids_by_task(*dh.optimize(dask.delayed(add)(left, shared))) == [2]
+    parallel = dask.delayed(add)(chain(1, double), chain(2, double))
+    assert hybrids_by_task(*dh.optimize(parallel)) == [1, 1, 1]
+    serial = dask.delayed(add)(chain(1, double), chain(3, undeclared))
+    assert hybrids_by_task(*dh.optimize(serial)) == [2]
 
 
 def test_a_function_that_was_slower_on_the_gpu_stays_out_of_the_gpu_task(calls):

@@ -61,3 +61,9 @@ def label(prefix: str, functions: Sequence[str]) -> str:
     # Dask drops a name's digits and punctuation from its prefix.
     hidden = [name for name in functions if name.strip("<>_") not in prefix]
     return f"{prefix} ({', '.join(hidden)})" if hidden else prefix
+
+
+def listing(names: Sequence[str]) -> str:
+    if len(names) > 6:
+        return f"{', '.join(names[:4])} and {len(names) - 4:,} more"
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))

@@ -13,6 +13,11 @@ from dask_hybrid.core._compat import GraphNode
 Key = Hashable
 
 
+def family(key: Any) -> Any:
+    """The name that the keys of one collection share."""
+    return key[0] if type(key) is tuple and key else key
+
+
 class RunsTasks(Protocol):
     """A task's function that runs other tasks, whose files the scheduler should prefetch."""
 

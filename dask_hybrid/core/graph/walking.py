@@ -17,6 +17,7 @@ import numpy as np
 from tlz import curry
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef, _execute_subgraph
+from dask_hybrid.core.graph.program import Program
 from dask_hybrid.core.graph.protocols import Key, RunsTasks, declares
 from dask_hybrid.core.hashing.code import closed_over
 
@@ -73,6 +74,8 @@ class TaskWalker:
     def visit_task(self, task: Task, depth: int) -> None:
         if task.func is _execute_subgraph:
             self.walk((*task.args[0].values(), *task.args[3:]), depth)
+        elif isinstance(task.func, Program):
+            self.walk((*task.func.subgraph()[0].values(), *task.args), depth)
         else:
             self.walk((task.func, *task.args, *task.kwargs.values()), depth)
 

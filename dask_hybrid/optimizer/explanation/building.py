@@ -9,6 +9,7 @@ from functools import cache
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+from dask_hybrid.core.display.formatting import listing
 from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.optimizer.driver import Outcome
 from dask_hybrid.optimizer.explanation.text import Chain, Explanation, Row
@@ -44,6 +45,8 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
     ]
     before = sum(chain.partitions * (chain.before[-1].task + 1) for chain in chains)
     after = len(outcome.rewritten.tasks) if outcome.rewritten else before
+    if outcome.arrays:
+        before, after = outcome.arrays.counts
     shown = [
         chain
         for chain, run in zip(chains, runs, strict=True)
@@ -60,7 +63,8 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
         seconds=_predicted_seconds(plan, before, after),
         planned_entries=ours.entries,
         stream_entries=streams.entries,
-        changed=outcome.rewritten is not None,
+        changed=bool(outcome.rewritten or outcome.arrays),
+        rewrites_only_arrays=bool(outcome.arrays),
     )
 
 
@@ -194,7 +198,7 @@ def _profile_reasons(
         if not stage.op.trusted:
             untrusted[stage.op.untrusted_because].append(stage)
     for why, stages in untrusted.items():
-        names = _listing(list(dict.fromkeys(stage.op.name for stage in stages)))
+        names = listing(list(dict.fromkeys(stage.op.name for stage in stages)))
         text = f"{names}: {why.removeprefix('is ')}; never sampled, moved or cached"
         untimed = any(stage in plan.timed and stage not in plan.profiles for stage in stages)
         if outcome.rewritten and plan.profiler.budget and untimed:
@@ -208,13 +212,13 @@ def _profile_reasons(
                 why += "; the first real run measures it"
             elif why == OUT_OF_BUDGET:
                 why += "; raise hybrid.optimizer.profile-budget"
-            yield PlanReason("profile", False, f"{_listing(unmeasured)}: not measured, as {why}")
+            yield PlanReason("profile", False, f"{listing(unmeasured)}: not measured, as {why}")
 
 
 def _fuse_reasons(before: Sequence[Row], after: Sequence[Row], last: Stage) -> Iterator[PlanReason]:
     for _, group in groupby(after, lambda row: row.task):
         rows = list(group)
-        text = f"{_listing([row.name for row in rows])} run as one task"
+        text = f"{listing([row.name for row in rows])} run as one task"
         if sum(row.gpu for row in rows) > 1:
             yield PlanReason("fuse", True, f"{text} on the GPU, with one upload and one download")
         elif len({before[row.written].task for row in rows}) > 1:
@@ -222,9 +226,3 @@ def _fuse_reasons(before: Sequence[Row], after: Sequence[Row], last: Stage) -> I
     if last.consumers and (last.requested or len(last.consumers) > 1):
         why = "requested" if last.requested else "shared"
         yield PlanReason("fuse", False, f"{after[-1].name} ends its task: its result is {why}")
-
-
-def _listing(names: Sequence[str]) -> str:
-    if len(names) > 6:
-        return f"{', '.join(names[:4])} and {len(names) - 4:,} more"
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -91,6 +91,7 @@ class Explanation:
     planned_entries: tuple[int, int] = (0, 0)
     stream_entries: tuple[int, int] = (0, 0)
     changed: bool = False
+    rewrites_only_arrays: bool = False
 
     @property
     def reasons(self) -> tuple[PlanReason, ...]:
@@ -112,6 +113,8 @@ class Explanation:
         gain = f"Predicted gain: {_times(written, first)}"
         work = f"Work: {duration(written)} as written, {duration(first)} as planned"
         facts = f"Tasks: {self.tasks[0]:,} as written, {self.tasks[1]:,} as planned."
+        if self.rewrites_only_arrays:  # They are made without measuring anything.
+            return ["The array rewrites apply, here and under dh.install().", facts, *streams]
         if total:
             gain += f" while the cache fills, then {_times(written, later)}"
             work += f", {duration(later)} from the cache"

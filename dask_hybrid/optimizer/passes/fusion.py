@@ -104,8 +104,10 @@ class Fusion:
             )
         return None
 
-    def apply(self, graph: MutableGraph, *, only_restore: bool = False) -> dict[Key, list[Stage]]:
-        """Fuse `graph`, and say what each task is made of.
+    def apply(
+        self, graph: MutableGraph, shared: Collection[Key], *, only_restore: bool = False
+    ) -> dict[Key, list[Stage]]:
+        """Fuse `graph` but for the keys that are `shared`, and say what each task is made of.
 
         With `only_restore`, just put together what Dask had fused before.
         """
@@ -117,7 +119,8 @@ class Fusion:
         for key in reversed(graph.tasks):
             stage, group = graph.stage[key], key
             mine = users.get(key)
-            if mine and key not in graph.requested and len({head[user] for user in mine}) == 1:
+            is_kept = key in graph.requested or key in shared
+            if mine and not is_kept and len({head[user] for user in mine}) == 1:
                 joined = head[mine[0]]
                 if only_restore:
                     joins = self._restores(key, mine)

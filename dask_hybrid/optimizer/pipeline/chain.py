@@ -41,10 +41,13 @@ class LinearChain:
         As written; trusted or not. Each is the same for every partition.
     partitions : tuple of Delayed
         The source. They share one graph, which Dask has already optimized.
+    results : tuple of list
+        The keys that each of `ops` makes, in a bag or an array.
     """
 
     ops: tuple[Op, ...]
     partitions: tuple[Delayed, ...]
+    results: tuple[list[Any], ...] = ()
 
 
 def extract(collection: Any) -> LinearChain:
@@ -55,19 +58,20 @@ def extract(collection: Any) -> LinearChain:
     keys = list(flatten(collection.__dask_keys__()))
     scanner, known = PurityScanner(), graph.get_all_external_keys()
     ops: list[Op] = []
+    results = []
     while (found := _last_layer(graph, keys, known)) is not None:
         task, inputs = found
         op = read_op(keys[0], task, scanner.scan(task))
         if op.kind == "block" and not isinstance(graph.layers[keys[0][0]], Blockwise):
             break
         ops.append(op)
+        results.append(keys)
         keys = inputs
     name = f"source-{collection.name}"
     optimized = collection.__dask_optimize__(graph.cull_layers([keys[0][0]]), keys)
     source = HighLevelGraph.from_collections(name, dict(optimized))
-    return LinearChain(
-        tuple(reversed(ops)), tuple(Delayed(key, source, layer=name) for key in keys)
-    )
+    partitions = tuple(Delayed(key, source, layer=name) for key in keys)
+    return LinearChain(tuple(reversed(ops)), partitions, tuple(reversed(results)))
 
 
 def name_of_collection(collection: Any) -> str | None:

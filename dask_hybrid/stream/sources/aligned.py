@@ -26,7 +26,7 @@ from dask_hybrid.stream.collation import Windows, as_array, leaves_of, map_leave
 from dask_hybrid.stream.sources.collections import bag_source, check_has_rows, is_array, is_frame
 from dask_hybrid.stream.sources.graph import graph_of
 from dask_hybrid.stream.sources.lengths import frame_sizes, held_sizes, table_sizes
-from dask_hybrid.stream.sources.source import Source
+from dask_hybrid.stream.sources.source import ArrayWork, Source
 from dask_hybrid.stream.sources.tiling import Axis, tiles_along
 from dask_hybrid.stream.stages.blocks import bytes_of
 
@@ -118,8 +118,9 @@ def _source(
     layer: dict[Any, Task] = {
         (name, n): Task((name, n), task.func, *task.args) for n, task in enumerate(tasks)
     }
-    layers = HighLevelGraph.from_collections(name, layer, [member.graph for member in lazy])
-    layers = HighLevelGraph.from_collections(name, dict(layers.cull(set(layer))))
+    written = HighLevelGraph.from_collections(name, layer, [member.graph for member in lazy])
+    layers = HighLevelGraph.from_collections(name, dict(written.cull(set(layer))))
+    is_arrays = lazy and all(is_array(member.data) for member in lazy)
     partitions = [Delayed(key, layers, layer=name) for key in layer]
     graph = graph_of(partitions, [member.data for member in lazy], rereads=rereads)
     keys = [key for member in lazy for key in member.keys.flat if key in graph.numbers]
@@ -131,6 +132,9 @@ def _source(
         sizes=sizes,
         needs_processes=any(isinstance(member.data, Bag) for member in members),
         identity=(keys, [in_memory, geometry]),
+        arrays=ArrayWork(written, list(layer), written.layers.keys() - {name})
+        if is_arrays
+        else None,
     )
 
 

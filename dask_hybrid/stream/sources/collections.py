@@ -12,12 +12,14 @@ import numpy as np
 from dask.bag.core import Bag, reify
 
 from dask_hybrid.core._compat import DataNode, GraphNode, Task
-from dask_hybrid.core.graph.view import placement_of
+from dask_hybrid.core.graph.protocols import family
+from dask_hybrid.core.graph.view import placement_of, specimens
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.chain import LinearChain, extract
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.stream.sources.graph import SourceGraph, annotations_of, graph_of
 from dask_hybrid.stream.sources.lengths import frame_sizes, held_sizes, table_sizes
-from dask_hybrid.stream.sources.source import Source
+from dask_hybrid.stream.sources.source import ArrayWork, Source
 
 
 def is_array(value: Any) -> bool:
@@ -43,27 +45,42 @@ def check_has_rows(data: Any) -> None:
 def array_source(array: Any) -> Source:
     if any(len(chunks) > 1 for chunks in array.chunks[1:]):
         array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
-    ops, graph = _split_off_steps(array)
+    linear, graph = _split_off_steps(array)
     row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
     return Source(
         "array",
         graph,
-        ops,
+        linear.ops,
         by_rows=True,
         sizes=None if np.isnan(array.shape[0]) else array.chunks[0],
         sample_bytes=None if np.isnan(row_bytes) or array.dtype.hasobject else int(row_bytes),
+        arrays=_array_work(array, linear),
     )
 
 
+def _array_work(array: Any, linear: LinearChain) -> ArrayWork:
+    graph, scanner = array.__dask_graph__(), PurityScanner()
+    keys, steps = [partition.key for partition in linear.partitions], 0
+    for results in linear.results:
+        name = family(results[0])
+        if scanner.has_user_code(*specimens(name, graph.layers[name])):
+            break
+        keys, steps = results, steps + 1
+    graph = graph.cull_layers([family(keys[0])])
+    return ArrayWork(graph, keys, graph.layers, steps)
+
+
 def frame_source(frame: Any) -> Source:
-    ops, graph = _split_off_steps(frame)
+    linear, graph = _split_off_steps(frame)
+    ops = linear.ops
     sizes = frame_sizes(frame, len(graph.keys)) or (None if ops else held_sizes(graph))
     found = sizes or (None if ops else table_sizes(graph))
     return Source("dataframe", graph, ops, True, found, sizes_in_version_1=sizes is not None)
 
 
 def bag_source(bag: Bag) -> Source:
-    ops, graph = _split_off_steps(bag)
+    linear, graph = _split_off_steps(bag)
+    ops = linear.ops
     partitions = [_at_hand(graph.tasks.get(key)) for key in graph.keys]
     known = [partition for partition in partitions if partition is not None]
     needs_whole = graph.is_computed_whole or any(op.kind == "block" for op in ops)
@@ -93,13 +110,13 @@ def dataset_source(dataset: Any) -> Source:
     )
 
 
-def _split_off_steps(collection: Any) -> tuple[Sequence[Op], SourceGraph]:
+def _split_off_steps(collection: Any) -> tuple[LinearChain, SourceGraph]:
     if placement_of(annotations_of(collection)) is None:  # No one worker can run all the steps.
         linear = LinearChain((), tuple(np.ravel(collection.to_delayed(optimize_graph=False))))
     else:
         linear = extract(collection)
     rules_for(linear.ops)  # raises for a broken `after`
-    return linear.ops, graph_of(linear.partitions, [collection])
+    return linear, graph_of(linear.partitions, [collection])
 
 
 def _at_hand(task: GraphNode | None) -> Sequence[Any] | None:

@@ -6,12 +6,14 @@ into pieces of about a batch, since steps may make them far larger.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core._compat import DataNode
 from dask_hybrid.core.graph.protocols import Key
@@ -22,6 +24,18 @@ from dask_hybrid.stream.sources.graph import SourceGraph
 from dask_hybrid.stream.stages.blocks import Piece
 
 _SMALLEST_CUT = 32  # elements
+
+
+class ArrayWork(NamedTuple):
+    """The `keys` of a source's partitions after its first `steps`, which are Dask's own.
+
+    `inputs` names the layers of `graph` that come from the user's arrays.
+    """
+
+    graph: HighLevelGraph
+    keys: Sequence[Any]
+    inputs: Collection[str]
+    steps: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +61,8 @@ class Source:
         The keys and values that say which data this is, where the partitions' tasks are ours.
     name
         That of the Dask collection, under which `explain` finds the stream's cache entries.
+    arrays
+        What the array rewrites may speed up, if its data is Dask arrays.
     """
 
     kind: str
@@ -60,6 +76,7 @@ class Source:
     needs_processes: bool = False
     identity: tuple[Sequence[Key], object] | None = None
     name: str | None = None
+    arrays: ArrayWork | None = None
 
     @property
     def regroups(self) -> bool:

@@ -1,0 +1,94 @@
+"""Several tasks as one flat list of calls, which is quick to pickle and to run.
+
+The array rewrites make these. Workers import this module for their first one, so it imports little.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from dask.utils import apply, funcname
+
+from dask_hybrid.core._compat import Alias, DataNode, Dict, GraphNode, List, Task, TaskRef
+from dask_hybrid.core.graph.protocols import Key, RunsTasks
+
+#: A function, the slots of its arguments, its keywords, the slot of its result, and the slots that
+#: no later call reads. It is a plain tuple, as a named one takes twice as long to pickle.
+Call = tuple[Callable[..., Any], tuple[int, ...], dict[str, Any], int, list[int]]
+_NODES = (GraphNode, TaskRef)
+
+
+class Program(RunsTasks):
+    """A function of `inputs` that runs `tasks` in their order, and returns the last one's result.
+
+    Dask's own fused tasks sort their parts anew on every call, which takes longer than most small
+    chunks do.
+
+    Attributes
+    ----------
+    slots
+        A place for each value: first the inputs, and then constants and results as they come up.
+    """
+
+    def __init__(self, tasks: Iterable[tuple[Key, Any]], inputs: Sequence[Key]) -> None:
+        self.arity = len(inputs)
+        self.slots: list[Any] = [None] * len(inputs)
+        self.calls: list[Call] = []
+        slot_of = {key: slot for slot, key in enumerate(inputs)}
+        for key, task in tasks:
+            self.output = slot_of[key] = self._add(task, slot_of)
+        read = {self.output}
+        for _, operands, _, _, spent in reversed(self.calls):
+            for slot in operands:
+                if slot not in read:
+                    read.add(slot)
+                    spent.append(slot)
+
+    def _add(self, node: Any, slot_of: Mapping[Key, int]) -> int:
+        if isinstance(node, Task):
+            if any(isinstance(value, _NODES) for value in node.kwargs.values()):
+                node = Task(None, apply, node.func, List(list(node.args)), Dict(node.kwargs))
+            operands = tuple([self._add(each, slot_of) for each in node.args])
+            self.calls.append((node.func, operands, node.kwargs, len(self.slots), []))
+            node = None
+        elif isinstance(node, TaskRef):
+            return slot_of[node.key]
+        elif isinstance(node, Alias):
+            return slot_of[node.target]
+        elif isinstance(node, DataNode):
+            node = node.value
+        self.slots.append(node)
+        return len(self.slots) - 1
+
+    def values(self, inputs: Sequence[Any]) -> list[Any]:
+        """The slots at the start of a run."""
+        return [*inputs, *self.slots[self.arity :]]
+
+    def __call__(self, *inputs: Any) -> Any:
+        values = self.values(inputs)
+        for function, operands, keywords, result, spent in self.calls:
+            values[result] = function(*[values[slot] for slot in operands], **keywords)
+            for slot in spent:
+                values[slot] = None
+        return values[self.output]
+
+    def subgraph(self) -> tuple[Mapping[Key, GraphNode], Sequence[Key]]:
+        inputs = [("slot", slot) for slot in range(self.arity)]
+        arguments: list[Any] = [*map(TaskRef, inputs)]
+        arguments += [
+            DataNode(None, value) if isinstance(value, _NODES) else value
+            for value in self.slots[self.arity :]
+        ]
+        tasks: dict[Key, GraphNode] = {}
+        for function, operands, keywords, result, _ in self.calls:
+            key = ("slot", result)
+            tasks[key] = Task(key, function, *[arguments[slot] for slot in operands], **keywords)
+            arguments[result] = TaskRef(key)
+        if ("slot", self.output) not in tasks:
+            value = arguments[self.output]
+            tasks["output"] = (Alias if isinstance(value, TaskRef) else DataNode)("output", value)
+        return tasks, inputs
+
+    def __repr__(self) -> str:
+        return f"<fused {', '.join(funcname(call[0]) for call in self.calls[:8])}>"

@@ -1,0 +1,182 @@
+"""Fusing blockwise layers, before they are expanded into tasks.
+
+Elementwise layers and the reduction after them become one `Chain`. Dask's own fusion does the rest,
+so a user's function runs as often as it does without us.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dask.blockwise import Blockwise, blockwise_token
+from dask.core import reverse_dict
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_hybrid.core._compat import GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.optimizer.arrays.chain import Chain, Reduction
+from dask_hybrid.optimizer.arrays.operations import (
+    ArrayFacts,
+    facts_of,
+    is_elementwise,
+    reduction_of,
+)
+
+#: Bytes that a rewrite may add to what one thread holds.
+SPARE_BYTES = 2**24
+
+
+class Chains(NamedTuple):
+    """
+    Attributes
+    ----------
+    members
+        The layers that each chain is made of, by the name of its last.
+    shared
+        Inputs that several calls read, and that Dask would therefore not fuse with their reader.
+    """
+
+    graph: HighLevelGraph
+    members: dict[str, list[str]]
+    shared: set[str]
+
+
+def layer_order(graph: HighLevelGraph) -> list[str]:
+    names = toposort(graph.layers, lambda name: graph.dependencies.get(name, ()))
+    return [name for name in names if name in graph.layers]
+
+
+def fuse_chains(graph: HighLevelGraph, kept: Collection[Any]) -> Chains:
+    """`graph` with its chains as single layers. The layers named in `kept` remain."""
+    order, dependents = layer_order(graph), reverse_dict(graph.dependencies)
+    links: dict[str, Any] = {x: graph.layers[x] for x in order if _is_link(x, graph.layers[x])}
+    uses = Counter(source for layer in links.values() for source in _inputs(layer))
+    shared = {name for name in uses if uses[name] > 1 or len(dependents.get(name, ())) > 1}
+    made = _made_inside(graph, order, links, shared)
+    head: dict[str, str] = {}
+    held: dict[str, int] = {}  # the bytes of a chain's inputs that its own task makes
+    for name, layer in reversed(links.items()):
+        heads = {head.get(each) for each in dependents[name]}
+        joined = heads.pop() if len(heads) == 1 and name not in kept else None
+        sizes = [made.get(source, 0) for source in _inputs(layer)]
+        if joined and _may_join(layer, links[joined]):
+            # Dask would free each after its use, and hold two at most.
+            total = held[joined] - made.get(name, 0) + sum(sizes)
+            if total <= max(held[joined], 2 * _chunk_bytes(layer) + SPARE_BYTES):
+                head[name], held[joined] = joined, total
+                continue
+        head[name], held[name] = name, sum(sizes)
+
+    members: dict[str, list[str]] = defaultdict(list)
+    for name in links:
+        members[head[name]].append(name)
+    members = {
+        name: _in_order(each, links) for name, each in members.items() if _gains(each, links)
+    }
+    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    for name, names in members.items():
+        chain = _chain([links[each] for each in names])
+        for each in names:
+            del layers[each], dependencies[each]
+        layers[name], dependencies[name] = chain, set(_inputs(chain))
+    return Chains(HighLevelGraph(layers, dependencies), members, shared)
+
+
+def _inputs(layer: Blockwise) -> list[Any]:
+    return [source for source, index in layer.indices if index is not None]
+
+
+def _is_link(name: str, layer: Any) -> bool:
+    """Whether this is one call for each chunk, whose inputs line up as in NumPy's broadcasting."""
+    if type(layer) is not Blockwise or layer.output != name or layer.output_blocks:
+        return False
+    task, out = layer.task, layer.output_indices
+    tokens = [blockwise_token(i) for i in range(len(layer.indices))]
+    return (
+        bool(is_elementwise(task.func, len(task.args), task.kwargs) or _reduction(layer))
+        and not (layer.io_deps or layer.new_axes)
+        and isinstance(facts_of(layer), ArrayFacts)
+        and [type(each) is TaskRef and each.key for each in task.args] == tokens
+        and len(task.dependencies) == len(tokens)
+        and all(
+            not isinstance(source, GraphNode | TaskRef)
+            if index is None
+            else index == out[len(out) - len(index) :]
+            for source, index in layer.indices
+        )
+    )
+
+
+def _may_join(layer: Blockwise, last: Blockwise) -> bool:
+    """With fewer chunks than `last`, `layer` would be computed several times."""
+    return (
+        len(layer) == len(last) and layer.annotations == last.annotations and not _reduction(layer)
+    )
+
+
+def _reduction(layer: Blockwise) -> Reduction | None:
+    task = layer.task
+    return reduction_of(task.func, task.kwargs) if len(task.args) == 1 else None
+
+
+def _chunk_bytes(layer: Any) -> int:
+    facts = facts_of(layer)
+    return math.prod(facts.largest) * facts.itemsize if isinstance(facts, ArrayFacts) else 0
+
+
+def _made_inside(
+    graph: HighLevelGraph, order: Sequence[str], links: Mapping[str, Any], shared: Collection[str]
+) -> dict[str, int]:
+    """The chunk size of each layer that would be fused into a chain's task, such as a read."""
+    made: dict[str, int] = {}
+    for name in order:
+        layer = graph.layers[name]
+        is_fused = name not in shared and isinstance(layer, Blockwise)
+        if is_fused and (name not in links or any(each in made for each in _inputs(links[name]))):
+            made[name] = _chunk_bytes(layer)
+    return made
+
+
+def _in_order(names: Sequence[str], links: Mapping[str, Blockwise]) -> list[str]:
+    """The deepest operand first, so that few results wait for their use."""
+    depth: dict[str, int] = {}
+    inputs: dict[str, list[str]] = {}
+    for name in names:
+        inputs[name] = sorted(
+            filter(depth.__contains__, _inputs(links[name])), key=depth.__getitem__
+        )
+        depth[name] = 1 + (depth[inputs[name][-1]] if inputs[name] else 0)
+    return toposort(names[-1:], inputs.__getitem__)
+
+
+def _gains(names: Sequence[str], links: Mapping[str, Blockwise]) -> bool:
+    """Whether these layers make a temporary array that tiles would avoid."""
+    reduction = _reduction(links[names[-1]])
+    return len(names) > 1 or bool(reduction and (reduction.skips_nan or reduction.moments == 2))
+
+
+def _chain(layers: Sequence[Blockwise]) -> Blockwise:
+    last, inside = layers[-1], {layer.output for layer in layers}
+    tasks: list[tuple[str, Task]] = []
+    numblocks: dict[str, Sequence[int]] = {}
+    for layer in layers:
+        arguments = [
+            source if index is None else TaskRef(source)  # type: ignore[arg-type]
+            for source, index in layer.indices
+        ]
+        tasks.append((layer.output, Task(None, layer.task.func, *arguments, **layer.task.kwargs)))
+        numblocks |= {each: layer.numblocks[each] for each in _inputs(layer) if each not in inside}
+    out = last.output_indices
+    function = Chain(tasks, list(numblocks), _reduction(last))
+    fused = Blockwise(
+        last.output,
+        out,
+        Task(last.output, function, *(TaskRef(blockwise_token(i)) for i in range(len(numblocks)))),
+        [(source, out[len(out) - len(counts) :]) for source, counts in numblocks.items()],
+        numblocks,
+    )
+    fused.annotations, fused.collection_annotations = last.annotations, last.collection_annotations
+    return fused

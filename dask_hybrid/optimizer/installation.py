@@ -1,0 +1,120 @@
+"""`dh.install`: the rewrites that change no value, for every ``compute`` and ``persist``.
+
+Dask's ``array_optimize`` setting would also reach ``to_delayed``, whose caller computes the chunks
+one by one, and would make the settings unfit for the JSON in which clusters pass them on. So the
+optimizers are swapped in the expression that Dask makes of one call's collections.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import dask
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_hybrid.core import _compat
+from dask_hybrid.core.graph.protocols import Key
+
+
+class Installation:
+    """What `install` returns. As a context manager, it puts back what was there before."""
+
+    is_on = False
+
+    def __init__(self) -> None:
+        self._was_on = Installation.is_on
+        _switch(True)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _switch(self._was_on)
+
+    def __repr__(self) -> str:
+        return "<dask-hybrid's rewrites are installed>"
+
+
+def install() -> Installation:
+    """Speed up every ``compute`` and ``persist`` of Dask arrays and xarray objects from now on.
+
+    Elementwise operations run in cache-sized tiles, tiny tasks are merged, and selections are made
+    first. The results have the same bits. ``compute`` also fuses chains of delayed calls. Your own
+    functions are never profiled, cached or moved.
+
+    It holds for all threads of this process. On a cluster, the scheduler and the workers need
+    dask-hybrid installed, and no call of this function.
+
+    Examples
+    --------
+    >>> dh.install()
+    >>> ((x - x.mean()) / x.std()).sum().compute()
+
+    >>> with dh.install():  # only here
+    ...     temperature.groupby("time.month").mean().compute()
+    """
+    return Installation()
+
+
+def _switch(on: bool) -> None:
+    Installation.is_on = on
+    _compat.watch_optimizing(_swap_optimizers if on else None)
+
+
+def _swap_optimizers(graphs: list[Any], caller: FrameType) -> None:
+    """`graphs` has an expression for each kind of collection in one call of `caller`."""
+    if caller.f_code.co_name not in ("compute", "persist"):
+        return
+    # Another call could share a delayed task with one that returns at once, or retry a whole chain.
+    is_alone = caller.f_code is dask.compute.__code__ and len(graphs) == 1
+    is_alone = is_alone and "retries" not in {**caller.f_locals["kwargs"], **dask.get_annotations()}
+    for graph in graphs:
+        stock = graph.low_level_optimizer
+        home = getattr(stock, "__module__", None)
+        if home == "dask.array.optimization" or (home == "dask.delayed" and is_alone):
+            graph.low_level_optimizer = _Optimizer(stock)
+
+
+@dataclass(frozen=True)
+class _Optimizer:
+    """Stands in for `stock`. Dask calls it in this process, or in the scheduler's."""
+
+    stock: Any
+    is_on_scheduler: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Optimizer, (self.stock, True)
+
+    def __call__(self, graph: HighLevelGraph, keys: Any) -> Mapping[Any, Any]:
+        # This is how users keep annotations, which Dask's fusion drops as ours does.
+        if dask.config.get("optimization.fuse.active", None) is False:
+            return self.stock(graph, keys)
+        requested = list(flatten([keys]))
+        known = _compat.tasks_of_scheduler() if self.is_on_scheduler else {}
+        if self.stock.__module__ == "dask.delayed":
+            return self._fuse_delayed(graph, requested, known)
+
+        from dask_hybrid.optimizer.arrays import rewriting
+
+        def locate(key: Key) -> Hashable:
+            return next(iter(tuple(getattr(known.get(key), "who_has", None) or ())), None)
+
+        try:
+            return rewriting.rewrite(
+                graph, requested, locate if self.is_on_scheduler else None
+            ).tasks
+        except rewriting.LeftToDask as left:
+            return self.stock(left.graph, keys)
+
+    def _fuse_delayed(
+        self, graph: HighLevelGraph, keys: list[Key], known: Container[Key]
+    ) -> Mapping[Any, Any]:
+        from dask_hybrid.optimizer.passes.delayed_chains import fuse_delayed
+
+        if any(layer.annotations for layer in graph.layers.values()):
+            return self.stock(graph, keys)
+        return fuse_delayed(graph, keys, known)
