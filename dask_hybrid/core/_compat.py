@@ -66,6 +66,7 @@ _LAZY = {
     "_nanmax_skip": "dask.array.reductions:_nanmax_skip",
     "_nanmin_skip": "dask.array.reductions:_nanmin_skip",
     "_optimize_slices": "dask.array.optimization:_optimize_slices",
+    "_sqrt": "dask.array.reductions:_sqrt",
     "is_valid_blockwise_op": "dask.dataframe.dask_expr._expr:is_valid_blockwise_op",
 }
 

@@ -7,7 +7,7 @@ optimizers are swapped in the expression that Dask makes of one call's collectio
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.graph.subgraph import toposort
 
 
 class Installation:
@@ -104,11 +105,12 @@ class _Optimizer:
             return next(iter(tuple(getattr(known.get(key), "who_has", None) or ())), None)
 
         try:
-            return rewriting.rewrite(
+            rewritten = rewriting.rewrite(
                 graph, requested, locate if self.is_on_scheduler else None
-            ).tasks
+            )
         except rewriting.LeftToDask as left:
             return self.stock(left.graph, keys)
+        return _as_scheduled(rewritten.tasks, requested, known, rewritten.futures)
 
     def _fuse_delayed(
         self, graph: HighLevelGraph, keys: list[Key], known: Container[Key]
@@ -118,3 +120,25 @@ class _Optimizer:
         if any(layer.annotations for layer in graph.layers.values()):
             return self.stock(graph, keys)
         return fuse_delayed(graph, keys, known)
+
+
+def _as_scheduled(
+    tasks: dict[Any, Any], keys: list[Key], known: Mapping[Key, Any], held: Container[Key]
+) -> dict[Any, Any]:
+    """`tasks`, but for a key that the scheduler has already, its task there and all that that needs.
+
+    Another graph's tasks are merged in another way, and the scheduler warns if a key's inputs change.
+    """
+    if not any(key in known for key in tasks):
+        return tasks
+    found: dict[Key, Any] = {}
+
+    def needs(key: Key) -> Iterable[Key]:
+        if key in held:
+            return ()
+        found[key] = getattr(known.get(key), "run_spec", None) or tasks.get(key)
+        return () if found[key] is None else found[key].dependencies
+
+    toposort(keys, needs)
+    # The scheduler goes on meanwhile, and may have forgotten one.
+    return tasks if any(task is None for task in found.values()) else found

@@ -119,3 +119,18 @@ def test_a_larger_budget_measures_what_a_smaller_one_could_not():
     with dask.config.set({"hybrid.optimizer.profile-budget": "1us"}):
         assert "not measured" in str(dh.explain(pipeline()))
     assert "not measured" not in str(dh.explain(pipeline()))
+
+
+def test_it_shows_the_array_rewrites_and_what_stopped_them(calls):
+    x = da.ones((400, 400), chunks=100)
+    own = x.map_blocks(undeclared, meta=x._meta)
+    masked = da.ma.masked_greater(x, 2) + 1
+    plan = dh.explain(np.exp(own * 2)[:, :10].sum(), (x[1:] - x[:-1]).max(), masked)
+    said = {(reason.topic, reason.made): reason.text for reason in plan.reasons}
+    assert said["tile", True].endswith("one pass over each chunk")
+    assert said["select", True] == "exp: 31.25 kiB are computed, and not 312.50 kiB"
+    assert said["select", False] == "undeclared can only make whole chunks"
+    assert said["merge", False].startswith("undeclared: one task for each chunk")
+    assert "MaskedArray" in said["arrays", False]
+    assert plan.changed and plan.tasks[1] < plan.tasks[0]
+    assert "dh.install()" in str(plan) and "dh.install()" in plan._repr_html_()

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import random
 
 import cloudpickle
 import dask
@@ -55,6 +56,33 @@ def test_requested_keys_and_shared_results_survive_and_run_once(calls):
     fast = dh.optimize(*ends)
     assert set(tasks_of(*fast)) == {shared.key, *(end.key for end in ends)}
     assert (dask.compute(*fast), calls["undeclared"]) == ((5, 6, 5), 8)
+
+
+def draw(like=0):
+    return like * 0 + random.random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (first := dask.delayed(draw)(), -first),
+        lambda: (first := chain(0, dh.step(draw, random=True)), -chain(first, dh.step(abs))),
+        lambda: (first := chain(0, draw, dh.step(abs)), -first),
+        lambda: (+(first := dask.delayed(draw)()), -first),
+        lambda: (dask.delayed(sum)([first := chain(0, draw, abs)]), dask.delayed(sum)([-first])),
+        lambda: (
+            first := db.range(1, npartitions=1).map(draw),
+            first.map(double).map(np.negative).map(lambda x: x / 2),
+        ),
+        lambda: (first := blocks(da.ones(1), draw), -first * 1),
+    ],
+    ids=["delayed", "random-step", "behind-a-step", "siblings", "lists", "bag", "array"],
+)
+def test_a_result_that_another_collection_holds_is_not_fused_away(calls, make):
+    original, negated = make()
+    (fast,) = dh.optimize(negated)
+    first, second = dask.compute(original, fast)
+    assert np.ravel(first) == -np.ravel(second)
 
 
 def test_parallel_inputs_stay_parallel(calls):

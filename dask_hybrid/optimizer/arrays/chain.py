@@ -95,12 +95,14 @@ def _reduced(tiles: Tiles, reduction: Reduction) -> Any:
     if reduction.skips_nan:
         if count > 2**24 and dtype == np.float32:  # Dask's own count rounds as it goes.
             raise NotExact
-        n = np.subtract(count, fold.missing, out=np.empty_like(total, dtype), casting="unsafe")
+        n = np.full_like(total, count, dtype)
+        if fold.missing is not None:
+            np.subtract(n, fold.missing, out=n, casting="unsafe")
     else:
         n = np.broadcast_to(np.array(count, dtype), total.shape)
     if reduction.moments == 1:
         return {"n": n, "total": total}
-    n = n.astype(np.int64)
+    n = n if reduction.skips_nan else n.astype(np.int64)
     with np.errstate(divide="ignore", invalid="ignore"):
         mean = total / n
     values = _SQUARES.values([tiles.whole(), mean])
@@ -120,7 +122,7 @@ class _Fold:
     Attributes
     ----------
     missing
-        For each element of the result, how many NaNs were skipped.
+        For each element of the result, how many NaNs were skipped. None if there were none.
     """
 
     def __init__(self, tiles: Tiles, reduction: Reduction) -> None:
@@ -129,7 +131,7 @@ class _Fold:
         self._skips_nan = reduction.skips_nan and tiles.dtype.kind == "f"
         shape = [1 if i in reduction.axes else n for i, n in enumerate(tiles.whole_shape)]
         self._result = tiles.empty(shape, self._dtype)
-        self.missing = np.zeros_like(self._result, np.int64) if self._skips_nan else 0
+        self.missing: np.ndarray | None = None
         self._totals = tiles.arranged(self._result)
         self._axes = tuple(i for i, axis in enumerate(tiles.axes) if axis in reduction.axes)
         kept = (i + 1 for i in range(len(tiles.axes)) if i not in self._axes)
@@ -164,7 +166,9 @@ class _Fold:
         mask = np.isnan(tile, out=shaped(self._mask, tile.shape, bool))
         if not mask.any():
             return tile
-        missing = self._tiles.arranged(self.missing)[self._place(index)]  # type: ignore[arg-type]
+        if self.missing is None:
+            self.missing = np.zeros_like(self._result, np.int64)
+        missing = self._tiles.arranged(self.missing)[self._place(index)]
         axes = tuple(axis for axis in self._axes if axis < tile.ndim)
         missing += _counted(mask, axes).reshape(missing.shape)
         cleaned = shaped(self._scratch, tile.shape, tile.dtype) if self._tiles.is_given else tile

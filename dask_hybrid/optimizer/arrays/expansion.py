@@ -10,7 +10,7 @@ from typing import Any
 
 from dask.array.core import concatenate_axes
 from dask.blockwise import Blockwise, blockwise_token
-from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.highlevelgraph import HighLevelGraph
 from dask.order import order
 from dask.typing import Key
 
@@ -27,6 +27,7 @@ from dask_hybrid.core._compat import (
     parse_input,
 )
 from dask_hybrid.core.graph.program import Program
+from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import as_node
 from dask_hybrid.optimizer.arrays import operations
 from dask_hybrid.optimizer.arrays.operations import ArrayFacts, Kind, Operation, Recognizer
@@ -46,12 +47,15 @@ class Origin:
         None unless it makes a NumPy array of a known size.
     fuses
         Whether Dask would fuse it with the one blockwise layer that reads it.
+    inner
+        The bytes of an array that each task makes on its way, if that is larger than its inputs.
     """
 
     name: str
     count: int
     facts: ArrayFacts | None
     fuses: bool = False
+    inner: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -103,29 +107,44 @@ class Expansion:
     Parameters
     ----------
     written
-        The layers before they were fused, on which Dask has noted the arrays' chunks.
+        The graph before it was fused, on which Dask has noted the arrays' chunks.
     fusing
         The layers for which `Origin.fuses` holds.
     """
 
     def __init__(
-        self, graph: HighLevelGraph, written: Mapping[str, Layer], fusing: Collection[str]
+        self, graph: HighLevelGraph, written: HighLevelGraph, fusing: Collection[str]
     ) -> None:
         self._recognizer = Recognizer()
-        self._fused_away = written.keys() - graph.layers.keys()
+        self._fused_away = written.layers.keys() - graph.layers.keys()
         self._blockwise: dict[Any, _BlockwiseTasks] = {}
         self._tasks: dict[Key, Any] = {}
         self._origins: dict[Key, Origin] = {}
         for name, layer in graph.layers.items():
-            facts = operations.facts_of(written[name])
+            facts = operations.facts_of(written.layers[name])
             origin = Origin(name, len(layer), None if isinstance(facts, str) else facts)
             origin.fuses = name in fusing
+            if isinstance(layer, Blockwise):
+                origin.inner = self._inner_bytes(name, written)
             if isinstance(layer, Blockwise) and _is_regular(layer):
                 self._blockwise[layer.output] = _BlockwiseTasks(layer, origin, self._recognizer)
             else:
                 tasks: Any = getattr(layer, "mapping", layer)
                 self._tasks.update(tasks)
                 self._origins.update(dict.fromkeys(tasks, origin))
+
+    def _inner_bytes(self, name: str, written: HighLevelGraph) -> int:
+        def inputs(each: str) -> Iterable[str]:
+            is_inside = each == name or each in self._fused_away
+            return (
+                written.dependencies.get(each, set()) & written.layers.keys() if is_inside else ()
+            )
+
+        sizes = {True: 0, False: 0}
+        for each in toposort([name], inputs):
+            is_inside = each == name or each in self._fused_away
+            sizes[is_inside] = max(sizes[is_inside], operations.chunk_bytes(written.layers[each]))
+        return sizes[True] if sizes[True] > sizes[False] else 0
 
     def __contains__(self, key: Any) -> bool:
         """For tasks in Dask's old form, where any value that equals a key stands for its result."""

@@ -6,7 +6,6 @@ so a user's function runs as often as it does without us.
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.optimizer.arrays.chain import Chain, Reduction
 from dask_hybrid.optimizer.arrays.operations import (
     ArrayFacts,
+    chunk_bytes,
     facts_of,
     is_elementwise,
     reduction_of,
@@ -65,7 +65,7 @@ def fuse_chains(graph: HighLevelGraph, kept: Collection[Any]) -> Chains:
         if joined and _may_join(layer, links[joined]):
             # Dask would free each after its use, and hold two at most.
             total = held[joined] - made.get(name, 0) + sum(sizes)
-            if total <= max(held[joined], 2 * _chunk_bytes(layer) + SPARE_BYTES):
+            if total <= max(held[joined], 2 * chunk_bytes(layer) + SPARE_BYTES):
                 head[name], held[joined] = joined, total
                 continue
         head[name], held[name] = name, sum(sizes)
@@ -122,11 +122,6 @@ def _reduction(layer: Blockwise) -> Reduction | None:
     return reduction_of(task.func, task.kwargs) if len(task.args) == 1 else None
 
 
-def _chunk_bytes(layer: Any) -> int:
-    facts = facts_of(layer)
-    return math.prod(facts.largest) * facts.itemsize if isinstance(facts, ArrayFacts) else 0
-
-
 def _made_inside(
     graph: HighLevelGraph, order: Sequence[str], links: Mapping[str, Any], shared: Collection[str]
 ) -> dict[str, int]:
@@ -136,7 +131,7 @@ def _made_inside(
         layer = graph.layers[name]
         is_fused = name not in shared and isinstance(layer, Blockwise)
         if is_fused and (name not in links or any(each in made for each in _inputs(links[name]))):
-            made[name] = _chunk_bytes(layer)
+            made[name] = chunk_bytes(layer)
     return made
 
 

@@ -100,10 +100,8 @@ class _Dealer:
             if kind > Kind.BRIEF:
                 return math.inf
             size = node.nbytes
-            if kind > Kind.SLICE and node.needs:
-                size = max(size, sum([nodes[need].nbytes for need in node.needs]))
-            elif kind > Kind.SLICE and node.origin.facts:  # It may reduce the chunk that it makes.
-                size = math.prod(node.origin.facts.largest) * node.origin.facts.itemsize
+            if kind > Kind.SLICE:
+                size = max(size, node.origin.inner, sum([nodes[x].nbytes for x in node.needs]))
             work += (size + _CALL) * passes
         return work
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Iterable, Mapping
@@ -82,12 +83,17 @@ def facts_of(layer: Layer) -> ArrayFacts | str:
     return ArrayFacts(chunks, notes["chunksize"], notes["dtype"].itemsize)
 
 
+def chunk_bytes(layer: Layer) -> int:
+    facts = facts_of(layer)
+    return math.prod(facts.largest) * facts.itemsize if isinstance(facts, ArrayFacts) else 0
+
+
 def ids(*functions: Any) -> frozenset[int]:
     """A user's callable need not be hashable."""
     return frozenset(map(id, functions))
 
 
-_ELEMENTWISE = ids(*OPERATORS, operator.pow, chunk.astype, np.clip, np.round, np.around)
+_ELEMENTWISE = ids(*OPERATORS, operator.pow, chunk.astype, np.clip, np.round, _compat._sqrt)
 _SLICING = ids(chunk.getitem, operator.getitem)
 READING = ids(core.getter, core.getter_inline, core.getter_nofancy)
 _JOINING = ids(core.concatenate3, core.concatenate_shaped)

@@ -78,9 +78,10 @@ class Rewritten:
         stops = (
             nodes[need].origin.name
             for key, node in nodes.items()
-            if node.operation.kind is Kind.SLICE or key not in self.whole
             for need in node.needs
             if nodes[need].operation.kind in (Kind.BRIEF, Kind.SLOW, Kind.USERS)
+            and 2 * node.nbytes <= nodes[need].nbytes
+            and (key not in self.whole or node.origin.name.startswith("getitem-"))
         )
         if names := _names(stops):
             yield PlanReason("select", False, f"{names} can only make whole chunks")
@@ -137,7 +138,7 @@ def rewrite(
     selected = selected_layers(chains.graph, kept)
     fused = optimize_blockwise(chains.graph, [*kept, *chains.shared, *selected])
     try:
-        whole = Expansion(fused, graph.layers, _fusing(fused, selected) - chains.shared).nodes(keys)
+        whole = Expansion(fused, graph, _fusing(fused, selected) - chains.shared).nodes(keys)
     except IncompleteGraphError:
         raise LeftToDask(graph) from None
     requested = dict.fromkeys([*keys, *(key for key in whole if shared and family(key) in shared)])

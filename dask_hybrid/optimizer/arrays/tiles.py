@@ -255,6 +255,8 @@ def _writing(call: Call, corners: Sequence[Any]) -> Callable[..., Any]:
     function = OPERATORS.get(function, function)
     if type(function) is np.ufunc and not keywords:
         return function
+    if function in (np.clip, np.round):
+        return partial(function, **keywords)
     return partial(_copying, partial(function, **keywords))
 
 

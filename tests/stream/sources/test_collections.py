@@ -1,6 +1,9 @@
+import dask.array as da
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
 import pytest
+import zarr
 
 import dask_hybrid as dh
 from tests.stream.pipelines import flat, saved
@@ -78,3 +81,24 @@ def test_a_bag_of_a_dataframe_keeps_its_length_unless_rows_may_go(parquet, read)
     ):
         with pytest.raises(TypeError, match="not known"):
             len(dh.stream(fewer.to_bag()))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,)], ids=["array", "aligned"])
+def test_the_array_rewrites_apply_and_change_neither_samples_nor_states(wrap, tmp_path):
+    values = np.random.default_rng(0).random((12, 40))
+    stored = zarr.create_array(tmp_path, data=values, chunks=(12, 10))
+    x = np.sqrt((da.from_array(stored, (4, -1)) * 2)[:, :5]) + 1
+
+    def opened(**options):
+        return dh.stream(wrap(x), batch_size=4, shuffle=True, seed=1, **options)
+
+    with opened(optimize=False) as written:
+        batches = iter(written)
+        next(batches)
+        state, rest = written.state_dict(), list(batches)
+    with opened() as resumed:
+        resumed.load_state_dict(state)
+        np.testing.assert_array_equal(list(resumed), rest)
+    (tmp_path / "c/0/3").write_bytes(b"only a selection that is made first avoids this")
+    with opened() as fused:
+        assert len(list(fused)) == 3

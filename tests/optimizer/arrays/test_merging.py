@@ -1,0 +1,127 @@
+import logging
+import threading
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from distributed import futures_of, wait
+from scipy import ndimage
+
+import dask_hybrid as dh
+from tests.optimizer.arrays.watching import compare, peak_bytes, run
+from tests.optimizer.steps import called
+
+VALUES = np.random.default_rng(0).random((240, 240))
+
+
+def image():
+    return da.from_array(VALUES, 30, name=False)
+
+
+def shifted(u):
+    return u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:]
+
+
+def anomalies():
+    days = {"time": pd.date_range("2001-01-01", periods=240)}
+    months = xr.DataArray(image(), days, ("time", "x")).groupby("time.month")
+    return (months - months.mean()).sum("x").data
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: shifted(image()).sum(),
+        lambda: image().map_overlap(ndimage.uniform_filter, 2, boundary="reflect").max(),
+        lambda: image().rechunk((240, 7)).cumsum(1),
+        anomalies,
+    ],
+    ids=["slices", "overlap", "rechunk", "groupby"],
+)
+def test_tiny_tasks_are_merged(make):
+    before, after = compare(make())
+    assert after < before / 4
+
+
+def test_slow_tasks_on_small_chunks_all_run_at_once():
+    together = threading.Barrier(16, timeout=60)
+
+    def slow(chunk):
+        together.wait()
+        return chunk
+
+    x = da.from_array(VALUES, 60, name=False)
+    result = (x + 1).map_overlap(slow, 1, meta=x._meta)[1:].sum()
+    with dh.install():
+        assert result.compute(scheduler="threads", num_workers=16) == pytest.approx(
+            (VALUES + 1)[1:].sum()
+        )
+
+
+def test_merged_tasks_do_not_pile_up_chunks():
+    x = da.ones((160 * 128, 512), chunks=(128, 512))  # 84 MB
+    total = (x[1:] - x[:-1]).sum()
+    before = peak_bytes(total)
+    with dh.install():
+        assert peak_bytes(total) < before + 2**25
+
+
+def test_a_chunk_that_is_computed_alone_pays_for_no_other(calls):
+    x = image().map_blocks(lambda chunk: called("read") or chunk, meta=np.empty((0, 0)))
+    y = shifted(x)
+    del x
+    run(y.blocks[0, 0])
+    alone = calls.pop("read")
+    (fast,) = dh.optimize(y)
+    assert fast is not y
+    run(fast.blocks[0, 0])
+    assert calls.pop("read") == alone
+    with dh.install():
+        run(y.to_delayed()[0, 0])
+    assert calls.pop("read") == alone
+
+
+def test_one_chunks_failure_reaches_only_those_that_need_it(client):
+    def fragile(chunk, block_id=None):
+        if block_id == (0, 0):
+            raise OSError("bad chunk")
+        return chunk
+
+    y = shifted(image().map_blocks(fragile, meta=np.empty((0, 0))))
+
+    def failed(array):
+        wait(futures := futures_of(array))
+        return {future.key[1:] for future in futures if future.status == "error"}
+
+    expected = failed(client.persist(y))
+    with dh.install():
+        held = client.persist(y + 0)
+    assert failed(held) == expected
+    assert 0 < len(expected) < 10
+
+
+def test_persisted_chunks_stay_on_their_workers(client):
+    x = client.persist(da.random.default_rng(0).random((640, 64), chunks=(10, 64)))
+    wait(x)
+    with dh.install():
+        (total,) = dask.compute((x * 2 + 1).sum(), scheduler=client)
+    assert {len(workers) for workers in client.who_has(futures_of(x)).values()} == {1}
+    assert total == (x * 2 + 1).sum().compute(scheduler=client)
+
+
+def test_graphs_that_overlap_do_not_disturb_the_scheduler(client, caplog):
+    y = shifted(client.persist(image()))
+    expected = shifted(VALUES)
+    with dh.install(), caplog.at_level(logging.WARNING, "distributed.scheduler"):
+        logging.getLogger("distributed.scheduler").addHandler(caplog.handler)
+        try:
+            held = [client.persist(each) for each in (y * 2, y * 2, y.sum(0), y[5:].T)]
+            results = dask.compute(*held, scheduler=client)
+        finally:
+            logging.getLogger("distributed.scheduler").removeHandler(caplog.handler)
+    np.testing.assert_array_equal(results[1], expected * 2)
+    np.testing.assert_array_equal(results[3], expected[5:].T)
+    assert "run_spec" not in caplog.text
