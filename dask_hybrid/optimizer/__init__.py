@@ -21,8 +21,9 @@ def optimize(
     """Return collections of the same kinds that run faster, on any Dask scheduler.
 
     Movable steps are put in their cheapest order, expensive results of steps are cached on disk,
-    and tasks are fused with devices in mind. Steps declared with `step` may run on a small sample
-    first; no other function of yours is run. Pass together what you will compute together.
+    and tasks are fused with devices in mind, which includes the array rewrites of `install`.
+    Steps declared with `step` may run on a small sample first; no other function of yours is run.
+    Pass together what you will compute together.
 
     Parameters
     ----------

@@ -125,9 +125,9 @@ class _Optimizer:
 def _as_scheduled(
     tasks: dict[Any, Any], keys: list[Key], known: Mapping[Key, Any], held: Container[Key]
 ) -> dict[Any, Any]:
-    """`tasks`, but for a key that the scheduler has already, its task there and all that that needs.
+    """`tasks`, but for a key that the scheduler has already, its task there and what that needs.
 
-    Another graph's tasks are merged in another way, and the scheduler warns if a key's inputs change.
+    Another graph is merged in another way, and the scheduler warns if a key's inputs change.
     """
     if not any(key in known for key in tasks):
         return tasks

@@ -93,7 +93,8 @@ def ids(*functions: Any) -> frozenset[int]:
     return frozenset(map(id, functions))
 
 
-_ELEMENTWISE = ids(*OPERATORS, operator.pow, chunk.astype, np.clip, np.round, _compat._sqrt)
+# Not `np.round`, which lays its result out by whether its input is contiguous.
+_ELEMENTWISE = ids(*OPERATORS, operator.pow, chunk.astype, np.clip, _compat._sqrt)
 _SLICING = ids(chunk.getitem, operator.getitem)
 READING = ids(core.getter, core.getter_inline, core.getter_nofancy)
 _JOINING = ids(core.concatenate3, core.concatenate_shaped)
@@ -118,7 +119,7 @@ def is_elementwise(function: Any, count: int, keywords: Mapping[str, Any]) -> bo
     if function is np.where:
         return count == 3
     is_listed = id(function) in _ELEMENTWISE and count <= 3
-    return is_listed and keywords.keys() <= {_compat.ASTYPE_DTYPE, "casting", "copy", "decimals"}
+    return is_listed and keywords.keys() <= {_compat.ASTYPE_DTYPE, "casting", "copy"}
 
 
 def _unbound(function: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

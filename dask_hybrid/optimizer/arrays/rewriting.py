@@ -104,7 +104,7 @@ class Rewritten:
 
 
 def tile_reasons(chains: Chains) -> Iterator[PlanReason]:
-    for names in dict.fromkeys(listing(list(map(key_split, x))) for x in chains.members.values()):
+    for names in dict.fromkeys(map(_names, chains.members.values())):
         yield PlanReason("tile", True, f"{names}: one pass over each chunk")
 
 

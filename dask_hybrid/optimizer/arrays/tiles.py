@@ -253,10 +253,8 @@ def _writing(call: Call, corners: Sequence[Any]) -> Callable[..., Any]:
     if function is np.where and np.result_type(arguments[0]).kind == "b":
         return _where
     function = OPERATORS.get(function, function)
-    if type(function) is np.ufunc and not keywords:
+    if (type(function) is np.ufunc or function is np.clip) and not keywords:
         return function
-    if function in (np.clip, np.round):
-        return partial(function, **keywords)
     return partial(_copying, partial(function, **keywords))
 
 

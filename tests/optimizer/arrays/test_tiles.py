@@ -87,3 +87,7 @@ def test_an_error_in_a_late_tile_arrives():
 )
 def test_other_kinds_of_chunk_keep_their_values(change):
     compare((change(one_chunk()) * 2 + 1).mean(0))
+
+
+def test_rounding_a_transposed_chunk_keeps_the_order_of_its_sum():
+    compare(da.nanmean((one_chunk().T.round(1) + 1).astype("f4")))
