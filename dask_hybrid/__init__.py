@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dask_hybrid.functions.step import rng, step
     from dask_hybrid.optimizer import explain, optimize
     from dask_hybrid.optimizer.installation import install
+    from dask_hybrid.optimizer.persisting import cache
     from dask_hybrid.scheduler.diagnostics.report import report
     from dask_hybrid.scheduler.diagnostics.status import status
     from dask_hybrid.scheduler.diagnostics.story import story
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "HybridCluster",
     "HybridScheduler",
+    "cache",
     "check",
     "device",
     "explain",
@@ -43,6 +45,7 @@ __all__ = [
 _HOMES = {
     "HybridCluster": "deploy.cluster",
     "HybridScheduler": "scheduler.plugin",
+    "cache": "optimizer.persisting",
     "check": "functions.check",
     "device": "devices.current",
     "explain": "optimizer",

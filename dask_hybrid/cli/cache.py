@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import fsspec
@@ -13,6 +14,8 @@ from dask.utils import format_bytes
 from tqdm import tqdm
 
 from dask_hybrid.core import config
+from dask_hybrid.core.display.formatting import printable, table
+from dask_hybrid.core.storage.blobs import Blobs
 from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.store import store_at
 from dask_hybrid.filecache import SSDCacheFileSystem
@@ -20,6 +23,10 @@ from dask_hybrid.filecache.prefetch import Prefetch
 from dask_hybrid.filecache.settings import cache_folder
 from dask_hybrid.filecache.target import PREFIX, without_prefix
 
+if TYPE_CHECKING:
+    from dask_hybrid.optimizer.resultcache.entries import Entries
+
+_UNNAMED = "(older release)"
 _directory = click.option(
     "--directory", metavar="PATH", help="The cache's folder, in place of hybrid.cache.directory."
 )
@@ -104,13 +111,59 @@ def stats(directory: str | None, as_json: bool) -> None:
 
 @cache.command()
 @_directory
-def clear(directory: str | None) -> None:
-    """Delete the cached files and results, and nothing else."""
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with bytes and Unix times.")
+def results(directory: str | None, as_json: bool) -> None:
+    """List the stored results by name, the last used first."""
+    rows: dict[str, dict[str, Any]] = {}
     with _plain_errors():
-        freed, in_use = store_at(cache_folder(directory, "--directory")).clear()
+        for blob, label in _entries(directory).labelled():
+            name = label.name if label else _UNNAMED
+            row = rows.setdefault(name, {"name": name, "chunks": 0, "bytes": 0, "used": blob.used})
+            row["chunks"] += not label or label.functions is not None
+            row["bytes"] += blob.size
+    if as_json:
+        return click.echo(json.dumps(list(rows.values()), indent=2))
+    cells = [
+        (
+            printable(row["name"]),
+            row["chunks"],
+            format_bytes(row["bytes"]),
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(row["used"])),
+        )
+        for row in rows.values()
+    ]
+    click.echo(table(["Name", "Chunks", "Size", "Last used"], cells) if rows else "No results.")
+
+
+@cache.command()
+@click.argument("names", nargs=-1)
+@click.option("--results", "only_results", is_flag=True, help="All results, and no downloads.")
+@_directory
+def clear(names: tuple[str, ...], only_results: bool, directory: str | None) -> None:
+    """Delete the results of these names. With none, delete all cached files and results."""
+    with _plain_errors():
+        if names or only_results:
+            freed, in_use = _clear_results(_entries(directory), names), 0
+        else:
+            freed, in_use = store_at(cache_folder(directory, "--directory")).clear()
     click.echo(f"Freed {format_bytes(freed)}.")
     if in_use:
         click.echo(f"{format_bytes(in_use)} is in use, and goes once its readers have finished.")
+
+
+def _entries(directory: str | None) -> Entries:
+    from dask_hybrid.optimizer.resultcache.entries import Entries
+
+    return Entries(Blobs(cache_folder(directory, "--directory")))
+
+
+def _clear_results(entries: Entries, names: tuple[str, ...]) -> int:
+    named = [(blob, label.name if label else _UNNAMED) for blob, label in entries.labelled()]
+    if unknown := sorted(set(names).difference(name for _, name in named)):
+        raise ValueError(f"No result is named {unknown[0]!r}. See: dask-hybrid cache results")
+    blobs = [blob for blob, name in named if name in names or not names]
+    entries.remove(blobs)
+    return sum(blob.size for blob in blobs)
 
 
 def _follow(handles: list[Prefetch]) -> tuple[int, int, int]:

@@ -25,6 +25,10 @@ def _flag(value: Any) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def _flag_or_auto(value: Any) -> bool | str:
+    return "auto" if str(value).strip().lower() == "auto" else _flag(value)
+
+
 def _number(value: Any, low: float = 0.0, high: float = math.inf) -> float:
     if isinstance(value, bool) or not low <= float(value) <= high:
         raise ValueError
@@ -128,7 +132,7 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "cache.retries": (lambda value: _whole(value, 0), "a whole number from 0"),
     "cache.timeout": _DURATION,
     "optimizer.reorder": _FLAG,
-    "optimizer.cache": _FLAG,
+    "optimizer.cache": (_flag_or_auto, 'true, false or "auto"'),
     "optimizer.fuse": _FLAG,
     "optimizer.profile-budget": _DURATION,
     "cluster.cpu": _POOL,

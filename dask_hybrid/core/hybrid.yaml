@@ -29,7 +29,7 @@ hybrid:
 
   optimizer:
     reorder: true
-    cache: true
+    cache: true        # true: store what a step asks for. auto: also where it pays. false: neither.
     fuse: true
     profile-budget: 2s # Time that one call may spend measuring steps.
 

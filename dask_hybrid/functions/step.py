@@ -14,6 +14,7 @@ from typing import Any, overload
 
 import cloudpickle
 import numpy as np
+from dask.base import is_dask_collection
 from dask.tokenize import normalize_token
 
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays
@@ -52,7 +53,12 @@ class Step(TakesDeviceArrays):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (recording := observer.get()) is not None:
             return recording.call_step(self, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        result = self.__wrapped__(*args, **kwargs)
+        if self.cache and any(map(_is_lazy, (result, *args, *kwargs.values()))):
+            # By name, since the cache is in a higher package.
+            cached = pkgutil.resolve_name("dask_hybrid.optimizer.persisting:result_of_step")
+            return cached(self, result, args, kwargs)
+        return result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -196,8 +202,8 @@ def step(
 ) -> Any:
     """Promise that a function's result depends only on its arguments and on what it reads.
 
-    `optimize` may then run it on a sample to measure it, and skip it when its result is cached.
-    It stays an ordinary function.
+    `optimize` may then run it on a sample to measure it, and skip it when a result is cached.
+    It stays an ordinary function, and nothing is stored unless you ask.
 
     Parameters
     ----------
@@ -208,14 +214,14 @@ def step(
     random : bool
         The result also depends on chance, so nothing is cached at or after this step.
     cache : bool, optional
-        True always caches this step's result. False caches nothing at or after it, so that it
-        runs every time. By default the measured costs decide.
+        True stores this step's results under `optimize` and `stream`, and if it is called on a lazy
+        collection, as `cache` does. False stores nothing at or after it, whoever asks.
     after : step, function, name, or several of them
         Steps that this one must follow wherever they are in the same pipeline.
     inputs : path, glob, URL, function, or a list of them
         The files that it reads out of Python's sight, as OpenCV, HDF5 and Arrow do. A function
         gets the step's arguments and returns such names. A cached result is computed again when
-        one of them changes. ``inputs=[]`` says that there are none.
+        one of them changes. ``inputs=[]`` says that there are none beside its arguments.
 
     Examples
     --------
@@ -246,7 +252,7 @@ def step(
         if value not in (True, False):
             raise TypeError(f"{option}= must be True or False, not {value!r} (in step {name}).")
     predecessors = _predecessors(after, name)
-    declared = _inputs(inputs, name)
+    declared = checked_inputs(inputs, f"step {name}")
     if inner := step_of(function):  # Declaring it again lifts none of its restrictions.
         random = random or inner.random
         cache = inner.cache if cache is None else cache
@@ -264,7 +270,11 @@ def step(
     return Step(function, bool(movable), bool(random), cache, predecessors, declared)
 
 
-def _inputs(inputs: Any, name: str) -> tuple[Input, ...] | None:
+def _is_lazy(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__") and is_dask_collection(value)
+
+
+def checked_inputs(inputs: Any, where: str) -> tuple[Input, ...] | None:
     if inputs is None:
         return None
     several = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes)
@@ -273,7 +283,7 @@ def _inputs(inputs: Any, name: str) -> tuple[Input, ...] | None:
         if not (callable(each) or isinstance(each, str | os.PathLike)):
             raise TypeError(
                 "inputs= takes paths, globs, URLs, or a function of the step's arguments that "
-                f"returns them, not {each!r} (in step {name})."
+                f"returns them, not {each!r} (in {where})."
             )
     return given
 

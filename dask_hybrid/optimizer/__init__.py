@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.explanation.text import Explanation
@@ -15,12 +15,12 @@ def optimize(
     *args: Any,
     traverse: bool = True,
     reorder: bool | None = None,
-    cache: bool | None = None,
+    cache: bool | Literal["auto"] | None = None,
     fuse: bool | None = None,
 ) -> tuple[Any, ...]:
     """Return collections of the same kinds that run faster, on any Dask scheduler.
 
-    Movable steps are put in their cheapest order, expensive results of steps are cached on disk,
+    Movable steps are put in their cheapest order, steps with ``cache=True`` are cached on disk,
     and tasks are fused with devices in mind, which includes the array rewrites of `install`.
     Steps declared with `step` may run on a small sample first; no other function of yours is run.
     Pass together what you will compute together.
@@ -33,7 +33,8 @@ def optimize(
     traverse : bool
         Whether to look for collections inside lists, tuples and dicts.
     reorder, cache, fuse : bool, optional
-        Switch one pass on or off. By default ``hybrid.optimizer.*`` decides.
+        Switch one pass on or off. By default ``hybrid.optimizer.*`` decides. ``cache="auto"`` also
+        stores the results of other steps, where that pays.
 
     Raises
     ------
@@ -56,7 +57,7 @@ def explain(
     *args: Any,
     traverse: bool = True,
     reorder: bool | None = None,
-    cache: bool | None = None,
+    cache: bool | Literal["auto"] | None = None,
     fuse: bool | None = None,
 ) -> Explanation:
     """What `optimize` would do with the same arguments, and why.

@@ -41,7 +41,7 @@ class Outcome:
     """The new collections, or the same where nothing changed, and how they came about."""
 
     results: list[Any]
-    switches: dict[str, bool]
+    switches: dict[str, Any]
     notes: list[PlanReason] = field(default_factory=list)  # about the graph as a whole
     plan: GraphPlan | None = None
     rewritten: MutableGraph | None = None  # if anything was rewritten
@@ -55,7 +55,7 @@ def run_passes(
     """Optimize `collections`. `thorough` also measures graphs that have nothing to gain."""
     on = {name: config.get(f"optimizer.{name}", v, argument=name) for name, v in switches.items()}
     outcome, scanner = Outcome(list(collections), on), PurityScanner()
-    places, frame_places = _sort_collections(collections)
+    places, frame_places = sort_collections(collections)
     arrays = [i for i in places if on["fuse"] and _is_array(collections[i])]
     _run_step_passes(outcome, scanner, places, frame_places, tiles=bool(arrays), thorough=thorough)
     if arrays and not outcome.rewritten:
@@ -141,7 +141,7 @@ def _run_array_rewrites(outcome: Outcome, scanner: PurityScanner, places: Sequen
             outcome.results[i] = array
 
 
-def _sort_collections(collections: Sequence[Any]) -> tuple[list[int], list[int]]:
+def sort_collections(collections: Sequence[Any]) -> tuple[list[int], list[int]]:
     """The positions of those that are graphs of tasks, and of those that are dataframes."""
     places, frame_places = [], []
     for i, collection in enumerate(collections):
@@ -172,7 +172,8 @@ def _rewrite(
         # A graph with no cache point is rewritten without the time that this takes to import.
         from dask_hybrid.optimizer.passes import caching
 
-        layout = outcome.cache_layout = caching.insert_cache_points(rewritten, points, plan.device)
+        layout = outcome.cache_layout = caching.points_of(rewritten, points)
+        caching.insert_cache_points(rewritten, layout, plan.device)
         caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.namer.fingerprinter, client)
     measure_in_the_run(rewritten, plan.untimed, plan.pending_jobs, plan.profiler)
     shared = _shared(rewritten, plan, written)

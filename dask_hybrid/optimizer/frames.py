@@ -13,7 +13,7 @@ from typing import Any
 import dask.config
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr.io.io import FromGraph
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import get_default_shuffle_method, key_split
 
 from dask_hybrid.core._compat import (
@@ -39,7 +39,8 @@ class Optimized(FromGraph):
         return self.operand("name_prefix")
 
     def _layer(self) -> dict[Any, Any]:
-        return dict(self.operand("layer"))
+        layer = self.operand("layer")
+        return dict(layer.planned() if hasattr(layer, "planned") else layer)
 
     def _tree_repr_lines(self, indent: int = 0, recursive: bool = True) -> list[str]:
         return [f"{' ' * indent}{self}"]
@@ -100,19 +101,42 @@ def lower_frames(
     outputs = list({each._name: each for each in used if each._name in region}.values())
     if not outputs:
         return None, reasons
+    lowered, graph = _lowered(outputs)
+    keys = [key for expr in lowered for key in expr.__dask_keys__()]
+    return LoweredFrames(collections, roots, outputs, lowered, graph, keys), reasons
+
+
+def lower_whole(frame: Any) -> tuple[FrameExpr, HighLevelGraph]:
+    """The expression that makes a dataframe's partitions, and its graph.
+
+    Dask would also join small files, and one more file would then change every partition.
+    """
+    (expr,), graph = _lowered([frame.expr.simplify()])
+    return expr, graph
+
+
+def frame_from_layer(layer: Mapping[Any, Any], like: FrameExpr, keys: Sequence[Any]) -> Any:
+    """A dataframe, series or scalar whose partitions are `keys` of `layer`."""
+    name = keys[0][0]
+    expr = Optimized(layer, like._meta, like.divisions, keys, name, _determ_token=name)
+    return new_collection(expr)
+
+
+def _lowered(outputs: Sequence[FrameExpr]) -> tuple[list[FrameExpr], HighLevelGraph]:
     method = get_default_shuffle_method()
     # A shuffle through the local disk would lose rows if a cluster were started later.
     with dask.config.set({"dataframe.shuffle.method": method.replace("disk", "tasks")}):
         lowered = _ExprSequence(*outputs).lower_completely().simplify().operands
     layers, below = {}, {}
     for expr in _upstream(lowered):
+        below[expr._name] = {need._name for need in expr.dependencies()}
+        if isinstance(expr, Optimized) and isinstance(expr.operand("layer"), Layer):
+            layers[expr._name] = expr.operand("layer")
+            continue
         kind = Elementwise if is_valid_blockwise_op(expr) else MaterializedLayer
         layers[expr._name] = kind(expr._layer())
         layers[expr._name].annotations = None
-        below[expr._name] = {need._name for need in expr.dependencies()}
-    keys = [key for expr in lowered for key in expr.__dask_keys__()]
-    graph = HighLevelGraph(layers, below)
-    return LoweredFrames(collections, roots, outputs, lowered, graph, keys), reasons
+    return lowered, HighLevelGraph(layers, below)
 
 
 def _last_steps(

@@ -22,7 +22,7 @@ from dask_hybrid.optimizer.passes.reordering import reorder
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import rules_for
 from dask_hybrid.optimizer.pipeline.planning.costs import Prices, Profile, Rule
-from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan
+from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan, obstacle_in
 from dask_hybrid.optimizer.pipeline.planning.search import segments
 from dask_hybrid.optimizer.pipeline.profiling.jobs import LARGEST_SAMPLE, ProfilingJob, SampleSource
 from dask_hybrid.optimizer.pipeline.profiling.profiler import Profiler, warn_of_obstacles
@@ -104,7 +104,7 @@ def plan_graph(
     scanner: PurityScanner,
     profiler: Profiler,
     delayed: Sequence[Key],
-    switches: Mapping[str, bool],
+    switches: Mapping[str, Any],
     *,
     thorough: bool,
 ) -> GraphPlan:
@@ -171,21 +171,22 @@ def _decide(
         start, job = pending
         if _has_choice(rules[start:], options["reorder"], cache=False):
             decision.pending = chain[start], job
-        elif options["cache"]:  # Timing the real tasks will do, and repeats nothing.
+        elif options["cache"] == "auto":  # Timing the real tasks will do, and repeats nothing.
             decision.wants_times = not any(rule.blocks_cache for rule in rules[: start + 1])
-    if decision.plan.cached:
+    if decision.plan.cached and options["cache"] == "auto":
         decision.plan = _with_price_of_fingerprint(plan, decision, rules, options)
     for stage, profile in zip(chain, findings.profiles, strict=True):
-        if profile and profile.obstacle:
-            lineage.discovered.setdefault(stage, profile.obstacle)
+        if obstacle := obstacle_in(profile, rules, options["cache"]):
+            lineage.discovered.setdefault(stage, obstacle)
     if options["cache"] and not thorough:
-        _warn(decision, rules)
+        _warn(decision, rules, options["cache"])
     return decision
 
 
-def _warn(decision: ChainDecision, rules: Sequence[Rule]) -> None:
-    warn_of_obstacles(decision.findings)
+def _warn(decision: ChainDecision, rules: Sequence[Rule], cache: bool | str) -> None:
     forced = {stage for stage, rule in zip(decision.stages, rules, strict=True) if rule.cache}
+    if forced or cache == "auto":
+        warn_of_obstacles(decision.findings)
     refusals = [r.text for r in decision.plan.reasons if r.topic == "cache" and not r.made]
     seen = (profile.obstacle for profile in decision.findings.profiles if profile)
     if not forced <= set(decision.points) and not any(seen):
@@ -204,9 +205,10 @@ def _rules(lineage: Lineage, chain: Sequence[Stage]) -> list[Rule]:
     return rules
 
 
-def _has_choice(rules: Sequence[Rule], reorder: bool, cache: bool) -> bool:
+def _has_choice(rules: Sequence[Rule], reorder: bool, cache: bool | str) -> bool:
     runs = segments([rule.movable and not rule.fixed_because for rule in rules])
-    return (reorder and any(len(run) > 1 for run in runs)) or (cache and not rules[0].blocks_cache)
+    may_store = cache == "auto" and not rules[0].blocks_cache
+    return may_store or (reorder and any(len(run) > 1 for run in runs))
 
 
 def _sample_source(
@@ -238,9 +240,9 @@ def _sample_source(
     decisions = [earlier[stage] for stage in stages if stage in earlier]
     decisions += [ChainDecision(chain[:start], head, Findings([]))] if head else []
     if points := apply_orders(upstream, decisions):
-        from dask_hybrid.optimizer.passes.caching import insert_cache_points
+        from dask_hybrid.optimizer.passes.caching import insert_cache_points, points_of
 
-        insert_cache_points(upstream, points, lambda stage: None)
+        insert_cache_points(upstream, points_of(upstream, points), lambda stage: None)
         share = 0
     picks = [each[0] if len(each) == 1 else each for each in needs]
     hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})

@@ -22,9 +22,10 @@ class ByKey:
     """An annotation that differs between the tasks of a layer."""
 
     values: dict[Key, Any]
+    default: Any = 0
 
     def __call__(self, key: Key) -> Any:
-        return self.values.get(key, 0)
+        return self.values.get(key, self.default)
 
 
 @dataclass

@@ -40,6 +40,7 @@ def stream(
     device: Any = None,
     on_error: Literal["raise", "skip"] = "raise",
     optimize: bool = True,
+    cache: bool | Literal["auto"] | None = None,
     memory_limit: int | str | None = None,
 ) -> Stream:
     """Iterate over a collection in batches that are prepared ahead. Each pass is the next epoch.
@@ -88,6 +89,9 @@ def stream(
         What to do about a sample that a step fails on. Skipped ones are counted and logged.
     optimize : bool
         False runs the steps as written, all on the workers, and caches nothing.
+    cache : bool or "auto", optional
+        True stores the results of steps that have ``cache=True``, and "auto" also others where that
+        pays. By default ``hybrid.optimizer.cache``.
     memory_limit : int or str, optional
         For what is prepared ahead. By default ``hybrid.stream.memory-limit``.
 
@@ -125,9 +129,10 @@ def stream(
         device=device,
         on_error=on_error,
         optimize=optimize,
+        cache=cache,
         memory_limit=memory_limit,
     )
-    warm_workers(optimize=options.optimize)
+    warm_workers(optimize=options.optimize, caches=bool(options.cache))
     from dask_hybrid.stream.core import Stream
 
     return Stream(collection, options)

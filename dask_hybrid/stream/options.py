@@ -31,6 +31,7 @@ class StreamOptions:
     device: Any
     on_error: str
     optimize: bool
+    cache: bool | str
     memory_limit: int
     shuffle_buffer: int
 
@@ -55,6 +56,8 @@ def checked_options(**given: Any) -> StreamOptions:
     given["on_error"] = _word(given["on_error"], "on_error", "raise", "skip")
     given["window"], given["stride"] = _windows(given["dim"], given["window"], given["stride"])
     given["output"], given["device"] = _output(given["output"], given["device"])
+    cache = config.get("optimizer.cache", given["cache"], argument="cache")
+    given["cache"] = given["optimize"] and cache
     limit = config.get("stream.memory-limit", given.pop("memory_limit"), argument="memory_limit")
     buffer = config.get("stream.shuffle-buffer")
     # By default, the next group is prepared in one half while the other is consumed.

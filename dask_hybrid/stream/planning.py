@@ -71,7 +71,7 @@ def may_be_cached(source: Source) -> bool:
     return any(not step.random and step.cache is not False for step in steps)
 
 
-def first_plan(pieces: Pieces, bandwidth: float) -> StreamPlan:
+def first_plan(pieces: Pieces, bandwidth: float, cache: bool | str) -> StreamPlan:
     """From profiles. `bandwidth` is the bytes a second at which results reach the consumer."""
     source, reorder = pieces.source, config.get("optimizer.reorder")
     if not len(pieces):
@@ -79,9 +79,7 @@ def first_plan(pieces: Pieces, bandwidth: float) -> StreamPlan:
     plan, measured = StreamPlan(as_written(source).order), 0
     if any(op.step for op in _trusted_start(source.ops)):
         with global_generators_restored():  # Without a cluster, the sample runs in this process.
-            best, findings = plan_for(
-                _chain_of(pieces), reorder=reorder, cache=config.get("optimizer.cache")
-            )
+            best, findings = plan_for(_chain_of(pieces), reorder=reorder, cache=cache)
         plan = StreamPlan(best.order, _cache_points(best, pieces))
         measured = len(list(takewhile(bool, findings.profiles)))
         if measured == len(source.ops) and (first := findings.profiles[0]):

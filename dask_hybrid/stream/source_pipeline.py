@@ -93,13 +93,13 @@ class SourcePipeline:
 
     def import_what_workers_need(self) -> None:
         """Workers that are forked afterwards need not each import it again."""
-        caches = self.options.optimize and config.get("optimizer.cache")
-        if caches and planning.may_be_cached(self.source):
+        if self.options.cache and planning.may_be_cached(self.source):
             import dask_hybrid.optimizer.pipeline.caching  # noqa: F401
 
     def planned(self, bandwidth: float) -> StreamPlan:
         if self.plan is None and self.options.optimize:
-            self.plan = planning.first_plan(self.pieces(self.layout, 0), bandwidth)
+            pieces = self.pieces(self.layout, 0)
+            self.plan = planning.first_plan(pieces, bandwidth, self.options.cache)
         elif self.plan is None:
             self.plan = planning.as_written(self.source)
         return self.plan

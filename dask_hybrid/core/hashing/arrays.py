@@ -13,6 +13,10 @@ def add_ndarray(hasher: Hasher, array: Any) -> None:
     import numpy as np
 
     hasher.add((type(array), array.dtype))
+    is_slice = type(array) is np.ndarray and not array.flags.forc and all(array.strides)
+    if hasher.is_exact and is_slice:
+        # A worker gets such a slice as this copy, and must find the entry that the client planned.
+        array = np.ascontiguousarray(array)
     # Layout shows in a result through `order="K"`, views and the order of summation.
     # A stride that is never taken is arbitrary, and changes when the array is pickled.
     axes = zip(array.shape, array.strides, strict=True)
@@ -72,6 +76,8 @@ def add_scalar(hasher: Hasher, scalar: Any) -> None:
 
 
 def add_dtype(hasher: Hasher, dtype: Any) -> None:
+    if hasher.is_exact and dtype.isnative and dtype.byteorder in "<>":
+        dtype = dtype.newbyteorder("=")  # zarr spells the order out, and pickling drops that.
     hasher.add(dtype.type)
     hasher.tag(f"{dtype!r} {dtype.str}")
     hasher.add(dtype.metadata)

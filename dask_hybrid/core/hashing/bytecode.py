@@ -30,6 +30,7 @@ _VARIABLE = (
 _MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "setdefault", "update"}
 )
+_ENVIRONMENT = frozenset({"environ", "environb", "getenv", "getenvb", "expandvars"})
 _TEST = re.compile("POP_JUMP|CONTAINS_OP|TO_BOOL|IS_OP")
 _QUERY_VARIABLE = re.compile(r"(?<![\w.])@([A-Za-z_]\w*)")
 
@@ -63,6 +64,8 @@ class Analysis:
     assigned: set[str] = field(default_factory=set)
     #: Those that it tests, as in `if model is None` or `if path not in self.loaded`.
     tested: set[str] = field(default_factory=set)
+    #: The environment variables that it reads. "" stands for one whose name is not written out.
+    environment: set[str] = field(default_factory=set)
 
     def absorb(self, inner: Analysis) -> None:
         self.globals |= inner.globals
@@ -72,6 +75,7 @@ class Analysis:
         self.strings |= inner.strings
         self.assigned |= inner.assigned
         self.tested |= inner.tested
+        self.environment |= inner.environment
 
 
 @lru_cache(maxsize=4096)
@@ -137,6 +141,8 @@ def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> No
             end = _skip(ops, at + 1, _ATTRIBUTE)
             chain = tuple(op.value for op in ops[at:end])
             (analysis.globals if name in _GLOBAL else analysis.variables).add(chain)
+            if not _ENVIRONMENT.isdisjoint(chain):
+                analysis.environment.add(_variable_read(ops, chain, end))
             # A local variable is gone after the call, though its attributes need not be.
             lasting = chain[1:] if name.startswith("LOAD_FAST") else chain
             is_own = lasting is chain or value in ("self", "cls")
@@ -159,6 +165,16 @@ def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> No
         analysis.tested |= analysis.strings
     if {"KeyError", "AttributeError", "NameError"} & {chain[0] for chain in analysis.globals}:
         analysis.tested |= analysis.assigned
+
+
+def _variable_read(ops: list[_Op], chain: Chain, end: int) -> str:
+    """The name in ``os.environ["NAME"]`` or ``os.getenv("NAME", "default")``; otherwise ""."""
+    start = _skip(ops, end, ("PUSH_NULL",))
+    stop = _skip(ops, start, ("LOAD_CONST",))
+    is_lookup = chain[-1] in ("environ", "get", "getenv") and stop > start
+    if is_lookup and ops[stop].name in ("BINARY_SUBSCR", "PRECALL", "CALL"):
+        return ops[start].value if isinstance(ops[start].value, str) else ""
+    return ""
 
 
 def _continues_path(ops: list[_Op], at: int) -> bool:

@@ -22,7 +22,7 @@ PYTHON = f"{sys.implementation.name} {platform.python_version()} {platform.machi
 _OWN = Path(__file__).parents[2]
 _STANDARD = os.path.realpath(sysconfig.get_path("stdlib"))
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(.*)$", re.MULTILINE)
-_BINARY = re.compile(r"\.(so[.\d]*|dylib),")
+_BINARY = re.compile(r"^/?(\w+)[^,\n]*\.(?:so[.\d]*|dylib),", re.MULTILINE)
 _FOR_DEVELOPERS = re.compile(r"""extra *== *['"][\w-]*(test|dev|doc|lint|typ|bench|all|complete)""")
 
 
@@ -46,10 +46,18 @@ def version_of_namespace(namespace: dict[str, Any]) -> str | None:
     return _version(name.partition(".")[0], file) if isinstance(file, str) else None
 
 
-def is_compiled(module: str) -> bool:
-    """Whether the package that holds `module` ships compiled code, and is not Python's own."""
-    file = location(module)
-    return file is not None and _is_compiled(module.partition(".")[0], file)
+@cache
+def compiled_behind(package: str) -> frozenset[str]:
+    """The packages with compiled code among `package` and all that its distribution requires."""
+    file = location(package)
+    if file is None or _version(package, file) == PYTHON:
+        return frozenset()
+    found = {package} if _BINARY.search(f"{file},") else set()
+    for distribution in _closure(_owners_of_package(package, file)):
+        # Debian ships no RECORD, so there any package may be.
+        record = _read(distribution / "RECORD") or f"{distribution.name.partition('-')[0]}.so,"
+        found.update(_BINARY.findall(record))
+    return frozenset(found)
 
 
 def location(module: str) -> str | None:
@@ -80,15 +88,6 @@ def _version(top: str, file: str | None) -> str | None:
         return PYTHON
     owners = _owners_of_package(top, file)
     return _with_dependencies(owners) if owners else None
-
-
-@cache
-def _is_compiled(top: str, file: str) -> bool:
-    if _version(top, file) == PYTHON:
-        return False
-    # Debian ships no RECORD, so there any package may be.
-    records = [_read(each / "RECORD") or ".so," for each in _owners_of_package(top, file)]
-    return any(map(_BINARY.search, [*records, f"{file},"]))
 
 
 def _owners_of_package(top: str, file: str) -> tuple[Path, ...]:
@@ -139,6 +138,10 @@ def _claims(distribution: Path, entry: str) -> bool:
 
 @cache
 def _with_dependencies(owners: tuple[Path, ...]) -> str:
+    return hashlib.sha256(" ".join(sorted(map(_release, _closure(owners)))).encode()).hexdigest()
+
+
+def _closure(owners: tuple[Path, ...]) -> set[Path]:
     found, pending = set(owners), list(owners)
     while pending:
         distribution = pending.pop()
@@ -148,7 +151,7 @@ def _with_dependencies(owners: tuple[Path, ...]) -> str:
             if dependency and dependency not in found:
                 found.add(dependency)
                 pending.append(dependency)
-    return hashlib.sha256(" ".join(sorted(map(_release, found))).encode()).hexdigest()
+    return found
 
 
 @cache

@@ -52,6 +52,7 @@ def add_function(hasher: Hasher, function: FunctionType) -> None:
     if library:
         hasher.note("callables", function)
     else:
+        modules.add_annotations(hasher, function, namespace)
         _add_surroundings(hasher, function, analysis)
 
 
@@ -68,6 +69,9 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
         )
     for text in analysis.strings:
         hasher.note_string(text)
+    hasher.note("functions", (function.__qualname__, analysis.digest))
+    hasher.note("names", used)
+    hasher.note("environment", analysis.environment)
     if function.__name__ not in _CONSTRUCTORS:
         hasher.note("assigned", analysis.assigned)
         if analysis.assigned & analysis.tested:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
-from dask_hybrid.core.hashing.mentions import Notes
+from dask_hybrid.core.hashing.mentions import Held, Notes
 
 #: Describes one object to the hasher, by calling its `add`, `tag` and `raw`.
 Rule = Callable[["Hasher", Any], None]
@@ -67,6 +67,9 @@ class Hasher:
 
     #: The globals and attributes that are left out.
     skipped: Collection[str] = ()
+    #: Whether annotations, libraries' private attributes and credentials count, as they must for a
+    #: result. A stream's saved state holds digests without them.
+    is_exact = False
 
     def __init__(self, rule_for: Callable[[type], Rule | Inline]) -> None:
         self._rule_for = rule_for
@@ -159,11 +162,14 @@ class Hasher:
             self.note("collections", flat)
         return True
 
-    def digest_of(self, value: Any, *, keep_notes: bool = True) -> bytes:
-        """The digest of `value`, which is kept out of the current description."""
+    def digest_of(self, value: Any, *, notes: Notes | None = None) -> bytes:
+        """The digest of `value`, which is kept out of the current description.
+
+        The notes on it go to `notes`, if that is given.
+        """
         frame = self._frame
         kept = frame.parts, frame.notes, frame.depth
-        frame.parts, frame.notes = [], frame.notes if keep_notes else []
+        frame.parts, frame.notes = [], frame.notes if notes is None else notes
         try:
             self.add(value)
             return hashlib.sha256(b"".join(frame.parts)).digest()
@@ -172,7 +178,17 @@ class Hasher:
 
     def add_quietly(self, value: Any) -> None:
         """Add a value whose strings are known to name no input."""
-        self.raw(self.digest_of(value, keep_notes=False))
+        self.raw(self.digest_of(value, notes=[]))
+
+    def add_under(self, notes: Notes, value: Any) -> None:
+        """Add a value, and keep the notes on it together in the empty list `notes`."""
+        frame = self._frame
+        outer, frame.notes = frame.notes, notes
+        outer.append(notes)
+        try:
+            self.add(value)
+        finally:
+            frame.notes = outer
 
     def _add_shared(self, value: Any, rule: Rule) -> None:
         frame, key = self._frame, id(value)
@@ -195,6 +211,8 @@ class Hasher:
         position = len(self._open) + 1
         self._open[key] = position, value
         frame = self._frame = _Frame(position)
+        if callable(value):
+            frame.notes = Held()
         self.references = {}  # A summary is used again, so it must not depend on them.
         try:
             rule(self, value)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
+import re
 import sys
+from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -74,7 +77,30 @@ def add_class(hasher: Hasher, cls: type) -> None:
     if library:
         add_library_name(hasher, cls.__module__, "", library)
     else:
+        add_annotations(hasher, cls, getattr(sys.modules.get(cls.__module__), "__dict__", {}))
         _add_extension(hasher, cls.__module__)
+
+
+def add_annotations(hasher: Hasher, owner: Any, namespace: dict[str, Any]) -> None:
+    """Those of a function or a class, which code may convert or validate by."""
+    annotations = {}
+    with suppress(NameError):  # From Python 3.14 they are evaluated now, and may be undefined.
+        annotations = inspect.get_annotations(owner) if hasher.is_exact else {}
+    for name, annotation in annotations.items():
+        text = getattr(annotation, "__forward_arg__", annotation)
+        words = re.findall(r"(?<![\w.])\w+", text) if isinstance(text, str) else []
+        # A function that was sent to a worker has lost the imports that only its annotations use.
+        meant = [namespace[w] for w in words if w in namespace and not _is_import(w, namespace[w])]
+        hasher.tag(name)
+        with suppress(UnhashableError):
+            hasher.raw(hasher.digest_of((annotation, meant), notes=[]))
+
+
+def _is_import(name: str, value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return True
+    home = getattr(value, "__module__", None)
+    return getattr(value, "__name__", None) == name and distributions.version(home) is not None
 
 
 def add_compiled(hasher: Hasher, module: str, name: str) -> None:
@@ -144,6 +170,8 @@ def add_source(
         hasher.raw(analysis.digest)
         for text in analysis.strings:
             hasher.note_string(text)
+        hasher.note("names", analysis.attributes | {chain[0] for chain in analysis.globals})
+        hasher.note("environment", analysis.environment)
         for statement in analysis.imports:
             add_source(hasher, absolute(statement, spec.parent), statement.path, seen)
 

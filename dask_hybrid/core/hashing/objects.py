@@ -17,6 +17,7 @@ from typing import Any
 from dask_hybrid.core.hashing import distributions, modules
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
 from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Hasher
+from dask_hybrid.core.hashing.mentions import Notes, gather
 
 # A dict with one of these keys is the options of a filesystem.
 _STORAGE_OPTIONS = frozenset({"endpoint_url", "client_kwargs", "account_name", "anon"})
@@ -47,10 +48,12 @@ def add_keyword(hasher: Hasher, name: Any, value: Any) -> None:
     if type(name) is not str or name not in _NOT_INPUTS:
         hasher.add(value)
         return
-    hasher.add_quietly(value)  # These say where the inputs are, and are none themselves.
-    if name == "secret" and type(value) is str:
-        hasher.note_string(value)  # An entry holds only its hash, by which it is found here.
-    elif name == "storage_options" and isinstance(value, dict) and value:
+    # These say where the inputs are, and are none themselves.
+    notes: Notes = []
+    hasher.raw(hasher.digest_of(value, notes=notes))
+    for text in gather(notes).strings:
+        hasher.note("credentials", text)
+    if name == "storage_options" and isinstance(value, dict) and value:
         hasher.note("options", value)
 
 
@@ -150,8 +153,9 @@ def add_kind(hasher: Hasher, value: Any) -> None:
 
 
 def add_environment(hasher: Hasher, environment: Any) -> None:
-    """What is read from the process's own is recorded. A copy came from another process."""
+    """The process's own is in a result's record. A copy came from another process."""
     add_kind(hasher, environment)
+    hasher.note("environment", {""})
     if environment is not os.environ and environment is not os.environb:
         hasher.add_quietly(sorted(environment.items()))
 
@@ -185,7 +189,8 @@ def add_object(hasher: Hasher, value: Any) -> None:
             modules.add_compiled(hasher, module, reduced)
     else:
         rebuild, arguments, kept, items, pairs = (*reduced, None, None, None)[:5]
-        hasher.add((rebuild, arguments, kept, list(items or ()), list(pairs or ())))
+        lasting = _without_memos(cls, kept) if library and hasher.is_exact else kept
+        hasher.add((rebuild, arguments, lasting, list(items or ()), list(pairs or ())))
         if kept is state:
             return
     # What pickles by name, or drops attributes, keeps them under the threaded scheduler.
@@ -198,14 +203,30 @@ def add_object(hasher: Hasher, value: Any) -> None:
         add_extra_attributes(hasher, value, known=kept if isinstance(kept, dict) else ())
 
 
+def _without_memos(cls: type, state: Any) -> Any:
+    """A library's object fills these from the rest of its state, as it is used."""
+    if type(state) is not dict:
+        return state
+    kinds = ((name, type(getattr(cls, str(name), None))) for name in state)
+    return {name: state[name] for name, kind in kinds if kind is not functools.cached_property}
+
+
 def add_extra_attributes(hasher: Hasher, value: Any, known: Collection[str] = ()) -> None:
     """Add what was set on a library's object and is lost in its pickle, such as a frame's name.
 
-    What the library keeps there for itself is private, or stands in for a member of the class.
+    What the library keeps there for itself stands in for a member of the class, or is private. Its
+    private caches and handles come and go, so only private attributes that are plain data count.
     """
     for name, attribute in list(getattr(value, "__dict__", {}).items()):
-        if not (name.startswith("_") or name in known or hasattr(type(value), name)):
+        counts = not name.startswith("_") or (hasher.is_exact and _is_data(attribute))
+        if counts and not (name in known or hasattr(type(value), name)):
             _add_dropped(hasher, name, attribute)
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_data, value))
+    return isinstance(value, str | bytes | int | float) or kind_of(value) == "numpy.ndarray"
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """A quick digest of the settings that code runs with, to tell whether the user has changed one.
 
 A full digest also changes when a step counts its calls or fills a table of its own, and it may
-take long. This one leaves out what the code itself assigns to, private attributes and the insides
-of libraries' objects, and it samples long containers. So it must never name a result.
+take long. This one leaves out what the code itself assigns to and the insides of libraries'
+objects, and it samples long containers. So it must never name a result.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class _SamplingHasher(Hasher):
         return super().add_at_once(items)
 
 
-def _add_public_attributes(hasher: Hasher, value: Any) -> None:
+def _add_attributes(hasher: Hasher, value: Any) -> None:
     hasher.add(type(value))
     library = distributions.version(type(value).__module__)
     if isinstance(value, dict):
@@ -48,7 +48,7 @@ def _add_public_attributes(hasher: Hasher, value: Any) -> None:
         objects.add_sequence(hasher, value)
     elif dataclasses.is_dataclass(value) or library in (None, distributions.PYTHON):
         for name, attribute in objects.attributes_of(value).items():
-            if not name.startswith("_") and name not in hasher.skipped:
+            if name not in hasher.skipped and not (library and name.startswith("_")):
                 hasher.add((name, attribute))
 
 
@@ -57,7 +57,7 @@ def _add_sample_of_array(hasher: Hasher, array: Any) -> None:
 
 
 _QUICKER: dict[Any, Rule] = {
-    objects.add_object: _add_public_attributes,
+    objects.add_object: _add_attributes,
     objects.add_generator: objects.add_kind,
     arrays.add_random_state: objects.add_kind,
     arrays.add_ndarray: _add_sample_of_array,

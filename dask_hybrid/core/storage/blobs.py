@@ -5,13 +5,20 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from dask_hybrid.core import config
-from dask_hybrid.core.storage.copies import BLOB, Copy
+from dask_hybrid.core.storage.copies import BLOB, COMPLETE, Copy
 from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.index import HIT
 from dask_hybrid.core.storage.store import SpaceBudget, store_at
+
+
+class Blob(NamedTuple):
+    digest: bytes
+    path: str  # It may be evicted at any time.
+    size: int
+    used: float
 
 
 class Blobs:
@@ -62,6 +69,16 @@ class Blobs:
     def discard(self, key: str) -> None:
         """Forget `key`, if it is there. Files that are open stay valid."""
         self._store.discard([_digest(key)])
+
+    def listing(self) -> list[Blob]:
+        """All that is stored, the last used first. Raises `StoreUnavailableError`."""
+        sql = "SELECT key, id, size, used FROM entries WHERE kind = ? AND state = ? ORDER BY -used"
+        with self._store.index.transaction() as db:
+            rows = db.execute(sql, (BLOB, COMPLETE)).fetchall()
+            return [Blob(key, self._store.index.path(id_), *rest) for key, id_, *rest in rows]
+
+    def remove(self, blobs: Sequence[Blob]) -> None:
+        self._store.discard([blob.digest for blob in blobs])
 
     def __contains__(self, key: str) -> bool:
         if (copy := self._open(key)) is None:

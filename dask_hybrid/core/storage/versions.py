@@ -23,6 +23,8 @@ _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 _STAMPED_FINELY = ("ext4", "xfs", "btrfs", "tmpfs")
 _WITHOUT_ACCESS = getattr(os, "O_PATH", os.O_RDONLY)
 
+_is_remote: dict[int, bool] = {}  # by device
+
 
 class Version(NamedTuple):
     """One state of a file. Without a tag, it cannot be told from any other."""
@@ -65,6 +67,30 @@ def file_version(path: str | os.PathLike[str]) -> Version:
         return _settled_version(path, fd)
     finally:
         os.close(fd)
+
+
+def path_version(path: str) -> Version:
+    """As `file_version`, without opening the file: closing it would drop this process's locks."""
+    status = _regular(path, os.stat(path))
+    if status.st_dev not in _is_remote:
+        _is_remote[status.st_dev] = is_network(path)
+    if is_remote := _is_remote[status.st_dev]:
+        _ask_server(path)
+        status = os.stat(path)
+    if _wait_out_tick(path, status.st_ctime_ns):
+        if is_remote:
+            _ask_server(path)
+        status = os.stat(path)
+    return _version(status)
+
+
+def _ask_server(path: str) -> None:
+    """Renew the attributes that NFS has cached, with Linux's ``statx(AT_STATX_FORCE_SYNC)``."""
+    import ctypes
+
+    if statx := getattr(ctypes.CDLL(None), "statx", None):
+        at_cwd, force_sync, basic_stats = -100, 0x2000, 0x7FF
+        statx(at_cwd, os.fsencode(path), force_sync, basic_stats, ctypes.create_string_buffer(256))
 
 
 def open_file(path: str | os.PathLike[str]) -> tuple[BinaryIO, Version]:

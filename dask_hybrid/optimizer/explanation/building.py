@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask_hybrid.core.display.formatting import listing
-from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.optimizer.driver import Outcome
+from dask_hybrid.optimizer.explanation.caching import CacheFacts, facts_of
 from dask_hybrid.optimizer.explanation.text import Chain, Explanation, Row
+from dask_hybrid.optimizer.persisting import cached_layers
 from dask_hybrid.optimizer.pipeline.caching import entries_of_streams
 from dask_hybrid.optimizer.pipeline.chain import extract, name_of_collection
 from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
@@ -20,24 +20,19 @@ from dask_hybrid.optimizer.pipeline.profiling.measurement import OUT_OF_BUDGET
 from dask_hybrid.optimizer.planning import ChainDecision, GraphPlan
 from dask_hybrid.optimizer.resultcache.cache import current_records
 from dask_hybrid.optimizer.resultcache.entries import Location
-from dask_hybrid.optimizer.resultcache.recording.names import named_files
+from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 from dask_hybrid.optimizer.stages import Stage
 
 _TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a cluster
-_MOST_REFUSALS = 5
-
-
-class _CacheFacts(NamedTuple):
-    entries: tuple[int, int] = (0, 0)  # how many there are, and how many this node holds
-    files: frozenset[str] = frozenset()
-    refusals: Sequence[str] = ()
 
 
 def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanation:
     off = (name for name, is_on in outcome.switches.items() if not is_on)
     notes = [*(PlanReason(name, False, "switched off") for name in off), *outcome.notes]
+    ours = _facts_of_results(outcome, collections)
     if (plan := outcome.plan) is None:
-        return Explanation(notes=tuple(notes))
+        files = tuple(sorted(ours.files))
+        return Explanation((), tuple(notes), files, planned_entries=ours.entries, hits=ours.lines)
     decisions = {each.stages[0]: each for each in plan.decisions}
     runs = plan.stages.runs()
     chains = [
@@ -52,9 +47,7 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
         for chain, run in zip(chains, runs, strict=True)
         if any(s.callees.has_user_code for s in run) or any(r.made for r in chain.reasons)
     ]
-    ours, streams = _facts_of_plan(outcome, plan), _facts_of_streams(collections)
-    for why in ours.refusals:
-        notes.append(PlanReason("cache", False, f"a partition is not cached: {why}"))
+    streams = _facts_of_streams(collections)
     return Explanation(
         chains=tuple(_merge_alike(shown)),
         notes=tuple(notes),
@@ -62,6 +55,7 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
         tasks=(before, after),
         seconds=_predicted_seconds(plan, before, after),
         planned_entries=ours.entries,
+        hits=ours.lines,
         stream_entries=streams.entries,
         changed=bool(outcome.rewritten or outcome.arrays),
         rewrites_only_arrays=bool(outcome.arrays),
@@ -79,24 +73,15 @@ def _predicted_seconds(plan: GraphPlan, before: int, after: int) -> tuple[float,
     )
 
 
-def _facts_of_plan(outcome: Outcome, plan: GraphPlan) -> _CacheFacts:
-    if (layout := outcome.cache_layout) is None:
-        return _CacheFacts()
-    found = layout.fingerprints(layout.points, plan.lineage.namer.fingerprinter)
-    mentions = cache(lambda: gather([each.notes for each in found.values()]))
-    digests = [digest for key in layout.points if (digest := found[key].digest)]
-    entries = layout.location.entries()
-    records = current_records(
-        dict.fromkeys(digests, True), entries, lambda: mentions().all_strings()
-    )
-    held = sum(digest in records for digest in digests)
-    files = {file for record in records.values() for file in record.files}
-    files.update(named_files(mentions()) if held < len(digests) else ())
-    refusals = {refusal: None for key in layout.points if (refusal := found[key].refusal)}
-    return _CacheFacts((len(digests), held), frozenset(files), list(refusals)[:_MOST_REFUSALS])
+def _facts_of_results(outcome: Outcome, collections: Sequence[Any]) -> CacheFacts:
+    layouts = [each.laid_out(each.get_output_keys())[1] for each in cached_layers(collections)]
+    facts, fingerprinter = CacheFacts(), Fingerprinter()
+    for layout in filter(None, (*layouts, outcome.cache_layout)):
+        facts = facts.joined(facts_of(layout, fingerprinter))
+    return facts
 
 
-def _facts_of_streams(collections: Sequence[Any]) -> _CacheFacts:
+def _facts_of_streams(collections: Sequence[Any]) -> CacheFacts:
     digests = [
         digest
         for each in collections
@@ -104,10 +89,10 @@ def _facts_of_streams(collections: Sequence[Any]) -> _CacheFacts:
         for digest in entries_of_streams(name, lambda: extract(each).ops)  # noqa: B023
     ]
     if not digests:
-        return _CacheFacts()
+        return CacheFacts()
     records = current_records(dict.fromkeys(digests, True), Location().entries())
     files = frozenset(file for record in records.values() for file in record.files)
-    return _CacheFacts((len(digests), len(records)), files)
+    return CacheFacts((len(digests), len(records)), files)
 
 
 def _merge_alike(chains: Iterable[Chain]) -> Iterator[Chain]:

@@ -79,6 +79,8 @@ class Explanation:
     planned_entries, stream_entries : tuple of int
         How many cache entries the plan has, or streams of these collections have stored, and how
         many of them this node holds and are current. `entries` gives the pair that is in use.
+    hits : tuple of str
+        For each cached result, how many of its chunks this node holds, and why the others miss.
     changed : bool
         False if `optimize` would return the collections as they are.
     """
@@ -90,6 +92,7 @@ class Explanation:
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
     planned_entries: tuple[int, int] = (0, 0)
     stream_entries: tuple[int, int] = (0, 0)
+    hits: tuple[str, ...] = ()
     changed: bool = False
     rewrites_only_arrays: bool = False
 
@@ -105,21 +108,22 @@ class Explanation:
     @property
     def summary(self) -> list[str]:
         streamed = "Entries that dh.stream stored: {:,}, of which this node holds {:,}."
-        streams = [streamed.format(*self.stream_entries)] if self.stream_entries[0] else []
+        cached = [streamed.format(*self.stream_entries)] if self.stream_entries[0] else []
+        cached += (f"{line}." for line in self.hits)
         if not self.changed:
-            return ["Nothing to gain: dh.optimize returns this graph as it is.", *streams]
+            return ["Nothing to gain: dh.optimize returns this graph as it is.", *cached]
         written, first, later = self.seconds
         total, stored = self.planned_entries
         gain = f"Predicted gain: {_times(written, first)}"
         work = f"Work: {duration(written)} as written, {duration(first)} as planned"
         facts = f"Tasks: {self.tasks[0]:,} as written, {self.tasks[1]:,} as planned."
         if self.rewrites_only_arrays:  # They are made without measuring anything.
-            return ["The array rewrites apply, here and under dh.install().", facts, *streams]
+            return ["The array rewrites apply, here and under dh.install().", facts, *cached]
         if total:
             gain += f" while the cache fills, then {_times(written, later)}"
             work += f", {duration(later)} from the cache"
             facts += f" Cache entries: {total:,}, of which this node holds {stored:,}."
-        return [f"{gain}.", f"{work}.", facts, *streams]
+        return [f"{gain}.", f"{work}.", facts, *cached]
 
     def __str__(self) -> str:
         lines = list(self.summary)

@@ -11,9 +11,9 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.core._compat import DataNode, GraphNode, Task, TaskRef
@@ -23,10 +23,18 @@ from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.view import placement_of
 from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
-from dask_hybrid.optimizer.resultcache.cache import current_records
+from dask_hybrid.optimizer.resultcache.cache import Declaration, current_records
 from dask_hybrid.optimizer.resultcache.entries import Location
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter
-from dask_hybrid.optimizer.resultcache.task import CachedTask, Recipe, fingerprints_of, value_of
+from dask_hybrid.optimizer.resultcache.task import (
+    CachedTask,
+    Recipe,
+    Relayed,
+    fingerprints_of,
+    trace_of,
+    value_of,
+    with_value,
+)
 from dask_hybrid.optimizer.stages import Stage
 
 if TYPE_CHECKING:
@@ -42,14 +50,17 @@ class CacheLayout:
     Attributes
     ----------
     points
-        The results that are stored.
+        The results that are stored, with their names.
+    declared
+        For each task, the ``inputs=`` of the collection that it is a part of, if that has any.
     subgraphs
         All the work at and upstream of those, each part after its inputs.
     tasks
         For the results that still have a task of their own: its key now, and its function.
     """
 
-    points: dict[Key, None]
+    points: dict[Key, str]
+    declared: dict[Key, Declaration] = field(default_factory=dict)
     subgraphs: dict[Key, Subgraph] = field(default_factory=dict)
     tasks: dict[Key, tuple[Key, CachedTask]] = field(default_factory=dict)
     stages: dict[Key, Stage] = field(default_factory=dict)
@@ -60,17 +71,21 @@ class CacheLayout:
     ) -> dict[Key, Fingerprint]:
         """Those of `keys` and of all upstream, as this process sees the code and the data now."""
         parts = self.subgraphs
-        order = toposort(keys, lambda key: parts[key].inputs)
+        order = toposort(keys, lambda key: filter(parts.__contains__, parts[key].inputs))
         return fingerprints_of({key: parts[key] for key in order}, {}, fingerprinter)
 
 
-def insert_cache_points(
-    graph: MutableGraph, stages: Collection[Stage], device: Device
-) -> CacheLayout:
-    """Make the results of `stages` go through the cache. Tasks join only if `device` is equal."""
-    layout = CacheLayout({key: None for key in graph.tasks if graph.stage[key] in stages})
+def points_of(graph: MutableGraph, stages: Collection[Stage]) -> CacheLayout:
+    """The start of a layout in which the results of `stages` are stored."""
+    found = ((key, graph.stage[key]) for key in graph.tasks)
+    return CacheLayout({key: stage.op.name for key, stage in found if stage in stages})
+
+
+def insert_cache_points(graph: MutableGraph, layout: CacheLayout, device: Device) -> CacheLayout:
+    """Make the layout's points go through the cache. Tasks join only if `device` is equal."""
     region = upstream(graph.tasks, layout.points)
-    task_of, part_of = _group(graph, region, layout.points, device)
+    shuffling = tasks_of_shuffles(region)
+    task_of, part_of = _group(graph, region, layout.points, shuffling, device)
     members: dict[Key, list[Key]] = defaultdict(list)
     for key in region:
         members[part_of[key]].append(key)
@@ -78,7 +93,10 @@ def insert_cache_points(
     for key in filter(members.__contains__, region):
         on_device = device(graph.stage[key]) == "gpu"
         part = layout.subgraphs[key] = graph.subgraph(members[key], on_device=on_device)
-        parts[task_of[key]][key] = part
+        if key in shuffling:
+            layout.subgraphs[key] = Relayed(part.tasks, part.inputs, part.names)
+        else:
+            parts[task_of[key]][key] = part
         layout.stages[key] = graph.stage[key]
 
     functions = {
@@ -87,8 +105,10 @@ def insert_cache_points(
         if not isinstance(region[key], DataNode)  # Shared data stays as it is.
     }
     token = uuid.uuid4().hex[:8]  # All changed keys get a longer one in the end.
-    traced = {need for each in functions.values() for need in each.inputs if need in functions}
-    new_keys = {key: renamed(key, token) for key in traced}
+    users = [*functions.values(), *(layout.subgraphs[key] for key in shuffling)]
+    traced = {need for each in users for need in each.inputs if need in functions}
+    new_keys = {key: renamed(key, token) for key in (*traced, *shuffling)}
+    _trace_shuffles(graph, layout, shuffling, new_keys, token)
     for key, function in functions.items():
         function.is_traced = key in traced
         layout.tasks[key] = new_keys.get(key, key), function
@@ -101,18 +121,48 @@ def insert_cache_points(
     return layout
 
 
+def tasks_of_shuffles(tasks: Mapping[Key, GraphNode]) -> set[Key]:
+    """The keys of the P2P barriers, of the tasks that send to them, and of those that receive."""
+    barriers = {key for key, task in tasks.items() if type(task).__name__ == "P2PBarrierTask"}
+    senders = (need for key in barriers for need in tasks[key].dependencies)
+    receivers = (key for key, task in tasks.items() if not barriers.isdisjoint(task.dependencies))
+    return {*barriers, *senders, *receivers} if barriers else set()
+
+
+def _trace_shuffles(
+    graph: MutableGraph,
+    layout: CacheLayout,
+    shuffling: Collection[Key],
+    new_keys: Mapping[Key, Key],
+    token: str,
+) -> None:
+    """A shuffle moves bare values, so what they were made from goes around it."""
+
+    def put(key: Any, stage: Stage, function: Callable[..., Any], *needs: Any) -> None:
+        graph.tasks[key] = Task(key, function, *map(TaskRef, needs))
+        graph.stage[key] = stage.as_plumbing
+
+    for key in shuffling:
+        part, stage = layout.subgraphs[key], graph.stage[key]
+        traces = [renamed(need, f"trace-{token}") for need in (key, *part.inputs)]
+        put(traces[0], stage, partial(Relayed.trace, part), *traces[1:])  # type: ignore[arg-type]
+        put(new_keys[key], stage, with_value, traces[0], key)
+        for need, trace in zip(part.inputs, traces[1:], strict=True):
+            if need not in shuffling:
+                put(trace, stage, trace_of, new_keys.get(need, need))
+
+
 def skip_upstream_of_hits(
     graph: MutableGraph, layout: CacheLayout, fingerprinter: Fingerprinter, client: Client | None
 ) -> None:
     """Where some node has the entry, take what only a miss would need out of the graph."""
     ends = [key for key in layout.tasks if key in layout.points]
-    deep = {
-        k: None for k in ends if any(need in layout.tasks for need in layout.tasks[k][1].inputs)
-    }
+    # Data counts too, since each task that reads it would hash it again.
+    deep = {key: None for key in ends if layout.tasks[key][1].inputs}
     candidates = dict.fromkeys([*deep, *_prefetching(graph, layout, ends)])
     found = layout.fingerprints(candidates, fingerprinter)
     digests = {key: digest for key in candidates if (digest := found[key].digest)}
-    strings = cache(lambda: gather([each.notes for each in found.values()]).all_strings())
+    strings = cache(lambda: gather([each.notes for each in found.values()]).possible_secrets())
     # A stale entry would have each partition repeat the shared work, so those must be checked.
     wanted = {digest: key in deep for key, digest in digests.items()}
     held = set(current_records(wanted, layout.location.entries(), strings))
@@ -143,7 +193,11 @@ def skip_upstream_of_hits(
 
 
 def _group(
-    graph: MutableGraph, region: dict[Key, GraphNode], points: Collection[Key], device: Device
+    graph: MutableGraph,
+    region: dict[Key, GraphNode],
+    points: Collection[Key],
+    shuffling: Collection[Key],
+    device: Device,
 ) -> tuple[dict[Key, Key], dict[Key, Key]]:
     """For each task, the result in whose task it will run, and the one in whose subgraph."""
     users = graph.dependents()
@@ -158,6 +212,8 @@ def _group(
         return sum(not is_data(need) for need in region[key].dependencies) > 1
 
     def may_join(key: Key, owner: Key) -> bool:
+        if key in shuffling or owner in shuffling:
+            return False
         if is_data(key):
             return True
         stage, goal = graph.stage[key], graph.stage[owner]
@@ -184,8 +240,9 @@ def _group(
 def _cached_task(parts: dict[Key, Subgraph], layout: CacheLayout) -> CachedTask:
     inputs = {need: None for part in parts.values() for need in part.inputs if need not in parts}
     hybrids = {each: None for part in parts.values() for each in part.hybrids}
-    points = frozenset(key for key in parts if key in layout.points)
-    return CachedTask(parts, points, tuple(inputs), layout.location, tuple(hybrids))
+    points = {key: layout.points[key] for key in parts if key in layout.points}
+    declared = {key: layout.declared[key] for key in parts if key in layout.declared}
+    return CachedTask(parts, points, tuple(inputs), layout.location, tuple(hybrids), declared)
 
 
 def _put_task(
@@ -256,8 +313,10 @@ def _expect_hit(
     for each in reversed(order):
         if users[each] <= own:
             own.add(each)
-    recipe.subgraphs.update((each, parts[each]) for each in order if each not in own)
-    recipe.points.update(each for each in order if each not in own and each in layout.points)
+    rest = _cached_task({each: parts[each] for each in order if each not in own}, layout)
+    recipe.subgraphs |= rest.subgraphs
+    recipe.points |= rest.points
+    recipe.declared |= rest.declared
     hit = _cached_task({each: parts[each] for each in order if each in own}, layout)
     inputs = [shared.key] if hit.inputs else []
     hybrids = tuple(dict.fromkeys([*function.hybrids, *pinned]))

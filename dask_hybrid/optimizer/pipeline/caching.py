@@ -94,7 +94,8 @@ class ChainCache:
             code += [op.subject for op in self.ops[start:stop]]
             needs = [start] if start else []
             fingerprint = before._replace(notes=notes)
-            segments[stop] = Segment(fingerprint, needs, partial(run, start, stop), code, True)
+            work, name = partial(run, start, stop), self.ops[stop - 1].name
+            segments[stop] = Segment(fingerprint, needs, work, code, name)
             notes, code = [], []
         result = load_or_compute(segments, {}, self.location.entries())
         if computed:

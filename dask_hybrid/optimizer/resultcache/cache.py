@@ -17,7 +17,7 @@ from dask_hybrid.core.hashing.settings import settings_digest
 from dask_hybrid.devices.calls import to_host
 from dask_hybrid.devices.current import running
 from dask_hybrid.functions.observing import observer
-from dask_hybrid.optimizer.resultcache.entries import Entries, NotStoredError
+from dask_hybrid.optimizer.resultcache.entries import Entries, Label, NotStoredError
 from dask_hybrid.optimizer.resultcache.filesystems import Strings
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, rule_for
 from dask_hybrid.optimizer.resultcache.input_versions import (
@@ -27,9 +27,8 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     concurrently,
     current_version,
 )
-from dask_hybrid.optimizer.resultcache.invalidation import Record, Versions
-from dask_hybrid.optimizer.resultcache.recording.recorder import Recorder
-from dask_hybrid.optimizer.resultcache.recording.session import recorded
+from dask_hybrid.optimizer.resultcache.invalidation import Checked, Record
+from dask_hybrid.optimizer.resultcache.recording.recorder import Recorder, recorded
 
 logger = logging.getLogger("dask_hybrid.optimizer.results")  # the documented name
 
@@ -43,12 +42,20 @@ class Traced(NamedTuple):
     value: Any
     digest: bytes | None
     record: Record
+    functions: tuple[str, ...] = ()  # as a `Label` has them
 
 
 class Incomplete(NamedTuple):
     """A result that must not be stored, such as one that lacks a sample that failed."""
 
     value: Any
+
+
+class Declaration(NamedTuple):
+    """The ``inputs=`` of a whole collection, and their versions from before any of it ran."""
+
+    names: Sequence[str]
+    record: Record
 
 
 class Segment(NamedTuple):
@@ -58,7 +65,8 @@ class Segment(NamedTuple):
     needs: Sequence[Key]
     compute: Callable[..., Any]  # takes the values of `needs`, and may return an `Incomplete`
     code: Sequence[Any]  # its functions and their arguments, which the user may alter as it runs
-    is_stored: bool
+    name: str | None  # that under which its result is stored, if it is
+    declared: Declaration | None = None
 
 
 def load_or_compute(
@@ -72,10 +80,10 @@ def load_or_compute(
 
     @cache
     def strings() -> set[str]:
-        return gather([each.fingerprint.notes for each in segments.values()]).all_strings()
+        return gather([each.fingerprint.notes for each in segments.values()]).possible_secrets()
 
     def missing(key: Key) -> Sequence[Key]:
-        if key not in results and segments[key].is_stored:
+        if key not in results and segments[key].name:
             hit = load(segments[key].fingerprint, entries, strings)
             results.update({key: hit} if hit else {})
         return () if key in results else segments[key].needs
@@ -96,7 +104,7 @@ def load(
     fingerprint: Fingerprint,
     entries: Entries,
     strings: Strings,
-    known: Versions | None = None,
+    known: Checked | None = None,
 ) -> Traced | None:
     """The stored result, if all that it was made from is unchanged.
 
@@ -112,29 +120,48 @@ def load(
     return found and _passed_on(Traced(found[0], fingerprint.digest, found[1]))
 
 
-def current_records(
+def look_up(
     digests: Mapping[bytes, bool], entries: Entries, strings: Strings = tuple
 ) -> dict[bytes, Record]:
     """The records of the entries that exist, for planning.
 
-    Those that `digests` marks True count only if all that they were made from is unchanged.
+    Those that `digests` marks True are checked, and one that is stale has why as its refusal.
     """
     found = {digest: record for digest in digests if (record := entries.record_of(digest))}
     checked = [record for digest, record in found.items() if digests[digest]]
-    known: Versions = {}
+    known: Checked = {}
 
-    def look_up(source: InputSource) -> None:
+    def ask(source: InputSource) -> None:
         try:
             known[source] = current_version(source, strings)
         except NoVersionError:
             known[source] = "unknown"
 
-    concurrently(look_up, list({s for record in checked for s in record.versions if s.filesystem}))
-    return {
-        digest: record
-        for digest, record in found.items()
-        if not (digests[digest] and record.first_change(strings, known))
-    }
+    concurrently(ask, list({s for record in checked for s in record.versions if s.filesystem}))
+    for record in checked:
+        record.refuse(record.first_change(strings, known))
+    return found
+
+
+def current_records(
+    digests: Mapping[bytes, bool], entries: Entries, strings: Strings = tuple
+) -> dict[bytes, Record]:
+    """As `look_up`, without those that are stale."""
+    found = look_up(digests, entries, strings)
+    return {digest: record for digest, record in found.items() if not record.refusal}
+
+
+def declaration_of(names: Sequence[str]) -> Declaration:
+    """The versions that a collection's ``inputs=`` have now."""
+    recording = Recorder(Mentions(), sys._getframe(), names, remote=True)
+    for name in names:
+        recording.safely(recording.read_input, name)
+    return Declaration(names, recording.record.as_part(however_short=True))
+
+
+def functions_in(mentions: Mentions) -> list[str]:
+    """The user's functions as a `Label` has them."""
+    return sorted({f"{name} {digest[:4].hex()}" for name, digest in mentions.functions})
 
 
 def warn_once(reason: str) -> None:
@@ -148,47 +175,58 @@ def warn_once(reason: str) -> None:
 def _passed_on(result: Traced) -> Traced:
     """A step may itself compute through the cache, and then depends on all that this read."""
     if isinstance(outer := observer.get(), Recorder):
-        outer.record.absorb(Record(result.record.versions))
+        outer.record.absorb(Record(result.record.versions, parts=result.record.parts))
     return result
 
 
 def _compute(segment: Segment, inputs: Sequence[Traced], entries: Entries) -> Traced:
     values, (digest, notes, refusal) = [each.value for each in inputs], segment.fingerprint
-    upstream = Record(refusal=refusal)
+    record, functions = Record(refusal=refusal), set[str]()
     for each in inputs:
-        upstream.absorb(each.record)
-    if upstream.refusal is None and all(each.digest for each in inputs):
-        value, record = _record(segment, values, gather(notes), upstream)
+        record.absorb(each.record)
+        functions.update(each.functions)
+    if record.refusal is None and all(each.digest for each in inputs):
+        mentions = gather(notes)
+        value = _record(segment, values, mentions, record)
+        functions.update(functions_in(mentions))
     else:
-        value, record = segment.compute(*values), upstream
-        digest = None
+        value, digest = segment.compute(*values), None
     if isinstance(value, Incomplete):
         return Traced(value.value, None, record)
     if running.resident:  # The entry may be read by a worker that has no GPU.
         value = to_host(value)
-    if segment.is_stored and record.refusal:
+    if segment.name and record.refusal:
         warn_once(record.refusal)
-    elif segment.is_stored and digest:
-        _store(digest, value, record, entries)
-    return Traced(value, None if record.refusal else digest, record)
+    elif segment.name and digest:
+        _store(digest, value, record, Label(segment.name, sorted(functions)), entries)
+    return Traced(value, None if record.refusal else digest, record, tuple(functions))
 
 
-def _record(
-    segment: Segment, values: Sequence[Any], mentions: Mentions, upstream: Record
-) -> tuple[Any, Record]:
+def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record: Record) -> Any:
+    """Compute `segment`, and add what it reads to `record`."""
     assigned: set[str] = set().union(*mentions.assigned)
-    before = settings_digest(segment.code, assigned, rule_for)
-    with recorded(mentions, upstream, root=sys._getframe()) as recording:
+    code = segment.code if mentions.functions else ()  # Only the user's code has settings.
+    before = settings_digest(code, assigned, rule_for)
+    names = segment.declared and segment.declared.names
+    with recorded(mentions, root=sys._getframe(), declared=names) as recording:
         value = segment.compute(*values)
-    if settings_digest(segment.code, assigned, rule_for) != before:
-        recording.record.refuse("a constant or an argument was altered while the step ran")
-    return value, recording.record
+    record.absorb(recording.record)
+    record.refuse(_replaced(recording.record))
+    record.absorb(segment.declared.record if segment.declared else Record())
+    if settings_digest(code, assigned, rule_for) != before:
+        record.refuse("a constant or an argument was altered while the step ran")
+    return value
 
 
-def _store(digest: bytes, value: Any, record: Record, entries: Entries) -> None:
+def _store(digest: bytes, value: Any, record: Record, label: Label, entries: Entries) -> None:
+    def objection() -> str | None:
+        # A part that has changed costs only a miss later, which is less than checking it here.
+        change = Record(record.versions).first_change()
+        return change and f"an input changed while it was in use, such as when {change}"
+
     token = observer.set(None)
     try:
-        entries.store(digest, value, record, lambda: record.first_change() or _replaced(record))
+        entries.store(digest, value, record, label, objection)
     except NotStoredError as error:
         warn_once(str(error))
     finally:

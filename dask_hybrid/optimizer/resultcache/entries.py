@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import mmap
 import os
@@ -9,30 +10,41 @@ import pickle
 import socket
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from dask_hybrid.core import config
 from dask_hybrid.core.hashing.errors import describe_error
-from dask_hybrid.core.storage.blobs import Blobs
+from dask_hybrid.core.storage.blobs import Blob, Blobs
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.optimizer.resultcache.invalidation import Record
 
 logger = logging.getLogger(__name__)
 
-_MAGIC, _VERSION = b"DHRESULT", 2
+_MAGIC, _VERSION = b"DHRESULT", 3
 _HEADER = struct.Struct("<8sII")  # magic, version, number of sections
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 64
 # A smaller entry is read: a map holds a file descriptor, and a process gets few of those.
 _MAP_FROM = 1 << 20
+_DAMAGE = OSError, ValueError, TypeError, AttributeError, LookupError, struct.error
+_MOST_PARTS = 256
+
+_parts: dict[str, Record] = {}  # those that were last read; a digest always means the same
+
+
+class Label(NamedTuple):
+    """What an entry is of, for people: a name, and the user's functions with their code's hash."""
+
+    name: str
+    functions: list[str] | None  # None for a part of a record, which is no result
 
 
 class NotStoredError(Exception):
@@ -74,7 +86,7 @@ class Entries:
             with file:
                 contents = _contents(file)
             described, payload, *buffers = _sections(contents)
-            if not is_current(record := Record.decode(bytes(described))):
+            if not is_current(record := self._record(json.loads(bytes(described)))):
                 return None
             if contents[-_CHECKSUM.size :] != _checksum([contents[: -_CHECKSUM.size]], digest):
                 raise ValueError("the checksum does not match")
@@ -88,15 +100,35 @@ class Entries:
 
     def record_of(self, digest: bytes) -> Record | None:
         """An entry's record alone, for planning. The entry may yet prove damaged."""
-        with suppress(OSError, ValueError, TypeError, AttributeError, IndexError, struct.error):
+        with suppress(*_DAMAGE):
             if file := self._blobs.open(_key(digest)):
-                with file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-                    start, end = _spans(contents)[0]
-                    return Record.decode(contents[start:end])
+                with file:
+                    return self._record(_description(file))
         return None
 
+    def labelled(self) -> Iterator[tuple[Blob, Label | None]]:
+        """All entries, the last used first. One that is damaged or an older release's has no label.
+
+        Raises
+        ------
+        StoreUnavailableError
+        """
+        for blob in self._blobs.listing():
+            label = None
+            with suppress(*_DAMAGE), open(blob.path, "rb") as file:
+                label = Label(*_description(file)["label"])
+            yield blob, label
+
+    def remove(self, blobs: Sequence[Blob]) -> None:
+        self._blobs.remove(blobs)
+
     def store(
-        self, digest: bytes, value: Any, record: Record, objection: Callable[[], str | None]
+        self,
+        digest: bytes,
+        value: Any,
+        record: Record,
+        label: Label,
+        objection: Callable[[], str | None] = lambda: None,
     ) -> None:
         """Store `value`, unless `objection` gives a reason not to.
 
@@ -111,15 +143,42 @@ class Entries:
             payload = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         except Exception as error:  # Pickling can raise anything.
             raise NotStoredError(f"it cannot be pickled ({describe_error(error)})") from None
-        sections = [memoryview(record.encode()), memoryview(payload)]
+        described = {"label": label, "read": record.encode(), "parts": list(record.parts)}
+        sections = [memoryview(json.dumps(described).encode()), memoryview(payload)]
         entry = _entry([*sections, *(each.raw() for each in buffers)], digest)
         # Only now, since a lazy image or a mapped array reads its file as it is pickled and summed.
         if reason := objection():
             raise NotStoredError(reason)
+        for name, part in record.parts.items():
+            if _key(own := _digest_of_part(name, label.name)) not in self._blobs:
+                self.store(own, None, part, Label(label.name, None))
         if not self._blobs.put(_key(digest), entry):
             raise NotStoredError(
                 "it does not fit; see hybrid.cache.max-size and hybrid.cache.min-free"
             )
+
+    def _record(self, described: dict[str, Any]) -> Record:
+        record = Record.decode(described["read"])
+        for name in described["parts"]:
+            if (part := _parts.get(name)) is None:
+                found = self.load(_digest_of_part(name, described["label"][0]), lambda _: True)
+                if found is None:
+                    raise FileNotFoundError(f"the part {name} of its record")
+                if len(_parts) > _MOST_PARTS:
+                    _parts.clear()
+                part = _parts[name] = found[1]
+            record.parts[name] = part
+        return record
+
+
+def _digest_of_part(part: str, name: str) -> bytes:
+    return f"{part} {name}".encode()  # Clearing one name must leave the others whole.
+
+
+def _description(file: BinaryIO) -> dict[str, Any]:
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        start, end = _spans(contents)[0]
+        return json.loads(contents[start:end])
 
 
 def _key(digest: bytes) -> str:

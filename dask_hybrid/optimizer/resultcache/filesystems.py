@@ -12,9 +12,11 @@ import json
 import os
 import pkgutil
 import re
+import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import cloudpickle
 from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
@@ -24,10 +26,12 @@ from dask_hybrid.core.hashing.errors import UnhashableError, kind_of, redact
 #: Gives the strings among which to look for a credential.
 Strings = Callable[[], Iterable[str]]
 
-# Who asks, and how patiently, does not change what is read. Temporary keys change hourly.
+_PLUMBING = re.compile("^(loop|asynchronous|cache_storage)$")
 _INCIDENTAL = re.compile(
-    "key$|secret|token|passw|credential|auth|cookie|^loop$|^asynchronous$|^cache_storage$", re.I
+    f"key$|secret|token|passw|credential|auth|cookie|{_PLUMBING.pattern}", re.I
 )
+# Any other option may be a secret, whatever it is called.
+_PUBLIC = ("target_protocol", "fo", "cache_storage", "check", "endpoint_url", "region_name")
 _CONCEALED = re.compile(r"<concealed ([0-9a-f]{64})>")
 
 #: What this process knows: filesystems by their `identity`, and credentials by their hash.
@@ -74,7 +78,7 @@ def underlying(filesystem: Any, path: str) -> tuple[Any, str]:
 
 
 def essential_options(value: Any) -> Any:
-    """Those of a filesystem's options that decide which objects it reads."""
+    """A filesystem's options without its credentials, which a stream's state must outlast."""
     if isinstance(value, dict):
         kept = (name for name in value if not _INCIDENTAL.search(name))
         return sorted((name, essential_options(value[name])) for name in kept)
@@ -84,11 +88,26 @@ def essential_options(value: Any) -> Any:
 
 
 def remember(filesystem: Any) -> str:
-    """Keep `filesystem` for checking entries; its identity, which new credentials leave alone."""
-    essentials = essential_options(filesystem), [*map(essential_options, filesystem.storage_args)]
-    identity = _hash(repr(essentials))
+    """Keep `filesystem` for checking entries; its identity, a hash of all its options."""
+    identity = _hash(repr(_outline(filesystem)))
     known[identity] = filesystem
     return identity
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, AbstractFileSystem):
+        options = {k: v for k, v in value.storage_options.items() if not _PLUMBING.match(k)}
+        return kind_of(value), _outline(value.storage_args), _outline(options)
+    if isinstance(value, dict):
+        return sorted((str(name), _outline(each)) for name, each in value.items())
+    if isinstance(value, list | tuple):
+        return [_outline(each) for each in value]
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    try:
+        return cloudpickle.dumps(value)
+    except Exception:  # Pickling can raise anything. `known` keeps the object, and so its id.
+        return socket.gethostname(), os.getpid(), id(value)
 
 
 def describe(filesystem: Any) -> str:
@@ -143,27 +162,18 @@ def _conceal(text: str) -> str:
     return f"<concealed {_hash(text)}>"
 
 
-def _encode(value: Any, *, secret: bool = False) -> Any:
+def _encode(value: Any, *, secret: bool = True) -> Any:
     if isinstance(value, AbstractFileSystem):
         options = {k: v for k, v in value.storage_options.items() if k != "loop"}
-        parts = _encode(value.storage_args, secret=True), _encode(options)
+        parts = _encode(value.storage_args), _encode(options)
         return {"<filesystem>": [f"{type(value).__module__}:{type(value).__qualname__}", *parts]}
     if isinstance(value, dict):
-        return {
-            str(name): _encode(each, secret=secret or _is_secret(str(name)))
-            for name, each in value.items()
-        }
+        return {str(name): _encode(v, secret=name not in _PUBLIC) for name, v in value.items()}
     if isinstance(value, list | tuple):
         return [_encode(each, secret=secret) for each in value]
     if isinstance(value, str | os.PathLike):
         return _conceal(os.fspath(value)) if secret else conceal_url(os.fspath(value))
     return value if isinstance(value, int | float | None) else {"<object>": kind_of(value)}
-
-
-def _is_secret(option: str) -> bool:
-    return option != "cache_storage" and bool(
-        _INCIDENTAL.search(option) or "connection_s" in option
-    )
 
 
 def _decode(value: Any, strings: Strings) -> Any:

@@ -6,21 +6,27 @@ Dask's keys play no part in it, and nor do the contents of files.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from dask_hybrid.core._compat import Alias, DataNode, Dict, GraphNode, _execute_subgraph
+from dask_hybrid.core._compat import Alias, DataNode, Dict, GraphNode, TaskRef, _execute_subgraph
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.hashing import distributions, modules, objects, rules
 from dask_hybrid.core.hashing.errors import UnhashableError
 from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule
-from dask_hybrid.core.hashing.mentions import Notes
+from dask_hybrid.core.hashing.mentions import Declared, Notes
 from dask_hybrid.optimizer.resultcache import stored_data
 
 # Raise the number when equal digests stop meaning what they meant.
-_SCHEME = f"2 {distributions.PYTHON}".encode()
+_SCHEME = f"3 {distributions.PYTHON}".encode()
+_LENGTH = 32  # of a digest. A stored array's has two: one without its shape, and one with it.
+_STORED_ARRAYS = ("Array", "ImplicitToExplicitIndexingAdapter")
+_SHUFFLING = re.compile(r"(dask|distributed)\..*(_transfer|_unpack|p2p_barrier)")
+_SHUFFLE_ID = re.compile("[0-9a-f]{32}")
 
 
 class Fingerprint(NamedTuple):
@@ -31,11 +37,15 @@ class Fingerprint(NamedTuple):
     refusal: str | None = None
 
 
+class _ExactHasher(Hasher):
+    is_exact = True
+
+
 class Fingerprinter:
     """Takes the fingerprints of one task or one plan, and hashes each shared object once."""
 
     def __init__(self) -> None:
-        self._hasher = Hasher(rule_for)
+        self._hasher, self._unsized = _ExactHasher(rule_for), _ExactHasher(_unsized_rule_for)
 
     def of(self, *values: Any, inputs: Mapping[Key, Fingerprint] = {}) -> Fingerprint:
         """The fingerprint of functions, data or tasks. `inputs` are those that tasks refer to."""
@@ -51,7 +61,11 @@ class Fingerprinter:
             return Fingerprint(None, refusal=str(error))
 
     def of_data(self, value: Any) -> Fingerprint:
-        return self.of(DataNode(None, value))
+        found = self.of(DataNode(None, value))
+        if found.digest and type(value).__name__ in _STORED_ARRAYS and hasattr(value, "shape"):
+            unsized = self._unsized.hash(value, salt=_SCHEME).digest
+            return found._replace(digest=unsized + found.digest)
+        return found
 
     def combined(self, label: str, parts: Sequence[Fingerprint]) -> Fingerprint:
         """That of a result which `parts` decide together."""
@@ -70,6 +84,8 @@ class Fingerprinter:
             needs = {need: found.get(need) or inputs[need] for need in task.dependencies}
             if isinstance(task, Alias):
                 found[key] = needs[task.target]._replace(notes=[])
+            elif isinstance(task, DataNode):
+                found[key] = self.of_data(task.value)
             else:
                 found[key] = self.of(task, inputs=needs)
         return found[key]._replace(notes=[each.notes for each in found.values()])
@@ -84,6 +100,8 @@ def _add_task(hasher: Hasher, task: Any) -> None:
         arguments, keywords = (), list(zip(arguments[::2], arguments[1::2], strict=True))
     hasher.tag(f"task {isinstance(task, Dict)} {len(arguments)} {len(keywords)}")
     hasher.add(task.func)
+    if hasher.is_exact and type(task.func) is FunctionType:
+        arguments = _arguments_that_count(hasher, task)
     for argument in arguments:
         hasher.add(argument)
     for name, value in keywords:
@@ -92,11 +110,42 @@ def _add_task(hasher: Hasher, task: Any) -> None:
         objects.add_keyword(hasher, name, _literal(value) if is_options else value)
 
 
+def _arguments_that_count(hasher: Hasher, task: Any) -> Sequence[Any]:
+    name, arguments = f"{task.func.__module__}.{task.func.__name__}", task.args
+    if name.startswith("dask.array.core.getter") and _is_within_bounds(arguments[1]):
+        if len(digest := _referred_to(hasher, arguments[0]) or b"") > _LENGTH:
+            return digest[:_LENGTH], *arguments[1:]
+    elif _SHUFFLING.fullmatch(name):  # Its id comes from Dask's keys.
+        spec = vars(getattr(task, "spec", task.func)) | {"id": None, "disk": None}
+        values = map(_literal, arguments)
+        return spec, *(v for v in values if not (type(v) is str and _SHUFFLE_ID.fullmatch(v)))
+    return arguments
+
+
+def _is_within_bounds(index: Any) -> bool:
+    """Whether this is the index of one chunk, which a fused task gets by reference."""
+    if isinstance(index, TaskRef | Alias):
+        return True
+    parts = _literal(index)
+    if type(parts) is not tuple or not all(type(each) is slice for each in parts):
+        return False
+    return all(type(end) is int and end >= 0 for each in parts for end in (each.start, each.stop))
+
+
+def _referred_to(hasher: Hasher, value: Any) -> bytes | None:
+    if isinstance(value, TaskRef | Alias):
+        return hasher.references.get(value.target if isinstance(value, Alias) else value.key)
+    return None
+
+
 def _add_fused(
     hasher: Hasher, tasks: dict[Key, Any], output: Key, keys: tuple[Key, ...], *values: Any
 ) -> None:
     """The keys inside a fused task, and the order of its inputs, differ from run to run."""
-    inside = dict(zip(keys, map(hasher.digest_of, values), strict=True))
+    inside = {
+        key: (hasher.is_exact and _referred_to(hasher, value)) or hasher.digest_of(value)
+        for key, value in zip(keys, values, strict=True)
+    }
     outside, hasher.references = hasher.references, inside
     try:
         for key, task in upstream(tasks, [output]).items():
@@ -129,9 +178,11 @@ def _literal(value: Any) -> Any:
 
 def _add_step(hasher: Hasher, step: Any) -> None:
     # Where a step may move, and whether it is cached, does not change what it returns.
-    hasher.add(step.__wrapped__)
-    if step.inputs is not None:  # An entry from before they were declared has no record of them.
-        hasher.add(("inputs", step.inputs))
+    if step.inputs is None:
+        hasher.add(step.__wrapped__)
+    else:  # An entry from before they were declared has no record of them.
+        hasher.add_under(Declared(), step.__wrapped__)
+        hasher.add_under(Declared(), ("inputs", step.inputs))
 
 
 def _add_hybrid(hasher: Hasher, hybrid: Any) -> None:
@@ -154,6 +205,13 @@ def _add_hybrid(hasher: Hasher, hybrid: Any) -> None:
         hasher.note("setups", hybrid.setup)
 
 
+def _refuse_cached(hasher: Hasher, task: Any) -> None:
+    raise UnhashableError(
+        "its input is a cached result that was since optimized or converted, as by to_delayed;"
+        " cache only one of the two"
+    )
+
+
 _RULES: dict[str, Rule | Inline] = {
     "dask.Task": Inline(_add_task),
     "dask.DataNode": Inline(_add_data),
@@ -161,8 +219,10 @@ _RULES: dict[str, Rule | Inline] = {
     "dask.TaskRef": Inline(_add_reference),
     "dask_hybrid.Step": Inline(_add_step),
     "dask_hybrid.Hybrid": _add_hybrid,
-    "dask_hybrid.Spy": Inline(lambda hasher, spy: hasher.add(spy.__wrapped__)),
+    "dask_hybrid.CachedTask": _refuse_cached,
+    "dask_hybrid.Recipe": _refuse_cached,
     **stored_data.RULES,
 }
 #: The rules of `dask_hybrid.core.hashing`, with those for tasks, steps and stored data.
 rule_for = partial(rules.rule_for, more=_RULES)
+_unsized_rule_for = partial(rules.rule_for, more=_RULES | stored_data.UNSIZED_RULES)

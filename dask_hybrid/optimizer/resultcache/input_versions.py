@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dask_hybrid.core import config
 from dask_hybrid.core.hashing.errors import describe_error
-from dask_hybrid.core.storage.versions import SpecialFileError, file_version
+from dask_hybrid.core.storage.versions import SpecialFileError, path_version
 from dask_hybrid.optimizer.resultcache import filesystems
 
 T = TypeVar("T")
@@ -29,15 +29,14 @@ LISTING = "listing"
 TREE = "tree"
 #: As `PATH`, but an empty file is as good as none.
 CONTENT = "content"
-#: Where a symbolic link points.
-LINK = "link"
-VARIABLE, VARIABLE_NAMES, WORKING_DIRECTORY = "variable", "variable names", "working directory"
+VARIABLE, ENVIRONMENT, WORKING_DIRECTORY = "variable", "environment", "working directory"
 #: The versions of a `PATH` that is not a file.
 FOLDER, SPECIAL = "folder", "special"
 
 MOST_FILES = 200_000
 # Running the code changes these, and no step reads them.
 _BYPRODUCTS = ("__pycache__", ".git", ".ipynb_checkpoints", "dask-scratch-space")
+_SHELLS = ("_", "OLDPWD", "PWD", "SHLVL")  # variables that a shell keeps for itself
 _STORE = re.compile(r"/ssdcache-v\d+-\d+(/|$)")  # the folder of both caches
 
 
@@ -55,14 +54,12 @@ class InputSource(NamedTuple):
         """What messages call it."""
         if self.filesystem:
             return filesystems.url_of(self.filesystem, self.name)
-        if self.kind in (PATH, CONTENT, LINK, LISTING, TREE):
+        if self.kind in (PATH, CONTENT, LISTING, TREE):
             return os.path.abspath(self.name)
         return f"${self.name}" if self.kind == VARIABLE else f"the {self.kind}"
 
 
-def current_version(
-    source: InputSource, strings: filesystems.Strings = tuple, *, retries: int | None = None
-) -> str | None:
+def current_version(source: InputSource, strings: filesystems.Strings = tuple) -> str | None:
     """A string that changes whenever `source` does; None if there is nothing.
 
     Raises
@@ -75,7 +72,7 @@ def current_version(
         filesystem = filesystems.find(source.filesystem, strings)
         path = filesystems.reveal(source.name, strings)
         if source.kind == PATH:
-            return _remote_path(filesystem, path, retries)
+            return _remote_path(filesystem, path)
         return _remote_files(filesystem, path, source.kind)
     except NoVersionError as error:
         raise NoVersionError(f"{error}, such as {source.label}") from None
@@ -104,7 +101,7 @@ def is_in_cache(path: str) -> bool:
 
 def _local_path(path: str) -> str | None:
     try:
-        return file_version(path).text
+        return path_version(path).text
     except IsADirectoryError:
         return FOLDER
     except SpecialFileError:
@@ -157,16 +154,15 @@ def _variable(name: str) -> str | None:
 _LOCAL: dict[str, Callable[[str], str | None]] = {
     PATH: _local_path,
     CONTENT: _local_content,
-    LINK: lambda path: os.readlink(path) if os.path.islink(path) else None,
     LISTING: _local_listing,
     TREE: _local_tree,
     VARIABLE: _variable,
-    VARIABLE_NAMES: lambda _: _digest(sorted(os.environ)),
+    ENVIRONMENT: lambda _: _digest(sorted(v for v in os.environ.items() if v[0] not in _SHELLS)),
     WORKING_DIRECTORY: lambda _: os.getcwd(),
 }
 
 
-def _remote_path(filesystem: Any, path: str, retries: int | None = None) -> str | None:
+def _remote_path(filesystem: Any, path: str) -> str | None:
     """It asks afresh, and makes ``ssdcache::`` serve what it finds."""
     from dask_hybrid.filecache.version_lookup import version_on
 
@@ -174,7 +170,7 @@ def _remote_path(filesystem: Any, path: str, retries: int | None = None) -> str 
     origin.invalidate_cache(path)  # Otherwise the read would go by an old listing's size.
     is_web = "http" in filesystems.protocols(origin)
     try:
-        if version := version_on(filesystem, path, retries=retries):
+        if version := version_on(filesystem, path):
             return version
     except IsADirectoryError:
         return FOLDER
@@ -214,7 +210,7 @@ def _check_count(entries: Sequence[Any]) -> None:
     if len(entries) > MOST_FILES:
         raise NoVersionError(
             f"a folder holds over {MOST_FILES:,} files, so list those that the step reads in"
-            " dh.step(inputs=...)"
+            " inputs="
         )
 
 

@@ -6,12 +6,14 @@ that is already open, its files are noted too.
 
 from __future__ import annotations
 
+import copy
 import os
 from typing import Any
 
 from dask_hybrid.core.hashing import objects
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
 from dask_hybrid.core.hashing.hasher import Hasher, Rule
+from dask_hybrid.core.hashing.mentions import Declared
 from dask_hybrid.optimizer.resultcache import filesystems
 
 
@@ -47,6 +49,32 @@ def add_zarr_node(hasher: Hasher, node: Any) -> None:
     hasher.add(type(node))
     hasher.add_quietly((node.metadata.to_dict(), getattr(node, "order", None)))
     add_zarr_store(hasher, node.store_path.store, node.store_path.path)
+
+
+def add_unsized_zarr_array(hasher: Hasher, array: Any) -> None:
+    metadata = array.metadata.to_dict() | {"shape": array.ndim}
+    hasher.add_quietly((type(array), metadata, array.order))
+    add_zarr_store(hasher, array.store_path.store, array.store_path.path)
+
+
+def add_unsized_selection(hasher: Hasher, lazy: Any) -> None:
+    """xarray's wrapper of an array, which mostly selects all of it."""
+    hasher.add((type(lazy), lazy.array))
+    if not all(isinstance(each, slice) and each == slice(None) for each in lazy.key.tuple):
+        hasher.add((lazy.key, lazy.array.shape))
+
+
+def add_parquet_reader(hasher: Hasher, reader: Any) -> None:
+    """Dask's holds the values of all partition folders, which matter only if they are read."""
+    partitions = reader.common_kwargs.get("partitions") if hasher.is_exact else None
+    if partitions and reader.columns is not None:
+        wanted = [*reader.columns, *(reader.index or ())]
+        is_read = any(each.name in wanted for each in partitions)
+        if not (is_read or reader.common_kwargs.get("filters")):
+            reader = copy.copy(reader)
+            reader.common_kwargs = reader.common_kwargs | {"partitions": len(partitions)}
+            reader.meta = reader.meta[reader.columns]
+    objects.add_object(hasher, reader)
 
 
 def add_zarr_path(hasher: Hasher, path: Any) -> None:
@@ -92,7 +120,7 @@ def add_hdf5(hasher: Hasher, node: Any) -> None:
     opened, path = os.fstat(file.id.get_vfd_handle()), os.path.abspath(file.filename)
     if not os.path.exists(path) or not os.path.samestat(opened, os.stat(path)):
         raise UnhashableError(f"{path} is no longer the file that was opened; open it again")
-    hasher.add(type(node))
+    _add_reader(hasher, type(node))
     hasher.tag(str(node.name))
     _add_place(hasher, None, path)
     for other in _other_hdf5_files(node):
@@ -119,12 +147,12 @@ def _other_hdf5_files(node: Any) -> list[str]:
 
 
 def add_h5netcdf_variable(hasher: Hasher, variable: Any) -> None:
-    hasher.add((type(variable), variable._h5ds))
+    _add_reader(hasher, (type(variable), variable._h5ds))
 
 
 def add_netcdf4_variable(hasher: Hasher, variable: Any) -> None:
     group = variable.group()
-    hasher.add(type(variable))
+    _add_reader(hasher, type(variable))
     hasher.tag(f"{group.path} {variable.name} {variable.mask} {variable.scale}")
     hasher.add(group.filepath())
     hasher.note("handles", (None, group.filepath()))
@@ -134,7 +162,7 @@ def add_file_manager(hasher: Hasher, manager: Any) -> None:
     """xarray's recipe for opening a file, without the random id that it pickles."""
     if manager._mode in ("w", "a", "r+"):
         raise UnhashableError("a netCDF file is open for writing; open it with mode='r'")
-    hasher.add((type(manager), manager._opener, manager._args, manager._kwargs))
+    _add_reader(hasher, (type(manager), manager._opener, manager._args, manager._kwargs))
     for path in manager._args[:1]:
         if isinstance(path, str) and os.path.isfile(path):
             hasher.note("handles", (None, path))
@@ -154,6 +182,11 @@ def add_arrow_filesystem(hasher: Hasher, filesystem: Any) -> None:
         )
 
 
+def _add_reader(hasher: Hasher, reader: Any) -> None:
+    """Add a native reader that needs no ``inputs=``, since the files behind it are noted."""
+    hasher.add_under(Declared(), reader)
+
+
 def _add_place(hasher: Hasher, filesystem: Any, path: str, field: str | None = "handles") -> None:
     """Add a path, and note it in that field of the `Mentions`. None: its reads are recorded."""
     if filesystem is not None:
@@ -169,9 +202,9 @@ def _describe(hasher: Hasher, filesystem: Any, path: str) -> tuple[Any, str]:
     hasher.tag(path)
     base, path = filesystems.underlying(filesystem, path)
     if base is not None:
-        filesystems.remember(base)
-        essential = filesystems.essential_options
-        hasher.tag(repr((essential(base), [*map(essential, base.storage_args)])))
+        identity, essential = filesystems.remember(base), filesystems.essential_options
+        loose = essential(base), [*map(essential, base.storage_args)]
+        hasher.tag(identity if hasher.is_exact else repr(loose))
     return base, path
 
 
@@ -196,4 +229,10 @@ RULES: dict[str, Rule] = {
     "xarray.CachingFileManager": add_file_manager,
     "xarray.PickleableFileManager": add_file_manager,
     "xarray.ZarrArrayWrapper": add_xarray_zarr,
+    "dask.ParquetFunctionWrapper": add_parquet_reader,
+}
+#: For an array of which only a slice within its bounds is read, so that an append changes nothing.
+UNSIZED_RULES: dict[str, Rule] = {
+    "zarr.Array": add_unsized_zarr_array,
+    "xarray.LazilyIndexedArray": add_unsized_selection,
 }

@@ -7,6 +7,7 @@ cover all that it was made from.
 
 from __future__ import annotations
 
+import uuid
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,12 +15,19 @@ from typing import Any
 
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, RunsTasks
+from dask_hybrid.core.graph.reading import rewired
 from dask_hybrid.core.graph.subgraph import Subgraph, toposort
 from dask_hybrid.core.hashing.mentions import gather
-from dask_hybrid.optimizer.resultcache.cache import Segment, Traced, load, load_or_compute
+from dask_hybrid.optimizer.resultcache.cache import (
+    Declaration,
+    Segment,
+    Traced,
+    load,
+    load_or_compute,
+)
 from dask_hybrid.optimizer.resultcache.entries import Location
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter
-from dask_hybrid.optimizer.resultcache.invalidation import Record, Versions
+from dask_hybrid.optimizer.resultcache.invalidation import Checked, Record
 
 
 @dataclass(eq=False)
@@ -30,19 +38,20 @@ class Recipe(HoldsHybrids):
     """
 
     subgraphs: dict[Key, Subgraph] = field(default_factory=dict)  # each after its inputs
-    points: set[Key] = field(default_factory=set)
+    points: dict[Key, str] = field(default_factory=dict)
     digests: dict[Key, Fingerprint] = field(default_factory=dict)
+    declared: dict[Key, Declaration] = field(default_factory=dict)
     #: So that a run checks each shared file once in a process, and not once for each partition.
-    checked: Versions = field(default_factory=dict)
+    checked: Checked = field(default_factory=dict)
     hybrids: tuple[Any, ...] = ()  # It calls none.
 
     def __call__(self) -> Recipe:
         found = fingerprints_of(self.subgraphs, {})
         digests = {key: each._replace(notes=[]) for key, each in found.items()}
-        return Recipe(self.subgraphs, self.points, digests)
+        return Recipe(self.subgraphs, self.points, digests, self.declared)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, (self.subgraphs, self.points, self.digests)
+        return Recipe, (self.subgraphs, self.points, self.digests, self.declared)
 
 
 @dataclass(eq=False)
@@ -54,9 +63,11 @@ class CachedTask(RunsTasks, HoldsHybrids):
     subgraphs
         By the key of their result, each after its inputs.
     points
-        The keys of those whose results are stored.
+        The keys of those whose results are stored, with the names to store them under.
     inputs
         The keys of its arguments, which are data or `Traced` values.
+    declared
+        By key, the ``inputs=`` of the collection that a subgraph is a part of.
     is_traced
         It returns a `Traced` value, for another task of this kind.
     expects_hit
@@ -65,10 +76,11 @@ class CachedTask(RunsTasks, HoldsHybrids):
     """
 
     subgraphs: dict[Key, Subgraph]
-    points: frozenset[Key]
+    points: dict[Key, str]
     inputs: tuple[Key, ...]
     location: Location
     hybrids: tuple[Any, ...] = ()
+    declared: dict[Key, Declaration] = field(default_factory=dict)
     is_traced: bool = False
     expects_hit: bool = False
 
@@ -90,11 +102,11 @@ class CachedTask(RunsTasks, HoldsHybrids):
         if self.expects_hit:
             result = self._load_or_recompute(arguments[0] if arguments else Recipe())
         else:
-            result = self._run(self.subgraphs, self.points, arguments)
-        return result if self.is_traced else result.value
+            result = self._run(self.subgraphs, Recipe(), arguments)
+        return result._replace(record=result.record.as_part()) if self.is_traced else result.value
 
     def _run(
-        self, subgraphs: Mapping[Key, Subgraph], points: Any, arguments: Sequence[Any]
+        self, subgraphs: Mapping[Key, Subgraph], recipe: Recipe, arguments: Sequence[Any]
     ) -> Traced:
         fingerprinter = Fingerprinter()
         inputs: dict[Key, Traced] = {}
@@ -114,7 +126,9 @@ class CachedTask(RunsTasks, HoldsHybrids):
             ]
             code = [task for task in part.tasks.values() if not isinstance(task, DataNode)]
             fingerprint = found[key]._replace(notes=notes)
-            segments[key] = Segment(fingerprint, part.inputs, part, code, key in points)
+            name = self.points.get(key) or recipe.points.get(key)
+            declared = self.declared.get(key) or recipe.declared.get(key)
+            segments[key] = Segment(fingerprint, part.inputs, part, code, name, declared)
         return load_or_compute(segments, inputs, self.location.entries())
 
     def _load_or_recompute(self, recipe: Recipe) -> Traced:
@@ -125,12 +139,43 @@ class CachedTask(RunsTasks, HoldsHybrids):
 
         def strings() -> set[str]:
             found = fingerprints_of(all_needed(), {})
-            return gather([each.notes for each in found.values()]).all_strings()
+            return gather([each.notes for each in found.values()]).possible_secrets()
 
         fingerprint = fingerprints_of(self.subgraphs, recipe.digests)[self.output]
         hit = load(fingerprint, self.location.entries(), strings, recipe.checked)
         # The recipe's digests are of another process's code, so they must not name a new entry.
-        return hit or self._run(all_needed(), self.points | recipe.points, ())
+        if hit:
+            return hit
+        if any(isinstance(part, Relayed) for part in all_needed().values()):
+            return self._ask_cluster(all_needed())
+        return self._run(all_needed(), recipe, ())
+
+    def _ask_cluster(self, subgraphs: Mapping[Key, Subgraph]) -> Traced:
+        """One task cannot run a P2P shuffle, so it submits the tasks as they were written."""
+        from distributed import worker_client
+
+        tasks = {key: task for part in subgraphs.values() for key, task in part.tasks.items()}
+        key = f"again-{uuid.uuid4().hex}"  # The output's own key is that of this very task.
+        tasks[key] = rewired(tasks.pop(self.output), key, {})
+        with worker_client() as client:
+            value = client.get(tasks, key)
+        return Traced(value, None, Record())
+
+
+class Relayed(Subgraph):
+    """One task of a P2P shuffle, which stays as it is. `trace` stands beside it."""
+
+    def trace(self, *inputs: Traced) -> Traced:
+        """What the task's result is made from, given the same of its inputs."""
+        given = {
+            key: Fingerprint(each.digest) for key, each in zip(self.inputs, inputs, strict=True)
+        }
+        found = Fingerprinter().of_tasks(self.tasks, given)
+        record = Record(refusal=found.refusal)
+        for each in inputs:
+            record.absorb(each.record)
+        functions = tuple({name for each in inputs for name in each.functions})
+        return Traced(None, found.digest, record.as_part(), functions)
 
 
 def fingerprints_of(
@@ -143,6 +188,8 @@ def fingerprints_of(
     found: dict[Key, Fingerprint] = {}
     known = ChainMap(found, inputs)  # type: ignore[arg-type]
     for key, part in subgraphs.items():
+        # A result that the cluster holds counts by its value, which only the task sees.
+        found.update((need, Fingerprint(None)) for need in part.inputs if need not in known)
         found[key] = fingerprinter.of_tasks(part.tasks, known)
     return found
 
@@ -150,3 +197,15 @@ def fingerprints_of(
 def value_of(traced: Traced) -> Any:
     """The task that gives a traced result to the tasks that know nothing of the cache."""
     return traced.value
+
+
+def trace_of(value: Any) -> Traced:
+    """The task that lets go of a value, and keeps what it was made from."""
+    if isinstance(value, Traced):
+        return value._replace(value=None)
+    return Traced(None, Fingerprinter().of_data(value).digest, Record())
+
+
+def with_value(trace: Traced, value: Any) -> Traced:
+    """The task that joins the two again."""
+    return trace._replace(value=value)

@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from dask_hybrid.core import config
 from dask_hybrid.core.graph.client import current_client
 
 
-def warm_workers(*, optimize: bool) -> None:
+def warm_workers(*, optimize: bool, caches: bool) -> None:
     if (client := current_client()) and client.status == "running":
-        caches = optimize and config.get("optimizer.cache")
 
         async def ask() -> None:
             with suppress(Exception):  # The first task will meet any fault, and report it.
@@ -27,7 +25,7 @@ async def _import_in_thread(profiles: bool, caches: bool) -> None:
 def _import(profiles: bool, caches: bool) -> None:
     if profiles:
         import dask_hybrid.optimizer.pipeline.profiling.jobs
-        import dask_hybrid.optimizer.resultcache.recording.session
+        import dask_hybrid.optimizer.resultcache.recording.recorder
     if caches:
         import dask_hybrid.optimizer.pipeline.caching
     import dask_hybrid.stream.executors.base  # noqa: F401

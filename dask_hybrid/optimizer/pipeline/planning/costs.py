@@ -31,6 +31,7 @@ class Profile:
     selectivity: float | None = None  # the share of elements that a filter keeps
     items: float = 1.0  # elements that enter it; 1 for a step that takes a whole partition
     obstacle: str | None = None  # what it was seen to do that rules out caching at or after it
+    chance: str | None = None  # why it may be random, which rules out the points that nobody forces
     storable: bool = True  # False for a result that can be read only once
     finished: bool = True  # False: it outran the budget, so `seconds` is a lower bound
 

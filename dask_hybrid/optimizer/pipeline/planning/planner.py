@@ -41,7 +41,7 @@ def plan_chain(
     *,
     source_seconds: float = 0.0,
     reorder: bool = True,
-    cache: bool = True,
+    cache: bool | str = "auto",
     pinned: Collection[int] = (),
     prices: Prices | None = None,
 ) -> ChainPlan:
@@ -55,21 +55,24 @@ def plan_chain(
     source_seconds
         What a partition costs before the first step, which a hit saves too.
     reorder, cache
-        False switches that pass off.
+        False switches that pass off. Only ``cache="auto"`` has points that no step forces.
     pinned
         Positions that must stay, such as those whose move failed its trial.
     """
     model = CostModel(profiles, source_seconds, prices or Prices())
-    rules = [_with_findings(rule, profile) for rule, profile in zip(rules, profiles, strict=True)]
+    rules = [
+        replace(rule, blocks_cache=rule.blocks_cache or obstacle_in(profile, rules, cache))
+        for rule, profile in zip(rules, profiles, strict=True)
+    ]
     measured = [profile is not None and profile.finished for profile in profiles]
     movable = [
         reorder and rule.movable and not rule.fixed_because and measured[i] and i not in pinned
         for i, rule in enumerate(rules)
     ]
-    storable = [cache and (profile is None or profile.storable) for profile in profiles]
+    storable = [bool(cache) and (profile is None or profile.storable) for profile in profiles]
     forced = [ok and rule.cache is True for rule, ok in zip(rules, storable, strict=True)]
     points = [
-        ok and rule.cache is not False and profile is not None
+        ok and cache == "auto" and rule.cache is not False and profile is not None
         for rule, profile, ok in zip(rules, profiles, storable, strict=True)
     ]
 
@@ -98,15 +101,15 @@ def plan_chain(
     if reorder:
         reasons += order_reasons(rules, profiles, order, cached, movable, pinned, needless)
     if cache:
-        reasons += cache_reasons(model, rules, profiles, order, stops, steps)
+        reasons += cache_reasons(model, rules, profiles, order, stops, steps, cache == "auto")
     first = total + sum(model.prices.write(steps[n - 1][1]) for n in stops)
     return ChainPlan(order, stops, tuple(reasons), tuple(steps), model.written, first, later)
 
 
-def _with_findings(rule: Rule, profile: Profile | None) -> Rule:
-    if profile and profile.obstacle and not rule.blocks_cache:
-        return replace(rule, blocks_cache=profile.obstacle)
-    return rule
+def obstacle_in(profile: Profile | None, rules: Sequence[Rule], cache: bool | str) -> str | None:
+    """What a step's profile has against caching. Asking for it vouches for the step's seeds."""
+    is_unasked = cache == "auto" and not any(rule.cache for rule in rules)
+    return profile and (profile.obstacle or (profile.chance if is_unasked else None))
 
 
 def _cache_points(

@@ -101,6 +101,7 @@ def cache_reasons(
     order: Sequence[int],
     stops: Sequence[int],
     steps: Sequence[tuple[float, float]],
+    is_auto: bool,
 ) -> list[PlanReason]:
     reasons = []
     spent, blocked = model.source_seconds, None
@@ -122,6 +123,8 @@ def cache_reasons(
         elif rule.cache is not False and (rule.cache or not blocked):
             if blocked:
                 why = f"it has cache=True, but {blocked}"
+            elif not (is_auto or rule.cache):
+                why = 'nobody asked for it; see cache=True and cache="auto"'
             elif profile is None:
                 why = "it has not been measured yet"
             elif not profile.storable:

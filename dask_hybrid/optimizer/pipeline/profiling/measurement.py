@@ -50,7 +50,7 @@ class _Call(NamedTuple):
     items_out: int
     storable: bool
     obstacle: str | None = None
-    suspicion: str | None = None  # an obstacle, unless this was the step's first call
+    chance: str | None = None
 
 
 @dataclass
@@ -68,10 +68,11 @@ class Timer:
         result = function(value)
         seconds = self.clock() - (recording.overhead if recording else 0) - began
         call = _Call(max(seconds, 0), size, size_of(result), 1, 1, not isinstance(result, Iterator))
-        for step in steps if recording else ():
-            if (finding := recording.obstacles.pop(step, None)) and not step.random:  # type: ignore[union-attr]
-                obstacle = finding.reason if finding.is_certain else None
-                call = call._replace(obstacle=obstacle, suspicion=finding.reason)
+        for step in steps:
+            if recording and not step.random:
+                obstacle, chance = recording.findings(step)
+                call = call._replace(obstacle=obstacle or call.obstacle)
+                call = call._replace(chance=chance or call.chance)
         return result, call
 
 
@@ -81,7 +82,7 @@ def timing(code: Sequence[Any], clock: Callable[[], float] = perf_counter) -> It
     # A worker that only times undeclared functions need not spend the time to import these.
     from dask_hybrid.core.hashing.mentions import gather
     from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
-    from dask_hybrid.optimizer.resultcache.recording.session import recorded
+    from dask_hybrid.optimizer.resultcache.recording.recorder import recorded
 
     mentions = gather([each.notes for each in map(Fingerprinter().of, code)])
     with recorded(mentions, remote=False, root=sys._getframe(2)) as recording:
@@ -208,14 +209,14 @@ def _summarize(kind: Kind, calls: Sequence[_Call], weights: Sequence[float]) -> 
     if kind == "filter":
         selectivity = max(sum(call.items_out for call in calls), 0.5) / max(items, 1)
         size_out = size_out or size_in * selectivity
-    obstacles = [*(call.obstacle for call in calls), *(call.suspicion for call in calls[1:])]
     return Profile(
         pace * max(size_in, len(calls)) * scale,
         size_in * scale,
         size_out * scale,
         selectivity,
         items * scale,
-        obstacle=next(filter(None, obstacles), None),
+        obstacle=next(filter(None, (call.obstacle for call in calls)), None),
+        chance=next(filter(None, (call.chance for call in calls)), None),
         storable=all(call.storable for call in calls),
     )
 

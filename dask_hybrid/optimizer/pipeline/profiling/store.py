@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 _TOPIC = "dask-hybrid-profiles"
 _MOST = 4096
 

@@ -31,7 +31,6 @@ class Loaded:
     record: Record = field(default_factory=Record)
     #: The named files of the tasks that used it. It may have read any of them natively.
     named: Versions = field(default_factory=dict)
-    unseen_read: str | None = None  # why its record may be incomplete
     settings: bytes | None = None  # the digest of its code and constants
     misses: int = 0  # of an `lru_cache`, when the last recording ended
     users: int = 0
@@ -91,10 +90,8 @@ class Loaders:
                     self._use(holder, self._empty(holder, state.settings))
                 self._used[holder].named.update(named)
 
-    def add_to(self, record: Record, *, is_declared: bool) -> None:
-        """Add their records to a task's. `is_declared`: ``inputs=`` covers their unseen reads."""
-        for state in self.states:
-            record.refuse(None if is_declared else state.unseen_read)
+    def add_to(self, record: Record) -> None:
+        """Add their records to a task's."""
         for state in self._used.values():
             record.absorb(state.record)
         for code, state in self._lazy.items():

@@ -1,16 +1,15 @@
 """The files that arguments, constants and code name, and those that ``inputs=`` declares.
 
 They count whether or not Python is seen to read them, since a native reader leaves no trace. A
-folder that is only named does not count, unless an unseen reader may be at work.
+folder or a URL that is only named does not count, and nor does a table of paths in the code.
 """
 
 from __future__ import annotations
 
-import glob
 import inspect
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import fsspec
@@ -26,21 +25,26 @@ _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]*://[^\s]+$|(?:[a-z]+:
 _PATH_LIKE = re.compile(r"\w.*/|/.*\w|\.[A-Za-z0-9]\w{0,9}$")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w{0,9}")
 _WORD = re.compile(r"[^\W_]|^\./\.")  # The second is how `Path()` is written here.
-_FIELD = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?0?\d*[dis]")
+_FEW = 64  # items of a container; a longer one may be a table of all the paths
 _ARCHIVES = ("zip:", "tar:", "libarchive:")
 
 
 class Arguments(TaskWalker):
-    """The strings, paths and random generators in the arguments of one call."""
+    """The strings, paths and random generators in the arguments of one call.
+
+    `is_thorough` also looks through long containers, whose files only a native reader would hide.
+    """
 
     ignored = SCALARS - {np.ndarray}
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_thorough: bool) -> None:
+        self._is_thorough = is_thorough
         self.strings: list[str] = []
         self.generators: list[Any] = []
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
-        if not self.ignored.issuperset(map(type, items)):
+        is_long = isinstance(items, Sized) and len(items) > _FEW
+        if (self._is_thorough or not is_long) and not self.ignored.issuperset(map(type, items)):
             self.walk(items, depth)
 
     def visit(self, item: Any, depth: int) -> None:
@@ -79,7 +83,7 @@ def local_paths(strings: Iterable[str]) -> Iterator[str]:
 
 def named_files(mentions: Mentions) -> list[str]:
     """The local files that would count for a computation that has yet to run."""
-    paths = [*local_paths(mentions.all_strings()), *implied_paths(mentions)]
+    paths = [*local_paths(mentions.strings), *implied_paths(mentions)]
     paths += [path for filesystem, path in mentions.handles if filesystem is None]
     return [os.path.abspath(path) for path in paths if os.path.isfile(path)]
 
@@ -103,25 +107,6 @@ def sidecars(path: str, suffixes: Iterable[str]) -> set[str]:
     return {stem + suffix for stem in stems for suffix in suffixes} - {path}
 
 
-def wider_patterns(strings: Iterable[str], words: Iterable[str]) -> Iterator[str]:
-    """All that an unseen reader may reach from these names: folders, globs and templates.
-
-    `words` count although they do not read as paths.
-    """
-    yield from (word for word in words if _WORD.search(word) and os.path.exists(word))
-    for path in local_paths(strings):
-        if _SUFFIX.fullmatch(path):
-            yield f"*{path}"
-        elif os.path.isdir(path):
-            yield path
-        elif not os.path.exists(path) and " " not in path:
-            pattern = _FIELD.sub("*", path)
-            if not os.path.splitext(pattern)[1] and not pattern.endswith("*"):
-                pattern += "*"  # It may be the start of an f-string.
-            if glob.has_magic(pattern) and not pattern.startswith(("*/", "/*")):
-                yield pattern
-
-
 def locate(url: str, mentions: Mentions) -> tuple[Any, str]:
     """The filesystem and path of a URL, by the filesystem or the options that come with it."""
     while url.startswith(_ARCHIVES) and "::" in url:
@@ -138,10 +123,10 @@ def locate(url: str, mentions: Mentions) -> tuple[Any, str]:
     return filesystems.underlying(*fsspec.core.url_to_fs(url, **({} if is_web else options)))
 
 
-def declared_inputs(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """The paths, globs and URLs that a step's ``inputs=`` gives for one call."""
+def declared_inputs(inputs: Iterable[Any], args: Any, kwargs: dict[str, Any]) -> list[str]:
+    """The paths, globs and URLs that ``inputs=`` gives for one call."""
     found: list[Any] = []
-    for each in step.inputs:
+    for each in inputs:
         given = _call_with_what_it_takes(each, args, kwargs) if callable(each) else each
         if given is not None:
             found += [given] if isinstance(given, str | bytes | os.PathLike) else given

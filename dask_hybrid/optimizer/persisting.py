@@ -1,0 +1,301 @@
+"""`dh.cache`: a collection whose chunks go through the result cache.
+
+The new collection has one layer, which holds the old graph. Each time that Dask asks for its tasks,
+the cache pass makes them afresh, so whatever is stored by then has nothing upstream in the graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import logging
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from inspect import iscoroutinefunction
+from typing import Any, NamedTuple, TypeVar
+
+from dask.base import is_dask_collection, unpack_collections
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.utils import key_split
+
+from dask_hybrid.core._compat import Task, TaskRef
+from dask_hybrid.core.graph.client import current_client
+from dask_hybrid.core.graph.protocols import Key, family
+from dask_hybrid.core.graph.reading import rewired
+from dask_hybrid.core.graph.subgraph import upstream
+from dask_hybrid.core.graph.view import PLACEMENT, Graph
+from dask_hybrid.functions.step import Inputs, Step, checked_inputs
+from dask_hybrid.optimizer.driver import sort_collections
+from dask_hybrid.optimizer.explanation.caching import facts_of
+from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
+from dask_hybrid.optimizer.passes import caching
+from dask_hybrid.optimizer.passes.device_choice import Preference
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.rebuilding import ByKey, Layers, rebuild
+from dask_hybrid.optimizer.resultcache.cache import declaration_of, logger, warn_once
+from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
+from dask_hybrid.optimizer.resultcache.recording.names import declared_inputs
+from dask_hybrid.optimizer.stages import Stages
+
+T = TypeVar("T")
+
+
+def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T:
+    """Keep a collection's chunks on disk, for this process and for later ones.
+
+    It is lazy. When a chunk is computed, it is loaded if the code, the arguments and the files
+    behind it are unchanged, and nothing upstream runs. Otherwise it is computed and stored. Asking
+    is your word that the functions behind it depend only on their arguments and on what they read.
+
+    Parameters
+    ----------
+    collection : Dask array, dataframe, bag or delayed object, or a chunked xarray object
+    inputs : path, glob, URL, function without arguments, or a list of them
+        The files that your functions read out of Python's sight, as OpenCV, HDF5 and SQLite do.
+        A change to any makes every chunk stale. ``inputs=[]`` says that there are none beside the
+        functions' arguments. Dask's and xarray's own readers need none.
+    name : str, optional
+        What messages and ``dask-hybrid cache`` call it.
+
+    Returns
+    -------
+    A collection of the same kind, with the same values.
+
+    Examples
+    --------
+    >>> climate = dh.cache(temperature.groupby("time.month").mean(), name="climate")
+    >>> climate.compute()  # slow once
+    >>> print(dh.explain(climate))  # how many chunks are stored, and why the others are not
+    """
+    if not (name is None or (isinstance(name, str) and name.strip())):
+        raise TypeError(f"name= takes a string that is not empty, not {name!r}.")
+    given = checked_inputs(inputs, "dh.cache")
+    declared = None if given is None else declared_inputs(given, (), {})
+    places, frames = sort_collections([collection]) if is_dask_collection(collection) else ([], [])
+    if not (places or frames):
+        raise TypeError(
+            "dh.cache takes one lazy collection, such as a Dask array or a chunked xarray object."
+            f" This {type(collection).__name__} is not one; call dh.cache before compute()."
+        )
+    lazy: Any = collection
+    if frames:
+        from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole
+
+        expr, graph = lower_whole(lazy)
+        keys = expr.__dask_keys__()
+    else:
+        graph, keys = lazy.__dask_graph__(), list(flatten(lazy.__dask_keys__()))
+    layer = CachedLayer(graph, keys, name or _name_of(lazy, keys), name, declared)
+    if layer.obstacle:
+        warn_once(layer.obstacle)
+        return collection
+    if frames:
+        return frame_from_layer(layer, expr, list(layer.renames.values()))
+    layer_of = dict.fromkeys(layer.renames.values(), layer.name)
+    built = Layers({layer.name: layer}, {layer.name: set()}, layer_of)  # type: ignore[dict-item]
+    return rebuild(lazy, built, layer.renames, finished=True)
+
+
+def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What a step with ``cache=True`` returns for lazy arguments: its `result`, cached."""
+    collections, repack = unpack_collections(result)
+    if not collections:
+        warn_once(f"{step.__name__} computes its lazy argument itself; return a lazy result")
+        return result
+    inputs = None if step.inputs is None else declared_inputs(step.inputs, args, kwargs)
+    return repack([cache(each, inputs=inputs, name=step.__name__) for each in collections])[0]
+
+
+def keep(value: Any, identity: bytes) -> Any:
+    """The task whose result is stored. `identity` brings ``name=`` and ``inputs=`` into its key."""
+    return value
+
+
+class _Request(NamedTuple):
+    """One call of `cache`."""
+
+    keys: list[Key]
+    name: str
+    inputs: Sequence[str] | None
+
+
+class CachedLayer(Layer):
+    """The tasks that load or compute the results of `keys`, under the keys in `renames`.
+
+    Attributes
+    ----------
+    written
+        The graph with a `keep` task after each of `keys`, and with no layer of this kind.
+    requests
+        Those of the layers of this kind that were upstream, and then its own.
+    """
+
+    has_legacy_tasks = False
+
+    def __init__(
+        self,
+        graph: Mapping[Any, Any],
+        keys: Sequence[Key],
+        title: str,
+        name: str | None,
+        inputs: Sequence[str] | None,
+    ) -> None:
+        super().__init__()
+        self.annotations = None  # not those of an enclosing dask.annotate
+        token = uuid.uuid4().hex  # Under its old key, a persisted result would be used.
+        self.name = f"cached-{token}"
+        self.renames = {key: renamed(key, token) for key in keys}
+        identity = hashlib.sha256(ascii((name, inputs)).encode()).hexdigest().encode()
+        ends = {new: Task(new, keep, TaskRef(old), identity) for old, new in self.renames.items()}
+        layers, below, self.requests = _unfolded(graph)
+        below[self.name], layers[self.name] = set(layers), MaterializedLayer(ends)
+        layers[self.name].annotations = None
+        self.written = HighLevelGraph(layers, below)
+        self.requests.append(_Request(list(ends), title, inputs))
+        scanner = PurityScanner()
+        self._stages = Stages(Graph(self.written, list(ends), scanner), scanner)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why nothing of it can be stored, if the graph already shows that."""
+        for stage in self._stages.all:
+            if iscoroutinefunction(getattr(stage.task, "func", None)):
+                return f"{stage.op.name} is an async function, whose reads cannot be recorded"
+            for step in stage.callees.steps:
+                if step.random or step.cache is False:
+                    why = "is random" if step.random else "has cache=False"
+                    return f"{step.__name__} {why}; call dh.cache on what comes before it"
+        return None
+
+    def laid_out(self, keys: Collection[Key]) -> tuple[MutableGraph, caching.CacheLayout]:
+        """The tasks behind `keys` after the cache pass, as if nothing were stored."""
+        graph, layout = MutableGraph(self._stages, keys), caching.CacheLayout({})
+        _rename_shuffles(graph)
+        for request in reversed(self.requests):  # The nearest inputs= cover a task.
+            own = [key for key in request.keys if key in graph.tasks]
+            layout.points.update(dict.fromkeys(own, request.name))
+            if request.inputs is not None:
+                declared = declaration_of(request.inputs)
+                layout.declared.update(dict.fromkeys(upstream(graph.tasks, own), declared))
+        return graph, caching.insert_cache_points(graph, layout, Preference().device)
+
+    def planned(self, keys: Collection[Key] | None = None) -> MaterializedLayer:
+        """The tasks that `keys`, or else all its results, need as things are now."""
+        graph, layout = self.laid_out(self.get_output_keys() if keys is None else keys)
+        client, fingerprinter = current_client(), Fingerprinter()
+        if logger.isEnabledFor(logging.INFO):
+            for line in facts_of(layout, fingerprinter).lines:
+                logger.info("%s", line)
+        blocking = None if client is None or client.asynchronous else client
+        caching.skip_upstream_of_hits(graph, layout, fingerprinter, blocking)
+        layer = MaterializedLayer({**self._stages.graph.futures, **graph.tasks})
+        layer.annotations = _by_key(graph) or None
+        return layer
+
+    def get_output_keys(self) -> Any:
+        return dict.fromkeys(self.renames.values()).keys()
+
+    def cull(self, keys: Any, all_hlg_keys: Any) -> tuple[Layer, Mapping[Any, set[Any]]]:
+        wanted = [key for key in self.renames.values() if key in keys]
+        layer = self.planned(wanted) if wanted else MaterializedLayer({})
+        return layer, {key: set() for key in wanted}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # It is on its way to a scheduler, which must not hash the user's code.
+        layer = self.planned()
+        return MaterializedLayer, (layer.mapping, layer.annotations)
+
+    # What reads it as a mapping gets one plan. That stays right, since each task checks its entry.
+    @cached_property
+    def mapping(self) -> Mapping[Any, Any]:
+        return self.planned().mapping
+
+    def is_materialized(self) -> bool:
+        return True
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.mapping[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.mapping)
+
+    def __len__(self) -> int:
+        return len(self.mapping)
+
+
+def cached_layers(collections: Iterable[Any]) -> list[CachedLayer]:
+    """The layers that `cache` made, in the graphs of `collections`."""
+    collections, found = list(collections), list[Any]()
+    places, frames = sort_collections(collections)
+    for i in places:
+        found += getattr(collections[i].__dask_graph__(), "layers", {}).values()
+    for i in frames:
+        found += (operand for expr in collections[i].expr.walk() for operand in expr.operands)
+    return list({each.name: each for each in found if isinstance(each, CachedLayer)}.values())
+
+
+def _name_of(collection: Any, keys: Sequence[Key]) -> str:
+    if type(collection).__name__ in ("DataArray", "Series") and isinstance(collection.name, str):
+        return collection.name
+    return key_split(family(keys[0]))
+
+
+def _unfolded(graph: Any) -> tuple[dict[str, Any], dict[str, set[str]], list[_Request]]:
+    """The layers and dependencies of `graph` as it was written, and the requests in it."""
+    if not isinstance(graph, HighLevelGraph):
+        graph = HighLevelGraph.from_collections(f"graph-{uuid.uuid4().hex}", dict(graph))
+    layers, below = dict(graph.layers), dict(graph.dependencies)
+    requests: list[_Request] = []
+    for name, layer in graph.layers.items():
+        if isinstance(layer, CachedLayer):
+            layers[name], below[name] = MaterializedLayer({}), {layer.name}
+            layers.update(layer.written.layers)
+            below.update(layer.written.dependencies)
+            requests += layer.requests
+    return layers, below, requests
+
+
+def _rename_shuffles(graph: MutableGraph) -> None:
+    """Give each P2P shuffle a new id and new keys, and its inputs too.
+
+    The scheduler knows a shuffle by them, and may hold an older run of it on older files.
+    """
+    tasks: dict[Any, Any] = graph.tasks
+    if not (shuffling := caching.tasks_of_shuffles(tasks)):
+        return
+    from distributed.shuffle._core import barrier_key
+
+    token = uuid.uuid4().hex
+    barriers = {key: tasks[key].spec for key in shuffling if hasattr(tasks[key], "spec")}
+    ids = {spec.id: uuid.uuid4().hex for spec in barriers.values()}
+    inputs = (need for key in shuffling for need in tasks[key].dependencies if need in tasks)
+    renames = {key: renamed(key, token) for key in (*shuffling, *inputs)}
+    renames |= {key: barrier_key(ids[spec.id]) for key, spec in barriers.items()}
+    graph.tasks = {}
+    for key, task in tasks.items():
+        new = renames.get(key, key)
+        if key in shuffling:
+            values = (getattr(each, "value", each) for each in task.args)
+            args = [
+                ids.get(value, each) if type(value) is str else each
+                for each, value in zip(task.args, values, strict=True)
+            ]
+            spec = barriers.get(key)
+            extra = {"spec": dataclasses.replace(spec, id=ids[spec.id])} if spec else {}
+            task = type(task)(key, task.func, *args, **task.kwargs, **extra)
+        is_touched = key in renames or not renames.keys().isdisjoint(task.dependencies)
+        graph.tasks[new] = rewired(task, new, renames) if is_touched else task
+        graph.stage[new] = graph.stage[key]
+        if key in graph.annotations:
+            graph.annotations[new] = graph.annotations.pop(key)
+
+
+def _by_key(graph: MutableGraph) -> dict[str, ByKey]:
+    """The annotations of the tasks, as those of one layer."""
+    values: dict[str, dict[Key, Any]] = {}
+    for key, notes in graph.annotations.items():
+        for name, value in notes.items():
+            values.setdefault(name, {})[key] = value
+    return {name: ByKey(each, PLACEMENT.get(name, 0)) for name, each in values.items()}

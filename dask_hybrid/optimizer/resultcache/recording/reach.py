@@ -1,0 +1,154 @@
+"""What some code could do that Python would not report, judged by the names in its text.
+
+The recorder and the profiler ask. The rules are blunt, since a miss is always right.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from fnmatch import translate
+from functools import cache
+
+from fsspec import AbstractFileSystem
+
+from dask_hybrid.core.graph.client import current_client
+from dask_hybrid.core.hashing.distributions import compiled_behind
+from dask_hybrid.core.hashing.mentions import Reach
+
+#: By package, the names that show a use; ``*`` is any. Those under "" need no package.
+Table = Mapping[str, str]
+
+# Beside these, any compiled package that is not in `_KNOWN`, and any package that requires one.
+_NATIVE_READERS: Table = {
+    **dict.fromkeys(("ctypes", "_ctypes", "dbm", "linecache", "shelve"), "*"),
+    **dict.fromkeys(("sqlite3", "_sqlite3", "h5netcdf"), "*"),
+    "cv2": "imread* imcount VideoCapture FileStorage readNet* *Classifier load*",
+    "pandas": "read_parquet read_feather read_orc read_hdf HDFStore",
+    "pyarrow": "read* open* dataset *File ParquetDataset *Reader memory_map input_stream"
+    " *FileSystem",
+    "tokenizers": "from_file from_pretrained read_file *Tokenizer train",
+    "sentencepiece": "*",
+    "torch": "from_file jit",
+    "torchvision": "read_* decode_image VideoReader",
+    "xarray": "open_dataset open_dataarray open_mfdataset open_datatree load_data*",
+}
+# These read only through Python, or else through the names above.
+_KNOWN = {
+    *("PIL", "bottleneck", "cftime", "charset_normalizer", "cupy", "cupyx", "cytoolz", "flox"),
+    *("dask", "dask_hybrid", "dask_image", "distributed", "fsspec", "imagecodecs", "llvmlite"),
+    *("loguru", "markupsafe", "matplotlib", "ml_dtypes", "msgpack", "msgspec", "numba", "numbagg"),
+    *("numcodecs", "numexpr", "numpy", "numpy_groupies", "orjson", "pint", "psutil", "pydantic"),
+    *("pydantic_core", "regex", "s3fs", "scipy", "shapely", "skimage", "sklearn", "sparse"),
+    *("tiktoken", "tlz", "toolz", "ujson", "upath", "xxhash", "yaml", "zarr", "zstandard"),
+}
+# Python raises no audit event for `stat`.
+_PROBES: Table = {
+    "": "exists lexists isfile isdir islink is_file is_dir is_symlink stat lstat getsize getmtime"
+    " getctime access readlink realpath resolve samefile"
+}
+# These keep their connections or processes, so a later call would show no new one.
+_SERVICES: Table = {
+    **dict.fromkeys(("aiohttp", "boto3", "grpc", "httpx", "pycurl", "pymongo", "redis"), "*"),
+    **dict.fromkeys(("asyncpg", "MySQLdb", "psycopg", "psycopg2", "pymysql", "pyodbc"), "*"),
+    "sqlalchemy": "*",
+    "dask": "_read_sql_chunk",
+    "distributed": "get_client worker_client",
+    "joblib": "Parallel",
+    "loky": "*",
+    "pandas": "read_sql*",
+}
+_NATIVE_WRITERS: Table = {
+    "": "to_netcdf to_hdf",
+    "cv2": "imwrite* VideoWriter",
+    "pyarrow": "write_* *Writer",
+    "torch": "save",
+}
+_CHANCE: Table = {
+    "": "urandom uuid1 uuid4 SystemRandom",
+    "random": "Random",
+    "secrets": "*",
+    "torch": "seed",
+}
+_WORKING_DIRECTORY: Table = {"": "getcwd cwd abspath absolute relpath realpath resolve"}
+_FILESYSTEM_READS = re.compile("_?(cat|get|info|exists|is|size|ukey|check|mod|find|glob|du|ls)")
+
+
+def obstacle(reach: Reach, undeclared: Reach) -> str | None:
+    """Why the result of this code cannot be stored, as the end of a sentence about the code."""
+    if name := _first_use(reach, _SERVICES) or _computes_on_cluster(reach):
+        return f"uses {name}, whose answers cannot be checked; do that outside, and pass the value"
+    if name := _first_use(reach, _NATIVE_WRITERS):
+        return f"uses {name}, and a hit would not write the file; return the data instead"
+    if name := hidden_reader(undeclared):
+        return (
+            f"reaches {name}, which looks at files unseen; list them in inputs=, or pass inputs=[]"
+            " if they are all among its arguments"
+        )
+    return None
+
+
+def hidden_reader(reach: Reach) -> str | None:
+    """The name of something that reads or examines files with no sign, if the code reaches one."""
+    for function in reach.callables:
+        owner = getattr(function, "__self__", None)
+        # It was looked up before the recording began.
+        if isinstance(owner, AbstractFileSystem) and _FILESYSTEM_READS.match(function.__name__):
+            return f"{type(owner).__name__}.{function.__name__.lstrip('_')}"
+    unknown = filter(_may_read_natively, sorted(_packages(reach)))
+    return _first_use(reach, _NATIVE_READERS) or _first_use(reach, _PROBES) or next(unknown, None)
+
+
+def source_of_chance(reach: Reach) -> str | None:
+    """The name of something that may make a generator without a seed, if the code reaches one."""
+    return _first_use(reach, _CHANCE)
+
+
+def may_use_pythons_generator(reach: Reach) -> bool:
+    innocent = ("numpy", "scipy", "pandas", "PIL", "cv2", "dask", "dask_hybrid", "fsspec", "xarray")
+    others = _packages(reach).difference(innocent)
+    return "random" in others or not others <= sys.stdlib_module_names
+
+
+def uses_working_directory(reach: Reach) -> bool:
+    return _first_use(reach, _WORKING_DIRECTORY) is not None
+
+
+def _computes_on_cluster(reach: Reach) -> str | None:
+    return "compute on the cluster" if "compute" in reach.names and current_client() else None
+
+
+def _packages(reach: Reach) -> set[str]:
+    return {module.partition(".")[0] for module in reach.libraries}
+
+
+def _first_use(reach: Reach, table: Table) -> str | None:
+    for package in sorted(table.keys() & {"", *_packages(reach)}):
+        if table[package] == "*":
+            return package
+        names = reach.names.union(_names_of(reach.callables, package))
+        if name := min(filter(_pattern(table[package]).match, names), default=None):
+            return f"{package}.{name}".lstrip(".")
+    return None
+
+
+def _names_of(callables: Iterable[object], package: str) -> Iterable[str]:
+    # OpenCV's functions do not say where they are from.
+    homes = (
+        (package, "None") if package else ("posix", "genericpath", "posixpath", "pathlib", "uuid")
+    )
+    for each in callables:
+        if str(getattr(each, "__module__", None)).partition(".")[0] in homes:
+            yield str(getattr(each, "__name__", ""))
+
+
+@cache
+def _pattern(names: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, names.split())))
+
+
+def _may_read_natively(package: str) -> bool:
+    if package in _KNOWN or package in _NATIVE_READERS:
+        return False
+    return not compiled_behind(package) <= _KNOWN

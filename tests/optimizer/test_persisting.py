@@ -1,0 +1,329 @@
+"""``dh.cache`` on every kind of collection."""
+
+import logging
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import dask
+import dask.array as da
+import dask.bag as db
+import dask.dataframe as dd
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from click.testing import CliRunner
+
+import dask_hybrid as dh
+from dask_hybrid.cli import main
+from tests.optimizer.steps import called
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+
+@pytest.fixture(autouse=True)
+def empty_working_directory(tmp_path, monkeypatch, calls):
+    monkeypatch.chdir(tmp_path)
+
+
+def double(value):
+    called("double")
+    return value * 2
+
+
+def days(start, count):
+    values = np.arange(count * 4.0).reshape(count, 4)
+    dates = pd.date_range(start, periods=count)
+    return xr.Dataset({"t": (("time", "x"), values)}, {"time": dates}).chunk(time=10)
+
+
+def array():
+    return da.arange(24.0, chunks=8).reshape(6, 4).map_blocks(double, meta=np.empty((0, 0)))
+
+
+def frame():
+    table = dd.from_pandas(pd.DataFrame({"k": [1, 2, 3] * 4, "v": range(12)}), npartitions=3)
+    return table.map_partitions(double, meta=table._meta)
+
+
+def doubled(data):
+    return xr.apply_ufunc(double, data, dask="parallelized", output_dtypes=[float])
+
+
+def climatology():
+    pytest.importorskip("flox")
+    return doubled(days("2000-01-01", 60).t).groupby("time.month").mean()
+
+
+def assert_same(one, other):
+    if isinstance(one, xr.DataArray | xr.Dataset):
+        xr.testing.assert_identical(one, other)
+    elif isinstance(one, pd.DataFrame | pd.Series):
+        dd.assert_eq(one, other, check_index=False, sort_results=True)
+    else:
+        np.testing.assert_equal(one, other)
+
+
+PROGRAMS = {
+    "array": array,
+    "anomaly": lambda: (x := array()) - x.mean(0),
+    "overlap": lambda: array().map_overlap(np.negative, depth=1, boundary="reflect"),
+    "flox": climatology,
+    "dataset": lambda: doubled(days("2000-01-01", 20)).assign(u=lambda data: data.t.sum("time")),
+    "frame": frame,
+    "groupby": lambda: frame().groupby("k").v.sum(),
+    "merge": lambda: frame().merge(frame(), on="k", broadcast=False).v_x,
+    "scalar": lambda: frame().v.sum(),
+    "bag": lambda: db.range(6, npartitions=3).map(double).filter(bool),
+    "item": lambda: db.range(6, npartitions=3).map(double).sum(),
+    "delayed": lambda: dask.delayed(sum)([dask.delayed(double)(n) for n in range(3)]),
+    "cached twice": lambda: dh.cache(array()).sum(0),
+    "frame cached twice": lambda: dh.cache(frame()).v.sum(),
+}
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_a_hit_has_the_same_values_and_runs_nothing_upstream(program, calls, caplog):
+    first = dh.cache(program())
+    assert isinstance(first, type(program())) and not calls
+    expected = program().compute()
+    assert_same(first.compute(), expected)
+    calls.clear()
+    for again in (first, dh.cache(program())):
+        assert_same(again.compute(), expected)
+    with dh.install():
+        assert_same(dh.cache(program()).compute(), expected)
+    assert not calls and not caplog.text.count("not cached")
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_further_operations_compute_and_store_only_the_chunks_that_they_need(is_installed, calls):
+    def run():
+        return np.exp(dh.cache(array())[:2] / 50).sum().compute()
+
+    expected = np.exp(np.arange(8) / 25).sum()
+    with dh.install() if is_installed else dask.config.set():
+        assert ([run(), run()], calls["double"]) == (pytest.approx([expected] * 2), 1)
+
+
+SHUFFLES = {
+    "rechunk": lambda: (
+        da.from_zarr("a.zarr", "t")
+        .map_blocks(double, meta=np.empty((0, 0)))
+        .rechunk((-1, 2), method="p2p")
+    ),
+    "merge": lambda: (
+        (table := dd.from_dask_array(da.from_zarr("a.zarr", "t"), columns=list("abcd")))
+        .map_partitions(double, meta=table._meta)
+        .merge(table, on="a", shuffle_method="p2p", broadcast=False)
+        .shuffle("b_x", shuffle_method="p2p")
+        .c_y
+    ),
+}
+
+
+@pytest.mark.parametrize("program", SHUFFLES.values(), ids=SHUFFLES)
+def test_a_result_behind_a_p2p_shuffle_hits_until_a_file_changes(program, client, calls):
+    for factor in (1, 2):
+        (days("2000-01-01", 30) * factor).to_zarr("a.zarr", mode="w")
+        expected = program().compute()
+        assert_same(dh.cache(program()).compute(), expected)
+        calls.clear()
+        assert_same(dh.cache(program()).compute(), expected)
+        assert not calls
+
+
+def test_an_entry_that_goes_after_planning_is_computed_again_behind_a_shuffle(client):
+    days("2000-01-01", 30).to_zarr("a.zarr")
+    cached = dh.cache(SHUFFLES["rechunk"]())
+    expected = cached.compute()
+    (planned,) = dask.optimize(cached)
+    command("clear", "--results")
+    assert_same(planned.compute(), expected)
+
+
+def test_persisted_inputs_count_by_their_values(client, calls):
+    for values in ([1, 2], [1, 2], [1, 3]):
+        held = db.from_sequence(values, npartitions=2).map(abs).persist()
+        assert dh.cache(held.map(double)).compute() == [2 * each for each in values]
+    assert calls["double"] == 3
+
+
+def test_annotations_still_place_the_work(client):
+    from distributed import get_worker
+
+    with dask.annotate(resources={"LICENSE": 1}):
+        names = [dask.delayed(lambda n: get_worker().name)(n) for n in range(4)]
+    assert dh.cache(dask.delayed(set)(names)).compute() == {1}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda: doubled(xr.open_zarr("a.zarr").t), lambda: doubled(xr.open_zarr("a.zarr").t * 2 + 1)],
+)
+def test_after_an_append_to_zarr_only_the_new_chunks_are_computed(read, calls):
+    days("2000-01-01", 35).to_zarr("a.zarr")
+    dh.cache(read()).compute()
+    days("2000-02-05", 10).load().to_zarr("a.zarr", append_dim="time")
+    calls.clear()
+    result = dh.cache(read()).compute()
+    assert calls["double"] == 2  # the short chunk that was filled up, and the new one
+    assert_same(result, read().compute())
+
+
+def test_a_selection_from_the_end_moves_with_an_append():
+    def last():
+        return xr.open_zarr("a.zarr", chunks=None).t[-2:].chunk()
+
+    days("2000-01-01", 10).to_zarr("a.zarr")
+    dh.cache(last()).compute()
+    days("2000-01-11", 5).to_zarr("a.zarr", append_dim="time")
+    assert_same(dh.cache(last()).compute(), last().compute())
+
+
+@pytest.mark.parametrize(("columns", "computed"), [(["v"], 1), (["v", "day"], 3)])
+def test_a_new_partition_folder_leaves_the_others_unless_its_category_is_read(
+    columns, computed, calls
+):
+    def add(day):
+        os.makedirs(f"table/day={day}")
+        pd.DataFrame({"v": [day], "w": [0]}).to_parquet(f"table/day={day}/0.parquet")
+
+    def read():
+        table = dd.read_parquet("table")[columns]
+        return table.map_partitions(lambda part: double(part.v), meta=("v", int))
+
+    add(1), add(2)
+    dh.cache(read()).compute()
+    add(3), calls.clear()
+    assert (dh.cache(read()).compute().tolist(), calls["double"]) == ([2, 4, 6], computed)
+
+
+def test_the_cache_is_linear_in_the_files_that_every_chunk_depends_on(tmp_path):
+    def stored(count):
+        da.arange(count, chunks=1).to_zarr(f"{count}.zarr")
+        x = da.from_zarr(f"{count}.zarr")
+        for _ in range(2):
+            assert_same(dh.cache(x - x.max(), name=str(count)).compute(), np.arange(1 - count, 1))
+        assert dh.explain(dh.cache(x - x.max(), name=str(count))).entries == (count, count)
+        return int(command("clear", str(count)).split()[1].partition(".")[0])
+
+    assert stored(140) < 2.5 * stored(70)
+
+
+def read_hdf5(name):
+    called("read")
+    with h5py.File(f"{name}.h5") as file:
+        return int(file["v"][0])
+
+
+def test_a_native_reader_needs_inputs(calls, caplog):
+    def run(**options):
+        return dh.cache(db.from_sequence(["a"]).map(read_hdf5).sum(), **options).compute()
+
+    for value in (1, 2):
+        with h5py.File("a.h5", "w") as file:
+            file["v"] = [value]
+        calls.clear()
+        assert ([run(), run()], calls["read"]) == ([value] * 2, 2)
+        assert ([run(inputs="*.h5"), run(inputs="*.h5")], calls["read"]) == ([value] * 2, 3)
+    assert caplog.text.count("read_hdf5 reaches h5py") == 1
+
+
+def test_a_declared_database_counts_with_its_log():
+    def count():
+        with closing(sqlite3.connect("a")) as database:
+            return database.execute("select count(*) from t").fetchone()[0]
+
+    with closing(sqlite3.connect("a", isolation_level=None)) as writer:
+        writer.executescript("pragma journal_mode=wal; create table t (n)")
+        for rows in range(3):
+            assert dh.cache(dask.delayed(count)(), inputs="a").compute() == rows
+            writer.execute("insert into t values (1)")
+
+
+def test_a_collection_that_is_kept_does_not_go_stale():
+    cached = dh.cache(db.from_sequence(["a", "b"]).map(lambda name: Path(name).read_text()).max())
+    for text in ("x", "y"):
+        Path("a").write_text(text), Path("b").write_text("b")
+        assert [cached.compute(), cached.compute()] == [text, text]
+
+
+@pytest.mark.parametrize("options", [{"random": True}, {"cache": False}])
+def test_nothing_is_stored_behind_a_step_that_forbids_it(options, calls, caplog):
+    cached = dh.cache(db.range(1, npartitions=1).map(dh.step(double, **options)).map(abs))
+    assert ([cached.compute(), cached.compute()], calls["double"]) == ([[0], [0]], 2)
+    assert "call dh.cache on what comes before it" in caplog.text
+
+
+def test_a_step_that_is_called_on_a_lazy_collection_caches_its_results(calls, caplog):
+    both = dh.step(lambda data: (data.mean("time"), data.max()), cache=True)
+    for _ in range(2):
+        calls.clear()
+        mean, most = both(doubled(days("2000-01-01", 20).t))
+        assert (mean.compute()[0], most.compute()) == (36 * 2 + 4, 158)
+    assert not calls
+    assert dh.step(lambda data: data.compute(), cache=True)(dask.delayed(abs)(-1)) == 1
+    assert "computes its lazy argument itself" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "words"),
+    [
+        (np.ones(2), {}, "ndarray is not one"),
+        (xr.DataArray([1]), {}, "before compute"),
+        (dask.delayed(abs)(1), {"name": 3}, "name="),
+        (dask.delayed(abs)(1), {"inputs": 3}, "inputs="),
+    ],
+)
+def test_bad_arguments_say_what_is_wanted(value, options, words):
+    with pytest.raises(TypeError, match=words):
+        dh.cache(value, **options)
+
+
+def test_explain_and_the_log_say_what_hit_and_why_the_rest_missed(caplog):
+    def program(edited=False):
+        def load(name):
+            return Path(name).read_text()
+
+        if edited:
+
+            def load(name):
+                return Path(name).read_text().upper()
+
+        return dh.cache(db.from_sequence(["a", "b"], npartitions=2).map(load), name="texts")
+
+    Path("a").write_text("a"), Path("b").write_text("b")
+    assert "2 missed, as nothing is stored under this name" in str(dh.explain(program()))
+    program().compute()
+    assert dh.explain(program()).hits == ("texts: 2 of 2 chunks hit",)
+    assert "load changed" in dh.explain(program(edited=True)).hits[0]
+    Path("b").write_text("new")
+    with caplog.at_level(logging.INFO, "dask_hybrid.optimizer.results"):
+        assert program().compute() == ["a", "new"]
+    assert f"texts: 1 of 2 chunks hit; 1 missed, as {Path('b').absolute()} changed" in caplog.text
+
+
+def command(*arguments):
+    result = CliRunner().invoke(main, ["cache", *arguments])
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_results_are_listed_and_cleared_by_name_and_downloads_stay():
+    Path("download").write_text("kept")
+    command("fetch", str(Path("download").absolute()))
+    for name in ("first", "second", "third"):
+        dh.cache(array(), name=name).compute()
+    assert [line.split()[:2] for line in command("results").splitlines()[1:]] == [
+        [name, "3"] for name in ("third", "second", "first")
+    ]
+    command("clear", "second")
+    assert [dh.explain(dh.cache(array(), name=n)).entries[1] for n in ("first", "second")] == [3, 0]
+    assert "No result is named" in CliRunner().invoke(main, ["cache", "clear", "second"]).output
+    command("clear", "--results")
+    assert command("results") == "No results.\n"
+    assert "1 whole" in command("stats")
