@@ -1,1 +1,1 @@
-from tests.optimizer.fixtures import calls, client, unmeasured  # noqa: F401
+from tests.optimizer.fixtures import auto, calls, client, unmeasured  # noqa: F401

@@ -26,6 +26,13 @@ def calls():
 
 
 @pytest.fixture
+def auto():
+    """The optimizer may choose cache points."""
+    with dask.config.set({"hybrid.optimizer.cache": "auto"}):
+        yield
+
+
+@pytest.fixture
 def unmeasured(calls):
     """Nothing is profiled, so only steps with ``cache=True`` are cached, on any machine."""
     with dask.config.set({"hybrid.optimizer.profile-budget": 0}):

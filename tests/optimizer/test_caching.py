@@ -16,7 +16,7 @@ from dask.callbacks import Callback
 import dask_hybrid as dh
 from tests.optimizer.steps import called, chain, expensive, undeclared
 
-pytestmark = pytest.mark.usefixtures("calls")
+pytestmark = pytest.mark.usefixtures("calls", "auto")
 kept = dh.step(cache=True)
 META = np.empty(0)
 FACTOR = 2
@@ -57,6 +57,21 @@ def test_an_expensive_step_runs_once(calls, make):
     calls.clear()
     np.testing.assert_array_equal(run(make())[0], expected)
     assert not calls
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_nothing_is_stored_unless_someone_asks(streamed, calls):
+    def runs(**options):
+        bag = db.range(4, npartitions=2).map(expensive)
+        for _ in range(2):
+            calls.clear()
+            list(dh.stream(bag, **options)) if streamed else run(bag, **options)
+        return calls["expensive"]
+
+    with dask.config.set({"hybrid.optimizer.cache": True}):  # the default
+        assert (runs(), runs(cache=True), runs(cache="auto"), runs()) == (4, 4, 0, 4)
+        with pytest.raises(ValueError, match="auto"):
+            runs(cache="always")
 
 
 def test_a_cheap_step_is_cached_only_if_forced(calls):

@@ -10,7 +10,7 @@ import pytest
 import dask_hybrid as dh
 from tests.optimizer.steps import chain, crop, expensive, smooth, tasks_of, undeclared
 
-pytestmark = pytest.mark.usefixtures("calls")
+pytestmark = pytest.mark.usefixtures("calls", "auto")
 
 
 def pipeline():

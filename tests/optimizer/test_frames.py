@@ -7,7 +7,7 @@ from tests.optimizer.steps import called, expensive, planned, tasks_of
 
 pd = pytest.importorskip("pandas")
 dd = pytest.importorskip("dask.dataframe")
-pytestmark = pytest.mark.usefixtures("calls")
+pytestmark = pytest.mark.usefixtures("calls", "auto")
 TABLE = pd.DataFrame({"a": range(400), "b": np.linspace(0, 1, 400), "c": "text"})
 
 

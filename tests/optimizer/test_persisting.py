@@ -1,5 +1,6 @@
 """``dh.cache`` on every kind of collection."""
 
+import json
 import logging
 import os
 import sqlite3
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from click.testing import CliRunner
 
 import dask_hybrid as dh
@@ -202,16 +204,16 @@ def test_a_new_partition_folder_leaves_the_others_unless_its_category_is_read(
     assert (dh.cache(read()).compute().tolist(), calls["double"]) == ([2, 4, 6], computed)
 
 
-def test_the_cache_is_linear_in_the_files_that_every_chunk_depends_on(tmp_path):
-    def stored(count):
-        da.arange(count, chunks=1).to_zarr(f"{count}.zarr")
-        x = da.from_zarr(f"{count}.zarr")
-        for _ in range(2):
-            assert_same(dh.cache(x - x.max(), name=str(count)).compute(), np.arange(1 - count, 1))
-        assert dh.explain(dh.cache(x - x.max(), name=str(count))).entries == (count, count)
-        return int(command("clear", str(count)).split()[1].partition(".")[0])
-
-    assert stored(140) < 2.5 * stored(70)
+def test_the_cache_is_linear_in_the_files_that_every_chunk_depends_on():
+    stored = zarr.create_array("a.zarr", data=np.arange(1, 121), chunks=(1,))
+    x = da.from_zarr("a.zarr")
+    cached = dh.cache(x - x.max())
+    assert_same(cached.compute(), np.arange(-119, 1))
+    assert dh.explain(cached).entries == (120, 120)
+    (row,) = json.loads(command("results", "--json"))
+    assert row["chunks"] == 120 and row["bytes"] < 120 * 4000  # All the names take 15 kB.
+    stored[5] = 200
+    assert dh.explain(cached).entries == (120, 0)
 
 
 def read_hdf5(name):

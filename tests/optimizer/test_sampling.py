@@ -15,7 +15,7 @@ from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.optimizer.pipeline.profiling.measurement import measure
 from tests.optimizer.steps import called, chain, crop, expensive, planned, smooth, undeclared
 
-pytestmark = pytest.mark.usefixtures("calls")
+pytestmark = pytest.mark.usefixtures("calls", "auto")
 DATA = np.arange(1000.0)
 
 
@@ -63,13 +63,13 @@ def test_a_rebuilt_graph_finds_its_profiles_though_its_keys_are_new(calls):
 
 
 @pytest.mark.parametrize(
-    "damage", ["", "[]", '{"version": 1}', '{"version": 2}', '{"version": 99}']
+    "damage", ["", "[]", '{"version": 3}', '{"version": 2}', '{"version": 99}']
 )
 def test_a_damaged_profile_is_measured_again(hybrid_directory, damage):
     value = chain(DATA, dh.step(np.copy, cache=False), smooth, crop)
     dh.optimize(value)
     for file in (hybrid_directory / "profiles").iterdir():
-        assert json.loads(file.read_text())["version"] == 2
+        assert json.loads(file.read_text())["version"] == 3
         file.write_text(damage)
     assert planned(value)[1:] == ["crop", "smooth"]
 

@@ -132,6 +132,7 @@ def _add_reference(hasher: Hasher, function: FunctionType, chain: Chain, value: 
                 break
             if library := distributions.version_of_namespace(vars(value)):
                 hasher.note("libraries", value.__name__)
+                hasher.note("members", (value.__name__, *chain[at:]))
                 hasher.tag(f"{value.__name__} {library}")
                 hasher.add(_beyond_version(value, chain[at:]))
                 return

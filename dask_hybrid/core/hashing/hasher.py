@@ -18,7 +18,7 @@ Rule = Callable[["Hasher", Any], None]
 LONGEST_PATH = 4096
 # Remembering a small container costs more than hashing it again.
 _SMALL, _SHALLOW = 16, 6
-_LONG = 64  # items, from which a collection of plain values is hashed in one call
+LONG = 64  # items, from which a collection of plain values is hashed in one call
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _SEQUENCES = frozenset({tuple, list})
 
@@ -147,7 +147,7 @@ class Hasher:
 
     def add_at_once(self, items: Collection[Any]) -> bool:
         """Add a long collection of plain values, such as a vocabulary. False if it is not one."""
-        if len(items) < _LONG:
+        if len(items) < LONG:
             return False
         items = flat = list(items)
         kinds = set(map(type, flat))

@@ -29,12 +29,16 @@ class Reach:
     libraries: set[str] = field(default_factory=set)  # modules
     names: set[str] = field(default_factory=set)  # the globals and attributes in the user's code
     callables: list[Any] = field(default_factory=list)  # those of libraries, held directly
+    #: By package, the attributes that the code takes of it. ``*`` stands for any of `names`.
+    members: dict[str, set[str]] = field(default_factory=dict)
 
     def add(self, kind: str, value: Any) -> None:
         if kind == "libraries":
             self.libraries.add(value)
         elif kind == "names":
             self.names |= value
+        elif kind == "members":
+            self.members.setdefault(value[0].partition(".")[0], set()).update(value[1:])
         else:
             self.callables.append(value)
 
@@ -98,7 +102,7 @@ def gather(notes: Iterable[Any]) -> Mentions:
 
 
 def _sort(found: Mentions, owner: type, kind: str, value: Any) -> None:
-    if kind in ("libraries", "names", "callables"):
+    if kind in ("libraries", "names", "members", "callables"):
         found.reach.add(kind, value)
         if owner is not Declared:
             found.undeclared.add(kind, value)

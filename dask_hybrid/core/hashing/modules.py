@@ -121,6 +121,7 @@ def add_module(hasher: Hasher, module: ModuleType) -> None:
     name = module.__name__
     if library := distributions.version_of_namespace(vars(module)):
         add_library_name(hasher, name, "", library)
+        hasher.note("members", (name, "*"))
         return
     hasher.tag(f"module {name}")
     _add_extension(hasher, name)
@@ -193,6 +194,7 @@ def _add_if_foreign(hasher: Hasher, name: str) -> bool:
     top = name.partition(".")[0]
     if library := distributions.version(name):
         add_library_name(hasher, name, "", library)
+        hasher.note("members", (name, "*"))
     elif top not in sys.modules and find(top) is None:
         hasher.tag(f"missing {name}")
     else:

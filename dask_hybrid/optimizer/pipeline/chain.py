@@ -115,7 +115,8 @@ def plan_for(chain: LinearChain, **options: Any) -> tuple[ChainPlan, Findings]:
         return SampleSource(needed, picks)
 
     findings, _ = Profiler().findings(chain.ops[:count], rules[:count], names, source, options)
-    if options["cache"] == "auto" or (options["cache"] and any(rule.cache for rule in rules)):
+    mode = options.get("cache", "auto")
+    if mode == "auto" or (mode and any(rule.cache for rule in rules)):
         warn_of_obstacles(findings)
     rest = len(rules) - count
     findings.profiles += [None] * rest

@@ -12,12 +12,20 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from dask_hybrid.core._compat import Alias, DataNode, Dict, GraphNode, TaskRef, _execute_subgraph
+from dask_hybrid.core._compat import (
+    Alias,
+    DataNode,
+    Dict,
+    GraphNode,
+    NestedContainer,
+    TaskRef,
+    _execute_subgraph,
+)
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.hashing import distributions, modules, objects, rules
 from dask_hybrid.core.hashing.errors import UnhashableError
-from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule
+from dask_hybrid.core.hashing.hasher import LONG, Hasher, Inline, Rule
 from dask_hybrid.core.hashing.mentions import Declared, Notes
 from dask_hybrid.optimizer.resultcache import stored_data
 
@@ -95,6 +103,11 @@ def _add_task(hasher: Hasher, task: Any) -> None:
     if task.func is _execute_subgraph:
         _add_fused(hasher, *task.args)
         return
+    if hasher.is_exact and isinstance(task, NestedContainer) and len(task.args) >= LONG:
+        # Dask spells out a table that a step is given, whose strings are not this task's files.
+        hasher.tag(type(task).__name__)
+        if hasher.add_at_once(list(map(_literal, task.args))):
+            return
     arguments, keywords = task.args, list(task.kwargs.items())
     if isinstance(task, Dict):
         arguments, keywords = (), list(zip(arguments[::2], arguments[1::2], strict=True))

@@ -9,7 +9,7 @@ import pytest
 
 from dask_hybrid.core.storage.blobs import Blobs
 from dask_hybrid.optimizer.resultcache import entries
-from dask_hybrid.optimizer.resultcache.entries import Entries
+from dask_hybrid.optimizer.resultcache.entries import Entries, Label
 from dask_hybrid.optimizer.resultcache.input_versions import PATH, InputSource
 from dask_hybrid.optimizer.resultcache.invalidation import Record
 from tests.optimizer.resultcache.runs import assert_never_stored, hits, run
@@ -19,7 +19,7 @@ RECORD = Record({InputSource(PATH, "a.txt"): "1"})
 
 
 def store(value):
-    Entries(Blobs()).store(KEY, value, RECORD, lambda: None)
+    Entries(Blobs()).store(KEY, value, RECORD, Label("test", []))
 
 
 def load(key=KEY):

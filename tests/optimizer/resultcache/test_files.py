@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import contextvars
 import glob
 import os
 import pickle
+import random
 import shutil
 import sqlite3
 import tempfile
@@ -19,9 +21,11 @@ import dask
 import dask.bag as db
 import dask.dataframe as dd
 import fsspec
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 
 import dask_hybrid as dh
 from dask_hybrid.optimizer.resultcache import input_versions
@@ -75,14 +79,13 @@ READS = {
     "own link": through_own_link,
     "open": read,
     "bytes": lambda path: os.close(os.open(os.fsencode(path), os.O_RDONLY)),
-    "for update": lambda path: open(path, "r+").close(),
     "NumPy": lambda path: np.fromfile(path, "u1"),
     "pandas": pd.read_csv,
     "fsspec": lambda path: fsspec.filesystem("file").cat(path),
     "mapper": lambda path: fsspec.get_mapper(os.path.dirname(path))[os.path.basename(path)],
-    "size": os.path.getsize,
-    "time": lambda path: Path(path).stat().st_mtime,
-    "listing": lambda path: [each.stat().st_size for each in os.scandir(os.path.dirname(path))],
+    "size by fsspec": lambda path: fsspec.filesystem("file").size(path),
+    "glob": lambda path: glob.glob(path.replace("masks", "*")),
+    "Path.glob": lambda path: list(Path().glob(path.replace("masks", "*"))),
     "thread": on_a_thread,
     "executor": lambda path: on_a_pool(ThreadPoolExecutor, path),
     "pool": lambda path: on_a_pool(ThreadPool, path),
@@ -159,11 +162,25 @@ def try_to_read(path):
         return read(path)
 
 
-@pytest.mark.parametrize(
-    "probe", [try_to_read, os.path.exists, os.path.lexists, lambda path: os.access(path, os.R_OK)]
-)
-def test_a_missing_file_that_appears_is_noticed(probe):
-    assert_notices(lambda: write(MASK), lambda image: probe(mask_of(image)), "data/images/a1.txt")
+def test_a_missing_file_that_appears_is_noticed():
+    load = lambda image: try_to_read(mask_of(image))  # noqa: E731
+    assert_notices(lambda: write(MASK), load, "data/images/a1.txt")
+
+
+PROBES = {
+    "exists": os.path.exists,
+    "size": lambda path: os.path.lexists(path) and os.path.getsize(path),
+    "Path": lambda path: Path(path).is_file(),
+    "access": lambda path, access=os.access: access(path, os.R_OK),
+    "link": os.path.realpath,
+}
+
+
+@pytest.mark.parametrize("probe", PROBES.values(), ids=PROBES)
+def test_code_that_only_examines_files_needs_inputs(probe, caplog):
+    load, image = lambda image: probe(mask_of(image)), "data/images/a1.txt"
+    assert_never_stored(caplog, "list them in inputs=", load, image)
+    assert_notices(lambda: write(MASK), load, image, inputs=mask_of)
 
 
 @pytest.mark.parametrize(
@@ -210,27 +227,25 @@ def test_moving_a_link_between_twins_is_noticed():
     assert_notices(lambda: [os.unlink("latest"), os.symlink("b", "latest")], read, "latest")
 
 
-def test_moving_a_link_between_folders_is_noticed():
-    os.mkdir("a"), os.mkdir("b"), os.symlink("a", "latest")
-    move = lambda: [os.unlink("latest"), os.symlink("b", "latest")]  # noqa: E731
-    assert_notices(move, os.path.realpath, "latest")
+def replaced_in_one_go(path):
+    with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
+        pass
+    os.replace(file.name, path)
 
 
-def test_a_file_that_the_step_makes_once_and_then_reads_counts():
-    def load(name):
-        if not os.path.exists(name.lower()):
-            write(name.lower())
-        return read(name.lower())
+WRITES = {
+    "new": write,
+    "append": lambda path: open(path, "a").close(),
+    "NumPy": lambda path: np.save(path, 1),
+    "renamed": replaced_in_one_go,
+    "fsspec": lambda path: fsspec.filesystem("memory").pipe(path, b""),
+    "zarr": lambda path: zarr.save_array(path, np.ones(1), mode="w"),
+}
 
-    assert_notices(lambda: write("a", "corrected"), load, "A")
 
-
-def test_a_folder_that_the_step_makes_once_and_then_lists_counts():
-    def names(folder):
-        os.makedirs(folder, exist_ok=True)
-        return os.listdir(folder)
-
-    assert_notices(lambda: write("labels/a"), names, "labels")
+@pytest.mark.parametrize("writer", WRITES.values(), ids=WRITES)
+def test_a_step_that_leaves_a_file_is_not_stored(writer, caplog):
+    assert_never_stored(caplog, "writes a file", lambda n: writer(f"out{n}"), 1, inputs=[])
 
 
 def test_a_folder_whose_name_starts_as_the_caches_does_is_an_input():
@@ -241,15 +256,9 @@ def test_a_folder_whose_name_starts_as_the_caches_does_is_an_input():
 def test_a_step_that_changes_the_working_directory_is_not_stored(caplog):
     def probe():
         with contextlib.chdir(".."):
-            return os.path.exists("a")
+            return 1
 
     assert_never_stored(caplog, "changes the working directory", probe)
-
-
-def test_a_function_of_os_that_was_imported_by_name_hides_nothing(caplog):
-    stat = os.stat
-    write("a")
-    assert_never_stored(caplog, "holds os.stat itself", lambda name: stat(name.lower()), "A")
 
 
 def test_writes_in_quick_succession_all_count():
@@ -273,10 +282,10 @@ def test_a_database_that_the_step_opens_is_noticed(journal):
 
     with contextlib.closing(sqlite3.connect("a", isolation_level=None)) as writer:
         writer.executescript(f"pragma journal_mode={journal}; create table t (n)")
-        assert run(count, "A") == ((0,), False)
-        assert hits(count, "A") or journal == "wal"  # A reader may touch the log.
+        assert run(count, "A", inputs=[]) == ((0,), False)
+        assert hits(count, "A", inputs=[]) or journal == "wal"  # A reader may touch the log.
         writer.execute("insert into t values (1)")
-        assert run(count, "A") == ((1,), False)
+        assert run(count, "A", inputs=[]) == ((1,), False)
 
 
 NAMINGS = {
@@ -289,7 +298,6 @@ NAMINGS = {
     "variable": lambda: f"$HOME/{MASK}",
     "file URL": lambda: Path(MASK).absolute().as_uri(),
     "dict key": lambda: {MASK: 1},
-    "long list": lambda: [*map(str, range(100)), MASK],
     "string array": lambda: np.array([MASK]),
     "column": lambda: pd.DataFrame({"path": [MASK]}),
     "OpenFile": lambda: fsspec.open(MASK),
@@ -346,19 +354,16 @@ def test_logs_and_scratch_files_are_no_inputs():
     loguru = pytest.importorskip("loguru")
     sink = loguru.logger.add("loguru.log", rotation="1 MB", watch=True, level="TRACE")
 
-    def step(log):
+    def step():
         loguru.logger.trace("called")
-        with open(log, "a") as file:
-            file.write("called")
         with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as scratch:
             shutil.copy(scratch.name, folder)
             return [read(Path(folder, name)) for name in os.listdir(folder)]
 
-    write("calls.log")
     try:
-        run(step, "calls.log")
-        write("calls.log", "more"), loguru.logger.trace("more")
-        assert hits(step, "calls.log")
+        run(step)
+        loguru.logger.trace("more")
+        assert hits(step)
     finally:
         loguru.logger.remove(sink)
 
@@ -378,7 +383,7 @@ def test_a_cache_inside_a_listed_folder_does_not_invalidate_itself():
 def test_nothing_is_stored_if_an_input_changes_while_the_step_runs(then, caplog):
     def overtaken(name):
         seen = read(name)
-        write(name, then)
+        contextvars.Context().run(write, name, then)  # as another program would
         return seen
 
     write("a")
@@ -404,17 +409,38 @@ def test_a_constant_that_is_altered_while_the_step_runs_is_not_stored_as_the_old
     assert "altered while the step ran" in caplog.text
 
 
-def test_the_spies_pass_for_what_they_replace_and_leave_afterwards():
-    before = os.stat, threading.Thread.start, dict(vars(fsspec.AbstractFileSystem))
-    os.symlink("absent", "link")
+def test_another_thread_finds_everything_as_it_was_while_a_miss_runs():
+    memory = fsspec.filesystem("memory")
 
-    def step():
-        shutil.copy2("link", "copy", follow_symlinks=False)
-        return pickle.loads(pickle.dumps(os.stat)).__name__, os.stat in os.supports_fd
+    def snapshot():
+        modules = os, os.path, random, np.random, threading.Thread, ThreadPoolExecutor, h5py.File
+        return [dict(vars(each)) for each in (*modules, type(os.environ))], memory.cat_file
 
-    assert run(step)[0] == ("stat", True)
-    assert os.stat is before[0]
-    assert (threading.Thread.start, dict(vars(fsspec.AbstractFileSystem))) == before[1:]
+    with ThreadPoolExecutor(1) as pool:
+        before = pool.submit(snapshot).result()
+        outside = unhashed(is_same=lambda: pool.submit(snapshot).result() == before)
+        assert run(lambda: outside.is_same()) == (True, False)
+
+
+def test_a_version_is_taken_without_opening_the_file(monkeypatch):
+    write("a")
+    opened, really_open = [], os.open
+    monkeypatch.setattr(os, "open", lambda p, *a, **k: opened.append(p) or really_open(p, *a, **k))
+    assert_notices(lambda: rewrite("a"), len, "a")
+    assert "a" not in opened
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_table_of_all_the_paths_does_not_tie_each_partition_to_them_all(is_argument, calls):
+    labels = {f"images/{n}.txt": n for n in range(70)}
+    for path in labels:
+        write(path)
+    look_up = lambda path, table: called("load") or (read(path), table[path])  # noqa: E731
+    load = dh.step(look_up if is_argument else lambda path: look_up(path, labels), cache=True)
+    bag = db.from_sequence(labels, partition_size=10).map(load, *[labels] * is_argument)
+    for expected in (70, 80):
+        assert (len(dh.optimize(bag)[0].compute()), calls["load"]) == (70, expected)
+        rewrite("images/0.txt")
 
 
 def test_tasks_that_run_side_by_side_have_their_own_records(calls):

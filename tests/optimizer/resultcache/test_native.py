@@ -1,37 +1,35 @@
 """Reads that leave no record in Python, and ``inputs=``."""
 
 import ctypes
-import importlib
-import mmap
+import multiprocessing
 import os
+import sqlite3
 import subprocess
 from functools import partial
 from pathlib import Path
 
+import bokeh
 import dask
 import dask.bag as db
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tornado
 
 import dask_hybrid as dh
-from dask_hybrid.optimizer.resultcache.recording import native
 from tests.optimizer.resultcache.runs import (
     assert_never_stored,
     assert_notices,
     hits,
     rewrite,
     run,
-    unhashed,
     write,
 )
 
 cv2 = pytest.importorskip("cv2")
-counts_bytes = pytest.mark.skipif(
-    not os.path.exists("/proc/thread-self/io"), reason="the kernel does not count a thread's reads"
-)
 
 
 def mask_of(image):
@@ -64,40 +62,71 @@ def pair(request):
     return image, reader
 
 
-def test_a_named_file_counts(pair):
+def test_a_native_reader_is_stored_only_with_inputs_and_its_arguments_then_count(pair, caplog):
     image, reader = pair
-    assert_notices(lambda: rewrite(image), reader, image)
+    assert_never_stored(caplog, "list them in inputs=", reader, image)
+    assert_notices(lambda: rewrite(image), reader, image, inputs=[])
 
 
-def test_a_derived_mask_is_not_stored_until_it_is_declared(pair, caplog):
+def test_a_derived_mask_counts_once_it_is_declared(pair):
     image, reader = pair
 
     def load(path, unused=None):
         return reader(path), reader(mask_of(path))
 
-    assert_never_stored(caplog, "dh.step(inputs=...), such as mask.", load, image)
     change = partial(rewrite, mask_of(image))
     assert_notices(change, load, image, 1, inputs=lambda path: [mask_of(path)])
 
 
-def test_a_mask_that_python_looked_for_counts(pair):
-    image, reader = pair
-    load = lambda path: os.path.exists(mask_of(path)) and reader(mask_of(path))  # noqa: E731
-    assert_notices(partial(rewrite, mask_of(image)), load, image)
+def read_in_c(path):
+    return ctypes.CDLL(None).access(os.fsencode(path), os.R_OK)
 
 
-def test_a_missing_mask_that_appears_is_noticed():
-    load = lambda path: cv2.imread(mask_of(path)) is None  # noqa: E731
-    assert [run(load, "image.png") for _ in range(2)] == [(True, False), (True, True)]
-    cv2.imwrite("mask.png", np.ones((2, 2), "u1"))
-    assert run(load, "image.png") == (False, False)
+def imported_late(path):
+    import h5py
+
+    return h5py.is_hdf5(path)
 
 
-def test_a_folder_that_a_reader_is_given_counts_whole():
-    os.mkdir("table")
-    add = lambda name: pq.write_table(pa.table({"v": [1]}), f"table/{name}")  # noqa: E731
-    add("0")
-    assert_notices(partial(add, "1"), pq.read_table, "table")
+REACHES = {
+    "by name": lambda path, imread=cv2.imread: imread(path) is None,
+    "imported late": imported_late,
+    "ctypes": read_in_c,
+    "SQLite": lambda path: sqlite3.connect(":memory:").close(),
+    "pandas": lambda path: path or pd.read_parquet(path),
+    "an unknown compiled package": lambda path: tornado.version,
+    "a package that requires one": lambda path: bokeh.__version__,
+}
+
+
+@pytest.mark.parametrize("function", REACHES.values(), ids=REACHES)
+def test_however_code_reaches_a_native_reader_it_needs_inputs(function, caplog):
+    assert_never_stored(caplog, "list them in inputs=", function, "absent")
+
+
+def test_the_rest_of_a_library_that_has_readers_needs_none():
+    shrink = lambda: (cv2.resize(np.ones((4, 4)), (2, 2)), pa.array([1]))  # noqa: E731
+    assert [hits(shrink), hits(shrink)] == [False, True]
+
+
+def test_the_inputs_of_one_step_do_not_vouch_for_another(caplog):
+    first = dask.delayed(dh.step(lambda: cv2.imread("absent") is None))()
+    assert_never_stored(caplog, "reaches cv2.imread", abs, first, inputs=[])
+
+
+@pytest.mark.parametrize("place", ["images", "http://127.0.0.1:1/a.png", None])
+def test_no_inputs_is_not_believed_of_a_folder_a_url_or_a_table(place, caplog):
+    table = [f"images/{n}.png" for n in range(70)]
+    write(table[0])
+    load = lambda where: False if table else cv2.imread(where)  # noqa: E731
+    if place:
+        table.clear(), table.append(1)
+    assert_never_stored(caplog, "list those that it reads", load, place, inputs=[])
+
+
+def test_a_native_writer_is_never_stored(caplog):
+    save = lambda: cv2.imwrite("out" + str(1) + ".png", np.ones((2, 2), "u1"))  # noqa: E731
+    assert_never_stored(caplog, "would not write the file", save, inputs=[])
 
 
 def test_the_profile_sees_it_so_explain_gives_the_advice_and_it_works(caplog):
@@ -112,102 +141,9 @@ def test_the_profile_sees_it_so_explain_gives_the_advice_and_it_works(caplog):
 
     with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
         assert explain().entries == (0, 0)
-        assert "load calls cv2.imread on a file that no argument" in str(explain())
+        assert "load reaches cv2.imread" in str(explain())
         assert explain(inputs=mask_of).entries == (1, 0)
     assert not caplog.text
-
-
-def test_a_reader_that_was_imported_by_name_needs_declared_inputs_unless_it_is_the_step(caplog):
-    imread = cv2.imread
-    cv2.imwrite("image.png", np.ones((2, 2), "u1"))
-    assert_never_stored(caplog, "holds cv2.imread itself", lambda path: imread(path), "image.png")
-    assert_notices(lambda: rewrite("image.png"), lambda path: imread(path), "image.png", inputs=[])
-    image = dask.delayed(dh.step(imread, cache=True))("image.png")
-    dh.optimize(image)[0].compute()
-    assert dh.explain(image).entries == (1, 1)
-
-
-def read_in_c(path):
-    libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(1 << 18)
-    fd = libc.open(os.fsencode(path), os.O_RDONLY)
-    count = libc.read(fd, buffer, len(buffer))
-    libc.close(fd)
-    return buffer.raw[:count]
-
-
-@counts_bytes
-@pytest.mark.parametrize(("size", "calls_made"), [(100_000, 1), (3, 2)])
-def test_bytes_that_nothing_explains_are_a_sign(size, calls_made, caplog):
-    write("mask", "x" * size)
-    load = dh.step(lambda name: read_in_c(mask_of(name)), cache=True)
-    bag = db.from_sequence(["image"] * calls_made, npartitions=1).map(load)
-    dh.optimize(bag)[0].compute()
-    assert dh.explain(bag).entries == (1, 0)
-    assert "reads from files that Python did not open" in caplog.text
-
-
-@counts_bytes
-@pytest.mark.parametrize("other", ["data/a.idx", "tables/t"])
-def test_with_an_unknown_reader_sidecars_and_named_folders_count(other):
-    write("data/a.bin", "x" * 100_000), write(other)
-    load = lambda path, tables: read_in_c(path)  # noqa: E731
-    assert_notices(partial(rewrite, other), load, "data/a.bin", Path("tables"))
-
-
-def map_in_c(path):
-    """A reader that gives no sign at all."""
-    libc = ctypes.CDLL(None)
-    if (fd := libc.open(os.fsencode(path), os.O_RDONLY)) < 0:
-        return None
-    try:
-        return mmap.mmap(fd, 0, prot=mmap.PROT_READ)[:]
-    finally:
-        os.close(fd)
-
-
-REACHABLE = {
-    "folder": (lambda n: os.path.join("data", f"{n}.bin"), 1, "data/1.bin"),
-    "Path": (lambda n, root=Path("data"): root / str(n), 1, "data/1"),
-    "folder as argument": (lambda root: f"{root}/usr/a", "data", "data/usr/a"),
-    "f-string": (lambda n: f"data/part-{n}", 1, "data/part-1"),
-    "template": ("data/{:02d}.bin".format, 1, "data/01.bin"),
-    "suffix": (lambda n: f"{n}.bin", 1, "1.bin"),
-    "sidecar": (lambda path: Path(path).with_suffix(".idx"), "images/a.png", "images/a.idx"),
-    "word": (lambda _: "weights", 1, "weights"),
-    "variable": (lambda n: f"{os.environ['ROOT']}/{n}", 1, "data/1"),
-}
-
-
-@pytest.mark.parametrize("is_there", [True, False])
-@pytest.mark.parametrize(("path_of", "argument", "file"), REACHABLE.values(), ids=REACHABLE)
-def test_with_an_unlisted_library_all_that_the_names_reach_counts(
-    path_of, argument, file, is_there, monkeypatch
-):
-    monkeypatch.setenv("ROOT", "data")
-    write("images/a.png"), os.makedirs("data")
-    if is_there or file == "weights":
-        write(file)
-    assert_notices(lambda: write(file, "two"), lambda x: map_in_c(path_of(x)), argument)
-
-
-def test_declared_inputs_narrow_that_again():
-    write("data/a")
-    load, inputs = lambda name: map_in_c(f"data/{name}"), lambda name: f"data/{name}"
-    run(load, "a", inputs=inputs)
-    write("data/b")
-    assert hits(load, "a", inputs=inputs)
-
-
-def test_the_rest_of_a_path_is_not_taken_for_a_folder():
-    load = dh.step(lambda root: map_in_c(f"{root}/usr") or map_in_c(root + "/etc"), cache=True)
-    call = dask.delayed(load)("absent")
-    dh.optimize(call)[0].compute()
-    assert (dh.explain(call).entries, dh.explain(call).files) == ((1, 1), ())
-
-
-def test_only_compiled_libraries_that_are_not_listed_may_read_unseen():
-    assert not native.may_read_unseen(["numpy.linalg", "zlib", "loguru", "cv2", "absent"])
-    assert native.may_read_unseen(["numpy", "tornado.web"])
 
 
 def test_a_file_beside_the_code_counts(project):
@@ -216,41 +152,18 @@ def test_a_file_beside_the_code_counts(project):
     assert_notices(partial(rewrite, project.root / "w.bin"), project.load().step)
 
 
-@counts_bytes
-def test_a_few_bytes_in_a_first_call_make_the_named_folder_count():
-    write("model/a", "old")
-    outside = unhashed(read=read_in_c)
-    call = partial(run, lambda folder: outside.read(f"{folder}/a"), "model")
-    assert [call() for _ in range(2)] == [(b"old", False), (b"old", True)]
-    write("model/a", "new")
-    assert call() == (b"new", False)
+def spawn():
+    child = multiprocessing.get_context("spawn").Process(target=int)
+    child.start()
+    child.kill()
+    child.join()
 
 
-def test_a_reader_that_the_step_imports_is_watched(project, monkeypatch, caplog):
-    project.write(late_reader="def read(path): return 1")
-    monkeypatch.setitem(native.READERS, "late_reader", "read")
-    outside = unhashed(imported=importlib.import_module)
-    write("a")
-    run(lambda name: outside.imported("late_reader").read(name.lower()), "A")
-    assert "calls late_reader.read on a file that no argument" in caplog.text
-
-
-@counts_bytes
-def test_an_import_hides_no_bytes_and_adds_none(project, caplog):
-    project.write(first="#" * 100_000, second="")
-    outside = unhashed(imported=importlib.import_module)
-    run(lambda: outside.imported("first").__name__)
-    assert not caplog.text.count("not cached")
-    write("a", "x" * 100_000)
-    run(lambda name: outside.imported("second") and read_in_c(name.lower()), "A")
-    assert "reads from files that Python did not open" in caplog.text
-
-
-def test_another_process_is_a_sign(caplog):
-    write("mask")
-    load = lambda name: subprocess.check_output(["cat", mask_of(name)])  # noqa: E731
-    assert_never_stored(caplog, "starts another process", load, "image")
-    assert_notices(lambda: rewrite("mask"), load, "image", inputs=mask_of)
+@pytest.mark.parametrize(
+    "start", [lambda: subprocess.call(["true"]), lambda: os.system(":"), spawn]
+)
+def test_a_step_that_starts_a_process_is_never_stored(start, caplog):
+    assert_never_stored(caplog, "starts another process", start, inputs=[])
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_watching_leaves_a_seeded_sequence_as_it_is():
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_what_precedes_it_is_cached_and_its_draws_stay_fresh(streamed, calls, caplog):
+def test_what_precedes_it_is_cached_and_its_draws_stay_fresh(streamed, calls, caplog, auto):
     augment = dh.step(lambda n: called("augment", 0.01) or n + np.random.rand())
     bag = db.range(4, npartitions=2).map(expensive).map(augment)
     draws = set()
@@ -92,7 +92,23 @@ def test_what_precedes_it_is_cached_and_its_draws_stay_fresh(streamed, calls, ca
     assert caplog.text.count("WARNING") == caplog.text.count("NumPy's global generator") == 1
 
 
-def test_a_step_that_is_declared_random_gets_no_warning(caplog):
+UNSEEDED = {
+    "RandomState": lambda n: np.random.RandomState().normal(),
+    "seed=None": lambda n, seed=None: np.random.RandomState(seed).normal(),
+    "PCG64": lambda n: np.random.Generator(np.random.PCG64()).normal(),
+    "Random": lambda n: random.Random().random(),
+}
+
+
+@pytest.mark.parametrize("draw", UNSEEDED.values(), ids=UNSEEDED)
+def test_no_point_is_chosen_behind_a_generator_without_a_seed(draw, auto):
+    bag = db.range(2, npartitions=1).map(expensive).map(dh.step(draw)).map(expensive)
+    with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
+        assert dh.optimize(bag)[0].compute() != dh.optimize(bag)[0].compute()
+        assert [row.cached for row in dh.explain(bag).chains[0].after[-3:]] == [True, False, False]
+
+
+def test_a_step_that_is_declared_random_gets_no_warning(caplog, auto):
     augment = dh.step(lambda n: np.random.rand(), random=True)
     with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
         dh.optimize(db.range(2, npartitions=1).map(expensive).map(augment))[0].compute()

@@ -1,14 +1,13 @@
 """What a step reads from HTTP and S3 servers on loopback."""
 
+import functools
 import pickle
 import socket
-import threading
 import urllib.parse
 import urllib.request
 from functools import partial
 from pathlib import Path
 
-import dask
 import dask.array as da
 import dask.bag as db
 import fsspec
@@ -23,7 +22,6 @@ from dask_hybrid.optimizer.resultcache import filesystems, input_versions
 from dask_hybrid.optimizer.resultcache.invalidation import Record
 from tests.optimizer.resultcache.runs import assert_never_stored, assert_notices, hits, run, write
 from tests.optimizer.steps import called
-from tests.project import digest
 from tests.servers import s3_store, web_store
 
 
@@ -61,8 +59,6 @@ WEB_READS = {
     "fsspec": read,
     "ssdcache": lambda url: read(f"ssdcache::{url}"),
     "cat": lambda url: fsspec.filesystem("http").cat([url])[url],
-    "urllib": fetch,
-    "requests": fetch_by_requests,
 }
 
 
@@ -75,24 +71,27 @@ def test_a_rewritten_web_file_with_a_derived_name_is_read_again(web, reader):
 
 
 def test_a_missing_web_file_that_appears_is_noticed(web):
-    exists = lambda url: fsspec.filesystem("http").exists(f"{url}/a")  # noqa: E731
+    exists = lambda url: fsspec.filesystem("http").cat([f"{url}/a"], on_error="omit")  # noqa: E731
     assert_notices(lambda: web.put("a", b"one"), exists, web.url)
 
 
-def test_a_url_that_an_argument_names_counts_though_no_read_is_seen(web):
-    assert_notices(lambda: web.put("a", b"new"), len, web.put("a", b"old"))
+def test_a_filesystem_that_is_made_during_a_miss_is_like_any_other():
+    def own_methods():
+        filesystem = fsspec.filesystem("http", skip_instance_cache=True)
+        return sorted(vars(filesystem)), filesystem.cat.__code__.co_name
+
+    assert run(own_methods)[0] == own_methods()
 
 
-def test_a_url_that_only_a_constant_names_is_not_contacted(web):
+def test_a_url_that_is_only_named_is_not_contacted(web):
     home = web.put("a", b"one")
-    run(lambda: len(home))
+    assert [hits(lambda url: len(home + url), web.put("b", b"one")) for _ in "12"] == [False, True]
     assert not web.requests
 
 
-@pytest.mark.parametrize(("reader", "words"), [(read, "no ETag"), (fetch, "inputs=")])
-def test_a_file_without_a_version_is_not_stored(web, reader, words, caplog):
+def test_a_file_without_a_version_is_not_stored(web, caplog):
     web.etags = False
-    assert_never_stored(caplog, words, reader, web.put("a", b"one") + "?signature=hush")
+    assert_never_stored(caplog, "no ETag", read, web.put("a", b"one") + "?signature=hush")
     assert "hush" not in caplog.text
 
 
@@ -104,12 +103,17 @@ def fetch_by_socket(url):
             return reply.read().rpartition(b"\n")[2]
 
 
-def test_with_an_unseen_client_a_named_url_counts_and_a_prefix_is_a_sign(web, caplog):
-    url, base = web.put("a", b"old"), web.url
-    assert_notices(lambda: web.put("a", b"new"), lambda: fetch_by_socket(url))
-    load = lambda name: fetch_by_socket(f"{base}/{name}")  # noqa: E731
-    assert_never_stored(caplog, "may read at or under a URL that has no version", load, "a")
-    assert_notices(lambda: web.put("a", b"end"), load, "a", inputs=lambda name: f"{base}/{name}")
+@pytest.mark.parametrize("client", [fetch, fetch_by_requests, fetch_by_socket])
+def test_a_step_that_uses_a_socket_is_never_stored(web, client, caplog):
+    assert_never_stored(caplog, "uses a socket", client, web.put("a", b"one"), inputs=[])
+    assert len(web.requests) == 2
+
+
+def test_a_connection_that_is_kept_counts_for_every_later_call(web, caplog):
+    port = urllib.parse.urlsplit(web.url).port
+    connect = functools.cache(lambda: socket.create_connection(("127.0.0.1", port)))
+    assert_never_stored(caplog, "uses a socket", lambda: connect().fileno())
+    connect().close()
 
 
 def test_a_cache_that_never_checks_is_refused(web, caplog):
@@ -126,20 +130,6 @@ def test_a_signed_url_is_not_stored_and_a_new_process_still_hits(web, hybrid_dir
     filesystems.known.clear()
     assert hits(read, url)
     assert b"hush" not in stored_bytes(hybrid_directory)
-
-
-def test_the_files_of_a_partition_are_looked_up_at_once(web, monkeypatch):
-    urls = [web.put(str(i), b"one") for i in range(4)]
-    barrier, look_up = threading.Barrier(4), input_versions._remote_path
-
-    def together(*args):
-        barrier.wait(30)
-        return look_up(*args)
-
-    monkeypatch.setattr(input_versions, "_remote_path", together)
-    bag = db.from_sequence(urls, npartitions=1).map(dh.step(read, cache=True))
-    assert dh.optimize(bag)[0].compute() == [b"one"] * 4
-    assert dh.explain(bag).entries == (1, 1)
 
 
 @pytest.mark.parametrize("prefix", ["", "ssdcache::"])
@@ -200,13 +190,13 @@ def test_a_rewritten_s3_object_with_a_derived_name_is_noticed(s3, reader):
     assert run(step, "WATCHED/D/A")[0] == step("WATCHED/D/A")
 
 
-def test_a_filesystems_method_can_be_the_step(s3):
+def test_a_filesystems_method_that_is_held_needs_inputs(s3, caplog):
     s3.pipe("watched/m", b"old")
-    value = dask.delayed(dh.step(s3.cat_file, cache=True))("watched/m")
-    dh.optimize(value)[0].compute()
-    assert dh.explain(value).files == ("s3://watched/m",)
-    put_unseen(s3, "m", b"new")
-    assert dh.optimize(value)[0].compute() == b"new"
+    assert_never_stored(caplog, "reaches S3FileSystem.cat_file", s3.cat_file, "watched/m")
+    change = partial(put_unseen, s3, "m", b"new")
+    assert_notices(
+        change, partial(lambda fs, cat: cat("watched/m"), s3, s3.cat_file), inputs="s3://watched/m"
+    )
 
 
 def test_a_declared_url_is_looked_up_with_the_steps_options(s3):
@@ -234,8 +224,17 @@ def test_a_record_takes_its_filesystem_to_another_worker(s3):
     assert pickle.loads(sent).first_change() is None
 
 
-def test_new_credentials_keep_the_digest(s3):
-    assert digest(fsspec.filesystem("s3", **s3.storage_options | {"secret": "other"})) == digest(s3)
+@pytest.mark.parametrize(
+    "options",
+    [lambda who: {"headers": {"Authorization": who}}, lambda who: {"params": [("sig", who)]}],
+)
+def test_every_option_of_a_filesystem_counts_and_none_is_stored(web, options, hybrid_directory):
+    url = web.put("a", b"one")
+    web.put("a?sig=hush-ann", b"one"), web.put("a?sig=hush-bob", b"one")
+    ann, bob = (fsspec.filesystem("http", **options(who)) for who in ("hush-ann", "hush-bob"))
+    load = lambda fs: fs.cat_file(url)  # noqa: E731
+    assert [hits(load, each) for each in (ann, ann, bob)] == [False, True, False]
+    assert b"hush" not in stored_bytes(hybrid_directory)
 
 
 @pytest.mark.parametrize("prefix", ["", "ssdcache::"])

@@ -1,8 +1,8 @@
 """Passing what Python and fsspec report to the recording that the thread belongs to.
 
-An audit hook sees files, folders, databases, sockets, processes and new threads. fsspec has no such
-events, so while any recording is open, a filesystem's methods are intercepted where they are looked
-up. A thread that is not being recorded gets the very same methods as before.
+An audit hook sees files, folders, databases, sockets and processes. fsspec has no such events, so
+while any recording is open, a filesystem's methods are intercepted where they are looked up. A
+thread that is not being recorded gets the very same methods as before.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
 from fsspec import AbstractFileSystem
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 #: Takes the recording, the records of the loaders that are running, and the event's arguments.
 Handler = Callable[..., None]
 
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _WRITE = "write"
 _STATUS = ("info", "exists", "isfile", "isdir", "size", "ukey", "checksum", "modified")
 _FSSPEC_METHODS = {
@@ -55,6 +56,10 @@ _FSSPEC_METHODS = {
 _FSSPEC_METHODS |= {f"_{name}": kind for name, kind in _FSSPEC_METHODS.items()}
 LEAVES_FILE = "writes a file, which a hit would not do; return the data instead"
 
+# These threads and pools pass on the context of whoever gives them work, or run Dask's other tasks.
+_THREADS_OF_OTHERS = ("asyncio_", "zarr", "Dask-", "versions")
+_RUNNERS_OF_OTHERS = ("dask.local", "dask_hybrid.stream", "distributed", "socketserver")
+
 _lock = threading.RLock()
 _open: list[Recorder] = []
 _CACHING_LOOKUP = CachingFileSystem.__getattribute__
@@ -62,7 +67,7 @@ _CACHING_LOOKUP = CachingFileSystem.__getattribute__
 
 @contextmanager
 def installed(recording: Recorder) -> Iterator[None]:
-    """Send `recording` the events of this thread, and of the threads that it starts."""
+    """Send `recording` the events of this thread, and of those that may be working for it."""
     with _lock:
         if not _open:
             _add_audit_hook()
@@ -83,16 +88,26 @@ def installed(recording: Recorder) -> Iterator[None]:
 
 
 def _send(handler: Handler, /, *args: Any) -> None:
-    current: Any = observer.get()
-    if current is not None:
-        # A thread that outlived the recording that started it may now be working for any other.
-        recordings = [current] if current.is_open else list(_open)
-    elif handler in (_on_open, _on_listing) and observer not in copy_context():
-        recordings = [each for each in list(_open) if each.borrows_threads]
-    else:
-        return
-    for recording in recordings if threading.current_thread().name != "fsspecIO" else ():
+    is_read = handler in (_on_listing, _on_fsspec) or (
+        handler is _on_open and not args[2] & _WRITING
+    )
+    for recording in _listeners(is_read=is_read):
         recording.safely(_handle, recording, handler, args)
+
+
+def _listeners(*, is_read: bool) -> list[Recorder]:
+    """The recordings that this thread may be working for."""
+    current: Any = observer.get()
+    thread = threading.current_thread()
+    if thread.name == "fsspecIO" or (current is None and observer in copy_context()):
+        return []  # What it does has been recorded already, or is the recording's own work.
+    if current is not None:
+        return [current] if current.is_open else []
+    # Nothing reports who starts a thread, or gives it work.
+    found = [each for each in list(_open) if each.may_use(thread, is_read=is_read)]
+    if not found or thread.name.startswith(_THREADS_OF_OTHERS):
+        return []
+    return [] if any(module.startswith(_RUNNERS_OF_OTHERS) for module in _callers()) else found
 
 
 def _handle(recording: Recorder, handler: Handler, args: Any) -> None:
@@ -102,14 +117,6 @@ def _handle(recording: Recorder, handler: Handler, args: Any) -> None:
 
 def _as_path(value: Any) -> str | None:
     return os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else None
-
-
-def _in_recording(recording: Any, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-    token = observer.set(recording)
-    try:
-        return function(*args, **kw)
-    finally:
-        observer.reset(token)
 
 
 def _callers() -> Iterator[str]:
@@ -140,7 +147,7 @@ def _on_open(recording: Recorder, shared: Shared, file: Any, mode: Any, flags: i
             recording.log.read(path, LISTING, shared)
     else:
         anew = bool(flags & (os.O_TRUNC | os.O_EXCL))
-        if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        if flags & _WRITING:
             recording.log.wrote(path, anew=anew)
         if not (anew or flags & os.O_WRONLY):
             recording.log.read(path, PATH, shared)
@@ -204,11 +211,6 @@ def _on_socket(recording: Recorder, shared: Shared, *_: Any) -> None:
         recording.refuse(what, shared)
 
 
-def _on_thread(recording: Recorder, shared: Shared, function: Any, *_: Any) -> None:
-    if isinstance(thread := getattr(function, "__self__", None), threading.Thread):
-        thread.run = partial(_in_recording, recording, thread.run)  # type: ignore[method-assign]
-
-
 _AUDITED: dict[str, Handler] = {
     "open": _on_open,
     **dict.fromkeys(("os.listdir", "os.scandir"), _on_listing),
@@ -223,7 +225,6 @@ _AUDITED: dict[str, Handler] = {
     **dict.fromkeys(("socket.bind", "socket.gethostbyname", "http.client.send"), _on_socket),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn"), _on_process),
     **dict.fromkeys(("os.fork", "os.forkpty", "_posixsubprocess.fork_exec"), _on_process),
-    **dict.fromkeys(("_thread.start_new_thread", "_thread.start_joinable_thread"), _on_thread),
 }
 
 
@@ -234,7 +235,9 @@ _AUDITED: dict[str, Handler] = {
 def _intercepting(original: Callable[[Any, str], Any]) -> Any:
     def look_up(filesystem: Any, name: str) -> Any:
         method = original(filesystem, name)
-        if name not in _FSSPEC_METHODS or observer.get() is None:
+        listeners = _listeners(is_read=True) if name in _FSSPEC_METHODS else ()
+        # A filesystem that is being made keeps what it looks up, and compares it with the defaults.
+        if all(each.loaders_running() is None for each in listeners):
             return method
         is_audited = type(filesystem).__name__ == "LocalFileSystem" and name not in _STATUS
         return method if is_audited else _intercepted(filesystem, name, method)
@@ -245,7 +248,11 @@ def _intercepting(original: Callable[[Any, str], Any]) -> Any:
 def _intercepted(filesystem: Any, name: str, method: Any) -> Any:
     def blocking(*args: Any, **kwargs: Any) -> Any:
         _send(_on_fsspec, filesystem, name, args, kwargs)
-        return _in_recording(None, method, *args, **kwargs)
+        token = observer.set(None)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            observer.reset(token)
 
     async def asynchronous(*args: Any, **kwargs: Any) -> Any:
         await asyncio.to_thread(_send, _on_fsspec, filesystem, name, args, kwargs)

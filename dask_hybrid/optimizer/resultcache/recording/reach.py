@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from fnmatch import translate
 from functools import cache
 
@@ -26,9 +27,8 @@ _NATIVE_READERS: Table = {
     **dict.fromkeys(("sqlite3", "_sqlite3", "h5netcdf"), "*"),
     "cv2": "imread* imcount VideoCapture FileStorage readNet* *Classifier load*",
     "pandas": "read_parquet read_feather read_orc read_hdf HDFStore",
-    "pyarrow": "read* open* dataset *File ParquetDataset *Reader memory_map input_stream"
-    " *FileSystem",
-    "tokenizers": "from_file from_pretrained read_file *Tokenizer train",
+    "pyarrow": "read* open* dataset *File *Dataset *Reader memory_map input_stream *FileSystem",
+    "tokenizers": "from_file from_pretrained read_file *BPETokenizer BertWordPiece* train",
     "sentencepiece": "*",
     "torch": "from_file jit",
     "torchvision": "read_* decode_image VideoReader",
@@ -72,6 +72,8 @@ _CHANCE: Table = {
     "torch": "seed",
 }
 _WORKING_DIRECTORY: Table = {"": "getcwd cwd abspath absolute relpath realpath resolve"}
+_THREADS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit"})
+_SYSTEM = ("os", "posix", "genericpath", "posixpath", "pathlib", "uuid")
 _FILESYSTEM_READS = re.compile("_?(cat|get|info|exists|is|size|ukey|check|mod|find|glob|du|ls)")
 
 
@@ -102,6 +104,8 @@ def hidden_reader(reach: Reach) -> str | None:
 
 def source_of_chance(reach: Reach) -> str | None:
     """The name of something that may make a generator without a seed, if the code reaches one."""
+    if uses_threads(reach) and not reach.names.isdisjoint(("random", "rng")):
+        return "threads"  # Their draws are not seen.
     return _first_use(reach, _CHANCE)
 
 
@@ -109,6 +113,15 @@ def may_use_pythons_generator(reach: Reach) -> bool:
     innocent = ("numpy", "scipy", "pandas", "PIL", "cv2", "dask", "dask_hybrid", "fsspec", "xarray")
     others = _packages(reach).difference(innocent)
     return "random" in others or not others <= sys.stdlib_module_names
+
+
+def uses_threads(reach: Reach) -> bool:
+    return not _THREADS.isdisjoint(reach.names.union(*_names_held(reach).values()))
+
+
+def holds_getenv(reach: Reach) -> bool:
+    """Whether it may read any environment variable, under a name that does not show it."""
+    return not _names_held(reach)[""].isdisjoint(("getenv", "getenvb", "expandvars"))
 
 
 def uses_working_directory(reach: Reach) -> bool:
@@ -124,23 +137,28 @@ def _packages(reach: Reach) -> set[str]:
 
 
 def _first_use(reach: Reach, table: Table) -> str | None:
-    for package in sorted(table.keys() & {"", *_packages(reach)}):
-        if table[package] == "*":
-            return package
-        names = reach.names.union(_names_of(reach.callables, package))
-        if name := min(filter(_pattern(table[package]).match, names), default=None):
+    packages, held = _packages(reach), _names_held(reach)
+    for package, patterns in table.items():
+        if patterns == "*":
+            if package in packages:
+                return package
+            continue
+        names = held[package] | reach.members.get(package, set())
+        if not package or "*" in names:
+            names |= reach.names
+        if name := min(filter(_pattern(patterns).match, names), default=None):
             return f"{package}.{name}".lstrip(".")
     return None
 
 
-def _names_of(callables: Iterable[object], package: str) -> Iterable[str]:
-    # OpenCV's functions do not say where they are from.
-    homes = (
-        (package, "None") if package else ("posix", "genericpath", "posixpath", "pathlib", "uuid")
-    )
-    for each in callables:
-        if str(getattr(each, "__module__", None)).partition(".")[0] in homes:
-            yield str(getattr(each, "__name__", ""))
+def _names_held(reach: Reach) -> dict[str, set[str]]:
+    """By package, the names of the callables that are held directly."""
+    held: dict[str, set[str]] = defaultdict(set)
+    for each in reach.callables:
+        home = getattr(each, "__module__", None) or "cv2"  # Its functions do not say.
+        package = str(home).partition(".")[0]
+        held["" if package in _SYSTEM else package].add(str(getattr(each, "__name__", "")))
+    return held
 
 
 @cache

@@ -86,8 +86,6 @@ class Recorder(Observer):
     ----------
     overhead
         The seconds that watching the steps has taken.
-    borrows_threads
-        Whether the code gives work to a pool that it did not start.
     """
 
     def __init__(
@@ -103,8 +101,8 @@ class Recorder(Observer):
         self.loaders = Loaders(mentions)
         self.overhead = 0.0
         self.is_open = True
-        used = mentions.reach.names
-        self.borrows_threads = "submit" in used and "ThreadPoolExecutor" not in used
+        self._older_threads = set(threading.enumerate())
+        self._uses_threads = reach.uses_threads(mentions.reach)
         self._root, self._thread = root, threading.get_ident()
         self._declared, self._looks_up_remote = declared, remote
         self._has_inputs = bool(declared)  # whether any ``inputs=`` gave a name
@@ -137,7 +135,8 @@ class Recorder(Observer):
             self.read(filesystem, [path], PATH)
         for filesystem, path in mentions.folders:
             self.read(filesystem, [path], TREE)
-        for name in set().union(*mentions.environment):
+        variables = {""} if reach.holds_getenv(mentions.reach) else set()
+        for name in variables.union(*mentions.environment):
             self.log.add(InputSource(VARIABLE if name else ENVIRONMENT, name))
         if reach.uses_working_directory(mentions.reach) or any(s[:3] == "../" for s in strings):
             self.log.add(InputSource(WORKING_DIRECTORY, ""))
@@ -183,6 +182,11 @@ class Recorder(Observer):
             observer.reset(token)
             if token.old_value is self and threading.get_ident() == self._thread:
                 self.overhead += perf_counter() - began
+
+    def may_use(self, thread: threading.Thread, *, is_read: bool) -> bool:
+        """Whether an event in another thread counts. Needless reads cost less than refusals do."""
+        is_new = thread not in self._older_threads
+        return (is_new or self._uses_threads) if is_read else (is_new and self._uses_threads)
 
     def loaders_running(self) -> list[Record] | None:
         """The records of the loaders that the event in hand is under; None if it is no input."""
