@@ -57,7 +57,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         paths = db.from_sequence(paint(folder, int(sys.argv[1]) if sys.argv[1:] else 512), 32)
         samples = paths.map(decode).map(sharpen).map(crop).map(flip).map(normalize)
-        with dh.stream(samples, batch_size=32, shuffle=True) as loader:
+        with dh.stream(samples, batch_size=32, shuffle=True, cache="auto") as loader:
             for epoch in range(3):
                 batches = [(batch["image"].std(), batch["label"]) for batch in loader]
                 print(f"epoch {epoch}: {len(batches)} batches, spread {batches[0][0]:.4f}")

@@ -1,11 +1,13 @@
-"""What the record of reads costs a partition of 32 local files: on a miss, and on a hit."""
+"""What the result cache costs on a miss and on a hit, beside joblib.Memory and a zarr store."""
 
 import tempfile
 import time
 from pathlib import Path
 
 import dask
+import dask.array as da
 import dask.bag as db
+import numpy as np
 
 import dask_hybrid as dh
 
@@ -49,7 +51,79 @@ def record():
     return dict(zip(FIGURES, in_new_process(costs), strict=True))
 
 
+def chunk_of(number, size, seconds):
+    """A chunk, which takes that much of a core's time beside filling it."""
+    chunk, end = np.arange(size, dtype=float) + number[0], time.thread_time() + seconds
+    while time.thread_time() < end:
+        np.sin(chunk[:100_000])
+    return chunk
+
+
+def timed(make):
+    """The seconds to build an array and to sum it."""
+    start = time.perf_counter()
+    make().sum().compute(scheduler="threads", num_workers=2)
+    return time.perf_counter() - start
+
+
+def side_by_side(count, size, seconds):
+    """The seconds of each way to keep `count` chunks: to fill it, and to read it again."""
+    import joblib
+    import zarr
+
+    def array(function=chunk_of):
+        numbers = da.arange(count, chunks=1)
+        return numbers.map_blocks(function, size, seconds, chunks=(size,), meta=np.empty(0))
+
+    with tempfile.TemporaryDirectory() as home, dask.config.set({"hybrid.directory": home}):
+        remembered = joblib.Memory(f"{home}/joblib", verbose=0).cache(chunk_of)
+
+        def written():
+            store = zarr.create_array(
+                f"{home}/zarr", shape=(count * size,), chunks=(size,), dtype=float, compressors=None
+            )
+            array().to_zarr(store, scheduler="threads", num_workers=2)
+            return da.from_zarr(f"{home}/zarr")
+
+        timed(lambda: dh.cache(da.ones(2).map_blocks(chunk_of, 1, 0, meta=np.empty(0))))  # imports
+        ways = {
+            "dh.cache": [lambda: dh.cache(array())] * 2,
+            "joblib": [lambda: array(remembered)] * 2,
+            "zarr": [written, lambda: da.from_zarr(f"{home}/zarr")],
+        }
+        found = {"uncached": timed(array)}
+        for way, (fill, read) in ways.items():
+            found[f"{way} miss"], found[f"{way} hit"] = timed(fill), min(timed(read) for _ in "12")
+        assert dh.explain(dh.cache(array())).entries == (count, count)
+        return found
+
+
+WAYS = "dh.cache", "joblib", "zarr"
+CHUNKS = [
+    *(f"{way}: a hit on 16 MB, ms" for way in WAYS),
+    *(f"{way}: a hit on 800 B, ms" for way in WAYS),
+    *(f"{way}: a miss of 50 ms and 1 MB, over uncached" for way in WAYS),
+    "large hits, over zarr",
+]
+
+
+def chunks():
+    """Targets: large hits as fast as zarr, small ones in 1 ms, misses within 1.1 of uncached."""
+    few, many = (2, 4) if QUICK else (24, 500)
+    large = in_new_process(side_by_side, few, 2_000_000, 0)
+    small = in_new_process(side_by_side, many, 100, 0)
+    slow = in_new_process(side_by_side, few, 125_000, 0.05)
+    figures = [
+        *(1e3 * large[f"{way} hit"] / few for way in WAYS),
+        *(1e3 * small[f"{way} hit"] / many for way in WAYS),
+        *(slow[f"{way} miss"] / slow["uncached"] for way in WAYS),
+        large["dh.cache hit"] / large["zarr hit"],
+    ]
+    return dict(zip(CHUNKS, figures, strict=True))
+
+
+Chunks = tracked(chunks, CHUNKS, "as named")
 Record = tracked(record, FIGURES, "milliseconds a partition")
 
 if __name__ == "__main__":
-    main(Record)
+    main(Record, Chunks)

@@ -100,8 +100,8 @@ def ratios_of_caching(paths):
     edited, ratios = dh.step(partial(brightness, gain=2)), []
     for _ in range(2):
         with nothing_kept():
-            first, _ = timed(pipeline(paths, decode, denoise, dh.step(brightness)), cache=True)
-            second, result = timed(pipeline(paths, decode, denoise, edited), cache=True)
+            first, _ = timed(pipeline(paths, decode, denoise, dh.step(brightness)), cache="auto")
+            second, result = timed(pipeline(paths, decode, denoise, edited), cache="auto")
         assert result == [2 * each for each in expected]
         ratios.append(first / stock)
     return [*ratios, stock / second]

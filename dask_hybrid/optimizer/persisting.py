@@ -28,10 +28,10 @@ from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.graph.view import PLACEMENT, Graph
 from dask_hybrid.functions.step import Inputs, Step, checked_inputs
 from dask_hybrid.optimizer.driver import sort_collections
-from dask_hybrid.optimizer.explanation.caching import facts_of
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
 from dask_hybrid.optimizer.passes import caching
 from dask_hybrid.optimizer.passes.device_choice import Preference
+from dask_hybrid.optimizer.passes.hits import facts_of
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.rebuilding import ByKey, Layers, rebuild
 from dask_hybrid.optimizer.resultcache.cache import declaration_of, logger, warn_once
@@ -146,7 +146,7 @@ class CachedLayer(Layer):
         self.annotations = None  # not those of an enclosing dask.annotate
         token = uuid.uuid4().hex  # Under its old key, a persisted result would be used.
         self.name = f"cached-{token}"
-        self.renames = {key: renamed(key, token) for key in keys}
+        self.renames: dict[Any, Any] = {key: renamed(key, token) for key in keys}
         identity = hashlib.sha256(ascii((name, inputs)).encode()).hexdigest().encode()
         ends = {new: Task(new, keep, TaskRef(old), identity) for old, new in self.renames.items()}
         layers, below, self.requests = _unfolded(graph)
@@ -269,7 +269,7 @@ def _rename_shuffles(graph: MutableGraph) -> None:
 
     token = uuid.uuid4().hex
     barriers = {key: tasks[key].spec for key in shuffling if hasattr(tasks[key], "spec")}
-    ids = {spec.id: uuid.uuid4().hex for spec in barriers.values()}
+    ids: dict[str, Any] = {spec.id: uuid.uuid4().hex for spec in barriers.values()}
     inputs = (need for key in shuffling for need in tasks[key].dependencies if need in tasks)
     renames = {key: renamed(key, token) for key in (*shuffling, *inputs)}
     renames |= {key: barrier_key(ids[spec.id]) for key, spec in barriers.items()}

@@ -10,8 +10,8 @@ from typing import Any
 
 from dask_hybrid.core.display.formatting import listing
 from dask_hybrid.optimizer.driver import Outcome
-from dask_hybrid.optimizer.explanation.caching import CacheFacts, facts_of
 from dask_hybrid.optimizer.explanation.text import Chain, Explanation, Row
+from dask_hybrid.optimizer.passes.hits import CacheFacts, facts_of
 from dask_hybrid.optimizer.persisting import cached_layers
 from dask_hybrid.optimizer.pipeline.caching import entries_of_streams
 from dask_hybrid.optimizer.pipeline.chain import extract, name_of_collection

@@ -105,7 +105,7 @@ def insert_cache_points(graph: MutableGraph, layout: CacheLayout, device: Device
         if not isinstance(region[key], DataNode)  # Shared data stays as it is.
     }
     token = uuid.uuid4().hex[:8]  # All changed keys get a longer one in the end.
-    users = [*functions.values(), *(layout.subgraphs[key] for key in shuffling)]
+    users: list[Any] = [*functions.values(), *(layout.subgraphs[key] for key in shuffling)]
     traced = {need for each in users for need in each.inputs if need in functions}
     new_keys = {key: renamed(key, token) for key in (*traced, *shuffling)}
     _trace_shuffles(graph, layout, shuffling, new_keys, token)

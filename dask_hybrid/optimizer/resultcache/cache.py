@@ -28,7 +28,8 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     current_version,
 )
 from dask_hybrid.optimizer.resultcache.invalidation import Checked, Record
-from dask_hybrid.optimizer.resultcache.recording.recorder import Recorder, recorded
+from dask_hybrid.optimizer.resultcache.recording.hooks import recorded
+from dask_hybrid.optimizer.resultcache.recording.recorder import Recorder
 
 logger = logging.getLogger("dask_hybrid.optimizer.results")  # the documented name
 

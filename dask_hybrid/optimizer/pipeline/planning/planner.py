@@ -109,7 +109,9 @@ def plan_chain(
 def obstacle_in(profile: Profile | None, rules: Sequence[Rule], cache: bool | str) -> str | None:
     """What a step's profile has against caching. Asking for it vouches for the step's seeds."""
     is_unasked = cache == "auto" and not any(rule.cache for rule in rules)
-    return profile and (profile.obstacle or (profile.chance if is_unasked else None))
+    if profile is None:
+        return None
+    return profile.obstacle or (profile.chance if is_unasked else None)
 
 
 def _cache_points(

@@ -82,7 +82,7 @@ def timing(code: Sequence[Any], clock: Callable[[], float] = perf_counter) -> It
     # A worker that only times undeclared functions need not spend the time to import these.
     from dask_hybrid.core.hashing.mentions import gather
     from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
-    from dask_hybrid.optimizer.resultcache.recording.recorder import recorded
+    from dask_hybrid.optimizer.resultcache.recording.hooks import recorded
 
     mentions = gather([each.notes for each in map(Fingerprinter().of, code)])
     with recorded(mentions, remote=False, root=sys._getframe(2)) as recording:

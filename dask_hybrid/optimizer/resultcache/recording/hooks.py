@@ -14,17 +14,19 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache, wraps
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.utils import stringify_path
 
+from dask_hybrid.core.hashing.mentions import Mentions
 from dask_hybrid.functions.observing import observer
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.input_versions import (
@@ -36,9 +38,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
 )
 from dask_hybrid.optimizer.resultcache.recording.randomness import listen_to_numpy
 from dask_hybrid.optimizer.resultcache.recording.reads import Shared
-
-if TYPE_CHECKING:
-    from dask_hybrid.optimizer.resultcache.recording.recorder import Recorder
+from dask_hybrid.optimizer.resultcache.recording.recorder import LEAVES_FILE, Recorder
 
 #: Takes the recording, the records of the loaders that are running, and the event's arguments.
 Handler = Callable[..., None]
@@ -54,7 +54,6 @@ _FSSPEC_METHODS = {
     "ls": LISTING,
 }
 _FSSPEC_METHODS |= {f"_{name}": kind for name, kind in _FSSPEC_METHODS.items()}
-LEAVES_FILE = "writes a file, which a hit would not do; return the data instead"
 
 # These threads and pools pass on the context of whoever gives them work, or run Dask's other tasks.
 _THREADS_OF_OTHERS = ("asyncio_", "zarr", "Dask-", "versions")
@@ -66,7 +65,38 @@ _CACHING_LOOKUP = CachingFileSystem.__getattribute__
 
 
 @contextmanager
-def installed(recording: Recorder) -> Iterator[None]:
+def recorded(
+    mentions: Mentions,
+    *,
+    root: FrameType,
+    declared: Sequence[str] | None = None,
+    remote: bool = True,
+) -> Iterator[Recorder]:
+    """Record what the body reads. The recording's ``record`` is complete once that has ended.
+
+    Parameters
+    ----------
+    mentions
+        Those of the code that the body runs, and of its data.
+    root
+        The frame that runs the body. Those that called it, such as an import's, play no part.
+    declared
+        The ``inputs=`` that cover all the code, if any. The caller records their versions.
+    remote
+        False leaves remote files out, which saves a profile the time to ask for their versions.
+    """
+    recording = Recorder(mentions, root, declared, remote=remote)
+    try:
+        recording.safely(recording.start)
+        with _installed(recording):
+            yield recording
+    finally:
+        recording.safely(recording.finish)
+        recording.loaders.release()
+
+
+@contextmanager
+def _installed(recording: Recorder) -> Iterator[None]:
     """Send `recording` the events of this thread, and of those that may be working for it."""
     with _lock:
         if not _open:

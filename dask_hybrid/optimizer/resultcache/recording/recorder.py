@@ -1,6 +1,6 @@
 """One recording: it watches each call of a step, and takes the events that the hooks send.
 
-The cache and the profiler start one with `recorded`.
+The cache and the profiler start one with `hooks.recorded`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     NoVersionError,
 )
 from dask_hybrid.optimizer.resultcache.invalidation import Record
-from dask_hybrid.optimizer.resultcache.recording import hooks, names, randomness, reach
+from dask_hybrid.optimizer.resultcache.recording import names, randomness, reach
 from dask_hybrid.optimizer.resultcache.recording.loaders import Loaders, state_of
 from dask_hybrid.optimizer.resultcache.recording.reads import ReadLog, Shared
 
@@ -45,38 +45,8 @@ _HOUSEKEEPING = (
     *("dask_hybrid.core.config", "dask_hybrid.devices.current", "dask_hybrid.filecache"),
     "dask_hybrid.core.storage",
 )
+LEAVES_FILE = "writes a file, which a hit would not do; return the data instead"
 _MOST_ABSENT = 64  # named files that do not exist; more are not paths but text
-
-
-@contextmanager
-def recorded(
-    mentions: Mentions,
-    *,
-    root: FrameType,
-    declared: Sequence[str] | None = None,
-    remote: bool = True,
-) -> Iterator[Recorder]:
-    """Record what the body reads. The recording's ``record`` is complete once that has ended.
-
-    Parameters
-    ----------
-    mentions
-        Those of the code that the body runs, and of its data.
-    root
-        The frame that runs the body. Those that called it, such as an import's, play no part.
-    declared
-        The ``inputs=`` that cover all the code, if any. The caller records their versions.
-    remote
-        False leaves remote files out, which saves a profile the time to ask for their versions.
-    """
-    recording = Recorder(mentions, root, declared, remote=remote)
-    try:
-        recording.safely(recording.start)
-        with hooks.installed(recording):
-            yield recording
-    finally:
-        recording.safely(recording.finish)
-        recording.loaders.release()
 
 
 class Recorder(Observer):
@@ -145,7 +115,7 @@ class Recorder(Observer):
     def finish(self) -> None:
         self.is_open = False
         if path := self.log.left_behind():
-            self.refuse(f"{hooks.LEAVES_FILE}, such as {path}")
+            self.refuse(f"{LEAVES_FILE}, such as {path}")
         if self._reader and self.mentions.functions and not self._has_inputs:
             # These do not count by being named, so inputs=[] is not enough.
             tables = names.local_paths(strings_in(self.mentions.tables))

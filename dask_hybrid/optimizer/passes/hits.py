@@ -1,4 +1,7 @@
-"""How many of a graph's results are stored on this node, and why the others are not."""
+"""How many of a graph's results are stored on this node, and why the others are not.
+
+`explain` asks, and so does `dh.cache` for its line in the log.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,17 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dask_hybrid.core.display.formatting import counted, listing
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.core.storage.errors import StoreUnavailableError
+from dask_hybrid.optimizer.passes.caching import CacheLayout
 from dask_hybrid.optimizer.resultcache.cache import functions_in, look_up
 from dask_hybrid.optimizer.resultcache.entries import Entries
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 from dask_hybrid.optimizer.resultcache.recording.names import named_files
-
-if TYPE_CHECKING:
-    from dask_hybrid.optimizer.passes.caching import CacheLayout
 
 _MOST_REASONS = 3  # for one name
 
