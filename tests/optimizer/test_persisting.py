@@ -74,6 +74,7 @@ PROGRAMS = {
     "anomaly": lambda: (x := array()) - x.mean(0),
     "overlap": lambda: array().map_overlap(np.negative, depth=1, boundary="reflect"),
     "flox": climatology,
+    "resample": lambda: doubled(days("2000-01-01", 30).t).resample(time="7D").std(),
     "dataset": lambda: doubled(days("2000-01-01", 20)).assign(u=lambda data: data.t.sum("time")),
     "frame": frame,
     "groupby": lambda: frame().groupby("k").v.sum(),
@@ -145,6 +146,22 @@ def test_an_entry_that_goes_after_planning_is_computed_again_behind_a_shuffle(cl
     (planned,) = dask.optimize(cached)
     command("clear", "--results")
     assert_same(planned.compute(), expected)
+
+
+@pytest.mark.parametrize("name", ["array", "frame", "bag"])
+def test_a_stream_reads_a_cached_collection_and_resumes_once_it_is_stored(name, calls):
+    def stream():
+        return dh.stream(dh.cache(PROGRAMS[name]()), batch_size=2)
+
+    with stream() as first:
+        batches = iter(first)
+        next(batches)
+        state, rest = first.state_dict(), list(batches)
+    calls.clear()
+    with stream() as second:
+        second.load_state_dict(state)
+        np.testing.assert_equal(list(second), rest)
+    assert rest and not calls
 
 
 def test_persisted_inputs_count_by_their_values(client, calls):

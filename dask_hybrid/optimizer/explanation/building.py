@@ -21,6 +21,7 @@ from dask_hybrid.optimizer.planning import ChainDecision, GraphPlan
 from dask_hybrid.optimizer.resultcache.cache import current_records
 from dask_hybrid.optimizer.resultcache.entries import Location
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
+from dask_hybrid.optimizer.resultcache.task import CachedTask, Recipe
 from dask_hybrid.optimizer.stages import Stage
 
 _TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a cluster
@@ -45,7 +46,7 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
     shown = [
         chain
         for chain, run in zip(chains, runs, strict=True)
-        if any(s.callees.has_user_code for s in run) or any(r.made for r in chain.reasons)
+        if any(map(_runs_user_code, run)) or any(r.made for r in chain.reasons)
     ]
     streams = _facts_of_streams(collections)
     return Explanation(
@@ -60,6 +61,11 @@ def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanati
         changed=bool(outcome.rewritten or outcome.arrays),
         rewrites_only_arrays=bool(outcome.arrays),
     )
+
+
+def _runs_user_code(stage: Stage) -> bool:
+    is_cached = isinstance(getattr(stage.task, "func", None), CachedTask | Recipe)  # by dh.cache
+    return stage.callees.has_user_code and not is_cached
 
 
 def _predicted_seconds(plan: GraphPlan, before: int, after: int) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ Dask's keys play no part in it, and nor do the contents of files.
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -112,7 +113,7 @@ def _add_task(hasher: Hasher, task: Any) -> None:
     if isinstance(task, Dict):
         arguments, keywords = (), list(zip(arguments[::2], arguments[1::2], strict=True))
     hasher.tag(f"task {isinstance(task, Dict)} {len(arguments)} {len(keywords)}")
-    hasher.add(task.func)
+    hasher.add(_as_it_runs(task.func) if hasher.is_exact else task.func)
     if hasher.is_exact and type(task.func) is FunctionType:
         arguments = _arguments_that_count(hasher, task)
     for argument in arguments:
@@ -121,6 +122,16 @@ def _add_task(hasher: Hasher, task: Any) -> None:
         hasher.add(name)
         is_options = isinstance(name, str) and name == "storage_options"
         objects.add_keyword(hasher, name, _literal(value) if is_options else value)
+
+
+def _as_it_runs(function: Any) -> Any:
+    """The first such task of flox's alters what they all share, so the digest starts from there."""
+    inner = getattr(function, "func", None) if type(function) is partial else None
+    if getattr(inner, "__name__", "") == "_reduce_blockwise" and "agg" in function.keywords:
+        aggregation = copy.copy(function.keywords["agg"])
+        aggregation.finalize = None
+        return partial(function, agg=aggregation)
+    return function
 
 
 def _arguments_that_count(hasher: Hasher, task: Any) -> Sequence[Any]:

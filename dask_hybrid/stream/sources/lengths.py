@@ -11,6 +11,7 @@ from typing import Any
 from dask_hybrid.core._compat import Alias, DataNode, NestedContainer, Task, TaskRef
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.purity import Purity, purity_of
+from dask_hybrid.core.graph.unfusing import is_fused
 from dask_hybrid.core.graph.walking import inner_tasks
 from dask_hybrid.functions.step import name_of
 from dask_hybrid.stream.sources.graph import SourceGraph
@@ -80,7 +81,7 @@ def _rows(node: Any, rows_of: Callable[[Key], list[_Count]]) -> list[_Count]:
         if hasattr(type(value), "iloc"):
             return [len(value)]
         raise _UnknownLength
-    if inner := inner_tasks(node):
+    if is_fused(node) and (inner := inner_tasks(node)):
         given = dict(zip(inner.names, inner.arguments, strict=True))
 
         def inner_rows(key: Key) -> list[_Count]:

@@ -78,7 +78,7 @@ def test_a_missing_web_file_that_appears_is_noticed(web):
 def test_a_filesystem_that_is_made_during_a_miss_is_like_any_other():
     def own_methods():
         filesystem = fsspec.filesystem("http", skip_instance_cache=True)
-        return sorted(vars(filesystem)), filesystem.cat.__code__.co_name
+        return sorted(vars(filesystem)), vars(filesystem)["cat"].__code__.co_name
 
     assert run(own_methods)[0] == own_methods()
 
