@@ -67,6 +67,7 @@ _LAZY = {
     "_nanmin_skip": "dask.array.reductions:_nanmin_skip",
     "_optimize_slices": "dask.array.optimization:_optimize_slices",
     "_sqrt": "dask.array.reductions:_sqrt",
+    "barrier_key": "distributed.shuffle._core:barrier_key",
     "is_valid_blockwise_op": "dask.dataframe.dask_expr._expr:is_valid_blockwise_op",
 }
 

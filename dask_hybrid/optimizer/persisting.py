@@ -265,11 +265,11 @@ def _rename_shuffles(graph: MutableGraph) -> None:
     tasks: dict[Any, Any] = graph.tasks
     if not (shuffling := caching.tasks_of_shuffles(tasks)):
         return
-    from distributed.shuffle._core import barrier_key
+    from dask_hybrid.core._compat import barrier_key
 
     token = uuid.uuid4().hex
     barriers = {key: tasks[key].spec for key in shuffling if hasattr(tasks[key], "spec")}
-    ids: dict[str, Any] = {spec.id: uuid.uuid4().hex for spec in barriers.values()}
+    ids = {spec.id: uuid.uuid4().hex for spec in barriers.values()}
     inputs = (need for key in shuffling for need in tasks[key].dependencies if need in tasks)
     renames = {key: renamed(key, token) for key in (*shuffling, *inputs)}
     renames |= {key: barrier_key(ids[spec.id]) for key, spec in barriers.items()}

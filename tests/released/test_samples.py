@@ -75,6 +75,21 @@ def test_results_are_counted_and_cleared(cache):
     assert (after["files"], after["results"]) == (0, 0)
 
 
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_old_results_are_listed_computed_again_and_cleared_alone(version, hybrid_directory):
+    folder = hybrid_directory / "cache"
+    with tarfile.open(SAMPLES.parent / version / "cache.tar.gz") as tar:
+        tar.extractall(folder, filter="data")
+    (folder / "root").rename(folder / f"ssdcache-v1-{os.getuid()}")
+    shutil.copytree(SAMPLES.parent / version / "profiles", hybrid_directory / "profiles")
+    (row,) = json.loads(command("cache", "results", "--json"))
+    assert (row["name"], row["chunks"]) == ("(older release)", 2)
+    assert dh.explain(programs.squares()).entries == (2, 0)
+    command("cache", "clear", "--results")
+    after = json.loads(command("cache", "stats", "--json"))
+    assert (after["files"], after["results"]) == (2, 0)
+
+
 def test_old_results_are_evicted_to_make_room(cache):
     before = json.loads(command("cache", "stats", "--json"))
     assert before["results"] == 2
