@@ -91,7 +91,7 @@ def side_by_side(count, size, seconds):
             "joblib": [lambda: array(remembered)] * 2,
             "zarr": [written, lambda: da.from_zarr(f"{home}/zarr")],
         }
-        found = {"uncached": min(timed(array) for _ in "12")}
+        found = {"uncached": timed(array)}
         for way, (fill, read) in ways.items():
             found[f"{way} miss"], found[f"{way} hit"] = timed(fill), min(timed(read) for _ in "12")
         assert dh.explain(dh.cache(array())).entries == (count, count)
@@ -104,7 +104,6 @@ CHUNKS = [
     *(f"{way}: a hit on 800 B, ms" for way in WAYS),
     *(f"{way}: a miss of 50 ms and 1 MB, over uncached" for way in WAYS),
     "large hits, over zarr",
-    "uncached: 800 B that cost nothing to make, ms",
 ]
 
 
@@ -119,7 +118,6 @@ def chunks():
         *(1e3 * small[f"{way} hit"] / many for way in WAYS),
         *(slow[f"{way} miss"] / slow["uncached"] for way in WAYS),
         large["dh.cache hit"] / large["zarr hit"],
-        1e3 * small["uncached"] / many,
     ]
     return dict(zip(CHUNKS, figures, strict=True))
 
