@@ -31,6 +31,7 @@ def main(arguments=None):
     parser.add_argument("--variable", default="t2m")
     parser.add_argument("--scheduler", help="its address; by default this machine is used")
     options = parser.parse_args(arguments)
+    dh.install()  # merges the tiny tasks of grouping, and makes one kernel of each formula
     with Client(options.scheduler or dh.HybridCluster(plugin=False)) as client:
         client.register_plugin(dh.HybridScheduler(accelerate=True))
         series = spells(xr.open_zarr(options.source)[options.variable]).compute()

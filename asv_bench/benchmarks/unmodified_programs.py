@@ -14,6 +14,8 @@ import pandas as pd
 import xarray as xr
 import zarr
 
+import dask_hybrid as dh
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CLIMATE = runpy.run_path(str(EXAMPLES / "climate_anomalies.py"))
 IMAGING = runpy.run_path(str(EXAMPLES / "enhance_spots.py"))
@@ -40,7 +42,8 @@ def write_temperatures(store, side, chunks):
 
 def climate(store):
     series = CLIMATE["spells"](xr.open_zarr(store, consolidated=False).t2m)
-    return float(np.nansum(np.abs(series.values)))
+    with dh.install():
+        return float(np.nansum(np.abs(series.values)))
 
 
 def climate_with_cupy(store):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 MOST_PARTS = 32  # of a tuple, list or dict that stays on the device, or whose arrays are kept there
+MOST_MERGED = 2048  # of a tuple, as which merged tasks give their results
 
 SCALARS = frozenset({int, float, bool, str, bytes, complex, slice, type(None)})
 _LAZY: tuple[type, ...] = (GeneratorType, map, filter, zip, chain, type(iter([])))
@@ -32,7 +33,8 @@ def is_plain_container(value: Any) -> bool:
 
 
 def is_small_container(value: Any) -> bool:
-    return is_plain_container(value) and len(value) <= MOST_PARTS
+    most = MOST_MERGED if type(value) is tuple else MOST_PARTS
+    return is_plain_container(value) and len(value) <= most
 
 
 def package_of(value: Any) -> str:

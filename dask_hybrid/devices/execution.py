@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef, _execute_subgraph
+from dask_hybrid.core.graph.program import Program, as_dask_fuses
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays, declares
 from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.devices.acceleration.kernels import Kernel
 from dask_hybrid.devices.acceleration.recognition import (
     callee,
     functions_in,
@@ -26,6 +28,7 @@ from dask_hybrid.devices.acceleration.recognition import (
     is_slicing,
     may_overlap,
 )
+from dask_hybrid.devices.acceleration.rules import Refused
 from dask_hybrid.devices.acceleration.running import accelerated
 from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
 from dask_hybrid.devices.containers import convert, is_plain_container, leaves
@@ -73,6 +76,8 @@ def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> An
     if node.func is _execute_subgraph:
         return _evaluate_fused(node, values, task)
     args = [evaluate(arg, values, task) for arg in node.args]
+    if isinstance(node.func, Program):
+        return _run_program(node.func, args, task)
     kwargs = {name: evaluate(arg, values, task) for name, arg in node.kwargs.items()}
     if is_container(node):
         built = _apply(node.func, args, kwargs)
@@ -96,6 +101,23 @@ def _compute(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTa
         return on_host()
     operands = {name: _unmarked(arg) for name, arg in kwargs.items()}
     return _marked(accelerated(func, list(map(_unmarked, args)), operands, task, on_host))
+
+
+def _run_program(program: Program, args: list[Any], task: RunningTask) -> Any:
+    """A chain runs as one kernel, or in tiles on the host. Anything else runs call by call."""
+    if program.elementwise and not task.hints.accelerate:
+        return _call_on_host(program, args, {}, task)
+    try:
+        kernel = Kernel(program, list(map(_unmarked, args))) if program.elementwise else None
+    except Refused:
+        kernel = None
+    if kernel is None:
+        fused = as_dask_fuses(Task(None, program, *map(TaskRef, range(len(args)))))
+        return _evaluate_fused(fused, dict(enumerate(args)), task)
+    result = _compute(kernel, list(map(_marked, kernel.arrays)), {}, task)
+    for reduction, _, keywords, _, _ in program.calls[program.elementwise :]:
+        result = _compute(reduction, [result], keywords, task)
+    return result
 
 
 def _evaluate_fused(node: Task, values: Mapping[Hashable, Any], task: RunningTask) -> Any:

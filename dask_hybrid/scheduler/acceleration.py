@@ -17,6 +17,7 @@ from dask.typing import Key
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware, Point, Signature
+from dask_hybrid.core.graph.program import Program
 from dask_hybrid.devices.acceleration.recognition import (
     OPERATORS,
     HostCall,
@@ -261,6 +262,8 @@ def _form(task: Any) -> Hashable:
     func = getattr(task, "func", None)
     if func is _compat._execute_subgraph:
         return len(task.args[0])
+    if isinstance(func, Program):
+        return len(func.calls)
     return type(func).__name__, getattr(func, "__code__", None) or getattr(func, "__name__", None)
 
 

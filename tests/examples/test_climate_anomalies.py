@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import dask_hybrid as dh
 from tests.devices.gpus import KINDS, is_emulated, shared_cluster
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "climate_anomalies.py")
@@ -23,6 +24,7 @@ def test_a_planted_heat_wave_is_found_on_the_gpu(kind, tmp_path, monkeypatch, ca
     with (
         shared_cluster(cpus=1, plugin=False, emulate=is_emulated(kind)) as client,
         dask.config.set({"hybrid.scheduler.plain": "gpu"}),
+        dh.install(),  # The example's own call ends with this block.
     ):
         arguments = [str(tmp_path / "days.zarr"), "--scheduler", client.scheduler.address]
         monkeypatch.setattr(sys, "argv", [EXAMPLE, *arguments])

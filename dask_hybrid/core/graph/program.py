@@ -1,6 +1,7 @@
 """Several tasks as one flat list of calls, which is quick to pickle and to run.
 
-The array rewrites make these. Workers import this module for their first one, so it imports little.
+The array rewrites make these, and the slices at the end. Workers import this module for their first
+one, so it imports little.
 """
 
 from __future__ import annotations
@@ -8,9 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from dask.utils import apply, funcname
 
-from dask_hybrid.core._compat import Alias, DataNode, Dict, GraphNode, List, Task, TaskRef
+from dask_hybrid.core._compat import (
+    Alias,
+    DataNode,
+    Dict,
+    GraphNode,
+    List,
+    Task,
+    TaskRef,
+    _execute_subgraph,
+)
 from dask_hybrid.core.graph.protocols import Key, RunsTasks
 
 #: A function, the slots of its arguments, its keywords, the slot of its result, and the slots that
@@ -29,7 +40,11 @@ class Program(RunsTasks):
     ----------
     slots
         A place for each value: first the inputs, and then constants and results as they come up.
+    elementwise
+        How many of the first calls are known to work on each element apart.
     """
+
+    elementwise = 0
 
     def __init__(self, tasks: Iterable[tuple[Key, Any]], inputs: Sequence[Key]) -> None:
         self.arity = len(inputs)
@@ -67,10 +82,7 @@ class Program(RunsTasks):
 
     def __call__(self, *inputs: Any) -> Any:
         values = self.values(inputs)
-        for function, operands, keywords, result, spent in self.calls:
-            values[result] = function(*[values[slot] for slot in operands], **keywords)
-            for slot in spent:
-                values[slot] = None
+        run_calls(self.calls, values)
         return values[self.output]
 
     def subgraph(self) -> tuple[Mapping[Key, GraphNode], Sequence[Key]]:
@@ -83,12 +95,47 @@ class Program(RunsTasks):
         tasks: dict[Key, GraphNode] = {}
         for function, operands, keywords, result, _ in self.calls:
             key = ("slot", result)
-            tasks[key] = Task(key, function, *[arguments[slot] for slot in operands], **keywords)
-            arguments[result] = TaskRef(key)
-        if ("slot", self.output) not in tasks:
-            value = arguments[self.output]
-            tasks["output"] = (Alias if isinstance(value, TaskRef) else DataNode)("output", value)
+            task = Task(key, function, *[arguments[slot] for slot in operands], **keywords)
+            if function is List.to_container and result != self.output:
+                arguments[result] = task
+            else:
+                tasks[key], arguments[result] = task, TaskRef(key)
+        value = arguments[self.output]
+        tasks["output"] = (Alias if isinstance(value, TaskRef) else DataNode)("output", value)
         return tasks, inputs
 
     def __repr__(self) -> str:
         return f"<fused {', '.join(funcname(call[0]) for call in self.calls[:8])}>"
+
+
+def run_calls(calls: Iterable[Call], values: list[Any]) -> None:
+    """Make `calls` in turn, with `values` as their slots."""
+    for function, operands, keywords, result, spent in calls:
+        values[result] = function(*[values[slot] for slot in operands], **keywords)
+        for slot in spent:
+            values[slot] = None
+
+
+def as_dask_fuses(task: Task) -> Task:
+    """`task`, and if it runs a program, in the form of Dask's own fused tasks."""
+    if not isinstance(task.func, Program):
+        return task
+    tasks, inputs = task.func.subgraph()
+    return Task(task.key, _execute_subgraph, tasks, "output", tuple(inputs), *task.args)
+
+
+def window(value: Any, index: tuple[slice, ...]) -> Any:
+    """A view of a part of `value`, or of each array in a reduction's partial result."""
+    if type(value) is dict:
+        return {name: array[index] for name, array in value.items()}
+    # A user's function may return a list, or less than it declared, for NumPy to broadcast.
+    array = value if hasattr(value, "shape") else np.asarray(value)
+    axes = zip(index[len(index) - array.ndim :], array.shape, strict=False)
+    parts = tuple(part if length > 1 else slice(None) for part, length in axes)
+    return array[parts] if parts else value
+
+
+def selected(value: Any, index: tuple[Any, ...]) -> Any:
+    """A part of `value`, which is copied, as Dask's slicing copies a small part of an array."""
+    part = value[index]
+    return part.copy() if isinstance(part, np.ndarray) else part

@@ -105,12 +105,7 @@ class GuardedArray(np.lib.mixins.NDArrayOperatorsMixin):
         self.runner.run(SETITEM, self, index, value)
 
     def __pow__(self, exponent: Any) -> Any:
-        # NumPy's operator takes these short cuts, which show in the dtype and at -inf.
-        if type(exponent) is int and exponent == 2:
-            return np.square(self)
-        if type(exponent) is float and exponent == 0.5 and self.dtype.kind in "fc":
-            return np.sqrt(self)
-        return np.power(self, exponent)
+        return rules.power(self, exponent)
 
     def astype(self, dtype: Any, **kwargs: Any) -> Any:
         if np.dtype(dtype) == self.dtype and not kwargs.get("copy", True):

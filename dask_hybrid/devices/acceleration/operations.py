@@ -17,6 +17,7 @@ import numpy as np
 from dask.utils import M
 
 from dask_hybrid.devices.acceleration import grouping, rules
+from dask_hybrid.devices.acceleration.kernels import Kernel
 from dask_hybrid.devices.acceleration.rules import (
     compatible_integers,
     finite,
@@ -227,7 +228,9 @@ for _name in BY_NAME:
 
 
 def operation_of(function: Any) -> Operation | None:
-    """The entry for a function of NumPy or SciPy. It imports nothing."""
+    """The entry for a function of NumPy or SciPy, or for a chain of them. It imports nothing."""
+    if type(function) is Kernel:
+        return Operation("a chain of calls", (), "copies", function.launch)
     name = getattr(function, "__name__", None)
     for module in _MODULES.get(name, ()) if isinstance(name, str) else ():
         if getattr(sys.modules.get(module), str(name), None) is function:

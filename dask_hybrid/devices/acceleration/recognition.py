@@ -20,6 +20,7 @@ from tlz.functoolz import Compose
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask_hybrid.core.graph.program import as_dask_fuses, selected, window
 from dask_hybrid.devices.acceleration.operations import operation_of
 from dask_hybrid.devices.containers import SCALARS, is_small_container, package_of
 
@@ -81,7 +82,8 @@ def callee(func: Any, args: Sequence[Any]) -> Any:
 
 
 def is_slicing(function: Any) -> bool:
-    return function is operator.getitem or qualified_name(function) in _compat.SLICING
+    is_ours = function is window or function is selected
+    return is_ours or function is operator.getitem or qualified_name(function) in _compat.SLICING
 
 
 def is_rearranging(function: Any) -> bool:
@@ -99,7 +101,7 @@ def is_container(task: Task) -> bool:
     if task.func is tuple or task.func is list:
         return all(isinstance(arg, Task) and is_container(arg) for arg in task.args)
     return (
-        isinstance(task, NestedContainer)
+        task.func is NestedContainer.to_container
         or task.func is _compat._identity_cast
         or qualified_name(task.func) == _compat.IDENTITY
     )
@@ -109,7 +111,7 @@ def only_rearranges(node: Any, given: dict[Any, Any] | None = None) -> bool:
     """Whether a task does nothing but slice and join. `given` are a fused task's arguments."""
     if not isinstance(node, Task):
         return isinstance(node, Alias) or given is not None
-    given = given or {}
+    node, given = as_dask_fuses(node), given or {}
     if node.func is _compat._execute_subgraph:
         inner, _, names, *arguments = node.args
         return all(only_rearranges(part, given) for part in arguments) and all(
@@ -230,7 +232,7 @@ def _calls(node: Any, given: Mapping[Any, Any]) -> Iterator[list[Any]]:
     """`functions_in` each call of a task. `given` are the arguments of a fused one."""
     if not isinstance(node, Task):
         return
-    if node.func is _compat._execute_subgraph:
+    if (node := as_dask_fuses(node)).func is _compat._execute_subgraph:
         inner, _, names, *arguments = node.args
         known = {name: _literal(arg, given) for name, arg in zip(names, arguments, strict=True)}
         for part in arguments:

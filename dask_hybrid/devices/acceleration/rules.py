@@ -34,6 +34,15 @@ def arrays_in(value: Any) -> Iterator[Any]:
         yield value
 
 
+def power(base: Any, exponent: Any) -> Any:
+    """``base ** exponent``, by NumPy's short cuts, which show in the dtype and at -inf."""
+    if type(exponent) is int and exponent == 2:
+        return np.square(base)
+    if type(exponent) is float and exponent == 0.5 and base.dtype.kind in "fc":
+        return np.sqrt(base)
+    return np.power(base, exponent)
+
+
 def _kinds(*values: Any) -> set[str]:
     return {array.dtype.kind for array in arrays_in(values)}
 

@@ -112,12 +112,9 @@ class _Assembly:
             return whole, positions
         chosen = [positions[need] for need in needs]
         key = f"part-{family(whole)}", _digest(whole, chosen)
-        self.tasks[key] = Task(key, _picked, TaskRef(whole), chosen)
+        picked = Tuple(*(Task(None, operator.getitem, TaskRef(whole), each) for each in chosen))
+        self.tasks[key] = Task(key, Program([(key, picked)], [whole]), TaskRef(whole))
         return key, {need: i for i, need in enumerate(needs)}
-
-
-def _picked(results: tuple[Any, ...], positions: list[int]) -> tuple[Any, ...]:
-    return tuple(results[each] for each in positions)
 
 
 def _digest(*values: Any) -> str:

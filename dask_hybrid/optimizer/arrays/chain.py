@@ -57,6 +57,7 @@ class Chain(Program):
     ) -> None:
         super().__init__(tasks, inputs)
         self.reduction = reduction
+        self.elementwise = len(self.calls) - (reduction is not None)
 
     def __call__(self, *inputs: Any) -> Any:
         shapes = {each.shape for each in inputs if type(each) is np.ndarray}

@@ -10,7 +10,6 @@ import math
 from collections.abc import Collection, Mapping, Sequence, Sized
 from typing import Any
 
-import numpy as np
 from dask.array import chunk
 from dask.blockwise import Blockwise
 from dask.core import reverse_dict
@@ -19,6 +18,7 @@ from dask.typing import Key
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
+from dask_hybrid.core.graph.program import selected, window
 from dask_hybrid.core.graph.view import specimens
 from dask_hybrid.optimizer.arrays import operations
 from dask_hybrid.optimizer.arrays.expansion import Node, sliced_shape, users_of
@@ -31,21 +31,6 @@ Box = tuple[range | None, ...]
 _GETTERS = operations.READING | {id(chunk.getitem)}
 # Any other object's `__getitem__` is the user's code, which must be asked for whole chunks.
 _STORES = ("h5netcdf", "h5py", "netCDF4", "numpy", "xarray", "zarr")
-
-
-def window(value: Any, index: tuple[slice, ...]) -> Any:
-    """A view of a part of `value`, or of each array in a reduction's partial result."""
-    if type(value) is dict:
-        return {name: array[index] for name, array in value.items()}
-    # A user's function may return a smaller chunk than it declared, for NumPy to broadcast.
-    axes = zip(index[len(index) - np.ndim(value) :], np.shape(value), strict=False)
-    parts = tuple(part if length > 1 else slice(None) for part, length in axes)
-    return value[parts] if parts else value
-
-
-def selected(value: Any, index: tuple[Any, ...]) -> Any:
-    """A copy of a part of `value`, as Dask's slicing makes of a small one."""
-    return value[index].copy()
 
 
 def selected_layers(graph: HighLevelGraph, kept: Collection[Any]) -> set[str]:

@@ -13,7 +13,7 @@ from dask_hybrid.core.graph.program import Program
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.graph.view import tasks_of
-from dask_hybrid.functions.find import Finder
+from dask_hybrid.functions.hybrid import hybrids_in
 
 
 def fuse_delayed(
@@ -23,11 +23,10 @@ def fuse_delayed(
     tasks = upstream(tasks_of(ensure_dict(graph)), keys)
     uses = Counter(need for task in tasks.values() for need in task.dependencies)
     uses.update(keys)
-    finder = Finder()
 
     def may_join(task: GraphNode) -> bool:
         # The scheduler places a hybrid call on its own, and a worker awaits a coroutine.
-        return type(task) is Task and not (task.is_coro or finder.search(task))
+        return type(task) is Task and not (task.is_coro or hybrids_in(task))
 
     chains: dict[Key, list[Key]] = {}
     for key, task in tasks.items():

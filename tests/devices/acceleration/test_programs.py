@@ -9,8 +9,10 @@ import scipy.ndimage
 import scipy.signal
 import scipy.special
 import xarray as xr
+import zarr
 from dask_image import ndfilters, ndmorph
 
+import dask_hybrid as dh
 from tests.devices.acceleration.running import checked
 
 VALUES = np.random.default_rng(0).random((240, 240))
@@ -77,7 +79,7 @@ CLIMATE = {
 def assert_all_on_device(done, data):
     assert done.on_device
     assert data.nbytes <= done.uploaded < 1.2 * data.nbytes
-    slight = ("gathers the result", "too small", "from nothing")
+    slight = ("gathers the result", "too small", "from nothing", "reading and writing")
     assert {op: why for op, why in done.on_host.items() if not any(s in why for s in slight)} == {}
 
 
@@ -92,6 +94,16 @@ def test_xarray_programs_run_on_the_device(client, name):
     coords = {"time": pd.date_range("2001", periods=730), "lat": np.linspace(-55, 55, 12)}
     days = xr.DataArray(DAYS, coords, ("time", "lat", "lon")).chunk(time=365)
     assert_all_on_device(checked(client, CLIMATE[name](days)), DAYS)
+
+
+@pytest.mark.parametrize("name", ["anomalies", "rolling std", "weighted"])
+def test_so_they_do_when_their_tasks_are_merged(client, name, tmp_path):
+    coords = {"time": pd.date_range("2001", periods=730), "lat": np.linspace(-55, 55, 12)}
+    zarr.create_array(tmp_path, data=DAYS, chunks=(365, 12, 16))
+    program = CLIMATE[name](xr.DataArray(da.from_zarr(tmp_path), coords, ("time", "lat", "lon")))
+    with dh.install():
+        done = checked(client, program)
+    assert_all_on_device(done, DAYS)
 
 
 def test_so_they_do_without_flox_and_bottleneck(client):
