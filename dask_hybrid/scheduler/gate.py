@@ -19,6 +19,7 @@ from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
 from dask_hybrid.core.durations.curves import Durations
+from dask_hybrid.core.graph.program import Program
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.scheduler.acceleration import Accelerator
 from dask_hybrid.scheduler.analysis import TaskRecord
@@ -226,8 +227,10 @@ class Gate:
             or (ts.key in self.nodes and self.nodes[ts.key].consumer)
         )
         accelerating = self.accelerator.hints(kind) if self.accelerator else {}
+        is_merged = type(getattr(ts.run_spec, "func", None)) is Program  # of several readers
         is_read_again = record.library and any(
-            dep.who_wants or (accelerating and len(dep.dependents) > 1) for dep in ts.dependencies
+            dep.who_wants or (accelerating and (is_merged or len(dep.dependents) > 1))
+            for dep in ts.dependencies
         )
         hints = {
             "movable": movable[kind],
