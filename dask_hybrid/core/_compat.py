@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import wraps
 from pkgutil import resolve_name
 from types import FrameType
@@ -138,16 +138,18 @@ def watch_optimizing(watcher: Callable[[list[Any], FrameType], None] | None) -> 
             watcher(result.operands, sys._getframe(1))
         return result
 
-    method = optimize if watcher else Expr.optimize
-    FinalizeCompute.optimize = _ExprSequence.optimize = method  # type: ignore[method-assign]
+    for cls in (FinalizeCompute, _ExprSequence):
+        if watcher:
+            cls.optimize = optimize  # type: ignore[method-assign]
+        elif "optimize" in vars(cls):
+            del cls.optimize
 
 
-def tasks_of_scheduler() -> Mapping[Any, Any]:
-    """The tasks of the scheduler that runs in this process. Empty unless there is exactly one."""
+def schedulers_here() -> list[Any]:
+    """The schedulers that run in this process."""
     from distributed import Scheduler, Status
 
-    running = [each for each in Scheduler._instances if each.status is Status.running]
-    return running[0].tasks if len(running) == 1 else {}
+    return [each for each in Scheduler._instances if each.status is Status.running]
 
 
 def restrict_replicas(

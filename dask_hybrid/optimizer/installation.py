@@ -7,6 +7,8 @@ optimizers are swapped in the expression that Dask makes of one call's collectio
 
 from __future__ import annotations
 
+import threading
+from collections import ChainMap
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FrameType
@@ -22,19 +24,25 @@ from dask_hybrid.core.graph.subgraph import toposort
 
 
 class Installation:
-    """What `install` returns. As a context manager, it puts back what was there before."""
+    """What `install` returns. As a context manager, it ends with its block."""
 
-    is_on = False
+    _count = 0  # of those in force. Blocks may overlap, in several threads.
+    _lock = threading.Lock()
 
     def __init__(self) -> None:
-        self._was_on = Installation.is_on
-        _switch(True)
+        self._change_count(1)
+
+    @classmethod
+    def _change_count(cls, by: int) -> None:
+        with cls._lock:
+            cls._count += by
+            _compat.watch_optimizing(_swap_optimizers if cls._count else None)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        _switch(self._was_on)
+        self._change_count(-1)
 
     def __repr__(self) -> str:
         return "<dask-hybrid's rewrites are installed>"
@@ -61,14 +69,12 @@ def install() -> Installation:
     return Installation()
 
 
-def _switch(on: bool) -> None:
-    Installation.is_on = on
-    _compat.watch_optimizing(_swap_optimizers if on else None)
-
-
 def _swap_optimizers(graphs: list[Any], caller: FrameType) -> None:
     """`graphs` has an expression for each kind of collection in one call of `caller`."""
     if caller.f_code.co_name not in ("compute", "persist"):
+        return
+    # This is how users keep annotations, which Dask's fusion drops as ours does.
+    if dask.config.get("optimization.fuse.active", None) is False:
         return
     # Another call could share a delayed task with one that returns at once, or retry a whole chain.
     is_alone = caller.f_code is dask.compute.__code__ and len(graphs) == 1
@@ -91,11 +97,9 @@ class _Optimizer:
         return _Optimizer, (self.stock, True)
 
     def __call__(self, graph: HighLevelGraph, keys: Any) -> Mapping[Any, Any]:
-        # This is how users keep annotations, which Dask's fusion drops as ours does.
-        if dask.config.get("optimization.fuse.active", None) is False:
-            return self.stock(graph, keys)
         requested = list(flatten([keys]))
-        known = _compat.tasks_of_scheduler() if self.is_on_scheduler else {}
+        schedulers = _compat.schedulers_here() if self.is_on_scheduler else []
+        known = ChainMap(*(each.tasks for each in schedulers))
         if self.stock.__module__ == "dask.delayed":
             return self._fuse_delayed(graph, requested, known)
 
@@ -105,11 +109,14 @@ class _Optimizer:
             return next(iter(tuple(getattr(known.get(key), "who_has", None) or ())), None)
 
         try:
+            shared = {name for each in schedulers for name in _wanted_layers(graph, each)}
             rewritten = rewriting.rewrite(
-                graph, requested, locate if self.is_on_scheduler else None
+                graph, requested, locate if self.is_on_scheduler else None, shared=shared
             )
         except rewriting.LeftToDask as left:
             return self.stock(left.graph, keys)
+        if len(schedulers) != 1:  # With several, which one is asking cannot be told.
+            return rewritten.tasks
         return _as_scheduled(rewritten.tasks, requested, known, rewritten.futures)
 
     def _fuse_delayed(
@@ -120,6 +127,15 @@ class _Optimizer:
         if any(layer.annotations for layer in graph.layers.values()):
             return self.stock(graph, keys)
         return fuse_delayed(graph, keys, known)
+
+
+def _wanted_layers(graph: HighLevelGraph, scheduler: Any) -> Iterable[str]:
+    """The layers of which a client holds results. Their keys must stay, so that those are used."""
+    for name, layer in graph.layers.items():
+        if name in scheduler.task_groups and graph.dependencies.get(name):
+            tasks = map(scheduler.tasks.get, layer.get_output_keys())
+            if any(task and task.who_wants for task in tasks):
+                yield name
 
 
 def _as_scheduled(

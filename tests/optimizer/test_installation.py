@@ -34,6 +34,15 @@ def test_a_block_puts_back_what_was_there_before_it():
     assert tasks() == stock
 
 
+def test_blocks_may_overlap_as_those_of_two_threads_do():
+    stock = tasks()
+    first, second = dh.install(), dh.install()
+    first.__exit__()
+    assert tasks() < stock
+    second.__exit__()
+    assert tasks() == stock
+
+
 def test_the_users_own_choices_come_first():
     def tasks_with(**settings):
         with dask.config.set(settings):

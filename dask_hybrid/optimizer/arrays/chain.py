@@ -61,7 +61,9 @@ class Chain(Program):
 
     def __call__(self, *inputs: Any) -> Any:
         shapes = {each.shape for each in inputs if type(each) is np.ndarray}
-        lengths = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        lengths: tuple[int, ...] = ()
+        with suppress(ValueError):  # The call that cannot broadcast will say so.
+            lengths = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         if math.prod(lengths) >= SMALLEST and all(map(is_plain, self.values(inputs))):
             with suppress(NotExact), buffers() as borrow:
                 return self._in_tiles(inputs, borrow)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from dask.array.core import concatenate_axes
 from dask.blockwise import Blockwise, blockwise_token
 from dask.highlevelgraph import HighLevelGraph
@@ -62,7 +63,7 @@ class Origin:
 class Node:
     """A task, the keys that it reads in their order, and its result's shape, or an estimate.
 
-    A result that a cluster holds has no task.
+    A result that a cluster holds has no task. No selection passes a shape that is not `is_exact`.
     """
 
     task: Any
@@ -71,9 +72,11 @@ class Node:
     origin: Origin
     shape: tuple[int, ...] = ()
     nbytes: int = 0
+    is_exact: bool = False
 
-    def sized(self, shape: tuple[int, ...]) -> Node:
+    def sized(self, shape: tuple[int, ...], is_exact: bool = True) -> Node:
         if self.origin.facts:
+            self.is_exact = is_exact
             self.shape, self.nbytes = shape, math.prod(shape) * self.origin.facts.itemsize
         return self
 
@@ -169,7 +172,7 @@ class Expansion:
                     raise IncompleteGraphError
                 stack += reversed(missing)
             else:
-                done[stack.pop()] = entered.pop(key).sized(_shape(key, node, done))
+                done[stack.pop()] = entered.pop(key).sized(*_shape(key, node, done))
         return done
 
     def _node(self, key: Any) -> Node:
@@ -220,20 +223,22 @@ def _gather(arguments: Iterable[Any], needs: dict[Key, None]) -> bool:
     return is_flat
 
 
-def _shape(key: Any, node: Node, done: Mapping[Key, Node]) -> tuple[int, ...]:
+def _shape(key: Any, node: Node, done: Mapping[Key, Node]) -> tuple[tuple[int, ...], bool]:
+    """Its shape, and whether that is exact. A layer may hold tasks that make other arrays."""
     kind, origin = node.operation.kind, node.origin
     if origin.facts is None:
-        return ()
-    chunks, shape, _ = origin.facts
-    if kind is Kind.ALIAS and done[node.needs[0]].origin.facts:
-        return done[node.needs[0]].shape
+        return (), False
+    chunks, largest, _, is_exact = origin.facts
+    source = done[node.needs[0]] if len(node.needs) == 1 else None
+    if kind is Kind.ALIAS and source and source.is_exact:
+        return source.shape, True
     if type(key) is tuple and key[0] == origin.name and len(key) == len(chunks) + 1:
-        shape = tuple([lengths[i] for lengths, i in zip(chunks, key[1:], strict=True)])
-    elif kind is Kind.SLICE and len(node.needs) == 1:
-        return sliced_shape(done[node.needs[0]].shape, node.task.args[1])
-    elif kind is Kind.DATA:
-        return getattr(node.task.value, "shape", ())
-    return shape
+        return tuple([lengths[i] for lengths, i in zip(chunks, key[1:], strict=True)]), is_exact
+    if kind is Kind.SLICE and source:
+        return sliced_shape(source.shape, node.task.args[1]), source.is_exact
+    if kind is Kind.DATA:
+        return getattr(node.task.value, "shape", ()), type(node.task.value) is np.ndarray
+    return largest, False
 
 
 def _is_regular(layer: Blockwise) -> bool:

@@ -16,6 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core._compat import GraphNode, Task, TaskRef
 from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.view import specimens
 from dask_hybrid.optimizer.arrays.chain import Chain, Reduction
 from dask_hybrid.optimizer.arrays.operations import (
     ArrayFacts,
@@ -24,6 +25,7 @@ from dask_hybrid.optimizer.arrays.operations import (
     is_elementwise,
     reduction_of,
 )
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 #: Bytes that a rewrite may add to what one thread holds.
 SPARE_BYTES = 2**24
@@ -56,13 +58,20 @@ def fuse_chains(graph: HighLevelGraph, kept: Collection[Any]) -> Chains:
     uses = Counter(source for layer in links.values() for source in _inputs(layer))
     shared = {name for name in uses if uses[name] > 1 or len(dependents.get(name, ())) > 1}
     made = _made_inside(graph, order, links, shared)
+    users = _users_inside(graph, order, links, shared)
     head: dict[str, str] = {}
     held: dict[str, int] = {}  # the bytes of a chain's inputs that its own task makes
     for name, layer in reversed(links.items()):
         heads = {head.get(each) for each in dependents[name]}
         joined = heads.pop() if len(heads) == 1 and name not in kept else None
         sizes = [made.get(source, 0) for source in _inputs(layer)]
-        if joined and _may_join(layer, links[joined]):
+        # A chain makes all its inputs first, and a user's function may reuse its result's memory.
+        beside = (x for each in dependents[name] if joined for x in _inputs(links[each]))
+        if (
+            joined
+            and _may_join(layer, links[joined])
+            and not any(users[x] & ~users[name] for x in beside)
+        ):
             # Dask would free each after its use, and hold two at most.
             total = held[joined] - made.get(name, 0) + sum(sizes)
             if total <= max(held[joined], 2 * chunk_bytes(layer) + SPARE_BYTES):
@@ -133,6 +142,21 @@ def _made_inside(
         if is_fused and (name not in links or any(each in made for each in _inputs(links[name]))):
             made[name] = chunk_bytes(layer)
     return made
+
+
+def _users_inside(
+    graph: HighLevelGraph, order: Sequence[str], links: Mapping[str, Any], shared: Collection[str]
+) -> dict[str, int]:
+    """The layers of users' code that would run in one task with each layer, as a set of bits."""
+    scanner, users = PurityScanner(), defaultdict[str, int](int)
+    for number, name in enumerate(order if links else ()):
+        layer = graph.layers[name]
+        if name in links or (name not in shared and isinstance(layer, Blockwise)):
+            for source in _inputs(layer):  # type: ignore[arg-type]
+                users[name] |= users[source]
+            if name not in links and scanner.has_user_code(*specimens(name, layer)):
+                users[name] |= 1 << number
+    return users
 
 
 def _in_order(names: Sequence[str], links: Mapping[str, Blockwise]) -> list[str]:

@@ -40,6 +40,8 @@ class Group:
         Where its large inputs are, and for which requested keys it runs. Its units agree on both.
     held, halos
         The bytes of its inputs, and of its light results that go to tasks of their own.
+    weight
+        The bytes that its inputs were made from. Their other readers may have to wait for it.
     counts
         How many units it has of each layer, not counting light ones. None if it takes no more.
     """
@@ -51,6 +53,7 @@ class Group:
     work: float = 0
     held: int = 0
     halos: int = 0
+    weight: float = 0
     members: list[Key] = field(default_factory=list)
     inputs: dict[Key, None] = field(default_factory=dict)
 
@@ -89,6 +92,12 @@ class _Dealer:
         self._open: dict[Hashable, Group] = {}
         self.groups: dict[Key, Group] = {}
         self.work = {key: self._work(unit) for key, unit in units.all.items()}
+        # Each reader's part of the chunks behind a result, not counting those in memory anyway.
+        self._weights: dict[Key, float] = {}
+        for key, unit in units.all.items():
+            node, behind = self._nodes[key], sum([self._weights[need] for need in unit.inputs])
+            is_made = node.task is not None and node.operation.kind is not Kind.DATA
+            self._weights[key] = max(node.nbytes * is_made, behind) / (len(self._readers[key]) or 1)
 
     def _work(self, unit: Unit) -> float:
         nodes, work = self._nodes, 0
@@ -164,9 +173,16 @@ class _Dealer:
 
     def _can_hold(self, group: Group, unit: Unit) -> bool:
         more = sum([self._nodes[key].nbytes for key in self._new_inputs(group, unit)])
-        return more <= LIGHT or group.held + more <= SPARE_BYTES
+        weight = self._new_weight(group, unit)
+        return (more <= LIGHT or group.held + more <= SPARE_BYTES) and (
+            not weight or group.weight + weight <= SPARE_BYTES
+        )
+
+    def _new_weight(self, group: Group, unit: Unit) -> float:
+        return sum([self._weights[key] for key in unit.inputs if self.groups[key] is not group])
 
     def _add(self, group: Group, key: Key, unit: Unit) -> None:
+        group.weight += self._new_weight(group, unit)
         for need in self._new_inputs(group, unit):
             group.inputs[need] = None
             group.held += self._nodes[need].nbytes

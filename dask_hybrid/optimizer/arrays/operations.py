@@ -18,7 +18,7 @@ from tlz.functoolz import Compose
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Task
-from dask_hybrid.core.graph.walking import inner_tasks
+from dask_hybrid.core.graph.walking import TaskWalker, inner_tasks
 from dask_hybrid.optimizer.arrays.chain import Chain, Reduction
 from dask_hybrid.optimizer.arrays.tiles import OPERATORS
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
@@ -63,6 +63,7 @@ class ArrayFacts(NamedTuple):
     chunks: tuple[tuple[int, ...], ...]
     largest: tuple[int, ...]
     itemsize: int
+    is_exact: bool
 
 
 def facts_of(layer: Layer) -> ArrayFacts | str:
@@ -77,10 +78,12 @@ def facts_of(layer: Layer) -> ArrayFacts | str:
     if any(length != length for length in notes["shape"]):
         return "its chunk sizes are unknown"
     chunks, keywords = notes["chunks"], layer.task.kwargs if isinstance(layer, Blockwise) else {}
+    is_exact = True
     if keywords.get("keepdims") is True and type(axes := keywords.get("axis")) is tuple:
         # Dask notes the chunks of a reduction's first step before it shrinks them.
         chunks = tuple((1,) * len(each) if i in axes else each for i, each in enumerate(chunks))
-    return ArrayFacts(chunks, notes["chunksize"], notes["dtype"].itemsize)
+        is_exact = bool(_reduced_axes(layer.task.func, keywords))  # type: ignore[attr-defined]
+    return ArrayFacts(chunks, notes["chunksize"], notes["dtype"].itemsize, is_exact)
 
 
 def chunk_bytes(layer: Layer) -> int:
@@ -104,6 +107,9 @@ _BRIEF_NAMES = """all amax amin any arange argmax argmin array asanyarray asarra
     nanargmax nanargmin nancumprod nancumsum nanmax nanmin nanprod nansum ones ones_like pad prod
     repeat reshape round sliding_window_view squeeze stack sum swapaxes take transpose where zeros
     zeros_like PCG64 Generator MT19937 RandomState""".split()  # noqa: SIM905
+# SciPy's other special functions iterate, and may take a thousand times as long.
+_QUICK_SPECIAL = ("erf", "erfc", "expit", "gammaln", "logit", "ndtr", "xlogy")
+_SLOW_PASSES = 10**6
 _SLOW_MODULES = ("dask.array.linalg", "dask.array.fft", "dask.array.stats")
 
 
@@ -174,7 +180,7 @@ def _reduced_axes(function: Any, keywords: Mapping[str, Any]) -> tuple[int, ...]
         (function,) = function.funcs
     function, keywords = _unbound(function, keywords)
     axes = keywords.get("axis")
-    is_known = id(function) in _UFUNCS or id(function) in _COMBINING
+    is_known = (id(function) in _UFUNCS or id(function) in _COMBINING) and "where" not in keywords
     return axes if is_known and type(axes) is tuple and min(axes, default=-1) >= 0 else None
 
 
@@ -208,6 +214,12 @@ class Recognizer:
 
     def of(self, task: Task, given: Iterable[Any] = ()) -> Operation:
         """What `task` does. A layer's task is `given` its constants apart."""
+        operation = self._of(task, given)
+        walker = _SlowUfuncFinder()
+        walker.walk([task])
+        return operation._replace(passes=_SLOW_PASSES) if walker.found else operation
+
+    def _of(self, task: Task, given: Iterable[Any]) -> Operation:
         function, keywords = task.func, task.kwargs
         callees = self._scanner.scan(task, *given)
         if task.block_fusion or (callees.has_user_code and task.is_coro):
@@ -229,6 +241,14 @@ class Recognizer:
         return Operation(
             Kind.BRIEF if all(map(_is_brief, functions)) else Kind.SLOW, (), len(parts)
         )
+
+
+class _SlowUfuncFinder(TaskWalker):
+    found = False
+
+    def visit(self, item: Any, depth: int) -> None:
+        if type(item) is np.ufunc and getattr(np, item.__name__, None) is not item:
+            self.found |= item.__name__ not in _QUICK_SPECIAL
 
 
 def _single(function: Any, count: int, keywords: Mapping[str, Any]) -> Operation | None:

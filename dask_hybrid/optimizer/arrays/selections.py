@@ -15,6 +15,7 @@ from dask.blockwise import Blockwise
 from dask.core import reverse_dict
 from dask.highlevelgraph import HighLevelGraph
 from dask.typing import Key
+from tlz import keyfilter
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
@@ -88,7 +89,8 @@ def _join(first: Node, second: Node) -> bool:
     if type(inner["second"]) is not Alias:
         return False
     joined = inner["first"]
-    keywords = first.task.kwargs if len(joined.args) == 2 else {}  # such as a lock
+    # Dask drops the keywords. A lock must stay, and changes no value.
+    keywords = keyfilter("lock".__eq__, first.task.kwargs) if len(joined.args) == 2 else {}
     second.task = Task(
         second.task.key,
         joined.func,
@@ -160,7 +162,9 @@ def _selection(node: Node, nodes: Mapping[Key, Node], wanted: Mapping[Key, Any])
     is_copied = node.task.func is chunk.getitem and 0 < 2 * math.prod(node.shape) <= math.prod(
         shape
     )
-    if not is_copied or len(index) != len(shape) or type(node.task.args[0]) is Task:
+    if not (is_copied and node.is_exact and nodes[node.needs[0]].is_exact):
+        return None
+    if len(index) != len(shape) or type(node.task.args[0]) is Task:
         return None
     box = []
     for each, length in zip(index, shape, strict=True):
@@ -177,6 +181,8 @@ def _inputs_for(node: Node, box: Box, nodes: Mapping[Key, Node]) -> list[Box | N
     kind, axes = node.operation.kind, node.operation.axes
     shapes = [nodes[need].shape for need in node.needs]
     inner: list[range | None] = list(box)
+    if not node.is_exact:
+        return None
     if kind is Kind.READ:
         return [None] * len(shapes) if _is_store(node, nodes) else None
     if not Kind.ALIAS <= kind <= Kind.REDUCTION or not _reads_only_chunks(node, nodes):
@@ -206,7 +212,7 @@ def _reads_only_chunks(node: Node, nodes: Mapping[Key, Node]) -> bool:
         for each in constants:
             if isinstance(each, DataNode | Sized):
                 return False
-    return bool(node.needs) and all(nodes[need].origin.facts for need in node.needs)
+    return bool(node.needs) and all(nodes[need].is_exact for need in node.needs)
 
 
 def _is_store(node: Node, nodes: Mapping[Key, Node]) -> bool:

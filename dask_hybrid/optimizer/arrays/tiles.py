@@ -181,7 +181,8 @@ class Tiles:
     def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         """A new array that is laid out like the result."""
         order = [*(axis for axis in range(len(shape)) if axis not in self.axes), *self.axes]
-        return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+        array = np.empty([shape[axis] for axis in order], dtype)
+        return array if order == sorted(order) else array.transpose(np.argsort(order))
 
     def flatten(self, start: int) -> None:
         """Make one axis of those from `start` on."""

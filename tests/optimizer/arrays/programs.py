@@ -128,6 +128,7 @@ class Writer:
             [
                 lambda: x.transpose(self.random.sample(range(x.ndim), x.ndim)),
                 lambda: x.T,
+                lambda: dask.optimize(x)[0],
                 lambda: x.rechunk({axis: -(-x.shape[axis] // self.random.randint(1, 3))}),
                 lambda: da.concatenate([x, x * 2], axis),
                 lambda: da.stack([x, x + 1], axis),

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from distributed import futures_of, wait
-from scipy import ndimage
+from scipy import ndimage, special
 
 import dask_hybrid as dh
 from tests.optimizer.arrays.watching import compare, peak_bytes, run
@@ -67,6 +67,39 @@ def test_merged_tasks_do_not_pile_up_chunks():
     before = peak_bytes(total)
     with dh.install():
         assert peak_bytes(total) < before + 2**25
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: abs(x - x.mean(1, keepdims=True)),
+        lambda x: x.map_overlap(np.negative, {0: 1}, boundary="none", meta=x._meta),
+        lambda x: x.cumsum(1),
+    ],
+    ids=["rows", "overlap", "scan"],
+)
+def test_large_chunks_do_not_wait_for_merged_tasks_of_other_chunks(make):
+    x = da.ones((48, 2**20), chunks=(1, 2**19)).map_blocks(np.copy)  # 400 MB
+    result = make(x).max()
+    before = peak_bytes(result)
+    with dh.install():
+        assert peak_bytes(result) < before + 2**26
+
+
+def test_slow_special_functions_keep_a_task_for_each_chunk():
+    x = da.linspace(0.1, 0.9, 64, chunks=2)
+    assert compare(special.nctdtrit(5, 1, x).sum())[1] > 32
+
+
+def test_a_persisted_result_is_not_computed_again(client):
+    def draw(chunk):
+        return chunk + np.random.random()
+
+    mean = da.ones((40, 40), chunks=10).map_blocks(draw, meta=np.empty((0, 0))).mean(0)
+    with dh.install():
+        wait(held := client.persist(mean))
+        again = (mean * 1)[2:5].compute(scheduler=client)
+    np.testing.assert_array_equal(again, held.compute(scheduler=client)[2:5])
 
 
 def test_a_chunk_that_is_computed_alone_pays_for_no_other(calls):

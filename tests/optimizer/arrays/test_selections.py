@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import h5py
 import numpy as np
@@ -84,3 +85,17 @@ def test_a_result_that_is_requested_too_stays_whole():
         (whole, part), _ = run(y, (y + 1)[:, :3])
     np.testing.assert_array_equal(whole, VALUES * 2)
     np.testing.assert_array_equal(part, VALUES[:, :3] * 2 + 1)
+
+
+@pytest.mark.parametrize("make", [lambda y: y - y.mean(0), lambda y: y.rechunk(-1)])
+def test_a_graph_that_dask_has_optimized_is_selected_from_rightly(make):
+    (x,) = dask.optimize(make(da.from_array(VALUES[0], (100, 150)) * 2))
+    compare(x[:3])
+
+
+def test_a_users_function_that_takes_a_reductions_keywords_is_no_reduction():
+    def center(chunk, axis, keepdims):
+        return chunk - chunk.mean(axis, keepdims=keepdims)
+
+    x = da.from_array(VALUES[0], 100).map_blocks(center, axis=(0,), keepdims=True, dtype=float)
+    compare((x * 2)[3:5])

@@ -91,3 +91,15 @@ def test_other_kinds_of_chunk_keep_their_values(change):
 
 def test_rounding_a_transposed_chunk_keeps_the_order_of_its_sum():
     compare(da.nanmean((one_chunk().T.round(1) + 1).astype("f4")))
+
+
+def test_a_result_is_used_before_the_users_function_writes_over_it():
+    scratch = np.empty((20, 170))
+
+    def transform(chunk):  # as a plan of FFTW's does
+        return np.cumsum(chunk, 0, out=scratch)
+
+    a, b = (
+        da.from_array(values[:20]).map_blocks(transform, meta=scratch[:0]) for values in VALUES[:2]
+    )
+    compare(abs(a) - abs(b))
