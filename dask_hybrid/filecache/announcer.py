@@ -6,13 +6,14 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin, Worker
 from distributed.protocol.pickle import dumps, loads
 from distributed.scheduler import TaskState
 
-from dask_hybrid.core.graph.files import first_reads, is_data
+from dask_hybrid.core.graph.files import Read, first_reads, is_data
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.prefetch import Extent, Prefetch, announce
@@ -20,6 +21,13 @@ from dask_hybrid.filecache.prefetch import Extent, Prefetch, announce
 logger = logging.getLogger(__name__)
 
 _INTRODUCTION = 2.0  # seconds to wait for new workers, after which a job is announced without them
+
+
+@dataclass(eq=False)
+class _Job:
+    reads: dict[Key, list[Read]]  # of its unfinished readers
+    paths: set[str]
+    id: int = field(default_factory=freshness.new_job)
 
 
 class JobAnnouncer(SchedulerPlugin):
@@ -35,7 +43,8 @@ class JobAnnouncer(SchedulerPlugin):
         self._scheduler = scheduler
         self._introductions: dict[str, asyncio.Task[None]] = {}
         self._listening: set[str] = set()  # A worker fails on a message that it does not know.
-        self._jobs: dict[Key, tuple[int, set[Any]]] = {}  # by task: its job's unfinished readers
+        self._jobs: set[_Job] = set()
+        self._readers: dict[Key, _Job] = {}
         self._beginning: set[asyncio.Task[None]] = set()
 
     def update_graph(self, scheduler: Scheduler, *, tasks: Iterable[Any], **_: Any) -> None:
@@ -48,50 +57,63 @@ class JobAnnouncer(SchedulerPlugin):
                 is_ready = all(is_data(dep.run_spec) or dep.who_has for dep in ts.dependencies)
                 (first if is_ready else later).append(ts)
         first.sort(key=lambda ts: ts.priority or ())
-        self._beginning.add(task := asyncio.create_task(self._begin(first, later)))
+
+        def lookup(key: Any) -> Any:
+            return getattr(scheduler.tasks.get(key), "run_spec", None)
+
+        try:
+            found = first_reads((ts.key for ts in first), (ts.key for ts in later), lookup)
+        except Exception as error:  # It is only a forecast.
+            return logger.debug("Not announcing a job: %r", error)
+        reads = {key: each for key, each in found.items() if each and key not in self._readers}
+        if not (paths := {read.path for each in reads.values() for read in each}):
+            return
+        for other in [other for other in self._jobs if not paths.isdisjoint(other.paths)]:
+            self._end(other)  # This job must not be given that one's older checks.
+        self._jobs.add(job := _Job(reads, paths))
+        self._readers |= dict.fromkeys(reads, job)
+        self._beginning.add(task := asyncio.create_task(self._begin(job)))
         task.add_done_callback(self._beginning.discard)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if finish in ("memory", "erred", "released", "forgotten") and key in self._jobs:
-            job, unfinished = self._jobs.pop(key)
-            unfinished.remove(key)
-            for address in () if unfinished else self._listening:
-                self._scheduler.worker_send(address, {"op": self.name, "job": job})
+        if finish in ("memory", "erred", "released", "forgotten") and key in self._readers:
+            job = self._readers.pop(key)
+            del job.reads[key]
+            if not job.reads:
+                self._end(job)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         self._listening.discard(worker)
         self._introductions.pop(worker, None)
 
-    async def _begin(self, first: list[TaskState], later: list[TaskState]) -> None:
+    def _end(self, job: _Job) -> None:
+        self._jobs.remove(job)
+        for key in job.reads:
+            self._readers.pop(key, None)
+        for address in self._listening:
+            self._scheduler.worker_send(address, {"op": self.name, "job": job.id})
+
+    async def _begin(self, job: _Job) -> None:
         scheduler = self._scheduler
-
-        def lookup(key: Any) -> Any:
-            return getattr(scheduler.tasks.get(key), "run_spec", None)
-
-        if not (reads := first_reads((ts.key for ts in first), (ts.key for ts in later), lookup)):
-            return
         if new := scheduler.workers.keys() - self._introductions.keys():
             self._introductions |= {
                 each: asyncio.create_task(self._introduce(each)) for each in new
             }
             await asyncio.wait(self._introductions.values(), timeout=_INTRODUCTION)
-        unfinished = {
-            ts.key
-            for ts in first
-            if ts.key in reads and ts.key not in self._jobs
-            if ts.state in ("waiting", "queued", "processing")
-        }
-        if not unfinished:
+        # A task that nothing wants may stay as it is, and would keep the job from ending.
+        for key in list(job.reads):
+            state = getattr(scheduler.tasks.get(key), "state", None)
+            if state not in ("waiting", "queued", "processing") and self._readers.get(key) is job:
+                self.transition(key, "", "released")
+        if job not in self._jobs:
             return
-        job = freshness.new_job()
         checkers = {scheduler.workers[address].host: address for address in sorted(self._listening)}
         # Among several hosts, a file is of use only to the one that will get its task.
         extent = Extent.START if len(checkers) == 1 else Extent.STORED
-        order = dumps(([read for key in reads if key in unfinished for read in reads[key]], extent))
-        self._jobs |= dict.fromkeys(unfinished, (job, unfinished))
+        order = dumps(([read for each in job.reads.values() for read in each], extent))
         for address in self._listening:
             share = order if address in checkers.values() else b""
-            scheduler.worker_send(address, {"op": self.name, "job": job, "order": share})
+            scheduler.worker_send(address, {"op": self.name, "job": job.id, "order": share})
 
     async def _introduce(self, address: str) -> None:
         try:

@@ -301,9 +301,8 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         return sorted(found)
 
     def invalidate_cache(self, path: str | None = None) -> None:
-        """Forget all listings, and what earlier calls of `prefetch` have checked ahead."""
+        """Forget what earlier calls of `prefetch` have checked ahead."""
         freshness.distrust_prefetches()
-        self._target.forget_recent_listing()
 
     # Reading
 
@@ -332,11 +331,9 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         if not isinstance(paths, list):
             raise TypeError("paths must be a list.")
         paths = self._strip_protocol(paths)
-        if _selects(kwargs):
-            return self._target.call("cat_ranges", paths, starts, ends, on_error=on_error, **kwargs)
         starts, ends = (x if isinstance(x, Iterable) else [x] * len(paths) for x in (starts, ends))
         ranges = list(zip(paths, starts, ends, strict=True))
-        return _read_ranges(self, ranges, on_error)
+        return _read_ranges(self, ranges, on_error, kwargs)
 
     def cat(
         self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
@@ -627,7 +624,7 @@ def _as_list(paths: Paths, method: str) -> list[str]:
 
 
 def _read_ranges(
-    fs: SSDCacheFileSystem, ranges: list[tuple[str, Any, Any]], on_error: str
+    fs: SSDCacheFileSystem, ranges: list[tuple[str, Any, Any]], on_error: str, kwargs: Any
 ) -> list[Any]:
     """The bytes of each ``(path, start, end)``, or with ``on_error="return"`` its exception."""
     results: list[Any] = [None] * len(ranges)
@@ -635,6 +632,9 @@ def _read_ranges(
 
     def read(path: str, indices: list[int]) -> None:
         try:
+            if _selects(kwargs):  # Not by the target's `cat_ranges`, which may drop the keywords.
+                results[indices[0]] = fs.cat_file(*ranges[indices[0]], **kwargs)
+                return
             with closing(fs._reader(path)) as reader:
                 for index in indices:
                     _, start, end = ranges[index]

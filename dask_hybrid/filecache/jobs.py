@@ -17,7 +17,8 @@ from dask_hybrid.filecache.prefetch import Extent, announce
 
 logger = logging.getLogger(__name__)
 
-_local_jobs: dict[int, ExitStack] = {}  # by the `id` of the scheduler's state
+#: By the `id` of the scheduler's state: the job's files, and what ends its announcement.
+_local_jobs: dict[int, tuple[set[str], ExitStack]] = {}
 
 
 def listen() -> None:
@@ -34,20 +35,32 @@ def listen() -> None:
 
 
 def _begin_locally(graph: Mapping[Any, Any], state: dict[str, Any]) -> None:
+    try:
+        _announce(graph, state)
+    except Exception as error:  # No job may fail for the sake of a forecast.
+        logger.debug("Not announcing a job: %r", error)
+
+
+def _announce(graph: Mapping[Any, Any], state: dict[str, Any]) -> None:
     from dask_hybrid.core.graph.files import first_reads
 
-    try:
-        reads = first_reads(reversed(state["ready"]), state["waiting"], graph.get)
-    except Exception as error:  # No job may fail for the sake of a forecast.
-        return logger.debug("Not announcing a job: %r", error)
-    if reads:
-        job, stack = freshness.new_job(), _local_jobs.setdefault(id(state), ExitStack())
-        stack.enter_context(freshness.running(job))
-        in_order = [read for each in reads.values() for read in each]
-        for handle in announce(in_order, job, Extent.START):
-            stack.callback(handle.cancel)
+    by_task = first_reads(reversed(state["ready"]), state["waiting"], graph.get)
+    if not (reads := [read for each in by_task.values() for read in each]):
+        return
+    paths, job, stack = {read.path for read in reads}, freshness.new_job(), ExitStack()
+    for other, (theirs, _) in _local_jobs.copy().items():
+        if not paths.isdisjoint(theirs):  # This job must not be given that one's older checks.
+            _end(other)
+    stack.enter_context(freshness.running(job))
+    _local_jobs[id(state)] = paths, stack
+    for handle in announce(reads, job, Extent.START):
+        stack.callback(handle.cancel)
 
 
 def _end_locally(graph: Any, state: dict[str, Any], failed: bool) -> None:
-    if stack := _local_jobs.pop(id(state), None):
-        stack.close()
+    _end(id(state))
+
+
+def _end(state_id: int) -> None:
+    if found := _local_jobs.pop(state_id, None):
+        found[1].close()

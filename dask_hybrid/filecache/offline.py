@@ -3,7 +3,7 @@
 To open a data set, its reader lists folders and looks for files that are not there. So the store
 keeps each listing, and each miss, beside the copies. They are used only while the source is down,
 and a question that they cannot answer fails: zarr would take a wrong "no such file" for an empty
-chunk.
+chunk. See `_is_unwritten`.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
+from urllib.parse import urlsplit
 
 from fsspec.utils import glob_translate
 
@@ -29,28 +29,29 @@ Infos = dict[str, dict[str, Any]]  # by name
 
 _SILENCE = 5.0  # seconds after which a source is down; clients retry for minutes by themselves
 _STAYS_DOWN = 60.0  # seconds for which it is then not asked about anything that is remembered
+_ZARR_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 
 
 def is_down(remote: RemoteFile) -> bool:
     """Whether the source gives no answer about this object, or has lately given none."""
-    source = remote.source
-    if time.monotonic() < source.down_until:
+    source, host = remote.source, urlsplit(remote.path).netloc
+    if time.monotonic() < source.down_until.get(host, 0):
         return True
     try:
         get_downloader().run(asyncio.wait_for(source.version(remote.path), _SILENCE))
     except Exception as error:
         if source.retry_after(error) is not None:
-            source.down_until = time.monotonic() + _STAYS_DOWN
+            source.down_until[host] = time.monotonic() + _STAYS_DOWN
             return True
     return False
 
 
 def copy(remote: RemoteFile) -> Copy | None:
     """Open a copy that the source is not there to confirm, or raise if the file was missing."""
-    if remote.settings.check != "never" or not (known := info(remote)):
+    if remote.settings.check != "never":
         return None
     entry = freshness.stored_entry(remote)
-    if (known["type"] and not entry) or not is_down(remote):
+    if not (entry or _is_unwritten(remote)) or not is_down(remote):
         return None
     if not entry or entry.kind != FILE:
         raise FileNotFoundError(remote.path)
@@ -59,15 +60,38 @@ def copy(remote: RemoteFile) -> Copy | None:
     return None
 
 
-def keep_listing(remote: RemoteFile, method: str, infos: Iterable[Mapping[str, Any]]) -> None:
+def _is_unwritten(remote: RemoteFile) -> bool:
+    """Whether a listing shows that a part of a zarr store, never asked for, was not there.
+
+    A listing may be old, and a web page may leave out any link. So it speaks for metadata only
+    beside other metadata, and for a chunk only if it has the very metadata that the reader has.
+    """
+    if not (tree := _tree_above(remote)) or remote.path in tree:
+        return False
+    folder, _, name = remote.path.rpartition("/")
+    if name in _ZARR_METADATA:
+        return any(f"{folder}/{each}" in tree for each in _ZARR_METADATA)
+    paths = (f"{folder}/{each}" for folder in remote.folders for each in _ZARR_METADATA)
+    keys = {remote.source.key(path): path for path in paths}
+    with suppress(StoreUnavailableError):
+        agreements = [
+            entry.tag and entry.tag == tree.get(keys[key], {}).get("version")
+            for key, entry in remote.store.lookup_many(list(keys)).items()
+            if entry.kind == FILE
+        ]
+        return remote.source.lists_all and bool(agreements) and all(agreements)
+    return False
+
+
+def keep_listing(remote: RemoteFile, method: str, infos: Infos) -> None:
     """Remember what ``ls``, ``glob`` or a whole ``find`` gave for this path."""
     folder = remote.path.rstrip("/").rpartition("/")[0]
-    shared = re.split(r"[*?[]", folder)[0]
+    shared, version = re.split(r"[*?[]", folder)[0], remote.source.listed_version
     # No host, and no query of a URL, comes onto the disk.
     rows = [
-        (info["name"].removeprefix(shared), info["type"], info.get("size"))
-        for info in infos
-        if info["name"].startswith(shared) and not ("://" in shared and "?" in info["name"])
+        (name.removeprefix(shared), info.get("type", "file"), info.get("size"), version(info).tag)
+        for name, info in infos.items()
+        if name.startswith(shared) and not ("://" in shared and "?" in name)
     ]
     with suppress(StoreUnavailableError):
         data = json.dumps([len(shared), rows]).encode()
@@ -119,9 +143,10 @@ def _loaded(entry: Entry, path: str, is_tree: bool) -> Infos:
     with closing(Copy(entry)) as file:
         length, rows = json.loads(file.read(0, entry.size))
     infos: Infos = {}
-    for rest, kind, size in rows:
+    for rest, kind, size, tag in rows:
         name = path[:length] + rest
-        infos[folder := name.rstrip("/")] = {"name": name, "type": kind, "size": size}
+        folder = name.rstrip("/")
+        infos[folder] = {"name": name, "type": kind, "size": size, "version": tag}
         while len(folder := folder.rpartition("/")[0]) > len(path) and is_tree:
             infos.setdefault(folder, {"name": folder, "type": "directory", "size": 0})
     return infos

@@ -56,6 +56,7 @@ _GRACE = 1.0  # seconds for which space is kept for an earlier object that has n
 _RECHECK = 0.5  # seconds between attempts when nothing is read; files also close, and owners die
 _STALLED = 1.0  # seconds of a pause after which a loop is given the files that are yet to come
 _RECORD_AFTER = 0.01  # seconds for which checks are gathered, to be recorded in one transaction
+_MOST_UNRECORDED = 128  # checks, each of which keeps a file open
 _LISTING_FIRST = 1.0  # seconds for which a listing may go ahead of the checks that it would spare
 _INERT = re.compile(r"ssdcache::(https?|s3|file)://((?!::).)*")  # made without connecting
 _WHOLE_FOR_COLUMNS = 32 << 20  # bytes up to which a file is copied whole for a few of its columns
@@ -223,7 +224,7 @@ class Prefetcher:
         self._downloader = get_downloader()
         self._admission = Admission(store)
         self._lookup = _Batcher(self._lookup_all)
-        self._checked: list[tuple[Entry, _Item]] = []  # yet to be recorded
+        self._checked: list[tuple[Entry, _Item, Copy]] = []  # yet to be recorded
         self._unlisted: deque[tuple[Prefetch, list[str], Sequence[int] | None]] = deque()
         self._queue: deque[_Item] = deque()
         self._running: dict[asyncio.Task[None], _Item | None] = {}  # what each worker is copying
@@ -396,22 +397,28 @@ class Prefetcher:
                 entry = await downloader.confirmed(remote, entry, request.asked, budget)
             finally:
                 semaphore.release()
-        elif entry.kind == MISSING:
+        if not entry or entry.kind == MISSING:
             return False
-        elif len(self._checked) >= _BATCH:  # Nothing has waited, and the loop has others to serve.
-            await asyncio.sleep(0)
-        if entry:
-            if not self._checked:  # A reader is probably waiting for the very first files.
-                delay = _RECORD_AFTER if self._arrived > _FIRST_BATCH else 0
-                self._downloader.loop.call_later(delay, self._record_checks)
-            self._checked.append((entry, item))
-        return bool(entry)
+        try:  # It may have been evicted meanwhile. Being open keeps it until it is recorded.
+            self._checked.append((entry, item, Copy(entry)))
+        except StoreUnavailableError:
+            return False
+        if len(self._checked) == 1:  # A reader is probably waiting for the very first files.
+            delay = _RECORD_AFTER if self._arrived > _FIRST_BATCH else 0
+            self._downloader.loop.call_later(delay, self._record_checks)
+        elif len(self._checked) >= _MOST_UNRECORDED:
+            self._record_checks()
+            await asyncio.sleep(0)  # Perhaps nothing has waited, and the loop has others to serve.
+        return True
 
     def _record_checks(self) -> None:
-        checked = [(entry, item) for entry, item in self._checked if not item.handle._cancelled]
-        self._checked = []
-        self._store.vouch([(item.remote.key, entry, item.request) for entry, item in checked])
-        for _, item in checked:
+        checked, self._checked = self._checked, []
+        wanted = [(entry, item) for entry, item, _ in checked if not item.handle._cancelled]
+        if wanted:
+            self._store.vouch([(item.remote.key, entry, item.request) for entry, item in wanted])
+        for _, _, copy in checked:
+            copy.close()
+        for _, item in wanted:
             item.handle._settle(item.name, item.request.rank)
 
     async def _copy_until_consistent(self, item: _Item) -> None:

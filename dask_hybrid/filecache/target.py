@@ -1,7 +1,8 @@
 """The filesystem that ``ssdcache::`` reads, as this process is connected to it.
 
 All questions about names and sizes go through `Target`, so that they are answered afresh, and the
-copies are brought into line with the answers.
+copies are brought into line with the answers. Only within one call into Dask or fsspec does a
+listing answer for its files: see `_this_call`.
 """
 
 from __future__ import annotations
@@ -10,10 +11,10 @@ import asyncio
 import glob
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,8 +31,7 @@ from dask_hybrid.filecache.sources.base import FileSource, on_shared_loop, recon
 PREFIX = "ssdcache::"
 _WEB_GLOB = re.compile(r"https?://[^/]*/[^?]*[*[]")  # There, "?" starts a query.
 _MOST_LOCATED = 100_000
-_LONG_LISTING, _PAUSE = 16, 1.0  # files and seconds; see `_RecentListing`
-_MOST_SIZED_AHEAD = 1024
+_PLANNERS = "dask_hybrid.filecache.", "fsspec.", "pyarrow.", "dask.bytes.", "dask.dataframe."
 # The questions that an object's type answers, each with the types for which it is yes.
 _TYPES = {"exists": ("file", "directory"), "isfile": ("file",), "isdir": ("directory",)}
 
@@ -51,22 +51,17 @@ def has_wildcards(path: str) -> bool:
     return glob.has_magic(path)
 
 
-class _RecentListing:
-    """A long listing, which answers each question about each of its files once, until a pause.
+def _this_call() -> dict[Target, Infos]:
+    """Each target's latest listing in this call into a reader of Dask's or fsspec's.
 
-    Dask's readers list a folder, and then ask for each file's type, size and checksum in turn.
+    They list a folder, and then ask for each file's type, size and checksum in turn. A listing
+    from within the call has every change that was complete before it. It is kept among the call's
+    own variables, so that it ends with the call, and no other thread or later call can have it.
     """
-
-    def __init__(self, infos: Infos) -> None:
-        self.infos = infos
-        #: The files whose sizes it lacks, as a web server's page of links does.
-        self.unsized = {name: None for name in sorted(infos) if infos[name].get("size") is None}
-        self.answered: set[tuple[str, str]] = set()
-        self.used_at = time.monotonic()
-
-    def answers(self, method: str, path: str) -> bool:
-        is_new = path in self.infos and (method, path) not in self.answered
-        return is_new and time.monotonic() - self.used_at < _PAUSE
+    frame = sys._getframe()
+    while frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith(_PLANNERS):
+        frame = frame.f_back
+    return frame.f_locals.setdefault("<ssdcache listings>", {})
 
 
 class Target:
@@ -76,7 +71,6 @@ class Target:
         self._source = source_for(on_shared_loop(fs), settings.connections)
         self._pid = os.getpid()
         self._located: dict[str, RemoteFile] = {}  # It saves a tenth of the time of a hit.
-        self._recent = _RecentListing({})
 
     @property
     def source(self) -> FileSource:
@@ -127,7 +121,7 @@ class Target:
     def ask(self, method: str, path: Any, **kwargs: Any) -> Any:
         """Answer ``info``, ``exists``, ``isfile``, ``isdir``, ``checksum`` or ``ukey``."""
         remote = self.locate(path)
-        if not kwargs and (answer := self._from_recent_listing(method, remote.path)) is not None:
+        if not kwargs and (answer := self._from_listing(method, remote.path)) is not None:
             return answer
         if (
             self.settings.check == "never"
@@ -154,11 +148,9 @@ class Target:
         infos = found if isinstance(found, dict) else {info["name"]: info for info in found}
         self._observe(infos.values(), asked)
         if is_plain and infos:
-            offline.keep_listing(remote, method, infos.values())
-        is_long = len(infos) > _LONG_LISTING and remote.source.is_remote
-        self._recent = _RecentListing(
-            dict(infos) if is_long and self.settings.check != "always" else {}
-        )
+            offline.keep_listing(remote, method, infos)
+        if remote.source.is_remote:
+            _this_call()[self] = {name: info for name, info in infos.items() if info}
         return found
 
     def glob(self, path: Any, **kwargs: Any) -> Infos:
@@ -179,13 +171,10 @@ class Target:
 
     def outdate(self, paths: Iterable[str]) -> None:
         """Forget all that is known of objects that have been written or deleted."""
-        self.forget_recent_listing()
+        _this_call().clear()
         remotes = [self.locate(path) for path in paths]
         self.settings.store.outdate([remote.key for remote in remotes])
         freshness.forget_listings(remotes)
-
-    def forget_recent_listing(self) -> None:
-        self._recent = _RecentListing({})
 
     def _exists(self, path: str) -> bool:
         with suppress(Exception):  # Listing it will raise, if the trouble is real.
@@ -197,43 +186,39 @@ class Target:
         version = self.source.listed_version
         freshness.observe(((self.locate(info["name"]), version(info)) for info in files), asked)
 
-    def _from_recent_listing(self, method: str, path: str) -> Any:
-        recent, fs = self._recent, self.source.fs
-        if not recent.answers(method, path):
+    def _from_listing(self, method: str, path: str) -> Any:
+        """The answer from this call's listing, or None."""
+        infos, fs = _this_call().get(self, {}), self.source.fs
+        if path not in infos:
             return None
         # A filesystem's own checksum may not be made from its `info`.
-        is_own = method in ("checksum", "ukey") and (
+        if method in ("checksum", "ukey") and (
             getattr(type(fs), method) is not getattr(AbstractFileSystem, method)
-        )
-        if not is_own and method not in _TYPES and path in recent.unsized:
-            self._size_ahead(recent, path)
-        recent.answered.add((method, path))
-        recent.used_at = time.monotonic()
-        if (info := recent.infos.get(path)) is None:
-            return None
-        return self.source.listed_digest(method, info) if is_own else _answer(method, info)
+        ):
+            return self.source.listed_digest(method, infos[path])
+        if method not in _TYPES and infos[path].get("size") is None:
+            self._add_sizes(infos)
+        return _answer(method, infos[path]) if path in infos else None
 
-    def _size_ahead(self, recent: _RecentListing, path: str) -> None:
-        """Ask for the `info` of a listed file, and of as many others as have been asked about."""
-        count = min(len(recent.answered), _MOST_SIZED_AHEAD) if self.source.fs.async_impl else -1
-        names = list(dict.fromkeys([path, *islice(recent.unsized, max(count, 0))]))
+    def _add_sizes(self, infos: Infos) -> None:
+        """Ask at once for all the sizes that a listing lacks, as a web page of links does."""
+        unsized = [name for name, info in infos.items() if info.get("size") is None]
+        upcoming = iter([name for name in unsized if infos.pop(name)["type"] == "file"])
         found: Infos = {}
 
-        async def work(upcoming: Iterable[str]) -> None:
+        async def work() -> None:
             for name in upcoming:
                 with suppress(Exception):  # It is asked again by itself.
                     found[name] = await self.source.fs._info(name)
 
-        async def all_at_once(upcoming: Iterable[str]) -> None:
-            await asyncio.gather(*(work(upcoming) for _ in range(self.settings.connections)))
+        async def all_at_once() -> None:
+            await asyncio.gather(*(work() for _ in range(self.settings.connections)))
 
         asked = time.time()
-        if count >= 0:
-            get_downloader().run(all_at_once(iter(names)))
+        if self.source.fs.async_impl:
+            get_downloader().run(all_at_once())
         self._observe(found.values(), asked)
-        for name in names:
-            del recent.unsized[name], recent.infos[name]
-        recent.infos |= found
+        infos |= {name: info for name, info in found.items() if info.get("size") is not None}
 
 
 def _answer(method: str, info: dict[str, Any]) -> Any:

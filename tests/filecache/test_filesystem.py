@@ -1,5 +1,7 @@
 """The libraries that people read with, over each kind of source."""
 
+import threading
+
 import dask.array as da
 import dask.bag as db
 import dask.config
@@ -11,9 +13,10 @@ import pytest
 import s3fs
 import xarray as xr
 import zarr
+from dask.bytes import read_bytes
 from distributed import Client
 
-from dask_hybrid.filecache import prefetch, target
+from dask_hybrid.filecache import prefetch
 from dask_hybrid.filecache.version_lookup import listed_version
 from tests.filecache.conftest import current_version
 from tests.servers import until
@@ -207,13 +210,24 @@ def test_a_size_and_the_bytes_are_of_one_version(cached, bucket, s3_options, che
         fs.ls(bucket)
 
 
-def test_no_listing_answers_for_a_size_when_every_open_is_checked(cached, bucket, s3_options):
-    fs, paths = cached("s3", check="always", **s3_options), [f"{bucket}/{n}" for n in range(17)]
+def test_a_listing_answers_for_no_later_call(cached, bucket, s3_options):
+    fs, paths = cached("s3", **s3_options), [f"{bucket}/{number}" for number in range(17)]
     writer = fsspec.filesystem("s3", skip_instance_cache=True, **s3_options)
     writer.pipe(dict.fromkeys(paths, b"old"))
+    checksum = fs.checksum(paths[0])
     fs.ls(bucket, detail=True)
     writer.pipe_file(paths[0], b"longer")
-    assert (fs.size(paths[0]), fs.cat_file(paths[0])) == (6, b"longer")
+    writer.rm_file(paths[1])
+    assert not fs.exists(paths[1]) and not fs.isfile(paths[1])
+    assert fs.size(paths[0]) == 6 and fs.checksum(paths[0]) != checksum
+
+
+def test_rows_that_are_appended_just_after_a_listing_are_read(web):
+    urls = [f"ssdcache::{web.put(f'd/{number}.csv', b'a')}" for number in range(17)]
+    fs = fsspec.url_to_fs(urls[0])[0]
+    fs.sizes(fs.glob(f"{web.url}/d/*")[1:])
+    web.put("d/0.csv", b"a" + b"\n1" * 20)
+    assert len(dd.read_csv(urls[0], blocksize=10).compute(scheduler="sync")) == 20
 
 
 @pytest.fixture
@@ -226,28 +240,28 @@ def s3_calls(monkeypatch):
     return calls
 
 
-def test_a_long_listing_answers_each_question_about_its_files_once(
-    cached, bucket, s3_options, s3_calls, monkeypatch
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_readers_listing_answers_its_questions_about_each_file(
+    bucket, s3_options, s3_calls, kind
 ):
-    fs, paths = cached("s3", **s3_options), [f"{bucket}/{number:02}" for number in range(17)]
-    fs.pipe(dict.fromkeys(paths, b"data"))
-    checksum = fs.checksum(paths[0])
-    monkeypatch.setattr(target, "_PAUSE", 600)
-    fs.ls(bucket)
-    fs.fs.pipe_file(paths[0], b"longer")
+    data = getattr(pd.DataFrame({"t": [1]}), f"to_{kind}")(index=False)
+    files = {f"{bucket}/{number}.{kind}": data for number in range(12)}
+    fsspec.filesystem("s3", **s3_options).pipe(
+        {path: data.encode() for path in files} if kind == "csv" else files
+    )
     s3_calls.clear()
-    assert fs.sizes(paths) == [4] * 17 and not any(map(fs.isdir, paths))
-    assert fs.checksum(paths[0]) == checksum and not s3_calls
-    assert fs.size(paths[0]) == 6
+    read = getattr(dd, f"read_{kind}")
+    assert read(f"ssdcache::s3://{bucket}/*.{kind}", storage_options={"s3": s3_options}).npartitions
+    assert len(s3_calls) < 12
 
 
-def test_the_sizes_that_a_web_page_lacks_are_asked_for_together(web, cached, monkeypatch):
-    monkeypatch.setattr(target, "_PAUSE", 600)
-    fs, urls = cached(), [web.put(f"d/{size:02}", bytes(size)) for size in range(1, 41)]
-    assert fs.glob(f"{web.url}/d/*") == urls
-    web.requests.clear()
-    assert fs.sizes(urls[:20]) == list(range(1, 21)) and web.count("HEAD") > 20
-    assert fs.sizes(urls[20:]) == list(range(21, 41)) and web.count("HEAD") == 40
+def test_the_sizes_that_a_web_page_lacks_are_asked_for_together(web):
+    names = [f"d/{size}" for size in range(1, 9)]
+    web.objects = {name: bytes(int(name[2:])) for name in names}
+    everyone = threading.Barrier(len(names), timeout=30)
+    web.route = lambda handler, name: (name in names and everyone.wait(), name)[1]
+    _, blocks = read_bytes(f"ssdcache::{web.url}/d/*", blocksize=1, sample=False)
+    assert list(map(len, blocks)) == list(range(1, 9)) and not everyone.broken
 
 
 def test_many_copies_from_s3_are_checked_by_one_listing(

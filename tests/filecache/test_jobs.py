@@ -1,5 +1,8 @@
 """A Dask job has its files checked together, with no plugin and no call of the user's."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
@@ -22,7 +25,7 @@ WEB = []  # the server, for tasks, which all run in this process
 @pytest.fixture(scope="module")
 def cluster():
     options = {
-        "dashboard_address": None,
+        "dashboard_address": "127.0.0.1:0",
         "host": "127.0.0.1",
         "protocol": "tcp",
         "set_as_default": False,
@@ -112,6 +115,48 @@ def read_twice(url, never_opened):
 
 def read_unannounced(url):
     return read(f"ssdcache::{url}")
+
+
+def wait_for_release(url):
+    assert WEB[1].wait(60)
+
+
+def test_a_job_is_not_given_the_older_check_of_one_that_is_still_running(web, scheduler):
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    WEB[:] = web, threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(dask.delayed(wait_for_release)(url).compute)
+        try:
+            until(vouchers)
+            web.put("a", b"new")
+            web.route = lambda handler, name: time.sleep(0.05) or name  # The task comes first.
+            assert dask.delayed(read)(url).compute() == b"new"
+        finally:
+            WEB[1].set()
+        first.result()
+
+
+def fail(url):
+    until(vouchers)
+    raise ZeroDivisionError
+
+
+def test_a_job_that_fails_leaves_no_voucher(web, scheduler):
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    with pytest.raises(ZeroDivisionError):
+        dask.delayed(fail)(url).compute()
+    assert dask.delayed(read_unannounced)(web.put("a", b"new")).compute() == b"new"
+
+
+def test_a_job_that_is_cancelled_leaves_no_voucher(web, cluster):
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    WEB[:] = web, threading.Event()
+    future = cluster.submit(wait_for_release, url)
+    until(vouchers)
+    future.cancel()
+    until(lambda: not vouchers())
+    WEB[1].set()
+    assert cluster.submit(read_unannounced, web.put("a", b"new")).result() == b"new"
 
 
 def rewrite(url, other):

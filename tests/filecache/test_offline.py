@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+from tests.servers import web_store
+
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 OFFLINE = {"check": "never", "retries": 0}
@@ -53,8 +55,62 @@ def test_a_cached_data_set_opens_without_its_server(web, url, reader, filled_by)
         assert fsspec.url_to_fs(url)[0].prefetch(f"{url}/").wait()
     go_down(web)
     with dask.config.set({"hybrid.cache.retries": 0}):  # The filesystem is then made anew.
-        data = READERS[reader](url, storage_options=OFFLINE)
-        np.testing.assert_array_equal(data.compute(), VALUES)
+        data, expected = READERS[reader](url, storage_options=OFFLINE), VALUES
+        if filled_by == "prefetch" and "zarr" in reader:  # Nobody has asked for the second chunk.
+            data, expected = data[4:], VALUES[4:]
+        np.testing.assert_array_equal(data.compute(), expected)
+
+
+def test_a_chunk_that_a_web_page_leaves_out_is_an_error_and_not_an_empty_one(web, url):
+    del web.objects["data/grid.zarr/t/c/2"]  # to the listing, it is all the same
+    assert fsspec.url_to_fs(url)[0].prefetch(f"{url}/").wait()
+    go_down(web)
+    data = READERS["zarr"](url, storage_options=OFFLINE)
+    assert data[:2].values.tolist() == [1, 2]
+    with pytest.raises(aiohttp.ClientConnectionError):
+        data[4:].compute()
+
+
+@pytest.mark.parametrize("is_appended", [False, True])
+def test_s3s_listing_shows_which_chunks_are_empty_unless_the_array_has_changed(
+    bucket, s3_options, monkeypatch, is_appended
+):
+    direct = {"storage_options": {**s3_options, "skip_instance_cache": True}}
+    options = {"storage_options": {"ssdcache": OFFLINE, "s3": s3_options}}
+    url, data = f"ssdcache::s3://{bucket}/z", xr.Dataset({"t": ("x", VALUES)})
+    data.to_zarr(f"s3://{bucket}/z", encoding={"t": {"chunks": 2}}, **direct)
+    fs, path = fsspec.url_to_fs(url, **options["storage_options"])
+    if is_appended:
+        fs.find(path)
+        data.to_zarr(f"s3://{bucket}/z", append_dim="x", **direct)
+        xr.open_zarr(url, **options)
+    else:
+        assert fs.prefetch(f"{path}/").wait()
+
+    async def refuse(*args, **kwargs):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr("s3fs.S3FileSystem._call_s3", refuse)
+    data = xr.open_zarr(url, chunks=None, **options).t
+    if is_appended:
+        with pytest.raises(ConnectionRefusedError):
+            data[6:8].load()
+    else:
+        np.testing.assert_array_equal(data, VALUES)
+
+
+def test_a_host_that_is_down_does_not_stand_for_another(web, cached):
+    fs = cached(**OFFLINE)
+    with web_store() as other:
+        folders = [server.put("d/a", b"a")[:-2] for server in (web, other)]
+        assert [len(fs.find(folder)) for folder in folders] == [1, 1]
+        go_down(web)
+        other.put("d/b", b"b")
+        assert [len(fs.find(folder)) for folder in folders] == [1, 2]
+
+
+def test_a_file_on_the_web_finds_itself(web, cached):
+    assert cached().find(url := web.put("a", b"data")) == [url]
 
 
 def test_a_chunk_that_is_not_cached_is_an_error_and_not_an_empty_one(web, url):

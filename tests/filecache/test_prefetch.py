@@ -161,6 +161,13 @@ def test_passes_over_twice_the_cache_hit_about_half(web, cached, data_set, prefe
         assert web.sent - sent <= (37 * KB if number else 60 * KB)
 
 
+def test_a_copy_that_is_evicted_while_it_is_checked_is_fetched_again(web, cached):
+    url, fs = web.put("a", b"data"), cached()
+    fs.cat_file(url)
+    web.route = lambda handler, name: (handler.command == "HEAD" and fs.clear_cache(), name)[1]
+    assert fs.prefetch(url).wait() and fs.is_cached(url)
+
+
 def test_a_new_data_set_displaces_an_old_one(web, cached, data_set):
     fs, old, new = cached(max_size=10 * KB), data_set(10, KB), data_set(10, KB, "e")
     for urls, passes in ((old, 2), (new, 1), (old, 3)):

@@ -117,6 +117,8 @@ class FileSource(ABC):
     has_ranges = True
     #: Whether it has `versions`.
     lists_versions = False
+    #: Whether its ``find`` gives every file or fails, and never passes over a folder.
+    lists_all = False
     #: Whether it stays current, and so may serve later openings of its URL.
     reusable = True
     #: The most requests that it can have in flight, if it has a limit.
@@ -125,8 +127,6 @@ class FileSource(ABC):
     shares_connections = True
     #: False where its paths are this node's own, so that asking is quick and needs no client.
     is_remote = True
-    #: Until when, by the monotonic clock, it is taken to be down. See `offline`.
-    down_until = 0.0
     #: Held during every blocking call to `fs`.
     lock: AbstractContextManager[Any] = nullcontext()
 
@@ -139,6 +139,8 @@ class FileSource(ABC):
         self.typical_size = 0
         #: Whether the last object had to be taken in one request.
         self.sent_whole = False
+        #: Until when, by the monotonic clock, each host is taken to be down. See `offline`.
+        self.down_until: dict[str, float] = {}
 
     def key(self, path: str) -> bytes:
         """The object's name in the store: a hash, since URLs and options may hold secrets."""

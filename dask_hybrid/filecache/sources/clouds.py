@@ -33,6 +33,8 @@ from dask_hybrid.filecache.sources.http import AiohttpSource, Request
 class GCSSource(AiohttpSource):
     """An object's version is its generation."""
 
+    lists_all = True
+
     def __init__(self, fs: AbstractFileSystem) -> None:
         super().__init__(fs, namespace_of(fs, credential="token"))
 
@@ -159,6 +161,7 @@ class AzureSource(FileSource):
     """Reads through the client of adlfs, which has its own timeouts and retries."""
 
     interruptible = False
+    lists_all = True
 
     def __init__(self, fs: AbstractFileSystem) -> None:
         super().__init__(fs, namespace_of(fs, credential="credential"))

@@ -165,7 +165,7 @@ class HTTPSource(AiohttpSource):
                 self._options.setdefault(name, fs.client_kwargs[name])
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
-        was_redirected = info.get("url", info["name"]) != info["name"]
+        was_redirected = "url" in info and info["url"] != info["name"]
         return etag_version(None if was_redirected else info.get("ETag"), info.get("size"))
 
     def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:

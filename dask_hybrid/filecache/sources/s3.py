@@ -46,7 +46,7 @@ _BROKEN_CONNECTION = (
 
 
 class S3Source(FileSource):
-    lists_versions = True
+    lists_versions = lists_all = True
 
     def __init__(self, fs: AbstractFileSystem, connections: int) -> None:
         super().__init__(fs, _namespace(fs))
