@@ -107,11 +107,11 @@ def first_reads(
     found: dict[Key, list[Read]] = {}
     fruitless: Counter[Any] = Counter()
     for key in first:
-        name = key[0] if type(key) is tuple else None
+        name = key[0] if type(key) is tuple else str(key).partition("-")[0]
         if fruitless[name] < _PROBED:
             if reads := reads_of(lookup(key), lookup):
                 found[key] = reads
-            elif name is not None:
+            else:
                 fruitless[name] += 1
     if all(read.fs for reads in found.values() for read in reads):
         return found
