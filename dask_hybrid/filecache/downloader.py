@@ -23,7 +23,7 @@ from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy
 from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.index import CONSUMED
 from dask_hybrid.core.storage.locks import Claim
-from dask_hybrid.core.storage.store import Check, SpaceBudget
+from dask_hybrid.core.storage.store import DOUBTED, Check, SpaceBudget
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.copier import POLL, Copier, Pace
@@ -338,9 +338,11 @@ async def _first_request(
     if reply.span and not _is_usable_start(reply):
         reply.close()
         reply = await timed(remote, source.get(remote.path, None))
-    is_refetched = not reply.version.tag and remote.settings.check in ("once", "always")
-    if not (reply.shows_cuts or is_refetched):
-        reply = await _again_with_length(remote, reply)
+    if not reply.shows_cuts:
+        if reply.version.tag or remote.settings.check not in ("once", "always"):
+            reply = await _again_with_length(remote, reply)
+        else:  # It may differ each time, so it is good for this open alone.
+            check = check._replace(identity=DOUBTED)
     with closing(reply):
         if reply.span and not _is_usable_start(reply):
             raise IncompleteReplyError("The source sent a part in place of the whole.")

@@ -178,7 +178,19 @@ class Target:
 
     def _exists(self, path: str) -> bool:
         with suppress(Exception):  # Listing it will raise, if the trouble is real.
-            return self.ask("exists", path)
+            if self.ask("exists", path):
+                return True
+        remote, downloader = self.locate(path), get_downloader()
+        if "[" not in path or not remote.source.has_ranges:
+            return False
+        if self.settings.check == "never" and offline.is_down(remote):
+            return False
+        # `exists` also says no when it has failed, and `a[1]` as a pattern is another file.
+        try:
+            return bool(downloader.run(downloader.version(remote)))
+        except Exception as error:
+            if remote.source.retry_after(error) is not None:
+                raise
         return False
 
     def _observe(self, infos: Iterable[Mapping[str, Any]], asked: float) -> None:

@@ -124,7 +124,7 @@ def test_a_redirect_that_has_expired_is_signed_again_and_keeps_its_copy(web, cac
     assert fs.cat_file(url) == noise(MB) and web.sent == MB
 
 
-@pytest.mark.parametrize("place", ["/{}", "/get?id={}"])
+@pytest.mark.parametrize("place", ["/{}", "/get?id={}", "/get?sku={}"])
 def test_a_redirect_to_another_object_with_the_same_etag_is_noticed(web, cached, place):
     web.etag = lambda name, data: '"65a0f3c1-2"'
     for version in ("v1", "v2"):
@@ -133,8 +133,7 @@ def test_a_redirect_to_another_object_with_the_same_etag_is_noticed(web, cached,
         assert cached().cat_file(url) == version.encode()
 
 
-@pytest.mark.parametrize(("etag", "check"), [('"1"', "once"), (None, "never")])
-def test_a_body_that_ends_with_its_connection_is_not_kept_if_that_was_cut(web, cached, etag, check):
+def cut_once(web, etag):
     bodies = [b"who"]
 
     def route(handler, name):
@@ -142,7 +141,19 @@ def test_a_body_that_ends_with_its_connection_is_not_kept_if_that_was_cut(web, c
         if handler.command == "GET":
             handler.wfile.write(bodies.pop() if bodies else b"whole file")
 
-    web.route, fs = route, cached(check=check)
+    web.route = route
+
+
+def test_a_cut_that_went_unnoticed_is_not_trusted_later(web, cached):
+    cut_once(web, None)
+    cached().cat_file(f"{web.url}/a")
+    assert cached(check="never").cat_file(f"{web.url}/a") == b"whole file"
+
+
+@pytest.mark.parametrize(("etag", "check"), [('"1"', "once"), (None, "never")])
+def test_a_body_that_ends_with_its_connection_is_not_kept_if_that_was_cut(web, cached, etag, check):
+    cut_once(web, etag)
+    fs = cached(check=check)
     assert fs.cat_file(f"{web.url}/a") == b"whole file"
     gets = web.count("GET")
     assert fs.cat_file(f"{web.url}/a") == b"whole file" and web.count("GET") == gets

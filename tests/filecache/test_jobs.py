@@ -176,6 +176,16 @@ def test_a_task_sees_what_an_earlier_task_wrote(web, fused):
     assert dask.get(graph, "second") == b"new"
 
 
+def test_a_write_ends_the_voucher_of_a_file_that_was_missing(tmp_path):
+    def write_and_read(file):
+        until(vouchers)
+        file.fs.pipe_file(file.path, b"new")
+        return file.fs.cat_file(file.path)
+
+    job = dask.delayed(write_and_read)(fsspec.open(f"ssdcache::file://{tmp_path}/a"))
+    assert job.compute(scheduler="sync") == b"new"
+
+
 def test_a_url_that_this_node_has_never_read_is_left_to_its_task(web):
     known, unknown = (f"ssdcache::{web.put(name, b'data')}" for name in "ab")
     read(known)

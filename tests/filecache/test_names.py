@@ -67,3 +67,9 @@ def test_such_a_url_is_opened(web):
     (file,) = fsspec.open_files(f"ssdcache::{web.url}/scan[1].tif")
     with file as opened:
         assert opened.read() == b"scan[1].tif"
+
+
+def test_a_name_is_no_pattern_just_because_its_server_failed_once(web, cached):
+    web.put("d/scan1.tif", b"other")
+    url, web.faults = web.put("d/scan[1].tif", b"this"), [503]
+    assert cached().cat(url) == b"this"

@@ -50,7 +50,7 @@ from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.core.storage.vouchers import ANYONE, Request, Vouchers
 
 #: The identity of an entry that is to be checked at its next read, whatever the setting.
-_DOUBTED = b""
+DOUBTED = b""
 _WRITES_KEPT = 24 * 3600  # seconds; no request that is still in flight is older
 _STORES_KEPT_OPEN = 16
 
@@ -218,7 +218,7 @@ class Store:
     def put(self, key: bytes, kind: int, buffers: Sequence[Buffer], budget: SpaceBudget) -> None:
         """Store a value that has no source, in place of any earlier one."""
         try:
-            check = Check(time.time(), _DOUBTED)
+            check = Check(time.time(), DOUBTED)
             with closing(self.begin(key, kind, sum(map(len, buffers)), check, budget)) as copy:
                 copies.write_at(copy.fd, 0, buffers)
                 self.finish(copy.entry)
@@ -284,7 +284,7 @@ class Store:
         """Have the next read of each ask its source, whatever the setting."""
         for key in keys:
             with suppress(StoreUnavailableError), self.index.transaction() as db:
-                db.execute("UPDATE entries SET identity = ? WHERE key = ?", (_DOUBTED, key))
+                db.execute("UPDATE entries SET identity = ? WHERE key = ?", (DOUBTED, key))
                 self.vouchers.own.pop(key, None)
 
     def vouch(self, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
@@ -310,6 +310,7 @@ class Store:
     def outdate(self, keys: Sequence[bytes]) -> None:
         """Discard the copies of objects that have just changed, and doubt any still on its way."""
         now = time.time()
+        self.vouchers.use_up(keys)  # That of a missing object has no file whose going would end it.
         with suppress(StoreUnavailableError), self.index.transaction() as db:
             db.execute("DELETE FROM writes WHERE at < ?", (now - _WRITES_KEPT,))
             db.executemany("INSERT OR REPLACE INTO writes VALUES (?, ?)", ((k, now) for k in keys))

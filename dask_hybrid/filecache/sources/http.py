@@ -41,8 +41,8 @@ _READ_BUFFER = 1 << 20
 _REDIRECTS_KEPT = 1024
 # What S3, GCS, Azure and the CDNs add to sign a URL. Any other parameter may choose the object.
 _SIGNING = re.compile(
-    r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v|k[a-z]+)|.*(sig|signature|token)"
-    r"|expires|policy|jwt|key-pair-id|(aws|google)access(key)?id",
+    r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v)|sk(oid|tid|t|e|s|v)"
+    r"|.*(sig|signature|token)|expires|policy|jwt|key-pair-id|(aws|google)access(key)?id",
     re.IGNORECASE,
 )
 
