@@ -25,7 +25,7 @@ _INTRODUCTION = 2.0  # seconds to wait for new workers, after which a job is ann
 
 @dataclass(eq=False)
 class _Job:
-    reads: dict[Key, list[Read]]  # of its unfinished readers
+    reads: dict[Any, list[Read]]  # by key, of its unfinished readers
     paths: set[str]
     id: int = field(default_factory=freshness.new_job)
 
