@@ -54,10 +54,12 @@ class _Assembly:
             self._keys[group], self.tasks[first] = first, nodes[first].task
             return
         # A scheduler warns if a key comes again with other inputs, so most tasks get new keys.
-        key: Any = family(first), _digest(outputs, list(sources.values()))
+        # They keep the chunk's place, by which Dask orders tasks that are otherwise alike.
+        place = first[1:] if type(first) is tuple else ()
+        key: Any = family(first), *place, _digest(outputs, list(sources.values()))
         kinds = (nodes[each].operation.kind for each in group.members)
         if len(outputs) > 1:
-            key = f"merged-{family(group.members[0])}-{group.level}", key[1]
+            key = f"merged-{family(group.members[0])}-{group.level}", *key[1:]
             steps.append((key, Tuple(*map(TaskRef, outputs))))
             positions = {output: i for i, output in enumerate(outputs)}
             self._tuples[group] = positions, sum([nodes[each].nbytes for each in outputs])
