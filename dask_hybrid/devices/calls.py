@@ -1,6 +1,6 @@
 """Running a hybrid function's body on a device: moving its arguments there, and its result on.
 
-`functions.call` chooses the body and deals with its errors.
+`functions.hybrid` chooses the body and deals with its errors.
 """
 
 from __future__ import annotations
@@ -161,11 +161,14 @@ class BodyCall(DeviceCall):
         if self.storage.has_arrays and not frugal:
             arrays = (x for x in self.operands if type(x) is DeviceArray or is_numeric(x))
             uploads = {id(array): self.task.upload(self.storage, array) for array in arrays}
-        given = self.task.on_thread(partial(self._own_arguments, uploads))
-        return partial(self._call, given, uploads, [], frugal)
+        given, copied = self.task.on_thread(partial(self._own_arguments, uploads))
+        return partial(self._call, given, copied, uploads, [], frugal)
 
-    def _own_arguments(self, uploads: dict[int, DeviceArray]) -> Arguments:
-        """Copies from the body's own stream, whose pool knows when they are free to be reused."""
+    def _own_arguments(self, uploads: dict[int, DeviceArray]) -> tuple[Arguments, Any]:
+        """Copies, and any event that ends them.
+
+        They are from the thread's stream, whose pool knows when they are free to be reused.
+        """
         library, storage, gpu = self.library, self.storage, self.task.gpu
 
         def own(leaf: Any) -> Any:
@@ -181,7 +184,7 @@ class BodyCall(DeviceCall):
         self._watch_shared_arguments()
         with storage.like_the_host():
             given = convert(self.arguments(), own, drain=library.name is not None)
-        return _adopt(given, library, "cpu") if gpu.emulated else given
+        return _adopt(given, library, "cpu") if gpu.emulated else given, storage.mark()
 
     def _watch_shared_arguments(self) -> None:
         copied = {id(leaf) for leaf in self.given if _is_copied(leaf, self.library)}
@@ -191,10 +194,12 @@ class BodyCall(DeviceCall):
             self._witness = _Witness(shared, copied, is_blind=self.kind in _too_large)
 
     def _call(
-        self, given: Arguments, uploads: dict[int, DeviceArray], held: list[Any], frugal: bool
+        self, given: Arguments, copied: Any, uploads: dict[int, Any], held: list[Any], frugal: bool
     ) -> Any:
         library, storage, gpu = self.library, self.storage, self.task.gpu
-        uploads.clear()  # they have been copied
+        if copied is not None:  # perhaps by another of the worker's threads, on its stream
+            copied.synchronize()
+        uploads.clear()
         with storage.like_the_host():
             result = _call(self._body, given, library, "gpu", "cpu" if gpu.emulated else "cuda")
         held.append(result)  # it may be from a stream that would not wait for our copy

@@ -332,7 +332,9 @@ class Manager:
     def client_left(self, client: str) -> None:
         """Have the workers drop what only its tasks have loaded."""
         self.policy.state.queue.forget(client)
-        if tokens := self._setups.pop(client, set()).difference(*self._setups.values()):
+        # Tasks that came before the plugin have no client. Dropping too much only costs a load.
+        tokens = self._setups.pop(client, set()) | self._setups.pop("", set())
+        if tokens := tokens.difference(*self._setups.values()):
             request = release_on_worker, sorted(tokens), ("cpu", "cuda")
             calls = [run_on(self.scheduler, address, *request) for address in self.tracker.workers]
             self._releases.add(release := asyncio.gather(*calls, return_exceptions=True))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from distributed import wait
 
 import dask_hybrid as dh
+from dask_hybrid.devices import worker_plugin
 from tests.devices.gpus import shared_cluster
 
 
@@ -88,6 +90,24 @@ def test_so_it_may_where_each_thread_has_its_own_default_stream(cupy):
     environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.strip() == str(EXPECTED)
+
+
+def in_a_stream_for_each_thread(x):
+    import cupy
+
+    if not (current := cupy.cuda.get_current_stream()).ptr:
+        current.synchronize()
+        cupy.cuda.Stream(non_blocking=True).use()
+    time.sleep(0.002)  # so that the next call goes to another thread
+    return x * 2
+
+
+def test_arguments_are_ready_whichever_thread_has_copied_them(cupy, monkeypatch):
+    monkeypatch.setattr(worker_plugin, "BRIEF", 0)
+    function = dh.hybrid(cpu=None, gpu=in_a_stream_for_each_thread)
+    with shared_cluster(cpus=0, nthreads=3) as client:
+        results = client.map(function, client.map(function, [np.ones(4) * i for i in range(60)]))
+        assert [result[-1] for result in client.gather(results)] == list(range(0, 240, 4))
 
 
 def test_a_body_runs_on_the_stream_that_its_caller_has_chosen(cupy):

@@ -192,6 +192,16 @@ async def test_a_model_stays_while_another_client_that_uses_it_is_there():
     assert LOADS == ["cpu"]
 
 
+async def test_a_model_leaves_with_a_client_whose_tasks_came_before_the_plugin():
+    function = dh.hybrid(predict, setup=load)
+    async with cluster(cpus=1, gpus=0, plugin=False) as c:
+        await (kept := (other := await c.connect()).submit(function, 1))
+        await other.register_plugin(dh.HybridScheduler())
+        await other.submit(function, kept)
+        await other.close()
+        await until(lambda: not setups._shelves[function.setup.token].values)
+
+
 async def test_loading_is_learned_apart_from_the_duration():
     function = dh.hybrid(lambda model, x: x, setup=lambda device: time.sleep(0.2))
     async with cluster(cpus=0) as c:
