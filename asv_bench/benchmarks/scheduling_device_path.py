@@ -22,7 +22,7 @@ from .array_programs import SETTINGS
 from .figures import main, tracked
 from .scale import QUICK
 
-TASKS, ROUNDS = (20, 1) if QUICK else (400, 5)
+TASKS, ROUNDS = (20, 1) if QUICK else (200, 4)
 
 
 def shift(chunk, number):

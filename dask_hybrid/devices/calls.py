@@ -165,7 +165,7 @@ class BodyCall(DeviceCall):
         return partial(self._call, given, copied, uploads, [], frugal)
 
     def _own_arguments(self, uploads: dict[int, DeviceArray]) -> tuple[Arguments, Any]:
-        """Copies, and any event that ends them.
+        """Copies, and the event that ends them if another thread may run the body.
 
         They are from the thread's stream, whose pool knows when they are free to be reused.
         """
@@ -184,7 +184,8 @@ class BodyCall(DeviceCall):
         self._watch_shared_arguments()
         with storage.like_the_host():
             given = convert(self.arguments(), own, drain=library.name is not None)
-        return _adopt(given, library, "cpu") if gpu.emulated else given, storage.mark()
+        copied = storage.mark() if self.task.overlaps else None
+        return _adopt(given, library, "cpu") if gpu.emulated else given, copied
 
     def _watch_shared_arguments(self) -> None:
         copied = {id(leaf) for leaf in self.given if _is_copied(leaf, self.library)}
@@ -197,7 +198,7 @@ class BodyCall(DeviceCall):
         self, given: Arguments, copied: Any, uploads: dict[int, Any], held: list[Any], frugal: bool
     ) -> Any:
         library, storage, gpu = self.library, self.storage, self.task.gpu
-        if copied is not None:  # perhaps by another of the worker's threads, on its stream
+        if copied is not None:
             copied.synchronize()
         uploads.clear()
         with storage.like_the_host():

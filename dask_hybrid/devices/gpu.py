@@ -270,8 +270,7 @@ class RunningTask:
 
     def clock(self, without: tuple[str, ...] = (*_COPYING, "kernel_seconds")) -> float:
         """A clock that stands still for the times of those names. By default, the host's work."""
-        report = self.report
-        return perf_counter() - sum([report.get(name, 0.0) for name in without])
+        return perf_counter() - sum(filter(None, map(self.report.get, without)))
 
     # Its inputs' copies on the device
 

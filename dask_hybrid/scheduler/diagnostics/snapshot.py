@@ -114,7 +114,9 @@ def _gpu_share(manager: Manager) -> float:
         on_host += totals.seconds["cpu"] + max(totals.seconds["host"], around)
         if signature.functions and totals.tasks["gpu"]:
             on_cpu = totals.tasks["gpu"] * (_learned(manager, signature)["seconds"]["cpu"] or 0.0)
-            on_gpu += max(totals.counts["kernel_seconds"], on_cpu - around)
+            # A slow GPU, or a first call that compiles, must not seem to do more either.
+            kernels = min(totals.counts["kernel_seconds"], on_cpu or math.inf)
+            on_gpu += max(kernels, on_cpu - around)
     if manager.accelerator:
         on_host = manager.accelerator.on_host.total()
     return on_gpu / (on_gpu + on_host) if on_gpu else 0.0

@@ -222,6 +222,14 @@ async def test_it_begins_with_the_share_that_ran_on_a_gpu():
         assert shown.index(f"{share:.0%} of the work ran on a GPU, in 1 of 2") < shown.index("Pool")
 
 
+async def test_a_slow_gpu_gets_no_larger_share_for_being_slow():
+    blur = timed("blur", 0.01, 0.3)
+    async with cluster(cpus=1) as made:
+        for i, worker in enumerate([*made.cpus * 3, *made.gpus]):
+            await made.client.submit(blur, i, workers=worker.address)
+        assert 0 < (await dh.status(made.client)).to_dict()["gpu_share"] < 0.5
+
+
 async def test_loading_a_model_inside_a_plain_function_is_no_work_of_the_hosts():
     embed = dh.hybrid(lambda model, x: x, setup=lambda device: time.sleep(0.3))
     async with cluster(cpus=0) as made:
