@@ -251,6 +251,11 @@ class _Witness(pickle.Pickler):
             return None
         return id(value)
 
+    def reducer_override(self, value: Any) -> Any:
+        if is_instance(value, "xarray", "Variable", "Dataset"):
+            _ = value.attrs, value.encoding  # made when first read, which would seem a change
+        return NotImplemented
+
     def _pickled(self) -> bytes | None:
         try:
             self.dump(self._shared)

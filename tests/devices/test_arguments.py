@@ -100,6 +100,10 @@ def add_metres(x, table):
     return float(x[0]) + table["km"].sum()
 
 
+def labelled():
+    return xr.Dataset({"a": ("x", np.ones(2))}, {"x": [1, 2]})
+
+
 ERRORS = [TypeError("Unsupported type"), RuntimeError("CUDA error: out of memory")]
 STATES = {
     "Generator": (lambda x, rng: rng.normal(), lambda: np.random.default_rng(0)),
@@ -108,6 +112,8 @@ STATES = {
     "inside": (lambda x, o: o.rng.normal(), lambda: SimpleNamespace(rng=np.random.default_rng(0))),
     "frame": (add_metres, lambda: pd.DataFrame({"km": [1.0, 2.0]})),
     "array": (lambda x, y: double_in_place(y), lambda: np.ones(3)),
+    "DataArray": (lambda x, a: double_in_place(a.sel(x=[2])), lambda: labelled().a),
+    "Dataset": (lambda x, data: double_in_place(data.sel(x=[2]).a), labelled),
     "unchanged": (lambda x, options: options.n, lambda: SimpleNamespace(n=3, f=lambda: 0)),
 }
 
