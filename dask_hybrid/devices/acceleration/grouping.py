@@ -30,7 +30,8 @@ def plans_in(arguments: Iterable[Any]) -> list[str]:
     for argument in arguments:
         if hasattr(argument, "simple_combine"):  # an Aggregation
             parts = (*argument.numpy, *argument.simple_combine, argument.finalize)
-            modules = {getattr(part, "func", part).__module__ for part in filter(callable, parts)}
+            functions = (getattr(part, "func", part) for part in filter(callable, parts))
+            modules = {str(getattr(function, "__module__", None)) for function in functions}
             is_floxs = all(module.startswith(("flox.", "numpy")) for module in modules)
             names.append(argument.name if is_floxs and package_of(argument) == "flox" else "custom")
         elif isinstance(argument, str) and argument not in ("flox", "numpy", "numba", "numbagg"):

@@ -92,9 +92,10 @@ def numpy_only(total):
     return total * 2
 
 
+@pytest.mark.parametrize("finalize", [numpy_only, np.ndarray.copy])  # the last has no module
 @pytest.mark.parametrize("method", ["map-reduce", "blockwise"])
-def test_a_users_own_aggregation_gets_numpy(client, method):
-    plan = flox.Aggregation("sum", chunk="sum", combine="sum", finalize=numpy_only, fill_value=0)
+def test_a_users_own_aggregation_gets_numpy(client, method, finalize):
+    plan = flox.Aggregation("sum", chunk="sum", combine="sum", finalize=finalize, fill_value=0)
     x, labels = da.from_array(VALUES[:, 3].T, (6, 200)), np.arange(400) // 100
     done = checked(client, flox.groupby_reduce(x, labels, func=plan, method=method)[0])
     assert any("custom" in why for why in done.on_host.values())
