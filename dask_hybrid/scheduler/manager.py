@@ -407,8 +407,9 @@ class Manager:
         """Raise a warning in one client, or in all."""
         logger.info("%s", message)
         event = time(), {"message": pickle.dumps(message)}
-        comms = self.scheduler.client_comms
-        for name in [client] if client in comms else list(comms):
+        # A client fails to connect if anything comes along with the scheduler's greeting.
+        greeted = [name for name, comm in self.scheduler.client_comms.items() if comm.batch_count]
+        for name in [client] if client in greeted else greeted:
             self.scheduler.client_send(name, {"op": "event", "topic": "warn", "event": event})  # type: ignore[arg-type]
 
     def validate(self) -> None:

@@ -7,6 +7,7 @@ import sys
 import dask.config
 import pytest
 from click.testing import CliRunner
+from distributed import SchedulerPlugin
 
 import dask_hybrid as dh
 from dask_hybrid.cli import main
@@ -169,3 +170,14 @@ def test_an_address_without_a_scheduler_is_a_problem_and_no_traceback():
         held.bind(("127.0.0.1", 0))
         (problem,) = problems(f"127.0.0.1:{held.getsockname()[1]}", "--timeout=0.6")
     assert "No scheduler answers" in problem
+
+
+@pytest.mark.filterwarnings("ignore:for everybody")
+async def test_a_warning_does_not_break_a_client_that_is_just_connecting():
+    class WarnAtOnce(SchedulerPlugin):
+        def add_client(self, scheduler, client):
+            asyncio.get_running_loop().call_soon(made.plugin.manager.warn, "for everybody")
+
+    async with cluster(cpus=1, gpus=0) as made:
+        made.scheduler.add_plugin(WarnAtOnce())
+        assert await problems_of(made) == []
