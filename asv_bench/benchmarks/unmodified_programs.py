@@ -31,11 +31,14 @@ class Program(NamedTuple):
 
 
 def write_temperatures(store, side, chunks):
-    """Two years in one chunk, on tiles that hold as many values as an image's chunk."""
-    side = max(side // 27, 2)
-    shape, tile = (730, side * chunks, side * chunks), (730, side, side)
+    """Two years in one chunk, on tiles that hold as many values as an image's chunk.
+
+    The tasks grow with the days, so the smallest store has three months.
+    """
+    side, length = max(side // 27, 2), 730 if side > 64 else 90
+    shape, tile = (length, side * chunks, side * chunks), (length, side, side)
     values = da.random.default_rng(0).normal(280, 5, shape, chunks=tile).astype("float32")
-    coords = {"time": pd.date_range("2001", periods=730), "lat": np.linspace(-80, 80, shape[1])}
+    coords = {"time": pd.date_range("2001", periods=length), "lat": np.linspace(-80, 80, shape[1])}
     days = xr.DataArray(values, coords, ("time", "lat", "lon"), name="t2m")
     days.to_zarr(store, consolidated=False)
 
@@ -52,7 +55,7 @@ def climate_with_cupy(store):
 
     days = xr.open_zarr(store, consolidated=False, chunks=None).t2m
     values, months, spell = cupy.asarray(days.values), days.time.dt.month.values, CLIMATE["SPELL"]
-    for month in range(1, 13):
+    for month in np.unique(months):
         index = cupy.asarray(np.flatnonzero(months == month))
         group = values[index]
         values[index] = (group - group.mean(axis=0)) / group.std(axis=0)
