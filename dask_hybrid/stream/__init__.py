@@ -32,6 +32,7 @@ def stream(
     rank: int | None = None,
     world_size: int | None = None,
     batches_per_epoch: int | None = None,
+    num_workers: int | None = None,
     dim: Hashable | None = None,
     window: Mapping[Any, int] | None = None,
     stride: Mapping[Any, int] | None = None,
@@ -62,8 +63,8 @@ def stream(
         Leave out the samples that do not fill a batch on every rank. Otherwise the last batch may
         be short.
     pad : bool
-        Repeat up to ``world_size - 1`` samples to make the ranks equal. False repeats none, as
-        validation needs, and some ranks may then have one batch more than others.
+        Repeat a sample on each rank that would otherwise have a batch less than the others. False
+        repeats none.
     ordered : bool
         False builds batches from whatever has arrived.
     rank, world_size : int, optional
@@ -72,6 +73,9 @@ def stream(
     batches_per_epoch : int, optional
         End each epoch after exactly this many, starting over if the samples run out. Several
         ranks need it where the number of samples is unknown.
+    num_workers : int, optional
+        Work on this machine, with so many processes or threads. With 0, work in the calling
+        thread. By default the current client works, or else this rank's part of the cores.
     dim : str, optional
         The dimension of an xarray object along which its samples lie.
     window, stride : dict, optional
@@ -117,6 +121,7 @@ def stream(
         rank=rank,
         world_size=world_size,
         batches_per_epoch=batches_per_epoch,
+        num_workers=num_workers,
         dim=dim,
         window=window,
         stride=stride,

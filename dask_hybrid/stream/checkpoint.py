@@ -69,7 +69,7 @@ def from_state(
         raise TypeError(
             f"load_state_dict takes the dict that state_dict() gave, not a {type(state).__name__}."
         )
-    if state.get("version", VERSION) not in (1, VERSION):
+    if state.get("version", VERSION) not in range(1, VERSION + 1):
         raise ValueError(
             f"The state has version {state['version']!r}, and this dask-hybrid reads only up to "
             f"{VERSION}. Load it with the release that saved it."
@@ -114,7 +114,7 @@ def _checkpoint(
 ) -> Checkpoint:
     is_version_1 = state["version"] == 1
     epoch, batches = (whole_number(state[name], name, 0) for name in ("epoch", "batches"))
-    sharding = _sharding({"pad": True, **state["settings"]}, options)
+    sharding = _sharding({"pad": True, "equal": True, **state["settings"]}, options)
     old_weights, new_weights = state.get("weights"), weights and list(weights)
     if (old_weights and list(old_weights)) != new_weights:
         raise _Mismatch(f"is of a mixture with weights={old_weights}, and this has {new_weights}")
@@ -131,6 +131,8 @@ def _checkpoint(
             cursor = _cursor(saved, pipeline)
             cursors += [cursor] if saved["layout"] else []
         plans.append(_plan(saved["plan"], pipeline.source.ops))
+    if (batches or cursors) and len(cursors) < len(pipelines):
+        raise ValueError("it lacks a layout")
     return Checkpoint(Position(epoch, batches, sharding, tuple(cursors)), plans)
 
 
@@ -150,6 +152,7 @@ def _sharding(settings: Mapping[str, Any], options: StreamOptions) -> Sharding:
         options.drop_last,
         options.pad,
         counted and whole_number(counted, "batches_per_epoch", 1),
+        bool(settings["equal"]),
     )
 
 
@@ -249,4 +252,5 @@ def _plan(saved: Mapping[str, Any], ops: Sequence[Op]) -> StreamPlan:
     ]
     near = min(whole_number(saved["near"], "near", 0), len(ops) - max(cached, default=0))
     following = None if saved["next_order"] is None else permitted(saved["next_order"])
-    return StreamPlan(order, tuple(cached), near, following)
+    own_seed = _key(saved.get("own_seed", "0"))
+    return StreamPlan(order, tuple(cached), near, following, f"{own_seed:x}")

@@ -19,16 +19,21 @@ from dask_hybrid.stream import checkpoint
 from dask_hybrid.stream.batching.producer import Batch, BatchProducer
 from dask_hybrid.stream.checkpoint import Checkpoint
 from dask_hybrid.stream.executors.selection import ExecutorSelector
-from dask_hybrid.stream.lightning import TrainerLoop, calling_trainer
 from dask_hybrid.stream.options import StreamOptions, whole_number
 from dask_hybrid.stream.order.mixture import mixed_batches, mixed_sharding
 from dask_hybrid.stream.order.resharding import Cursor, Position, resharded
 from dask_hybrid.stream.order.splits import Sharding
 from dask_hybrid.stream.ranks import rank_and_world_size, refuse_in_torch_worker
-from dask_hybrid.stream.source_pipeline import pipelines_for
+from dask_hybrid.stream.source_pipeline import SourcePipeline, pipelines_for
 from dask_hybrid.stream.sources.mix import Mixture
 from dask_hybrid.stream.sources.source import describe_kind
 from dask_hybrid.stream.stats import StreamStats
+from dask_hybrid.stream.trainers import (
+    TrainerLoop,
+    calling_trainer,
+    gathers_batches,
+    shown_to_accelerate,
+)
 
 
 class Stream(ReadsCollection):
@@ -44,7 +49,9 @@ class Stream(ReadsCollection):
         self._passes_since_load = math.inf
         self._producer: BatchProducer | None = None
         self._stats = StreamStats(self._pipelines)
-        self._executors = ExecutorSelector([pipeline.source for pipeline in self._pipelines])
+        self._executors = ExecutorSelector(
+            [each.source for each in self._pipelines], options.num_workers
+        )
         self._sharding()  # for its checks
         weakref.finalize(self, self._executors.close_later).atexit = False
         if torch_data := sys.modules.get("torch.utils.data"):
@@ -62,7 +69,7 @@ class Stream(ReadsCollection):
             return self._options.batches_per_epoch
         if reason := self._why_no_length():
             raise TypeError(f"This stream has no len(): {reason}. Pass batches_per_epoch=.")
-        lengths, sharding = [each.length or 0 for each in self._pipelines], self._sharding()
+        lengths, sharding = [each.length or 0 for each in self._up_to_date()], self._sharding()
         if self._weights:
             return mixed_batches(self._weights, lengths, sharding)
         return sharding.batches_for(lengths[0])
@@ -116,6 +123,8 @@ class Stream(ReadsCollection):
 
     def state_dict(self) -> dict[str, Any]:
         """What has been consumed, and the plan, as a small dict that JSON can hold."""
+        if not self._position.cursors and not self._producer:
+            self._pipelines[:] = self._up_to_date()
         position = replace(self._position, sharding=self._position.sharding or self._sharding())
         plans = [pipeline.planned(self._executors.bandwidth()) for pipeline in self._pipelines]
         saved = Checkpoint(position, plans)
@@ -130,10 +139,12 @@ class Stream(ReadsCollection):
             If it is of other data, steps or settings, or does not tell this rank's place. The
             stream is then left as it was.
         """
-        saved = checkpoint.from_state(state, self._pipelines, self._weights, self._options)
+        pipelines = self._up_to_date()
+        saved = checkpoint.from_state(state, pipelines, self._weights, self._options)
         # The result is not kept, since the ranks may change before the pass begins.
-        self._for_this_rank(saved.position)
+        self._for_this_rank(saved.position, pipelines)
         self._end_pass()
+        self._pipelines[:] = pipelines
         self._has_begun, self._passes_since_load = False, 0
         self.__setstate__((saved.position, list(saved.plans)))
 
@@ -149,6 +160,9 @@ class Stream(ReadsCollection):
         """End the pass under way and stop the local pool. A later pass starts a new one."""
         self._end_pass()
         self._executors.close()
+
+    def _up_to_date(self) -> list[SourcePipeline]:
+        return [each.up_to_date() for each in self._pipelines]
 
     def _why_no_length(self) -> str | None:
         return next(filter(None, (each.why_no_length for each in self._pipelines)), None)
@@ -170,19 +184,21 @@ class Stream(ReadsCollection):
             options.drop_last,
             options.pad,
             options.batches_per_epoch,
+            equal=gathers_batches(),
         )
 
     def _upcoming(self) -> Position:
         return Position(self.epoch + 1) if self._has_begun else self._position
 
-    def _for_this_rank(self, position: Position) -> Position:
+    def _for_this_rank(self, position: Position, pipelines: list[SourcePipeline]) -> Position:
         old, new = position.sharding, self._sharding()
         if old is None or not position.cursors:
-            cursors = [Cursor(pipeline.layout) for pipeline in self._pipelines]
+            cursors = [Cursor(pipeline.layout) for pipeline in pipelines]
             return Position(position.epoch, 0, new, tuple(cursors))
+        new = replace(new, equal=old.equal)  # An epoch is finished as it was begun.
         shardings = (mixed_sharding(old), mixed_sharding(new)) if self._weights else (old, new)
         cursors = []
-        for pipeline, cursor in zip(self._pipelines, position.cursors, strict=True):
+        for pipeline, cursor in zip(pipelines, position.cursors, strict=True):
             order = pipeline.order(pipeline.pieces(cursor.layout, position.epoch))
             try:
                 cursors.append(resharded(cursor, order, *shardings, ordered=self._options.ordered))
@@ -221,13 +237,15 @@ class Stream(ReadsCollection):
         self._position, self._has_begun = start, not fetches_ahead
         owner, count = os.getpid(), 0
         try:
-            while batch := self._next_batch(producer):
-                count += 1
-                if not fetches_ahead:
-                    self._position = batch.position
-                yield batch.value
-                if self._producer is producer:
-                    self._position, self._has_begun = batch.position, True
+            with shown_to_accelerate() as gathered:
+                while batch := self._next_batch(producer):
+                    count += 1
+                    gathered.remainder, gathered.end_of_dataloader = batch.gathered
+                    if not fetches_ahead:
+                        self._position = batch.position
+                    yield batch.value
+                    if self._producer is producer:
+                        self._position, self._has_begun = batch.position, True
             self._position, self._has_begun = Position(start.epoch + 1), False
             for pipeline, costs in zip(self._pipelines, producer.costs, strict=True):
                 pipeline.review_places(costs, self._executors.bandwidth())
@@ -237,7 +255,10 @@ class Stream(ReadsCollection):
         return count
 
     def _start_producer(self, start: Position) -> BatchProducer:
-        began, position = perf_counter(), self._for_this_rank(start)
+        began = perf_counter()
+        if not start.cursors:
+            self._pipelines[:] = self._up_to_date()
+        position = self._for_this_rank(start, self._pipelines)
         assert position.sharding
         for pipeline in self._pipelines:
             pipeline.import_what_workers_need()
@@ -264,8 +285,8 @@ class Stream(ReadsCollection):
         self._stats.add_wait(perf_counter() - began, batch.seconds if batch else {})
         if batch:
             self._stats.add_batch(batch.samples)
-            for pipeline, findings in zip(self._pipelines, producer.findings, strict=True):
-                pipeline.learn_order(findings)
+            for source, findings in batch.findings.items():
+                self._pipelines[source].learn_order(findings)
         return batch
 
     def _end_pass(self) -> None:

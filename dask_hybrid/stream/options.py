@@ -23,6 +23,7 @@ class StreamOptions:
     rank: int | None
     world_size: int | None
     batches_per_epoch: int | None
+    num_workers: int | None
     dim: Hashable | None
     window: dict[Hashable, int] | None
     stride: dict[Hashable, int]
@@ -42,7 +43,12 @@ def checked_options(**given: Any) -> StreamOptions:
         given[name] = bool(given[name])
     for name, least in (("batch_size", 1), ("seed", 0)):
         given[name] = whole_number(given[name], name, least)
-    for name, least in (("batches_per_epoch", 1), ("rank", 0), ("world_size", 1)):
+    for name, least in {
+        "batches_per_epoch": 1,
+        "rank": 0,
+        "world_size": 1,
+        "num_workers": 0,
+    }.items():
         if given[name] is not None:
             given[name] = whole_number(given[name], name, least)
     if given["batches_per_epoch"] and not given["pad"]:

@@ -37,7 +37,7 @@ _PROFILED_PIECES = 8
 
 @dataclass(frozen=True)
 class StreamPlan:
-    """Steps are named by their position as written. Only `order` can change a sample's value.
+    """Steps are named by their position as written. `order` and `own_seed` can change a sample.
 
     Attributes
     ----------
@@ -47,12 +47,16 @@ class StreamPlan:
         This many of the last steps run next to the consumer.
     next_order
         For the next epoch. None until a run has profiled the steps that could not be ahead.
+    own_seed
+        Stands for the seeds of the user's generators, as they were before anything had run. It is
+        in hexadecimal, since many JSON readers round a 64-bit number.
     """
 
     order: tuple[int, ...]
     cached: tuple[int, ...] = ()
     near: int = 0
     next_order: tuple[int, ...] | None = None
+    own_seed: str = "0"
 
 
 class PlacedStages(NamedTuple):
@@ -145,6 +149,8 @@ def stages_for(
         stacked=options.collate is None,
         skip_failures=options.on_error == "skip",
         retries=source.graph.retries,
+        own_seed=int(plan.own_seed, 16),
+        dataset=source.dataset,
     )
     regrouped = [n + 1 for n, op in enumerate(ops) if op.kind in ("flatten", "block")]
     select_at = None if source.by_rows else max([cached, *regrouped])

@@ -8,6 +8,8 @@ import sys
 
 from dask.system import CPU_COUNT
 
+from dask_hybrid.stream.trainers import data_parallel_place
+
 # Rank, ranks in all, and ranks on this node: torchrun, Open MPI, MPICH and srun. A Slurm batch
 # script has SLURM_NTASKS too, though it is one process, so only a step's count will do.
 _LAUNCHERS = (
@@ -38,11 +40,20 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
 def _launched_as() -> tuple[int, int] | None:
     group = sys.modules.get("torch.distributed")
     if group and group.is_available() and group.is_initialized():
-        return group.get_rank(), group.get_world_size()
+        return data_parallel_place(group.get_rank(), group.get_world_size())
     for rank, size, _ in _LAUNCHERS:
-        if os.environ.get(rank) and os.environ.get(size):
-            return _number(rank), _number(size)
+        if os.environ.get(rank) and os.environ.get(size) and _started_this_process(rank):
+            return data_parallel_place(_number(rank), _number(size))
     return None
+
+
+def _started_this_process(launcher: str) -> bool:
+    """By Lightning's signs, since a shell in a pod or in a Slurm step has those variables too."""
+    if launcher == "RANK":
+        return "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ
+    if launcher == "OMPI_COMM_WORLD_RANK" or "MPI_LOCALNRANKS" in os.environ:  # by mpiexec itself
+        return True
+    return os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
 
 
 def own_cores(world_size: int) -> int:

@@ -17,9 +17,10 @@ from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
 from dask_hybrid.stream.order.splits import EpochOrder
 from dask_hybrid.stream.planning import StreamPlan
-from dask_hybrid.stream.sources.mix import Mixture
+from dask_hybrid.stream.sources.mix import Mixture, empty_source
 from dask_hybrid.stream.sources.opening import open_source
 from dask_hybrid.stream.sources.source import Pieces, Source, piece_size_for
+from dask_hybrid.stream.stages import seeding
 from dask_hybrid.stream.stages.blocks import Costs
 
 
@@ -98,11 +99,21 @@ class SourcePipeline:
             import dask_hybrid.optimizer.pipeline.caching  # noqa: F401
 
     def planned(self, bandwidth: float) -> StreamPlan:
-        if self.plan is None and self.options.optimize:
-            self.plan = planning.first_plan(self.pieces(self.layout, 0), bandwidth)
-        elif self.plan is None:
-            self.plan = planning.as_written(self.source)
+        if self.plan is None:
+            pieces = self.pieces(self.layout, 0)
+            own_seed = f"{_own_seed(pieces):x}"  # before profiling draws anything
+            plan = planning.as_written(self.source)
+            if self.options.optimize:
+                plan = planning.first_plan(pieces, bandwidth)
+            self.plan = replace(plan, own_seed=own_seed)
         return self.plan
+
+    def up_to_date(self) -> SourcePipeline:
+        """Itself, or another if it is of a Dataset that has another length now."""
+        dataset = self.written.dataset
+        if dataset is None or [len(dataset)] == self.written.sizes:
+            return self
+        return replace(self, written=open_source(dataset, self.options), sample_bytes=None)
 
     def begin_epoch(self) -> None:
         """The steps change their order only between epochs."""
@@ -133,7 +144,19 @@ def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
         memory_limit=options.memory_limit // count,
         shuffle_buffer=options.shuffle_buffer // count,
     )
-    return [
+    pipelines = [
         SourcePipeline(open_source(each, options), replace(part, seed=seed))
         for each, seed in zip(data.sources, seeds, strict=True)
     ]
+    if empty := [n for n, each in enumerate(pipelines) if each.length == 0]:
+        raise empty_source(empty[0], "")
+    return pipelines
+
+
+def _own_seed(pieces: Pieces) -> int:
+    source = pieces.source
+    functions = [op.call for op in source.ops if seeding.may_draw(op)]
+    if source.elements is None and len(pieces):
+        functions += seeding.drawing_functions_in(list(pieces[0].tasks.values()))
+    # Two Datasets that draw from the global generators differ at least where their lengths do.
+    return seeding.own_seed_of(functions, source.sizes if source.dataset is not None else None)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,10 +68,10 @@ class TensorOutput:
     def prepare(self, batch: Any) -> Any:
         """Call it in the producer's thread. When it returns, the tensors are on the device."""
         if self._copy_stream is None:
-            return _map_nested(self._to_tensor, batch)
+            return _map_nested(self._to_tensor, batch, whole=True)
         # On a stream of its own, the copy runs beside the training step.
         with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._copy_stream):
-            batch = _map_nested(self._to_tensor, batch)
+            batch = _map_nested(self._to_tensor, batch, whole=True)
         self._copy_stream.synchronize()
         return batch
 
@@ -87,14 +88,18 @@ class TensorOutput:
     def _to_tensor(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             value = self._from_array(value)
-        if self._device is None or not isinstance(value, self._torch.Tensor):
+        if (
+            self._device is None
+            or not hasattr(value, "pin_memory")
+            or not hasattr(value, "is_cuda")
+        ):
             return value
         if self._copy_stream is None or value.is_cuda:
             return value.to(self._device)
         return value.pin_memory().to(self._device, non_blocking=True)
 
     def _from_array(self, array: np.ndarray) -> Any:
-        """A tensor, or the array itself if it is of strings, times or other objects."""
+        """A tensor. Strings and other objects make a list, and times stay as they are."""
         if np.ma.is_masked(array):
             raise ValueError(
                 'A batch has nulls, which output="torch" cannot hold. Fill or drop them first, '
@@ -107,7 +112,7 @@ class TensorOutput:
         if name:
             array = array.view(f"i{dtype.itemsize}")
         elif dtype.kind not in "biufc":
-            return array
+            return array.tolist() if dtype.kind in "OSTU" else array
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         tensor = self._torch.from_numpy(array)
         return tensor.view(getattr(self._torch, name)) if name else tensor
@@ -120,13 +125,17 @@ def _torch_dtype_in(array: np.ndarray) -> str | None:
     return None
 
 
-def _map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """The user's `collate` may also give lists, and mappings of its own."""
+def _map_nested(function: Callable[[Any], Any], value: Any, *, whole: bool = False) -> Any:
+    """The user's `collate` may also give lists, and mappings of its own.
+
+    With `whole`, `function` gets a ``PackedSequence`` as it is, since that knows what may move.
+    """
+    inner = partial(_map_nested, function, whole=whole)
     if isinstance(value, MutableMapping):
         mapped = copy.copy(value)
-        mapped.update({key: _map_nested(function, each) for key, each in value.items()})
+        mapped.update({key: inner(each) for key, each in value.items()})
         return mapped
-    if isinstance(value, list | tuple):
-        parts = [_map_nested(function, each) for each in value]
+    if isinstance(value, list | tuple) and not (whole and hasattr(value, "pin_memory")):
+        parts = list(map(inner, value))
         return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
     return function(value)

@@ -143,7 +143,8 @@ def test_a_state_of_other_data_or_settings_is_refused_with_the_reason(source, op
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
+        ({"batches": 2, "layout": None}, "damaged: it lacks a layout"),
         ({"layout": {"shuffle": "well"}}, "damaged: its shuffle"),
         ({"epoch": -1}, "damaged: epoch"),
         ({"finished": [[3, 1]]}, "damaged"),

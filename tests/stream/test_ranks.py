@@ -5,11 +5,17 @@ import dask_hybrid as dh
 from dask_hybrid.stream import ranks
 from tests.stream.pipelines import flat
 
+SHELL = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_JOB_NAME": "bash"}  # srun --pty
+
 
 @pytest.mark.parametrize(
     ("environment", "expected"),
     [
-        ({"RANK": "1", "WORLD_SIZE": "2"}, [2, 3]),
+        ({"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "a"}, [2, 3]),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, [0, 1, 2, 3]),  # a shell in a pod
+        (SHELL, [0, 1, 2, 3]),
+        (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "4"}, [0, 1, 2, 3]),
+        (SHELL | {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"}, [2, 3]),
         ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, [0, 1]),
         ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4"}, [3]),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, [0, 1, 2, 3]),  # a batch script, not srun
@@ -28,6 +34,7 @@ def test_the_rank_is_found_when_a_pass_begins(monkeypatch):
     next(running)
     loader.load_state_dict(loader.state_dict())
     monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert (len(loader), flat(loader), flat(loader)) == (2, [5, 6, 7], [4, 5, 6, 7])
 

@@ -11,18 +11,26 @@ import dask_hybrid as dh
 torch = pytest.importorskip("torch")
 
 
-def test_numbers_become_tensors_and_the_rest_stays():
+def test_numbers_become_tensors_and_strings_lists():
     samples = [
         {"x": (np.full(2, n, ">f4"), n), "name": str(n), "day": np.datetime64(n, "D")}
         for n in range(3)
     ]
     (batch,) = dh.stream(samples, output="Torch")
     assert torch.equal(batch["x"][0], torch.tensor([[0.0, 0], [1, 1], [2, 2]]))
-    assert (batch["x"][1].dtype, batch["name"].tolist(), batch["day"].dtype) == (
+    assert (batch["x"][1].dtype, batch["name"], batch["day"].dtype) == (
         torch.int64,
         ["0", "1", "2"],
         "M8[D]",
     )
+
+
+def test_a_packed_sequence_moves_as_its_own_to_does():
+    def collate(samples):
+        return {"text": torch.nn.utils.rnn.pack_sequence(list(map(torch.as_tensor, samples)))}
+
+    (batch,) = dh.stream(np.ones((2, 3)), collate=collate, device="meta")
+    assert (batch["text"].data.device.type, batch["text"].batch_sizes.tolist()) == ("meta", [2] * 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float16])

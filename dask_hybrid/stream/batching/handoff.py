@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -19,23 +20,34 @@ class Handoff(Generic[T]):
     def __init__(self) -> None:
         self.consumer_waits = False
         self._ready: deque[T] = deque()
+        self._calls: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
         self._has_news = self._stopped = self._ended = False
         self._error: BaseException | None = None
 
     def get(self) -> T | None:
         """For the consumer: the next item, or None at the end. Raises what ended the producer."""
-        with self._changed:
-            while not (self._ready or self._ended or self._stopped):
-                self.consumer_waits = True
-                self._changed.wait()
-            self.consumer_waits = False
-            if self._ready:
-                self.wake()
-                return self._ready.popleft()
+        while True:
+            with self._changed:
+                while not (self._ready or self._ended or self._stopped or self._calls):
+                    self.consumer_waits = True
+                    self._changed.wait()
+                self.consumer_waits = False
+                if self._ready:
+                    self.wake()
+                    return self._ready.popleft()
+                if self._ended or self._stopped:
+                    break
+            self._calls.popleft()()
         if self._error:
             raise self._error
         return None
+
+    def on_consumer(self, call: Callable[[], None]) -> None:
+        """Have the consumer make `call` when it next finds nothing ready."""
+        with self._changed:
+            self._calls.append(call)
+            self._changed.notify_all()
 
     def stop(self) -> None:
         """For the consumer. It does not wait, since the garbage collector may call it anywhere."""

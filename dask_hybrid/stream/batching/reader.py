@@ -184,6 +184,9 @@ class SampleReader:
         layout, ordered = self.cursor.layout, self._options.ordered
         remaining = None if progress.cycle else self.cursor.remaining
         splits = self._order.splits(self._sharding, remaining)
+        total = self.cursor.samples_left(self._pipeline.length)
+        if total and not self._sharding.needs_padding(total, self.cursor.samples):
+            splits = [split for split in splits if not split.is_padding]
         specs = self._order.specs(splits, progress)
         if layout.version == 1 and self._options.shuffle:
             self._buffer = RoundsBuffer(splits, specs, progress, ordered=ordered)

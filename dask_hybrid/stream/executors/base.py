@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import threading
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -30,9 +32,12 @@ Placement = dict[str, Any]
 #: Bytes a second from a worker to the consumer, until some have been measured.
 CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH = 0.5e9, 1e9
 
+CAN_FORK = sys.platform == "linux"
+
 _KEPT_STAGES = 16
 _loaded: OrderedDict[str, tuple[str, PipelineStage]] = OrderedDict()  # in a worker
 _loading = threading.Lock()
+_in_dataset = threading.Lock()
 
 
 class NotPicklableError(Exception):
@@ -49,6 +54,9 @@ class StageExecutor(Protocol):
 
     bandwidth: float  # bytes a second from a worker to the consumer
     separates_hybrids: bool  # whether hybrid steps gain from tasks of their own
+
+    def begin_pass(self, on_consumer: Callable[[Callable[[], None]], None]) -> None:
+        """`on_consumer` has the consumer's thread make a call while it waits for a batch."""
 
     def capacity(self) -> Capacity: ...
 
@@ -93,7 +101,7 @@ class StageToken(NamedTuple):
 class StageTask(HoldsHybrids):
     """A stage as the function of a cluster's task.
 
-    If it is too large to send with each, `pickled` is None, and the stage is the last argument.
+    If it is too large to send with each, `pickled` is None, and that is the last argument.
     """
 
     token: StageToken
@@ -102,5 +110,10 @@ class StageTask(HoldsHybrids):
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:
         if self.pickled is None:
-            return inputs[-1](payload, *inputs[:-1])
-        return self.token.load(partial(pickle.loads, self.pickled))(payload, *inputs)
+            *shared, pickled = inputs
+        else:
+            shared, pickled = list(inputs), self.pickled
+        stage = self.token.load(partial(pickle.loads, pickled))
+        # A Dataset may open a file at its first sample, which the threads would then share.
+        with nullcontext() if stage.options.dataset is None else _in_dataset:
+            return stage(payload, *shared)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import pickle
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
@@ -24,6 +23,7 @@ from distributed.comm import get_address_host
 from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import rewired
+from dask_hybrid.core.hashing.errors import describe_error
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.functions.hybrid import hybrids_in
 from dask_hybrid.stream.executors.base import (
@@ -36,6 +36,7 @@ from dask_hybrid.stream.executors.base import (
 )
 from dask_hybrid.stream.order.splits import BlockSpec
 from dask_hybrid.stream.planning import hybrids_of
+from dask_hybrid.stream.sources.datasets import with_settings
 from dask_hybrid.stream.sources.readahead import Reads, copy_ahead
 from dask_hybrid.stream.stages.blocks import TRANSFER, Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
@@ -77,6 +78,9 @@ class ClusterExecutor:
         self._refreshed = monotonic()
         self._on_loop(self._refresh_workers()).result()
 
+    def begin_pass(self, on_consumer: Callable[[Callable[[], None]], None]) -> None:
+        """All of its work is the workers'."""
+
     def capacity(self) -> Capacity:
         if monotonic() - self._refreshed > _REFRESH_AFTER:
             self._refreshed = monotonic()
@@ -90,11 +94,14 @@ class ClusterExecutor:
         prepared = []
         for number, stage in enumerate(stages):
             hybrids = tuple({each: None for step in stage.steps for each in hybrids_of(step.op)})
-            token, pickled = StageToken.new(f"{name}-{number}"), cloudpickle.dumps(stage)
+            token, pickled = (
+                StageToken.new(f"{name}-{number}"),
+                cloudpickle.dumps(with_settings(stage)),
+            )
             function, sent_once = StageTask(token, pickled, hybrids), []
             if len(pickled) > _LARGE_STAGE:
                 key, function.pickled = f"stream_steps-{token.version}", None
-                sent_once.append(self._client.submit(pickle.loads, pickled, key=key, **placement))
+                sent_once.append(self._client.submit(bytes, pickled, key=key, **placement))
             prepared.append(_PreparedStage(function, _key_prefix(stage), sent_once))
         return partial(self._submit, prepared, placement)
 
@@ -230,7 +237,7 @@ class ClusterExecutor:
         try:
             await self._client.run(function, *arguments, workers=[address])
         except Exception as error:
-            logger.info("Cannot copy files ahead on %s: %r", address, error)
+            logger.info("Cannot copy files ahead on %s: %s", address, describe_error(error))
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         try:

@@ -70,11 +70,27 @@ class DaemonThreads:
             del call
 
 
-def _complete(future: Future[Any], function: Callable[[], Any]) -> None:
+class CallingThread:
+    """As `DaemonThreads`, but the consumer makes each call while it waits for a batch."""
+
+    on_consumer: Callable[[Callable[[], None]], None]
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self.on_consumer(partial(_complete, future, partial(function, *arguments), Exception))
+        return future
+
+    def close(self) -> None:
+        """Calls end with their pass."""
+
+
+def _complete(
+    future: Future[Any], function: Callable[[], Any], caught: Any = BaseException
+) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())
-        except BaseException as error:
+        except caught as error:
             future.set_exception(error)
 
 
@@ -85,6 +101,8 @@ def _let_short_calls_end() -> None:
 
 
 class LocalExecutor:
+    """With no `workers`, it works in the calling thread."""
+
     separates_hybrids = False
 
     def __init__(self, workers: int, processes: ProcessPool | None) -> None:
@@ -92,9 +110,14 @@ class LocalExecutor:
         self._workers = workers
         self._processes = processes
         # With one thread more, a process has its next task while its last result is being read.
-        self._threads = DaemonThreads(workers + bool(processes))
-        self._thread_slots = threading.Semaphore(workers)
+        self._threads = DaemonThreads(workers + bool(processes)) if workers else CallingThread()
+        self._thread_slots = threading.Semaphore(max(workers, 1))
+        self._in_dataset = threading.Lock()
         self._is_picklable = True
+
+    def begin_pass(self, on_consumer: Callable[[Callable[[], None]], None]) -> None:
+        if isinstance(self._threads, CallingThread):
+            self._threads.on_consumer = on_consumer
 
     def capacity(self) -> Capacity:
         return Capacity(self._workers + 1, self._workers + 1)
@@ -114,8 +137,10 @@ class LocalExecutor:
     ) -> Future[Any]:
         def compute() -> Any:
             graph = {**tasks, **{key: DataNode(key, each.result()) for key, each in inputs.items()}}
+            last: Any = next(reversed(tasks))
+            if not self._workers:
+                return dask.local.get_sync(graph, last)
             with closing(DaemonThreads(min(self._workers, len(tasks)))) as threads:
-                last = next(reversed(tasks))
                 return dask.local.get_async(threads.submit, threads.count, graph, last)
 
         # It is submitted before the tasks that wait for it, so those cannot take all the threads.
@@ -150,7 +175,8 @@ class LocalExecutor:
                 self._fall_back_to_threads(problem)
         if stage.steps or not stage.is_last:
             payload.blocks = [replace(each, piece=each.piece.copied()) for each in payload.blocks]
-        with self._thread_slots:
+        # A Dataset is here if its samples cannot be pickled, and is not made for threads.
+        with self._thread_slots if stage.options.dataset is None else self._in_dataset:
             return stage(payload, *values)
 
     def _fall_back_to_threads(self, problem: NotPicklableError) -> None:

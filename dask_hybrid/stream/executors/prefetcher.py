@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from functools import partial
 
+from dask_hybrid.core.hashing.errors import describe_error
 from dask_hybrid.stream.executors.base import StageExecutor, Submit
 from dask_hybrid.stream.executors.throttle import TaskCounts, Throttle
 from dask_hybrid.stream.order.splits import BlockSpec
@@ -94,7 +95,7 @@ class TaskPrefetcher:
                 self._job = new_job()
                 self._stop_copying = self._executor.copy_ahead(reads, self._job)
         except Exception as error:  # The steps will read the files anyway, and meet any real fault.
-            logger.warning("The stream cannot copy its files ahead: %r", error)
+            logger.warning("The stream cannot copy its files ahead: %s", describe_error(error))
 
     def start_tasks(self, held: float, lookahead: int, *, needed: bool) -> None:
         """Start what the throttle admits beside `held` bytes.

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import multiprocessing
 import sys
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import dask.config
 
 from dask_hybrid.core.graph.client import current_client
-from dask_hybrid.stream.executors.base import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
+from dask_hybrid.stream.executors.base import (
+    CAN_FORK,
+    CLUSTER_BANDWIDTH,
+    PROCESS_BANDWIDTH,
+    StageExecutor,
+)
 from dask_hybrid.stream.ranks import own_cores
+from dask_hybrid.stream.sources.datasets import Reach, inspect_dataset
 from dask_hybrid.stream.sources.source import Source
 
 if TYPE_CHECKING:
     from distributed import Client
+
+logger = logging.getLogger(__name__)
 
 _SERIAL = ("sync", "synchronous", "single-threaded")
 _PROCESSES = ("processes", "multiprocessing")
@@ -27,24 +36,52 @@ _THREADS = ("threads", "threading")
 
 
 class _LocalPool(NamedTuple):
-    workers: int
+    workers: int  # 0 is the calling thread
     processes: bool
 
 
 class ExecutorSelector:
     """Chooses anew for each epoch, and keeps an executor for as long as the choice is the same."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
+    def __init__(self, sources: Sequence[Source], num_workers: int | None) -> None:
+        self._sources, self._num_workers = sources, num_workers
+        self._datasets = [each.dataset for each in sources if each.dataset is not None]
+        self._has_warned = False
         self._executor: StageExecutor | None = None
         self._choice: Client | _LocalPool | None = None
 
     def current(self, world_size: int) -> StageExecutor:
-        choice = self._client() or _LocalPool(_worker_count(world_size), self._uses_processes())
-        if self._executor is None or choice != self._choice:
+        choice = self._choose(world_size)
+        # A Dataset's processes are forked anew, so that they see it as it is now.
+        is_stale = self._datasets and isinstance(choice, _LocalPool)
+        if self._executor is None or choice != self._choice or is_stale:
             self.close()
-            self._executor, self._choice = _start(choice), choice
+            self._executor, self._choice = _start(choice, self._datasets), choice
         return self._executor
+
+    def _choose(self, world_size: int) -> Client | _LocalPool:
+        client, processes = self._client(), self._uses_processes()
+        workers = _worker_count(world_size) if self._num_workers is None else self._num_workers
+        if not client and (not workers or (self._datasets and not processes)):
+            return _LocalPool(0, False)  # Threads would share what a Dataset opens.
+        inspections = map(inspect_dataset, self._datasets)
+        least = min(inspections, key=lambda each: each.reach, default=None)
+        if least is None or least.reach is Reach.ANYWHERE:
+            return client or _LocalPool(workers, processes)
+        if self._holder():
+            raise ValueError(
+                f"A Dataset must stay on this machine, since {least.reason}, but it is mixed with "
+                "data that a cluster holds. Mix it with the collection as it was before persist()."
+            )
+        is_forked = least.reach is Reach.FORK and CAN_FORK and processes
+        if not self._has_warned and (client or not is_forked):
+            self._has_warned = True
+            logger.warning(
+                "The Dataset runs %s, since %s. To run it anywhere, open that in __getitem__.",
+                "on this machine" if is_forked else "in the calling thread alone",
+                least.reason,
+            )
+        return _LocalPool(workers, True) if is_forked else _LocalPool(0, False)
 
     def bandwidth(self) -> float:
         """That of the executor, without starting one."""
@@ -73,8 +110,12 @@ class ExecutorSelector:
             threading.Thread(target=self.close, daemon=True).start()
 
     def _client(self) -> Client | None:
+        return self._holder() or (current_client() if self._num_workers is None else None)
+
+    def _holder(self) -> Client | None:
+        """The client whose cluster holds some of the data."""
         futures = (future for source in self._sources for future in source.graph.futures.values())
-        return next((future.client for future in futures), None) or current_client()
+        return next((future.client for future in futures), None)
 
     def _uses_processes(self) -> bool:
         if multiprocessing.current_process().daemon:  # It may not have children.
@@ -84,7 +125,7 @@ class ExecutorSelector:
         return any(source.needs_processes for source in self._sources)
 
 
-def _start(choice: Client | _LocalPool) -> StageExecutor:
+def _start(choice: Client | _LocalPool, datasets: Sequence[Any]) -> StageExecutor:
     # Under `multiprocessing`'s spawn the script has this name, by which no worker can import it.
     if (script := sys.modules.get("__mp_main__")) and script.__name__ == "__mp_main__":
         cloudpickle.register_pickle_by_value(script)
@@ -96,7 +137,7 @@ def _start(choice: Client | _LocalPool) -> StageExecutor:
             return LocalExecutor(choice.workers, None)
         from dask_hybrid.stream.executors.processes import ProcessPool
 
-        return LocalExecutor(choice.workers, ProcessPool(choice.workers))
+        return LocalExecutor(choice.workers, ProcessPool(choice.workers, datasets))
     from dask_hybrid.stream.executors.cluster import ClusterExecutor
 
     return ClusterExecutor(choice)

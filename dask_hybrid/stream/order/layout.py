@@ -13,7 +13,7 @@ from typing import Literal
 #: ``"dealt"``: the same, of pieces to which the samples were dealt at random once.
 Shuffle = Literal["none", "elements", "groups", "dealt"]
 
-VERSION = 2  # of the states that are written
+VERSION = 3  # of the states that are written
 FEWEST_PIECES = 4  # in a group, whatever the buffer holds
 # Pieces that were dealt at random are mixed already. A wider group would only delay its batches.
 _MOST_DEALT_PIECES = 32

@@ -7,23 +7,21 @@ say all that resuming needs.
 
 from __future__ import annotations
 
+import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from dask_hybrid.stream.order.splits import Sharding
 
 
-def next_turns(weights: Sequence[float], taken: Sequence[int], count: int) -> np.ndarray:
-    """The source of each of the next `count` samples, after each source has given `taken`."""
-    times = [
-        _time(np.arange(first, first + count), weight)
-        for weight, first in zip(weights, taken, strict=True)
-    ]
-    return np.argsort(np.concatenate(times), kind="stable")[:count] // count
+def turns(weights: Sequence[float], taken: Sequence[int]) -> Iterator[int]:
+    """The source of each sample from now on, after each source has given `taken`."""
+    due = sorted((_time(count, weights[n]), n, count) for n, count in enumerate(taken))
+    while True:
+        _, source, count = due[0]
+        yield source
+        heapq.heapreplace(due, (_time(count + 1, weights[source]), source, count + 1))
 
 
 def mixed_sharding(sharding: Sharding) -> Sharding:
@@ -58,5 +56,5 @@ def _mixed_samples(weights: Sequence[float], lengths: Sequence[int]) -> int:
     return sum(map(given_by, range(len(lengths))))
 
 
-def _time(sample: Any, weight: float) -> Any:
+def _time(sample: int, weight: float) -> float:
     return (sample + 0.5) / weight

@@ -83,7 +83,14 @@ class BlockSpec:
 
 @dataclass(frozen=True)
 class Sharding:
-    """The arguments that decide how samples are divided between ranks and batches."""
+    """The arguments that decide how samples are divided between ranks and batches.
+
+    Attributes
+    ----------
+    equal
+        Padding gives all ranks as many samples, and not only as many batches. The repeats then
+        fall to the last ranks.
+    """
 
     rank: int
     world_size: int
@@ -91,6 +98,27 @@ class Sharding:
     drop_last: bool
     pad: bool
     batches_per_epoch: int | None
+    equal: bool = False
+
+    @property
+    def pads_sparingly(self) -> bool:
+        return self.pad and not (self.equal or self.drop_last or self.batches_per_epoch)
+
+    def needs_padding(self, total: int, consumed: int) -> bool:
+        """Whether a repeat must follow, if the rank has one and has `consumed` so many samples."""
+        left = total // self.world_size - consumed
+        return not self.pads_sparingly or (left >= 0 and not left % self.batch_size)
+
+    def gathered(self, total: int, consumed: int) -> tuple[int, bool]:
+        """For `equal` ranks' next batches: how many are no repeats, and whether that is notable.
+
+        It is if they have repeats, or are the last.
+        """
+        count = -(-total // self.world_size)
+        size = min(self.batch_size, count - consumed)
+        starts = range(consumed, count * self.world_size, count)
+        new = sum(min(max(total - start, 0), size) for start in starts)
+        return new, new < size * self.world_size or consumed + size == count
 
     def own_range(self, total: int, *, exact: bool) -> tuple[int, int]:
         """Which of `total` samples this rank takes. Padding reaches past the end.
@@ -148,10 +176,17 @@ class EpochOrder:
         samples = self.whole if remaining is None else remaining
         if not (total := count_of(samples)):
             return []
-        start, stop = sharding.own_range(total, exact=self.exact)
+        is_sparing = self.exact and sharding.pads_sparingly
+        start, stop = sharding.own_range(total, exact=self.exact and not is_sparing)
         own = self._cut(sliced(samples, start, stop))
-        wrap = max(start // total, 1) * total  # There may be more ranks than samples.
-        repeated = self._cut(sliced(samples, start - wrap, stop - wrap))
+        # There may be more ranks than samples.
+        if is_sparing:
+            is_short = (stop - start) * sharding.world_size < total
+            start, stop = sharding.rank % total, sharding.rank % total + is_short
+        else:
+            wrap = max(start // total, 1) * total
+            start, stop = start - wrap, stop - wrap
+        repeated = self._cut(sliced(samples, start, stop))
         return [*own, *(split._replace(is_padding=True) for split in repeated)]
 
     def specs(self, splits: Sequence[Split], progress: Progress) -> list[BlockSpec]:

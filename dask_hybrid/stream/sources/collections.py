@@ -106,7 +106,12 @@ def dataset_source(dataset: Any) -> Source:
     name, count = f"{type(dataset).__name__}.__getitem__", len(dataset)
     lookup = Op(name, "map", dataset.__getitem__)
     return Source(
-        "Dataset", ops=[lookup], sizes=[count], elements=range(count), needs_processes=True
+        "Dataset",
+        ops=[lookup],
+        sizes=[count],
+        elements=range(count),
+        needs_processes=True,
+        dataset=dataset,
     )
 
 

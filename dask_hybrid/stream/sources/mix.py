@@ -48,3 +48,10 @@ def mix(sources: list[Any] | tuple[Any, ...], weights: Iterable[float] | None = 
         raise ValueError(f"weights= must be finite, not negative and not all 0: {weights!r}.")
     drawn = [n for n, weight in enumerate(numbers) if weight]
     return Mixture(tuple(sources[n] for n in drawn), tuple(float(numbers[n]) for n in drawn))
+
+
+def empty_source(number: int, where: str) -> ValueError:
+    return ValueError(
+        f"Source {number} of the mixture, not counting those of weight 0, is empty{where}, so each "
+        "epoch would end at its first turn. Check its data and filters, or give it the weight 0."
+    )

@@ -63,6 +63,8 @@ class Source:
         That of the Dask collection, under which `explain` finds the stream's cache entries.
     arrays
         What the array rewrites may speed up, if its data is Dask arrays.
+    dataset
+        The map-style Dataset that its one step looks samples up in.
     """
 
     kind: str
@@ -77,6 +79,7 @@ class Source:
     identity: tuple[Sequence[Key], object] | None = None
     name: str | None = None
     arrays: ArrayWork | None = None
+    dataset: Any = None
 
     @property
     def regroups(self) -> bool:
@@ -87,9 +90,9 @@ class Source:
     @property
     def why_no_length(self) -> str | None:
         if self.sizes is None or self.regroups:
-            return "the number of samples is not known before they are read"
+            return "the number of samples is not known before they are read, or before persist()"
         if any(op.kind == "filter" for op in self.ops):
-            return "a filter makes the number of samples unknown"
+            return "a filter makes the number of samples unknown, unless persist() follows it"
         return None
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 import cloudpickle
 
+from dask_hybrid.core.hashing.errors import redact
+
 _BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 200
+_BRIEF.maxstring = _BRIEF.maxother = 10_000  # A URL that is cut could not be redacted.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Failure:
         with suppress(Exception):
             error_class = cloudpickle.dumps(type(error))
         message = f"{step} failed on {subject}: {type(error).__name__}: {error}"
-        return cls(sample_id, message, "".join(traceback.format_exception(error)), error_class)
+        trace = "".join(traceback.format_exception(error))
+        return cls(sample_id, redact(message), redact(trace), error_class)
 
     def exception(self) -> Exception:
         """One of the original class, if that can carry the message."""
@@ -57,4 +60,4 @@ def describe_element(value: Any) -> str:
     """A source element in a few words, if it is of a kind that tells which sample it is."""
     if hasattr(value, "shape"):
         return ""
-    return f" ({_BRIEF.repr(value)[:300]})"
+    return f" ({redact(_BRIEF.repr(value))[:300]})"

@@ -15,8 +15,11 @@ import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from functools import lru_cache
 from importlib import import_module
 from itertools import islice
+from numbers import Integral
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -25,6 +28,7 @@ import numpy as np
 from dask_hybrid.core.graph.walking import BREADTH, TaskWalker, held_by, is_users, reachable_from
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.ops import Op
 
 _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12
@@ -87,11 +91,18 @@ def seed_generators(generators: Iterable[Any], path: tuple[int, ...]) -> None:
 
 def seed_tasks(tasks: Sequence[Any], path: tuple[int, ...], *, isolated: bool) -> None:
     """Seed what the user's functions in `tasks` draw from. Dask's random arrays keep theirs."""
-    callees = PurityScanner().scan(*tasks)
-    functions = [*callees.unknown, *(step for step in callees.steps if step.random)]
-    seed_generators(generators_held_by(functions), path)
+    seed_generators(generators_held_by(drawing_functions_in(tasks)), path)
     if isolated:
         seed_global_generators(path)
+
+
+def drawing_functions_in(tasks: Sequence[Any]) -> list[Any]:
+    callees = PurityScanner().scan(*tasks)
+    return [*callees.unknown, *(step for step in callees.steps if step.random)]
+
+
+def may_draw(op: Op) -> bool:
+    return not op.trusted or any(step.random for step in op.inner)
 
 
 def generators_held_by(functions: Iterable[Any]) -> list[Any]:
@@ -101,9 +112,30 @@ def generators_held_by(functions: Iterable[Any]) -> list[Any]:
     return finder.generators
 
 
+def own_seed_of(functions: Iterable[Any], others: Iterable[int] | None) -> int:
+    """One number for `others` and for the seeds that `functions` hold, or 0 if there are none."""
+    finder = _GeneratorFinder()
+    finder.walk(functions, _DEPTH)
+    numbers = (*map(_first_draw, finder.generators), *finder.seeds, *(others or ()))
+    return int.from_bytes(_hash(numbers)[:8]) if numbers else 0
+
+
+@lru_cache(maxsize=1024)
+def _first_draw(generator: Any) -> int:
+    """It leaves `generator` as it is. It is remembered, since a stream will draw from that."""
+    if isinstance(generator, np.random.BitGenerator):
+        return int(deepcopy(generator).random_raw())
+    if isinstance(generator, np.random.RandomState | random.Random):
+        return int(deepcopy(generator).random() * 2**53)
+    return generator.initial_seed()
+
+
 class _GeneratorFinder(TaskWalker):
+    """`seeds` are the attributes that are named so. A generator may be made from one later."""
+
     def __init__(self) -> None:
         self.generators: list[Any] = []
+        self.seeds: list[int] = []
         torch = sys.modules.get("torch")
         # The owners of `np.random.rand` and `random.random` are the global generators.
         owners = [
@@ -127,13 +159,16 @@ class _GeneratorFinder(TaskWalker):
         elif _is_generator(item):
             self.generators.append(item)
         elif not type(item).__module__.startswith(("distributed", "logging", "threading")):
+            attributes = getattr(item, "__dict__", {}).items()
+            self.seeds += [int(x) for n, x in attributes if isinstance(x, Integral) and "seed" in n]
             self.walk(_parts_of(item), depth - 1)
 
 
 def _is_generator(item: Any) -> bool:
     torch = sys.modules.get("torch")
     kinds = np.random.BitGenerator, np.random.RandomState, random.Random
-    return isinstance(item, (*kinds, torch.Generator) if torch else kinds)
+    is_one = isinstance(item, (*kinds, torch.Generator) if torch else kinds)
+    return is_one and not isinstance(item, random.SystemRandom)
 
 
 def _parts_of(item: Any) -> list[Any]:

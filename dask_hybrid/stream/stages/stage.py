@@ -63,6 +63,8 @@ class StageOptions:
     stacked: bool  # batches are stacked, so a block may be stacked ahead
     skip_failures: bool
     retries: int = 0
+    own_seed: int = 0
+    dataset: Any = None  # the map-style Dataset whose samples these are
     consumer: tuple[str, int] = field(default_factory=seeding.process_id)
 
 
@@ -79,6 +81,8 @@ class PipelineStage:
     select_at
         The step before which to drop the samples that are another rank's or already consumed:
         the first from which on each sample is on its own.
+    settings
+        Sets those of a Dataset's modules where the stage is unpickled.
     """
 
     steps: Sequence[PlacedStep]
@@ -89,6 +93,7 @@ class PipelineStage:
     cache: ChainCache | None = None
     select_at: int | None = None
     survey: SurveyPoint | None = None
+    settings: object = None
     _generators: dict[tuple[int, bool], list[Any]] = field(default_factory=dict)
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:
@@ -106,8 +111,7 @@ class PipelineStage:
         """Those that a step holds, as this process has them. Its first call may make more."""
         key = written_at, has_run or (written_at, True) in self._generators
         if key not in self._generators:
-            may_draw = _is_random(op) or not op.trusted
-            self._generators[key] = seeding.generators_held_by([op.call]) if may_draw else []
+            self._generators[key] = seeding.generators_held_by([op.call] * seeding.may_draw(op))
         return self._generators[key]
 
     def _process(self, payload: Payload, shared: dict[Key, Any], isolated: bool) -> None:
@@ -152,6 +156,7 @@ class StageRunner:
         self._stage, self._block, self._payload = stage, block, payload
         self._options, self._costs = stage.options, payload.costs
         self._shared, self._isolated = shared, isolated
+        self._own = (stage.options.own_seed,) * bool(stage.options.own_seed)
         self._drew = False  # whether anything has called dh.rng()
         # The source's elements, for the message of a failure.
         self._elements = block.piece.data if block.piece.origins is not None else None
@@ -183,7 +188,7 @@ class StageRunner:
         path = spec.seed, spec.epoch, spec.cycle, block.piece.partition
         try:
             if block.piece.data is None:
-                seeding.seed_tasks(list(tasks.values()), path, isolated=self._isolated)
+                seeding.seed_tasks(list(tasks.values()), path + self._own, isolated=self._isolated)
             with Seeded(*path) as chance:
                 partition = run_tasks(tasks, dict(self._shared))
                 # A bag's partition may be lazy.
@@ -313,10 +318,10 @@ class StageRunner:
         for run in runs:
             kind, path, began = run.op.kind, (*sample_path, run.written_at), perf_counter()
             if run.seeds_globals:
-                seeding.seed_global_generators(path)
+                seeding.seed_global_generators(path + self._own)
             if run.generators:
                 most = _SEEDED_PER_SAMPLE if run.calls else None
-                seeding.seed_generators(run.generators[:most], path)
+                seeding.seed_generators(run.generators[:most], path + self._own)
             try:
                 with Seeded(*path) as chance:
                     result = run.op.call(value)

@@ -1,4 +1,3 @@
-from collections import Counter
 from functools import partial
 
 import dask.array as da
@@ -64,18 +63,29 @@ def test_one_ranks_state_gives_every_rank_the_very_same_batches(kind, sizes, mem
     assert list(map(epoch, make(saved(stopped)))) == [batches[count:] for batches in whole]
 
 
-@pytest.mark.parametrize("drop_last", [False, True])
-def test_new_ranks_get_equal_batches_and_only_padding_is_repeated(drop_last):
-    source, options = (
-        collection("array", [10] * 10 + [1]),
-        {"shuffle": True, "drop_last": drop_last},
-    )
+@pytest.mark.parametrize(
+    ("size", "drop_last", "shares", "distinct"),
+    [(4, False, [25, 26, 26], 101), (5, False, [26, 26, 26], 101), (4, True, [24, 24, 24], 96)],
+)
+def test_new_ranks_get_as_many_batches_and_repeat_only_for_that(size, drop_last, shares, distinct):
+    source = collection("array", [10] * 10 + [1])
+    options = {"shuffle": True, "drop_last": drop_last}
     before = ranks(source, 4, 3, **options)
     seen = train(before, 2)
-    after = train(ranks(source, 3, 4, saved(before[3]), **options))
-    assert list(map(len, after)) == [24 if drop_last else 26] * 3
-    counts = Counter(number for own in seen + after for number in own)
-    assert (len(counts), counts.total()) == ((96, 96) if drop_last else (101, 102))
+    after = train(ranks(source, 3, size, saved(before[3]), **options))
+    assert list(map(len, after)) == shares
+    assert len({number for own in seen + after for number in own}) == distinct
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize(("first", "then", "shares"), [(2, 3, [4, 4]), (3, 4, [2, 3])])
+def test_another_batch_size_decides_anew_whether_a_rank_repeats(first, then, shares, ordered):
+    source = collection("array", [4, 4, 3])
+    after = ranks(source, 2, then, ordered=ordered)
+    for old, new in zip(ranks(source, 2, first, ordered=ordered), after, strict=True):
+        epoch(old, 1)
+        new.load_state_dict(saved(old))
+    assert list(map(len, train(after))) == shares
 
 
 def test_ranks_agree_on_the_groups_although_their_samples_differ_in_size():

@@ -18,19 +18,20 @@ quick = settings(max_examples=25, deadline=None, derandomize=True, database=None
 
 @quick
 @given(st.sampled_from(["bag", "array"]), SIZES, st.integers(1, 5), st.integers(1, 4), st.data())
-def test_ranks_get_equal_batches_of_disjoint_samples(kind, sizes, size, ranks, data):
+def test_ranks_get_as_many_batches_of_disjoint_samples(kind, sizes, size, ranks, data):
     options = {name: data.draw(st.booleans()) for name in ("shuffle", "drop_last", "ordered")}
     source, total = collection(kind, sizes), sum(sizes)
     loaders = [dh.stream(source, size, rank=r, world_size=ranks, **options) for r in range(ranks)]
     epochs = [epoch(loader) for loader in loaders]
-    assert len({tuple(map(len, batches)) for batches in epochs}) == 1
-    assert len(epochs[0]) == len(loaders[0])
+    assert set(map(len, epochs)) == set(map(len, loaders)) == {len(epochs[0])}
+    assert {len(batch) for batches in epochs for batch in batches[:-1]} <= {size}
     seen = Counter(number for batches in epochs for number in numbers(batches))
     if options["drop_last"]:
         assert len(seen) == seen.total() == total - total % (size * ranks)
     else:
         assert sorted(seen) == list(range(total))
-        assert seen.total() - total == -total % ranks
+        would_lack_a_batch = not total // ranks % size
+        assert seen.total() - total == -total % ranks * would_lack_a_batch
 
 
 @quick

@@ -27,6 +27,20 @@ def test_in_a_counted_epoch_a_source_that_runs_out_starts_over():
     assert (drawn[::2], drawn[1::2]) == (list(range(12)), [1000, 1001, 1002] * 4)
 
 
+@pytest.mark.parametrize("empty", [[], BOOKS[BOOKS < 0], WEB.filter(lambda number: False)])
+def test_an_empty_source_is_named(empty):
+    with pytest.raises(ValueError, match=r"Source 1 of the mixture.* is empty"):
+        list(dh.stream(dh.mix([WEB, empty]), 4))
+
+
+def test_a_state_that_has_lost_one_sources_place_is_refused():
+    loader = dh.stream(dh.mix([WEB, BOOKS]), 4)
+    next(iter(loader))
+    (state := saved(loader))["sources"][0]["layout"] = None
+    with pytest.raises(ValueError, match="damaged: it lacks a layout"):
+        loader.load_state_dict(state)
+
+
 def test_one_source_twice_gets_two_orders_and_its_own_draws():
     source = collection("bag", [20])
     (batch,) = epoch(dh.stream(dh.mix([source, source]), 40, shuffle=True))

@@ -99,3 +99,15 @@ def test_a_retries_annotation_is_honoured():
 def test_an_error_in_collate_reaches_the_consumer():
     with pytest.raises(ZeroDivisionError):
         list(dh.stream(db.range(3, 1), collate=lambda _: 1 / 0))
+
+
+def test_a_signature_in_a_url_reaches_no_log_and_no_error(caplog):
+    def fetch(url):
+        raise OSError(f"403 for {url.removeprefix('https://host')}")
+
+    failing = db.from_sequence([f"https://host/a.jpg?Policy={'a' * 500}&Signature=hush"]).map(fetch)
+    assert not list(dh.stream(failing, on_error="skip"))
+    with pytest.raises(OSError, match=r"a\.jpg") as caught:
+        list(dh.stream(failing))
+    assert "a.jpg" in caplog.text
+    assert "hush" not in f"{caplog.text}{caught.value}{caught.value.__notes__}"

@@ -14,6 +14,7 @@ import dask.bag as db
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 import dask_hybrid as dh
 
@@ -34,6 +35,9 @@ class Model(lightning.LightningModule):
     def validation_step(self, batch, index):
         if not self.trainer.sanity_checking:
             self.validated.append(batch.tolist())
+
+    def configure_model(self):
+        """`ModelParallelStrategy` demands it."""
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1e-3)
@@ -78,6 +82,9 @@ def with_ddp(folder):
             path = folder / name / f"{saved}.ckpt"
             runs[saved] = fit(make_loader(bag, **options), resume=path, **ddp).trained
         (folder / f"{name}-{model.global_rank}.json").write_text(json.dumps(runs))
+    halves = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    trained = fit(make_loader(KNOWN), devices=2, strategy=halves, max_epochs=1).trained
+    assert trained == [batch.tolist() for batch in make_loader(KNOWN, world_size=1)]
 
 
 if __name__ == "__main__":

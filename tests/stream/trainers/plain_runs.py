@@ -5,10 +5,11 @@ torchrun --nproc-per-node=2 plain_runs.py torchrun|accelerate FOLDER
 
 import json
 import sys
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import dask.array as da
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -61,7 +62,23 @@ def under_accelerate(folder):
     accelerator.wait_for_everyone()
     accelerator, model, loader = start(4)
     accelerator.load_state(folder / "saved")
-    return before, train(model, loader)
+    after = train(model, loader)
+    check_metrics(accelerator)
+    check_tensor_parallel(accelerator)
+    return before, after
+
+
+def check_metrics(accelerator):
+    for count, size in product((1, 7, 8, 9), (1, 2, 3)):
+        loader = dh.stream(np.arange(count), size, shuffle=True, output="torch")
+        gathered = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
+        assert sorted(gathered.tolist()) == list(range(count)), (count, size, gathered)
+
+
+def check_tensor_parallel(accelerator):
+    """Accelerate makes this mesh itself only on GPUs."""
+    accelerator.state.device_mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    assert [batch.tolist() for batch in dh.stream(np.arange(4), 2)] == [[0, 1], [2, 3]]
 
 
 if __name__ == "__main__":
