@@ -11,8 +11,9 @@ from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.optimizer.pipeline.planning.search import segments
 from dask_hybrid.stream.options import StreamOptions, whole_number
 from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
+from dask_hybrid.stream.order.mixture import mixed_sharding
 from dask_hybrid.stream.order.progress import PartlyConsumed, Progress, Ranges, merged
-from dask_hybrid.stream.order.resharding import Cursor, Position
+from dask_hybrid.stream.order.resharding import Cursor, Position, check_whole
 from dask_hybrid.stream.order.splits import Sharding
 from dask_hybrid.stream.planning import StreamPlan
 from dask_hybrid.stream.source_pipeline import SourcePipeline
@@ -130,6 +131,9 @@ def _checkpoint(
             _check_data(saved["data"], signature)
             cursor = _cursor(saved, pipeline)
             cursors += [cursor] if saved["layout"] else []
+            if saved["layout"] and pipeline.length is not None and cursor.layout.version > 1:
+                order = pipeline.order(pipeline.pieces(cursor.layout, epoch))
+                check_whole(cursor, order, mixed_sharding(sharding) if weights else sharding)
         plans.append(_plan(saved["plan"], pipeline.source.ops))
     if (batches or cursors) and len(cursors) < len(pipelines):
         raise ValueError("it lacks a layout")

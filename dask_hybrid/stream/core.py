@@ -47,6 +47,7 @@ class Stream(ReadsCollection):
         self._position = Position()
         self._has_begun = False  # whether a pass has started from `_position`
         self._passes_since_load = math.inf
+        self._pads_equally = False  # as the run did whose state it has loaded
         self._producer: BatchProducer | None = None
         self._stats = StreamStats(self._pipelines)
         self._executors = ExecutorSelector(
@@ -145,6 +146,7 @@ class Stream(ReadsCollection):
         self._for_this_rank(saved.position, pipelines)
         self._end_pass()
         self._pipelines[:] = pipelines
+        self._pads_equally = bool(saved.position.sharding and saved.position.sharding.equal)
         self._has_begun, self._passes_since_load = False, 0
         self.__setstate__((saved.position, list(saved.plans)))
 
@@ -184,7 +186,7 @@ class Stream(ReadsCollection):
             options.drop_last,
             options.pad,
             options.batches_per_epoch,
-            equal=gathers_batches(),
+            equal=self._pads_equally or gathers_batches(),
         )
 
     def _upcoming(self) -> Position:

@@ -150,7 +150,7 @@ def stages_for(
         skip_failures=options.on_error == "skip",
         retries=source.graph.retries,
         own_seed=int(plan.own_seed, 16),
-        dataset=source.dataset,
+        has_dataset=source.dataset is not None,
     )
     regrouped = [n + 1 for n, op in enumerate(ops) if op.kind in ("flatten", "block")]
     select_at = None if source.by_rows else max([cached, *regrouped])

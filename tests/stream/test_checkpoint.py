@@ -254,3 +254,14 @@ def test_a_folder_with_the_name_of_a_column_does_not_count(tmp_path, monkeypatch
     (tmp_path / "logs").mkdir()
     (tmp_path / "logs" / "run.txt").write_text("loss")
     dh.stream(table["logs"] + 1).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"remaining": []}, {"remaining": [[0, 999]]}, {"finished": [[0, 999]]}, {"partial": {}}],
+)
+def test_a_state_whose_parts_disagree_is_refused(damage):
+    loader = dh.stream(BAG, 3)
+    next(iter(loader))
+    with pytest.raises(ValueError, match="damaged"):
+        loader.load_state_dict(saved(loader) | damage)

@@ -140,17 +140,16 @@ def _attributes(value: Any) -> list[Any]:
     return values
 
 
-def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that `code` and the functions inside it name."""
+def _names(code: CodeType) -> list[str]:
     inner = (const for const in code.co_consts if isinstance(const, CodeType))
-    return [*code.co_names, *(name for each in inner for name in names_in(each))]
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
 def _globals_named_by(function: FunctionType, held: list[Any]) -> list[Any]:
     """What a user's ``lambda x: f(x, 2)`` or ``lambda x: filters.f(x, 2)`` reaches by name."""
     if not is_users(function.__module__):
         return []
-    names = dict.fromkeys(names_in(function.__code__))
+    names = dict.fromkeys(_names(function.__code__))
     values = [function.__globals__[name] for name in names if name in function.__globals__]
     modules, seen = [*values, *held], set()
     for module in modules:
@@ -170,5 +169,5 @@ def _methods(instance: Any, method: Any) -> list[Any]:
     methods = [method]
     for each in methods:
         if members and isinstance(each := getattr(each, "__func__", each), FunctionType):
-            methods += [members.pop(name) for name in names_in(each.__code__) if name in members]
+            methods += [members.pop(name) for name in _names(each.__code__) if name in members]
     return methods

@@ -182,10 +182,10 @@ class BatchProducer:
     def _gathered(self) -> tuple[int, bool]:
         sharding, total, options = self._position.sharding, self._totals[0], self._options
         assert sharding
-        is_padded = sharding.equal and replace(sharding, equal=False).pads_sparingly
-        if not (is_padded and total and options.ordered) or self._weights:
-            return -1, False
-        return sharding.gathered(total, self._cursors[0].samples)
+        if options.batches_per_epoch or self._weights or not total:
+            return 0, self._position.batches + 1 == options.batches_per_epoch
+        kept, is_notable = sharding.gathered(total, self._cursors[0].samples)
+        return kept * options.ordered, is_notable  # Out of order, the repeats may be anywhere.
 
     def _single_places(self) -> dict[int, np.ndarray]:
         """Wait for the samples of the next batch, and give each source's places in it."""

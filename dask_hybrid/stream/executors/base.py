@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import sys
 import threading
 import uuid
 from collections import OrderedDict
@@ -12,9 +11,12 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import cloudpickle
 
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key
+from dask_hybrid.stream.sources.datasets import DatasetPickler
 from dask_hybrid.stream.stages.blocks import Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
 
@@ -31,8 +33,6 @@ Placement = dict[str, Any]
 
 #: Bytes a second from a worker to the consumer, until some have been measured.
 CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH = 0.5e9, 1e9
-
-CAN_FORK = sys.platform == "linux"
 
 _KEPT_STAGES = 16
 _loaded: OrderedDict[str, tuple[str, PipelineStage]] = OrderedDict()  # in a worker
@@ -77,6 +77,13 @@ class StageExecutor(Protocol):
     def close(self) -> None: ...
 
 
+def dump_stage(stage: PipelineStage, file: IO[bytes]) -> None:
+    if stage.options.has_dataset:
+        DatasetPickler(file).dump(stage)
+    else:
+        cloudpickle.dump(stage, file, protocol=5)
+
+
 class StageToken(NamedTuple):
     """Names a pickled stage, so that a worker unpickles it once an epoch and not once a task."""
 
@@ -115,5 +122,5 @@ class StageTask(HoldsHybrids):
             shared, pickled = list(inputs), self.pickled
         stage = self.token.load(partial(pickle.loads, pickled))
         # A Dataset may open a file at its first sample, which the threads would then share.
-        with nullcontext() if stage.options.dataset is None else _in_dataset:
+        with _in_dataset if stage.options.has_dataset else nullcontext():
             return stage(payload, *shared)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import logging
 import uuid
 from collections import defaultdict
@@ -14,7 +15,6 @@ from functools import partial
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle
 from dask.delayed import Delayed
 from dask.utils import key_split
 from distributed import Client, Scheduler
@@ -33,10 +33,10 @@ from dask_hybrid.stream.executors.base import (
     StageTask,
     StageToken,
     Submit,
+    dump_stage,
 )
 from dask_hybrid.stream.order.splits import BlockSpec
 from dask_hybrid.stream.planning import hybrids_of
-from dask_hybrid.stream.sources.datasets import with_settings
 from dask_hybrid.stream.sources.readahead import Reads, copy_ahead
 from dask_hybrid.stream.stages.blocks import TRANSFER, Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
@@ -94,10 +94,8 @@ class ClusterExecutor:
         prepared = []
         for number, stage in enumerate(stages):
             hybrids = tuple({each: None for step in stage.steps for each in hybrids_of(step.op)})
-            token, pickled = (
-                StageToken.new(f"{name}-{number}"),
-                cloudpickle.dumps(with_settings(stage)),
-            )
+            dump_stage(stage, file := io.BytesIO())
+            token, pickled = StageToken.new(f"{name}-{number}"), file.getvalue()
             function, sent_once = StageTask(token, pickled, hybrids), []
             if len(pickled) > _LARGE_STAGE:
                 key, function.pickled = f"stream_steps-{token.version}", None

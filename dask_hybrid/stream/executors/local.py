@@ -176,7 +176,7 @@ class LocalExecutor:
         if stage.steps or not stage.is_last:
             payload.blocks = [replace(each, piece=each.piece.copied()) for each in payload.blocks]
         # A Dataset is here if its samples cannot be pickled, and is not made for threads.
-        with self._thread_slots if stage.options.dataset is None else self._in_dataset:
+        with self._in_dataset if stage.options.has_dataset else self._thread_slots:
             return stage(payload, *values)
 
     def _fall_back_to_threads(self, problem: NotPicklableError) -> None:

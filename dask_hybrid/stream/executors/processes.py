@@ -15,7 +15,6 @@ import os
 import pickle
 import queue
 import signal
-import socket
 import stat
 import sys
 import tempfile
@@ -23,9 +22,8 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Container, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -35,8 +33,7 @@ import numpy as np
 import psutil
 from threadpoolctl import ThreadpoolController
 
-from dask_hybrid.stream.executors.base import CAN_FORK, NotPicklableError, StageToken
-from dask_hybrid.stream.sources.datasets import is_read_only_file, with_settings
+from dask_hybrid.stream.executors.base import NotPicklableError, StageToken, dump_stage
 from dask_hybrid.stream.stages.blocks import TRANSFER, Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
 
@@ -52,7 +49,6 @@ _MALLOC_OPTIONS = {
 _KEPT_BYTES = 64 << 20  # of a memory file between tasks, since fresh pages are slow
 _PARENT_CHECK = 0.2  # seconds
 _PR_SET_PDEATHSIG = 1
-_inherited: dict[int, Any] = {}  # in a fork: the Datasets, by their ids
 _open_pools: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
 
 
@@ -75,14 +71,9 @@ class PickledStage(NamedTuple):
 
 
 class ProcessPool:
-    """`run` blocks, so each task in flight needs a thread. Make the pool before those.
+    """`run` blocks, so each task in flight needs a thread. Make the pool before those."""
 
-    With `datasets` it is forked, as ``DataLoader``'s is, so that they are never pickled and see all
-    that the program has set.
-    """
-
-    def __init__(self, workers: int, datasets: Sequence[Any] = ()) -> None:
-        self._datasets = {id(each): each for each in datasets if CAN_FORK}
+    def __init__(self, workers: int) -> None:
         self._workers, self._owner = workers, os.getpid()
         self._settings = {"hybrid": dask.config.get("hybrid", {})}
         self._lock = threading.Lock()
@@ -94,8 +85,7 @@ class ProcessPool:
         _close_pools_at_exit(self._owner)
 
     def pickled(self, stage: PipelineStage, name: str) -> PickledStage:
-        stage = stage if self._datasets else with_settings(stage)
-        _dump(stage, (file := MemoryFile()).path, self._datasets)
+        _dump(stage, (file := MemoryFile()).path, dump_stage)
         return PickledStage(StageToken.new(name), file)
 
     def run(self, stage: PickledStage, payload: Payload, inputs: list[Any]) -> Payload:
@@ -129,20 +119,13 @@ class ProcessPool:
 
     def _start(self) -> Any:
         environment = {name: "1" for name in _THREAD_COUNTS if name not in os.environ}
-        libraries = ThreadpoolController() if self._datasets else _libraries_if_safe_to_fork()
+        libraries = _libraries_if_safe_to_fork()
         on_main_thread = threading.current_thread() is threading.main_thread()
         executor = loky.ProcessPoolExecutor(
             self._workers,
             context=multiprocessing.get_context("fork") if libraries else None,
             initializer=_set_up_worker,
-            initargs=(
-                self._owner,
-                on_main_thread,
-                self._settings,
-                environment,
-                libraries,
-                self._datasets,
-            ),
+            initargs=(self._owner, on_main_thread, self._settings, environment, libraries),
             env=environment,
         )
         executor.submit(int)  # so that they start now, while the consumer plans
@@ -177,7 +160,7 @@ def _libraries_if_safe_to_fork() -> ThreadpoolController | None:
 
     A fork starts at once, where a new interpreter takes a second or more to import the steps.
     """
-    if not CAN_FORK or threading.active_count() > 1:
+    if sys.platform != "linux" or threading.active_count() > 1:
         return None
     if any(_may_be_used_by_steps(int(name)) for name in os.listdir("/proc/self/fd")):
         return None
@@ -224,7 +207,6 @@ def _set_up_worker(
     settings: dict[str, Any],
     environment: dict[str, str],
     libraries: ThreadpoolController | None,
-    datasets: dict[int, Any],
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_without, args=[parent], daemon=True).start()
@@ -242,34 +224,12 @@ def _set_up_worker(
                 mallopt(*option)
     if libraries:  # It was forked.
         gc.freeze()  # A collection would copy every page of the parent's objects.
-        _inherited.update(datasets)
-        _stop_sharing_descriptors()
         os.environ.update(environment)
         np.random.seed()
         if "OMP_NUM_THREADS" in environment:
             libraries.limit(limits=1)
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)
-
-
-def _stop_sharing_descriptors() -> None:
-    """Give a fork its own position in each file that it reads, and hang up on its sockets.
-
-    A client that finds its connection closed opens another, where sharing would mix the replies.
-    """
-    for number in [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]:
-        with suppress(OSError):  # The listing had one itself.
-            if is_read_only_file(number):
-                own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
-                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-            elif stat.S_ISSOCK(os.fstat(number).st_mode):
-                ours, theirs = socket.socketpair()
-                own = ours.detach()
-                theirs.close()
-            else:
-                continue
-            os.dup2(own, number, inheritable=os.get_inheritable(number))
-            os.close(own)
 
 
 def _exit_without(parent: int) -> None:
@@ -290,27 +250,13 @@ def _run_in_worker(token: StageToken, stage_path: str, path: str) -> None:
     _dump(result, path)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """It only names the objects that the forks have `inherited`."""
-
-    inherited: Container[int]
-
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self.inherited:
-            return _inherited_object, (id(value),)
-        return super().reducer_override(value)
+_dump_payload = partial(cloudpickle.dump, protocol=5)
 
 
-def _inherited_object(number: int) -> Any:
-    return _inherited[number]
-
-
-def _dump(value: Any, path: str, inherited: Container[int] = ()) -> None:
+def _dump(value: Any, path: str, dump: Any = _dump_payload) -> None:
     with open(path, "r+b") as file:
-        pickler = (_Pickler if inherited else cloudpickle.Pickler)(file, protocol=5)
-        pickler.inherited = inherited
         try:
-            pickler.dump(value)
+            dump(value, file)
         except Exception as error:
             raise NotPicklableError(f"{type(error).__name__}: {error}") from None
 

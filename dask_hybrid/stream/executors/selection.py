@@ -9,20 +9,19 @@ import multiprocessing
 import sys
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import cloudpickle
 import dask.config
 
 from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.stream.executors.base import (
-    CAN_FORK,
     CLUSTER_BANDWIDTH,
     PROCESS_BANDWIDTH,
     StageExecutor,
 )
 from dask_hybrid.stream.ranks import own_cores
-from dask_hybrid.stream.sources.datasets import Reach, inspect_dataset
+from dask_hybrid.stream.sources.datasets import Reach, reach_of
 from dask_hybrid.stream.sources.source import Source
 
 if TYPE_CHECKING:
@@ -52,36 +51,34 @@ class ExecutorSelector:
 
     def current(self, world_size: int) -> StageExecutor:
         choice = self._choose(world_size)
-        # A Dataset's processes are forked anew, so that they see it as it is now.
-        is_stale = self._datasets and isinstance(choice, _LocalPool)
-        if self._executor is None or choice != self._choice or is_stale:
+        if self._executor is None or choice != self._choice:
             self.close()
-            self._executor, self._choice = _start(choice, self._datasets), choice
+            self._executor, self._choice = _start(choice), choice
         return self._executor
 
     def _choose(self, world_size: int) -> Client | _LocalPool:
         client, processes = self._client(), self._uses_processes()
         workers = _worker_count(world_size) if self._num_workers is None else self._num_workers
-        if not client and (not workers or (self._datasets and not processes)):
-            return _LocalPool(0, False)  # Threads would share what a Dataset opens.
-        inspections = map(inspect_dataset, self._datasets)
-        least = min(inspections, key=lambda each: each.reach, default=None)
-        if least is None or least.reach is Reach.ANYWHERE:
-            return client or _LocalPool(workers, processes)
+        if not self._datasets or not (client or workers):
+            return client or _LocalPool(workers, processes and workers > 0)
+        reach, reason = min(map(reach_of, self._datasets))
+        if client and reach is Reach.ANYWHERE and (self._holder() or not _has_workers_here()):
+            return client
         if self._holder():
             raise ValueError(
-                f"A Dataset must stay on this machine, since {least.reason}, but it is mixed with "
-                "data that a cluster holds. Mix it with the collection as it was before persist()."
+                f"A Dataset must stay on this machine, since {reason}, but it is mixed with data "
+                "that a cluster holds. Mix it with the collection as it was before persist()."
             )
-        is_forked = least.reach is Reach.FORK and CAN_FORK and processes
-        if not self._has_warned and (client or not is_forked):
+        # Threads would share whatever it opens.
+        is_parallel = processes and reach is not Reach.CALLING_THREAD
+        if reason and not self._has_warned and (client or reach is Reach.CALLING_THREAD):
             self._has_warned = True
             logger.warning(
                 "The Dataset runs %s, since %s. To run it anywhere, open that in __getitem__.",
-                "on this machine" if is_forked else "in the calling thread alone",
-                least.reason,
+                "on this machine" if is_parallel else "in the calling thread alone",
+                reason,
             )
-        return _LocalPool(workers, True) if is_forked else _LocalPool(0, False)
+        return _LocalPool(workers, True) if is_parallel else _LocalPool(0, False)
 
     def bandwidth(self) -> float:
         """That of the executor, without starting one."""
@@ -125,7 +122,14 @@ class ExecutorSelector:
         return any(source.needs_processes for source in self._sources)
 
 
-def _start(choice: Client | _LocalPool, datasets: Sequence[Any]) -> StageExecutor:
+def _has_workers_here() -> bool:
+    """Unpickling a class in its own process would cut it off from its module's settings."""
+    from distributed import Status, Worker
+
+    return any(worker.status is Status.running for worker in Worker._instances)
+
+
+def _start(choice: Client | _LocalPool) -> StageExecutor:
     # Under `multiprocessing`'s spawn the script has this name, by which no worker can import it.
     if (script := sys.modules.get("__mp_main__")) and script.__name__ == "__mp_main__":
         cloudpickle.register_pickle_by_value(script)
@@ -137,7 +141,7 @@ def _start(choice: Client | _LocalPool, datasets: Sequence[Any]) -> StageExecuto
             return LocalExecutor(choice.workers, None)
         from dask_hybrid.stream.executors.processes import ProcessPool
 
-        return LocalExecutor(choice.workers, ProcessPool(choice.workers, datasets))
+        return LocalExecutor(choice.workers, ProcessPool(choice.workers))
     from dask_hybrid.stream.executors.cluster import ClusterExecutor
 
     return ClusterExecutor(choice)

@@ -89,6 +89,21 @@ def resharded(
     return Cursor(cursor.layout, tuple(without(before, merged(consumed))))
 
 
+def check_whole(cursor: Cursor, order: EpochOrder, sharding: Sharding) -> None:
+    """Raise ValueError unless the parts of a cursor on an exact `order` agree with each other."""
+    if any(stop > order.whole[0][1] for _, stop in cursor.remaining or ()):
+        raise ValueError("it has more samples left than there are")
+    if cursor.progress.cycle or sharding.batches_per_epoch:
+        return
+    splits = order.splits(sharding, cursor.remaining)
+    consumed = count_of(tuple(_consumed_samples(order, splits, cursor.progress)))
+    own = sum(split.size for split in splits if not split.is_padding)
+    # A short last batch counts in full.
+    slack = sharding.batch_size - 1 if consumed >= own else 0
+    if not consumed <= cursor.samples <= consumed + slack:
+        raise ValueError(f"it counts {cursor.samples} samples, but its pieces have {consumed}")
+
+
 def _keeps_splits(old: Sharding, new: Sharding, *, exact: bool) -> bool:
     """Whether every rank has the splits that it had."""
     if exact and (old.drop_last or old.batches_per_epoch):

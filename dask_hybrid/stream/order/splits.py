@@ -110,15 +110,19 @@ class Sharding:
         return not self.pads_sparingly or (left >= 0 and not left % self.batch_size)
 
     def gathered(self, total: int, consumed: int) -> tuple[int, bool]:
-        """For `equal` ranks' next batches: how many are no repeats, and whether that is notable.
+        """For Accelerate: how many samples of all ranks' next batches to keep, with 0 for all.
 
-        It is if they have repeats, or are the last.
+        The flag says whether it is to look at that, and to end an accumulation of gradients.
         """
-        count = -(-total // self.world_size)
+        start, stop = self.own_range(total, exact=True)
+        count = stop - start
         size = min(self.batch_size, count - consumed)
-        starts = range(consumed, count * self.world_size, count)
-        new = sum(min(max(total - start, 0), size) for start in starts)
-        return new, new < size * self.world_size or consumed + size == count
+        if self.equal and self.pad and not self.drop_last:
+            starts = range(consumed, count * self.world_size, count)
+            new = sum(min(max(total - each, 0), size) for each in starts)
+            if new < size * self.world_size:
+                return new, True
+        return 0, consumed + size == count
 
     def own_range(self, total: int, *, exact: bool) -> tuple[int, int]:
         """Which of `total` samples this rank takes. Padding reaches past the end.

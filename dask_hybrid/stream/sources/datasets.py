@@ -1,7 +1,7 @@
 """Where a map-style Dataset gives the samples that it gives under PyTorch's ``DataLoader``.
 
-The choice of an executor asks before each epoch. A Dataset is looked at by pickling it into
-nothing, since that meets all that it holds.
+A worker gets a copy in each epoch. The user's modules travel with it as a script does, so that it
+sees their present settings. What no copy can stand for keeps the Dataset in the calling thread.
 """
 
 from __future__ import annotations
@@ -9,157 +9,114 @@ from __future__ import annotations
 import io
 import mmap
 import os
-import stat
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+import threading
 from enum import IntEnum
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import IO, Any
 
 import cloudpickle
 import numpy as np
 
-from dask_hybrid.core.graph.walking import names_in
 from dask_hybrid.core.hashing.errors import describe_error, kind_of
-from dask_hybrid.stream.stages.seeding import process_id
-from dask_hybrid.stream.stages.stage import PipelineStage
 
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_NOTHING = int, ()
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_registering = threading.Lock()
 
 
 class Reach(IntEnum):
     """How far from the training loop a Dataset may run."""
 
     CALLING_THREAD = 0
-    FORK = 1  # which has the memory maps too, and opens each file anew
+    MACHINE = 1
     ANYWHERE = 2
 
 
-class Inspection(NamedTuple):
-    """`settings` are the globals and class attributes that its code names, each with its owner."""
-
-    reach: Reach
-    reason: str
-    settings: list[tuple[Any, str, Any]]
-
-
-def inspect_dataset(dataset: Any) -> Inspection:
+def reach_of(dataset: Any) -> tuple[Reach, str]:
+    """With the reason. It is pickled into nothing, since that meets all that it holds."""
     with open(os.devnull, "wb") as nothing:
-        inspector = _Inspector(nothing)
+        pickler = DatasetPickler(nothing, is_trial=True)
         try:
-            inspector.dump(dataset)
-            settings = list(_settings_of(inspector.code))
-            inspector.dump(settings)
+            pickler.dump(dataset)
         except Exception as error:
-            reason = f"it holds what cannot be copied ({describe_error(error)})"
-            return Inspection(Reach.CALLING_THREAD, reason, [])
-    return Inspection(inspector.reach, inspector.reason, settings)
+            return Reach.CALLING_THREAD, f"it cannot be copied ({describe_error(error)})"
+    return (Reach.MACHINE, "it holds a memory map") if pickler.maps else (Reach.ANYWHERE, "")
 
 
-def with_settings(stage: PipelineStage) -> PipelineStage:
-    """`stage`, for processes that are no forks of this one."""
-    if (dataset := stage.options.dataset) is None:
-        return stage
-    return replace(stage, settings=TravellingSettings(inspect_dataset(dataset).settings))
+class DatasetPickler(cloudpickle.Pickler):
+    """`maps` says whether it has named a memory map by its file. A trial leaves out all arrays."""
 
+    def __init__(self, file: IO[bytes], *, is_trial: bool = False) -> None:
+        super().__init__(file, protocol=5)
+        self.maps, self._is_trial = False, is_trial
+        self._registered: list[ModuleType] = []
 
-class TravellingSettings(NamedTuple):
-    """Unpickling this sets them in another process, which has imported their modules afresh."""
-
-    settings: list[tuple[Any, str, Any]]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _set, (self.settings, process_id())
-
-
-def _set(settings: list[tuple[Any, str, Any]], origin: tuple[str, int]) -> None:
-    for owner, name, value in settings if process_id() != origin else ():
-        setattr(owner, name, value)
-
-
-def is_read_only_file(descriptor: int) -> bool:
-    import fcntl
-
-    mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-    return mode == os.O_RDONLY and stat.S_ISREG(os.fstat(descriptor).st_mode)
-
-
-class _Inspector(cloudpickle.Pickler):
-    """`code` is the user's classes and functions that it has met."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self.reach, self.reason = Reach.ANYWHERE, ""
-        self.code: list[Any] = []
+    def dump(self, value: Any) -> None:
+        with _registering:
+            try:
+                super().dump(value)
+            finally:
+                while self._registered:
+                    cloudpickle.unregister_pickle_by_value(self._registered.pop())
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and _is_importable_users(value.__module__):
-            self.code.append(value)
-        if (reach := _reach_of(value)) is None:
-            return super().reducer_override(value)
-        if reach < self.reach:
-            self.reach, self.reason = reach, f"it holds a {kind_of(value)}"
-        return _NOTHING
+        if isinstance(value, type | FunctionType | ModuleType):
+            is_module = isinstance(value, ModuleType)
+            self._send_whole(value if is_module else sys.modules.get(value.__module__))
+        elif type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        elif _is_bound_to_process(value):
+            raise TypeError(f"it holds a {kind_of(value)}")
+        elif isinstance(value, np.ndarray) and (mapped := _map_behind(value)) is not None:
+            self.maps = True
+            start = mapped.offset + value.ctypes.data - mapped.ctypes.data
+            mode = "r" if mapped.mode == "r" else "r+"
+            layout = value.shape, value.dtype, start, value.strides
+            return _map_again, (mapped.filename, mode, *layout)
+        elif self._is_trial and _is_numbers(value):
+            return int, ()
+        return super().reducer_override(value)
+
+    def _send_whole(self, module: Any) -> None:
+        path, name = getattr(module, "__file__", None) or "", getattr(module, "__name__", "")
+        is_users = path.endswith(".py") and not path.startswith(_INSTALLED)
+        is_new = name not in cloudpickle.list_registry_pickle_by_value()
+        if is_users and is_new and name.partition(".")[0] != "dask_hybrid":
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.append(module)
 
 
-def _reach_of(value: Any) -> Reach | None:
-    """None if only its parts can tell."""
-    home = type(value).__module__
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        while (base := getattr(value, "base", getattr(value, "obj", None))) is not None:
-            value = base
-        return Reach.FORK if isinstance(value, mmap.mmap) else Reach.ANYWHERE
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        return Reach.ANYWHERE if value.is_cpu else Reach.CALLING_THREAD
-    if isinstance(value, io.BytesIO | io.StringIO) or value is sys.stdout or value is sys.stderr:
-        return Reach.ANYWHERE
-    if isinstance(value, io.IOBase):
-        with suppress(OSError, ValueError):  # It is closed, or has no descriptor.
-            if is_read_only_file(value.fileno()):
-                return Reach.FORK
-        return Reach.CALLING_THREAD
-    shared = ("_thread", "mmap", "multiprocessing.sharedctypes", "multiprocessing.synchronize")
-    return Reach.FORK if home in shared else None
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _is_importable_users(module: str) -> bool:
-    """Whether a worker would import it, and it is no library. A script's code travels whole."""
-    path = getattr(sys.modules.get(module), "__file__", None)
-    is_ours = module.partition(".")[0] in ("__main__", "__mp_main__", "dask_hybrid")
-    return bool(path) and not (is_ours or str(path).startswith(_INSTALLED))
+def _is_numbers(value: Any) -> bool:
+    return _is_tensor(value) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
 
 
-def _settings_of(code: list[Any]) -> Iterator[tuple[Any, str, Any]]:
-    """The data in modules and classes that is named on the way from a sample's lookup."""
-    owners = {base: None for each in code if isinstance(each, type) for base in each.__mro__}
-    names = {"__getitem__", "__call__", "forward"}
-    functions = [each for each in code if isinstance(each, FunctionType)]
-    seen: set[tuple[Any, str]] = set()
-    while True:
-        for function in functions:
-            owners[sys.modules.get(function.__module__)] = None  # type: ignore[index]
-            names.update(names_in(function.__code__))
-        functions = []
-        found = {
-            (owner, name)
-            for owner in owners
-            if owner and _is_importable_users(getattr(owner, "__module__", owner.__name__))
-            for name in names & vars(owner).keys()
-        }
-        if not (found := found - seen):
-            return
-        seen |= found
-        for owner, name in found:
-            value = vars(owner)[name]
-            value = getattr(value, "fget", getattr(value, "__func__", value))
-            if isinstance(value, FunctionType):
-                functions += [value] * _is_importable_users(value.__module__)
-            elif isinstance(value, ModuleType | type):
-                owners[value] = None  # type: ignore[index]
-            elif not (name.startswith("__") or hasattr(type(value), "__get__")):
-                is_local = "<locals>" in getattr(owner, "__qualname__", "")  # It travels whole.
-                yield from [(owner, name, value)] * (not is_local)
+def _is_bound_to_process(value: Any) -> bool:
+    """Pickling would make a copy of these, which is not the same."""
+    if _is_tensor(value):
+        return not value.is_cpu or value.is_shared()
+    if isinstance(value, threading.Condition):  # of a queue or an event that a thread serves
+        return True
+    is_file = isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO)
+    return is_file and value is not sys.stdout and value is not sys.stderr
+
+
+def _map_behind(array: np.ndarray) -> np.memmap[Any, Any] | None:
+    """The memory map of which it is a view. It raises for one that no other process can open."""
+    owner: Any = array
+    while (base := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
+        if isinstance(base, mmap.mmap):
+            if getattr(owner, "mode", "c") == "c" or not os.path.exists(owner.filename or ""):
+                raise TypeError("it holds a private memory map")
+            return owner
+        owner = base
+    return None
+
+
+def _map_again(path: str, mode: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, mode=mode), start, strides)

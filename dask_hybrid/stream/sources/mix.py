@@ -53,5 +53,5 @@ def mix(sources: list[Any] | tuple[Any, ...], weights: Iterable[float] | None = 
 def empty_source(number: int, where: str) -> ValueError:
     return ValueError(
         f"Source {number} of the mixture, not counting those of weight 0, is empty{where}, so each "
-        "epoch would end at its first turn. Check its data and filters, or give it the weight 0."
+        "epoch would end at its first turn. It needs a sample for each rank, or the weight 0."
     )

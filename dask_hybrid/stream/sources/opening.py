@@ -32,7 +32,7 @@ def open_source(data: Any, options: StreamOptions) -> Source:
         is_array = collections.is_array(data)
         source = collections.array_source(data) if is_array else collections.frame_source(data)
         return replace(source, name=name_of_collection(data))
-    if isinstance(data, list | range):
+    if getattr(type(data), "__getitem__", None) in (list.__getitem__, range.__getitem__):
         if data and dask.is_dask_collection(data[0]):
             raise TypeError(
                 "A list is a list of samples, and this one holds Dask collections. Pass a tuple "

@@ -13,7 +13,7 @@ import random
 import socket
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import lru_cache
@@ -131,7 +131,7 @@ def _first_draw(generator: Any) -> int:
 
 
 class _GeneratorFinder(TaskWalker):
-    """`seeds` are the attributes that are named so. A generator may be made from one later."""
+    """`seeds` tell apart the objects that draw from the global generators, or make one later."""
 
     def __init__(self) -> None:
         self.generators: list[Any] = []
@@ -159,9 +159,19 @@ class _GeneratorFinder(TaskWalker):
         elif _is_generator(item):
             self.generators.append(item)
         elif not type(item).__module__.startswith(("distributed", "logging", "threading")):
-            attributes = getattr(item, "__dict__", {}).items()
-            self.seeds += [int(x) for n, x in attributes if isinstance(x, Integral) and "seed" in n]
+            self.seeds += _seeds_in(getattr(item, "__dict__", {}))
             self.walk(_parts_of(item), depth - 1)
+
+
+def _seeds_in(attributes: Mapping[Any, Any], depth: int = 1) -> Iterator[int]:
+    """The numbers that are named so, and the start of a ``Subset``'s indices."""
+    for name, value in islice(attributes.items(), BREADTH):
+        if isinstance(value, Integral) and "seed" in str(name):
+            yield int(value)
+        elif name == "indices" and isinstance(value, list | range | np.ndarray):
+            yield from (int(each) for each in value[:BREADTH] if isinstance(each, Integral))
+        elif type(value) is dict and depth:
+            yield from _seeds_in(value, depth - 1)
 
 
 def _is_generator(item: Any) -> bool:

@@ -64,7 +64,7 @@ class StageOptions:
     skip_failures: bool
     retries: int = 0
     own_seed: int = 0
-    dataset: Any = None  # the map-style Dataset whose samples these are
+    has_dataset: bool = False
     consumer: tuple[str, int] = field(default_factory=seeding.process_id)
 
 
@@ -81,8 +81,6 @@ class PipelineStage:
     select_at
         The step before which to drop the samples that are another rank's or already consumed:
         the first from which on each sample is on its own.
-    settings
-        Sets those of a Dataset's modules where the stage is unpickled.
     """
 
     steps: Sequence[PlacedStep]
@@ -93,7 +91,6 @@ class PipelineStage:
     cache: ChainCache | None = None
     select_at: int | None = None
     survey: SurveyPoint | None = None
-    settings: object = None
     _generators: dict[tuple[int, bool], list[Any]] = field(default_factory=dict)
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:

@@ -5,6 +5,8 @@ import importlib
 import os
 import socket
 import sqlite3
+import subprocess
+import sys
 import tarfile
 import threading
 import zipfile
@@ -135,14 +137,14 @@ def cluster():
         yield client
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:.*multi-threaded:DeprecationWarning")
-@pytest.mark.parametrize("where", ["by default", "threads", "cluster"])
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("where", ["processes", "threads", "cluster"])
 @pytest.mark.parametrize("way", WAYS)
 def test_every_sample_is_the_right_one(way, where, tmp_path, request):
-    scheduler = request.getfixturevalue("cluster") if where == "cluster" else None
+    scheduler = request.getfixturevalue("cluster") if where == "cluster" else where
     dataset = WAYS[way](tmp_path)
     with (
-        dask.config.set(scheduler="threads" if where == "threads" else scheduler),
+        dask.config.set(scheduler=scheduler),
         dh.stream(dataset, 16) as train,
         dh.stream(dataset, 16) as validation,
     ):
@@ -151,26 +153,43 @@ def test_every_sample_is_the_right_one(way, where, tmp_path, request):
     assert [flat(each) for each in zip(*batches, strict=True)] == [LINES, LINES]
 
 
-def test_what_needs_one_thread_says_why_and_open_files_need_none(tmp_path, caplog):
-    with dh.stream(Dataset(lambda *_: os.getpid(), written(tmp_path).open())) as loader:
+def test_what_needs_one_thread_says_why_and_a_lock_needs_none(tmp_path, caplog):
+    with dh.stream(Dataset(lambda *_: os.getpid(), threading.Lock()), num_workers=1) as loader:
         assert os.getpid() not in flat(loader) and not caplog.text
     flat(dh.stream(in_sqlite(tmp_path)))
     assert "calling thread alone" in caplog.text and "sqlite3.Connection" in caplog.text
 
 
-def test_a_memory_map_stays_one(cluster, tmp_path):
-    mapped = np.memmap(written(tmp_path), mode="r")
-    dataset = Dataset(lambda held, _: not held.flags.writeable, np.asarray(mapped)[10:])
-    with dask.config.set(scheduler=cluster), dh.stream(dataset) as loader:
-        assert all(flat(loader))
+def test_a_memory_map_stays_one_in_processes_on_this_machine(cluster, tmp_path):
+    def lookup(held, n):
+        return held[n], held.flags.writeable, os.getppid()
+
+    dataset = Dataset(lookup, np.asarray(np.memmap(written(tmp_path), mode="r", offset=3))[7::2])
+    with dask.config.set(scheduler=cluster, num_workers=1), dh.stream(dataset, 200) as loader:
+        ((values, are_copies, parents),) = loader
+    assert bytes(values) == TEXT[10::2][:200]
+    assert not are_copies.any() and set(parents) == {os.getpid()}
+
+
+def test_a_scripts_own_open_file_is_not_copied(tmp_path):
+    script = f"""
+import dask_hybrid as dh
+FILE = open("lines", encoding="utf-8")
+class Lines:
+    def __len__(self): return 200
+    def __getitem__(self, n): return FILE.seek({OFFSETS}[n]) * 0 or FILE.readline().strip()
+assert [line for batch in dh.stream(Lines()) for line in batch] == {LINES}
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=written(tmp_path).parent, check=True)
 
 
 @pytest.mark.parametrize("where", ["by default", "cluster"])
 def test_each_epoch_sees_the_present_settings_and_length(where, tmp_path, monkeypatch, request):
     name = tmp_path.name
     (tmp_path / f"{name}.py").write_text(
-        "SCALE = 1\n"
-        "def scaled(n): return n * SCALE\n"
+        "import enum, types\n"
+        "Split, CONFIG = enum.Enum('Split', 'TRAIN'), types.SimpleNamespace(scale=1)\n"
+        "def scaled(n, split=Split.TRAIN): return n * CONFIG.scale * (split is Split.TRAIN)\n"
         "class Numbers:\n"
         "    OFFSET, count = 0, 2\n"
         "    def __len__(self): return self.count\n"
@@ -179,13 +198,12 @@ def test_each_epoch_sees_the_present_settings_and_length(where, tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     module, scheduler = importlib.import_module(name), None
     if where == "cluster":
-        (scheduler := request.getfixturevalue("cluster")).upload_file(module.__file__)
-        module = importlib.import_module(name)
+        scheduler = request.getfixturevalue("cluster")
     with dask.config.set(scheduler=scheduler), dh.stream(numbers := module.Numbers(), 2) as loader:
         assert flat(loader) == [0, 1]
-        module.SCALE, module.Numbers.OFFSET, numbers.count = 10, 5, 3
+        module.CONFIG.scale, module.Numbers.OFFSET, numbers.count = 10, 5, 3
         assert (len(loader), flat(loader)) == (2, [5, 15, 25])
-        with dh.stream(numbers) as second:
+        with dh.stream(numbers, num_workers=0) as second:
             second.load_state_dict(loader.state_dict())
             assert flat(second) == [5, 15, 25]
 

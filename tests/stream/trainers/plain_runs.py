@@ -73,6 +73,8 @@ def check_metrics(accelerator):
         loader = dh.stream(np.arange(count), size, shuffle=True, output="torch")
         gathered = torch.cat([accelerator.gather_for_metrics(batch) for batch in loader])
         assert sorted(gathered.tolist()) == list(range(count)), (count, size, gathered)
+    for batch in dh.stream(np.ones((8, 5)), 4, output="torch"):  # nothing is repeated
+        assert len(accelerator.gather_for_metrics(batch.flatten())) == 40
 
 
 def check_tensor_parallel(accelerator):
