@@ -74,7 +74,7 @@ class DatasetPickler(cloudpickle.Pickler):
             start = mapped.offset + value.ctypes.data - mapped.ctypes.data
             mode = "r" if mapped.mode == "r" else "r+"
             layout = value.shape, value.dtype, start, value.strides
-            return _map_again, (mapped.filename, mode, *layout)
+            return _map_again, (mapped.filename, mode, isinstance(value, np.memmap), layout)
         elif self._is_trial and _is_numbers(value):
             return int, ()
         return super().reducer_override(value)
@@ -118,5 +118,10 @@ def _map_behind(array: np.ndarray) -> np.memmap[Any, Any] | None:
     return None
 
 
-def _map_again(path: str, mode: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, np.memmap(path, mode=mode), start, strides)
+def _map_again(path: str, mode: Any, is_memmap: bool, layout: tuple[Any, ...]) -> Any:
+    shape, dtype, start, strides = layout
+    whole = np.memmap(path, mode=mode)
+    array = np.ndarray(shape, dtype, whole, start, strides)
+    if is_memmap:
+        (array := array.view(np.memmap)).__array_finalize__(whole)  # for its `filename` and `flush`
+    return array
