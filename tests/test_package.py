@@ -28,3 +28,15 @@ def test_only_one_module_imports_dasks_private_names():
         if name.partition(".")[0] in ("dask", "distributed") and "._" in name
     }
     assert importers == {"_compat.py"}
+
+
+def test_no_package_imports_its_own_modules_as_it_loads():
+    """Two threads that enter such a package by different modules can each get half of one."""
+    root = Path(dask_hybrid.__file__).parent
+    eager = {
+        path.parent.name
+        for path in root.rglob("__init__.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("dask_hybrid")
+    }
+    assert eager == {"dask_hybrid", "stream"}  # for the names `stream` and `mix`, at the very start

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from dask_hybrid.core import config
 from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.store import store_at
-from dask_hybrid.filecache import SSDCacheFileSystem
+from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.prefetch import Prefetch
 from dask_hybrid.filecache.settings import cache_folder
 from dask_hybrid.filecache.target import PREFIX, without_prefix

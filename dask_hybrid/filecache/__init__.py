@@ -4,7 +4,3 @@ A read goes from `filesystem`, which faces fsspec, through `target` and `reader`
 trusts the copy, that is all. Otherwise `downloader` asks one of the `sources`. `prefetch` checks
 and copies ahead of the readers, for users and for Dask's `jobs`.
 """
-
-from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
-
-__all__ = ["SSDCacheFileSystem"]

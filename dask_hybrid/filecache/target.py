@@ -25,8 +25,8 @@ from dask_hybrid.filecache import freshness, offline
 from dask_hybrid.filecache.downloader import get_downloader
 from dask_hybrid.filecache.offline import Infos
 from dask_hybrid.filecache.settings import RemoteFile, Settings
-from dask_hybrid.filecache.sources import source_for
 from dask_hybrid.filecache.sources.base import FileSource, on_shared_loop, reconnected
+from dask_hybrid.filecache.sources.choice import source_for
 
 PREFIX = "ssdcache::"
 _WEB_GLOB = re.compile(r"https?://[^/]*/[^?]*[*[]")  # There, "?" starts a query.
