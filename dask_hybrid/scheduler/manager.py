@@ -332,7 +332,9 @@ class Manager:
     def client_left(self, client: str) -> None:
         """Have the workers drop what only its tasks have loaded."""
         self.policy.state.queue.forget(client)
-        if tokens := self._setups.pop(client, set()).difference(*self._setups.values()):
+        # Tasks that came before the plugin have no client. Dropping too much only costs a load.
+        tokens = self._setups.pop(client, set()) | self._setups.pop("", set())
+        if tokens := tokens.difference(*self._setups.values()):
             request = release_on_worker, sorted(tokens), ("cpu", "cuda")
             calls = [run_on(self.scheduler, address, *request) for address in self.tracker.workers]
             self._releases.add(release := asyncio.gather(*calls, return_exceptions=True))
@@ -405,8 +407,9 @@ class Manager:
         """Raise a warning in one client, or in all."""
         logger.info("%s", message)
         event = time(), {"message": pickle.dumps(message)}
-        comms = self.scheduler.client_comms
-        for name in [client] if client in comms else list(comms):
+        # A client fails to connect if anything comes along with the scheduler's greeting.
+        greeted = [name for name, comm in self.scheduler.client_comms.items() if comm.batch_count]
+        for name in [client] if client in greeted else greeted:
             self.scheduler.client_send(name, {"op": "event", "topic": "warn", "event": event})  # type: ignore[arg-type]
 
     def validate(self) -> None:

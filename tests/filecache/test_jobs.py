@@ -1,5 +1,8 @@
 """A Dask job has its files checked together, with no plugin and no call of the user's."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
@@ -22,7 +25,7 @@ WEB = []  # the server, for tasks, which all run in this process
 @pytest.fixture(scope="module")
 def cluster():
     options = {
-        "dashboard_address": None,
+        "dashboard_address": "127.0.0.1:0",
         "host": "127.0.0.1",
         "protocol": "tcp",
         "set_as_default": False,
@@ -114,6 +117,48 @@ def read_unannounced(url):
     return read(f"ssdcache::{url}")
 
 
+def wait_for_release(url):
+    assert WEB[1].wait(60)
+
+
+def test_a_job_is_not_given_the_older_check_of_one_that_is_still_running(web, scheduler):
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    WEB[:] = web, threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(dask.delayed(wait_for_release)(url).compute)
+        try:
+            until(vouchers)
+            web.put("a", b"new")
+            web.route = lambda handler, name: time.sleep(0.05) or name  # The task comes first.
+            assert dask.delayed(read)(url).compute() == b"new"
+        finally:
+            WEB[1].set()
+        first.result()
+
+
+def fail(url):
+    until(vouchers)
+    raise ZeroDivisionError
+
+
+def test_a_job_that_fails_leaves_no_voucher(web, scheduler):
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    with pytest.raises(ZeroDivisionError):
+        dask.delayed(fail)(url).compute()
+    assert dask.delayed(read_unannounced)(web.put("a", b"new")).compute() == b"new"
+
+
+def test_a_job_that_is_cancelled_leaves_no_voucher(web, cluster):
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    WEB[:] = web, threading.Event()
+    future = cluster.submit(wait_for_release, url)
+    until(vouchers)
+    future.cancel()
+    until(lambda: not vouchers())
+    WEB[1].set()
+    assert cluster.submit(read_unannounced, web.put("a", b"new")).result() == b"new"
+
+
 def rewrite(url, other):
     until(vouchers)
     WEB[0].put("a", b"new")
@@ -129,6 +174,16 @@ def test_a_task_sees_what_an_earlier_task_wrote(web, fused):
     second = Task("second", lambda _, url: read(url), first.ref(), url)
     graph = {"second": Task.fuse(first, second)} if fused else {"first": first, "second": second}
     assert dask.get(graph, "second") == b"new"
+
+
+def test_a_write_ends_the_voucher_of_a_file_that_was_missing(tmp_path):
+    def write_and_read(file):
+        until(vouchers)
+        file.fs.pipe_file(file.path, b"new")
+        return file.fs.cat_file(file.path)
+
+    job = dask.delayed(write_and_read)(fsspec.open(f"ssdcache::file://{tmp_path}/a"))
+    assert job.compute(scheduler="sync") == b"new"
 
 
 def test_a_url_that_this_node_has_never_read_is_left_to_its_task(web):

@@ -143,7 +143,8 @@ def test_a_state_of_other_data_or_settings_is_refused_with_the_reason(source, op
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
+        ({"batches": 2, "layout": None}, "damaged: it lacks a layout"),
         ({"layout": {"shuffle": "well"}}, "damaged: its shuffle"),
         ({"epoch": -1}, "damaged: epoch"),
         ({"finished": [[3, 1]]}, "damaged"),
@@ -253,3 +254,14 @@ def test_a_folder_with_the_name_of_a_column_does_not_count(tmp_path, monkeypatch
     (tmp_path / "logs").mkdir()
     (tmp_path / "logs" / "run.txt").write_text("loss")
     dh.stream(table["logs"] + 1).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"remaining": []}, {"remaining": [[0, 999]]}, {"finished": [[0, 999]]}, {"partial": {}}],
+)
+def test_a_state_whose_parts_disagree_is_refused(damage):
+    loader = dh.stream(BAG, 3)
+    next(iter(loader))
+    with pytest.raises(ValueError, match="damaged"):
+        loader.load_state_dict(saved(loader) | damage)

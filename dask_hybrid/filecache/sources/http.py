@@ -41,8 +41,8 @@ _READ_BUFFER = 1 << 20
 _REDIRECTS_KEPT = 1024
 # What S3, GCS, Azure and the CDNs add to sign a URL. Any other parameter may choose the object.
 _SIGNING = re.compile(
-    r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v|k[a-z]+)|.*(sig|signature|token)"
-    r"|expires|policy|jwt|key-pair-id|(aws|google)access(key)?id",
+    r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v)|sk(oid|tid|t|e|s|v)"
+    r"|.*(sig|signature|token)|expires|policy|jwt|key-pair-id|(aws|google)access(key)?id",
     re.IGNORECASE,
 )
 
@@ -165,7 +165,7 @@ class HTTPSource(AiohttpSource):
                 self._options.setdefault(name, fs.client_kwargs[name])
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
-        was_redirected = info.get("url", info["name"]) != info["name"]
+        was_redirected = "url" in info and info["url"] != info["name"]
         return etag_version(None if was_redirected else info.get("ETag"), info.get("size"))
 
     def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:

@@ -54,10 +54,12 @@ class _Assembly:
             self._keys[group], self.tasks[first] = first, nodes[first].task
             return
         # A scheduler warns if a key comes again with other inputs, so most tasks get new keys.
-        key: Any = family(first), _digest(outputs, list(sources.values()))
+        # They keep the chunk's place, by which Dask orders tasks that are otherwise alike.
+        place = first[1:] if type(first) is tuple else ()
+        key: Any = family(first), *place, _digest(outputs, list(sources.values()))
         kinds = (nodes[each].operation.kind for each in group.members)
         if len(outputs) > 1:
-            key = f"merged-{family(group.members[0])}-{group.level}", key[1]
+            key = f"merged-{family(group.members[0])}-{group.level}", *key[1:]
             steps.append((key, Tuple(*map(TaskRef, outputs))))
             positions = {output: i for i, output in enumerate(outputs)}
             self._tuples[group] = positions, sum([nodes[each].nbytes for each in outputs])
@@ -112,12 +114,9 @@ class _Assembly:
             return whole, positions
         chosen = [positions[need] for need in needs]
         key = f"part-{family(whole)}", _digest(whole, chosen)
-        self.tasks[key] = Task(key, _picked, TaskRef(whole), chosen)
+        picked = Tuple(*(Task(None, operator.getitem, TaskRef(whole), each) for each in chosen))
+        self.tasks[key] = Task(key, Program([(key, picked)], [whole]), TaskRef(whole))
         return key, {need: i for i, need in enumerate(needs)}
-
-
-def _picked(results: tuple[Any, ...], positions: list[int]) -> tuple[Any, ...]:
-    return tuple(results[each] for each in positions)
 
 
 def _digest(*values: Any) -> str:

@@ -8,11 +8,15 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import cloudpickle
 
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key
+from dask_hybrid.stream.sources.datasets import DatasetPickler
 from dask_hybrid.stream.stages.blocks import Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
 
@@ -33,6 +37,7 @@ CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH = 0.5e9, 1e9
 _KEPT_STAGES = 16
 _loaded: OrderedDict[str, tuple[str, PipelineStage]] = OrderedDict()  # in a worker
 _loading = threading.Lock()
+_in_dataset = threading.Lock()
 
 
 class NotPicklableError(Exception):
@@ -49,6 +54,9 @@ class StageExecutor(Protocol):
 
     bandwidth: float  # bytes a second from a worker to the consumer
     separates_hybrids: bool  # whether hybrid steps gain from tasks of their own
+
+    def begin_pass(self, on_consumer: Callable[[Callable[[], None]], None]) -> None:
+        """`on_consumer` has the consumer's thread make a call while it waits for a batch."""
 
     def capacity(self) -> Capacity: ...
 
@@ -67,6 +75,13 @@ class StageExecutor(Protocol):
         """Start copying what these pieces of `job` read. Returns a function that stops it."""
 
     def close(self) -> None: ...
+
+
+def dump_stage(stage: PipelineStage, file: IO[bytes]) -> None:
+    if stage.options.has_dataset:
+        DatasetPickler(file).dump(stage)
+    else:
+        cloudpickle.dump(stage, file, protocol=5)
 
 
 class StageToken(NamedTuple):
@@ -93,7 +108,7 @@ class StageToken(NamedTuple):
 class StageTask(HoldsHybrids):
     """A stage as the function of a cluster's task.
 
-    If it is too large to send with each, `pickled` is None, and the stage is the last argument.
+    If it is too large to send with each, `pickled` is None, and that is the last argument.
     """
 
     token: StageToken
@@ -102,5 +117,10 @@ class StageTask(HoldsHybrids):
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:
         if self.pickled is None:
-            return inputs[-1](payload, *inputs[:-1])
-        return self.token.load(partial(pickle.loads, self.pickled))(payload, *inputs)
+            *shared, pickled = inputs
+        else:
+            shared, pickled = list(inputs), self.pickled
+        stage = self.token.load(partial(pickle.loads, pickled))
+        # A Dataset may open a file at its first sample, which the threads would then share.
+        with _in_dataset if stage.options.has_dataset else nullcontext():
+            return stage(payload, *shared)

@@ -23,7 +23,7 @@ import time
 import traceback
 import weakref
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -33,7 +33,7 @@ import numpy as np
 import psutil
 from threadpoolctl import ThreadpoolController
 
-from dask_hybrid.stream.executors.base import NotPicklableError, StageToken
+from dask_hybrid.stream.executors.base import NotPicklableError, StageToken, dump_stage
 from dask_hybrid.stream.stages.blocks import TRANSFER, Payload
 from dask_hybrid.stream.stages.stage import PipelineStage
 
@@ -85,7 +85,7 @@ class ProcessPool:
         _close_pools_at_exit(self._owner)
 
     def pickled(self, stage: PipelineStage, name: str) -> PickledStage:
-        _dump(stage, (file := MemoryFile()).path)
+        _dump(stage, (file := MemoryFile()).path, dump_stage)
         return PickledStage(StageToken.new(name), file)
 
     def run(self, stage: PickledStage, payload: Payload, inputs: list[Any]) -> Payload:
@@ -250,10 +250,13 @@ def _run_in_worker(token: StageToken, stage_path: str, path: str) -> None:
     _dump(result, path)
 
 
-def _dump(value: Any, path: str) -> None:
+_dump_payload = partial(cloudpickle.dump, protocol=5)
+
+
+def _dump(value: Any, path: str, dump: Any = _dump_payload) -> None:
     with open(path, "r+b") as file:
         try:
-            cloudpickle.dump(value, file, protocol=5)
+            dump(value, file)
         except Exception as error:
             raise NotPicklableError(f"{type(error).__name__}: {error}") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import multiprocessing
 import sys
@@ -14,12 +15,19 @@ import cloudpickle
 import dask.config
 
 from dask_hybrid.core.graph.client import current_client
-from dask_hybrid.stream.executors.base import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
+from dask_hybrid.stream.executors.base import (
+    CLUSTER_BANDWIDTH,
+    PROCESS_BANDWIDTH,
+    StageExecutor,
+)
 from dask_hybrid.stream.ranks import own_cores
+from dask_hybrid.stream.sources.datasets import Reach, reach_of
 from dask_hybrid.stream.sources.source import Source
 
 if TYPE_CHECKING:
     from distributed import Client
+
+logger = logging.getLogger(__name__)
 
 _SERIAL = ("sync", "synchronous", "single-threaded")
 _PROCESSES = ("processes", "multiprocessing")
@@ -27,24 +35,50 @@ _THREADS = ("threads", "threading")
 
 
 class _LocalPool(NamedTuple):
-    workers: int
+    workers: int  # 0 is the calling thread
     processes: bool
 
 
 class ExecutorSelector:
     """Chooses anew for each epoch, and keeps an executor for as long as the choice is the same."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
+    def __init__(self, sources: Sequence[Source], num_workers: int | None) -> None:
+        self._sources, self._num_workers = sources, num_workers
+        self._datasets = [each.dataset for each in sources if each.dataset is not None]
+        self._has_warned = False
         self._executor: StageExecutor | None = None
         self._choice: Client | _LocalPool | None = None
 
     def current(self, world_size: int) -> StageExecutor:
-        choice = self._client() or _LocalPool(_worker_count(world_size), self._uses_processes())
+        choice = self._choose(world_size)
         if self._executor is None or choice != self._choice:
             self.close()
             self._executor, self._choice = _start(choice), choice
         return self._executor
+
+    def _choose(self, world_size: int) -> Client | _LocalPool:
+        client, processes = self._client(), self._uses_processes()
+        workers = _worker_count(world_size) if self._num_workers is None else self._num_workers
+        if not self._datasets or not (client or workers):
+            return client or _LocalPool(workers, processes and workers > 0)
+        reach, reason = min(map(reach_of, self._datasets))
+        if client and reach is Reach.ANYWHERE and (self._holder() or not _has_workers_here()):
+            return client
+        if self._holder():
+            raise ValueError(
+                f"A Dataset must stay on this machine, since {reason}, but it is mixed with data "
+                "that a cluster holds. Mix it with the collection as it was before persist()."
+            )
+        # Threads would share whatever it opens.
+        is_parallel = processes and reach is not Reach.CALLING_THREAD
+        if reason and not self._has_warned and (client or reach is Reach.CALLING_THREAD):
+            self._has_warned = True
+            logger.warning(
+                "The Dataset runs %s, since %s. To run it anywhere, open that in __getitem__.",
+                "on this machine" if is_parallel else "in the calling thread alone",
+                reason,
+            )
+        return _LocalPool(workers, True) if is_parallel else _LocalPool(0, False)
 
     def bandwidth(self) -> float:
         """That of the executor, without starting one."""
@@ -73,8 +107,12 @@ class ExecutorSelector:
             threading.Thread(target=self.close, daemon=True).start()
 
     def _client(self) -> Client | None:
+        return self._holder() or (current_client() if self._num_workers is None else None)
+
+    def _holder(self) -> Client | None:
+        """The client whose cluster holds some of the data."""
         futures = (future for source in self._sources for future in source.graph.futures.values())
-        return next((future.client for future in futures), None) or current_client()
+        return next((future.client for future in futures), None)
 
     def _uses_processes(self) -> bool:
         if multiprocessing.current_process().daemon:  # It may not have children.
@@ -82,6 +120,13 @@ class ExecutorSelector:
         if (name := _scheduler_name()) in (*_SERIAL, *_THREADS, *_PROCESSES):
             return name in _PROCESSES
         return any(source.needs_processes for source in self._sources)
+
+
+def _has_workers_here() -> bool:
+    """Unpickling a class in its own process would cut it off from its module's settings."""
+    from distributed import Status, Worker
+
+    return any(worker.status is Status.running for worker in Worker._instances)
 
 
 def _start(choice: Client | _LocalPool) -> StageExecutor:

@@ -83,7 +83,14 @@ class BlockSpec:
 
 @dataclass(frozen=True)
 class Sharding:
-    """The arguments that decide how samples are divided between ranks and batches."""
+    """The arguments that decide how samples are divided between ranks and batches.
+
+    Attributes
+    ----------
+    equal
+        Padding gives all ranks as many samples, and not only as many batches. The repeats then
+        fall to the last ranks.
+    """
 
     rank: int
     world_size: int
@@ -91,6 +98,31 @@ class Sharding:
     drop_last: bool
     pad: bool
     batches_per_epoch: int | None
+    equal: bool = False
+
+    @property
+    def pads_sparingly(self) -> bool:
+        return self.pad and not (self.equal or self.drop_last or self.batches_per_epoch)
+
+    def needs_padding(self, total: int, consumed: int) -> bool:
+        """Whether a repeat must follow, if the rank has one and has `consumed` so many samples."""
+        left = total // self.world_size - consumed
+        return not self.pads_sparingly or (left >= 0 and not left % self.batch_size)
+
+    def gathered(self, total: int, consumed: int) -> tuple[int, bool]:
+        """For Accelerate: how many samples of all ranks' next batches to keep, with 0 for all.
+
+        The flag says whether it is to look at that, and to end an accumulation of gradients.
+        """
+        start, stop = self.own_range(total, exact=True)
+        count = stop - start
+        size = min(self.batch_size, count - consumed)
+        if self.equal and self.pad and not self.drop_last:
+            starts = range(consumed, count * self.world_size, count)
+            new = sum(min(max(total - each, 0), size) for each in starts)
+            if new < size * self.world_size:
+                return new, True
+        return 0, consumed + size == count
 
     def own_range(self, total: int, *, exact: bool) -> tuple[int, int]:
         """Which of `total` samples this rank takes. Padding reaches past the end.
@@ -148,10 +180,17 @@ class EpochOrder:
         samples = self.whole if remaining is None else remaining
         if not (total := count_of(samples)):
             return []
-        start, stop = sharding.own_range(total, exact=self.exact)
+        is_sparing = self.exact and sharding.pads_sparingly
+        start, stop = sharding.own_range(total, exact=self.exact and not is_sparing)
         own = self._cut(sliced(samples, start, stop))
-        wrap = max(start // total, 1) * total  # There may be more ranks than samples.
-        repeated = self._cut(sliced(samples, start - wrap, stop - wrap))
+        # There may be more ranks than samples.
+        if is_sparing:
+            is_short = (stop - start) * sharding.world_size < total
+            start, stop = sharding.rank % total, sharding.rank % total + is_short
+        else:
+            wrap = max(start // total, 1) * total
+            start, stop = start - wrap, stop - wrap
+        repeated = self._cut(sliced(samples, start, stop))
         return [*own, *(split._replace(is_padding=True) for split in repeated)]
 
     def specs(self, splits: Sequence[Split], progress: Progress) -> list[BlockSpec]:
