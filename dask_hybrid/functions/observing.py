@@ -5,6 +5,7 @@ The cache is in a higher package, so it puts its recording in `observer`, and th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -23,6 +24,8 @@ class Observer(Protocol):
 
 
 observer: ContextVar[Observer | None] = ContextVar("dask_hybrid.observer", default=None)
+#: These get a step that has ``inputs=``, with its arguments, where a thread has no `observer`.
+in_other_threads: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
 #: The holders of something that was loaded while nobody was recording.
 loaded_unobserved: WeakSet[Any] = WeakSet()
 

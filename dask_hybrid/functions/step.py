@@ -19,7 +19,7 @@ from dask.tokenize import normalize_token
 
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays
 from dask_hybrid.functions.hybrid import Hybrid
-from dask_hybrid.functions.observing import observer
+from dask_hybrid.functions.observing import in_other_threads, observer
 
 Function = Callable[..., Any]
 Input = str | os.PathLike[str] | Function
@@ -53,6 +53,8 @@ class Step(TakesDeviceArrays):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (recording := observer.get()) is not None:
             return recording.call_step(self, args, kwargs)
+        for tell in () if self.inputs is None else in_other_threads:
+            tell(self, args, kwargs)  # This thread may be working for a recording.
         result = self.__wrapped__(*args, **kwargs)
         if self.cache and any(map(_is_lazy, (result, *args, *kwargs.values()))):
             # By name, since the cache is in a higher package.
@@ -76,6 +78,13 @@ class Step(TakesDeviceArrays):
     def release(self, *args: Any, **kwargs: Any) -> Any:
         """Drop what the hybrid function's ``setup`` loaded."""
         return self._hybrid("release").release(*args, **kwargs)
+
+    @property
+    def forbids_caching(self) -> str | None:
+        """Why nothing may be stored at or after it, if it says so."""
+        if self.random or self.cache is False:
+            return f"{self.__name__} {'is random' if self.random else 'has cache=False'}"
+        return None
 
     def takes_device_arrays(self) -> bool:
         return isinstance(self.__wrapped__, Hybrid)

@@ -20,6 +20,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import key_split
 
+from dask_hybrid.core import config
 from dask_hybrid.core._compat import Task, TaskRef
 from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.core.graph.protocols import Key, family
@@ -54,8 +55,8 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
     collection : Dask array, dataframe, bag or delayed object, or a chunked xarray object
     inputs : path, glob, URL, function without arguments, or a list of them
         The files that your functions read out of Python's sight, as OpenCV, HDF5 and SQLite do.
-        A change to any makes every chunk stale. ``inputs=[]`` says that there are none beside the
-        functions' arguments. Dask's and xarray's own readers need none.
+        A change to any makes every chunk stale. ``inputs=[]`` says that the compiled packages
+        which the cache does not know read none. Dask's and xarray's own readers need none.
     name : str, optional
         What messages and ``dask-hybrid cache`` call it.
 
@@ -100,6 +101,8 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
 
 def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What a step with ``cache=True`` returns for lazy arguments: its `result`, cached."""
+    if not config.get("optimizer.cache"):
+        return result
     collections, repack = unpack_collections(result)
     if not collections:
         warn_once(f"{step.__name__} computes its lazy argument itself; return a lazy result")
@@ -164,21 +167,23 @@ class CachedLayer(Layer):
             if iscoroutinefunction(getattr(stage.task, "func", None)):
                 return f"{stage.op.name} is an async function, whose reads cannot be recorded"
             for step in stage.callees.steps:
-                if step.random or step.cache is False:
-                    why = "is random" if step.random else "has cache=False"
-                    return f"{step.__name__} {why}; call dh.cache on what comes before it"
+                if step.forbids_caching:
+                    return f"{step.forbids_caching}; call dh.cache on what comes before it"
         return None
 
     def laid_out(self, keys: Collection[Key]) -> tuple[MutableGraph, caching.CacheLayout]:
         """The tasks behind `keys` after the cache pass, as if nothing were stored."""
         graph, layout = MutableGraph(self._stages, keys), caching.CacheLayout({})
         _rename_shuffles(graph)
-        for request in reversed(self.requests):  # The nearest inputs= cover a task.
+        for request in reversed(self.requests):  # The nearest one's inputs= cover a task.
             own = [key for key in request.keys if key in graph.tasks]
             layout.points.update(dict.fromkeys(own, request.name))
             if request.inputs is not None:
                 declared = declaration_of(request.inputs)
                 layout.declared.update(dict.fromkeys(upstream(graph.tasks, own), declared))
+            elif layout.declared:  # Its entries would outlive a correction of a later inputs=.
+                for key in upstream(graph.tasks, own):
+                    layout.declared.pop(key, None)
         return graph, caching.insert_cache_points(graph, layout, Preference().device)
 
     def planned(self, keys: Collection[Key] | None = None) -> MaterializedLayer:

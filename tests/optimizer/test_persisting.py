@@ -252,6 +252,42 @@ def test_a_native_reader_needs_inputs(calls, caplog):
     assert caplog.text.count("read_hdf5 reaches h5py") == 1
 
 
+def write_hdf5(value):
+    with h5py.File("a.h5", "w") as file:
+        file["v"] = [value]
+
+
+@pytest.mark.parametrize("is_step", [False, True])
+def test_only_a_steps_empty_inputs_stand_for_its_arguments(is_step, calls):
+    def read(path):
+        return read_hdf5(path[:-3])
+
+    paths = db.from_sequence(["a"]).map("{}.{}".format, "h5")
+    values = paths.map(dh.step(read, inputs=[]) if is_step else read)
+    for value in (1, 2):
+        write_hdf5(value)
+        assert [dh.cache(values, inputs=[]).compute() for _ in range(2)] == [[value]] * 2
+    assert calls["read"] == (2 if is_step else 4)
+
+
+def test_correcting_inputs_leaves_no_stale_result_upstream():
+    inner = dh.cache(db.from_sequence(["a"]).map(read_hdf5))
+    for value, inputs in enumerate(["wrong.h5", "a.h5"]):
+        write_hdf5(value)
+        assert dh.cache(inner.sum(), inputs=inputs).compute() == value
+
+
+@pytest.mark.parametrize(
+    "total",
+    [lambda: int(xr.open_zarr("a.zarr").t.sum()), lambda: int(da.from_zarr("a.zarr", "t").sum())],
+)
+def test_what_a_function_computes_on_the_cluster_is_not_stored(total, client):
+    days("2000-01-01", 1).to_zarr("a.zarr")
+    assert dh.cache(dask.delayed(total)()).compute() == 6
+    zarr.open_array("a.zarr/t")[:] = 1
+    assert dh.cache(dask.delayed(total)()).compute() == 4
+
+
 def test_a_declared_database_counts_with_its_log():
     def count():
         with closing(sqlite3.connect("a")) as database:
@@ -276,6 +312,22 @@ def test_nothing_is_stored_behind_a_step_that_forbids_it(options, calls, caplog)
     cached = dh.cache(db.range(1, npartitions=1).map(dh.step(double, **options)).map(abs))
     assert ([cached.compute(), cached.compute()], calls["double"]) == ([[0], [0]], 2)
     assert "call dh.cache on what comes before it" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"random": True}, {"cache": False}])
+def test_nor_behind_a_function_that_calls_such_a_step(options, calls):
+    def run(inner):
+        return dh.cache(dask.delayed(lambda: inner(1))()).compute()
+
+    run(dh.step(double))
+    assert ([run(dh.step(double, **options)) for _ in range(2)], calls["double"]) == ([2, 2], 3)
+
+
+def test_the_setting_switches_off_a_step_on_a_lazy_collection(calls):
+    with dask.config.set({"hybrid.optimizer.cache": False}):
+        for _ in range(2):
+            dh.step(lambda data: data.sum(), cache=True)(array()).compute()
+    assert calls["double"] == 6
 
 
 def test_a_step_that_is_called_on_a_lazy_collection_caches_its_results(calls, caplog):

@@ -34,6 +34,9 @@ _ENVIRONMENT = frozenset({"environ", "environb", "getenv", "getenvb", "expandvar
 _TEST = re.compile("POP_JUMP|CONTAINS_OP|TO_BOOL|IS_OP")
 _QUERY_VARIABLE = re.compile(r"(?<![\w.])@([A-Za-z_]\w*)")
 
+#: It is among the attributes of code that has a ``try``.
+HANDLER = "except"
+
 Chain = tuple[str, ...]
 
 
@@ -108,6 +111,8 @@ def analyse(code: CodeType) -> Analysis:
     analysis.digest = hashlib.sha256(ascii((shape, text, handlers)).encode()).digest()
     _find_references(ops, code.co_freevars, analysis)
     analysis.imports += _find_imports(ops)
+    if any(_ENVIRONMENT.intersection(each.path) - {each.variable} for each in analysis.imports):
+        analysis.environment.add("")  # It goes by another name.
     return analysis
 
 
@@ -152,6 +157,8 @@ def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> No
                 analysis.tested.update(lasting)
         elif name in _ATTRIBUTE:
             analysis.attributes.add(value)
+        elif name == "PUSH_EXC_INFO" and ops[at + 1].name != "WITH_EXCEPT_START":
+            analysis.attributes.add(HANDLER)
         elif name in ("STORE_GLOBAL", "STORE_ATTR") or (
             name == "STORE_DEREF" and value in enclosing
         ):

@@ -66,6 +66,7 @@ class Mentions:
     lazy_loaders: list[CodeType] = field(default_factory=list)
     #: The user's functions, each as its name and the digest of its own code.
     functions: list[tuple[str, bytes]] = field(default_factory=list)
+    forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)
     #: For each function, the environment variables that it reads. "" stands for any.

@@ -205,6 +205,8 @@ def _compute(segment: Segment, inputs: Sequence[Traced], entries: Entries) -> Tr
 
 def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record: Record) -> Any:
     """Compute `segment`, and add what it reads to `record`."""
+    for why in mentions.forbidding:  # The graph does not show a step that a function calls.
+        record.refuse(f"{why}; cache what comes before it")
     assigned: set[str] = set().union(*mentions.assigned)
     code = segment.code if mentions.functions else ()  # Only the user's code has settings.
     before = settings_digest(code, assigned, rule_for)

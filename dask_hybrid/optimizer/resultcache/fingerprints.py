@@ -201,7 +201,11 @@ def _literal(value: Any) -> Any:
 
 
 def _add_step(hasher: Hasher, step: Any) -> None:
-    # Where a step may move, and whether it is cached, does not change what it returns.
+    # Where a step may move, and whether it asks to be cached, does not change what it returns.
+    if step.forbids_caching:
+        hasher.note("forbidding", step.forbids_caching)
+        if hasher.is_exact:  # An entry from before it said so must not be found.
+            hasher.tag("forbids caching")
     if step.inputs is None:
         hasher.add(step.__wrapped__)
     else:  # An entry from before they were declared has no record of them.

@@ -9,8 +9,10 @@ import glob
 import hashlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from dask_hybrid.core import config
@@ -29,6 +31,10 @@ LISTING = "listing"
 TREE = "tree"
 #: As `PATH`, but an empty file is as good as none.
 CONTENT = "content"
+#: Which paths a glob matches.
+MATCHES = "matches"
+#: Whether a folder holds a name, of which only the hash is kept. Made by `absent_name`.
+NAME = "name"
 VARIABLE, ENVIRONMENT, WORKING_DIRECTORY = "variable", "environment", "working directory"
 #: The versions of a `PATH` that is not a file.
 FOLDER, SPECIAL = "folder", "special"
@@ -54,8 +60,10 @@ class InputSource(NamedTuple):
         """What messages call it."""
         if self.filesystem:
             return filesystems.url_of(self.filesystem, self.name)
-        if self.kind in (PATH, CONTENT, LISTING, TREE):
+        if self.kind in (PATH, CONTENT, LISTING, TREE, MATCHES):
             return os.path.abspath(self.name)
+        if self.kind == NAME:
+            return f"a name in {os.path.abspath(os.path.dirname(self.name))}"
         return f"${self.name}" if self.kind == VARIABLE else f"the {self.kind}"
 
 
@@ -92,6 +100,14 @@ def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def absent_name(path: str) -> InputSource:
+    """The first part of `path` that does not exist. It is hashed, as it may be a password."""
+    folder, name = os.path.split(path)
+    while folder and not os.path.lexists(folder):
+        folder, name = os.path.split(folder)
+    return InputSource(NAME, os.path.join(folder or ".", _digest([name])))
 
 
 def is_in_cache(path: str) -> bool:
@@ -133,10 +149,14 @@ def _local_listing(folder: str) -> str | None:
         return _local_path(folder)
 
 
+def _matches(pattern: str) -> list[str]:
+    return sorted(glob.glob(pattern, recursive=True, include_hidden=True))
+
+
 def _local_tree(pattern: str) -> str | None:
     roots = [pattern]
     if not os.path.lexists(pattern):
-        roots = sorted(glob.glob(pattern, recursive=True, include_hidden=True))
+        roots = _matches(pattern)
     found, entered = [(root, _local_path(root)) for root in roots], set()
     for path, version in found:
         # Links may form a loop.
@@ -145,6 +165,23 @@ def _local_tree(pattern: str) -> str | None:
             found += _entries(path)
             _check_count(found)
     return _digest(found) if found else None
+
+
+def _local_name(hashed: str) -> str | None:
+    folder, digest = os.path.split(hashed)
+    try:
+        status = os.stat(folder)
+        # A folder that has just changed may change again within the same tick of its clock.
+        names = _names_in if time.time() - status.st_ctime > 2 else _names_in.__wrapped__
+        state = status.st_dev, status.st_ino, status.st_ctime_ns
+        return "present" if digest in names(folder, state) else None
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=16)
+def _names_in(folder: str, state: tuple[int, ...]) -> set[str]:
+    return {_digest([name]) for name in os.listdir(folder)}
 
 
 def _variable(name: str) -> str | None:
@@ -156,6 +193,8 @@ _LOCAL: dict[str, Callable[[str], str | None]] = {
     CONTENT: _local_content,
     LISTING: _local_listing,
     TREE: _local_tree,
+    MATCHES: lambda pattern: _digest(_matches(pattern)),
+    NAME: _local_name,
     VARIABLE: _variable,
     ENVIRONMENT: lambda _: _digest(sorted(v for v in os.environ.items() if v[0] not in _SHELLS)),
     WORKING_DIRECTORY: lambda _: os.getcwd(),

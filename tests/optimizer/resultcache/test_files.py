@@ -1,8 +1,10 @@
 """What a step reads on this machine through Python."""
 
 import argparse
+import asyncio
 import contextlib
 import contextvars
+import getpass
 import glob
 import os
 import pickle
@@ -62,6 +64,10 @@ def on_a_pool(kind, path):
         return list(pool.map(read, [path]))
 
 
+async def on_the_loops_pool(path):
+    await asyncio.get_running_loop().run_in_executor(None, read, path)
+
+
 def in_open_folder(path):
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
     os.close(os.open(os.path.basename(path), os.O_RDONLY, dir_fd=folder))
@@ -87,6 +93,7 @@ READS = {
     "glob": lambda path: glob.glob(path.replace("masks", "*")),
     "Path.glob": lambda path: list(Path().glob(path.replace("masks", "*"))),
     "thread": on_a_thread,
+    "asyncio": lambda path: asyncio.run(on_the_loops_pool(path)),
     "executor": lambda path: on_a_pool(ThreadPoolExecutor, path),
     "pool": lambda path: on_a_pool(ThreadPool, path),
 }
@@ -112,6 +119,17 @@ def test_a_pool_that_others_started_reads_for_whoever_gives_it_work():
         run(step, "B")
         assert_notices(lambda: rewrite("a"), step, "A")
         assert hits(step, "B")
+
+
+def test_the_inputs_of_a_step_that_is_called_in_another_thread_count():
+    write("a")
+    size = dh.step(lambda name: os.path.getsize(name.lower()), inputs=lambda name: name.lower())
+
+    def outer(name):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(size, name).result()
+
+    assert_notices(lambda: rewrite("a"), outer, "A")
 
 
 def test_a_step_that_computes_through_the_cache_depends_on_what_that_read():
@@ -167,7 +185,42 @@ def test_a_missing_file_that_appears_is_noticed():
     assert_notices(lambda: write(MASK), load, "data/images/a1.txt")
 
 
+GLOBS = {
+    "Path.glob": lambda: list(Path("data", "masks").glob("*")),
+    "Path.rglob": lambda: list(Path("data", "masks").rglob("*")),
+    "glob": lambda: glob.glob("*/masks/*"),
+}
+
+
+@pytest.mark.parametrize("find", GLOBS.values(), ids=GLOBS)
+def test_a_folder_that_a_glob_did_not_find_is_noticed_once_it_appears(find):
+    os.mkdir("data")
+    assert_notices(lambda: write(MASK), find)
+
+
+@pytest.mark.parametrize("path", ["out/day/_SUCCESS", "data/_SUCCESS", "a.png", "done"])
+def test_an_argument_that_a_step_looked_for_in_vain_is_noticed_once_it_appears(path):
+    os.mkdir("data")
+    assert_notices(lambda: write(path), os.path.exists, path, inputs=[])
+
+
+@pytest.mark.parametrize("text", ["bob:hush@db.example.com", "hush.pw1", "hush/K7MD/bPxR"])
+@pytest.mark.parametrize("function", [len, os.path.exists])
+def test_a_secret_that_reads_as_a_path_is_not_stored(text, function, hybrid_directory):
+    assert [hits(function, text, inputs=[]) for _ in range(2)] == [False, True]
+    files = [file for file in hybrid_directory.rglob("*") if file.is_file()]
+    assert not any(b"hush" in file.read_bytes() for file in files)
+
+
+def try_to_load(path):
+    try:
+        return np.loadtxt(path)
+    except OSError:
+        return None
+
+
 PROBES = {
+    "a reader that asks first": try_to_load,
     "exists": os.path.exists,
     "size": lambda path: os.path.lexists(path) and os.path.getsize(path),
     "Path": lambda path: Path(path).is_file(),
@@ -180,12 +233,20 @@ PROBES = {
 def test_code_that_only_examines_files_needs_inputs(probe, caplog):
     load, image = lambda image: probe(mask_of(image)), "data/images/a1.txt"
     assert_never_stored(caplog, "list them in inputs=", load, image)
-    assert_notices(lambda: write(MASK), load, image, inputs=mask_of)
+    assert_notices(lambda: write(MASK, "1"), load, image, inputs=mask_of)
+
+
+def under_another_name(name):
+    from os import environ as variables
+
+    return variables.get(name)
 
 
 @pytest.mark.parametrize(
     "look",
     [
+        under_another_name,
+        lambda name: getpass.getuser(),
         lambda name: os.environ.get(name),
         os.getenv,
         lambda name: name in os.environ,
@@ -196,6 +257,13 @@ def test_code_that_only_examines_files_needs_inputs(probe, caplog):
 )
 def test_an_environment_variable_that_was_read_is_noticed(look, monkeypatch):
     assert_notices(lambda: monkeypatch.setenv("GAIN", "2"), lambda name: look(name.upper()), "gain")
+
+
+@pytest.mark.parametrize("look", [lambda: Path.home(), lambda: pd.read_csv("~/a")])
+def test_another_home_folder_is_noticed(look, tmp_path, monkeypatch):
+    write("one/a"), write("two/a")
+    monkeypatch.setenv("HOME", str(tmp_path / "one"))
+    assert_notices(lambda: monkeypatch.setenv("HOME", str(tmp_path / "two")), look)
 
 
 def test_the_environment_that_was_pickled_with_a_step_counts(monkeypatch):

@@ -3,9 +3,11 @@
 import ctypes
 import multiprocessing
 import os
+import pkgutil
 import sqlite3
 import subprocess
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import bokeh
@@ -92,6 +94,7 @@ REACHES = {
     "by name": lambda path, imread=cv2.imread: imread(path) is None,
     "imported late": imported_late,
     "ctypes": read_in_c,
+    "package data": lambda path: path or pkgutil.get_data("tests", path),
     "SQLite": lambda path: sqlite3.connect(":memory:").close(),
     "pandas": lambda path: path or pd.read_parquet(path),
     "an unknown compiled package": lambda path: tornado.version,
@@ -164,6 +167,11 @@ def spawn():
 )
 def test_a_step_that_starts_a_process_is_never_stored(start, caplog):
     assert_never_stored(caplog, "starts another process", start, inputs=[])
+
+
+def test_a_pool_of_processes_that_is_kept_may_have_started_them_earlier(caplog):
+    pool = cache(lambda: ProcessPoolExecutor(1))
+    assert_never_stored(caplog, "uses concurrent.ProcessPoolExecutor", lambda: bool(pool()))
 
 
 @pytest.mark.parametrize(

@@ -27,11 +27,12 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.utils import stringify_path
 
 from dask_hybrid.core.hashing.mentions import Mentions
-from dask_hybrid.functions.observing import observer
+from dask_hybrid.functions.observing import in_other_threads, observer
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.input_versions import (
     CONTENT,
     LISTING,
+    MATCHES,
     PATH,
     TREE,
     InputSource,
@@ -56,7 +57,7 @@ _FSSPEC_METHODS = {
 _FSSPEC_METHODS |= {f"_{name}": kind for name, kind in _FSSPEC_METHODS.items()}
 
 # These threads and pools pass on the context of whoever gives them work, or run Dask's other tasks.
-_THREADS_OF_OTHERS = ("asyncio_", "zarr", "Dask-", "versions")
+_THREADS_OF_OTHERS = ("zarr", "Dask-", "versions")
 _RUNNERS_OF_OTHERS = ("dask.local", "dask_hybrid.stream", "distributed", "socketserver")
 
 _lock = threading.RLock()
@@ -118,7 +119,7 @@ def _installed(recording: Recorder) -> Iterator[None]:
 
 
 def _send(handler: Handler, /, *args: Any) -> None:
-    is_read = handler in (_on_listing, _on_fsspec) or (
+    is_read = handler in (_on_listing, _on_glob, _on_path_glob, _on_fsspec, _on_step) or (
         handler is _on_open and not args[2] & _WRITING
     )
     for recording in _listeners(is_read=is_read):
@@ -189,14 +190,21 @@ def _on_listing(recording: Recorder, shared: Shared, folder: Any) -> None:
 
 
 def _on_glob(recording: Recorder, shared: Shared, pattern: Any, _: Any, root: Any, __: Any) -> None:
-    """The listings alone would miss a last part without wildcards, which is only looked for."""
+    """The listings alone would miss a part without wildcards, which is only looked for."""
     whole = os.path.join(glob.escape(_as_path(root) or ""), os.fsdecode(str(pattern)))
-    if not glob.has_magic(os.path.basename(whole)):
-        recording.log.read(whole, TREE, shared)
+    stem = whole
+    while glob.has_magic(os.path.basename(stem)):
+        stem = os.path.dirname(stem)
+    if stem:
+        recording.log.read(stem, TREE if stem == whole else MATCHES, shared)
 
 
 def _on_path_glob(recording: Recorder, shared: Shared, root: Any, pattern: Any) -> None:
     _on_glob(recording, shared, pattern, True, root, None)
+
+
+def _on_path_rglob(recording: Recorder, shared: Shared, root: Any, _: Any) -> None:
+    _on_path_glob(recording, shared, root, "*")  # It lists all the folders, if the first exists.
 
 
 def _on_link(recording: Recorder, shared: Shared, target: Any, link: Any, *_: Any) -> None:
@@ -246,6 +254,7 @@ _AUDITED: dict[str, Handler] = {
     **dict.fromkeys(("os.listdir", "os.scandir"), _on_listing),
     "glob.glob/2": _on_glob,
     "pathlib.Path.glob": _on_path_glob,
+    "pathlib.Path.rglob": _on_path_rglob,
     "os.mkdir": _on_mkdir,
     "os.symlink": _on_link,
     **dict.fromkeys(("os.link", "os.rename"), _on_move),
@@ -256,6 +265,16 @@ _AUDITED: dict[str, Handler] = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn"), _on_process),
     **dict.fromkeys(("os.fork", "os.forkpty", "_posixsubprocess.fork_exec"), _on_process),
 }
+
+
+# A step that is called in another thread
+
+
+def _on_step(recording: Recorder, shared: Shared, step: Any, args: Any, kwargs: Any) -> None:
+    recording.note_arguments(step, args, kwargs)
+
+
+in_other_threads.append(lambda *call: _send(_on_step, *call) if _open else None)
 
 
 # fsspec. Each filesystem overrides other methods, and an asynchronous one sets its own on each

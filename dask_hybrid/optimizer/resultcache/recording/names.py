@@ -72,6 +72,11 @@ def is_url(text: str) -> bool:
     return ":" in text and _URL.match(text) is not None and not text.startswith("file://")
 
 
+def is_bare_name(text: str) -> bool:
+    """Whether it could be the name of a file without a suffix, and is no sentence."""
+    return re.fullmatch(r"[\w-]{1,64}", text) is not None
+
+
 def local_paths(strings: Iterable[str]) -> Iterator[str]:
     """Those of `strings` that read as paths. A bare word, as in a vocabulary, does not."""
     for text in strings:

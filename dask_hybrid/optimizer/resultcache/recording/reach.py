@@ -15,6 +15,7 @@ from functools import cache
 from fsspec import AbstractFileSystem
 
 from dask_hybrid.core.graph.client import current_client
+from dask_hybrid.core.hashing.bytecode import HANDLER
 from dask_hybrid.core.hashing.distributions import compiled_behind
 from dask_hybrid.core.hashing.mentions import Reach
 
@@ -24,9 +25,11 @@ Table = Mapping[str, str]
 # Beside these, any compiled package that is not in `_KNOWN`, and any package that requires one.
 _NATIVE_READERS: Table = {
     **dict.fromkeys(("ctypes", "_ctypes", "dbm", "linecache", "shelve"), "*"),
-    **dict.fromkeys(("sqlite3", "_sqlite3", "h5netcdf"), "*"),
+    **dict.fromkeys(("sqlite3", "_sqlite3", "h5netcdf", "h5py", "netCDF4", "tables"), "*"),
+    **dict.fromkeys(("duckdb", "lmdb", "osgeo", "rasterio", "rioxarray", "soundfile"), "*"),
     "cv2": "imread* imcount VideoCapture FileStorage readNet* *Classifier load*",
     "pandas": "read_parquet read_feather read_orc read_hdf HDFStore",
+    "pkgutil": "get_data",
     "pyarrow": "read* open* dataset *File *Dataset *Reader memory_map input_stream *FileSystem",
     "tokenizers": "from_file from_pretrained read_file *BPETokenizer BertWordPiece* train",
     "sentencepiece": "*",
@@ -46,13 +49,19 @@ _KNOWN = {
 # Python raises no audit event for `stat`.
 _PROBES: Table = {
     "": "exists lexists isfile isdir islink is_file is_dir is_symlink stat lstat getsize getmtime"
-    " getctime access readlink realpath resolve samefile"
+    " getctime access readlink realpath resolve samefile which"
+}
+# These ask `stat` first, so code that catches their error leaves no sign of the missing file.
+_WARY_READERS: Table = {
+    "": "loadtxt genfromtxt fromregex read_json imread open_zarr",
+    "zarr": "open* load",
 }
 # These keep their connections or processes, so a later call would show no new one.
 _SERVICES: Table = {
     **dict.fromkeys(("aiohttp", "boto3", "grpc", "httpx", "pycurl", "pymongo", "redis"), "*"),
     **dict.fromkeys(("asyncpg", "MySQLdb", "psycopg", "psycopg2", "pymysql", "pyodbc"), "*"),
     "sqlalchemy": "*",
+    "concurrent": "ProcessPoolExecutor",
     "dask": "_read_sql_chunk",
     "distributed": "get_client worker_client",
     "joblib": "Parallel",
@@ -72,34 +81,47 @@ _CHANCE: Table = {
     "torch": "seed",
 }
 _WORKING_DIRECTORY: Table = {"": "getcwd cwd abspath absolute relpath realpath resolve"}
-_THREADS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit"})
+_ANY_VARIABLE: Table = {
+    **dict.fromkeys(("decouple", "environs", "getpass", "pydantic_settings"), "*"),
+    "pydantic": "BaseSettings",
+}
+_THREADS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit", "run_in_executor"})
 _SYSTEM = ("os", "posix", "genericpath", "posixpath", "pathlib", "uuid")
 _FILESYSTEM_READS = re.compile("_?(cat|get|info|exists|is|size|ukey|check|mod|find|glob|du|ls)")
 
 
-def obstacle(reach: Reach, undeclared: Reach) -> str | None:
-    """Why the result of this code cannot be stored, as the end of a sentence about the code."""
+def obstacle(reach: Reach, undeclared: Reach, *, unknown: bool = True) -> str | None:
+    """Why the result of this code cannot be stored, as the end of a sentence about the code.
+
+    `unknown` is as in `hidden_reader`.
+    """
     if name := _first_use(reach, _SERVICES) or _computes_on_cluster(reach):
         return f"uses {name}, whose answers cannot be checked; do that outside, and pass the value"
     if name := _first_use(reach, _NATIVE_WRITERS):
         return f"uses {name}, and a hit would not write the file; return the data instead"
-    if name := hidden_reader(undeclared):
+    if name := hidden_reader(undeclared, unknown=unknown):
         return (
-            f"reaches {name}, which looks at files unseen; list them in inputs=, or pass inputs=[]"
-            " if they are all among its arguments"
+            f"reaches {name}, which looks at files unseen; list them in inputs=, or make the"
+            " function a dh.step with inputs=[] if they are all among its arguments"
         )
     return None
 
 
-def hidden_reader(reach: Reach) -> str | None:
-    """The name of something that reads or examines files with no sign, if the code reaches one."""
+def hidden_reader(reach: Reach, *, unknown: bool = True) -> str | None:
+    """The name of something that reads or examines files with no sign, if the code reaches one.
+
+    `unknown` says whether a compiled package that is not known counts as one.
+    """
     for function in reach.callables:
         owner = getattr(function, "__self__", None)
         # It was looked up before the recording began.
         if isinstance(owner, AbstractFileSystem) and _FILESYSTEM_READS.match(function.__name__):
             return f"{type(owner).__name__}.{function.__name__.lstrip('_')}"
-    unknown = filter(_may_read_natively, sorted(_packages(reach)))
-    return _first_use(reach, _NATIVE_READERS) or _first_use(reach, _PROBES) or next(unknown, None)
+    if name := _first_use(reach, _NATIVE_READERS) or _first_use(reach, _PROBES):
+        return name
+    if reach.names & {HANDLER, "suppress"} and (name := _first_use(reach, _WARY_READERS)):
+        return name
+    return next(filter(_may_read_natively, sorted(_packages(reach))), None) if unknown else None
 
 
 def source_of_chance(reach: Reach) -> str | None:
@@ -119,9 +141,12 @@ def uses_threads(reach: Reach) -> bool:
     return not _THREADS.isdisjoint(reach.names.union(*_names_held(reach).values()))
 
 
-def holds_getenv(reach: Reach) -> bool:
-    """Whether it may read any environment variable, under a name that does not show it."""
-    return not _names_held(reach)[""].isdisjoint(("getenv", "getenvb", "expandvars"))
+def variables_behind(reach: Reach) -> set[str]:
+    """The environment variables that it may read without showing it. "" stands for any."""
+    held = _names_held(reach)[""]
+    if held & {"getenv", "getenvb", "expandvars"} or _first_use(reach, _ANY_VARIABLE):
+        return {""}
+    return {"HOME"} if _first_use(reach, {"": "expanduser home"}) else set()
 
 
 def uses_working_directory(reach: Reach) -> bool:
@@ -129,7 +154,11 @@ def uses_working_directory(reach: Reach) -> bool:
 
 
 def _computes_on_cluster(reach: Reach) -> str | None:
-    return "compute on the cluster" if "compute" in reach.names and current_client() else None
+    """A lazy collection that the code makes is also computed by ``len`` or ``.values``."""
+    of_dask = (_names_held(reach)["dask"] | reach.members.get("dask", set())) & reach.names
+    found = reach.names & {"compute", "open_zarr", "open_mfdataset"}
+    found.update(filter(_pattern("read_* from_*").match, of_dask))
+    return f"{min(found)} on the cluster" if found and current_client() else None
 
 
 def _packages(reach: Reach) -> set[str]:

@@ -30,6 +30,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     WORKING_DIRECTORY,
     InputSource,
     NoVersionError,
+    absent_name,
 )
 from dask_hybrid.optimizer.resultcache.invalidation import Record
 from dask_hybrid.optimizer.resultcache.recording import names, randomness, reach
@@ -96,8 +97,9 @@ class Recorder(Observer):
     def start(self) -> None:
         """Record what the code, the constants and the data show."""
         mentions = self.mentions
-        undeclared = mentions.undeclared if self._declared is None else Reach()
-        if what := reach.obstacle(mentions.reach, undeclared):
+        undeclared = Reach() if self._declared else mentions.undeclared
+        # A collection's inputs=[] cannot stand for arguments, since only a step's are seen.
+        if what := reach.obstacle(mentions.reach, undeclared, unknown=self._declared is None):
             self.refuse(what)
         strings = mentions.strings | names.implied_paths(mentions)
         self._name_files(strings.union(strings_in(mentions.collections if self._reader else ())))
@@ -105,7 +107,8 @@ class Recorder(Observer):
             self.read(filesystem, [path], PATH)
         for filesystem, path in mentions.folders:
             self.read(filesystem, [path], TREE)
-        variables = {""} if reach.holds_getenv(mentions.reach) else set()
+        variables = reach.variables_behind(mentions.reach)
+        variables.update("HOME" for text in strings if text.startswith("~/"))
         for name in variables.union(*mentions.environment):
             self.log.add(InputSource(VARIABLE if name else ENVIRONMENT, name))
         if reach.uses_working_directory(mentions.reach) or any(s[:3] == "../" for s in strings):
@@ -155,6 +158,11 @@ class Recorder(Observer):
 
     def may_use(self, thread: threading.Thread, *, is_read: bool) -> bool:
         """Whether an event in another thread counts. Needless reads cost less than refusals do."""
+        if (
+            thread.name.startswith("asyncio_")
+            and "run_in_executor" not in self.mentions.reach.names
+        ):
+            return False  # `to_thread` passes on the context.
         is_new = thread not in self._older_threads
         return (is_new or self._uses_threads) if is_read else (is_new and self._uses_threads)
 
@@ -212,7 +220,7 @@ class Recorder(Observer):
         call = partial(step.__wrapped__, *args, **kwargs)
         if not self.is_open:
             return call()
-        generators = self.safely(self._note_arguments, step, args, kwargs) or []
+        generators = self.safely(self.note_arguments, step, args, kwargs) or []
         result = self.watch(step, call, generators)
         if isinstance(result, Iterator) and type(result).__module__ in ("builtins", "itertools"):
             return _watched_items(step, result)  # Its work has yet to be done.
@@ -254,7 +262,7 @@ class Recorder(Observer):
             # It may have been emptied meanwhile, and will hold this value all the same.
             state_of(holder).record.absorb(Record(state.record.versions))
 
-    def _note_arguments(self, step: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    def note_arguments(self, step: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """Record the files of one call, and return its generators."""
         before, values = len(self.record.versions), (*args, *kwargs.values())
         found = names.Arguments(is_thorough=bool(self._reader))
@@ -284,17 +292,30 @@ class Recorder(Observer):
     def _name_files(self, strings: Iterable[str], words: Iterable[str] = ()) -> None:
         """Record those of `strings` that are files. `words` need not read as paths."""
         absent: list[str] = []
+        paths = {*names.local_paths(strings), *filter(os.path.isfile, words)}
         if self._reader:
             self._given.update(strings, (f"./{word}" for word in words if word.isalnum()))
-        for path in {*names.local_paths(strings), *filter(os.path.isfile, words)}:
+            paths.update(filter(names.is_bare_name, words))
+        for path in paths:
             if os.path.isfile(path):
                 sidecars = filter(os.path.isfile, names.sidecars(path, self._suffixes))
                 self.read(None, [path, *sidecars], PATH)
+            elif self._reader and _has_folder(path) and not os.path.lexists(path):
+                self.log.read(path)
             elif len(absent) <= _MOST_ABSENT and not os.path.lexists(path):
                 absent.append(path)
         for path in absent if len(absent) <= _MOST_ABSENT else ():
-            if os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(path) or "."):
+            is_file = os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(path) or ".")
+            if is_file and _has_folder(path):
                 self.log.read(path)
+            elif is_file or self._reader:
+                self.log.add(absent_name(path))
+
+
+def _has_folder(path: str) -> bool:
+    """Whether it starts with a folder that exists, and so is no password or address."""
+    folder = os.path.dirname(path)
+    return bool(folder.strip("./")) and os.path.isdir(folder)
 
 
 def _watched_items(step: Any, items: Iterator[Any]) -> Iterator[Any]:
