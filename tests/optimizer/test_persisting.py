@@ -203,16 +203,19 @@ def test_a_selection_from_the_end_moves_with_an_append():
     assert_same(dh.cache(last()).compute(), last().compute())
 
 
-@pytest.mark.parametrize(("columns", "computed"), [(["v"], 1), (["v", "day"], 3)])
+@pytest.mark.parametrize(
+    ("columns", "filtered", "computed"),
+    [(["v"], None, 1), (["v"], "v", 1), (["v", "day"], None, 3), (["v"], "day", 3)],
+)
 def test_a_new_partition_folder_leaves_the_others_unless_its_category_is_read(
-    columns, computed, calls
+    columns, filtered, computed, calls
 ):
     def add(day):
         os.makedirs(f"table/day={day}")
         pd.DataFrame({"v": [day], "w": [0]}).to_parquet(f"table/day={day}/0.parquet")
 
     def read():
-        table = dd.read_parquet("table")[columns]
+        table = dd.read_parquet("table", filters=filtered and [(filtered, ">", 0)])[columns]
         return table.map_partitions(lambda part: double(part.v), meta=("v", int))
 
     add(1), add(2)

@@ -69,8 +69,8 @@ def add_parquet_reader(hasher: Hasher, reader: Any) -> None:
     partitions = reader.common_kwargs.get("partitions") if hasher.is_exact else None
     if partitions and reader.columns is not None:
         wanted = [*reader.columns, *(reader.index or ())]
-        is_read = any(each.name in wanted for each in partitions)
-        if not (is_read or reader.common_kwargs.get("filters")):
+        filters = str(reader.common_kwargs.get("filters"))
+        if not any(each.name in wanted or each.name in filters for each in partitions):
             reader = copy.copy(reader)
             reader.common_kwargs = reader.common_kwargs | {"partitions": len(partitions)}
             reader.meta = reader.meta[reader.columns]
