@@ -39,10 +39,6 @@ def frame():
 
 # Tiny tasks, so that planning weighs as much as it can.
 NOTHING_TO_GAIN = {
-    "array": lambda: [(da.ones(TASKS * 10, chunks=10) + 1).sum()],
-    "array with a step": lambda: [
-        da.ones(TASKS * 10, chunks=10).map_blocks(cheap, meta=META).sum()
-    ],
     "bag": lambda: [db.range(TASKS * 10, npartitions=TASKS).map(increment).sum()],
     "bag with a step": lambda: [db.range(TASKS * 10, npartitions=TASKS).map(cheap).sum()],
     "dataframe": frame,

@@ -52,9 +52,11 @@ class Position:
 
 
 def resharded(
-    cursor: Cursor, order: EpochOrder, old: Sharding, new: Sharding, *, ordered: bool
+    cursor: Cursor, order: EpochOrder, old: Sharding, new: Sharding, *, ordered: bool, repeats: bool
 ) -> Cursor:
     """The place under `new` of a cursor that was saved under `old`.
+
+    A source that `repeats` starts over when it runs out.
 
     Raises
     ------
@@ -69,7 +71,7 @@ def resharded(
         if old.rank == new.rank:
             return cursor
         if predictable:
-            return replace(cursor, progress=_predicted_progress(cursor, order, new))
+            return replace(cursor, progress=_predicted_progress(cursor, order, new, repeats))
         if ordered:
             return replace(cursor, progress=Progress(), replay=True)
         raise ValueError(
@@ -83,7 +85,7 @@ def resharded(
     for rank in range(old.world_size):
         sharding, progress = replace(old, rank=rank), cursor.progress
         if rank != old.rank:
-            progress = _predicted_progress(cursor, order, sharding)
+            progress = _predicted_progress(cursor, order, sharding, repeats)
         consumed += _consumed_samples(order, order.splits(sharding, cursor.remaining), progress)
     before = order.whole if cursor.remaining is None else cursor.remaining
     return Cursor(cursor.layout, tuple(without(before, merged(consumed))))
@@ -127,10 +129,12 @@ def _refusal(old: Sharding, new: Sharding, *, exact: bool, ordered: bool) -> str
     )
 
 
-def _predicted_progress(cursor: Cursor, order: EpochOrder, sharding: Sharding) -> Progress:
+def _predicted_progress(
+    cursor: Cursor, order: EpochOrder, sharding: Sharding, repeats: bool
+) -> Progress:
     """What `ShuffleBuffer` would report on a rank after ``cursor.samples``."""
     splits, left, cycle = order.splits(sharding, cursor.remaining), cursor.samples, 0
-    while left > (size := sum(split.size for split in splits)) and sharding.batches_per_epoch:
+    while repeats and left > (size := sum(split.size for split in splits)) > 0:
         splits, left, cycle = order.splits(sharding), left - size, cycle + 1
     for start, stop in _groups(cursor.layout, splits):
         size = sum(split.size for split in splits[start:stop])

@@ -70,6 +70,16 @@ def test_a_mixture_resumes_with_the_very_same_batches_on_any_rank(kind, weights,
         assert epoch(resumed) == whole[done:]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_another_ranks_state_knows_that_a_source_has_started_over(shuffle):
+    mixture = dh.mix([collection("bag", [5, 4]), collection("bag", [30])], [2, 1])
+    make = partial(dh.stream, mixture, 3, world_size=2, batches_per_epoch=9, shuffle=shuffle)
+    saving, whole = make(rank=1), epoch(make(rank=0))
+    for done, state in enumerate([saved(saving) for _ in saving], 1):
+        (resumed := make(rank=0)).load_state_dict(state)
+        assert epoch(resumed) == whole[done:]
+
+
 def test_other_ranks_go_on_with_the_weights_and_repeat_nothing():
     make = partial(dh.stream, dh.mix([WEB, BOOKS], weights=[3, 1]), shuffle=True, drop_last=True)
     before = [make(8, rank=rank, world_size=2) for rank in range(2)]
