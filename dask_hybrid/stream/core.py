@@ -199,14 +199,13 @@ class Stream(ReadsCollection):
             return Position(position.epoch, 0, new, tuple(cursors))
         new = replace(new, equal=old.equal)  # An epoch is finished as it was begun.
         shardings = (mixed_sharding(old), mixed_sharding(new)) if self._weights else (old, new)
-        cursors, how = (
-            [],
-            {"ordered": self._options.ordered, "repeats": bool(new.batches_per_epoch)},
-        )
+        cursors, ordered, repeats = [], self._options.ordered, bool(new.batches_per_epoch)
         for pipeline, cursor in zip(pipelines, position.cursors, strict=True):
             order = pipeline.order(pipeline.pieces(cursor.layout, position.epoch))
             try:
-                cursors.append(resharded(cursor, order, *shardings, **how))
+                cursors.append(
+                    resharded(cursor, order, *shardings, ordered=ordered, repeats=repeats)
+                )
             except ValueError as reason:
                 raise checkpoint.refusal(reason, position.epoch) from None
         batches = position.batches
