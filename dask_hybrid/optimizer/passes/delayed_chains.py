@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from dask.utils import ensure_dict
@@ -13,7 +14,7 @@ from dask_hybrid.core.graph.program import Program
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.graph.view import tasks_of
-from dask_hybrid.functions.hybrid import hybrids_in
+from dask_hybrid.functions.hybrid import Finder
 
 
 def fuse_delayed(
@@ -23,10 +24,13 @@ def fuse_delayed(
     tasks = upstream(tasks_of(ensure_dict(graph)), keys)
     uses = Counter(need for task in tasks.values() for need in task.dependencies)
     uses.update(keys)
+    finder = Finder()
 
-    def may_join(task: GraphNode) -> bool:
+    @cache
+    def may_join(key: Key) -> bool:
         # The scheduler places a hybrid call on its own, and a worker awaits a coroutine.
-        return type(task) is Task and not (task.is_coro or hybrids_in(task))
+        task = tasks[key]
+        return type(task) is Task and not (task.is_coro or finder.search(task))
 
     chains: dict[Key, list[Key]] = {}
     for key, task in tasks.items():
@@ -34,7 +38,7 @@ def fuse_delayed(
         if len(task.dependencies) == 1:
             (need,) = task.dependencies
             is_private = uses[need] == 1 and need in tasks and need not in known
-            if is_private and may_join(task) and may_join(tasks[need]):
+            if is_private and may_join(key) and may_join(need):
                 chains[key] = chains.pop(need)
                 chains[key].append(key)
     return {key: _as_one(chain, tasks) for key, chain in chains.items()}
