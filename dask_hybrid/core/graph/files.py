@@ -28,6 +28,7 @@ from dask_hybrid.core.graph.walking import (
     inner_tasks,
     is_users,
     reachable_from,
+    start_of,
 )
 
 PREFIX = "ssdcache::"
@@ -175,11 +176,11 @@ class _ReadFinder(TaskWalker):
                 self.sliced.add(read.name)
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
-        before, remaining = len(self.reads), iter(items)
         # With an opener, the caller is a stream, whose few lists are worth a longer look.
-        self.walk(itertools.islice(remaining, 2 * BREADTH if self._opener else _GLANCE), depth)
+        before, count = len(self.reads), 2 * BREADTH if self._opener else _GLANCE
+        self.walk(start_of(items, count), depth)
         if len(self.reads) > before:
-            self.walk(remaining, depth)
+            self.walk(list(items)[count:], depth)
 
     def visit(self, item: Any, depth: int) -> None:
         if isinstance(item, str):
@@ -254,7 +255,7 @@ class _OpenerFinder(TaskWalker):
         items = list(items)
         for item in items:
             if isinstance(item, dict) and isinstance(item.get("ssdcache"), dict):
-                self.opener = self.opener._replace(options=tuple(item.items()))
+                self.opener = self.opener._replace(options=tuple(item.copy().items()))
         super().walk(items, depth)
 
     def visit(self, item: Any, depth: int) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -83,11 +83,17 @@ class TaskWalker:
         self.walk((value,), depth)
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
-        """A long container is data, whose start tells enough."""
-        self.walk(list(islice(items, BREADTH)), depth)  # A running task may be changing it.
+        """A long container is data, whose start tells enough. Loop only over a copy of `items`."""
+        self.walk(start_of(items), depth)
 
     def visit(self, item: Any, depth: int) -> None:
         raise NotImplementedError
+
+
+def start_of(items: Iterable[Any], count: int = BREADTH) -> list[Any]:
+    """The first of `items`, which another thread may be changing."""
+    # `chain` puts off making the iterator until `list` runs, which no other thread interrupts.
+    return list(islice(chain(items), count))
 
 
 def held_by(value: Any) -> list[Any]:
@@ -129,7 +135,7 @@ def _planned_by(value: Any) -> list[Any]:
 def _attributes(value: Any) -> list[Any]:
     if isinstance(value, type):
         return []
-    values = list(islice(getattr(value, "__dict__", {}).values(), BREADTH))
+    values = start_of(getattr(value, "__dict__", {}).values())
     for cls in type(value).__mro__[:-1]:
         slots = vars(cls).get("__slots__", ())
         for name in [slots] if isinstance(slots, str) else slots:
@@ -165,7 +171,7 @@ def _methods(instance: Any, method: Any) -> list[Any]:
     """`method`, and the other methods of `instance` that it calls."""
     cls = instance if isinstance(instance, type) else type(instance)
     bases = [base for base in cls.__mro__[-2::-1] if is_users(base.__module__)]
-    members = {name: member for base in bases for name, member in vars(base).items()}
+    members = {name: member for base in bases for name, member in vars(base).copy().items()}
     methods = [method]
     for each in methods:
         if members and isinstance(each := getattr(each, "__func__", each), FunctionType):

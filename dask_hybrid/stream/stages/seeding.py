@@ -25,7 +25,14 @@ from typing import Any
 
 import numpy as np
 
-from dask_hybrid.core.graph.walking import BREADTH, TaskWalker, held_by, is_users, reachable_from
+from dask_hybrid.core.graph.walking import (
+    BREADTH,
+    TaskWalker,
+    held_by,
+    is_users,
+    reachable_from,
+    start_of,
+)
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op
@@ -145,7 +152,9 @@ class _GeneratorFinder(TaskWalker):
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
         """Goes on through a long container while it finds some, as in a `ConcatDataset`."""
-        rest, found = iter(items), -1
+        found = len(self.generators)
+        self.walk(start_of(items), depth)
+        rest = iter(list(items)[BREADTH:] if found < len(self.generators) else ())
         while found < len(self.generators):
             found = len(self.generators)
             self.walk(islice(rest, BREADTH), depth)
@@ -165,7 +174,8 @@ class _GeneratorFinder(TaskWalker):
 
 def _seeds_in(attributes: Mapping[Any, Any], depth: int = 1) -> Iterator[int]:
     """The numbers that are named so, and the start of a ``Subset``'s indices."""
-    for name, value in islice(attributes.items(), BREADTH):
+    for name in start_of(attributes):
+        value = attributes.get(name)
         if isinstance(value, Integral) and "seed" in str(name):
             yield int(value)
         elif name == "indices" and isinstance(value, list | range | np.ndarray):

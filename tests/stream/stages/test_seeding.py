@@ -150,3 +150,27 @@ def test_torchs_generators_are_seeded_too():
     assert len(set(draws(late_import))) == 12
     assert len(set(draws(lambda _: torch.rand((), generator=generator).item()))) == 12
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("hold", [SimpleNamespace, lambda table: partial(len, table)])
+def test_a_table_that_grows_while_it_is_searched_does_not_fail_the_stream(hold):
+    table = {}
+
+    class Grows:
+        """Does, whenever it is looked at, what another thread might do at that moment."""
+
+        @property
+        def __class__(self):
+            table[len(table)] = None
+            return Grows
+
+    table.update(first=Grows(), second=Grows())
+    held = hold(table=table)
+
+    def double(value):
+        return 2 * value if held else None
+
+    numbers = db.range(8, npartitions=2).map(double)
+    loader = dh.stream(numbers, batch_size=4, shuffle=False, optimize=False, num_workers=0)
+    assert flat(loader) == [0, 2, 4, 6, 8, 10, 12, 14]
+    assert len(table) > 2
