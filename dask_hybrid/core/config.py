@@ -257,7 +257,7 @@ def _check_keys(section: str) -> None:
     """Raise ValueError for whatever, on the way to this section or in it, nothing would read."""
     import dask.config
 
-    for name in dask.config.config:
+    for name in list(dask.config.config):  # Other threads set and unset theirs.
         if name != "hybrid" and _MISSPELT_ROOT.match(str(name)):
             raise ValueError(f"{name} is not read. Nest each setting under `hybrid:`.")
     root = _section("", dask.config.config.get("hybrid"))

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from importlib.util import find_spec
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +20,7 @@ from dask.sizeof import sizeof
 from distributed.protocol import cuda_serialize, dask_serialize
 from distributed.spill import SpilledSize
 
+from dask_hybrid.core.graph.walking import start_of
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
 from dask_hybrid.devices.containers import convert, is_small_container
@@ -218,7 +219,7 @@ def _lives_on_device(value: Any, depth: int) -> bool:
     if _is_device_type(type(value)) or any(lib.on_device(value) for lib in libraries.imported()):
         return True
     if is_instance(value, "torch.nn", "Module"):
-        value = list(islice(value.parameters(), 16))
+        value = start_of(value.parameters(), 16)
     elif is_dataclass(type(value)):
         value = [getattr(value, field.name, None) for field in fields(value)]
     elif is_instance(value, "xarray", "Dataset"):
@@ -226,7 +227,7 @@ def _lives_on_device(value: Any, depth: int) -> bool:
     elif is_instance(value, "xarray", "DataArray"):
         value = [value.variable._data]
     elif isinstance(value, dict):
-        value = list(islice(value.values(), 16))
+        value = start_of(value.values(), 16)
     elif not isinstance(value, tuple | list):
         return False
     return depth > 0 and any(_lives_on_device(part, depth - 1) for part in value[:16])
