@@ -39,4 +39,4 @@ def test_no_package_imports_its_own_modules_as_it_loads():
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.ImportFrom) and node.module.startswith("dask_hybrid")
     }
-    assert eager == {"dask_hybrid", "stream"}  # for the names `stream` and `mix`, at the very start
+    assert eager == {"dask_hybrid"}  # for the names `stream` and `mix`, at the very start

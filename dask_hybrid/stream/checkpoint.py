@@ -1,23 +1,42 @@
-"""The form of a stream's position in a state dict, for `Stream`. docs/training.md describes it."""
+"""A stream's position as a state dict, and going on from one. `Stream` calls this.
+
+A state may be that of another rank, number of ranks or batch size. Ranks train in step, so all have
+consumed as many samples as the one that saved it. Where the order is a function of known sizes,
+that tells which samples each has consumed. docs/training.md describes the keys.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple, get_args
+
+import numpy as np
 
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.optimizer.pipeline.planning.search import segments
 from dask_hybrid.stream.options import StreamOptions, whole_number
-from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
-from dask_hybrid.stream.order.mixture import mixed_sharding
-from dask_hybrid.stream.order.progress import PartlyConsumed, Progress, Ranges, merged
-from dask_hybrid.stream.order.resharding import Cursor, Position, check_whole
-from dask_hybrid.stream.order.splits import Sharding
+from dask_hybrid.stream.order import (
+    VERSION,
+    Cursor,
+    EpochOrder,
+    Layout,
+    PartlyConsumed,
+    Position,
+    Progress,
+    Ranges,
+    Sharding,
+    Shuffle,
+    Split,
+    count_of,
+    merged,
+    mixed_sharding,
+    without,
+)
 from dask_hybrid.stream.planning import StreamPlan
 from dask_hybrid.stream.source_pipeline import SourcePipeline
-from dask_hybrid.stream.sources.source import describe_kind, piece_size_for
+from dask_hybrid.stream.sources.source import describe_kind
 
 _FIXED_SETTINGS = ("shuffle", "seed", "drop_last", "pad", "ordered")
 _DIFFERENCES = {
@@ -124,16 +143,12 @@ def _checkpoint(
         if is_version_1:
             cursors.append(_version_1_cursor(saved, pipeline, sharding))
         else:
-            from dask_hybrid.stream.sources.legacy_signature import legacy_signature  # slow
-
-            is_legacy = "scheme" not in saved["data"]
-            signature = legacy_signature(pipeline.written, 2) if is_legacy else pipeline.signature
-            _check_data(saved["data"], signature)
+            _check_data(saved["data"], _signature_like(saved["data"], pipeline))
             cursor = _cursor(saved, pipeline)
             cursors += [cursor] if saved["layout"] else []
             if saved["layout"] and pipeline.length is not None and cursor.layout.version > 1:
                 order = pipeline.order(pipeline.pieces(cursor.layout, epoch))
-                check_whole(cursor, order, mixed_sharding(sharding) if weights else sharding)
+                _check_whole(cursor, order, mixed_sharding(sharding) if weights else sharding)
         plans.append(_plan(saved["plan"], pipeline.source.ops))
     if (batches or cursors) and len(cursors) < len(pipelines):
         raise ValueError("it lacks a layout")
@@ -158,6 +173,14 @@ def _sharding(settings: Mapping[str, Any], options: StreamOptions) -> Sharding:
         counted and whole_number(counted, "batches_per_epoch", 1),
         bool(settings["equal"]),
     )
+
+
+def _signature_like(saved: Mapping[str, Any], pipeline: SourcePipeline) -> dict[str, Any]:
+    if "scheme" in saved:
+        return pipeline.signature
+    from dask_hybrid.stream import old_states  # slow to import
+
+    return old_states.legacy_signature(pipeline.written, 2)
 
 
 def _check_data(saved: Mapping[str, Any], signature: Mapping[str, Any]) -> None:
@@ -198,26 +221,11 @@ def _layout(saved: Mapping[str, Any]) -> Layout:
 def _version_1_cursor(
     state: Mapping[str, Any], pipeline: SourcePipeline, sharding: Sharding
 ) -> Cursor:
-    """Version 1 has no layout, and goes on numbering the splits when a rank starts over."""
-    from dask_hybrid.stream.sources.legacy_signature import as_of_version_1, legacy_signature
+    from dask_hybrid.stream import old_states
 
-    shuffle: Shuffle = "dealt" if pipeline.options.shuffle else "none"
-    layout = Layout(1, shuffle, piece_size_for(sharding.batch_size))
-    pieces = pipeline.pieces(layout, state["epoch"])
-    _check_data(state["data"], as_of_version_1(legacy_signature(pipeline.written, 1), pieces))
-    count = max(len(pipeline.order(pieces).splits(sharding)), 1)
-    finished = _ranges(state["finished"])
-    cycle = finished[0][1] // count if finished and not finished[0][0] else 0
-    if not sharding.batches_per_epoch:
-        cycle = 0
-    first = cycle * count
-    finished = merged((max(a - first, 0), min(b - first, count)) for a, b in finished)
-    partial = tuple(
-        PartlyConsumed(int(number) - first, int(number) - first + 1, _key(key))
-        for number, key in state["partial"].items()
-    )
-    samples = state["batches"] * sharding.batch_size
-    return Cursor(layout, None, samples, Progress(cycle, finished, partial))
+    _check_data(state["data"], old_states.version_1_signature(state, pipeline, sharding))
+    keys = {int(number): _key(key) for number, key in state["partial"].items()}
+    return old_states.version_1_cursor(state, pipeline, sharding, _ranges(state["finished"]), keys)
 
 
 def _ranges(saved: Any) -> Ranges:
@@ -258,3 +266,124 @@ def _plan(saved: Mapping[str, Any], ops: Sequence[Op]) -> StreamPlan:
     following = None if saved["next_order"] is None else permitted(saved["next_order"])
     own_seed = _key(saved.get("own_seed", "0"))
     return StreamPlan(order, tuple(cached), near, following, f"{own_seed:x}")
+
+
+def resharded(
+    cursor: Cursor, order: EpochOrder, old: Sharding, new: Sharding, *, ordered: bool, repeats: bool
+) -> Cursor:
+    """The place under `new` of a cursor that was saved under `old`.
+
+    A source that `repeats` starts over when it runs out.
+
+    Raises
+    ------
+    ValueError
+        If one rank's cursor does not tell it. The message continues "The state".
+    """
+    if not cursor.samples:
+        return cursor
+    is_old_shuffle = cursor.layout.version == 1 and order.shuffle
+    predictable = order.exact and ordered and not is_old_shuffle
+    if _keeps_splits(old, new, exact=order.exact):
+        if old.rank == new.rank:
+            return cursor
+        if predictable:
+            return replace(cursor, progress=_predicted_progress(cursor, order, new, repeats))
+        if ordered:
+            return replace(cursor, progress=Progress(), replay=True)
+        raise ValueError(
+            f"is that of rank {old.rank}, and this is rank {new.rank}. With ordered=False each "
+            "rank consumes whatever arrives, so each must save and load a state of its own. Do "
+            "that, or train with ordered=True"
+        )
+    if not (predictable or (order.exact and old.world_size == 1)):
+        raise ValueError(_why_not_divided(old, new, exact=order.exact, ordered=ordered))
+    consumed: list[tuple[int, int]] = []
+    for rank in range(old.world_size):
+        sharding, progress = replace(old, rank=rank), cursor.progress
+        if rank != old.rank:
+            progress = _predicted_progress(cursor, order, sharding, repeats)
+        consumed += _consumed_samples(order, order.splits(sharding, cursor.remaining), progress)
+    before = order.whole if cursor.remaining is None else cursor.remaining
+    return Cursor(cursor.layout, tuple(without(before, merged(consumed))))
+
+
+def _check_whole(cursor: Cursor, order: EpochOrder, sharding: Sharding) -> None:
+    """Raise ValueError unless the parts of a cursor on an exact `order` agree with each other."""
+    if any(stop > order.whole[0][1] for _, stop in cursor.remaining or ()):
+        raise ValueError("it has more samples left than there are")
+    if cursor.progress.cycle or sharding.batches_per_epoch:
+        return
+    splits = order.splits(sharding, cursor.remaining)
+    consumed = count_of(tuple(_consumed_samples(order, splits, cursor.progress)))
+    own = sum(split.size for split in splits if not split.is_padding)
+    # A short last batch counts in full.
+    slack = sharding.batch_size - 1 if consumed >= own else 0
+    if not consumed <= cursor.samples <= consumed + slack:
+        raise ValueError(f"it counts {cursor.samples} samples, but its pieces have {consumed}")
+
+
+def _keeps_splits(old: Sharding, new: Sharding, *, exact: bool) -> bool:
+    """Whether every rank has the splits that it had."""
+    if exact and (old.drop_last or old.batches_per_epoch):
+        return replace(old, rank=new.rank) == new
+    return old.world_size == new.world_size
+
+
+def _why_not_divided(old: Sharding, new: Sharding, *, exact: bool, ordered: bool) -> str:
+    if not exact:
+        cause = "the number of samples is unknown"
+    elif not ordered:
+        cause = "ordered=False lets each rank consume whatever arrives"
+    else:
+        cause = "its epoch began under a state of version 1"
+    names = "world_size", "batch_size", "batches_per_epoch"
+    name = next(name for name in names if getattr(old, name) != getattr(new, name))
+    return (
+        f"was saved in mid-epoch with {name}={getattr(old, name)}, and this stream has "
+        f"{name}={getattr(new, name)}. Since {cause}, the rest of the epoch cannot be divided "
+        "anew. Finish the epoch as it was begun"
+    )
+
+
+def _predicted_progress(
+    cursor: Cursor, order: EpochOrder, sharding: Sharding, repeats: bool
+) -> Progress:
+    """What `ShuffleBuffer` would report on a rank after ``cursor.samples``."""
+    splits, left, cycle = order.splits(sharding, cursor.remaining), cursor.samples, 0
+    while repeats and left > (size := sum(split.size for split in splits)) > 0:
+        splits, left, cycle = order.splits(sharding), left - size, cycle + 1
+    for start, stop in _groups(cursor.layout, splits):
+        size = sum(split.size for split in splits[start:stop])
+        if left < size:
+            progress = Progress(cycle, merged([(0, start)]))
+            if not left:
+                return progress
+            specs = order.specs(splits[start:stop], Progress(cycle))
+            keys = np.concatenate([spec.remaining_keys() for spec in specs])
+            last_key = int(np.partition(keys, left - 1)[left - 1])
+            return progress.with_partial(((start, stop),), last_key)
+        left -= size
+    return Progress(cycle, merged([(0, len(splits))]))
+
+
+def _groups(layout: Layout, splits: Sequence[Split]) -> Iterator[tuple[int, int]]:
+    total = sum(not split.is_padding for split in splits)
+    start = nbytes = 0
+    for stop, split in enumerate(splits, 1):
+        nbytes += layout.assumed_bytes(split.size)
+        if stop - start >= layout.group_size(start, total, nbytes / (stop - start)):
+            yield start, stop
+            start, nbytes = stop, 0
+
+
+def _consumed_samples(
+    order: EpochOrder, splits: Sequence[Split], progress: Progress
+) -> Iterator[tuple[int, int]]:
+    """Where in the epoch the samples are that a rank has consumed."""
+    unfinished = {} if progress.cycle else {s.number: s for s in order.specs(splits, progress)}
+    for number, split in enumerate(splits):
+        left = 0
+        if spec := unfinished.get(number):
+            left = split.size if spec.after is None else len(spec.remaining_keys())
+        yield split.offset, split.offset + split.size - left

@@ -1,4 +1,4 @@
-"""The object that `stream` returns. It keeps the consumer's place, and starts each epoch."""
+"""The object that `stream` returns. It keeps the consumer's place and starts each epoch."""
 
 from __future__ import annotations
 
@@ -8,32 +8,45 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from dask_hybrid.core.graph.protocols import ReadsCollection
-from dask_hybrid.stream import checkpoint
-from dask_hybrid.stream.batching.producer import Batch, BatchProducer
-from dask_hybrid.stream.checkpoint import Checkpoint
-from dask_hybrid.stream.executors.selection import ExecutorSelector
+from dask_hybrid.stream import Mixture, checkpoint, seeding
+from dask_hybrid.stream.checkpoint import Checkpoint, resharded
+from dask_hybrid.stream.executors import ExecutorSelector
 from dask_hybrid.stream.options import StreamOptions, whole_number
-from dask_hybrid.stream.order.mixture import mixed_batches, mixed_sharding
-from dask_hybrid.stream.order.resharding import Cursor, Position, resharded
-from dask_hybrid.stream.order.splits import Sharding
-from dask_hybrid.stream.ranks import rank_and_world_size, refuse_in_torch_worker
-from dask_hybrid.stream.source_pipeline import SourcePipeline, pipelines_for
-from dask_hybrid.stream.sources.mix import Mixture
-from dask_hybrid.stream.sources.source import describe_kind
-from dask_hybrid.stream.stats import StreamStats
-from dask_hybrid.stream.trainers import (
+from dask_hybrid.stream.order import Cursor, Position, Sharding, mixed_batches, mixed_sharding
+from dask_hybrid.stream.planning import CONSUMER, POOL, StreamPlan, as_written, places_of
+from dask_hybrid.stream.producer import Batch, BatchProducer
+from dask_hybrid.stream.ranks import (
     TrainerLoop,
     calling_trainer,
     gathers_batches,
+    rank_and_world_size,
+    refuse_in_torch_worker,
     shown_to_accelerate,
 )
+from dask_hybrid.stream.source_pipeline import SourcePipeline, pipelines_for
+from dask_hybrid.stream.sources.source import describe_kind
+from dask_hybrid.stream.stage import (
+    CACHE,
+    COLLATE,
+    PLANNING,
+    READ,
+    TRANSFER,
+    Activity,
+    Costs,
+)
+
+#: An activity, with the number of its source.
+Work = tuple[int, Activity]
+_COUNTS = ("skipped", "skipped_partitions", "cache_hits", "cache_misses")
+_OWN_WORK = {READ: POOL, CACHE: POOL, TRANSFER: CONSUMER, COLLATE: CONSUMER, PLANNING: CONSUMER}
 
 
 class Stream(ReadsCollection):
@@ -50,9 +63,7 @@ class Stream(ReadsCollection):
         self._pads_equally = False  # as the run did whose state it has loaded
         self._producer: BatchProducer | None = None
         self._stats = StreamStats(self._pipelines)
-        self._executors = ExecutorSelector(
-            [each.source for each in self._pipelines], options.num_workers
-        )
+        self._executors = ExecutorSelector(self._pipelines, options.num_workers)
         self._sharding()  # for its checks
         weakref.finalize(self, self._executors.close_later).atexit = False
         if torch_data := sys.modules.get("torch.utils.data"):
@@ -85,6 +96,12 @@ class Stream(ReadsCollection):
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         batches, end = self._batches(), object()
+        if self._executors.needs_calling_thread(self._sharding().world_size):
+            with closing(batches):
+                for batch in batches:
+                    yield batch
+                    await asyncio.sleep(0)
+            return
         producer = None
         try:
             while (batch := await asyncio.to_thread(next, batches, end)) is not end:
@@ -127,7 +144,7 @@ class Stream(ReadsCollection):
         if not self._position.cursors and not self._producer:
             self._pipelines[:] = self._up_to_date()
         position = replace(self._position, sharding=self._position.sharding or self._sharding())
-        plans = [pipeline.planned(self._executors.bandwidth()) for pipeline in self._pipelines]
+        plans = [self._planned(pipeline) for pipeline in self._pipelines]
         saved = Checkpoint(position, plans)
         return checkpoint.to_state(saved, self._pipelines, self._weights, self._options)
 
@@ -165,6 +182,13 @@ class Stream(ReadsCollection):
 
     def _up_to_date(self) -> list[SourcePipeline]:
         return [each.up_to_date() for each in self._pipelines]
+
+    def _planned(self, pipeline: SourcePipeline) -> StreamPlan:
+        calls = (
+            [] if pipeline.plan else [o.call for o in pipeline.source.ops if seeding.may_draw(o)]
+        )
+        with seeding.borrowed(seeding.generators_held_by(calls)):  # Profiling may draw from them.
+            return pipeline.planned(self._executors.bandwidth())
 
     def _why_no_length(self) -> str | None:
         return next(filter(None, (each.why_no_length for each in self._pipelines)), None)
@@ -269,7 +293,7 @@ class Stream(ReadsCollection):
         # Next, so that its processes start during the planning.
         executor = self._executors.current(position.sharding.world_size)
         for pipeline in self._pipelines:
-            pipeline.planned(executor.bandwidth)
+            self._planned(pipeline)
             if not start.batches:
                 pipeline.begin_epoch()
         self._producer = BatchProducer(
@@ -298,3 +322,77 @@ class Stream(ReadsCollection):
         if producer:
             producer.stop()
             self._stats.add_pass(producer)
+
+
+class StreamStats:
+    """What the consumer waited for, and the other figures of `Stream.stats`."""
+
+    def __init__(self, pipelines: Sequence[SourcePipeline]) -> None:
+        self._pipelines = pipelines
+        self._costs = [Costs() for _ in pipelines]  # of the passes that have ended
+        self._waited: defaultdict[Work, float] = defaultdict(float)
+        self._latest: Mapping[Work, float] = {(0, READ): 1.0}
+        self._batches = self._samples = 0
+
+    def add_planning(self, seconds: float) -> None:
+        self._costs[0].spend(PLANNING, seconds)
+        self._waited[0, PLANNING] += seconds
+
+    def add_wait(self, seconds: float, causes: Mapping[Work, float]) -> None:
+        """Share a wait among what went into the batch that ended it, by the time that each took."""
+        if any(causes.values()):
+            self._latest = causes
+        total = sum(self._latest.values())
+        for work, part in self._latest.items():
+            self._waited[work] += seconds * part / total
+
+    def add_batch(self, samples: int) -> None:
+        self._batches += 1
+        self._samples += samples
+
+    def add_pass(self, producer: BatchProducer) -> None:
+        for total, costs in zip(self._costs, producer.costs, strict=True):
+            total.add(costs)
+
+    def summary(self, producer: BatchProducer | None) -> dict[str, Any]:
+        totals = [Costs() for _ in self._pipelines]
+        for each in (self._costs, *([producer.costs] if producer else [])):
+            for total, costs in zip(totals, each, strict=True):
+                total.add(costs)
+        waited, names = dict(self._waited), Counter[str]()
+        steps: dict[str, dict[str, Any]] = {}
+        for name, place, works in self._rows(totals):
+            names[name] += 1
+            steps[name if names[name] == 1 else f"{name} #{names[name]}"] = {
+                "seconds": sum(totals[source].seconds.get(on, 0.0) for source, on in works),
+                "waited": sum(waited.get(work, 0.0) for work in works),
+                "place": place,
+            }
+        # Planning happens once, so it says nothing about what to make faster.
+        lasting = {name: row["waited"] for name, row in steps.items() if name != f"({PLANNING})"}
+        return {
+            "batches": self._batches,
+            "samples": self._samples,
+            "waited": sum(waited.values()),
+            "waited_on": max(lasting, key=lasting.__getitem__) if self._batches else None,
+            "steps": steps,
+            **{name: sum(total.counts[name] for total in totals) for name in _COUNTS},
+            "parallelism": sum(pipeline.throttle.parallelism for pipeline in self._pipelines),
+            "running": producer.running if producer else 0,
+            "buffered": producer.buffered if producer else 0,
+        }
+
+    def _rows(self, totals: Sequence[Costs]) -> Iterator[tuple[str, str, list[Work]]]:
+        """The name, the place and the work of each row, in the order of the work."""
+
+        def own_work(*activities: str) -> Iterator[tuple[str, str, list[Work]]]:
+            for on in activities:
+                if on == PLANNING or any(on in total.seconds for total in totals):
+                    yield f"({on})", _OWN_WORK[on], [(n, on) for n in range(len(totals))]
+
+        yield from own_work(PLANNING, READ, CACHE)
+        for source, pipeline in enumerate(self._pipelines):
+            ops, plan = pipeline.source.ops, pipeline.plan or as_written(pipeline.source)
+            for index, place in zip(plan.order, places_of(plan, ops), strict=True):
+                yield ops[index].name, place, [(source, index)]
+        yield from own_work(TRANSFER, COLLATE)

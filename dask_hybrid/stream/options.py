@@ -112,7 +112,7 @@ def _sizes(value: Any, argument: str) -> dict[Any, int]:
 def _output(output: Any, device: Any) -> tuple[str, Any]:
     default = "numpy" if device is None else "torch"
     if _word(default if output is None else output, "output", "numpy", "torch") == "torch":
-        from dask_hybrid.stream.tensors import checked_device
+        from dask_hybrid.stream.collation import checked_device
 
         return "torch", checked_device(device)
     if device is not None:

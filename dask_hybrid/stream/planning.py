@@ -22,11 +22,9 @@ from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan
 from dask_hybrid.optimizer.pipeline.profiling.survey import Findings, decide
 from dask_hybrid.stream.options import StreamOptions
-from dask_hybrid.stream.sources.readahead import reads_by_piece
-from dask_hybrid.stream.sources.source import Pieces, Source
-from dask_hybrid.stream.stages.blocks import Costs
-from dask_hybrid.stream.stages.seeding import global_generators_restored
-from dask_hybrid.stream.stages.stage import PipelineStage, PlacedStep, StageOptions, SurveyPoint
+from dask_hybrid.stream.seeding import global_generators_restored
+from dask_hybrid.stream.sources.source import Pieces, Source, reads_by_piece
+from dask_hybrid.stream.stage import Costs, PipelineStage, PlacedStep, StageOptions, SurveyPoint
 
 CONSUMER, POOL, HYBRID = "consumer", "cpu", "hybrid"
 _CACHE_LAYOUT = "stream-1"  # a piece's ids and values

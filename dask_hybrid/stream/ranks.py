@@ -1,14 +1,25 @@
-"""This process's place in a data-parallel job. `Stream` asks whenever a pass begins."""
+"""What the launcher and the trainer say: this process's rank, and how the loop is run.
+
+`Stream` asks whenever a pass begins. A loader cannot learn enough from Lightning's calls. After a
+checkpoint from an epoch's end, which is the default, Lightning does not load the loader's state. It
+names the epoch to a sampler's ``set_epoch``, but from a loader without a length it has by then
+fetched a batch, and it stays one batch ahead. So the stream looks for the trainer among its
+callers.
+"""
 
 from __future__ import annotations
 
+import inspect
+import math
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from dask.system import CPU_COUNT
-
-from dask_hybrid.stream.trainers import data_parallel_place
 
 # Rank, ranks in all, and ranks on this node: torchrun, Open MPI, MPICH and srun. A Slurm batch
 # script has SLURM_NTASKS too, though it is one process, so only a step's count will do.
@@ -18,6 +29,9 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_TRAINERS = {f"{package}.trainer.trainer" for package in _PACKAGES}
+_FETCHERS = {f"{package}.loops.fetchers" for package in _PACKAGES}
 
 
 def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -40,10 +54,10 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
 def _launched_as() -> tuple[int, int] | None:
     group = sys.modules.get("torch.distributed")
     if group and group.is_available() and group.is_initialized():
-        return data_parallel_place(group.get_rank(), group.get_world_size())
+        return _data_parallel_place(group.get_rank(), group.get_world_size())
     for rank, size, _ in _LAUNCHERS:
         if os.environ.get(rank) and os.environ.get(size) and _started_this_process(rank):
-            return data_parallel_place(_number(rank), _number(size))
+            return _data_parallel_place(_number(rank), _number(size))
     return None
 
 
@@ -85,3 +99,77 @@ def _number(name: str) -> int:
             f"The environment has {name}={os.environ[name]!r}, which is not a whole number. "
             "Correct it, or pass rank= and world_size=."
         ) from None
+
+
+class TrainerLoop(NamedTuple):
+    epoch: int
+    is_training: bool  # and not validating, testing or predicting
+    fetches_ahead: bool
+    most_batches: float  # after which it ends a training epoch
+
+
+def calling_trainer() -> TrainerLoop | None:
+    trainer, fetches_ahead = _lightning()
+    if trainer is None:
+        return None
+    most = trainer.num_training_batches if trainer.training else math.inf
+    # As for a sampler. After a checkpoint, `current_epoch` lags until the loop has begun.
+    epoch = trainer.fit_loop.epoch_progress.current.processed
+    return TrainerLoop(epoch, trainer.training, fetches_ahead, most)
+
+
+def _lightning() -> tuple[Any, bool]:
+    """The trainer among the callers, and whether it fetches a batch ahead."""
+    fetches_ahead, frame = False, inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__")
+        # A fetcher that asks for a batch while it makes its iterator stays ahead by that one.
+        fetches_ahead |= module in _FETCHERS and frame.f_code.co_name == "__iter__"
+        if module in _TRAINERS and (trainer := frame.f_locals.get("self")) is not None:
+            return trainer, fetches_ahead
+    return None, False
+
+
+def _data_parallel_place(rank: int, world_size: int) -> tuple[int, int]:
+    """Processes that hold parts of one model need the same batches, and so count as one rank."""
+    if (trainer := _lightning()[0]) is not None:
+        sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return sampler["rank"], sampler["num_replicas"]
+    state = _accelerator_state()
+    mesh = state.get("ds_device_mesh") or state.get("device_mesh")
+    names = mesh.mesh_dim_names if mesh else ()
+    together = math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)  # type: ignore[index]
+    return rank // together, world_size // together
+
+
+def _accelerator_state() -> dict[str, Any]:
+    """Empty until the program has made an ``Accelerator``."""
+    module = sys.modules.get("accelerate.state")
+    return module.AcceleratorState._shared_state if module else {}
+
+
+def gathers_batches() -> bool:
+    """Accelerate's ``gather_for_metrics`` needs batches of one size from all ranks."""
+    return bool(_accelerator_state())
+
+
+@dataclass(eq=False)
+class GatheredBatch:
+    """What Accelerate reads of a loader: at its end, it keeps the first `remainder` samples."""
+
+    end_of_dataloader: bool = False
+    remainder: int = -1
+
+
+@contextmanager
+def shown_to_accelerate() -> Iterator[GatheredBatch]:
+    batch = GatheredBatch()
+    if not gathers_batches():
+        yield batch
+        return
+    state = sys.modules["accelerate.state"].GradientState()
+    state._add_dataloader(batch)
+    try:
+        yield batch
+    finally:
+        state._remove_dataloader(batch)

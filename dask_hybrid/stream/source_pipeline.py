@@ -11,17 +11,14 @@ import numpy as np
 
 from dask_hybrid.core import config
 from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
-from dask_hybrid.stream import planning
-from dask_hybrid.stream.executors.throttle import Throttle
+from dask_hybrid.stream import Mixture, empty_source, planning, seeding
 from dask_hybrid.stream.options import StreamOptions
-from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
-from dask_hybrid.stream.order.splits import EpochOrder
+from dask_hybrid.stream.order import VERSION, EpochOrder, Layout, Shuffle
 from dask_hybrid.stream.planning import StreamPlan
-from dask_hybrid.stream.sources.mix import Mixture, empty_source
+from dask_hybrid.stream.prefetcher import Throttle
 from dask_hybrid.stream.sources.opening import open_source
 from dask_hybrid.stream.sources.source import Pieces, Source, piece_size_for
-from dask_hybrid.stream.stages import seeding
-from dask_hybrid.stream.stages.blocks import Costs
+from dask_hybrid.stream.stage import Costs
 
 
 @dataclass(eq=False)
@@ -57,7 +54,7 @@ class SourcePipeline:
 
     @cached_property
     def signature(self) -> dict[str, Any]:
-        from dask_hybrid.stream.sources.signature import signature  # slow, and only for states
+        from dask_hybrid.stream.signature import signature  # slow, and only for states
 
         return signature(self.written)
 

@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 import dask_hybrid as dh
 from dask_hybrid.cli import main
+from dask_hybrid.stream.old_states import legacy_signature
 from dask_hybrid.stream.sources.collections import array_source, frame_source
-from dask_hybrid.stream.sources.legacy_signature import legacy_signature
 from tests.clusters import cluster
 from tests.released import programs
 

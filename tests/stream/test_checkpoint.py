@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 import dask_hybrid as dh
 from dask_hybrid.core.hashing import distributions
-from dask_hybrid.stream.sources import signature
-from dask_hybrid.stream.sources.legacy_signature import legacy_signature
+from dask_hybrid.stream import signature
+from dask_hybrid.stream.old_states import legacy_signature
 from tests.stream.pipelines import collection, epoch, flat, numbers, saved, tagged
 
 KINDS = st.sampled_from(["bag", "cacheable", "lazy", "flattened", "filtered", "array", "frame"])

@@ -10,7 +10,7 @@ import pytest
 import dask_hybrid as dh
 from dask_hybrid.stream.planning import StreamPlan, placed
 from dask_hybrid.stream.sources.collections import bag_source
-from dask_hybrid.stream.stages.blocks import Costs
+from dask_hybrid.stream.stage import Costs
 from tests.stream.pipelines import busy, flat, saved
 
 

@@ -58,4 +58,5 @@ def _is_map_style(data: Any) -> bool:
     if isinstance(data, str | bytes) or dask.is_dask_collection(data):
         return False
     is_iterable_style = any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_iterable_style
+    has_lookup = hasattr(data, "__getitem__") or hasattr(data, "__getitems__")
+    return hasattr(data, "__len__") and has_lookup and not is_iterable_style

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import dask_hybrid as dh
-from dask_hybrid.stream.sources import aligned, tiling
+from dask_hybrid.stream.sources import aligned
 from tests.stream.pipelines import flat, lazy_bag, saved
 
 Pair = namedtuple("Pair", "x y")
@@ -162,7 +162,7 @@ def test_windows_are_those_that_slicing_gives(weather, data):
         expected[patch.heat.item(0)] = {name: each.values.tolist() for name, each in patch.items()}
     shuffle = data.draw(st.booleans())
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(tiling, "_LARGEST_SLICE", data.draw(st.sampled_from([0, 10**9])))
+        patched.setattr(aligned, "_LARGEST_SLICE", data.draw(st.sampled_from([0, 10**9])))
         loader = dh.stream(weather.chunk(chunks), 5, window=window, stride=stride, shuffle=shuffle)
     found = [
         {name: batch[name][n].tolist() for name in batch}
@@ -184,7 +184,7 @@ def test_windows_touch_by_default_and_come_in_order(weather):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_shuffled_epoch_of_windows_reads_each_chunk_about_twice(chunks, is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr(tiling, "_LARGEST_SLICE", 0)
+        monkeypatch.setattr(aligned, "_LARGEST_SLICE", 0)
     store = Counted((24, 16, 16))
     array = xr.DataArray(store.chunked(chunks), dims=("time", "lat", "lon"))
     window, stride = {"time": 5, "lat": 6, "lon": 6}, {"time": 1, "lat": 2, "lon": 2}

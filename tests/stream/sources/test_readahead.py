@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.stream.sources.readahead import reads_by_piece
+from dask_hybrid.stream.sources.source import reads_by_piece
 from tests.clusters import cluster
 from tests.servers import until, web_store
 from tests.stream.pipelines import flat

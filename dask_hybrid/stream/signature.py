@@ -9,11 +9,13 @@ their plain arguments, and only Dask's readers by their files.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from dask_hybrid.core._compat import Alias, GraphNode, TaskRef
+from dask_hybrid.core._compat import Alias, DataNode, GraphNode, TaskRef
+from dask_hybrid.core.graph.files import zarr_slices
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import Block, Bound, Rejects
 from dask_hybrid.core.graph.subgraph import toposort
@@ -21,7 +23,9 @@ from dask_hybrid.core.hashing import objects
 from dask_hybrid.core.hashing.code import closed_over, code_digest
 from dask_hybrid.core.hashing.errors import UnhashableError, redact
 from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule
+from dask_hybrid.core.hashing.mentions import gather
 from dask_hybrid.functions.step import name_of, wrappers
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
 from dask_hybrid.optimizer.resultcache.input_versions import (
@@ -30,15 +34,18 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     TREE,
     InputSource,
     NoVersionError,
+    concurrently,
     current_version,
 )
-from dask_hybrid.stream.sources.reader_files import NamedVersion, Place, file_versions
+from dask_hybrid.optimizer.resultcache.recording.names import is_url, local_paths, locate
 from dask_hybrid.stream.sources.source import Source
 
-#: Raise it when equal data stops having equal digests. Scheme 1 is in `legacy_signature`.
+#: Raise it when equal data stops having equal digests. Scheme 1 is in `old_states`.
 SCHEME = 2
 PLAIN = frozenset({str, bytes, int, float, bool, complex, type(None), range, slice})
 _ELEMENTS_AT_ONCE = 1024  # A hasher remembers all that it has seen.
+Place = tuple[Any, str]  # a filesystem, where None is the local one, and a path
+NamedVersion = tuple[str, str]
 
 
 def signature(source: Source) -> dict[str, Any]:
@@ -174,3 +181,46 @@ def _add_unordered(hasher: Hasher, mapping: Mapping[Any, Any]) -> None:
     for key in keys:
         hasher.add(key)
         hasher.add(mapping[key])
+
+
+def file_versions(
+    graph: Mapping[Key, GraphNode | None],
+    hasher: Hasher,
+    version_of: Callable[[Place], NamedVersion | None],
+) -> dict[Key, list[NamedVersion]]:
+    """For each task without user code, the versions of the files behind it. `graph` is in order."""
+    scanner = PurityScanner()
+    tasks = {k: t for k, t in graph.items() if t is not None and not scanner.has_user_code(t)}
+    behind: dict[Key, dict[Place, None]] = {}
+    for key, task in tasks.items():
+        if all(need in behind for need in task.dependencies):
+            with suppress(UnhashableError):
+                inherited = (place for need in task.dependencies for place in behind[need])
+                behind[key] = dict.fromkeys([*inherited, *_places(task, tasks, hasher)])
+    places = list({place: None for each in behind.values() for place in each})
+    versions = dict(zip(places, concurrently(version_of, places), strict=True))
+    return {
+        key: sorted({found for place in each if (found := versions[place])})
+        for key, each in behind.items()
+        if not isinstance(tasks[key], DataNode)
+    }
+
+
+def _places(task: GraphNode, tasks: dict[Key, GraphNode], hasher: Hasher) -> Iterator[Place]:
+    mentions = gather(hasher.hash(task).notes)
+    strings = mentions.all_strings()
+    yield from mentions.handles
+    for text in strings:
+        if is_url(text):
+            yield locate(text, mentions)
+        elif "/" in text:
+            yield from ((fs, fs._strip_protocol(text)) for fs in mentions.filesystems)
+    words = (text for text in strings if text.isalnum())
+    yield from ((None, path) for path in (*words, *local_paths(strings)))
+    for array, keys in zarr_slices(task, tasks.get):
+        store = array.store
+        for name in (f"{array.path}/{key}".lstrip("/") for key in keys):
+            if hasattr(store, "fs"):
+                yield filesystems.underlying(store.fs, f"{store.path}/{name}")
+            elif hasattr(store, "root"):
+                yield None, str(store.root / name)

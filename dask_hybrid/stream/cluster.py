@@ -26,20 +26,12 @@ from dask_hybrid.core.graph.reading import rewired
 from dask_hybrid.core.hashing.errors import describe_error
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.functions.hybrid import hybrids_in
-from dask_hybrid.stream.executors.base import (
-    CLUSTER_BANDWIDTH,
-    Capacity,
-    Placement,
-    StageTask,
-    StageToken,
-    Submit,
-    dump_stage,
-)
-from dask_hybrid.stream.order.splits import BlockSpec
+from dask_hybrid.stream.datasets import Copies, dump_with
+from dask_hybrid.stream.order import BlockSpec
 from dask_hybrid.stream.planning import hybrids_of
-from dask_hybrid.stream.sources.readahead import Reads, copy_ahead
-from dask_hybrid.stream.stages.blocks import TRANSFER, Payload
-from dask_hybrid.stream.stages.stage import PipelineStage
+from dask_hybrid.stream.prefetcher import CLUSTER_BANDWIDTH, Placement, Submit
+from dask_hybrid.stream.sources.source import Reads, copy_ahead
+from dask_hybrid.stream.stage import TRANSFER, Payload, PipelineStage, StageTask, StageToken
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +39,8 @@ T = TypeVar("T")
 _LARGE_STAGE = 200_000  # bytes of pickled steps that are better sent once
 _REFRESH_AFTER = 1.0  # seconds after which to ask again which workers there are
 _DETOUR_AFTER = 2.0  # seconds after which to fetch through the scheduler as well
-_MOST_IF_ADAPTIVE = 1024
+# Tasks in flight for each thread. An adaptive cluster grows only if it sees 5 s of work for each.
+_AHEAD, _AHEAD_IF_ADAPTIVE = 2, 128
 _CLOSED = "The stream's Dask client was closed. state_dict() still has its place."
 _stoppers: dict[str, Callable[[], None]] = {}  # on a worker, of the copies that it has begun
 
@@ -72,6 +65,7 @@ class ClusterExecutor:
 
     def __init__(self, client: Client) -> None:
         self.bandwidth = CLUSTER_BANDWIDTH
+        self.copies: Copies = {}
         self._client = client
         self._loop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self._fetches_directly = client.direct_to_workers
@@ -81,20 +75,18 @@ class ClusterExecutor:
     def begin_pass(self, on_consumer: Callable[[Callable[[], None]], None]) -> None:
         """All of its work is the workers'."""
 
-    def capacity(self) -> Capacity:
+    def capacity(self) -> int:
         if monotonic() - self._refreshed > _REFRESH_AFTER:
             self._refreshed = monotonic()
             self._on_loop(self._refresh_workers())
-        busy = 2 * self._workers.threads
-        # An adaptive cluster grows only if it sees more work than it has threads for.
         is_adaptive = getattr(self._client.cluster, "_adaptive", None) is not None
-        return Capacity(busy, _MOST_IF_ADAPTIVE if is_adaptive else busy)
+        return self._workers.threads * (_AHEAD_IF_ADAPTIVE if is_adaptive else _AHEAD)
 
     def prepare(self, stages: Sequence[PipelineStage], placement: Placement, name: str) -> Submit:
         prepared = []
         for number, stage in enumerate(stages):
             hybrids = tuple({each: None for step in stage.steps for each in hybrids_of(step.op)})
-            dump_stage(stage, file := io.BytesIO())
+            dump_with(self.copies, stage, file := io.BytesIO())
             token, pickled = StageToken.new(f"{name}-{number}"), file.getvalue()
             function, sent_once = StageTask(token, pickled, hybrids), []
             if len(pickled) > _LARGE_STAGE:

@@ -1,28 +1,123 @@
-"""Keeping the blocks of one cycle coming, within the throttle. The reader drives it."""
+"""Keeping the blocks of one cycle coming, within the memory limit. The reader drives it."""
 
 from __future__ import annotations
 
 import logging
+import math
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Protocol
 
+from dask.delayed import Delayed
+
+from dask_hybrid.core._compat import GraphNode
+from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.hashing.errors import describe_error
-from dask_hybrid.stream.executors.base import StageExecutor, Submit
-from dask_hybrid.stream.executors.throttle import TaskCounts, Throttle
-from dask_hybrid.stream.order.splits import BlockSpec
-from dask_hybrid.stream.sources.graph import SharedDependencies
-from dask_hybrid.stream.sources.readahead import reads_by_piece
-from dask_hybrid.stream.sources.source import Pieces
-from dask_hybrid.stream.stages.blocks import TRANSFER, Payload, SampleBlock
+from dask_hybrid.stream.datasets import Copies
+from dask_hybrid.stream.order import BlockSpec
+from dask_hybrid.stream.sources.source import Pieces, Reads, SharedDependencies, reads_by_piece
+from dask_hybrid.stream.stage import TRANSFER, Payload, PipelineStage, SampleBlock
 
 logger = logging.getLogger(__name__)
 
+_RESERVE = 4  # finished tasks to keep waiting, however slow the consumer
+_WORTHWHILE = 0.1  # seconds of work beside which a task's overhead is small
+_LONGEST = 0.8  # seconds of work in a task, once the first batches are on their way
+_MOST_BLOCKS = 256  # in a task
 # Out of order, a slow block holds up the others of its task, so only a long epoch joins them.
 _MANY_BLOCKS = 256
+
+
+#: Starts a task on a payload, given the handles of its shared inputs.
+Submit = Callable[[Payload, Sequence[Any]], Future[Payload]]
+#: The annotations that say where a task runs.
+Placement = dict[str, Any]
+
+#: Bytes a second from a worker to the consumer, until some have been measured.
+CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH = 0.5e9, 1e9
+
+
+class StageExecutor(Protocol):
+    """Cancelling a future, or dropping a handle, frees what is behind it."""
+
+    bandwidth: float  # bytes a second from a worker to the consumer
+    separates_hybrids: bool  # whether hybrid steps gain from tasks of their own
+    copies: Copies  # of this pass's Datasets
+
+    def begin_pass(self, on_consumer: Callable[[Callable[[], None]], None]) -> None:
+        """`on_consumer` has the consumer's thread make a call while it waits for a batch."""
+
+    def capacity(self) -> int:
+        """How many tasks in flight keep every worker busy."""
+
+    def prepare(self, stages: Sequence[PipelineStage], placement: Placement, name: str) -> Submit:
+        """Take the stages as they are now. A later call with this `name` replaces them."""
+
+    def compute_shared(
+        self, tasks: dict[Key, GraphNode], inputs: dict[Key, Any], placement: Placement
+    ) -> Any:
+        """Start `tasks`, and return a handle to the last one's result."""
+
+    def compute_whole(self, partitions: list[Delayed]) -> list[Any]:
+        """Start all of a graph as it is, and return handles to `partitions`."""
+
+    def copy_ahead(self, reads: Sequence[tuple[int, Reads]], job: int) -> Callable[[], None]:
+        """Start copying what these pieces of `job` read. Returns a function that stops it."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Throttle:
+    """How much a task holds, and whether another may start. It lasts from epoch to epoch."""
+
+    memory_limit: int
+    parallelism: int = 0  # tasks that may be in flight
+    block_bytes: float | None = None
+    block_seconds: float | None = None
+
+    @property
+    def task_bytes(self) -> float:
+        """A task's part of the memory limit."""
+        return self.memory_limit / (2 * self.parallelism + _RESERVE)
+
+    def on_measured(self, block_bytes: float, block_seconds: float) -> None:
+        # Believe a larger size or time at once, and a smaller one slowly.
+        self.block_bytes = max(block_bytes, 0.9 * (self.block_bytes or 0))
+        self.block_seconds = max(block_seconds, 0.5 * (self.block_seconds or 0))
+
+    def blocks_per_task(self, left: int, started: int = 0) -> int:
+        """How many of the `left` blocks to put in the next task, after the cycle's `started`."""
+        if self.block_seconds is None:
+            return 1
+        each = max(self.block_seconds, 1e-6)
+        by_time = max(math.ceil(_WORTHWHILE / each), min(_LONGEST / each, 1 + started / 2))
+        by_memory = self.task_bytes / max(self.block_bytes or 0, 1)
+        by_share = math.ceil(left / self.parallelism)  # so that the workers end together
+        return max(1, int(min(by_time, by_memory, by_share, _MOST_BLOCKS)))
+
+    def expected_bytes(self, blocks: int) -> float:
+        """Of a task's result. A task stops at the block that takes it over `task_bytes`."""
+        each = self.block_bytes or 0
+        return min(blocks * each, self.task_bytes + each)
+
+    def admits(
+        self, blocks: int, running: int, finished: int, held: float, *, for_shuffle: bool
+    ) -> bool:
+        """Whether to start a task, with `held` bytes in memory or expected.
+
+        `for_shuffle` says that the shuffle buffer's next group will need it.
+        """
+        is_stocked = running + finished >= self.parallelism + max(_RESERVE, self.parallelism)
+        if running >= self.parallelism or (is_stocked and not for_shuffle):
+            return False
+        if self.block_bytes is None:
+            return running + finished < 2
+        return held + self.expected_bytes(blocks) <= self.memory_limit
 
 
 @dataclass(eq=False)
@@ -66,8 +161,8 @@ class TaskPrefetcher:
         return not (self._unstarted or self._running or self._finished)
 
     @property
-    def counts(self) -> TaskCounts:
-        return TaskCounts(len(self._running), len(self._finished))
+    def running(self) -> int:
+        return len(self._running)
 
     @property
     def nbytes(self) -> float:
@@ -103,8 +198,8 @@ class TaskPrefetcher:
         The shuffle buffer will next want `lookahead` blocks. If one is `needed` now, its task
         starts whatever the throttle says.
         """
-        throttle, capacity = self._throttle, self._executor.capacity()
-        throttle.fit(capacity.most, capacity.busy)
+        throttle = self._throttle
+        throttle.parallelism = self._executor.capacity()
         self._collect_finished()
         while self._unstarted:
             run = self._unstarted[0]
@@ -112,7 +207,11 @@ class TaskPrefetcher:
             count = throttle.blocks_per_task(len(run), started) if self._joins_blocks else 1
             for_shuffle = self._blocks_started < lookahead
             admitted = throttle.admits(
-                count, self.counts, held + self.nbytes, for_shuffle=for_shuffle
+                count,
+                self.running,
+                len(self._finished),
+                held + self.nbytes,
+                for_shuffle=for_shuffle,
             )
             if not (admitted or (needed and self._is_stuck())):
                 return
@@ -129,14 +228,12 @@ class TaskPrefetcher:
         self._finished_bytes -= task.nbytes
         self._blocks_started -= len(task.specs)
         try:
-            payload = task.future.result()
+            return task.future.result()
         except CancelledError as error:
             raise RuntimeError(
                 "The stream's tasks were cancelled, as when its Dask client was closed or its "
                 "cluster restarted. state_dict() still has its place."
             ) from error
-        self._throttle.on_taken(self.counts)
-        return payload
 
     def close(self) -> None:
         for task in self._running:

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pickle
 import random
 import socket
 import struct
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
 from itertools import islice
@@ -39,7 +42,8 @@ from dask_hybrid.optimizer.pipeline.ops import Op
 
 _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12
-_ENTRY_POINTS = ("__getitem__", "__call__", "forward")  # of Datasets and their transforms
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")  # of Datasets and transforms
+_borrowing = threading.RLock()
 
 
 def process_id() -> tuple[str, int]:
@@ -72,6 +76,13 @@ def global_generators_restored() -> Iterator[None]:
             torch.set_rng_state(torch_state)
 
 
+def global_states() -> tuple[Any, ...]:
+    """It is equal to an earlier one unless something has drawn from the global generators."""
+    torch = sys.modules.get("torch")
+    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
+    return numpy_state, random.getstate(), torch and torch.get_rng_state().numpy().tobytes()
+
+
 def seed_global_generators(path: tuple[int, ...]) -> None:
     # The three are the same algorithm, so one seed would give them related draws.
     numpy_seed, torch_seed, python_seed = _SEEDS.unpack(_hash(path))
@@ -96,11 +107,15 @@ def seed_generators(generators: Iterable[Any], path: tuple[int, ...]) -> None:
             generator.manual_seed(seed)
 
 
-def seed_tasks(tasks: Sequence[Any], path: tuple[int, ...], *, isolated: bool) -> None:
+@contextmanager
+def tasks_seeded(tasks: Sequence[Any], path: tuple[int, ...], *, isolated: bool) -> Iterator[None]:
     """Seed what the user's functions in `tasks` draw from. Dask's random arrays keep theirs."""
-    seed_generators(generators_held_by(drawing_functions_in(tasks)), path)
-    if isolated:
-        seed_global_generators(path)
+    generators = generators_held_by(drawing_functions_in(tasks))
+    with borrowed([] if isolated else generators):
+        seed_generators(generators, path)
+        if isolated:
+            seed_global_generators(path)
+        yield
 
 
 def drawing_functions_in(tasks: Sequence[Any]) -> list[Any]:
@@ -123,13 +138,51 @@ def own_seed_of(functions: Iterable[Any], others: Iterable[int] | None) -> int:
     """One number for `others` and for the seeds that `functions` hold, or 0 if there are none."""
     finder = _GeneratorFinder()
     finder.walk(functions, _DEPTH)
-    numbers = (*map(_first_draw, finder.generators), *finder.seeds, *(others or ()))
+    numbers = (
+        *(_loan_of(each).users_draw for each in finder.generators),
+        *finder.seeds,
+        *(others or ()),
+    )
     return int.from_bytes(_hash(numbers)[:8]) if numbers else 0
 
 
-@lru_cache(maxsize=1024)
-def _first_draw(generator: Any) -> int:
-    """It leaves `generator` as it is. It is remembered, since a stream will draw from that."""
+@dataclass
+class _Loan:
+    """Streams draw from the user's own generator where they run in the user's process."""
+
+    users_draw: int = 0  # its next draw, as the user last left it
+    streams_draw: int | None = None  # and as a stream did
+    borrowers: int = 0
+
+
+@contextmanager
+def borrowed(generators: Sequence[Any]) -> Iterator[None]:
+    """What is seeded or drawn inside does not count as the user's own seed."""
+    with _borrowing:
+        loans = list(map(_loan_of, generators))
+        for loan in loans:
+            loan.borrowers += 1
+    try:
+        yield
+    finally:
+        with _borrowing:
+            for loan, generator in zip(loans, generators, strict=True):
+                loan.streams_draw, loan.borrowers = _next_draw(generator), loan.borrowers - 1
+
+
+def _loan_of(generator: Any) -> _Loan:
+    with _borrowing:
+        loan = _loans(generator)
+        if not loan.borrowers and (draw := _next_draw(generator)) != loan.streams_draw:
+            loan.users_draw = loan.streams_draw = draw
+        return loan
+
+
+_loans = lru_cache(maxsize=1024)(lambda _: _Loan())  # NumPy's generators take no weak reference.
+
+
+def _next_draw(generator: Any) -> int:
+    """It leaves `generator` as it is."""
     if isinstance(generator, np.random.BitGenerator):
         return int(deepcopy(generator).random_raw())
     if isinstance(generator, np.random.RandomState | random.Random):

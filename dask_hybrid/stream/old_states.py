@@ -1,16 +1,23 @@
-"""The signature in a state that names no scheme. `checkpoint` takes it only to load such a state.
+"""What only the states of earlier releases need. It is imported when one is loaded.
 
-Saved states hold these digests, so they must not change.
+- A state whose ``data`` names no scheme has the digests of `legacy_signature`, which therefore must
+  not change.
+- A state of version 1 has no layout, and finishes a shuffled epoch through a `RoundsBuffer`.
 """
 
 from __future__ import annotations
 
 import glob
 import hashlib
+import math
 import os
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from dask_hybrid.core._compat import Alias, GraphNode, Task, TaskRef
 from dask_hybrid.core.graph.protocols import Key
@@ -22,9 +29,31 @@ from dask_hybrid.core.hashing.errors import UnhashableError, redact
 from dask_hybrid.core.hashing.hasher import Hasher
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
-from dask_hybrid.stream.sources.reader_files import Place, file_versions
-from dask_hybrid.stream.sources.signature import PLAIN, fixed_arguments, outline_of_function
-from dask_hybrid.stream.sources.source import Pieces, Source
+from dask_hybrid.stream.collation import cut
+from dask_hybrid.stream.order import (
+    BlockSpec,
+    Cursor,
+    Layout,
+    PartlyConsumed,
+    Progress,
+    Ranges,
+    Sharding,
+    Shuffle,
+    Split,
+    merged,
+    ranges_of,
+)
+from dask_hybrid.stream.shuffle_buffer import Slab, merge_sorted
+from dask_hybrid.stream.signature import (
+    PLAIN,
+    Place,
+    file_versions,
+    fixed_arguments,
+    outline_of_function,
+)
+from dask_hybrid.stream.source_pipeline import SourcePipeline
+from dask_hybrid.stream.sources.source import Pieces, Source, piece_size_for
+from dask_hybrid.stream.stage import SampleBlock, bytes_of
 
 _DEPTH = 12
 # An ``ssdcache::`` file counted with the digest of this package's source. By the state's version:
@@ -35,6 +64,7 @@ _OWN_SOURCE = {
 _SALT = f"1 {distributions.PYTHON}".encode()
 _TAGS = ("ETag", "etag", "generation", "md5Hash", "sha", "blob_id")
 _TIMES = ("LastModified", "last_modified", "mtime", "updated", "modificationTime", "created")
+_ROUNDS = 4
 
 
 def legacy_signature(source: Source, state_version: int) -> dict[str, Any]:
@@ -56,9 +86,40 @@ def legacy_signature(source: Source, state_version: int) -> dict[str, Any]:
     }
 
 
-def as_of_version_1(legacy: dict[str, Any], pieces: Pieces) -> dict[str, Any]:
-    """A state of version 1 describes the pieces, which depend on the batch size."""
-    return legacy | _partitioning(len(pieces), pieces.sizes)
+def version_1_signature(
+    state: Mapping[str, Any], pipeline: SourcePipeline, sharding: Sharding
+) -> dict[str, Any]:
+    """It describes the pieces, which depend on the batch size."""
+    pieces = _version_1_pieces(state, pipeline, sharding)
+    return legacy_signature(pipeline.written, 1) | _partitioning(len(pieces), pieces.sizes)
+
+
+def version_1_cursor(
+    state: Mapping[str, Any],
+    pipeline: SourcePipeline,
+    sharding: Sharding,
+    finished: Ranges,
+    last_keys: Mapping[int, int],
+) -> Cursor:
+    """Version 1 goes on numbering the splits when a rank starts over."""
+    pieces = _version_1_pieces(state, pipeline, sharding)
+    count = max(len(pipeline.order(pieces).splits(sharding)), 1)
+    has_repeated = sharding.batches_per_epoch and finished and not finished[0][0]
+    cycle = finished[0][1] // count if has_repeated else 0
+    first = cycle * count
+    progress = Progress(
+        cycle,
+        merged((max(a - first, 0), min(b - first, count)) for a, b in finished),
+        tuple(PartlyConsumed(n - first, n - first + 1, key) for n, key in last_keys.items()),
+    )
+    return Cursor(pieces.layout, None, state["batches"] * sharding.batch_size, progress)
+
+
+def _version_1_pieces(
+    state: Mapping[str, Any], pipeline: SourcePipeline, sharding: Sharding
+) -> Pieces:
+    shuffle: Shuffle = "dealt" if pipeline.options.shuffle else "none"
+    return pipeline.pieces(Layout(1, shuffle, piece_size_for(sharding.batch_size)), state["epoch"])
 
 
 def _partitioning(count: int, sizes: Sequence[int] | None) -> dict[str, Any]:
@@ -209,3 +270,88 @@ def _listed_stamp(entry: dict[str, Any]) -> str:
         return _stamp(entry["name"])
     time: Any = next(filter(None, map(entry.get, _TIMES)), None)
     return f"{time.timestamp() if hasattr(time, 'timestamp') else time} {entry.get('size')}"
+
+
+@dataclass(eq=False)
+class _OpenBlock:
+    block: SampleBlock
+    times: np.ndarray  # of its samples, in rounds
+    released: int = 0
+
+
+class RoundsBuffer:
+    """The shuffle of version 1, with the interface of `ShuffleBuffer`.
+
+    Each block that arrives ends a round, and a block's keys spread its samples over four rounds, or
+    fewer at either end of the cycle.
+    """
+
+    lookahead = 1
+
+    def __init__(
+        self,
+        splits: Sequence[Split],
+        specs: Sequence[BlockSpec],
+        progress: Progress,
+        *,
+        ordered: bool,
+    ) -> None:
+        self._progress = progress
+        # In order, the splits that an earlier run finished keep their rounds.
+        self._rounds = len(splits if ordered else specs)
+        self._turns = iter([spec.number for spec in specs] if ordered else range(len(specs)))
+        self._open: list[_OpenBlock] = []
+        self._slabs: deque[Slab] = deque()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.block.nbytes for each in self._open)
+
+    @property
+    def is_filling(self) -> bool:
+        return bool(self._open)
+
+    def add(self, block: SampleBlock) -> None:
+        turn = next(self._turns)
+        start, stop = max(turn, min(_ROUNDS, self._rounds) - 1), min(turn + _ROUNDS, self._rounds)
+        times = np.minimum(start + block.keys / 2.0**64 * (stop - start), np.nextafter(stop, 0))
+        if len(times):
+            self._open.append(_OpenBlock(block, times))
+        else:
+            self._progress = self._progress.with_finished(ranges_of([block.spec.number]))
+        self.flush(turn + 1)
+
+    def flush(self, until: float = math.inf) -> None:
+        parts, times, spans = [], [], []
+        for each in self._open:
+            start, each.released = each.released, int(each.times.searchsorted(until))
+            if start < each.released:
+                parts.append(cut(each.block.values, start, each.released))
+                times.append(each.times[start : each.released])
+                spans.append((each.block.spec.number, each.block.keys, start))
+        self._open = [each for each in self._open if each.released < len(each.times)]
+        if parts:
+            order = np.argsort(np.concatenate(times), kind="stable")
+            origins = np.repeat(np.arange(len(parts)), list(map(len, times)))[order]
+            progress_after = partial(_progress_after, self._progress, spans, origins)
+            samples = merge_sorted(parts, times)
+            self._slabs.append(Slab(samples, len(order), bytes_of(samples), progress_after))
+            self._progress = progress_after(len(order))
+
+    def next_slab(self) -> Slab | None:
+        return self._slabs.popleft() if self._slabs else None
+
+
+def _progress_after(
+    progress: Progress,
+    spans: Sequence[tuple[int, np.ndarray, int]],
+    origins: np.ndarray,
+    consumed: int,
+) -> Progress:
+    counts = np.bincount(origins[:consumed], minlength=len(spans)).tolist()
+    for (number, keys, start), count in zip(spans, counts, strict=True):
+        if start + count == len(keys):
+            progress = progress.with_finished(ranges_of([number]))
+        elif count:
+            progress = progress.with_partial(ranges_of([number]), int(keys[start + count - 1]))
+    return progress

@@ -15,10 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_hybrid.stream.collation import cut, interleave
-from dask_hybrid.stream.order.layout import Layout
-from dask_hybrid.stream.order.progress import Progress, Ranges, ranges_of
-from dask_hybrid.stream.order.splits import BlockSpec, Split
-from dask_hybrid.stream.stages.blocks import SampleBlock, bytes_of
+from dask_hybrid.stream.order import BlockSpec, Layout, Progress, Ranges, Split, ranges_of
+from dask_hybrid.stream.stage import SampleBlock, bytes_of
 
 # A group is copied into its order in about this many steps. Once a batch would be slow where a
 # group has thousands of blocks, and all at once would double its memory.

@@ -1,45 +1,217 @@
 """Running the steps that share a place: reading, caching, seeding, timing and catching failures.
 
-An executor calls a `PipelineStage` with a payload, on a worker or next to the consumer.
+An executor calls a `PipelineStage` with a `Payload`, on a worker or next to the consumer. All that
+travels between the stream and its workers is defined here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+import copy
+import math
+import pickle
+import reprlib
+import sys
+import threading
+import traceback
+import uuid
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from dask.utils import key_split
 
-from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core._compat import DataNode, GraphNode
+from dask_hybrid.core.graph.protocols import HoldsHybrids, Key
 from dask_hybrid.core.graph.subgraph import run_tasks
+from dask_hybrid.core.hashing.errors import redact
 from dask_hybrid.devices.calls import keep_on_device, to_host
 from dask_hybrid.functions.step import Seeded
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
+from dask_hybrid.optimizer.pipeline.values import size_of
+from dask_hybrid.stream import seeding
 from dask_hybrid.stream.collation import count_rows, stack_if_alike, take_rows
-from dask_hybrid.stream.order.splits import ITEM_BITS, ITEM_MASK, ids_for
-from dask_hybrid.stream.stages import seeding
-from dask_hybrid.stream.stages.blocks import (
-    CACHE,
-    COLLATE,
-    READ,
-    Costs,
-    Payload,
-    SampleBlock,
-    bytes_of,
-)
-from dask_hybrid.stream.stages.failures import Failure, describe_element
+from dask_hybrid.stream.datasets import batched_lookup_of
+from dask_hybrid.stream.order import ITEM_BITS, ITEM_MASK, BlockSpec, ids_for
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.pipeline.caching import ChainCache
+    from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 10_000  # A URL that is cut could not be redacted.
+#: What takes time: a step, by its position as written, or one of the names below.
+Activity = int | str
+READ, CACHE, COLLATE, TRANSFER, PLANNING = "read", "cache", "collate", "transfer", "planning"
 _DROPPED = object()
 # Seeding one takes microseconds, so a step's further generators are seeded once a block.
 _SEEDED_PER_SAMPLE = 32
+# Seconds for a sample, under which seeding is a tenth of the work. See `_map_unseeded`.
+_BRIEF_WORK = 200e-6
+_KEPT_STAGES = 16
+
+_loaded: OrderedDict[str, tuple[str, PipelineStage]] = OrderedDict()  # in a worker
+_loading = threading.Lock()
+# A Dataset may open a file at its first sample, which threads would then share.
+_in_dataset = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A sample's failure, in a form that can travel from a stage to the consumer."""
+
+    sample_id: int | None  # None: a whole partition
+    message: str
+    trace: str
+    error_class: bytes | None  # pickled apart since the consumer may lack it
+
+    @classmethod
+    def of(cls, error: Exception, sample_id: int | None, step: str, subject: str) -> Failure:
+        """Describe `error`, or raise it again if it is the worker's trouble, not the sample's."""
+        reschedule = getattr(sys.modules.get("distributed.exceptions"), "Reschedule", ())
+        if isinstance(error, reschedule):
+            raise error
+        error_class = None
+        with suppress(Exception):
+            error_class = cloudpickle.dumps(type(error))
+        message = f"{step} failed on {subject}: {type(error).__name__}: {error}"
+        trace = "".join(traceback.format_exception(error))
+        return cls(sample_id, redact(message), redact(trace), error_class)
+
+    def exception(self) -> Exception:
+        """One of the original class, if that can carry the message."""
+        error: Exception = RuntimeError(self.message)
+        with suppress(Exception):
+            same = cloudpickle.loads(self.error_class)(_Unquoted(self.message))
+            # A generator would take these for its end.
+            ends = isinstance(same, StopIteration | StopAsyncIteration)
+            if self.message in str(same) and not ends:
+                error = same
+        error.add_note(f'Pass on_error="skip" to go on without it. In the step:\n{self.trace}')
+        return error
+
+
+class _Unquoted(str):
+    """KeyError shows the repr of its argument."""
+
+    __repr__ = str.__str__
+
+
+def _describe_element(value: Any) -> str:
+    """A source element in a few words, if it is of a kind that tells which sample it is."""
+    if hasattr(value, "shape"):
+        return ""
+    return f" ({redact(_BRIEF.repr(value))[:300]})"
+
+
+class Piece(NamedTuple):
+    """How to get one piece of the source."""
+
+    partition: int
+    tasks: dict[Key, GraphNode]  # each after its inputs; the last one makes the piece
+    inputs: tuple[Key, ...] = ()  # the results that they share with other pieces
+    #: Partition and position of each element, where the piece is not a whole partition.
+    origins: np.ndarray | None = None
+
+    @property
+    def data(self) -> Any:
+        """The piece itself, if it needs no computing; or else None."""
+        last = next(reversed(self.tasks.values()), None)
+        return last.value if isinstance(last, DataNode) else None
+
+    def origin(self, position: int) -> tuple[int, int]:
+        if self.origins is None:
+            return self.partition, position
+        return tuple(self.origins[position].tolist())
+
+    def copied(self) -> Piece:
+        """With a copy of its data: a step may change its argument, and the next epoch reads it."""
+        if self.data is not None:
+            key = next(reversed(self.tasks))
+            with suppress(TypeError):  # such as open files
+                return self._replace(tasks={key: DataNode(key, copy.deepcopy(self.data))})
+        return self
+
+
+@dataclass
+class SampleBlock:
+    """The samples of one split, on their way through the steps.
+
+    A chunk or a table is a single value until the last stage ends. Then `values` become the samples
+    in their order, stacked if possible, and `keys` their sort keys.
+    """
+
+    spec: BlockSpec
+    piece: Piece
+    ids: list[int] = field(default_factory=list)
+    values: Any = field(default_factory=list)
+    keys: np.ndarray = field(default_factory=lambda: ids_for(0))
+    failures: list[Failure] = field(default_factory=list)
+    nbytes: int = 0
+
+
+@dataclass
+class Costs:
+    """Totals of time, of the bytes that entered and left each step, and of events."""
+
+    seconds: dict[Activity, float] = field(default_factory=dict)
+    bytes_in: dict[int, float] = field(default_factory=dict)
+    bytes_out: dict[int, float] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def spend(self, on: Activity, seconds: float) -> None:
+        self.seconds[on] = self.seconds.get(on, 0.0) + seconds
+
+    def add(self, other: Costs) -> None:
+        for name, ours in vars(self).items():
+            for key, amount in list(getattr(other, name).items()):
+                ours[key] = ours.get(key, 0) + amount
+
+
+@dataclass
+class Payload:
+    """The argument and the result of one task.
+
+    Attributes
+    ----------
+    inputs
+        The keys of the task's further arguments.
+    max_bytes
+        Once its blocks have grown to this size, the task leaves out the others.
+    survey
+        Whether to profile the steps that could not be profiled ahead, into `findings`.
+    job
+        Under which the ``ssdcache::`` files of this pass were announced; 0 if there are none.
+    """
+
+    blocks: list[SampleBlock]
+    inputs: tuple[Key, ...] = ()
+    max_bytes: float = math.inf
+    survey: bool = False
+    job: int = 0
+    findings: Findings | None = None
+    costs: Costs = field(default_factory=Costs)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)
+
+    def __sizeof__(self) -> int:  # for the worker's memory manager
+        return self.nbytes
+
+    def copied(self) -> Payload:
+        """A copy to work on, since Dask may run a task again on the same arguments."""
+        blocks = [replace(block, failures=list(block.failures)) for block in self.blocks]
+        return replace(self, blocks=blocks, costs=copy.deepcopy(self.costs))
+
+
+def bytes_of(value: Any) -> int:
+    return int(size_of(value))
 
 
 class PlacedStep(NamedTuple):
@@ -92,10 +264,16 @@ class PipelineStage:
     select_at: int | None = None
     survey: SurveyPoint | None = None
     _generators: dict[tuple[int, bool], list[Any]] = field(default_factory=dict)
+    #: Whether a Dataset's lookups may go unseeded. None until some have been brief.
+    unseeded: bool | None = None
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:
         shared = dict(zip(payload.inputs, inputs, strict=False))
-        with seeding.global_generators_borrowed(self.options.consumer) as isolated:
+        with (
+            _in_dataset if self.options.has_dataset else nullcontext(),
+            seeding.global_generators_borrowed(self.options.consumer) as isolated,
+            seeding.borrowed([] if isolated else self._all_generators()),
+        ):
             for _ in range(self.options.retries + 1):
                 result = payload.copied()
                 with _as_announced(payload):
@@ -111,6 +289,9 @@ class PipelineStage:
             self._generators[key] = seeding.generators_held_by([op.call] * seeding.may_draw(op))
         return self._generators[key]
 
+    def _all_generators(self) -> list[Any]:
+        return [each for step in self.steps for each in self.generators_of(*step)]
+
     def _process(self, payload: Payload, shared: dict[Key, Any], isolated: bool) -> None:
         nbytes = 0
         for count, block in enumerate(payload.blocks, 1):
@@ -119,6 +300,45 @@ class PipelineStage:
             if nbytes >= payload.max_bytes:
                 del payload.blocks[count:]
                 return
+
+
+class StageToken(NamedTuple):
+    """Names a pickled stage, so that a worker unpickles it once an epoch and not once a task."""
+
+    name: str
+    version: str
+
+    @classmethod
+    def new(cls, name: str) -> StageToken:
+        return cls(name, uuid.uuid4().hex)
+
+    def load(self, read: Callable[[], Any]) -> PipelineStage:
+        with _loading:
+            if self.name not in _loaded or _loaded[self.name][0] != self.version:
+                _loaded.pop(self.name, None)  # first, since it may hold a large Dataset
+                _loaded[self.name] = self.version, read()
+                if len(_loaded) > _KEPT_STAGES:
+                    _loaded.popitem(last=False)
+            return _loaded[self.name][1]
+
+
+@dataclass
+class StageTask(HoldsHybrids):
+    """A stage as the function of a cluster's task.
+
+    If it is too large to send with each, `pickled` is None, and that is the last argument.
+    """
+
+    token: StageToken
+    pickled: bytes | None
+    hybrids: tuple[Any, ...]
+
+    def __call__(self, payload: Payload, *inputs: Any) -> Payload:
+        if self.pickled is None:
+            *shared, pickled = inputs
+        else:
+            shared, pickled = list(inputs), self.pickled
+        return self.token.load(partial(pickle.loads, pickled))(payload, *shared)
 
 
 @dataclass
@@ -184,9 +404,11 @@ class StageRunner:
         tasks, values = block.piece.tasks, []
         path = spec.seed, spec.epoch, spec.cycle, block.piece.partition
         try:
-            if block.piece.data is None:
-                seeding.seed_tasks(list(tasks.values()), path + self._own, isolated=self._isolated)
-            with Seeded(*path) as chance:
+            is_computed = block.piece.data is None
+            seeded = seeding.tasks_seeded(
+                list(tasks.values()), path + self._own, isolated=self._isolated
+            )
+            with seeded if is_computed else nullcontext(), Seeded(*path) as chance:
                 partition = run_tasks(tasks, dict(self._shared))
                 # A bag's partition may be lazy.
                 values = [partition] if self._options.by_rows else list(partition)
@@ -251,10 +473,19 @@ class StageRunner:
         self._map(steps[start:])
 
     def _map(self, steps: Sequence[PlacedStep]) -> None:
-        """Take each sample through all of `steps` before the next, so that it stays in cache."""
         if not steps:
             return
-        block, runs = self._block, self._runs_for(steps)
+        runs, count = self._runs_for(steps), len(self._block.values)
+        if not (self._look_up_together(runs[0]) or self._map_unseeded(runs[0])):
+            self._map_seeded(runs)
+        if self._stage.unseeded is None and runs[0].seconds < _BRIEF_WORK * count:
+            self._stage.unseeded = True
+        for run in runs:
+            self._costs.add(run.costs())
+
+    def _map_seeded(self, runs: Sequence[_StepRun]) -> None:
+        """Take each sample through all the steps before the next, so that it stays in cache."""
+        block = self._block
         apply = partial(keep_on_device, self._apply) if self._stage.on_device else self._apply
         ids, values = [], []
         for sample_id, value in zip(block.ids, block.values, strict=True):
@@ -264,8 +495,38 @@ class StageRunner:
                 ids.append(sample_id)
                 values.append(result)
         block.ids, block.values = ids, values
-        for run in runs:
-            self._costs.add(run.costs())
+
+    def _map_unseeded(self, run: _StepRun) -> bool:
+        """Try a Dataset's brief lookups without seeding each, which would take longer than they do.
+
+        If one then draws or fails, nothing is kept, and `_map_seeded` does it again. So the samples
+        are the same either way. Other steps may have changed their argument, and are never tried.
+        """
+        block, stage = self._block, self._stage
+        if not self._options.has_dataset or run.generators or not stage.unseeded:
+            return False
+        before, began = self._isolated and seeding.global_states(), perf_counter()
+        with suppress(Exception), Seeded(0) as chance:
+            values = [run.op.call(index) for index in block.values]
+            if not chance.used and before == (self._isolated and seeding.global_states()):
+                run.seconds, run.calls, block.values = perf_counter() - began, len(values), values
+                return True
+        stage.unseeded = False
+        return False
+
+    def _look_up_together(self, run: _StepRun) -> bool:
+        """As ``DataLoader`` does, by ``__getitems__``. Single lookups then find a faulty sample."""
+        block = self._block
+        lookup = batched_lookup_of(run.op.call) if self._options.has_dataset else None
+        if not (lookup and block.values):
+            return False
+        together = replace(run, op=replace(run.op, call=lookup))
+        samples = self._apply([together], block.ids[0], list(block.values))
+        block.failures.clear()
+        if not isinstance(samples, list) or len(samples) != len(block.values):
+            return False
+        run.seconds, block.values = together.seconds, samples
+        return True
 
     def _flatten(self, step: PlacedStep) -> None:
         block = self._block
@@ -383,7 +644,7 @@ class StageRunner:
             if item:
                 subject += f", item {item}"
             if self._elements:
-                subject += describe_element(self._elements[position])
+                subject += _describe_element(self._elements[position])
         self._block.failures.append(Failure.of(error, sample_id, step, subject))
 
 

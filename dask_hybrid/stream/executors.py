@@ -15,13 +15,10 @@ import cloudpickle
 import dask.config
 
 from dask_hybrid.core.graph.client import current_client
-from dask_hybrid.stream.executors.base import (
-    CLUSTER_BANDWIDTH,
-    PROCESS_BANDWIDTH,
-    StageExecutor,
-)
+from dask_hybrid.stream.datasets import Copies, Reach, copy_of
+from dask_hybrid.stream.prefetcher import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
 from dask_hybrid.stream.ranks import own_cores
-from dask_hybrid.stream.sources.datasets import Reach, reach_of
+from dask_hybrid.stream.source_pipeline import SourcePipeline
 from dask_hybrid.stream.sources.source import Source
 
 if TYPE_CHECKING:
@@ -42,26 +39,42 @@ class _LocalPool(NamedTuple):
 class ExecutorSelector:
     """Chooses anew for each epoch, and keeps an executor for as long as the choice is the same."""
 
-    def __init__(self, sources: Sequence[Source], num_workers: int | None) -> None:
-        self._sources, self._num_workers = sources, num_workers
-        self._datasets = [each.dataset for each in sources if each.dataset is not None]
+    def __init__(self, pipelines: Sequence[SourcePipeline], num_workers: int | None) -> None:
+        self._pipelines, self._num_workers = pipelines, num_workers
+        futures = (future for source in self._sources for future in source.graph.futures.values())
+        self._future = next(futures, None)
+        self._needs_processes = any(source.needs_processes for source in self._sources)
         self._has_warned = False
         self._executor: StageExecutor | None = None
         self._choice: Client | _LocalPool | None = None
 
     def current(self, world_size: int) -> StageExecutor:
-        choice = self._choose(world_size)
+        copies: Copies = {}
+        choice = self._choose(world_size, copies)
         if self._executor is None or choice != self._choice:
             self.close()
             self._executor, self._choice = _start(choice), choice
+        self._executor.copies = copies
         return self._executor
 
-    def _choose(self, world_size: int) -> Client | _LocalPool:
+    def needs_calling_thread(self, world_size: int) -> bool:
+        """Whether a Dataset does, whose connection may refuse any other."""
+        has_dataset = any(source.dataset is not None for source in self._sources)
+        return has_dataset and self._choose(world_size, {}) == _LocalPool(0, False)
+
+    @property
+    def _sources(self) -> list[Source]:
+        return [pipeline.source for pipeline in self._pipelines]
+
+    def _choose(self, world_size: int, copies: Copies) -> Client | _LocalPool:
+        """Pickling a Dataset tells where it may run, so this adds to `copies`."""
         client, processes = self._client(), self._uses_processes()
         workers = _worker_count(world_size) if self._num_workers is None else self._num_workers
-        if not self._datasets or not (client or workers):
+        lookups = [source.ops[0].call for source in self._sources if source.dataset is not None]
+        if not lookups or not (client or workers):
             return client or _LocalPool(workers, processes and workers > 0)
-        reach, reason = min(map(reach_of, self._datasets))
+        copies.update((id(lookup), copy_of(lookup)) for lookup in lookups)
+        reach, reason = min((each.reach, each.reason) for each in copies.values())
         if client and reach is Reach.ANYWHERE and (self._holder() or not _has_workers_here()):
             return client
         if self._holder():
@@ -111,15 +124,14 @@ class ExecutorSelector:
 
     def _holder(self) -> Client | None:
         """The client whose cluster holds some of the data."""
-        futures = (future for source in self._sources for future in source.graph.futures.values())
-        return next((future.client for future in futures), None)
+        return self._future.client if self._future else None
 
     def _uses_processes(self) -> bool:
         if multiprocessing.current_process().daemon:  # It may not have children.
             return False
         if (name := _scheduler_name()) in (*_SERIAL, *_THREADS, *_PROCESSES):
             return name in _PROCESSES
-        return any(source.needs_processes for source in self._sources)
+        return self._needs_processes
 
 
 def _has_workers_here() -> bool:
@@ -135,14 +147,11 @@ def _start(choice: Client | _LocalPool) -> StageExecutor:
         cloudpickle.register_pickle_by_value(script)
     # Each is slow to import, and a stream needs only one.
     if isinstance(choice, _LocalPool):
-        from dask_hybrid.stream.executors.local import LocalExecutor
+        from dask_hybrid.stream.local import LocalExecutor, ProcessPool
 
-        if not choice.processes:
-            return LocalExecutor(choice.workers, None)
-        from dask_hybrid.stream.executors.processes import ProcessPool
-
-        return LocalExecutor(choice.workers, ProcessPool(choice.workers))
-    from dask_hybrid.stream.executors.cluster import ClusterExecutor
+        pool = ProcessPool(choice.workers) if choice.processes else None
+        return LocalExecutor(choice.workers, pool)
+    from dask_hybrid.stream.cluster import ClusterExecutor
 
     return ClusterExecutor(choice)
 

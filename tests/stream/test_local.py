@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.stream.executors import processes
+from dask_hybrid.stream import local
 from tests.stream.pipelines import flat
 
 
@@ -39,7 +39,7 @@ def test_a_bag_runs_in_processes_that_are_replaced_when_killed(tmp_path):
 
 
 def test_a_step_that_always_crashes_is_an_error(monkeypatch):
-    monkeypatch.setattr(processes, "_ATTEMPTS", 1)
+    monkeypatch.setattr(local, "_ATTEMPTS", 1)
     with pytest.raises(RuntimeError, match=r"died 1 times.*from partition 0"):
         list(dh.stream(db.range(2, 1).map(os._exit)))
 

@@ -1,1 +1,0 @@
-"""Turning blocks of samples into batches."""

@@ -1,0 +1,245 @@
+"""What makes a map-style Dataset give the samples that it gives under PyTorch's ``DataLoader``.
+
+A worker gets a copy in each epoch. The user's modules travel with it as a script does, so that it
+sees their present settings, and so do the options that the user has set on libraries. What no copy
+can stand for keeps the Dataset in the calling thread.
+"""
+
+from __future__ import annotations
+
+import io
+import linecache
+import mmap
+import os
+import pickle
+import re
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import IntEnum
+from importlib import import_module
+from types import FunctionType, MethodType, ModuleType
+from typing import IO, Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from dask_hybrid.core.hashing import distributions
+from dask_hybrid.core.hashing.errors import describe_error, kind_of
+from dask_hybrid.devices.libraries import is_instance
+
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
+_OPTION_TYPES = (bool, int, float, str, type(None))
+_registering = threading.Lock()
+
+
+class Reach(IntEnum):
+    """How far from the training loop a Dataset may run."""
+
+    CALLING_THREAD = 0
+    MACHINE = 1
+    ANYWHERE = 2
+
+
+class DatasetCopy(NamedTuple):
+    """A Dataset's lookup, pickled. Its arrays are `buffers`, which are not copied until sent."""
+
+    reach: Reach
+    reason: str
+    pickled: bytes = b""
+    buffers: tuple[pickle.PickleBuffer, ...] = ()
+    modules: tuple[str, ...] = ()  # the user's, whose code it holds
+
+
+#: By the `id` of each lookup.
+Copies = dict[int, DatasetCopy]
+
+
+def lookup_of(dataset: Any) -> Callable[[int], Any]:
+    """``dataset.__getitem__``, or a stand-in if it has only ``__getitems__``."""
+    inner = _behind_subsets(dataset)
+    own = getattr(type(inner), "__getitem__", None)
+    base = getattr(sys.modules.get("torch.utils.data"), "Dataset", None)  # Its own only raises.
+    is_missing = own is None or own is getattr(base, "__getitem__", None)
+    if is_missing and getattr(inner, "__getitems__", None):
+        return MethodType(_look_up_one, dataset)
+    return dataset.__getitem__
+
+
+def batched_lookup_of(lookup: Callable[[int], Any]) -> Callable[[list[int]], Any] | None:
+    dataset: Any = getattr(lookup, "__self__", None)
+    is_batched = getattr(_behind_subsets(dataset), "__getitems__", None)
+    return getattr(dataset, "__getitems__", None) if is_batched else None
+
+
+def _behind_subsets(dataset: Any) -> Any:
+    """A ``Subset`` has both kinds of lookup, whichever its Dataset has."""
+    while type(dataset) is getattr(sys.modules.get("torch.utils.data"), "Subset", None):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _look_up_one(dataset: Any, index: int) -> Any:
+    samples = dataset.__getitems__([index])
+    if not isinstance(samples, list) or len(samples) != 1:
+        raise TypeError("__getitems__ must return a list with one sample for each index.")
+    return samples[0]
+
+
+def copy_of(lookup: Callable[[int], Any]) -> DatasetCopy:
+    file = io.BytesIO()
+    pickler = _DatasetPickler(file)
+    try:
+        pickler.dump(lookup)
+    except Exception as error:
+        return DatasetCopy(Reach.CALLING_THREAD, f"it cannot be copied ({describe_error(error)})")
+    reach = (Reach.MACHINE, "it holds a memory map") if pickler.maps else (Reach.ANYWHERE, "")
+    return DatasetCopy(*reach, file.getvalue(), tuple(pickler.buffers), tuple(pickler.modules))
+
+
+def dump_with(copies: Copies, stage: Any, file: IO[bytes]) -> None:
+    """Pickle `stage`, with the copy in place of a Dataset's lookup."""
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if copy := copies.get(id(value)):
+                return _restored, (copy, list(_library_options()))
+            return super().reducer_override(value)
+
+    Pickler(file, protocol=5).dump(stage)
+
+
+def _restored(copy: DatasetCopy, options: list[tuple[Any, ...]]) -> Any:
+    # Importing them may register a codec or set an option. A cluster's worker may lack them.
+    for name in copy.modules:
+        with suppress(Exception, SystemExit):
+            import_module(name)
+    lookup = pickle.loads(copy.pickled, buffers=copy.buffers)
+    for function, *arguments in options:
+        function(*arguments)
+    return lookup
+
+
+def _library_options() -> Iterator[tuple[Any, ...]]:
+    """The calls that set a worker's libraries as the user has set this process's.
+
+    A library's globals also hold its own state, so only those count that the user's source assigns
+    to, as in ``ImageFile.LOAD_TRUNCATED_IMAGES = True``.
+    """
+    libraries, assigned = defaultdict(list), set()
+    for name, module in sys.modules.copy().items():
+        names = getattr(module, "__dict__", {}) if isinstance(module, ModuleType) else {}
+        if name == "__main__" or _is_users(module):
+            cells = names["In"] if type(names.get("In")) is list else []  # of a notebook
+            lines = [*linecache.getlines(names.get("__file__") or ""), *map(str, cells)]
+            for owner, option in _ASSIGNMENT.findall("\n".join(lines)):
+                known = names.get(owner)  # It may have been imported under another name.
+                owner = known.__name__ if isinstance(known, ModuleType) else owner
+                assigned.add((owner.rpartition(".")[2], option))
+        elif name.partition(".")[0] not in sys.stdlib_module_names:
+            libraries[name.rpartition(".")[2]].append((name, names))
+    for owner, option in assigned:
+        for name, names in libraries[owner]:
+            if type(names.get(option, ...)) in _OPTION_TYPES:
+                yield _set_option, name, option, names[option]
+    if torch := sys.modules.get("torch"):
+        yield _set_default_dtype, str(torch.get_default_dtype()).removeprefix("torch.")
+
+
+def _set_option(module: str, option: str, value: Any) -> None:
+    with suppress(ImportError):  # Then the Dataset cannot be using it.
+        setattr(import_module(module), option, value)
+
+
+def _set_default_dtype(name: str) -> None:
+    if name != "float32" or "torch" in sys.modules:  # It takes seconds to import.
+        torch = import_module("torch")
+        torch.set_default_dtype(getattr(torch, name))
+
+
+def _is_users(module: Any) -> bool:
+    path = vars(module).get("__file__") or "" if isinstance(module, ModuleType) else ""
+    # The look at the path only spares `version` from reading a library's list of files.
+    is_source = path.endswith(".py") and "site-packages" not in path
+    return is_source and distributions.version(module.__name__) is None
+
+
+class _DatasetPickler(cloudpickle.Pickler):
+    """`maps` says whether it has named a memory map by its file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.maps = False
+        self.modules: list[str] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        self._registered: list[ModuleType] = []
+        super().__init__(file, protocol=5, buffer_callback=self.buffers.append)
+
+    def dump(self, value: Any) -> None:
+        with _registering:
+            try:
+                super().dump(value)
+            finally:
+                while self._registered:
+                    cloudpickle.unregister_pickle_by_value(self._registered.pop())
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType | ModuleType):
+            is_module = isinstance(value, ModuleType)
+            self._send_whole(value if is_module else sys.modules.get(value.__module__))
+        elif type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        elif _is_bound_to_process(value):
+            raise TypeError(f"it holds a {kind_of(value)}")
+        elif isinstance(value, np.ndarray) and (mapped := _map_behind(value)) is not None:
+            self.maps = True
+            start = mapped.offset + value.ctypes.data - mapped.ctypes.data
+            mode = "r" if mapped.mode == "r" else "r+"
+            layout = value.shape, value.dtype, start, value.strides
+            return _map_again, (mapped.filename, mode, isinstance(value, np.memmap), layout)
+        elif is_instance(value, "torch", "Tensor") and type(value).__name__ == "Tensor":
+            # A tensor's own pickle copies all of the storage of which it is a view.
+            with suppress(TypeError, RuntimeError):
+                return sys.modules["torch"].from_numpy, (value.numpy(),)
+        return super().reducer_override(value)
+
+    def _send_whole(self, module: Any) -> None:
+        if _is_users(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.append(module)
+            # One that is still being imported is the program itself, which must not run again.
+            if module.__spec__ and not getattr(module.__spec__, "_initializing", False):
+                self.modules += {module.__name__} - {"__main__", "__mp_main__"}
+
+
+def _is_bound_to_process(value: Any) -> bool:
+    """Pickling would make a copy of these, which is not the same."""
+    if is_instance(value, "torch", "Tensor"):
+        return not value.is_cpu or value.is_shared()
+    if isinstance(value, threading.Condition):  # of a queue or an event that a thread serves
+        return True
+    is_file = isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO)
+    return is_file and value is not sys.stdout and value is not sys.stderr
+
+
+def _map_behind(array: np.ndarray) -> np.memmap[Any, Any] | None:
+    """The memory map of which it is a view. It raises for one that no other process can open."""
+    owner: Any = array
+    while (base := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
+        if type(base) is mmap.mmap:  # A subclass may be behind a stream's own batch.
+            if getattr(owner, "mode", "c") == "c" or not os.path.exists(owner.filename or ""):
+                raise TypeError("it holds a private memory map")
+            return owner
+        owner = base
+    return None
+
+
+def _map_again(path: str, mode: Any, is_memmap: bool, layout: tuple[Any, ...]) -> Any:
+    shape, dtype, start, strides = layout
+    whole = np.memmap(path, mode=mode)
+    array = np.ndarray(shape, dtype, whole, start, strides)
+    if is_memmap:
+        (array := array.view(np.memmap)).__array_finalize__(whole)  # for its `filename` and `flush`
+    return array

@@ -1,0 +1,607 @@
+"""The thread that prepares the batches of one epoch. `Stream` starts one for each pass.
+
+A `SampleReader` for each source gives its samples in their final order, `BatchProducer` makes
+batches of them, and the consumer takes those from a `Handoff`.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dask_hybrid.functions.step import Seeded
+from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+from dask_hybrid.stream import empty_source
+from dask_hybrid.stream.collation import (
+    TensorOutput,
+    cut,
+    interleave,
+    leaves_of,
+    make_batch,
+    refuse_torch_dtypes,
+)
+from dask_hybrid.stream.options import StreamOptions
+from dask_hybrid.stream.order import (
+    FEWEST_PIECES,
+    BlockSpec,
+    Cursor,
+    Position,
+    Progress,
+    Sharding,
+    Split,
+    mixed_sharding,
+    quota,
+    turns,
+)
+from dask_hybrid.stream.planning import StreamPlan, as_written, stages_for
+from dask_hybrid.stream.prefetcher import StageExecutor, Submit, TaskPrefetcher
+from dask_hybrid.stream.shuffle_buffer import ShuffleBuffer, Slab
+from dask_hybrid.stream.source_pipeline import SourcePipeline
+from dask_hybrid.stream.stage import (
+    COLLATE,
+    Activity,
+    Costs,
+    Payload,
+    PipelineStage,
+    SampleBlock,
+    bytes_of,
+)
+
+if TYPE_CHECKING:
+    from dask_hybrid.stream.old_states import RoundsBuffer
+
+logger = logging.getLogger(__name__)
+
+_AHEAD = 2  # batches that are kept ready; the rest of the buffer is blocks
+_PATIENCE = 0.1  # seconds between looks at a consumer that is waiting
+_REPLAYED_AT_ONCE = 256  # samples
+T = TypeVar("T")
+
+
+@dataclass
+class Batch:
+    value: Any
+    samples: int
+    nbytes: int
+    position: Position  # once it has been consumed
+    seconds: dict[tuple[int, Activity], float]  # what it took to make, by source
+    findings: dict[int, Findings | None]  # of its sources
+    gathered: tuple[int, bool]  # see `Sharding.gathered`
+
+
+class BatchProducer:
+    """Starts at `position`, and goes on until the epoch ends, a sample fails or it is stopped.
+
+    `weights` are those of a mixture, or None for a single source.
+    """
+
+    def __init__(
+        self,
+        pipelines: Sequence[SourcePipeline],
+        weights: Sequence[float] | None,
+        options: StreamOptions,
+        position: Position,
+        executor: StageExecutor,
+    ) -> None:
+        assert position.sharding
+        self._reserved_bytes = 0
+        self._weights, self._options, self._position = weights, options, position
+        self._rank = position.sharding.rank
+        self._handoff: Handoff[Batch] = Handoff()
+        executor.begin_pass(self._handoff.on_consumer)
+        self._tensors = TensorOutput(options.device) if options.output == "torch" else None
+        sharding = mixed_sharding(position.sharding) if weights else position.sharding
+        self._readers = [
+            SampleReader(
+                pipeline,
+                cursor,
+                position.epoch,
+                sharding,
+                executor,
+                self._handoff,
+                self._start_tasks,
+            )
+            for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
+        ]
+        self._totals = [
+            cursor.samples_left(pipeline.length)
+            for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
+        ]
+        self._quotas = [quota(total, position.sharding) for total in self._totals]
+        self._cursors = list(position.cursors)
+        self._turns = weights and turns(weights, [cursor.samples for cursor in position.cursors])
+        # Only the sources of the latest batch are looked at, so that others cost it nothing.
+        self._active: Collection[int] = range(len(pipelines))
+        self._batch_bytes, self._held = 0, [(0.0, 0)] * len(pipelines)  # bytes, and running tasks
+        self.costs = [reader.costs for reader in self._readers]
+        threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True).start()
+
+    @property
+    def buffered(self) -> int:
+        return int(self._batch_bytes + sum(nbytes for nbytes, _ in self._held))
+
+    @property
+    def running(self) -> int:
+        return sum(running for _, running in self._held)
+
+    def next(self) -> Batch | None:
+        """Wait for a batch. None ends the epoch."""
+        batch = self._handoff.get()
+        if batch and self._tensors:
+            self._tensors.hand_over(batch.value)
+        return batch
+
+    def stop(self) -> None:
+        """Free everything, without waiting."""
+        self._handoff.stop()
+
+    def _run(self) -> None:
+        error = None
+        try:
+            self._produce()
+        except Stopped:
+            pass
+        except BaseException as raised:
+            error = raised
+        try:
+            while self._readers:
+                self._readers.pop().close()
+        finally:
+            self._batch_bytes, self._held = 0, []
+            self._handoff.end(error)
+
+    def _produce(self) -> None:
+        wanted = self._options.batches_per_epoch
+        if wanted and self._position.batches >= wanted:
+            return
+        for reader in self._readers:
+            reader.begin()
+        self._cursors = [reader.cursor for reader in self._readers]
+        self._start_tasks()
+        while batch := self._next_batch():
+            self._handoff.put(batch)
+            if self._options.shuffle:  # Batches are then copies, made while their blocks are held.
+                self._reserved_bytes = (_AHEAD + 1) * batch.nbytes
+            del batch
+            if self._position.batches == wanted:
+                return
+            self._start_tasks()
+            while len(self._handoff.ready()) >= _AHEAD:
+                self._handoff.wait(None)
+                self._start_tasks()
+
+    def _start_tasks(self, needed_by: SampleReader | None = None) -> None:
+        self._handoff.check_stopped()
+        self._batch_bytes = sum(batch.nbytes for batch in self._handoff.ready())
+        reserved = max(self._batch_bytes, self._reserved_bytes) / len(self._readers)
+        for source in self._active:
+            reader = self._readers[source]
+            reader.start_tasks(reserved, needed=reader is needed_by)
+            self._held[source] = reader.nbytes, reader.running
+
+    def _next_batch(self) -> Batch | None:
+        options = self._options
+        places = self._mixed_places(self._turns) if self._turns else self._single_places()
+        count = sum(map(len, places.values()))
+        if not count or (options.drop_last and count < options.batch_size):
+            return None
+        began, gathered = perf_counter(), self._gathered()
+        parts: list[Part] = []
+        positions = []
+        for source, own in places.items():
+            reader = self._readers[source]
+            # A short batch counts in full, since the other ranks' may not be short.
+            taken = reader.take(len(own), counted_as=None if self._weights else options.batch_size)
+            self._cursors[source] = reader.cursor
+            for part in taken:
+                parts.append(part)
+                positions.append(own[: part.length])
+                own = own[part.length :]
+        samples = interleave([part.samples for part in parts], positions)
+        value = self._finished(samples, count)
+        self.costs[0].spend(COLLATE, seconds := perf_counter() - began)
+        self._position = replace(
+            self._position, batches=self._position.batches + 1, cursors=tuple(self._cursors)
+        )
+        findings = {source: self._readers[source].findings for source in places}
+        blame = self._blame(seconds)
+        return Batch(value, count, bytes_of(samples), self._position, blame, findings, gathered)
+
+    def _gathered(self) -> tuple[int, bool]:
+        sharding, total, options = self._position.sharding, self._totals[0], self._options
+        assert sharding
+        if options.batches_per_epoch or self._weights or not total:
+            return 0, self._position.batches + 1 == options.batches_per_epoch
+        kept, is_notable = sharding.gathered(total, self._cursors[0].samples)
+        return kept * options.ordered, is_notable  # Out of order, the repeats may be anywhere.
+
+    def _single_places(self) -> dict[int, np.ndarray]:
+        """Wait for the samples of the next batch, and give each source's places in it."""
+        options, wanted = self._options, self._options.batches_per_epoch
+        may_fall_short = self._position.batches + 1 == wanted and not options.drop_last
+        (reader,) = self._readers
+        count = reader.fill(options.batch_size, repeats=bool(wanted), may_fall_short=may_fall_short)
+        return {0: np.arange(count)}
+
+    def _mixed_places(self, sources: Iterator[int]) -> dict[int, np.ndarray]:
+        """The same, up to the first turn of a source that has run out, which ends the epoch."""
+        end, places = self._options.batch_size, defaultdict(list)
+        for place, source in enumerate(islice(sources, end)):
+            places[source].append(place)
+        self._active = places
+        for source, own in places.items():
+            reader = self._readers[source]
+            wanted = int(min(len(own), self._quotas[source] - reader.cursor.samples))
+            found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
+            if not (found or reader.cursor.samples or reader.cursor.remaining is not None):
+                raise empty_source(source, f" on rank {self._rank}")
+            if found < len(own):
+                end, self._turns = min(end, own[found]), iter(())
+        return {source: np.array(own[: bisect_left(own, end)]) for source, own in places.items()}
+
+    def _finished(self, samples: Any, count: int) -> Any:
+        options, position = self._options, self._position
+        with Seeded(options.seed, position.epoch, self._rank, position.batches, 0):
+            batch = make_batch(samples, count, options.collate)
+        if self._tensors:
+            return self._tensors.prepare(batch)
+        if not options.collate:
+            for column in leaves_of(batch):
+                refuse_torch_dtypes(column)
+        return batch
+
+    def _blame(self, collating: float) -> dict[tuple[int, Activity], float]:
+        seconds: dict[tuple[int, Activity], float] = {}
+        for source in self._active:
+            reader = self._readers[source]
+            latest, reader.latest_costs = reader.latest_costs, {}
+            seconds |= {(source, activity): each for activity, each in latest.items()}
+        seconds[0, COLLATE] = seconds.get((0, COLLATE), 0.0) + collating
+        return seconds
+
+
+class Part(NamedTuple):
+    """Consecutive samples for a batch."""
+
+    samples: Any  # columns, or a list
+    length: int
+
+
+class SampleReader:
+    """One source's samples for one epoch, in their final order.
+
+    Make it in the consumer's thread, whose settings count, and use it in the producer's.
+
+    Parameters
+    ----------
+    start_tasks
+        Lets every source start tasks. It is given the reader that cannot go on without one.
+
+    Attributes
+    ----------
+    cursor
+        The place after the samples that have been taken.
+    latest_costs
+        What the latest blocks took, which the consumer's wait for them is put down to.
+    """
+
+    def __init__(
+        self,
+        pipeline: SourcePipeline,
+        cursor: Cursor,
+        epoch: int,
+        sharding: Sharding,
+        executor: StageExecutor,
+        handoff: Handoff[Any],
+        start_tasks: Callable[[SampleReader], None],
+    ) -> None:
+        assert pipeline.plan
+        self.cursor = cursor
+        self.costs = Costs()
+        self.latest_costs: dict[Activity, float] = {}
+        self.findings: Findings | None = None
+        self._pipeline, self._options, self._sharding = pipeline, pipeline.options, sharding
+        self._executor, self._handoff, self._start_all_tasks = executor, handoff, start_tasks
+        self._pieces = pipeline.pieces(cursor.layout, epoch)
+        self._order = pipeline.order(self._pieces)
+        self._surveys = pipeline.plan.next_order is None
+        self._submit, self._near_stage = self._prepare(pipeline.plan)
+        self._prefetcher = self._new_prefetcher(self._submit)
+        self._buffer: ShuffleBuffer | RoundsBuffer | None = None
+        self._arrived: deque[SampleBlock] = deque()
+        self._slabs: deque[Slab] = deque()
+        self._taken_from_slab = self._available = self._cycle = 0
+        self._cycle_is_barren = self._warned_of_memory = False
+
+    @property
+    def nbytes(self) -> float:
+        """Of all that it holds or expects."""
+        return self._held_bytes() + self._prefetcher.nbytes
+
+    @property
+    def running(self) -> int:
+        return self._prefetcher.running
+
+    def begin(self) -> None:
+        layout = self.cursor.layout
+        shares_state = self._sharding.world_size > 1 and self._order.exact and self._options.ordered
+        if shares_state and layout.has_groups and layout.version > 1 and not layout.sample_bytes:
+            layout = replace(layout, sample_bytes=self._sample_bytes())
+            self.cursor = replace(self.cursor, layout=layout)
+        self._begin_cycle(self.cursor.progress)
+        if self.cursor.replay:
+            self._replay()
+
+    def fill(self, count: int, *, repeats: bool, may_fall_short: bool = False) -> int:
+        """Wait for `count` samples, and say how many of them there are.
+
+        When they run out, a reader that `repeats` starts over, unless it has some and
+        `may_fall_short`.
+        """
+        while self._available < count:
+            if (slab := self._next_slab()) is not None:
+                self._slabs.append(slab)
+                self._available += slab.length
+                self._cycle_is_barren = False
+            elif not repeats or (may_fall_short and self._available):
+                break
+            else:
+                self._start_over()
+        return min(self._available, count)
+
+    def take(self, count: int, *, counted_as: int | None = None) -> list[Part]:
+        """The next `count` samples, which `fill` must have found."""
+        parts, progress = [], self.cursor.progress
+        samples = self.cursor.samples + (counted_as or count)
+        self._available -= count
+        while count:
+            slab, start = self._slabs[0], self._taken_from_slab
+            stop = self._taken_from_slab = min(start + count, slab.length)
+            parts.append(Part(cut(slab.samples, start, stop), stop - start))
+            count -= stop - start
+            if not count:
+                progress = slab.progress_after(stop)
+            if stop == slab.length:
+                self._slabs.popleft()
+                self._taken_from_slab = 0
+        self.cursor = Cursor(self.cursor.layout, self.cursor.remaining, samples, progress)
+        return parts
+
+    def start_tasks(self, batch_bytes: float, *, needed: bool) -> None:
+        lookahead = self._buffer.lookahead if self._buffer else 1
+        self._prefetcher.start_tasks(self._held_bytes() + batch_bytes, lookahead, needed=needed)
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    def _prepare(self, plan: StreamPlan) -> tuple[Submit, PipelineStage | None]:
+        source, executor = self._pipeline.source, self._executor
+        stages = stages_for(
+            plan, source, self._options, separate_hybrids=executor.separates_hybrids
+        )
+        submit = executor.prepare(
+            stages.on_workers, source.graph.placement or {}, self._pipeline.name
+        )
+        return submit, stages.on_consumer
+
+    def _new_prefetcher(self, submit: Submit) -> TaskPrefetcher:
+        throttle, ordered, wake = self._pipeline.throttle, self._options.ordered, self._handoff.wake
+        return TaskPrefetcher(
+            self._pieces, self._executor, submit, throttle, ordered=ordered, wake=wake
+        )
+
+    def _held_bytes(self) -> int:
+        held = sum(block.nbytes for block in self._arrived)
+        held += sum(slab.nbytes for slab in self._slabs)
+        return held + (self._buffer.nbytes if self._buffer else 0)
+
+    def _sample_bytes(self) -> int:
+        """The size by which all ranks form their groups. Each prepares the same sample for it."""
+        pipeline, sizes = self._pipeline, self._order.sizes or ()
+        pipeline.sample_bytes = pipeline.sample_bytes or pipeline.source.sample_bytes
+        piece = next((n for n, size in enumerate(sizes) if size), None)
+        if not pipeline.sample_bytes and piece is not None:
+            split = Split(piece, sizes[piece], span=(0, 1))
+            self._prefetcher = self._new_prefetcher(self._prepare(as_written(pipeline.source))[0])
+            self._prefetcher.schedule([BlockSpec(0, split, self._order.seed, 0, 0, shuffle=False)])
+            payload = self._next_payload()
+            assert payload
+            # Rounded up, so that ranks agree where sizes vary a little from run to run.
+            pipeline.sample_bytes = 1 << max(payload.nbytes - 1, 0).bit_length()
+        return pipeline.sample_bytes or 1
+
+    def _begin_cycle(self, progress: Progress) -> None:
+        layout, ordered = self.cursor.layout, self._options.ordered
+        remaining = None if progress.cycle else self.cursor.remaining
+        splits = self._order.splits(self._sharding, remaining)
+        total = self.cursor.samples_left(self._pipeline.length)
+        if total and not self._sharding.needs_padding(total, self.cursor.samples):
+            splits = [split for split in splits if not split.is_padding]
+        specs = self._order.specs(splits, progress)
+        if layout.version == 1 and self._options.shuffle:
+            from dask_hybrid.stream.old_states import RoundsBuffer
+
+            self._buffer = RoundsBuffer(splits, specs, progress, ordered=ordered)
+        else:
+            self._buffer = ShuffleBuffer(layout, splits, specs, progress, ordered=ordered)
+        self._cycle = progress.cycle
+        self._cycle_is_barren = remaining is None and progress == Progress(progress.cycle)
+        self._prefetcher.close()
+        self._prefetcher = self._new_prefetcher(self._submit)
+        self._prefetcher.schedule(specs, survey=self._surveys and not self.findings)
+
+    def _start_over(self) -> None:
+        rank, batches = self._sharding.rank, self._options.batches_per_epoch
+        if self._cycle_is_barren:
+            raise ValueError(
+                f"Rank {rank} has no samples, and so cannot give batches_per_epoch={batches}. "
+                "Check the filters and the data."
+            )
+        if not self._cycle and self._sharding.batches_per_epoch:
+            own = self.cursor.samples + self._available
+            wanted = self._sharding.batches_per_epoch * self._sharding.batch_size
+            if self._sharding.world_size > 1 and not self._order.exact:
+                logger.warning(
+                    "Rank %d has %d samples, but batches_per_epoch=%d asks for %d, so it repeats "
+                    "%d, while ranks with more may leave some unread. Make the partitions even or "
+                    "more numerous, or the length known, or lower batches_per_epoch.",
+                    *(rank, own, batches, wanted, wanted - own),
+                )
+            else:
+                logger.info("Rank %d starts over after %d of %d samples.", rank, own, wanted)
+        self._begin_cycle(Progress(self._cycle + 1))
+
+    def _replay(self) -> None:
+        """Find this rank's place from another's count of samples."""
+        goal, repeats = self.cursor.samples, bool(self._options.batches_per_epoch)
+        logger.info(
+            "Rank %d prepares %d samples again to find its place.", self._sharding.rank, goal
+        )
+        self.cursor = replace(self.cursor, samples=0, replay=False)
+        while count := self.fill(
+            min(goal - self.cursor.samples, _REPLAYED_AT_ONCE), repeats=repeats
+        ):
+            self.take(count)
+        self.cursor = replace(self.cursor, samples=goal)
+
+    def _next_slab(self) -> Slab | None:
+        """None at the end of the cycle."""
+        assert self._buffer
+        while (slab := self._buffer.next_slab()) is None:
+            if self._arrived:
+                self._buffer.add(self._completed(self._arrived.popleft()))
+            elif payload := self._next_payload():
+                self._arrived.extend(payload.blocks)
+                self.costs.add(payload.costs)
+                self.latest_costs = payload.costs.seconds
+                self.findings = self.findings or payload.findings
+            elif self._buffer.is_filling:
+                self._buffer.flush()
+            else:
+                return None
+        return slab
+
+    def _next_payload(self) -> Payload | None:
+        """None at the end of the cycle, or when the buffer should go on without a slow task."""
+        prefetcher, handoff = self._prefetcher, self._handoff
+        while (payload := prefetcher.take()) is None and not prefetcher.is_exhausted:
+            self._start_all_tasks(self)
+            if not handoff.wait(_PATIENCE) and handoff.consumer_waits:
+                is_filling = self._buffer and self._buffer.is_filling
+                if not self._options.ordered and prefetcher.all_started and is_filling:
+                    return None
+        return payload
+
+    def _completed(self, block: SampleBlock) -> SampleBlock:
+        """`block` after the steps that run next to the consumer. Raises or logs its failures."""
+        if self._near_stage:
+            payload = self._near_stage(Payload([block]))
+            (block,) = payload.blocks
+            self.costs.add(payload.costs)
+            self.latest_costs = self.latest_costs | payload.costs.seconds
+        for failure in block.failures:
+            if self._options.on_error == "raise":
+                raise failure.exception()
+            logger.warning("Skipped: %s", failure.message)
+            self.costs.counts["skipped_partitions" if failure.sample_id is None else "skipped"] += 1
+        self._warn_if_memory_is_short(block)
+        return block
+
+    def _warn_if_memory_is_short(self, block: SampleBlock) -> None:
+        least = block.nbytes * (FEWEST_PIECES + 1 if self.cursor.layout.has_groups else 2)
+        if least > self._options.memory_limit and not (self._warned_of_memory or block.spec.epoch):
+            self._warned_of_memory = True
+            logger.warning(
+                "The stream needs %s to prepare anything ahead, but its memory limit is %s. "
+                "Use smaller partitions, or raise hybrid.stream.memory-limit.",
+                *map(format_bytes, (least, self._options.memory_limit)),
+            )
+
+
+class Stopped(Exception):
+    """Unwinds the producer's thread once the consumer has left."""
+
+
+class Handoff(Generic[T]):
+    """A queue on which the producer can also wait for other news, such as a task's end."""
+
+    def __init__(self) -> None:
+        self.consumer_waits = False
+        self._ready: deque[T] = deque()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._changed = threading.Condition()
+        self._has_news = self._stopped = self._ended = False
+        self._error: BaseException | None = None
+
+    def get(self) -> T | None:
+        """For the consumer: the next item, or None at the end. Raises what ended the producer."""
+        while True:
+            with self._changed:
+                while not (self._ready or self._ended or self._stopped or self._calls):
+                    self.consumer_waits = True
+                    self._changed.wait()
+                self.consumer_waits = False
+                if self._ready:
+                    self.wake()
+                    return self._ready.popleft()
+                if self._ended or self._stopped:
+                    break
+            self._calls.popleft()()
+        if self._error:
+            raise self._error
+        return None
+
+    def on_consumer(self, call: Callable[[], None]) -> None:
+        """Have the consumer make `call` when it next finds nothing ready."""
+        with self._changed:
+            self._calls.append(call)
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        """For the consumer. It does not wait, since the garbage collector may call it anywhere."""
+        with self._changed:
+            self._stopped = True
+            self._ready.clear()
+            self.wake()
+
+    def ready(self) -> list[T]:
+        with self._changed:
+            return list(self._ready)
+
+    def put(self, item: T) -> None:
+        with self._changed:
+            self.check_stopped()
+            self._ready.append(item)
+            self._changed.notify_all()
+
+    def end(self, error: BaseException | None) -> None:
+        with self._changed:
+            self._ended, self._error = True, error
+            self._changed.notify_all()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._has_news = True
+            self._changed.notify_all()
+
+    def wait(self, timeout: float | None) -> bool:
+        """For the producer: wait for `wake`, and say whether it came."""
+        with self._changed:
+            woken = self._changed.wait_for(lambda: self._has_news, timeout)
+            self._has_news = False
+        self.check_stopped()
+        return woken
+
+    def check_stopped(self) -> None:
+        if self._stopped:
+            raise Stopped

@@ -1,1 +1,0 @@
-"""A stream's steps, grouped by where they run."""
