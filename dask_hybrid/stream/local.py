@@ -202,7 +202,7 @@ class LocalExecutor:
                 return self._processes.run(pickled, payload, values)
             except NotPicklableError as problem:
                 self._fall_back_to_threads(problem)
-        if stage.steps or not stage.is_last:
+        if (stage.steps or not stage.is_last) and not stage.options.has_dataset:
             payload.blocks = [replace(each, piece=each.piece.copied()) for each in payload.blocks]
         with self._thread_slots:
             return stage(payload, *values)

@@ -38,7 +38,7 @@ Submit = Callable[[Payload, Sequence[Any]], Future[Payload]]
 Placement = dict[str, Any]
 
 #: Bytes a second from a worker to the consumer, until some have been measured.
-CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH = 0.5e9, 1e9
+CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH = 0.5e9, 3e9
 
 
 class StageExecutor(Protocol):

@@ -320,7 +320,7 @@ class SampleReader:
         self._buffer: ShuffleBuffer | RoundsBuffer | None = None
         self._arrived: deque[SampleBlock] = deque()
         self._slabs: deque[Slab] = deque()
-        self._taken_from_slab = self._available = self._cycle = 0
+        self._arrived_bytes = self._taken_from_slab = self._available = self._cycle = 0
         self._cycle_is_barren = self._warned_of_memory = False
 
     @property
@@ -401,8 +401,7 @@ class SampleReader:
         )
 
     def _held_bytes(self) -> int:
-        held = sum(block.nbytes for block in self._arrived)
-        held += sum(slab.nbytes for slab in self._slabs)
+        held = self._arrived_bytes + sum(slab.nbytes for slab in self._slabs)
         return held + (self._buffer.nbytes if self._buffer else 0)
 
     def _sample_bytes(self) -> int:
@@ -479,9 +478,11 @@ class SampleReader:
         assert self._buffer
         while (slab := self._buffer.next_slab()) is None:
             if self._arrived:
+                self._arrived_bytes -= self._arrived[0].nbytes
                 self._buffer.add(self._completed(self._arrived.popleft()))
             elif payload := self._next_payload():
                 self._arrived.extend(payload.blocks)
+                self._arrived_bytes += payload.nbytes
                 self.costs.add(payload.costs)
                 self.latest_costs = payload.costs.seconds
                 self.findings = self.findings or payload.findings

@@ -76,7 +76,9 @@ class SourcePipeline:
             shuffle = "none"
         elif self.source.elements is not None and not self.source.regroups:
             shuffle = "dealt" if planning.may_be_cached(self.source) else "elements"
-        piece_size = piece_size_for(self.options.batch_size)
+        piece_size = piece_size_for(
+            self.options.batch_size, of_dataset=self.source.dataset is not None
+        )
         return Layout(VERSION, shuffle, piece_size, self.options.shuffle_buffer)
 
     def pieces(self, layout: Layout, epoch: int) -> Pieces:

@@ -51,7 +51,7 @@ READ, CACHE, COLLATE, TRANSFER, PLANNING = "read", "cache", "collate", "transfer
 _DROPPED = object()
 # Seeding one takes microseconds, so a step's further generators are seeded once a block.
 _SEEDED_PER_SAMPLE = 32
-# Seconds for a sample, under which seeding is a tenth of the work. See `_map_unseeded`.
+# Seconds for a sample, under which seeding is a tenth of the work. See `_look_up_unseeded`.
 _BRIEF_WORK = 200e-6
 _KEPT_STAGES = 16
 
@@ -444,8 +444,10 @@ class StageRunner:
         costs.spend(CACHE, perf_counter() - began - spent_inside)
 
     def _select(self) -> None:
-        block = self._block
-        places = block.spec.select(np.array(block.ids, np.uint64))[0].tolist()
+        block, spec = self._block, self._block.spec
+        if not (spec.split.span or spec.split.stripe) and spec.after is None:
+            return
+        places = spec.select(np.array(block.ids, np.uint64))[0].tolist()
         block.ids = [block.ids[place] for place in places]
         block.values = [block.values[place] for place in places]
 
@@ -476,7 +478,7 @@ class StageRunner:
         if not steps:
             return
         runs, count = self._runs_for(steps), len(self._block.values)
-        if not (self._look_up_together(runs[0]) or self._map_unseeded(runs[0])):
+        if not (self._options.has_dataset and self._look_up(runs[0])):
             self._map_seeded(runs)
         if self._stage.unseeded is None and runs[0].seconds < _BRIEF_WORK * count:
             self._stage.unseeded = True
@@ -496,30 +498,30 @@ class StageRunner:
                 values.append(result)
         block.ids, block.values = ids, values
 
-    def _map_unseeded(self, run: _StepRun) -> bool:
-        """Try a Dataset's brief lookups without seeding each, which would take longer than they do.
+    def _look_up(self, run: _StepRun) -> bool:
+        """Try a faster way to a Dataset's samples than `_map_seeded`, and say whether it worked."""
+        if together := batched_lookup_of(run.op.call):
+            return bool(self._block.values) and self._look_up_together(run, together)
+        return bool(self._stage.unseeded) and not run.generators and self._look_up_unseeded(run)
 
-        If one then draws or fails, nothing is kept, and `_map_seeded` does it again. So the samples
-        are the same either way. Other steps may have changed their argument, and are never tried.
+    def _look_up_unseeded(self, run: _StepRun) -> bool:
+        """Seeding each of some brief lookups would take longer than they do.
+
+        If one draws or fails after all, nothing is kept, so the samples are the same either way.
         """
-        block, stage = self._block, self._stage
-        if not self._options.has_dataset or run.generators or not stage.unseeded:
-            return False
+        block = self._block
         before, began = self._isolated and seeding.global_states(), perf_counter()
         with suppress(Exception), Seeded(0) as chance:
             values = [run.op.call(index) for index in block.values]
             if not chance.used and before == (self._isolated and seeding.global_states()):
                 run.seconds, run.calls, block.values = perf_counter() - began, len(values), values
                 return True
-        stage.unseeded = False
+        self._stage.unseeded = False
         return False
 
-    def _look_up_together(self, run: _StepRun) -> bool:
+    def _look_up_together(self, run: _StepRun, lookup: Callable[[list[int]], Any]) -> bool:
         """As ``DataLoader`` does, by ``__getitems__``. Single lookups then find a faulty sample."""
         block = self._block
-        lookup = batched_lookup_of(run.op.call) if self._options.has_dataset else None
-        if not (lookup and block.values):
-            return False
         together = replace(run, op=replace(run.op, call=lookup))
         samples = self._apply([together], block.ids[0], list(block.values))
         block.failures.clear()

@@ -10,5 +10,8 @@ def alone(monkeypatch):
     for names in _LAUNCHERS:
         for name in names:
             monkeypatch.delenv(name, raising=False)
-    with dask.config.set(scheduler="threads", num_workers=2):
+    # However slow the machine is, a profile is finished.
+    with dask.config.set(
+        {"hybrid.optimizer.profile-budget": 60}, scheduler="threads", num_workers=2
+    ):
         yield

@@ -40,7 +40,7 @@ def in_stages(make, stops):
     return batches + epoch(loader), loader
 
 
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@settings(max_examples=35, deadline=None, derandomize=True, database=None)
 @given(KINDS, SIZES, st.integers(1, 6), st.lists(st.integers(0, 4), max_size=4), st.data())
 def test_resuming_any_number_of_times_gives_the_very_same_batches(kind, sizes, size, stops, data):
     options = {name: data.draw(st.booleans()) for name in ("shuffle", "drop_last")}

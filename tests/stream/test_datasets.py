@@ -1,8 +1,12 @@
-"""A map-style Dataset gives what looking up each index in turn gives, as under DataLoader."""
+"""A map-style Dataset gives what looking up each index in turn gives, as under DataLoader.
+
+Each worker imports this module, so it imports what is slow only where that is needed.
+"""
 
 import gzip
 import importlib
 import os
+import random
 import socket
 import sqlite3
 import subprocess
@@ -13,14 +17,11 @@ import zipfile
 from functools import cache
 
 import dask
-import h5py
 import numpy as np
 import pytest
-from distributed import Client
 
 import dask_hybrid as dh
-from tests.clusters import LOCAL
-from tests.stream.pipelines import flat
+from dask_hybrid.stream import stage
 
 LINES = [f"{n} Grüße aus Köln" for n in range(200)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
@@ -29,8 +30,12 @@ OFFSETS = np.cumsum([0, *(len(line.encode()) + 1 for line in LINES)]).tolist()
 
 @pytest.fixture(autouse=True)
 def by_default(alone):
-    with dask.config.set(scheduler=None):
+    with dask.config.set(scheduler=None, num_workers=1):
         yield
+
+
+def flat(loader):
+    return [sample for batch in loader for sample in batch.tolist()]
 
 
 class Dataset:
@@ -87,6 +92,8 @@ def in_tar(folder):
 
 
 def in_hdf5(folder):
+    import h5py
+
     with h5py.File(folder / "lines.h5", "w") as file:
         file["lines"] = LINES
     return Dataset(lambda held, n: held[n].decode(), h5py.File(folder / "lines.h5")["lines"])
@@ -132,6 +139,10 @@ WAYS = {
 
 @pytest.fixture(scope="module")
 def cluster():
+    from distributed import Client
+
+    from tests.clusters import LOCAL
+
     options = {"n_workers": 1, "threads_per_worker": 3, "set_as_default": False, **LOCAL}
     with Client(**options) as client:
         yield client
@@ -228,6 +239,123 @@ class MakesItsGeneratorLate(Dataset):
 def test_its_own_seed_counts(make):
     one, again, other = (flat(dh.stream(make(seed), num_workers=0)) for seed in (1, 1, 2))
     assert one == again and set(one).isdisjoint(other)
+
+
+@pytest.mark.parametrize(
+    ("make", "reseed"),
+    [
+        (random.Random, random.Random.seed),
+        (np.random.RandomState, np.random.RandomState.seed),
+        (
+            np.random.default_rng,
+            lambda held, seed: setattr(held.bit_generator, "state", np.random.PCG64(seed).state),
+        ),
+    ],
+)
+def test_a_generator_that_is_reseeded_in_place_counts_with_its_new_seed(make, reseed):
+    def samples(held):
+        return flat(dh.stream(Dataset(lambda held, _: held.random(), held), num_workers=0))
+
+    first = samples(generator := make(1))
+    assert samples(generator) == first
+    reseed(generator, 2)
+    assert samples(generator) == samples(make(2)) != first
+
+
+def test_draws_and_failures_are_the_same_whether_or_not_lookups_are_brief(monkeypatch):
+    def rarely(draw, n):
+        return draw() if n % 50 == 49 else 0
+
+    draws = (lambda: np.random.rand(), lambda: random.random(), lambda: dh.rng().random())
+    monkeypatch.setattr(stage, "_BRIEF_WORK", 0)
+    expected = flat(dh.stream(Dataset(rarely, draws[2]), 10, num_workers=0))
+    monkeypatch.setattr(stage, "_BRIEF_WORK", np.inf)
+    assert flat(dh.stream(Dataset(rarely, draws[2]), 10, num_workers=0)) == expected
+    with pytest.raises(ZeroDivisionError, match="position 49"):
+        flat(dh.stream(Dataset(rarely, lambda: 1 / 0), 10, num_workers=0))
+
+    def in_worker(held, n):
+        sys.modules["dask_hybrid.stream.stage"]._BRIEF_WORK = held["brief"]
+        return rarely(held["draw"], n)
+
+    with dh.stream(dataset := Dataset(in_worker, {}), 10) as loader:
+        for draw in draws[:2]:
+            epochs = []
+            for brief in (0, np.inf):
+                dataset.held.update(draw=draw, brief=brief)
+                loader.set_epoch(0)
+                epochs.append(flat(loader))
+            assert epochs[0] == epochs[1] and len(set(epochs[0])) == 5
+
+
+class Batched:
+    def __init__(self):
+        self.asked = []
+
+    def __len__(self):
+        return 10
+
+    def __getitems__(self, indices):
+        self.asked.append(indices)
+        return [index + 0 // (index - 9) for index in indices]
+
+
+def test_getitems_alone_will_do_and_is_asked_for_whole_batches():
+    loader = dh.stream(dataset := Batched(), 4, num_workers=0, on_error="skip")
+    assert (flat(loader), loader.stats()["skipped"]) == (list(range(9)), 1)
+    assert dataset.asked == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9], [8], [9]]
+
+
+def test_getitems_alone_will_do_in_pytorchs_classes():
+    data = pytest.importorskip("torch.utils.data")
+    subset = data.Subset(type("Rows", (Batched, data.Dataset), {})(), [7, 1, 9])
+    with pytest.raises(ZeroDivisionError, match="position 2"):
+        flat(dh.stream(subset, 3, num_workers=0))
+    assert flat(dh.stream(subset, 2, num_workers=0, drop_last=True)) == [7, 1]
+
+
+async def test_async_for_keeps_a_connection_in_its_thread(tmp_path):
+    assert [line async for batch in dh.stream(in_sqlite(tmp_path)) for line in batch] == LINES
+
+
+@pytest.mark.parametrize("where", ["by default", "cluster"])
+def test_workers_see_the_options_that_are_set_on_libraries(where, monkeypatch, request):
+    def lookup(*_):
+        from PIL import ImageFile
+
+        return ImageFile.LOAD_TRUNCATED_IMAGES, os.environ.get("AUGMENT")
+
+    from PIL import ImageFile
+
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    scheduler = request.getfixturevalue("cluster") if where == "cluster" else None
+    with dask.config.set(scheduler=scheduler), dh.stream(Dataset(lookup), 200) as loader:
+        assert not next(iter(loader))[0].any()
+        ImageFile.LOAD_TRUNCATED_IMAGES = True
+        monkeypatch.setenv("AUGMENT", "yes")
+        options, variables = next(iter(loader))
+    assert options.all() and set(variables) == {None if scheduler else "yes"}
+
+
+def test_what_a_datasets_module_does_on_import_is_done_in_workers(cluster, tmp_path, monkeypatch):
+    (tmp_path / "with_a_type.py").write_text(
+        "import mimetypes\n"
+        "mimetypes.add_type('image/scan', '.scan')\n"
+        "def lookup(*_): return mimetypes.guess_type('a.scan')[0]\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    cluster.run(lambda folder: sys.path.append(folder), str(tmp_path))
+    with dask.config.set(scheduler=cluster):
+        loader = dh.stream(Dataset(importlib.import_module("with_a_type").lookup), 200)
+        assert set(flat(loader)) == {"image/scan"}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_batch_is_made_of_one_batchs_lookups(shuffle):
+    asked = []
+    dataset = Dataset(lambda _, n: asked.append(n) or n)
+    batch = next(iter(dh.stream(dataset, 3, shuffle=shuffle, num_workers=0, memory_limit=1)))
+    assert sorted(batch) == asked[:3]
 
 
 def test_num_workers_chooses_this_machine_and_0_the_calling_thread(cluster):

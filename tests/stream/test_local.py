@@ -38,6 +38,29 @@ def test_a_bag_runs_in_processes_that_are_replaced_when_killed(tmp_path):
     assert not any(map(psutil.pid_exists, pids.tolist()))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_batches_stay_as_they_were_however_many_the_loop_keeps_and_in_a_forked_child():
+    bag = db.range(60, 60).map(lambda x: np.full(100_000, x, "u1"))
+    with dh.stream(bag, 1, memory_limit="1 MB") as loader:
+        kept = [batch[:, 5:] for batch in loader if batch[0, 0] % 2]
+        assert [np.unique(batch).item() for batch in kept] == list(range(1, 60, 2))
+        assert (
+            sum("memfd:dask-hybrid" in each.path for each in psutil.Process().memory_maps(False))
+            < 20
+        )
+        del kept
+        batch, (gate, opener) = next(batches := iter(loader)), os.pipe()
+        if not (child := os.fork()):
+            os.read(gate, 1)
+            os._exit(int(batch.any()))
+        del batch
+        assert sum(each.all() for each in batches) == 59
+    os.write(opener, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(gate)
+    os.close(opener)
+
+
 def test_a_step_that_always_crashes_is_an_error(monkeypatch):
     monkeypatch.setattr(local, "_ATTEMPTS", 1)
     with pytest.raises(RuntimeError, match=r"died 1 times.*from partition 0"):

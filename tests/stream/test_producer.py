@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
+from dask_hybrid.stream import producer, stage
 from tests.servers import until
-from tests.stream.pipelines import busy, flat, lazy_bag
+from tests.stream.pipelines import flat, lazy_bag
 
 
 def producers():
@@ -93,9 +94,13 @@ def test_a_pass_that_another_has_ended_says_so():
         next(first)
 
 
-def test_stats_name_the_step_that_the_consumer_waited_on():
+def test_stats_name_the_step_that_the_consumer_waited_on(monkeypatch):
+    clock = threading.local()  # Only one step moves it.
+    for module in (stage, producer):
+        monkeypatch.setattr(module, "perf_counter", lambda: getattr(clock, "now", 0))
+
     def slow(x):
-        busy(0.05)
+        clock.now = getattr(clock, "now", 0) + 1
         return x
 
     loader = dh.stream(db.range(8, 4).map(abs).map(slow).map(abs), 2)
@@ -103,7 +108,7 @@ def test_stats_name_the_step_that_the_consumer_waited_on():
     list(loader)
     stats = loader.stats()
     assert (stats["waited_on"], stats["batches"], stats["samples"]) == ("slow", 4, 8)
-    assert stats["steps"]["slow"]["seconds"] >= 0.4
+    assert stats["steps"]["slow"]["seconds"] == 8
     assert stats["waited"] == pytest.approx(sum(row["waited"] for row in stats["steps"].values()))
     assert {"abs", "abs #2"} < stats["steps"].keys()
 

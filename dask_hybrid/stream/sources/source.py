@@ -321,8 +321,10 @@ def describe_kind(kind: str) -> str:
     return f"Dask {kind}" if kind in ("bag", "array", "dataframe") else kind
 
 
-def piece_size_for(batch_size: int) -> int:
-    """Whole batches, so that an unshuffled batch is a view of one block."""
+def piece_size_for(batch_size: int, *, of_dataset: bool = False) -> int:
+    """Whole batches, so that a batch is a view of one block."""
+    if of_dataset:  # Its samples may be huge, and it has no partitions by which to say so.
+        return batch_size
     return batch_size * -(-_SMALLEST_CUT // batch_size)
 
 
@@ -366,6 +368,11 @@ class Pieces:
     @cached_property
     def _bounds(self) -> list[int]:
         starts, step = self._partition_starts.tolist(), self.layout.piece_size
+        if self.layout.shuffle == "elements" and self.layout.version > 2 and len(starts) == 2:
+            # The short piece comes last, or each batch after it would be copied together from two.
+            sizes = np.full(-(-starts[-1] // step), step)
+            sizes[permutation(len(sizes), self.seed, self.epoch)[-1:]] -= -starts[-1] % step
+            return [0, *accumulate(sizes.tolist())]
         return [*(at for a, b in pairwise(starts) for at in range(a, b, step)), starts[-1]]
 
     @cached_property
