@@ -1,4 +1,7 @@
 import gc
+import os
+import re
+import subprocess
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -15,6 +18,18 @@ def hybrid_directory(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DASK_HYBRID__DIRECTORY", str(folder))
     with dask.config.set({"hybrid.directory": str(folder)}):
         yield folder
+
+
+@pytest.fixture
+def our_slurm():
+    """A site's modules set SLURM_CONF too, so the file must be the one that .ci/slurm wrote."""
+    try:
+        text = Path(os.environ["SLURM_CONF"]).read_text()
+        if not re.search("^ClusterName=dask-hybrid-test$", text, re.MULTILINE):
+            pytest.skip("SLURM_CONF is not the test cluster's; run this under .ci/slurm")
+        subprocess.run(["sinfo"], check=True, capture_output=True, timeout=30)
+    except (KeyError, OSError, subprocess.SubprocessError):
+        pytest.skip("no SLURM answers through SLURM_CONF; run this under .ci/slurm")
 
 
 def pytest_collection_finish():

@@ -1,9 +1,7 @@
 """A real SLURM: `.ci/slurm python -m pytest tests/deploy/batch/test_slurm.py`."""
 
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import dask.config
 import pytest
@@ -14,17 +12,7 @@ from tests.deploy.batch.scripts import JOB, unstarted
 from tests.deploy.processes import by_name, facts, python_path, worker_name
 from tests.servers import until
 
-
-@pytest.fixture(autouse=True)
-def our_slurm():
-    """A site's modules set SLURM_CONF too, so the file must be the one that .ci/slurm wrote."""
-    try:
-        text = Path(os.environ["SLURM_CONF"]).read_text()
-        if not re.search("^ClusterName=dask-hybrid-test$", text, re.MULTILINE):
-            pytest.skip("SLURM_CONF is not the test cluster's; run this under .ci/slurm")
-        subprocess.run(["sinfo"], check=True, capture_output=True, timeout=30)
-    except (KeyError, OSError, subprocess.SubprocessError):
-        pytest.skip("no SLURM answers through SLURM_CONF; run this under .ci/slurm")
+pytestmark = pytest.mark.usefixtures("our_slurm")
 
 
 def queued():
