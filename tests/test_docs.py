@@ -56,6 +56,7 @@ def test_the_laptop_job_is_rewritten_and_keeps_its_result(tmp_path):
     assert "+ tile" in output and "+ select" in output
 
 
+@pytest.mark.slow
 def test_the_gpu_job_runs_on_both_pools(tmp_path):
     (output,) = follow("gpu.md", tmp_path)
     assert re.search(r"^CPU .*\nGPU +emulated GPU +1 ", output, re.MULTILINE)
@@ -79,6 +80,7 @@ def test_the_job_that_keeps_results_hits_after_an_append(tmp_path):
     assert first.endswith("274.15\n") and second.endswith("274.15\n")
 
 
+@pytest.mark.slow
 def test_the_training_job_learns_its_weights(tmp_path):
     pytest.importorskip("torch")
     assert list(follow("training-loop.md", tmp_path)) == ["[1. 1. 1. 1.]\n"]
@@ -89,7 +91,10 @@ def test_the_training_job_learns_its_weights(tmp_path):
 def test_the_slurm_job_runs_on_slurm(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_HYBRID__EMULATE_GPU", "true")
     site = {f'"queue": "{name}"': '"queue": "main"' for name in ("compute", "gpu")}
-    (output,) = follow("slurm.md", tmp_path, site | {'"ib0"': '"lo"'})
+    site['"ib0"'] = '"lo"'
+    # As it closes, the scheduler may log a CancelledError for each worker that is being cancelled.
+    site["python slurm.py"] = "python slurm.py 2>errors.log"
+    (output,) = follow("slurm.md", tmp_path, site)
     assert "sqrt" in output and list((tmp_path / "logs").iterdir())
 
 
