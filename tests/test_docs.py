@@ -92,8 +92,6 @@ def test_the_slurm_job_runs_on_slurm(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_HYBRID__EMULATE_GPU", "true")
     site = {f'"queue": "{name}"': '"queue": "main"' for name in ("compute", "gpu")}
     site['"ib0"'] = '"lo"'
-    # As it closes, the scheduler may log a CancelledError for each worker that is being cancelled.
-    site["python slurm.py"] = "python slurm.py 2>errors.log"
     (output,) = follow("slurm.md", tmp_path, site)
     assert "sqrt" in output and list((tmp_path / "logs").iterdir())
 

@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 Pool = LocalPool | JobPool
 
+_CLOSING = 5.0  # seconds for the workers of batch jobs to close, before the jobs are cancelled
+
 
 class Unit(NamedTuple):
     pool: str
@@ -272,6 +274,15 @@ class PooledCluster(SpecCluster):
         task.add_done_callback(self._background_tasks.discard)
 
     async def _close(self) -> None:
+        # A job that is cancelled would first hand its results over, to a scheduler that is closing.
+        jobs = {
+            name for name, unit in self._units.items() if isinstance(self.pools[unit.pool], JobPool)
+        }
+        for address in self._addresses(jobs):
+            self.scheduler.close_worker(address)
+        deadline = monotonic() + _CLOSING
+        while self._addresses(jobs) and monotonic() < deadline:
+            await asyncio.sleep(0.01)
         for task in self._background_tasks:
             task.cancel()
         await super()._close()
