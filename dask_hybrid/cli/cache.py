@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,9 @@ def fetch(
         # fsspec would take a bare word, such as "data", for a protocol.
         names = [name if ":" in name else f"file://{name}" for name in without_prefix(urls)]
         sources = [fsspec.core.url_to_fs(PREFIX + name, **arguments)[0] for name in names]
-    handles = [fs.prefetch(url) for fs, url in zip(sources, urls, strict=True)]
+    with ThreadPoolExecutor(16) as threads:
+        paths = list(threads.map(_with_slash_if_web_folder, sources, urls))
+    handles = [fs.prefetch(path) for fs, path in zip(sources, paths, strict=True)]
     try:
         done, total, copied = _follow(handles)
     finally:
@@ -164,6 +167,15 @@ def _clear_results(entries: Entries, names: tuple[str, ...]) -> int:
     blobs = [blob for blob, name in named if name in names or not names]
     entries.remove(blobs)
     return sum(blob.size for blob in blobs)
+
+
+def _with_slash_if_web_folder(fs: SSDCacheFileSystem, url: str) -> str:
+    """A web server sends a folder's name on to the same with a slash, which is a page of links."""
+    name = without_prefix(url)
+    with suppress(OSError):  # The prefetch will report it.
+        if name.startswith("http") and fs.fs.info(name).get("url", "").endswith("/"):
+            return f"{name.rstrip('/')}/"
+    return url
 
 
 def _follow(handles: list[Prefetch]) -> tuple[int, int, int]:

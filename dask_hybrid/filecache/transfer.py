@@ -33,6 +33,9 @@ _LONGEST_RETRY_AFTER = 600.0  # seconds; a server that asks for more gets no fur
 _jitter = random.SystemRandom()  # The global generator is the user's, who may have seeded it.
 
 
+_GO_OFFLINE = 'To read cached files while their source is down, set hybrid.cache.check to "never".'
+_NOT_CACHED = "The source is down, and the cache lacks these bytes. Read or prefetch them online."
+
 # Why bytes are wanted, most urgent first.
 READ, READ_AHEAD, PREFETCH = range(3)
 
@@ -164,7 +167,10 @@ async def retried(
         except Exception as error:
             asked = remote.source.retry_after(error)
             failures = 1 if progress() > before else failures + 1
-            if asked is None or asked > _LONGEST_RETRY_AFTER or failures > remote.settings.retries:
+            if asked is None:
+                raise
+            if asked > _LONGEST_RETRY_AFTER or failures > remote.settings.retries:
+                error.add_note(_NOT_CACHED if remote.settings.check == "never" else _GO_OFFLINE)
                 raise
             logger.debug("Retrying after %s", type(error).__name__)
         backoff = _FIRST_DELAY * 2 ** min(failures - 1, 10) * _jitter.uniform(0.5, 1)

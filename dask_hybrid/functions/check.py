@@ -152,7 +152,8 @@ def _no_gpu(hybrid: Hybrid, trouble: str) -> str:
     needs = f" that {hybrid.arrays} can use" if hybrid.arrays else ""
     return (
         f"dh.check needs a GPU{needs}, but {trouble}. Connect to a cluster with a worker started "
-        "by `dask cuda worker` or `dask worker --resources GPU=1`."
+        "by `dask cuda worker` or `dask worker --resources GPU=1`. To try it without a GPU, set "
+        "hybrid.emulate-gpu to true."
     )
 
 

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from dask_hybrid.cli import main
 from dask_hybrid.core.storage.blobs import Blobs
+from tests.filecache.origins import respond
 from tests.servers import web_store
 
 
@@ -42,6 +43,14 @@ def test_fetch_reports_each_failure_and_keeps_the_rest(web, tmp_path):
     assert (figures("--directory", tmp_path)["files"], figures()["files"]) == (1, 0)
 
 
+def test_fetch_takes_a_web_folder_without_its_closing_slash(web):
+    def route(handler, name):
+        return respond(handler, {}, 301, Location="/d/") if handler.path == "/d" else name
+
+    web.route = route
+    assert "4 of 4 files" in run("fetch", f"{web.url}/d").stdout
+
+
 def test_fetch_stops_when_the_rest_do_not_fit(web):
     done = run("fetch", f"{web.url}/d/", "--max-size", "10 kB")
     assert done.exit_code == 1
@@ -49,8 +58,11 @@ def test_fetch_stops_when_the_rest_do_not_fit(web):
 
 
 def test_options_reach_the_source(web):
-    web.faults = [503]
-    assert run("fetch", f"{web.url}/d/0", "-o", "retries=0").exit_code == 1
+    def route(handler, name):
+        return name if handler.headers["X-Token"] == "t" else respond(handler, {}, 403)
+
+    web.route = route
+    assert run("fetch", f"{web.url}/d/0").exit_code == 1
     assert run("fetch", f"{web.url}/d/0", "-o", 'headers={"X-Token": "t"}').exit_code == 0
 
 

@@ -159,3 +159,13 @@ def test_by_default_a_server_that_is_down_is_an_error(web, cached):
     go_down(web)
     with pytest.raises(aiohttp.ClientConnectionError):
         fs.cat_file(url)
+
+
+def test_the_error_for_a_source_that_is_down_names_the_remedy(web, cached):
+    url = web.put("a", b"data")
+    cached().cat_file(url)
+    go_down(web)
+    with pytest.raises(aiohttp.ClientError, match=r'set hybrid\.cache\.check to "never"'):
+        cached(retries=0).cat_file(url)
+    with pytest.raises(aiohttp.ClientError, match="the cache lacks these bytes"):
+        cached(**OFFLINE).cat_file(f"{web.url}/b")
