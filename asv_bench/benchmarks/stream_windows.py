@@ -19,7 +19,6 @@ import dask_hybrid as dh
 
 from .figures import main, tracked
 from .scale import QUICK
-from .stream_pipeline import REPEATS, spread_of, with_range
 
 SHAPE, CHUNKS, BATCH = (4 if QUICK else 32, 192, 384), (8, 96, 96), 32
 WINDOW, STRIDE = {"time": 2, "lat": 64, "lon": 64}, {"time": 1, "lat": 32, "lon": 32}
@@ -74,26 +73,20 @@ def patches():
     """Target: a chunk is read at most twice."""
     import xarray
 
-    rounds = []
     with tempfile.TemporaryDirectory() as folder:
         values = np.random.default_rng(0).normal(280, 10, SHAPE).astype("f4")
         weather = xarray.Dataset({"heat": (tuple(WINDOW), values)})
         weather.chunk(dict(zip(WINDOW, CHUNKS, strict=True))).to_zarr(folder, consolidated=False)
-        for _ in range(REPEATS):
-            seconds, reads, marks = _epoch(_with_stream, folder)
-            their_seconds, their_reads, their_marks = np.nan, np.nan, marks
-            if importlib.util.find_spec("xbatcher"):
-                their_seconds, their_reads, their_marks = _epoch(_with_xbatcher, folder)
-            if marks != their_marks:
-                raise AssertionError("the two gave different patches")
-            rounds.append((their_seconds / seconds, reads, their_reads))
-    figures = {}
-    for name, values in zip(FIGURES, zip(*rounds, strict=True), strict=True):
-        figures |= spread_of(name, values)
-    return figures
+        seconds, reads, marks = _epoch(_with_stream, folder)
+        their_seconds, their_reads, their_marks = np.nan, np.nan, marks
+        if importlib.util.find_spec("xbatcher"):
+            their_seconds, their_reads, their_marks = _epoch(_with_xbatcher, folder)
+    if marks != their_marks:
+        raise AssertionError("the two gave different patches")
+    return dict(zip(FIGURES, (their_seconds / seconds, reads, their_reads), strict=True))
 
 
-Patches = tracked(patches, with_range(FIGURES))
+Patches = tracked(patches, FIGURES)
 
 if __name__ == "__main__":
     main(Patches)

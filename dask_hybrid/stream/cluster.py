@@ -39,8 +39,7 @@ T = TypeVar("T")
 _LARGE_STAGE = 200_000  # bytes of pickled steps that are better sent once
 _REFRESH_AFTER = 1.0  # seconds after which to ask again which workers there are
 _DETOUR_AFTER = 2.0  # seconds after which to fetch through the scheduler as well
-# Tasks in flight for each thread. An adaptive cluster grows only if it sees 5 s of work for each.
-_AHEAD, _AHEAD_IF_ADAPTIVE = 2, 128
+_MOST_IF_ADAPTIVE = 1024  # tasks in flight
 _CLOSED = "The stream's Dask client was closed. state_dict() still has its place."
 _stoppers: dict[str, Callable[[], None]] = {}  # on a worker, of the copies that it has begun
 
@@ -79,8 +78,9 @@ class ClusterExecutor:
         if monotonic() - self._refreshed > _REFRESH_AFTER:
             self._refreshed = monotonic()
             self._on_loop(self._refresh_workers())
+        # An adaptive cluster grows only if it sees more work than it has threads for.
         is_adaptive = getattr(self._client.cluster, "_adaptive", None) is not None
-        return self._workers.threads * (_AHEAD_IF_ADAPTIVE if is_adaptive else _AHEAD)
+        return max(2 * self._workers.threads, _MOST_IF_ADAPTIVE * is_adaptive)
 
     def prepare(self, stages: Sequence[PipelineStage], placement: Placement, name: str) -> Submit:
         prepared = []

@@ -16,7 +16,7 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
 from importlib import import_module
@@ -52,6 +52,7 @@ class DatasetCopy(NamedTuple):
     pickled: bytes = b""
     buffers: tuple[pickle.PickleBuffer, ...] = ()
     modules: tuple[str, ...] = ()  # the user's, whose code it holds
+    options: tuple[tuple[Any, ...], ...] = ()  # see `_library_options`
 
 
 #: By the `id` of each lookup.
@@ -89,7 +90,12 @@ def _look_up_one(dataset: Any, index: int) -> Any:
     return samples[0]
 
 
-def copy_of(lookup: Callable[[int], Any]) -> DatasetCopy:
+def copies_of(lookups: Iterable[Callable[[int], Any]]) -> Copies:
+    options = tuple(_library_options())
+    return {id(lookup): _copy_of(lookup)._replace(options=options) for lookup in lookups}
+
+
+def _copy_of(lookup: Callable[[int], Any]) -> DatasetCopy:
     file = io.BytesIO()
     pickler = _DatasetPickler(file)
     try:
@@ -106,19 +112,19 @@ def dump_with(copies: Copies, stage: Any, file: IO[bytes]) -> None:
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
             if copy := copies.get(id(value)):
-                return _restored, (copy, list(_library_options()))
+                return _restored, (copy,)
             return super().reducer_override(value)
 
     Pickler(file, protocol=5).dump(stage)
 
 
-def _restored(copy: DatasetCopy, options: list[tuple[Any, ...]]) -> Any:
+def _restored(copy: DatasetCopy) -> Any:
     # Importing them may register a codec or set an option. A cluster's worker may lack them.
     for name in copy.modules:
         with suppress(Exception, SystemExit):
             import_module(name)
     lookup = pickle.loads(copy.pickled, buffers=copy.buffers)
-    for function, *arguments in options:
+    for function, *arguments in copy.options:
         function(*arguments)
     return lookup
 
@@ -131,13 +137,15 @@ def _library_options() -> Iterator[tuple[Any, ...]]:
     """
     libraries, assigned = defaultdict(list), set()
     for name, module in sys.modules.copy().items():
-        names = getattr(module, "__dict__", {}) if isinstance(module, ModuleType) else {}
+        if type(module) is not ModuleType:  # A look at a lazy one would load it.
+            continue
+        names = vars(module)
         if name == "__main__" or _is_users(module):
             cells = names["In"] if type(names.get("In")) is list else []  # of a notebook
             lines = [*linecache.getlines(names.get("__file__") or ""), *map(str, cells)]
             for owner, option in _ASSIGNMENT.findall("\n".join(lines)):
                 known = names.get(owner)  # It may have been imported under another name.
-                owner = known.__name__ if isinstance(known, ModuleType) else owner
+                owner = known.__name__ if type(known) is ModuleType else owner
                 assigned.add((owner.rpartition(".")[2], option))
         elif name.partition(".")[0] not in sys.stdlib_module_names:
             libraries[name.rpartition(".")[2]].append((name, names))
@@ -161,7 +169,7 @@ def _set_default_dtype(name: str) -> None:
 
 
 def _is_users(module: Any) -> bool:
-    path = vars(module).get("__file__") or "" if isinstance(module, ModuleType) else ""
+    path = str(getattr(module, "__dict__", {}).get("__file__"))
     # The look at the path only spares `version` from reading a library's list of files.
     is_source = path.endswith(".py") and "site-packages" not in path
     return is_source and distributions.version(module.__name__) is None

@@ -15,7 +15,7 @@ import cloudpickle
 import dask.config
 
 from dask_hybrid.core.graph.client import current_client
-from dask_hybrid.stream.datasets import Copies, Reach, copy_of
+from dask_hybrid.stream.datasets import Copies, Reach, copies_of
 from dask_hybrid.stream.prefetcher import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
 from dask_hybrid.stream.ranks import own_cores
 from dask_hybrid.stream.source_pipeline import SourcePipeline
@@ -73,7 +73,7 @@ class ExecutorSelector:
         lookups = [source.ops[0].call for source in self._sources if source.dataset is not None]
         if not lookups or not (client or workers):
             return client or _LocalPool(workers, processes and workers > 0)
-        copies.update((id(lookup), copy_of(lookup)) for lookup in lookups)
+        copies.update(copies_of(lookups))
         reach, reason = min((each.reach, each.reason) for each in copies.values())
         if client and reach is Reach.ANYWHERE and (self._holder() or not _has_workers_here()):
             return client
