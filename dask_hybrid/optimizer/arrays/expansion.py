@@ -230,10 +230,10 @@ def _shape(key: Any, node: Node, done: Mapping[Key, Node]) -> tuple[tuple[int, .
         return (), False
     chunks, largest, _, is_exact = origin.facts
     source = done[node.needs[0]] if len(node.needs) == 1 else None
-    if kind is Kind.ALIAS and source and source.is_exact:
-        return source.shape, True
     if type(key) is tuple and key[0] == origin.name and len(key) == len(chunks) + 1:
         return tuple([lengths[i] for lengths, i in zip(chunks, key[1:], strict=True)]), is_exact
+    if kind is Kind.ALIAS and source and source.is_exact:
+        return source.shape, True
     if kind is Kind.SLICE and source:
         return sliced_shape(source.shape, node.task.args[1]), source.is_exact
     if kind is Kind.DATA:

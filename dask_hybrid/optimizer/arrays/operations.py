@@ -157,8 +157,8 @@ _COMBINING = ids(
 def reduction_of(function: Any, keywords: Mapping[str, Any]) -> Reduction | None:
     """What a call on one chunk does, if it is the first step of one of Dask's usual reductions."""
     function, keywords = _unbound(function, keywords)
-    axes, dtype = keywords.pop("axis", None), keywords.pop("dtype", None)
-    if id(function) not in _UFUNCS or type(axes) is not tuple or min(axes, default=-1) < 0:
+    axes, dtype = _axes(keywords.pop("axis", None)), keywords.pop("dtype", None)
+    if id(function) not in _UFUNCS or not axes:
         return None
     moments = _MOMENTS.get(id(function), 0)
     helpers = keywords.pop("sum", np.sum), keywords.pop("numel", reductions.numel)
@@ -179,9 +179,13 @@ def _reduced_axes(function: Any, keywords: Mapping[str, Any]) -> tuple[int, ...]
             return None
         (function,) = function.funcs
     function, keywords = _unbound(function, keywords)
-    axes = keywords.get("axis")
     is_known = (id(function) in _UFUNCS or id(function) in _COMBINING) and "where" not in keywords
-    return axes if is_known and type(axes) is tuple and min(axes, default=-1) >= 0 else None
+    return _axes(keywords.get("axis")) if is_known else None
+
+
+def _axes(given: Any) -> tuple[int, ...] | None:
+    """Only Dask's own spelling: a user who maps NumPy's function may count from the end."""
+    return given if type(given) is tuple and min(given, default=-1) >= 0 else None
 
 
 def is_basic(index: Any) -> bool:
@@ -256,8 +260,8 @@ def _single(function: Any, count: int, keywords: Mapping[str, Any]) -> Operation
         return Operation(Kind.ELEMENTWISE)
     if count == 1 and (axes := _reduced_axes(function, keywords)):
         return Operation(Kind.REDUCTION, axes)
-    if function is np.transpose and count == 1 and keywords.get("axes"):
-        return Operation(Kind.TRANSPOSE, tuple(keywords["axes"]), 0)
+    if function is np.transpose and count == 1 and (axes := _axes(keywords.get("axes"))):
+        return Operation(Kind.TRANSPOSE, axes, 0)
     if function is np.broadcast_to and count == 2:
         return Operation(Kind.BROADCAST)
     return Operation(Kind.JOIN) if id(function) in _JOINING else None

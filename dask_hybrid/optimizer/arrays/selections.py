@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence, Sized
+from itertools import zip_longest
 from typing import Any
 
 from dask.array import chunk
@@ -180,7 +181,7 @@ def _inputs_for(node: Node, box: Box, nodes: Mapping[Key, Node]) -> list[Box | N
     """What `node` needs of each input to make `box`, or None if it can only make all."""
     kind, axes = node.operation.kind, node.operation.axes
     shapes = [nodes[need].shape for need in node.needs]
-    inner: list[range | None] = list(box)
+    inner = list(zip(box, node.shape, strict=True))  # what each axis of the inputs must have
     if not node.is_exact:
         return None
     if kind is Kind.READ:
@@ -191,17 +192,29 @@ def _inputs_for(node: Node, box: Box, nodes: Mapping[Key, Node]) -> list[Box | N
         index = node.task.args[1]
         if len(index) != len(box) or any(each not in (None, slice(None)) for each in index):
             return None
-        inner = [part for part, each in zip(box, index, strict=True) if each is not None]
+        inner = [part for part, each in zip(inner, index, strict=True) if each is not None]
     elif kind is Kind.TRANSPOSE:
-        inner = [box[axes.index(axis)] for axis in range(len(box))]
+        inner = [inner[axes.index(axis)] for axis in range(len(box))]
     elif kind is Kind.REDUCTION and len(box) < max(map(len, shapes)):
         for axis in sorted(axes):
-            inner.insert(axis, None)
+            inner.insert(axis, (None, 1))
     elif kind is Kind.JOIN:
         joined = (i for s in shapes for i, n in enumerate(s) if n != node.shape[i])
         if any(len(s) != len(box) for s in shapes) or any(box[i] for i in joined):
             return None
-    return [_fitted(inner, shape) for shape in shapes]
+    if kind is not Kind.BROADCAST and not _fills(shapes, inner):
+        return None
+    return [_fitted([part for part, _ in inner], shape) for shape in shapes]
+
+
+def _fills(shapes: Sequence[Sequence[int]], axes: Sequence[tuple[range | None, int]]) -> bool:
+    """Whether `shapes` broadcast to the lengths of those `axes` that are cut.
+
+    A declared shape may be wrong: that of a gufunc's first result lacks the core dimensions.
+    """
+    lengths = [max(each) for each in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    pairs = zip(reversed(axes), lengths, strict=False)
+    return len(axes) == len(lengths) and all(n == length for (part, n), length in pairs if part)
 
 
 def _reads_only_chunks(node: Node, nodes: Mapping[Key, Node]) -> bool:

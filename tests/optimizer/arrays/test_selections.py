@@ -99,3 +99,29 @@ def test_a_users_function_that_takes_a_reductions_keywords_is_no_reduction():
 
     x = da.from_array(VALUES[0], 100).map_blocks(center, axis=(0,), keepdims=True, dtype=float)
     compare((x * 2)[3:5])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.interp(x=[1.5, 20.2])[:2],
+        lambda x: xr.apply_ufunc(
+            np.sort, x, input_core_dims=[["x"]], output_core_dims=[["x"]], dask="parallelized"
+        )[5:9, 200:210],
+    ],
+    ids=["interp", "apply_ufunc"],
+)
+def test_a_gufuncs_core_dimensions_are_selected_from_rightly(make):
+    compare(make(xr.DataArray(VALUES[0], {"x": np.arange(300)}, ("y", "x")).chunk(y=100)).data)
+
+
+def test_chunks_that_were_corrected_later_are_selected_from_rightly():
+    x = da.from_array(VALUES[0, :, :3], 100).map_blocks(np.tile, 10, dtype=float)
+    x._chunks = (100, 100), (30,)
+    compare((x * 2)[:, 10:15])
+
+
+@pytest.mark.parametrize("axes", [(-1, 0), np.array([1, 0])], ids=["negative", "array"])
+def test_a_mapped_transpose_may_spell_its_axes_as_numpy_allows(axes):
+    x = da.from_array(VALUES[0, :, :200]) * 2
+    compare(x.map_blocks(np.transpose, axes=axes)[:3, 5:9])
