@@ -158,7 +158,8 @@ class _Term(np.lib.mixins.NDArrayOperatorsMixin):
         result = ufunc(*samples)
         compares = result.dtype == bool and not ufunc.__name__.startswith("logical")
         dtype = np.result_type(*samples) if compares else result.dtype
-        return self._apply(ufunc.__name__, [self.kernel.cast(x, dtype) for x in operands], result)
+        name = "sqrt" if ufunc is np.power and _takes_root(samples[1]) else ufunc.__name__
+        return self._apply(name, [self.kernel.cast(x, dtype) for x in operands], result)
 
     def __array_function__(self, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
         samples = _samples(operands)
@@ -189,6 +190,11 @@ class _Term(np.lib.mixins.NDArrayOperatorsMixin):
 
 def _samples(operands: Sequence[Any]) -> list[Any]:
     return [each.sample if isinstance(each, _Term) else each for each in operands]
+
+
+def _takes_root(exponent: Any) -> bool:
+    """Recent NumPy takes a square root for a scalar 0.5, which gives -inf another result."""
+    return bool(exponent == 0.5 and np.isnan(np.power([-np.inf], 0.5)))
 
 
 def _is_array(value: Any) -> bool:

@@ -134,7 +134,8 @@ def select_first(nodes: dict[Key, Node], requested: Collection[Key]) -> dict[Key
             result[_name(key, box)] = _narrowed(node, _name(key, box), box, names)
         elif key in asks and (made := wanted[node.needs[0]]):
             source = _name(node.needs[0], made)
-            task = Task(key, selected, TaskRef(source), _within(node.task.args[1], made))
+            index = _within(node.task.args[1], nodes[node.needs[0]].shape, made)
+            task = Task(key, selected, TaskRef(source), index)
             result[key] = Node(task, (source,), operations.BRIEF, node.origin).sized(node.shape)
         else:
             result[key] = node
@@ -258,15 +259,14 @@ def _slice(part: range | None, made: range | None = None) -> slice:
     return slice(part.start - offset, part.stop - offset, part.step)
 
 
-def _within(index: tuple[Any, ...], made: Box) -> tuple[Any, ...]:
-    """A selection's `index`, for an input of which only `made` exists."""
-    parts, shifted = iter(made), []
+def _within(index: tuple[Any, ...], shape: Sequence[int], made: Box) -> tuple[Any, ...]:
+    """A selection's `index`, for an input of `shape` of which only `made` exists."""
+    axes, shifted = zip(shape, made, strict=True), []
     for each in index:
-        if each is not None and (part := next(parts)):
-            if type(each) is int:
-                each -= part.start
-            else:
-                each = _slice(range(part.stop)[each], part)
+        length, part = (0, None) if each is None else next(axes)
+        if part:
+            chosen = range(length)[each]
+            each = chosen - part.start if type(each) is int else _slice(chosen, part)
         shifted.append(each)
     return tuple(shifted)
 

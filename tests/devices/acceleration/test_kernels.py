@@ -32,6 +32,7 @@ CHAINS = {
     "broadcasts": lambda x: (
         (x - VALUES[0]) * VALUES[:, :1] + special.erf((x > 0.5).astype("f8") * x)
     ),
+    "a root of -inf": lambda x: np.power(da.where(x > 0.5, x, -np.inf), 0.5),
     "a difference that is exactly 0": lambda x: (x * x - x * (x + 0)) == 0,
 }
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from dask.array.chunk import getitem
+from dask.highlevelgraph import HighLevelGraph
 
 import dask_hybrid as dh
 from tests.optimizer.arrays.watching import compare, peak_bytes, run
@@ -125,3 +127,11 @@ def test_chunks_that_were_corrected_later_are_selected_from_rightly():
 def test_a_mapped_transpose_may_spell_its_axes_as_numpy_allows(axes):
     x = da.from_array(VALUES[0, :, :200]) * 2
     compare(x.map_blocks(np.transpose, axes=axes)[:3, 5:9])
+
+
+def test_a_slice_in_a_hand_written_graph_may_count_from_the_end():
+    x = da.from_array(VALUES[0]) * 2
+    tasks = {("corner", 0): (getitem, (x.name, 0, 0), (-3, slice(-5, -1)))}
+    compare(
+        da.Array(HighLevelGraph.from_collections("corner", tasks, [x]), "corner", ((4,),), float)
+    )
