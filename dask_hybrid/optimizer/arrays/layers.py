@@ -1,7 +1,7 @@
 """Fusing blockwise layers, before they are expanded into tasks.
 
 Elementwise layers and the reduction after them become one `Chain`. Dask's own fusion does the rest,
-so a user's function runs as often as it does without us.
+so a user's function runs no more often than it does without us.
 """
 
 from __future__ import annotations

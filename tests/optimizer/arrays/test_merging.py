@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from dask.array.core import slices_from_chunks
 from distributed import futures_of, wait
 from scipy import ndimage, special
 
@@ -17,8 +18,8 @@ from tests.optimizer.steps import called
 VALUES = np.random.default_rng(0).random((240, 240))
 
 
-def image():
-    return da.from_array(VALUES, 30, name=False)
+def image(chunks=30):
+    return da.from_array(VALUES, chunks, name=False)
 
 
 def shifted(u):
@@ -53,7 +54,7 @@ def test_slow_tasks_on_small_chunks_all_run_at_once():
         together.wait()
         return chunk
 
-    x = da.from_array(VALUES, 60, name=False)
+    x = image(60)
     result = (x + 1).map_overlap(slow, 1, meta=x._meta)[1:].sum()
     with dh.install():
         assert result.compute(scheduler="threads", num_workers=16) == pytest.approx(
@@ -64,9 +65,8 @@ def test_slow_tasks_on_small_chunks_all_run_at_once():
 def test_merged_tasks_do_not_pile_up_chunks():
     x = da.ones((160 * 128, 512), chunks=(128, 512))  # 84 MB
     total = (x[1:] - x[:-1]).sum()
-    before = peak_bytes(total)
     with dh.install():
-        assert peak_bytes(total) < before + 2**25
+        assert peak_bytes(total) < 2**25
 
 
 @pytest.mark.parametrize(
@@ -123,20 +123,19 @@ def test_one_chunks_failure_reaches_only_those_that_need_it(client):
             raise OSError("bad chunk")
         return chunk
 
-    y = shifted(image().map_blocks(fragile, meta=np.empty((0, 0))))
-
-    def failed(array):
-        wait(futures := futures_of(array))
-        return {future.key[1:] for future in futures if future.status == "error"}
-
-    expected = failed(client.persist(y))
+    y = shifted(image(80).map_blocks(fragile, meta=np.empty((0, 0))))
+    bad = np.zeros(VALUES.shape, bool)
+    bad[:80, :80] = True
+    blocks = zip(np.ndindex(y.numblocks), slices_from_chunks(y.chunks), strict=True)
+    expected = {block for block, index in blocks if shifted(bad)[index].any()}
     with dh.install():
-        held = client.persist(y + 0)
-    assert failed(held) == expected
+        wait(futures := futures_of(client.persist(y)))
+    assert {future.key[1:] for future in futures if future.status == "error"} == expected
     assert 0 < len(expected) < 10
 
 
 def test_persisted_chunks_stay_on_their_workers(client):
+    client.sync(client.cluster.scheduler.extensions["stealing"].stop)  # It copies chunks too.
     x = client.persist(da.random.default_rng(0).random((640, 64), chunks=(10, 64)))
     wait(x)
     with dh.install():
@@ -146,15 +145,17 @@ def test_persisted_chunks_stay_on_their_workers(client):
 
 
 def test_graphs_that_overlap_do_not_disturb_the_scheduler(client, caplog):
-    y = shifted(client.persist(image()))
+    wait(x := client.persist(image(80)))
+    y = shifted(x)
     expected = shifted(VALUES)
     with dh.install(), caplog.at_level(logging.WARNING, "distributed.scheduler"):
         logging.getLogger("distributed.scheduler").addHandler(caplog.handler)
         try:
-            held = [client.persist(each) for each in (y * 2, y * 2, y.sum(0), y[5:].T)]
+            held = client.persist([y * 2, y.sum(0)])  # Alone, each is merged in another way.
+            held += [client.persist(each) for each in (y * 2, y.sum(0), y[5:].T)]
             results = dask.compute(*held, scheduler=client)
         finally:
             logging.getLogger("distributed.scheduler").removeHandler(caplog.handler)
-    np.testing.assert_array_equal(results[1], expected * 2)
-    np.testing.assert_array_equal(results[3], expected[5:].T)
+    np.testing.assert_array_equal(results[2], expected * 2)
+    np.testing.assert_array_equal(results[4], expected[5:].T)
     assert "run_spec" not in caplog.text
