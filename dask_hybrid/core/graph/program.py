@@ -130,7 +130,7 @@ def window(value: Any, index: tuple[slice, ...]) -> Any:
         return {name: array[index] for name, array in value.items()}
     # A user's function may return a list, or less than it declared, for NumPy to broadcast.
     array = value if hasattr(value, "shape") else np.asarray(value)
-    axes = zip(index[len(index) - array.ndim :], array.shape, strict=False)
+    axes = zip(index[max(len(index) - array.ndim, 0) :], array.shape, strict=False)
     parts = tuple(part if length > 1 else slice(None) for part, length in axes)
     return array[parts] if parts else value
 

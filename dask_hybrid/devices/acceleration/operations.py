@@ -133,7 +133,7 @@ OPERATIONS = [
     *_each("numpy", "around round", real, inexact, rules.same_ties),
     *_each("numpy", "floor_divide remainder", rules.integral, compatible_integers),
     *_each("numpy", "left_shift right_shift", rules.short_shift),
-    *_each("numpy", "power", real, compatible_integers, rules.natural_exponent),
+    *_each("numpy", "power", real, compatible_integers, rules.usual_power),
     *_each("numpy", "clip", real, compatible_integers, rules.bounds_without_nan),
     # Reductions and scans
     *_each("numpy", "sum cumsum"),

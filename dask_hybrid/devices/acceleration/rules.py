@@ -174,10 +174,12 @@ def compatible_integers(*args: Any, **kwargs: Any) -> None:
         raise Refused(f"a number is out of range for {common}", lasting=False)
 
 
-def natural_exponent(base: Any, exponent: Any, **kwargs: Any) -> None:
+def usual_power(base: Any, exponent: Any, **kwargs: Any) -> None:
     dtype = np.result_type(*(getattr(x, "dtype", x) for x in (base, exponent)))
     if dtype.kind == "i" and np.min(exponent) < 0:
         raise Refused("an integer has a negative power", lasting=False)
+    if dtype.kind == "f" and np.any(exponent == 0.5) and np.any(base == -np.inf):
+        raise Refused("NumPy's root of minus infinity is NaN", lasting=False)
 
 
 def short_shift(values: Any, count: Any, **kwargs: Any) -> None:

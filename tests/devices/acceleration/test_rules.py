@@ -46,6 +46,7 @@ KEPT = {
     "a bound of NaN": (lambda: chunked(FLOATS).clip(np.nan, 1), "NaN"),
     "argmax of NaN": (lambda: chunked(HOLES).argmax(axis=0), "NaN"),
     "a median of infinity": (lambda: da.nanmedian(chunked(1 / (HOLES > 0)), 1), "infinity"),
+    "a root of -inf": (lambda: np.power(chunked(np.full((6, 8), -np.inf)), 0.5), "root"),
     "the angle of NaN": (lambda: da.angle(chunked(HOLES)), "angles"),
     "the order in memory": (
         lambda: (chunked(FLOATS).T + 1).map_blocks(np.ravel, "K", drop_axis=0, dtype=float),

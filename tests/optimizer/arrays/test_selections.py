@@ -135,3 +135,9 @@ def test_a_slice_in_a_hand_written_graph_may_count_from_the_end():
     compare(
         da.Array(HighLevelGraph.from_collections("corner", tasks, [x]), "corner", ((4,),), float)
     )
+
+
+def test_a_function_may_add_an_axis_that_it_has_not_declared():
+    x = da.from_array(VALUES[0, :24, :30])
+    stacked = x.map_blocks(lambda chunk: np.stack([chunk] * 3, -1), meta=np.empty((0, 0)))
+    compare((stacked * 2)[2:5, 3:9])
