@@ -30,7 +30,10 @@ def run(command, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"cwd": folder, "env": {**os.environ, "PATH": path}}
     done = subprocess.run(command, shell=True, capture_output=True, text=True, **options)
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    # Dask logs a traceback of its own if a heartbeat meets the shutdown.
+    assert done.returncode == 0 and not re.search(r'File ".*/dask_hybrid/', done.stderr), (
+        done.stderr
+    )
     return done.stdout
 
 
