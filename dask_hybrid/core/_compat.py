@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from pkgutil import resolve_name
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from dask._expr import Expr, FinalizeCompute, _ExprSequence, _HLGExprSequence, optimize_until
@@ -144,6 +144,20 @@ def watch_optimizing(watcher: Callable[[list[Any], FrameType], None] | None) -> 
             cls.optimize = optimize  # type: ignore[method-assign]
         elif "optimize" in vars(cls):
             del cls.optimize
+
+
+def find_divisions(sort: Any, compute: Callable[..., Any]) -> None:
+    """Have Dask remember the divisions of a sort, which it finds with `compute` for its own."""
+    from dask.dataframe.dask_expr import _shuffle
+
+    def borrowed(function: Any, **names: Any) -> Any:
+        namespace = function.__globals__ | names
+        return FunctionType(function.__code__, namespace, None, function.__defaults__)
+
+    calculate = borrowed(_shuffle._calculate_divisions, compute=compute)
+    get = borrowed(_shuffle._get_divisions, _calculate_divisions=calculate)
+    if sort.frame.npartitions > 1:
+        borrowed(type(sort)._divisions, _get_divisions=get)(sort)
 
 
 def schedulers_here() -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from dask_hybrid.optimizer.explanation.text import Explanation
+    from dask_hybrid.optimizer.explanation import Explanation
 
 __all__ = ["explain", "optimize"]
 
@@ -75,7 +75,7 @@ def explain(
     """
     from dask_hybrid.core.graph.protocols import ReadsCollection, declares
     from dask_hybrid.optimizer.driver import run_passes
-    from dask_hybrid.optimizer.explanation.building import build_explanation
+    from dask_hybrid.optimizer.explanation import build_explanation
 
     args = tuple(each.collection() if declares(each, ReadsCollection) else each for each in args)
     collections, _ = _unpack(args, traverse)

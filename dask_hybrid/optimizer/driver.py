@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from dask.core import flatten
@@ -12,20 +15,18 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core import config
-from dask_hybrid.core._compat import Expr
+from dask_hybrid.core._compat import Expr, GraphNode, Task
 from dask_hybrid.core.display.formatting import listing
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.sharing import shared_names
-from dask_hybrid.core.graph.view import Graph
+from dask_hybrid.core.graph.view import Graph, specimens
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
-from dask_hybrid.optimizer.passes.hints import skip_the_queue
-from dask_hybrid.optimizer.passes.measuring import measure_in_the_run
+from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
-from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
-from dask_hybrid.optimizer.pipeline.profiling.profiler import Profiler
+from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.planning import GraphPlan, apply_orders, plan_graph
-from dask_hybrid.optimizer.rebuilding import build_layers, rebuild
-from dask_hybrid.optimizer.screening import may_gain, miniature
+from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild
+from dask_hybrid.optimizer.stages import Stages
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.arrays.rewriting import Rewritten
@@ -86,20 +87,21 @@ def _run_step_passes(
     graph = HighLevelGraph.merge(*{id(each): each for each in graphs}.values())
     ours = [collections[i] for i in places]
     delayed = {each.key: None for each in ours if isinstance(each, Delayed)}
-    if not (thorough or frames or may_gain(graph, delayed, scanner, fuse=on["fuse"])):
+    if not (thorough or frames or _may_gain(graph, delayed, scanner, on)):
         return
-    profiler = Profiler()
-    if not (thorough or frames or delayed) and (small := miniature(graph, scanner)):
-        plan = plan_graph(Graph(*small, scanner), scanner, profiler, [], on, thorough=False)
-        if not plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=False):
-            return
 
     others = [each for each in ours if not isinstance(each, Delayed)]
     requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
     requested += frames.keys if frames else []
     tiled, notes = _tiled(graph, requested) if tiles else (graph, [])
     view = Graph(tiled, requested, scanner)
-    plan = outcome.plan = plan_graph(view, scanner, profiler, list(delayed), on, thorough=thorough)
+    plan = outcome.plan = plan_graph(
+        Stages(view, scanner),
+        list(delayed),
+        reorder=on["reorder"],
+        cache=on["cache"],
+        thorough=thorough,
+    )
     keeps = any(type(each).__module__.startswith("dask") for each in others)
     if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
         outcome.notes += notes
@@ -126,19 +128,34 @@ def _tiled(
 
 
 def _run_array_rewrites(outcome: Outcome, scanner: PurityScanner, places: Sequence[int]) -> None:
-    from dask_hybrid.optimizer.passes.arrays import rebuilt, rewrite_arrays
+    """For a graph that no other pass has changed."""
+    from dask_hybrid.optimizer.arrays.layers import layer_order
+    from dask_hybrid.optimizer.arrays.rewriting import LeftToDask, rewrite
 
     arrays = [outcome.results[i] for i in places]
-    if (rewritten := rewrite_arrays(arrays, scanner)) is None:
+    graph = HighLevelGraph.merge(*(each.__dask_graph__() for each in arrays))
+    once: set[str] = set()  # the layers that must not run a second time
+    for name in layer_order(graph):
+        follows = not once.isdisjoint(graph.dependencies.get(name, ()))
+        if follows or scanner.has_user_code(*specimens(name, graph.layers[name])):
+            once.add(name)
+    keys, rewritten = list(flatten([each.__dask_keys__() for each in arrays])), None
+    if not any(layer.annotations for layer in graph.layers.values()):
+        with suppress(LeftToDask):
+            shared = once and once & shared_names(graph)
+            rewritten = rewrite(graph, keys, separately=True, shared=shared)
+    if rewritten is None:
         why = "a graph with annotations or a P2P rechunk is left to Dask"
         outcome.notes.append(PlanReason("arrays", False, why))
         return
-    reasons = rewritten.reasons()
-    outcome.notes += reasons
+    outcome.notes += (reasons := rewritten.reasons())
     if any(reason.made for reason in reasons):
-        outcome.arrays = rewritten
-        for i, array in zip(places, rebuilt(arrays, rewritten), strict=True):
-            outcome.results[i] = array
+        outcome.arrays, layers, token = rewritten, Layers(), uuid.uuid4().hex
+        if futures := rewritten.futures:
+            layers.add(f"held-{token}", futures, None)
+        layers.add(f"optimized-{token}", rewritten.tasks, None)
+        for i in places:
+            outcome.results[i] = rebuild(outcome.results[i], layers, {}, finished=True)
 
 
 def sort_collections(collections: Sequence[Any]) -> tuple[list[int], list[int]]:
@@ -167,24 +184,20 @@ def _rewrite(
     outcome: Outcome, plan: GraphPlan, requested: Sequence[Key], written: HighLevelGraph
 ) -> MutableGraph:
     rewritten = outcome.rewritten = MutableGraph(plan.stages, requested)
-    client, fuses = plan.profiler.client, outcome.switches["fuse"]
-    if points := apply_orders(rewritten, plan.decisions):
+    if points := apply_orders(rewritten, plan.decisions.values()):
         # A graph with no cache point is rewritten without the time that this takes to import.
         from dask_hybrid.optimizer.passes import caching
 
         layout = outcome.cache_layout = caching.points_of(rewritten, points)
         caching.insert_cache_points(rewritten, layout, plan.device)
-        caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.namer.fingerprinter, client)
-    measure_in_the_run(rewritten, plan.untimed, plan.pending_jobs, plan.profiler)
+        caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.fingerprinter)
+    plan.measure_in_the_run(rewritten)
     shared = _shared(rewritten, plan, written)
     if shared:
         names = listing(sorted({rewritten.stage[key].op.name for key in shared}))
         why = "another collection holds the result, and must not run its functions again"
         outcome.notes.append(PlanReason("fuse", False, f"a task ends at {names}: {why}"))
-    groups = plan.fusion.apply(rewritten, shared, only_restore=not fuses)
-    if fuses and client:
-        delayed = {key: stages for key, stages in groups.items() if stages[0] in plan.delayed}
-        skip_the_queue(rewritten, delayed, plan.seconds, client)
+    plan.fusion.apply(rewritten, shared, only_restore=not outcome.switches["fuse"])
     return rewritten
 
 
@@ -214,3 +227,44 @@ def _rebuild(
         rebuilt = frames.rebuild({**futures, **rewritten.tasks}, renames)
         for i, frame in zip(frame_places, rebuilt, strict=True):
             results[i] = frame
+
+
+def _may_gain(
+    graph: HighLevelGraph, delayed: Collection[Key], scanner: PurityScanner, on: Mapping[str, Any]
+) -> bool:
+    """A quick look at the layers, so that a graph with nothing to gain costs almost nothing."""
+    if on["fuse"] and delayed and _may_have_chain(graph, delayed):
+        return True
+    for name, layer in graph.layers.items():
+        callees = scanner.scan(*specimens(name, layer))
+        if on["fuse"] and (callees.hybrids or layer.annotations):
+            return True
+        if any(on["cache"] == "auto" or s.movable or s.cache or s.after for s in callees.steps):
+            return True
+    return False
+
+
+def _may_have_chain(graph: HighLevelGraph, requested: Collection[object]) -> bool:
+    """Whether enough delayed tasks feed just one other, which has no second such input."""
+    tasks: dict[Any, Any] = {}
+    unfused = 0
+    for name, layer in graph.layers.items():
+        if len(layer) > 1 and (not layer.is_materialized() or family(next(iter(layer))) == name):
+            unfused += 1  # a collection's own layer
+        else:
+            tasks.update(getattr(layer, "mapping", layer))
+    needs = [task.dependencies for task in tasks.values() if isinstance(task, GraphNode)]
+    if unfused > 1 or any(type(task) is tuple for task in tasks.values()):
+        return True
+    uses = Counter(chain.from_iterable(needs))
+    # Dask has already fused the tasks of collections, whose keys are tuples.
+    private = {
+        key
+        for key, count in uses.items()
+        if count == 1
+        and type(key) is not tuple
+        and key not in requested
+        and isinstance(tasks.get(key), Task)
+    }
+    links = sum(len(each & private) == 1 for each in needs) if private else 0
+    return links > LEAST_SAVED * len(tasks) / 2

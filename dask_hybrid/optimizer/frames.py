@@ -6,7 +6,7 @@ what follows the last step stays an expression.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from dask_hybrid.core._compat import (
     FrameExpr,
     _DelayedExpr,
     _ExprSequence,
+    find_divisions,
     is_valid_blockwise_op,
     optimize_until,
 )
@@ -28,7 +29,7 @@ from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import Elementwise
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
-from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
+from dask_hybrid.optimizer.pipeline.planner import PlanReason
 
 
 class Optimized(FromGraph):
@@ -106,13 +107,30 @@ def lower_frames(
     return LoweredFrames(collections, roots, outputs, lowered, graph, keys), reasons
 
 
-def lower_whole(frame: Any) -> tuple[FrameExpr, HighLevelGraph]:
-    """The expression that makes a dataframe's partitions, and its graph.
+def lower_whole(frames: Sequence[Any]) -> tuple[list[FrameExpr], HighLevelGraph]:
+    """The expressions that make the partitions of `frames`, and their graph.
 
     Dask would also join small files, and one more file would then change every partition.
     """
-    (expr,), graph = _lowered([frame.expr.simplify()])
-    return expr, graph
+    return _lowered(_ExprSequence(*(each.expr for each in frames)).simplify().operands)
+
+
+def plan_sorts(frame: Any, compute: Callable[..., Sequence[Any]]) -> None:
+    """Find the divisions of the sorts behind `frame` with `compute`, before Dask would.
+
+    Dask computes a sort's input to plan it, and keeps what it found only within one process.
+    """
+
+    def seeded(quantiles: Any, *ends: Any) -> Sequence[Any]:
+        # Dask takes the seed from a token, which often differs in the next process.
+        expr = quantiles.expr.substitute_parameters({"random_state": 0})
+        return compute(new_collection(expr), *ends)
+
+    if not any(isinstance(each, BaseSetIndexSortValues) for each in frame.expr.walk()):
+        return
+    for expr in _upstream([frame.expr.simplify()]):
+        if isinstance(expr, BaseSetIndexSortValues):
+            find_divisions(expr, seeded)
 
 
 def frame_from_layer(layer: Mapping[Any, Any], like: FrameExpr, keys: Sequence[Any]) -> Any:

@@ -8,19 +8,25 @@ optimizers are swapped in the expression that Dask makes of one call's collectio
 from __future__ import annotations
 
 import threading
-from collections import ChainMap
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections import ChainMap, Counter
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import FrameType
 from typing import Any
 
 import dask
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
+from dask.utils import ensure_dict
 
 from dask_hybrid.core import _compat
+from dask_hybrid.core._compat import GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.program import Program
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.subgraph import toposort, upstream
+from dask_hybrid.core.graph.view import tasks_of
+from dask_hybrid.functions.hybrid import Finder
 
 
 class Installation:
@@ -122,11 +128,9 @@ class _Optimizer:
     def _fuse_delayed(
         self, graph: HighLevelGraph, keys: list[Key], known: Container[Key]
     ) -> Mapping[Any, Any]:
-        from dask_hybrid.optimizer.passes.delayed_chains import fuse_delayed
-
         if any(layer.annotations for layer in graph.layers.values()):
             return self.stock(graph, keys)
-        return fuse_delayed(graph, keys, known)
+        return _fuse_chains(graph, keys, known)
 
 
 def _wanted_layers(graph: HighLevelGraph, scheduler: Any) -> Iterable[str]:
@@ -158,3 +162,38 @@ def _as_scheduled(
     toposort(keys, needs)
     # The scheduler goes on meanwhile, and may have forgotten one.
     return tasks if any(task is None for task in found.values()) else found
+
+
+def _fuse_chains(
+    graph: Mapping[Any, Any], keys: Sequence[Key], known: Container[Key]
+) -> dict[Key, GraphNode]:
+    """Chains of delayed calls as single tasks. What the scheduler has `known` keeps its key."""
+    tasks = upstream(tasks_of(ensure_dict(graph)), keys)
+    uses = Counter(need for task in tasks.values() for need in task.dependencies)
+    uses.update(keys)
+    finder = Finder()
+
+    @cache
+    def may_join(key: Key) -> bool:
+        # The scheduler places a hybrid call on its own, and a worker awaits a coroutine.
+        task = tasks[key]
+        return type(task) is Task and not (task.is_coro or finder.search(task))
+
+    chains: dict[Key, list[Key]] = {}
+    for key, task in tasks.items():
+        chains[key] = [key]
+        if len(task.dependencies) == 1:
+            (need,) = task.dependencies
+            is_private = uses[need] == 1 and need in tasks and need not in known
+            if is_private and may_join(key) and may_join(need):
+                chains[key] = chains.pop(need)
+                chains[key].append(key)
+    return {key: _as_one(chain, tasks) for key, chain in chains.items()}
+
+
+def _as_one(chain: Sequence[Any], tasks: Mapping[Key, GraphNode]) -> GraphNode:
+    if len(chain) == 1:
+        return tasks[chain[0]]
+    inputs = list(tasks[chain[0]].dependencies)
+    program = Program(((key, tasks[key]) for key in chain), inputs)
+    return Task(chain[-1], program, *map(TaskRef, inputs))

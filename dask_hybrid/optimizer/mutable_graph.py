@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from dask_hybrid.core._compat import Alias, GraphNode
+from dask_hybrid.core._compat import Alias, GraphNode, Task
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, declares, family
-from dask_hybrid.core.graph.reading import form_of_task, rewired
+from dask_hybrid.core.graph.reading import enforcement, form_of_task, rewired, unenforced
 from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.view import Annotations
 from dask_hybrid.devices.calls import DeviceSubgraph
@@ -88,6 +88,29 @@ class MutableGraph:
             hybrids=tuple(hybrids),
         )
 
+    def reorder(self, stages: Sequence[Stage], order: Sequence[int], ends: list[Any]) -> None:
+        """Run `stages` in `order`, in each partition. `ends` are the keys of their last tasks.
+
+        The keys stay in their places, and the tasks move between them with their annotations.
+        """
+        moved = [place for place, index in enumerate(order) if place != index]
+        for end in ends:
+            keys: list[Key] = [end]
+            for _ in range(len(stages) - moved[0]):
+                keys += self.tasks[keys[-1]].dependencies
+            at = {len(stages) - 1 - i: key for i, key in enumerate(keys)}
+            tasks = {place: self.tasks[at[place]] for place in range(moved[0], len(stages))}
+            notes = {place: self.annotations.pop(at[place], None) for place in moved}
+            for place in range(moved[0], moved[-1] + 1):
+                index, key = order[place], at[place]
+                task = rewired(unenforced(tasks[index]), key, {at[index - 1]: at[place - 1]})
+                if set(order[: place + 1]) == set(range(place + 1)):
+                    task = _checked_like(task, tasks[place])
+                self.tasks[key], self.stage[key] = task, stages[index]
+                if annotations := notes.get(index):
+                    self.annotations[key] = annotations
+                self.changed.add(key)
+
     def rename(self, token: str) -> dict[Key, Key]:
         """Give new keys to all that changed and all that follows from it; the old to the new.
 
@@ -117,6 +140,14 @@ class MutableGraph:
                 self.tasks[renames[key]] = Alias(renames[key], key)  # type: ignore[arg-type]
         self.annotations = {renames.get(k, k): notes for k, notes in self.annotations.items()}
         return renames
+
+
+def _checked_like(task: Any, original: Any) -> Any:
+    """A dataframe's `meta` holds again where the same steps have run as were written there."""
+    if not (keywords := enforcement(original)):
+        return task
+    check = {"_func": task.func, "_meta": keywords["_meta"]}
+    return Task(task.key, original.func, *task.args, **task.kwargs, **check)
 
 
 def renamed(key: Any, token: str) -> Any:

@@ -11,10 +11,11 @@ import hashlib
 import logging
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, TypeVar
 
+import dask
 from dask.base import is_dask_collection, unpack_collections
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -22,7 +23,6 @@ from dask.utils import key_split
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import Task, TaskRef
-from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.reading import rewired
 from dask_hybrid.core.graph.subgraph import upstream
@@ -31,16 +31,18 @@ from dask_hybrid.functions.step import Inputs, Step, checked_inputs
 from dask_hybrid.optimizer.driver import sort_collections
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
 from dask_hybrid.optimizer.passes import caching
-from dask_hybrid.optimizer.passes.device_choice import Preference
-from dask_hybrid.optimizer.passes.hits import facts_of
+from dask_hybrid.optimizer.passes.caching import facts_of
+from dask_hybrid.optimizer.passes.fusion import Preference
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.rebuilding import ByKey, Layers, rebuild
 from dask_hybrid.optimizer.resultcache.cache import declaration_of, logger, warn_once
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
-from dask_hybrid.optimizer.resultcache.recording.names import declared_inputs
+from dask_hybrid.optimizer.resultcache.reach import declared_inputs
 from dask_hybrid.optimizer.stages import Stages
 
 T = TypeVar("T")
+
+_MOST_NAMED = 3  # columns or variables in a default name
 
 
 def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T:
@@ -53,12 +55,14 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
     Parameters
     ----------
     collection : Dask array, dataframe, bag or delayed object, or a chunked xarray object
+        Each node of a ``DataTree`` is cached apart.
     inputs : path, glob, URL, function without arguments, or a list of them
         The files that your functions read out of Python's sight, as OpenCV, HDF5 and SQLite do.
         A change to any makes every chunk stale. ``inputs=[]`` says that the compiled packages
         which the cache does not know read none. Dask's and xarray's own readers need none.
     name : str, optional
-        What messages and ``dask-hybrid cache`` call it.
+        What messages and ``dask-hybrid cache`` call it. By default it is named after its own name,
+        its columns or variables, or the last of your functions.
 
     Returns
     -------
@@ -74,29 +78,44 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
         raise TypeError(f"name= takes a string that is not empty, not {name!r}.")
     given = checked_inputs(inputs, "dh.cache")
     declared = None if given is None else declared_inputs(given, (), {})
-    places, frames = sort_collections([collection]) if is_dask_collection(collection) else ([], [])
+    lazy: Any = collection
+    if hasattr(type(lazy), "map_over_datasets") and any(lazy.chunksizes.values()):
+        each = partial(cache, inputs=declared, name=name)
+        return lazy.map_over_datasets(lambda data: each(data) if is_dask_collection(data) else data)
+    places, frames = sort_collections([lazy]) if is_dask_collection(lazy) else ([], [])
     if not (places or frames):
         raise TypeError(
             "dh.cache takes one lazy collection, such as a Dask array or a chunked xarray object."
             f" This {type(collection).__name__} is not one; call dh.cache before compute()."
         )
-    lazy: Any = collection
+    request = _Request([], name or _name_of(lazy), declared)
     if frames:
-        from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole
-
-        expr, graph = lower_whole(lazy)
-        keys = expr.__dask_keys__()
-    else:
-        graph, keys = lazy.__dask_graph__(), list(flatten(lazy.__dask_keys__()))
-    layer = CachedLayer(graph, keys, name or _name_of(lazy, keys), name, declared)
+        return _cached_frame(lazy, request, name)
+    layer = CachedLayer(lazy.__dask_graph__(), list(flatten(lazy.__dask_keys__())), request, name)
     if layer.obstacle:
         warn_once(layer.obstacle)
         return collection
-    if frames:
-        return frame_from_layer(layer, expr, list(layer.renames.values()))
     layer_of = dict.fromkeys(layer.renames.values(), layer.name)
     built = Layers({layer.name: layer}, {layer.name: set()}, layer_of)  # type: ignore[dict-item]
     return rebuild(lazy, built, layer.renames, finished=True)
+
+
+def _cached_frame(frame: Any, request: _Request, name: str | None) -> Any:
+    from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole, plan_sorts
+
+    def cached(frames: Sequence[Any], *, now: bool) -> Sequence[Any]:
+        exprs, graph = lower_whole(frames)
+        keys = [expr.__dask_keys__() for expr in exprs]
+        layer = CachedLayer(graph, list(flatten(keys)), request, name)
+        if layer.obstacle:
+            warn_once(layer.obstacle)
+            return frames
+        tasks = layer.mapping if now else layer  # With one plan, they share what is upstream.
+        renamed = ([layer.renames[key] for key in each] for each in keys)
+        return list(map(partial(frame_from_layer, tasks), exprs, renamed))
+
+    plan_sorts(frame, lambda *frames: dask.compute(*cached(frames, now=True)))
+    return cached([frame], now=False)[0]
 
 
 def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -120,7 +139,7 @@ class _Request(NamedTuple):
     """One call of `cache`."""
 
     keys: list[Key]
-    name: str
+    name: str | None  # None: after the last of the user's functions
     inputs: Sequence[str] | None
 
 
@@ -138,27 +157,25 @@ class CachedLayer(Layer):
     has_legacy_tasks = False
 
     def __init__(
-        self,
-        graph: Mapping[Any, Any],
-        keys: Sequence[Key],
-        title: str,
-        name: str | None,
-        inputs: Sequence[str] | None,
+        self, graph: Mapping[Any, Any], keys: Sequence[Key], request: _Request, name: str | None
     ) -> None:
         super().__init__()
         self.annotations = None  # not those of an enclosing dask.annotate
         token = uuid.uuid4().hex  # Under its old key, a persisted result would be used.
         self.name = f"cached-{token}"
         self.renames: dict[Any, Any] = {key: renamed(key, token) for key in keys}
-        identity = hashlib.sha256(ascii((name, inputs)).encode()).hexdigest().encode()
+        identity = hashlib.sha256(ascii((name, request.inputs)).encode()).hexdigest().encode()
         ends = {new: Task(new, keep, TaskRef(old), identity) for old, new in self.renames.items()}
         layers, below, self.requests = _unfolded(graph)
         below[self.name], layers[self.name] = set(layers), MaterializedLayer(ends)
         layers[self.name].annotations = None
         self.written = HighLevelGraph(layers, below)
-        self.requests.append(_Request(list(ends), title, inputs))
         scanner = PurityScanner()
         self._stages = Stages(Graph(self.written, list(ends), scanner), scanner)
+        stages = (each for each in reversed(self._stages.all) if not each.requested)  # not `keep`
+        users = (stage.op.name for stage in stages if stage.callees.has_user_code)
+        title = request.name or next(users, None) or key_split(family(keys[0]))
+        self.requests.append(request._replace(keys=list(ends), name=title))
 
     @property
     def obstacle(self) -> str | None:
@@ -177,7 +194,7 @@ class CachedLayer(Layer):
         _rename_shuffles(graph)
         for request in reversed(self.requests):  # The nearest one's inputs= cover a task.
             own = [key for key in request.keys if key in graph.tasks]
-            layout.points.update(dict.fromkeys(own, request.name))
+            layout.points.update(dict.fromkeys(own, str(request.name)))
             if request.inputs is not None:
                 declared = declaration_of(request.inputs)
                 layout.declared.update(dict.fromkeys(upstream(graph.tasks, own), declared))
@@ -189,12 +206,11 @@ class CachedLayer(Layer):
     def planned(self, keys: Collection[Key] | None = None) -> MaterializedLayer:
         """The tasks that `keys`, or else all its results, need as things are now."""
         graph, layout = self.laid_out(self.get_output_keys() if keys is None else keys)
-        client, fingerprinter = current_client(), Fingerprinter()
+        fingerprinter = Fingerprinter()
         if logger.isEnabledFor(logging.INFO):
             for line in facts_of(layout, fingerprinter).lines:
                 logger.info("%s", line)
-        blocking = None if client is None or client.asynchronous else client
-        caching.skip_upstream_of_hits(graph, layout, fingerprinter, blocking)
+        caching.skip_upstream_of_hits(graph, layout, fingerprinter)
         layer = MaterializedLayer({**self._stages.graph.futures, **graph.tasks})
         layer.annotations = _by_key(graph) or None
         return layer
@@ -241,10 +257,15 @@ def cached_layers(collections: Iterable[Any]) -> list[CachedLayer]:
     return list({each.name: each for each in found if isinstance(each, CachedLayer)}.values())
 
 
-def _name_of(collection: Any, keys: Sequence[Key]) -> str:
-    if type(collection).__name__ in ("DataArray", "Series") and isinstance(collection.name, str):
+def _name_of(collection: Any) -> str | None:
+    """What the user calls the data of a table or an xarray object."""
+    kind = type(collection).__name__
+    if kind in ("DataArray", "Series") and isinstance(collection.name, str):
         return collection.name
-    return key_split(family(keys[0]))
+    if kind in ("Dataset", "DataFrame"):
+        names = list(collection.columns if kind == "DataFrame" else collection.data_vars)
+        return "+".join(map(str, names[:_MOST_NAMED])) + "+..." * (len(names) > _MOST_NAMED)
+    return None
 
 
 def _unfolded(graph: Any) -> tuple[dict[str, Any], dict[str, set[str]], list[_Request]]:

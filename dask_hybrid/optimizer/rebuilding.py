@@ -1,10 +1,11 @@
-"""From rewritten tasks back to collections of the kinds that came in."""
+"""From rewritten tasks back to collections of the kinds that came in, which Dask leaves alone."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from dask.bag.core import Bag, Item
@@ -14,7 +15,72 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
-from dask_hybrid.optimizer.optimized_collections import Finished, OptimizedBag, OptimizedItem
+
+
+class Finished(MaterializedLayer):
+    """The top layer of a collection that has been fused here. Its tasks are in the layers below."""
+
+
+class UnlessFinished:
+    """Dask's own optimizer for a kind of collection, which leaves a finished graph alone.
+
+    Dask would fuse that again and drop its annotations; after a further operation it is needed.
+    """
+
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        self.stock = stock
+
+    def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
+        layers = getattr(graph, "layers", {})
+        ends = list(flatten([keys]))
+        # `compute` asks for a last task that joins the chunks.
+        joins = [key for key in ends if type(key) is str and key.startswith("finalize-")]
+        chunks = [need for key in joins for need in graph[key].dependencies]
+        names = set(map(family, (*ends, *chunks))).difference(joins)
+        if all(isinstance(layers.get(name), Finished) for name in names):
+            return graph.cull([keys])
+        return self.stock(graph, keys, **options)
+
+    # `dask.compute` groups collections by their optimizer and returns the results group by group.
+    # With an optimizer of our own, compute(fast, plain, fast) would swap its last two results.
+    def __eq__(self, other: object) -> bool:
+        return self.stock == getattr(other, "stock", other)
+
+    def __hash__(self) -> int:
+        return hash(self.stock)
+
+
+class OptimizedBag(Bag):
+    @property
+    def __dask_optimize__(self) -> UnlessFinished:  # type: ignore[override]
+        return UnlessFinished(Bag.__dask_optimize__)
+
+
+class OptimizedItem(Item):
+    @property
+    def __dask_optimize__(self) -> UnlessFinished:  # type: ignore[override]
+        return UnlessFinished(Item.__dask_optimize__)
+
+
+def _optimized_array(*arguments: Any) -> Any:
+    return _array_class()(*arguments)
+
+
+@cache
+def _array_class() -> type:
+    from dask.array.core import Array  # slow to import
+
+    class OptimizedArray(Array):
+        __slots__ = ()
+
+        @property
+        def __dask_optimize__(self) -> UnlessFinished:  # type: ignore[override]
+            return UnlessFinished(Array.__dask_optimize__)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _optimized_array, super().__reduce__()[1]
+
+    return OptimizedArray
 
 
 @dataclass(frozen=True)
@@ -101,7 +167,5 @@ def rebuild(collection: Any, built: Layers, renames: Mapping[Key, Key], *, finis
     changed = {old: name for old, name in names.items() if old != name}
     result = make(graph, *arguments, **({"rename": changed} if changed else {}))
     if type(result).__module__ == "dask.array.core":
-        from dask_hybrid.optimizer.optimized_array import OptimizedArray
-
-        return OptimizedArray(graph, result.name, result.chunks, result.dtype, result._meta)
+        return _optimized_array(graph, result.name, result.chunks, result.dtype, result._meta)
     return result

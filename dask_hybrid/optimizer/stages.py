@@ -1,23 +1,37 @@
-"""Grouping tasks into stages, so that each decision is made once for all partitions."""
+"""Grouping tasks into stages, so that each decision is made once for all partitions.
+
+`Lineage` adds what follows for a stage from all that is upstream of it.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import iscoroutinefunction
-from typing import Any, NamedTuple
+from itertools import islice
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from dask.blockwise import Blockwise
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import Annotations, Graph
+from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.optimizer.pipeline.callees import NOTHING, Callees, PurityScanner
-from dask_hybrid.optimizer.pipeline.ops import Op, order_error, read_op
+from dask_hybrid.optimizer.pipeline.ops import Op, order_error, read_op, without_keys
+
+if TYPE_CHECKING:
+    from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
+
+_ON_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
+_SCALARS = frozenset({int, float, str})
 
 
 @dataclass(eq=False)
@@ -98,6 +112,17 @@ class Stages:
 
     def of(self, key: Key) -> Stage:
         return self._of.get(key) or self._of[self._node(key)]
+
+    def extend(self, ops: Sequence[Op], annotations: Annotations | None) -> list[Stage]:
+        """Add stages without tasks, for `ops` that a stream applies to each requested result."""
+        inputs = [stage for stage in self.all if stage.requested]
+        external = any(self._node(key) is None for key in self.graph.requested)
+        for op in ops:
+            stage = Stage(op.name, DataNode(op.name, op.subject), Callees(op.inner), annotations)
+            stage.op, stage.inputs, stage.external = op, dict.fromkeys(inputs), external
+            self.all.append(stage)
+            inputs, external = [stage], False
+        return self.all[-len(ops) :]
 
     def runs(self) -> list[list[Stage]]:
         """The longest one-to-one chains. Every stage is in one."""
@@ -260,3 +285,129 @@ def _nearest(start: Iterable[Stage], direction: str, wanted: set[Stage]) -> Stag
         seen.update(further)
         queue += further
     return None
+
+
+class Lineage:
+    """Answers for any stage, each worked out once and only when asked."""
+
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._names: dict[Stage, str] = {}
+        self._obstacles: dict[Stage, str | None] = {}
+        #: Obstacles to caching that only a fingerprint or a sample shows.
+        self.discovered: dict[Stage, str] = {}
+
+    @cached_property
+    def fingerprinter(self) -> Fingerprinter:
+        # A graph with no step is planned without the time that this takes to import.
+        from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
+
+        return Fingerprinter()
+
+    @cached_property
+    def _unrepeatable(self) -> set[Stage]:
+        return self._at_or_behind(lambda stage: not stage.op.trusted or stage.rigid)
+
+    @cached_property
+    def _random(self) -> set[Stage]:
+        return self._at_or_behind(lambda stage: any(step.random for step in stage.callees.steps))
+
+    @cached_property
+    def _before_shuffle(self) -> set[Stage]:
+        fed = (each for stage in self._stages.all if stage.is_shuffle for each in stage.inputs)
+        return set(toposort(fed, lambda stage: stage.inputs))
+
+    def _at_or_behind(self, applies: Callable[[Stage], bool]) -> set[Stage]:
+        found: set[Stage] = set()
+        for stage in self._stages.all:
+            if not found.isdisjoint(stage.inputs) or applies(stage):
+                found.add(stage)
+        return found
+
+    def can_rerun(self, stage: Stage) -> bool:
+        """Whether `stage` and all upstream of it may be run an extra time."""
+        return stage not in self._unrepeatable
+
+    def is_repeatable(self, stage: Stage) -> bool:
+        """Whether such an extra run also gives the same values."""
+        return self.can_rerun(stage) and stage not in self._random
+
+    def feeds_shuffle(self, stage: Stage) -> bool:
+        return stage in self._before_shuffle
+
+    def obstacle(self, stage: Stage) -> str | None:
+        """Why the results of `stage` cannot be cached. Ask once those upstream are planned."""
+        for each in _unknown(stage, self._obstacles):
+            self._obstacles[each] = self.obstacle_above(each) or self.own_obstacle(each)
+        return self._obstacles[stage]
+
+    def obstacle_above(self, stage: Stage) -> str | None:
+        found = next(filter(None, map(self.obstacle, stage.inputs)), None)
+        return found or (_ON_CLUSTER if stage.external else None)
+
+    def own_obstacle(self, stage: Stage) -> str | None:
+        return stage.op.cache_obstacle or self.discovered.get(stage)
+
+    def name(self, stage: Stage) -> str:
+        """The name of the stage's profile. It changes with its code, arguments and input."""
+        for each in _unknown(stage, self._names):
+            inputs = sorted(self._names[above] for above in each.inputs)
+            parts = self._digest(each), inputs
+            self._names[each] = hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+        return self._names[stage]
+
+    def _digest(self, stage: Stage) -> bytes | str:
+        if stage in self._exact:
+            digest, _, refusal = self.fingerprinter.of(without_keys(self._representative(stage)))
+            if digest:
+                return digest
+            self.discovered[stage] = f"{stage.op.name} cannot be fingerprinted: {refusal}"
+        return stage.op.name + code_digest(*stage.callees.unknown, *stage.callees.steps)
+
+    @cached_property
+    def _exact(self) -> set[Stage]:
+        """The steps, and what is trusted on the way to them. Only the code of the rest counts.
+
+        An undeclared function's state may change with every call, and data is slow to hash.
+        """
+        steps = (stage for stage in self._stages.all if stage.callees.steps and stage.op.trusted)
+        return set(toposort(steps, lambda stage: [s for s in stage.inputs if s.op.trusted]))
+
+    def _representative(self, stage: Stage) -> GraphNode:
+        """The same task of the stage in every process, though keys and their order are random."""
+        tasks = self._stages.graph.tasks
+        if len(stage.members) < 2:
+            return stage.task
+        keys: list[Any] = stage.members
+        if all(type(key) is tuple and all(type(i) is int for i in key[1:]) for key in keys):
+            return tasks[min(keys, key=lambda key: key[1:])]
+        return min(map(tasks.__getitem__, keys), key=_sort_key)
+
+
+def _unknown(stage: Stage, known: Container[Stage]) -> list[Stage]:
+    """`stage` and those upstream of it, each after its inputs, as far as they are not `known`."""
+    roots = [] if stage in known else [stage]
+    return toposort(roots, lambda each: [above for above in each.inputs if above not in known])
+
+
+def _sort_key(value: Any, depth: int = 4) -> str:
+    """A quick description of a task's arguments, which mostly tells it from its like."""
+    if type(value) is Task and _SCALARS.issuperset(map(type, value.args)) and not value.kwargs:
+        return repr(value.args)
+    if isinstance(value, str | bytes):
+        return repr(value[:200])
+    if isinstance(value, int | float | PurePath | slice):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return repr((value.shape, value.flat[:: max(1, value.size // 16)].tobytes()))
+    if isinstance(value, Task):
+        value = [*value.args, *value.kwargs.values()]
+    elif isinstance(value, dict):
+        value = list(islice(value.values(), 8))
+    elif hasattr(type(value), "iloc"):
+        return repr(np.asarray(value.iloc[:1]).tolist())
+    elif isinstance(value, DataNode):
+        value = [value.value]
+    elif not isinstance(value, list | tuple):
+        value = [] if callable(value) else list(getattr(value, "__dict__", {}).values())
+    return ",".join(_sort_key(part, depth - 1) for part in value[:8]) if depth else ""

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple, get_args
 
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
-from dask_hybrid.optimizer.pipeline.planning.search import segments
+from dask_hybrid.optimizer.pipeline.planner import segments
 from dask_hybrid.stream.options import StreamOptions, whole_number
 from dask_hybrid.stream.order.layout import VERSION, Layout, Shuffle
 from dask_hybrid.stream.order.mixture import mixed_sharding

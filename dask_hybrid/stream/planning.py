@@ -8,19 +8,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
+from tlz import identity
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode
-from dask_hybrid.core.graph.view import spread
+from dask_hybrid.core.graph.view import specimens, spread
 from dask_hybrid.functions.hybrid import Hybrid, hybrids_in
-from dask_hybrid.optimizer.pipeline.chain import LinearChain, plan_for
+from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
-from dask_hybrid.optimizer.pipeline.planning.planner import ChainPlan
-from dask_hybrid.optimizer.pipeline.profiling.survey import Findings, decide
+from dask_hybrid.optimizer.pipeline.planner import ChainPlan, Findings, decide
+from dask_hybrid.optimizer.planning import ChainDecision, plan_steps
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.sources.readahead import reads_by_piece
 from dask_hybrid.stream.sources.source import Pieces, Source
@@ -75,16 +76,39 @@ def may_be_cached(source: Source) -> bool:
     return any(not step.random and step.cache is not False for step in steps)
 
 
+def fused(source: Source) -> Source:
+    """`source`, with the same samples from faster tasks, if Dask's own array operations make it."""
+    if source.arrays is None:
+        return source
+    from dask_hybrid.optimizer.arrays.rewriting import LeftToDask, rewrite  # slow to import
+
+    graph, keys, inputs, steps = source.arrays
+    # What a user's function draws depends on the tasks around it.
+    scanner = PurityScanner()
+    if any(scanner.has_user_code(*specimens(name, graph.layers[name])) for name in inputs):
+        return source
+    try:
+        tasks: Any = rewrite(graph, keys, separately=True).tasks
+    except LeftToDask:
+        return source
+    layers = HighLevelGraph.from_collections("source", tasks)
+    partitions = [Delayed(key, layers, layer="source") for key in keys]
+    # The steps keep their numbers, which seed the later ones.
+    ops = [replace(op, call=identity) if i < steps else op for i, op in enumerate(source.ops)]
+    return replace(source, graph=replace(source.graph, partitions=partitions, tasks=tasks), ops=ops)
+
+
 def first_plan(pieces: Pieces, bandwidth: float, cache: bool | str) -> StreamPlan:
     """From profiles. `bandwidth` is the bytes a second at which results reach the consumer."""
     source, reorder = pieces.source, config.get("optimizer.reorder")
     if not len(pieces):
         return as_written(source)
     plan, measured = StreamPlan(as_written(source).order), 0
-    if any(op.step for op in _trusted_start(source.ops)):
-        with global_generators_restored():  # Without a cluster, the sample runs in this process.
-            best, findings = plan_for(_chain_of(pieces), reorder=reorder, cache=cache)
-        plan = StreamPlan(best.order, _cache_points(best, pieces))
+    trusted = list(_trusted_start(source.ops))
+    if any(op.step for op in trusted):
+        decision = _decision(pieces, trusted, reorder, cache)
+        best, findings = decision.plan, decision.findings
+        plan = StreamPlan(best.order + plan.order[len(trusted) :], _cache_points(best, pieces))
         measured = len(list(takewhile(bool, findings.profiles)))
         if measured == len(source.ops) and (first := findings.profiles[0]):
             plan = placed(plan, source, _predicted_costs(best, first.size_in), bandwidth)
@@ -191,15 +215,15 @@ def _may_run_on_consumer(op: Op) -> bool:
     return op.trusted and op.kind in ("map", "block") and not (is_random or hybrids_of(op))
 
 
-def _chain_of(pieces: Pieces) -> LinearChain:
-    """The source's chain, with partitions that are like the pieces."""
-    source = pieces.source
-    if source.elements is None:
-        return LinearChain(tuple(source.ops), tuple(source.graph.partitions))
-    picks = enumerate(spread(range(len(pieces)), _PROFILED_PIECES))
-    tasks = {("pieces", n): DataNode(("pieces", n), pieces[index].data) for n, index in picks}
-    layers = HighLevelGraph.from_collections("pieces", tasks)  # type: ignore[arg-type]
-    return LinearChain(tuple(source.ops), tuple(Delayed(k, layers, layer="pieces") for k in tasks))
+def _decision(pieces: Pieces, ops: Sequence[Op], reorder: bool, cache: bool | str) -> ChainDecision:
+    graph = pieces.source.graph
+    tasks, keys = graph.tasks, graph.keys
+    if pieces.source.elements is not None:  # Its pieces are not the graph's partitions.
+        picks = enumerate(spread(range(len(pieces)), _PROFILED_PIECES))
+        tasks = {("pieces", n): DataNode(("pieces", n), pieces[index].data) for n, index in picks}
+        keys = list(tasks)
+    with global_generators_restored():  # Without a cluster, the sample runs in this process.
+        return plan_steps(tasks, keys, ops, graph.placement, reorder=reorder, cache=cache)
 
 
 def _cache_points(best: ChainPlan, pieces: Pieces) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_hybrid.core import config
-from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+from dask_hybrid.optimizer.pipeline.planner import Findings
 from dask_hybrid.stream import planning
 from dask_hybrid.stream.executors.throttle import Throttle
 from dask_hybrid.stream.options import StreamOptions
@@ -45,11 +45,8 @@ class SourcePipeline:
 
     @cached_property
     def source(self) -> Source:
-        if not (self.written.arrays and self.options.optimize and config.get("optimizer.fuse")):
-            return self.written
-        from dask_hybrid.stream.sources.fusion import fused
-
-        return fused(self.written)
+        fuses = self.options.optimize and config.get("optimizer.fuse")
+        return planning.fused(self.written) if fuses else self.written
 
     @cached_property
     def throttle(self) -> Throttle:

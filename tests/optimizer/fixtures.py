@@ -1,20 +1,34 @@
 import logging
+import threading
 from collections import Counter
 
 import dask
 import pytest
 from distributed import Client, LocalCluster
 
+from dask_hybrid.optimizer.pipeline import measurement
 from dask_hybrid.optimizer.resultcache import cache
 
 
 @pytest.fixture
-def calls():
-    """How often each of the steps in `steps.py` has run. It also makes Dask run in this thread."""
+def calls(monkeypatch):
+    """How often each of the steps in `steps.py` has run.
+
+    It also makes Dask run in this thread, and has profiles go by the costs that steps report.
+    """
     cache._warned.clear()
-    counts = Counter()
+    counts, clock = Counter(), threading.local()
+
+    def now():
+        return getattr(clock, "seconds", 0.0)
+
+    def emit(record):
+        counts.update([record.msg])
+        clock.seconds = now() + getattr(record, "seconds", 0.0)
+
+    monkeypatch.setattr(measurement, "clock", now)
     handler = logging.Handler()
-    handler.emit = lambda record: counts.update([record.msg])
+    handler.emit = emit
     log = logging.getLogger("calls")
     log.setLevel(logging.INFO)
     log.propagate = False

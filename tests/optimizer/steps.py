@@ -1,11 +1,10 @@
 """Steps for the optimizer's tests.
 
 They count their calls through `logging`, since a counter that they held would be part of their
-fingerprint. Their costs are sleeps, far enough apart that no load changes a decision.
+fingerprint. Their costs pass on a clock of the `calls` fixture, so no load changes a decision.
 """
 
 import logging
-import time
 
 import dask
 from dask.base import collections_to_expr
@@ -16,8 +15,7 @@ log = logging.getLogger("calls")
 
 
 def called(name, seconds=0.0):
-    log.info(name)
-    time.sleep(seconds)
+    log.info(name, extra={"seconds": seconds})
 
 
 @dh.step(movable=True, cache=False)

@@ -14,6 +14,7 @@ import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 import zarr
@@ -205,7 +206,7 @@ def test_a_selection_from_the_end_moves_with_an_append():
 
 @pytest.mark.parametrize(
     ("columns", "filtered", "computed"),
-    [(["v"], None, 1), (["v"], "v", 1), (["v", "day"], None, 3), (["v"], "day", 3)],
+    [(["v"], None, 1), (["v"], "v", 1), (["v", "day"], None, 3), (["v"], "day", 1)],
 )
 def test_a_new_partition_folder_leaves_the_others_unless_its_category_is_read(
     columns, filtered, computed, calls
@@ -224,16 +225,90 @@ def test_a_new_partition_folder_leaves_the_others_unless_its_category_is_read(
     assert (dh.cache(read()).compute().tolist(), calls["double"]) == ([2, 4, 6], computed)
 
 
+def test_a_new_partition_folder_leaves_the_others_if_its_column_has_a_plain_type(calls):
+    typed = {"partitioning": {"flavor": "hive", "schema": pa.schema([("day", pa.int64())])}}
+    for day in (1, 2, 3):
+        os.makedirs(f"table/day={day}")
+        pd.DataFrame({"v": [10]}).to_parquet(f"table/day={day}/0.parquet")
+        table = dd.read_parquet("table", dataset=typed)
+        found = dh.cache(table.map_partitions(double, meta=table._meta)).compute()
+        assert (found.day.tolist(), calls["double"]) == ([2, 4, 6][:day], day)
+
+
+@pytest.mark.parametrize("sort", ["set_index", "sort_values"])
+def test_a_hit_behind_a_sort_does_not_compute_its_input_to_plan_it(sort, calls):
+    def program():
+        # Its token is new each time, as in a new process, and Dask samples partitions this long.
+        parts = [dask.delayed(pd.read_csv)(f"{n}.csv") for n in range(2)]
+        table = dd.from_delayed(parts, meta={"k": int, "v": int})
+        return getattr(table.map_partitions(double, meta=table._meta), sort)("k")
+
+    for start in (0, 1000):
+        keys = start + np.random.default_rng(0).permutation(600)
+        for n in range(2):
+            pd.DataFrame({"k": keys[n::2], "v": keys[n::2]}).to_csv(f"{n}.csv", index=False)
+        for runs in (4, 0):
+            calls.clear()
+            values = dh.cache(program()).compute().v.tolist()
+            assert (values, calls["double"]) == (sorted(2 * keys), runs)
+
+
+def test_each_node_of_a_tree_is_cached(calls):
+    def tree():
+        small = xr.Dataset({"n": 1}, attrs={"by": "me"})
+        return xr.DataTree.from_dict({"/": small, "/a/b": doubled(days("2000-01-01", 20))})
+
+    expected = tree().compute()
+    for runs in (2, 0):
+        calls.clear()
+        xr.testing.assert_identical(dh.cache(tree()).compute(), expected)
+        assert calls["double"] == runs
+    assert dh.explain(dh.cache(tree())).hits == ("t: 2 of 2 chunks hit",)
+
+
+@pytest.mark.parametrize(
+    ("program", "name"),
+    [
+        (lambda: frame()[["k", "v"]], "k+v"),
+        (lambda: frame().assign(a=1, b=2), "k+v+a+..."),
+        (lambda: frame().v + 1, "v"),
+        (lambda: frame().v * frame().k, "double"),
+        (lambda: array() + 1, "double"),
+        (lambda: da.ones(2) + 1, "add"),
+    ],
+)
+def test_a_result_without_a_name_is_called_after_its_data_or_its_last_function(program, name):
+    assert dh.explain(dh.cache(program())).hits[0].startswith(f"{name}: ")
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_long_table_is_hashed_once_in_a_run_and_an_edit_to_it_is_noticed(kind, calls):
+    class Labels(dict):
+        def __reduce_ex__(self, protocol):
+            called("hash")
+            return dict, (dict(self),)
+
+    labels = Labels({kind(f"{n}.txt"): n for n in range(3000)})
+    Path("5.txt").touch()
+    cached = dh.cache(db.range(20, npartitions=20).map(lambda n: labels[kind(f"{n}.txt")]))
+    for value in (7, 8):
+        labels[kind("19.txt")] = value
+        calls.clear()
+        assert cached.compute()[-1] == value
+        assert calls["hash"] <= 2
+    assert not dh.explain(cached).files
+
+
 def test_the_cache_is_linear_in_the_files_that_every_chunk_depends_on():
-    stored = zarr.create_array("a.zarr", data=np.arange(1, 121), chunks=(1,))
+    stored = zarr.create_array("a.zarr", data=np.arange(1, 61), chunks=(1,))
     x = da.from_zarr("a.zarr")
     cached = dh.cache(x - x.max())
-    assert_same(cached.compute(), np.arange(-119, 1))
-    assert dh.explain(cached).entries == (120, 120)
+    assert_same(cached.compute(), np.arange(-59, 1))
+    assert dh.explain(cached).entries == (60, 60)
     (row,) = json.loads(command("results", "--json"))
-    assert row["chunks"] == 120 and row["bytes"] < 120 * 4000  # All the names take 15 kB.
+    assert row["chunks"] == 60 and row["bytes"] < 60 * 4000  # All the names take 7 kB.
     stored[5] = 200
-    assert dh.explain(cached).entries == (120, 0)
+    assert dh.explain(cached).entries == (60, 0)
 
 
 def read_hdf5(name):

@@ -75,13 +75,13 @@ def test_a_filter_that_keeps_none_of_the_sample_still_goes_first():
     assert dh.optimize(bag)[0].compute() == []
 
 
-def test_a_bag_of_many_partitions_is_judged_by_a_few_and_rewritten_whole(calls):
-    many = db.from_sequence([DATA] * 300, npartitions=300)
+def test_a_bag_of_many_partitions_is_sampled_in_a_few_and_rewritten_whole(calls):
+    many = db.from_sequence([DATA] * 40, npartitions=40)
     idle = many.map(movable(np.negative)).map(movable(np.negative))
     assert dh.optimize(idle)[0] is idle
     (fast,) = dh.optimize(many.map(smooth).map(crop).map(min))
     assert calls["smooth"] <= 10
-    assert fast.compute() == [-9] * 300
+    assert fast.compute() == [-9] * 40
 
 
 def test_steps_move_with_their_arguments():

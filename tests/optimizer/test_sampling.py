@@ -11,8 +11,7 @@ from dask.utils import M
 from distributed import get_worker
 
 import dask_hybrid as dh
-from dask_hybrid.optimizer.pipeline.ops import Op
-from dask_hybrid.optimizer.pipeline.profiling.measurement import measure
+from tests.optimizer.resultcache.runs import unhashed
 from tests.optimizer.steps import called, chain, crop, expensive, planned, smooth, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls", "auto")
@@ -20,26 +19,17 @@ DATA = np.arange(1000.0)
 
 
 def test_a_profile_holds_time_size_and_selectivity_for_a_whole_partition():
-    now = [0.0]
-
-    def widen(n):
-        now[0] += 0.001
-        return np.full(100, n)
-
-    ops = [
-        Op("widen", "map", widen, trusted=True),
-        Op("even", "filter", lambda x: x[0] % 4 == 0, trusted=True),
-    ]
-    first, second = measure(ops, [list(range(32))], 100, clock=lambda: now[0]).profiles
-    assert (first.seconds, first.size_out) == (pytest.approx(0.032), 32 * 800)
-    assert (second.selectivity, second.size_out) == (0.25, 8 * 800)
+    widen = dh.step(lambda n: called("widen", 0.001) or np.full(100, n))
+    bag = db.range(32, npartitions=1).map(widen).filter(dh.step(lambda x: x[0] % 4 == 0))
+    *_, first, second = dh.explain(bag).chains[0].before
+    assert (first.seconds, first.size) == (pytest.approx(0.032), 32 * 800)
+    assert (second.selectivity, second.size) == (0.25, 8 * 800)
 
 
-def test_no_step_starts_after_the_budget():
-    now = [0.0]
-    op = Op("slow", "block", lambda x: now.__setitem__(0, now[0] + 1), trusted=True)
-    found = measure([op] * 5, [1, 2], 1.5, clock=lambda: now[0])
-    assert (now[0], found.problem) == (2, "the profile budget ran out")
+def test_no_step_starts_after_the_budget(calls):
+    slow = dh.step(lambda x: called("slow", 20) or x, movable=True)
+    assert "the profile budget ran out" in str(dh.explain(chain(1, *[slow] * 5)))
+    assert calls["slow"] == 2
 
 
 def test_a_second_plan_runs_nothing(calls):
@@ -204,11 +194,11 @@ def test_a_step_that_fails_on_the_sample_fails_in_the_run_and_not_in_the_plan():
         fast.compute()
 
 
-def test_planning_does_not_wait_for_a_step_that_outruns_the_budget(monkeypatch):
+def test_planning_does_not_wait_for_a_step_that_outruns_the_budget():
     release = threading.Event()
-    monkeypatch.setattr("time.sleep", lambda seconds: release.wait(60))
+    outside = unhashed(wait=release.wait)
     with dask.config.set({"hybrid.optimizer.profile-budget": "100ms"}):
-        (row,) = dh.explain(chain(1, expensive)).chains[0].after
+        (row,) = dh.explain(chain(1, dh.step(lambda _: outside.wait(60)))).chains[0].after
     release.set()
     assert row.at_least
 

@@ -1,15 +1,24 @@
-"""The rule for functions, with the names that they use in their own module and in others."""
+"""The hasher's rules for code: functions, classes and modules.
+
+A library's count by its version. The user's count by their contents, with the names that they use
+in their own module and in others.
+"""
 
 from __future__ import annotations
 
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
 import os
+import re
 import sys
-from types import FunctionType, ModuleType
+from contextlib import suppress
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from dask_hybrid.core.hashing import distributions, modules
-from dask_hybrid.core.hashing.bytecode import Analysis, Chain, Import, analyse
-from dask_hybrid.core.hashing.code import closed_over
+from dask_hybrid.core.hashing import distributions
+from dask_hybrid.core.hashing.code import Analysis, Chain, Import, analyse, closed_over
 from dask_hybrid.core.hashing.errors import UnhashableError
 from dask_hybrid.core.hashing.hasher import Hasher
 
@@ -33,7 +42,7 @@ def add_function(hasher: Hasher, function: FunctionType) -> None:
     library = distributions.version_of_namespace(namespace)
     # `functools.wraps` gives a library's wrapper the name of the user's function, and the
     # user's wrapper that of a library's, so the name alone does not say whose code this is.
-    if library and modules.add_by_name(hasher, function):
+    if library and add_by_name(hasher, function):
         return
     if library and "registry" in vars(function) and "dispatch" in vars(function):
         hasher.tag("singledispatch")
@@ -52,7 +61,7 @@ def add_function(hasher: Hasher, function: FunctionType) -> None:
     if library:
         hasher.note("callables", function)
     else:
-        modules.add_annotations(hasher, function, namespace)
+        add_annotations(hasher, function, namespace)
         _add_surroundings(hasher, function, analysis)
 
 
@@ -105,8 +114,8 @@ def _add_extensions_of_libraries(hasher: Hasher, attributes: set[str]) -> None:
 def _add_import(
     hasher: Hasher, function: FunctionType, statement: Import, analysis: Analysis
 ) -> None:
-    name = modules.absolute(statement, function.__globals__.get("__package__"))
-    module = modules.import_or_add(hasher, name, statement.path)
+    name = absolute(statement, function.__globals__.get("__package__"))
+    module = import_or_add(hasher, name, statement.path)
     if module is None:
         return
     if statement.binds_package:
@@ -160,3 +169,205 @@ def _beyond_version(value: Any, attributes: Chain) -> Any:
         owner = value.__globals__.get("__name__")
         return value if owner in sys.modules and not distributions.version(owner) else None
     return None
+
+
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+# Positions in the source, and what Python and libraries derive from the rest as they go.
+_DERIVED = (
+    "__abstractmethods__",
+    "__annotat",
+    "__dataclass_params__",
+    "__doc__",
+    "__firstlineno__",
+    "__module__",
+    "__pydantic_core_schema__",
+    "__pydantic_parent_namespace__",
+    "__pydantic_serializer__",
+    "__pydantic_setattr_handlers__",
+    "__pydantic_validator__",
+    "__signature__",
+    "__slotnames__",
+    "__static_attributes__",
+    "_abc_impl",
+    "_value2member_map_",
+)
+
+
+def add_by_name(hasher: Hasher, value: Any) -> bool:
+    """Add `value` by its name and its library's version, if that is all there is to it."""
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    if not (isinstance(module, str) and isinstance(name, str) and _look_up(module, name) is value):
+        return False
+    library = distributions.version(module)
+    if library:
+        add_library_name(hasher, module, name, library)
+        hasher.note("callables", value)
+    return library is not None
+
+
+def add_library_name(hasher: Hasher, module: str, name: str, library: str) -> None:
+    hasher.tag(f"library {module}:{name} {hasher.counted_version(module, library)}")
+    hasher.note("libraries", module)
+
+
+def add_class(hasher: Hasher, cls: type) -> None:
+    if add_by_name(hasher, cls):
+        return
+    library = distributions.version(cls.__module__)
+    if cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE:
+        add_compiled(hasher, cls.__module__, cls.__qualname__)
+        return
+    hasher.tag(f"class {cls.__module__.replace('__mp_main__', '__main__')}:{cls.__qualname__}")
+    hasher.add((library and distributions.PYTHON, type(cls), cls.__bases__))
+    for name, member in sorted(vars(cls).items()):
+        slot = isinstance(member, GetSetDescriptorType | MemberDescriptorType)
+        if not slot and not name.startswith(_DERIVED) and name not in hasher.skipped:
+            hasher.tag(name)
+            try:
+                hasher.add(member)
+            except UnhashableError as refusal:
+                raise UnhashableError(f"{cls.__qualname__}.{name}: {refusal}") from None
+    if library:
+        add_library_name(hasher, cls.__module__, "", library)
+    else:
+        add_annotations(hasher, cls, getattr(sys.modules.get(cls.__module__), "__dict__", {}))
+        _add_extension(hasher, cls.__module__)
+
+
+def add_annotations(hasher: Hasher, owner: Any, namespace: dict[str, Any]) -> None:
+    """Those of a function or a class, which code may convert or validate by."""
+    annotations = {}
+    with suppress(NameError):  # From Python 3.14 they are evaluated now, and may be undefined.
+        annotations = inspect.get_annotations(owner) if hasher.is_exact else {}
+    for name, annotation in annotations.items():
+        text = getattr(annotation, "__forward_arg__", annotation)
+        words = re.findall(r"(?<![\w.])\w+", text) if isinstance(text, str) else []
+        # A function that was sent to a worker has lost the imports that only its annotations use.
+        meant = [namespace[w] for w in words if w in namespace and not _is_import(w, namespace[w])]
+        hasher.tag(name)
+        with suppress(UnhashableError):
+            hasher.raw(hasher.digest_of((annotation, meant), notes=[]))
+
+
+def _is_import(name: str, value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return True
+    home = getattr(value, "__module__", None)
+    return getattr(value, "__name__", None) == name and distributions.version(home) is not None
+
+
+def add_compiled(hasher: Hasher, module: str, name: str) -> None:
+    """Add something that has no bytecode."""
+    if library := distributions.version(module):
+        add_library_name(hasher, module, name, library)
+    elif _add_extension(hasher, module):
+        hasher.tag(name)
+    else:
+        raise UnhashableError(
+            f"{module}.{name} is compiled, and belongs to no installed distribution; install it"
+            " with pip or conda"
+        )
+
+
+def add_module(hasher: Hasher, module: ModuleType) -> None:
+    """A module that is passed around whole, so that any part of it may be used."""
+    name = module.__name__
+    if library := distributions.version_of_namespace(vars(module)):
+        add_library_name(hasher, name, "", library)
+        hasher.note("members", (name, "*"))
+        return
+    hasher.tag(f"module {name}")
+    _add_extension(hasher, name)
+    for attribute, value in sorted(vars(module).items()):
+        is_own = not attribute.startswith(("__", "@")) or attribute == "__getattr__"
+        if is_own and attribute not in hasher.skipped:
+            hasher.tag(attribute)
+            hasher.add(value)
+
+
+def absolute(statement: Import, package: str | None) -> str:
+    return importlib.util.resolve_name("." * statement.level + statement.module, package)
+
+
+def import_or_add(hasher: Hasher, name: str, members: Chain) -> ModuleType | None:
+    """Import a module of the user's. Any other is added without being imported."""
+    if _add_if_foreign(hasher, name):
+        return None
+    try:
+        __import__(name, fromlist=members)
+    except Exception:  # it may need a GPU
+        add_source(hasher, name, members)
+        return None
+    return sys.modules[name]
+
+
+def add_source(
+    hasher: Hasher, name: str, members: Chain = (), seen: set[str] | None = None
+) -> None:
+    """Add all the code of a module, and of those that it imports, without running any."""
+    seen = set() if seen is None else seen
+    if _add_if_foreign(hasher, name):
+        return
+    parts = name.split(".")
+    packages = [".".join(parts[: end + 1]) for end in range(len(parts))]
+    for each in [*packages, *(f"{name}.{member}" for member in members)]:
+        spec = None if each in seen else find(each)
+        seen.add(each)
+        if spec is None or not spec.has_location:
+            continue
+        code = spec.loader.get_code(each)  # type: ignore[union-attr]
+        if code is None:
+            hasher.tag(distributions.binary_version(str(spec.origin)))
+            continue
+        analysis = analyse(code)
+        hasher.tag(f"source {each}")
+        hasher.raw(analysis.digest)
+        for text in analysis.strings:
+            hasher.note_string(text)
+        hasher.note("names", analysis.attributes | {chain[0] for chain in analysis.globals})
+        hasher.note("environment", analysis.environment)
+        for statement in analysis.imports:
+            add_source(hasher, absolute(statement, spec.parent), statement.path, seen)
+
+
+def find(name: str) -> importlib.machinery.ModuleSpec | None:
+    """Like `importlib.util.find_spec`, which would import the packages above the module."""
+    package, dot, _ = name.rpartition(".")
+    try:
+        if not dot:
+            return importlib.util.find_spec(name)
+    except ValueError:
+        return None
+    parent = find(package)
+    folders = parent and parent.submodule_search_locations
+    return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
+
+
+def _add_if_foreign(hasher: Hasher, name: str) -> bool:
+    top = name.partition(".")[0]
+    if library := distributions.version(name):
+        add_library_name(hasher, name, "", library)
+        hasher.note("members", (name, "*"))
+    elif top not in sys.modules and find(top) is None:
+        hasher.tag(f"missing {name}")
+    else:
+        return False
+    return True
+
+
+def _add_extension(hasher: Hasher, module: str) -> bool:
+    """Add the binary of a module that the user compiled in place."""
+    file = distributions.location(module) or ""
+    if not file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
+        return False
+    hasher.tag(distributions.binary_version(file))
+    hasher.note("libraries", module)
+    return True
+
+
+def _look_up(module: str, name: str) -> Any:
+    value: Any = sys.modules.get(module)
+    for part in name.split("."):
+        value = getattr(value, part, None)
+    return value

@@ -1,16 +1,124 @@
-"""Reducing a graph of Python objects to a digest, in which shared objects are hashed once."""
+"""Reducing a graph of Python objects to a digest, in which shared objects are hashed once.
+
+On its way, the hasher notes what may point outside the objects, such as paths and libraries. The
+result cache has `gather` sort those only on a miss, so noting one must cost next to nothing.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import marshal
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
+from dataclasses import dataclass, field
 from itertools import chain
+from types import CodeType
 from typing import Any, NamedTuple
 
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
-from dask_hybrid.core.hashing.mentions import Held, Notes
+
+#: Strings, pairs of a field of `Mentions` and a value for it, and the notes of shared objects.
+Notes = list[Any]
+
+
+class Held(list[Any]):
+    """The notes on a callable, as opposed to those on the data that it is given."""
+
+
+class Declared(Held):
+    """The notes on a step that has ``inputs=``, which vouches for all that its code reaches."""
+
+
+@dataclass
+class Reach:
+    """What some code could call, as far as its text shows."""
+
+    libraries: set[str] = field(default_factory=set)  # modules
+    names: set[str] = field(default_factory=set)  # the globals and attributes in the user's code
+    callables: list[Any] = field(default_factory=list)  # those of libraries, held directly
+    #: By package, the attributes that the code takes of it. ``*`` stands for any of `names`.
+    members: dict[str, set[str]] = field(default_factory=dict)
+
+    def add(self, kind: str, value: Any) -> None:
+        if kind == "libraries":
+            self.libraries.add(value)
+        elif kind == "names":
+            self.names |= value
+        elif kind == "members":
+            self.members.setdefault(value[0].partition(".")[0], set()).update(value[1:])
+        else:
+            self.callables.append(value)
+
+
+@dataclass
+class Mentions:
+    """The notes on some objects, sorted."""
+
+    strings: set[str] = field(default_factory=set)
+    #: Long collections of plain values, which may hold more strings: in the data, and in the code.
+    collections: list[Any] = field(default_factory=list)
+    tables: list[Any] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)  # from `Path` objects
+    homes: list[str] = field(default_factory=list)  # the folders of code that uses `__file__`
+    #: The files that open handles read, each as a filesystem (None is the local one) and a path.
+    handles: list[tuple[Any, str]] = field(default_factory=list)
+    folders: list[tuple[Any, str]] = field(default_factory=list)  # the same, for whole folders
+    filesystems: list[Any] = field(default_factory=list)
+    options: list[dict[str, Any]] = field(default_factory=list)  # for filesystems
+    credentials: list[str] = field(default_factory=list)  # the strings in such options
+    generators: list[Any] = field(default_factory=list)  # of random numbers
+    memos: list[Any] = field(default_factory=list)  # functions under `lru_cache`
+    setups: list[Any] = field(default_factory=list)  # those of hybrid functions
+    #: Functions that fill a global or an attribute on first use.
+    lazy_loaders: list[CodeType] = field(default_factory=list)
+    #: The user's functions, each as its name and the digest of its own code.
+    functions: list[tuple[str, bytes]] = field(default_factory=list)
+    forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
+    #: For each function, the globals and attributes that it changes as it works.
+    assigned: list[set[str]] = field(default_factory=list)
+    #: For each function, the environment variables that it reads. "" stands for any.
+    environment: list[set[str]] = field(default_factory=list)
+    reach: Reach = field(default_factory=Reach)
+    undeclared: Reach = field(default_factory=Reach)  # that of the code which is not `Declared`
+
+    def all_strings(self) -> set[str]:
+        return self.strings.union(strings_in(self.collections), strings_in(self.tables))
+
+    def possible_secrets(self) -> set[str]:
+        """The strings among which the originals of an entry's hashed credentials may be."""
+        return self.all_strings().union(self.credentials)
+
+
+def strings_in(collections: Iterable[Any]) -> Iterator[str]:
+    return (item for items in collections for item in items if type(item) is str)
+
+
+def gather(notes: Iterable[Any]) -> Mentions:
+    found, seen = Mentions(), set()
+    pending: list[tuple[Iterable[Any], type]] = [(notes, list)]
+    while pending:
+        group, owner = pending.pop()
+        for note in group:
+            if type(note) is str:
+                found.strings.add(note)
+            elif type(note) is tuple:
+                _sort(found, owner, *note)
+            elif (id(note), owner) not in seen:
+                seen.add((id(note), owner))
+                pending.append((note, type(note) if issubclass(type(note), owner) else owner))
+    return found
+
+
+def _sort(found: Mentions, owner: type, kind: str, value: Any) -> None:
+    if kind in ("libraries", "names", "members", "callables"):
+        found.reach.add(kind, value)
+        if owner is not Declared:
+            found.undeclared.add(kind, value)
+    elif kind == "collections" and owner is not list:
+        found.tables.append(value)
+    else:
+        getattr(found, kind).append(value)
+
 
 #: Describes one object to the hasher, by calling its `add`, `tag` and `raw`.
 Rule = Callable[["Hasher", Any], None]
@@ -19,6 +127,9 @@ LONGEST_PATH = 4096
 # Remembering a small container costs more than hashing it again.
 _SMALL, _SHALLOW = 16, 6
 LONG = 64  # items, from which a collection of plain values is hashed in one call
+# Items, from which a table of strings is hashed once in a run. Each task would take 0.3 ms or more.
+_LASTING = 2048
+_MOST_LASTING = 8  # A worker may unpickle a copy of a table for each task.
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _SEQUENCES = frozenset({tuple, list})
 
@@ -41,12 +152,17 @@ class _Summary(NamedTuple):
     subject: Any  # kept alive, so that its id is not used again
 
 
+#: The long tables of strings that code holds, by id, each with its length. Tasks may share one.
+Tables = dict[int, tuple[int, _Summary]]
+
+
 class _Frame:
     """The description of one object, in the making."""
 
-    __slots__ = ("depth", "low", "notes", "parts", "position")
+    __slots__ = ("depth", "is_held", "low", "notes", "parts", "position")
 
-    def __init__(self, position: int) -> None:
+    def __init__(self, position: int, is_held: bool = False) -> None:
+        self.is_held = is_held  # by a callable
         self.parts: list[bytes] = []
         self.notes: Notes = []
         self.position = self.low = position
@@ -57,7 +173,7 @@ class Hasher:
     """Hashes objects by the rules that `rule_for` gives for their types.
 
     It does not notice a change to an object that it has seen, so make a new one for each task or
-    plan. It is not thread-safe.
+    plan. It is not thread-safe. Hashers that are given the same `tables` hash those only once.
 
     Every part of a description carries its kind and its length, so no two run together. Cycles
     are found as in Tarjan's algorithm. A reference into an unfinished cycle is written as a
@@ -71,7 +187,10 @@ class Hasher:
     #: result. A stream's saved state holds digests without them.
     is_exact = False
 
-    def __init__(self, rule_for: Callable[[type], Rule | Inline]) -> None:
+    def __init__(
+        self, rule_for: Callable[[type], Rule | Inline], tables: Tables | None = None
+    ) -> None:
+        self._tables = {} if tables is None else tables
         self._rule_for = rule_for
         self._rules: dict[type, Rule | Inline] = {}
         self._done: dict[int, _Summary] = {}
@@ -198,6 +317,8 @@ class Hasher:
             frame.parts.append(b"^%d;" % (frame.position - position))
             return
         summary = self._done.get(key)
+        if (table := self._tables.get(key)) and table[0] == len(value):
+            summary = table[1]
         if summary is None or (summary.cycle and not self._open.keys().isdisjoint(summary.cycle)):
             summary = self._summarize(value, rule)
         frame.parts.append(summary.digest)
@@ -210,7 +331,7 @@ class Hasher:
             raise UnhashableError(self._refused[key][0])
         position = len(self._open) + 1
         self._open[key] = position, value
-        frame = self._frame = _Frame(position)
+        frame = self._frame = _Frame(position, outer.is_held or callable(value))
         if callable(value):
             frame.notes = Held()
         self.references = {}  # A summary is used again, so it must not depend on them.
@@ -229,11 +350,40 @@ class Hasher:
         if frame.low < position:
             outer.low = min(outer.low, frame.low)
             return _Summary(digest, frame.notes, (), value)
-        summary = self._done[key] = _Summary(digest, frame.notes, self._close(position)[:-1], value)
+        summary = _Summary(digest, frame.notes, self._close(position)[:-1], value)
+        if outer.is_held and self.is_exact and _length(value) >= LONG:
+            summary = self._as_table(summary)
+        self._done[key] = summary
+        return summary
+
+    def _as_table(self, summary: _Summary) -> _Summary:
+        """Its strings name the files of all the tasks, so they must not count for each."""
+        notes: Notes = []
+        strings, seen, groups = [], set(), [summary.notes]
+        for note in chain.from_iterable(groups):
+            if type(note) is str:
+                strings.append(note)
+            elif id(note) not in seen and note[:1] != ("paths",):
+                seen.add(id(note))
+                (groups if type(note) is list else notes).append(note)
+        summary = summary._replace(notes=notes + [("collections", strings)] * bool(strings))
+        has_strings = any(note[:1] == ("collections",) for note in summary.notes)
+        if has_strings and not summary.cycle and (length := len(summary.subject)) >= _LASTING:
+            if len(self._tables) >= _MOST_LASTING:
+                self._tables.clear()
+            self._tables[id(summary.subject)] = length, summary
         return summary
 
     def _close(self, position: int) -> tuple[int, ...]:
         return tuple([self._open.popitem()[0] for _ in range(len(self._open) - position + 1)])
+
+
+def _length(value: Any) -> int:
+    """That of a container, an array or a table, and 0 for anything else."""
+    if isinstance(value, list | tuple | dict | set | frozenset):
+        return len(value)
+    is_array = kind_of(value).startswith(("numpy.", "pandas.")) and isinstance(value, Sized)
+    return len(value) if is_array and getattr(value, "shape", None) else 0
 
 
 def _failure(value: Any, error: Exception) -> str:

@@ -1,4 +1,8 @@
-"""The rules for Python's own values, and for any other object by what pickle would send."""
+"""The hasher's rules for values, and `rule_for`, which says which rule describes which type.
+
+Python's own values and arrays have rules of their own. Any other object counts by what pickle
+would send, and by what pickle would drop.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +11,25 @@ import dataclasses
 import enum
 import functools
 import io
+import logging
+import mmap
 import os
+import pathlib
+import random
 import sys
-from collections.abc import Collection, Mapping
+import threading
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
+from operator import attrgetter
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from dask_hybrid.core.hashing import distributions, modules
+from dask_hybrid.core.hashing import distributions, functions
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
-from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Hasher
-from dask_hybrid.core.hashing.mentions import Notes, gather
+from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Hasher, Inline, Notes, Rule, gather
 
 # A dict with one of these keys is the options of a filesystem.
 _STORAGE_OPTIONS = frozenset({"endpoint_url", "client_kwargs", "account_name", "anon"})
@@ -107,19 +119,19 @@ def add_partial(hasher: Hasher, call: Any) -> None:
 
 
 def add_method(hasher: Hasher, method: MethodType) -> None:
-    if not modules.add_by_name(hasher, method):
+    if not functions.add_by_name(hasher, method):
         hasher.note("callables", method)
         hasher.add(("method", method.__func__, method.__self__))
 
 
 def add_builtin(hasher: Hasher, function: BuiltinFunctionType) -> None:
     owner = function.__self__
-    if modules.add_by_name(hasher, function):
+    if functions.add_by_name(hasher, function):
         return
     hasher.note("callables", function)
     if isinstance(owner, ModuleType) or owner is None or function.__module__:
         module = function.__module__ or getattr(owner, "__name__", "builtins")
-        modules.add_compiled(hasher, module, function.__qualname__)
+        functions.add_compiled(hasher, module, function.__qualname__)
         if isinstance(owner, ModuleType) or owner is None or kind_of(owner) == "PyCapsule":
             return
     hasher.add((function.__name__, owner))
@@ -132,7 +144,7 @@ def add_cython(hasher: Hasher, function: Any) -> None:
             " inside the step"
         )
     hasher.note("callables", function)
-    modules.add_compiled(hasher, function.__module__, function.__qualname__)
+    functions.add_compiled(hasher, function.__module__, function.__qualname__)
     hasher.add(getattr(function, "__self__", None))
 
 
@@ -186,7 +198,7 @@ def add_object(hasher: Hasher, value: Any) -> None:
     if isinstance(reduced, str):
         module = getattr(value, "__module__", None) or cls.__module__
         if library and "__wrapped__" not in state:
-            modules.add_compiled(hasher, module, reduced)
+            functions.add_compiled(hasher, module, reduced)
     else:
         rebuild, arguments, kept, items, pairs = (*reduced, None, None, None)[:5]
         lasting = _without_memos(cls, kept) if library and hasher.is_exact else kept
@@ -248,7 +260,7 @@ def _add_dropped(hasher: Hasher, name: str, attribute: Any) -> None:
 
 def _add_library_callable(hasher: Hasher, value: Any) -> bool:
     """Add by name a library's own callable object, such as `np.mean` or `scipy.stats.norm`."""
-    if modules.add_by_name(hasher, value):
+    if functions.add_by_name(hasher, value):
         return True
     # SciPy's ufuncs do not say where they are from.
     is_ufunc = kind_of(value) == "numpy.ufunc"
@@ -257,7 +269,7 @@ def _add_library_callable(hasher: Hasher, value: Any) -> bool:
         library = distributions.version(home) if home in sys.modules else None
         for name, member in list(vars(sys.modules[home]).items()) if library else ():
             if member is value and library:
-                modules.add_library_name(hasher, home, name, library)
+                functions.add_library_name(hasher, home, name, library)
                 return True
     if is_ufunc:
         raise UnhashableError(
@@ -265,3 +277,318 @@ def _add_library_callable(hasher: Hasher, value: Any) -> bool:
             " installed library, or use np.vectorize"
         )
     return False
+
+
+def add_ndarray(hasher: Hasher, array: Any) -> None:
+    import numpy as np
+
+    hasher.add((type(array), array.dtype))
+    is_slice = type(array) is np.ndarray and not array.flags.forc and all(array.strides)
+    if hasher.is_exact and is_slice:
+        # A worker gets such a slice as this copy, and must find the entry that the client planned.
+        array = np.ascontiguousarray(array)
+    # Layout shows in a result through `order="K"`, views and the order of summation.
+    # A stride that is never taken is arbitrary, and changes when the array is pickled.
+    axes = zip(array.shape, array.strides, strict=True)
+    hasher.tag(f"{array.shape} {[stride for length, stride in axes if length > 1 and array.size]}")
+    plain = np.ndarray.view(array, np.ndarray)
+    if isinstance(array, np.ma.MaskedArray):
+        # `fill_value` would set the default on first use, changing the caller's array.
+        hasher.add((np.ma.getmaskarray(array), array.copy().fill_value, array.hardmask))
+        add_extra_attributes(hasher, array)
+    elif isinstance(array, np.memmap):
+        add_extra_attributes(hasher, array, known=("filename", "mode", "offset"))
+    else:
+        hasher.add(getattr(array, "__dict__", None))
+    if not _add_mapped(hasher, array):
+        _add_elements(hasher, plain)
+
+
+def _add_mapped(hasher: Hasher, array: Any) -> bool:
+    """A read-only map is covered by its file's version, without reading the file."""
+    root = array
+    while hasattr(root.base, "__array_interface__") and hasattr(root.base, "base"):
+        root = root.base
+    if not isinstance(root.base, mmap.mmap) or not getattr(root, "filename", None):
+        return False
+    hasher.note("handles", (None, str(root.filename)))
+    if root.mode != "r":
+        return False
+    hasher.tag(f"{root.filename} {root.offset + array.ctypes.data - root.ctypes.data}")
+    return True
+
+
+def _add_elements(hasher: Hasher, array: Any) -> None:
+    import numpy as np
+
+    dtype = array.dtype
+    if dtype.names:
+        # Field by field, since the padding between them holds anything.
+        for name in dtype.names:
+            _add_elements(hasher, array[name])
+    elif dtype.hasobject or dtype.kind in "UT":
+        add_sequence(hasher, array.ravel().tolist())
+    else:
+        if dtype.kind == "S" and dtype.itemsize <= LONGEST_PATH:
+            for text in set(array.ravel().tolist()):
+                note_if_path(hasher, text)
+        # A broadcast axis repeats one value, and the strides already say so.
+        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        ordered = array.T if array.flags.f_contiguous else array
+        hasher.raw(np.ascontiguousarray(ordered).reshape(-1).view(np.uint8).data)
+
+
+def add_scalar(hasher: Hasher, scalar: Any) -> None:
+    import numpy as np
+
+    hasher.add((type(scalar), scalar.dtype))
+    _add_elements(hasher, np.asarray(scalar))
+
+
+def add_dtype(hasher: Hasher, dtype: Any) -> None:
+    if hasher.is_exact and dtype.isnative and dtype.byteorder in "<>":
+        dtype = dtype.newbyteorder("=")  # zarr spells the order out, and pickling drops that.
+    hasher.add(dtype.type)
+    hasher.tag(f"{dtype!r} {dtype.str}")
+    hasher.add(dtype.metadata)
+
+
+def add_random_state(hasher: Hasher, state: Any) -> None:
+    import numpy as np
+
+    # Every frozen SciPy distribution holds the global one, which each process seeds anew.
+    if state is np.random.mtrand._rand:
+        add_kind(hasher, state)
+    else:
+        add_generator(hasher, state)
+
+
+def add_vectorized(hasher: Hasher, function: Any) -> None:
+    settings = function.otypes, function.excluded, function.signature, function.cache
+    hasher.add((type(function), function.pyfunc, settings))
+
+
+def add_arrow_array(hasher: Hasher, array: Any) -> None:
+    import pyarrow as pa
+
+    hasher.add((type(array), array.type))
+    if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
+        add_sequence(hasher, array.to_pylist())
+    else:
+        # A slice would otherwise bring all the buffers of the array that it was cut from.
+        hasher.add(pa.concat_arrays([array]).__reduce__())
+
+
+def add_arrow_buffer(hasher: Hasher, buffer: Any) -> None:
+    hasher.raw(memoryview(buffer).cast("B"))
+
+
+def add_tensor(hasher: Hasher, tensor: Any) -> None:
+    import torch
+
+    hasher.add(type(tensor))
+    hasher.tag(f"{tensor.dtype} {tensor.shape} {tensor.device} {tensor.requires_grad}")
+    if attributes := vars(tensor):
+        hasher.add(attributes)
+    # Asking any other tensor for its gradient warns.
+    if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+        hasher.add(("grad", tensor.grad))
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    hasher.tag(f"{tensor.layout} {dense.stride()}")
+    hasher.raw(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _by(*attributes: str) -> Rule:
+    state = attrgetter(*attributes)
+    return lambda hasher, value: hasher.add((type(value), state(value)))
+
+
+def _refuse(advice: str) -> Rule:
+    def rule(hasher: Hasher, value: Any) -> None:
+        raise UnhashableError(f"a {kind_of(value)} {advice}")
+
+    return rule
+
+
+def _add_memoized(hasher: Hasher, wrapper: Any) -> None:
+    if not functions.add_by_name(hasher, wrapper):
+        hasher.add(wrapper.__wrapped__)
+        hasher.note("memos", wrapper)
+
+
+def _add_cached_property(hasher: Hasher, member: Any) -> None:
+    hasher.add((type(member), member.func))
+    hasher.note("assigned", {member.attrname})
+    if code := getattr(member.func, "__code__", None):
+        hasher.note("lazy_loaders", code)
+
+
+def _add_curry(hasher: Hasher, curry: Any) -> None:
+    if not functions.add_by_name(hasher, curry):
+        add_partial(hasher, curry)
+
+
+_ON_THE_CLUSTER = _refuse("stands for state on the cluster; pass the value that it holds")
+_LAZY = _refuse("is computed inside the step; pass it as an argument of the Dask call instead")
+_ITERATOR = _refuse("is used up as it is read; pass a list")
+
+# Loggers and the like, whose state never reaches a result.
+_REPORTERS = (
+    *("loguru.Logger", "structlog.BoundLoggerBase", "structlog.BoundLoggerLazyProxy"),
+    *("rich.Console", "tqdm.tqdm"),
+)
+
+# For these types alone: a subclass may add state and behaviour.
+_EXACT: dict[type, Rule | Inline] = {
+    str: add_text,
+    bytes: add_bytes,
+    bytearray: add_bytes,
+    memoryview: add_memoryview,
+    complex: Inline(lambda hasher, value: hasher.tag(f"complex {value!r}")),
+    slice: Inline(lambda hasher, s: hasher.add((slice, s.start, s.stop, s.step))),
+    tuple: add_sequence,
+    list: add_sequence,
+    dict: add_mapping,
+    set: add_set,
+    frozenset: add_set,
+    object: add_kind,
+    types.MappingProxyType: add_mapping,
+    types.FunctionType: functions.add_function,
+    types.MethodType: add_method,
+    types.GeneratorType: _ITERATOR,
+    weakref.ref: lambda hasher, reference: hasher.add(("weak", reference())),
+    weakref.WeakKeyDictionary: add_mapping,
+    weakref.WeakValueDictionary: add_mapping,
+    weakref.WeakSet: add_set,
+    type(threading.Lock()): add_kind,
+    type(threading.RLock()): add_kind,
+    threading.local: add_kind,
+    type(os.environ): add_environment,
+    type(functools.cache(len)): _add_memoized,
+}
+
+# For these types and their subclasses. Those of libraries are given by package and name, so
+# that nothing is imported for the sake of this table.
+_INHERITED: dict[type | str, Rule | Inline] = {
+    type: functions.add_class,
+    types.ModuleType: functions.add_module,
+    types.BuiltinFunctionType: add_builtin,
+    property: _by("fget", "fset", "fdel"),
+    staticmethod: _by("__func__"),
+    classmethod: _by("__func__"),
+    functools.cached_property: _add_cached_property,
+    functools.singledispatchmethod: _by("dispatcher"),
+    functools.partial: add_partial,
+    functools.partialmethod: add_partial,
+    enum.Enum: add_enum,
+    dataclasses.Field: add_field,
+    pathlib.PurePath: add_path,
+    os.DirEntry: add_path,
+    io.IOBase.__base__: add_stream,  # type: ignore[dict-item]
+    logging.Logger: add_kind,
+    logging.LoggerAdapter: add_kind,
+    logging.Handler: add_kind,
+    random.Random: add_generator,
+    **dict.fromkeys(_REPORTERS, add_kind),
+    threading.Semaphore: add_kind,
+    "typing.TypeVar": _by("__name__"),
+    "typing.ForwardRef": _by("__forward_arg__"),
+    "dask.SerializableLock": add_kind,
+    "xarray.SerializableLock": add_kind,
+    "dask.DelayedLeaf": _by("_obj"),
+    "dask.DaskMethodsMixin": _LAZY,
+    "distributed.Lock": add_kind,
+    "distributed.Semaphore": add_kind,
+    **dict.fromkeys(
+        (f"distributed.{n}" for n in ("Actor", "Client", "Event", "Future", "Queue", "Variable")),
+        _ON_THE_CLUSTER,
+    ),
+    "toolz.curry": _add_curry,
+    "cytoolz.curry": _add_curry,
+    "numba.Dispatcher": _by("py_func", "targetoptions", "locals"),
+    "numpy.ndarray": add_ndarray,
+    "numpy.generic": add_scalar,
+    "numpy.dtype": add_dtype,
+    "numpy.RandomState": add_random_state,
+    "numpy.BitGenerator": add_generator,
+    "numpy.vectorize": add_vectorized,
+    "pyarrow.Array": add_arrow_array,
+    "pyarrow.Buffer": add_arrow_buffer,
+    "torch.Tensor": add_tensor,
+    "torch.Generator": add_generator,
+}
+
+
+def rule_for(cls: type, more: Mapping[str, Rule | Inline] = {}) -> Rule | Inline:
+    """The rule for `cls`. `more` has those of a higher package, by package and name."""
+    if cls in _EXACT:
+        return _EXACT[cls]
+    if "cython_function" in cls.__name__:  # Each release of Cython has its own type.
+        return add_cython
+    for base in cls.__mro__:
+        name = f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
+        if rule := _INHERITED.get(base) or _INHERITED.get(name) or more.get(name):
+            return rule
+    return add_object
+
+
+_SAMPLE = 200  # items of a container or an array
+
+
+def settings_digest(
+    values: Iterable[Any], assigned: Collection[str], rule_for: Callable[[type], Rule | Inline]
+) -> bytes | None:
+    """The digest of `values`, without the globals and attributes named in `assigned`.
+
+    It tells quickly whether the user has changed a setting. A full digest also changes when a step
+    counts its calls or fills a table of its own, and may take long. This one leaves out the insides
+    of libraries' objects too, and samples long containers. So it must never name a result.
+    """
+    hasher = _SamplingHasher(lambda cls: _QUICKER.get(rule := rule_for(cls), rule))
+    hasher.skipped = assigned
+    try:
+        return hasher.hash(*values).digest
+    except UnhashableError:
+        return None
+
+
+class _SamplingHasher(Hasher):
+    def add_at_once(self, items: Collection[Any]) -> bool:
+        if len(items) > _SAMPLE:
+            self.add(list(islice(items, _SAMPLE)))
+            return True
+        return super().add_at_once(items)
+
+
+def _add_attributes(hasher: Hasher, value: Any) -> None:
+    hasher.add(type(value))
+    library = distributions.version(type(value).__module__)
+    if isinstance(value, dict):
+        add_mapping(hasher, value)
+    elif isinstance(value, list | tuple):
+        add_sequence(hasher, value)
+    elif dataclasses.is_dataclass(value) or library in (None, distributions.PYTHON):
+        for name, attribute in attributes_of(value).items():
+            if name not in hasher.skipped and not (library and name.startswith("_")):
+                hasher.add((name, attribute))
+
+
+def _add_sample_of_array(hasher: Hasher, array: Any) -> None:
+    hasher.add((array.shape, array.flat[:: array.size // _SAMPLE + 1].tolist()))
+
+
+def _add_short_set(hasher: Hasher, items: Collection[Any]) -> None:
+    add_set(hasher, items if len(items) <= _SAMPLE else {len(items)})
+
+
+_QUICKER: dict[Any, Rule] = {
+    add_set: _add_short_set,
+    add_object: _add_attributes,
+    add_generator: add_kind,
+    add_random_state: add_kind,
+    add_ndarray: _add_sample_of_array,
+    add_tensor: add_kind,
+    add_arrow_array: add_kind,
+}

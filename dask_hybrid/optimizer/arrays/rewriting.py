@@ -23,7 +23,7 @@ from dask_hybrid.optimizer.arrays.merging import Locator, merge
 from dask_hybrid.optimizer.arrays.operations import NO_ARRAY, Kind, facts_of
 from dask_hybrid.optimizer.arrays.selections import join_slices, select_first, selected_layers
 from dask_hybrid.optimizer.arrays.units import Units
-from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
+from dask_hybrid.optimizer.pipeline.planner import PlanReason
 
 _WHY_APART = {
     Kind.READ: "a read may be slow, however small",

@@ -1,1 +1,1 @@
-"""The rewrites that the optimizer applies to a graph."""
+"""The rewrites of a planned graph that add or join tasks: cache points, and fusion."""

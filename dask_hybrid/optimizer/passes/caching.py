@@ -10,37 +10,44 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from dask_hybrid.core._compat import DataNode, GraphNode, Task, TaskRef
+from dask_hybrid.core.display.formatting import counted, listing
+from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.core.graph.files import reads_of
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.view import placement_of
-from dask_hybrid.core.hashing.mentions import gather
+from dask_hybrid.core.hashing.hasher import Tables, gather
+from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
-from dask_hybrid.optimizer.resultcache.cache import Declaration, current_records
-from dask_hybrid.optimizer.resultcache.entries import Location
-from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter
-from dask_hybrid.optimizer.resultcache.task import (
+from dask_hybrid.optimizer.resultcache.cache import (
     CachedTask,
+    Declaration,
     Recipe,
     Relayed,
+    current_records,
     fingerprints_of,
+    functions_in,
+    look_up,
     trace_of,
     value_of,
     with_value,
 )
+from dask_hybrid.optimizer.resultcache.entries import Entries, Location
+from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter
+from dask_hybrid.optimizer.resultcache.reach import named_files
 from dask_hybrid.optimizer.stages import Stage
 
-if TYPE_CHECKING:
-    from distributed import Client
-
 Device = Callable[[Stage], str | None]
+
+_MOST_REASONS = 3  # for the misses of one name
 
 
 @dataclass
@@ -109,16 +116,40 @@ def insert_cache_points(graph: MutableGraph, layout: CacheLayout, device: Device
     traced = {need for each in users for need in each.inputs if need in functions}
     new_keys = {key: renamed(key, token) for key in (*traced, *shuffling)}
     _trace_shuffles(graph, layout, shuffling, new_keys, token)
+    recipes = _recipes_for_tables(graph, region, task_of, token)
     for key, function in functions.items():
         function.is_traced = key in traced
         layout.tasks[key] = new_keys.get(key, key), function
         inputs = [new_keys.get(need, need) for need in function.inputs]
+        inputs += [recipes[key]] if key in recipes else []
         reads = any(t.data_producer for part in parts[key].values() for t in part.tasks.values())
         _put_task(graph, key, new_keys.get(key, key), function, inputs, is_reader=reads)
     # Under its old key, a result that was persisted before a file changed would be used again.
     graph.changed.update(functions)
     graph.cull()
     return layout
+
+
+def _recipes_for_tables(
+    graph: MutableGraph, region: Mapping[Key, GraphNode], task_of: Mapping[Key, Key], token: str
+) -> dict[Key, Key]:
+    """A `Recipe` for each task whose code holds a long table, which a run then hashes only once."""
+
+    @cache
+    def holds_table(stage: Stage) -> bool:
+        tables: Tables = {}
+        if stage.size > 1 and stage.callees.has_user_code:
+            Fingerprinter(tables).of(stage.task)
+        return bool(tables)
+
+    holders = {task_of[key] for key in region if holds_table(graph.stage[key])}
+    if not holders:
+        return {}
+    name, stage = f"recipe-{token}", graph.stage[next(iter(holders))]
+    graph.tasks[name], graph.stage[name] = Task(name, Recipe()), stage.as_plumbing
+    # One that waited for it would not have its files copied ahead.
+    holders -= {task_of[key] for key in _prefetching(graph, region)}
+    return dict.fromkeys(holders, name)
 
 
 def tasks_of_shuffles(tasks: Mapping[Key, GraphNode]) -> set[Key]:
@@ -153,20 +184,21 @@ def _trace_shuffles(
 
 
 def skip_upstream_of_hits(
-    graph: MutableGraph, layout: CacheLayout, fingerprinter: Fingerprinter, client: Client | None
+    graph: MutableGraph, layout: CacheLayout, fingerprinter: Fingerprinter
 ) -> None:
     """Where some node has the entry, take what only a miss would need out of the graph."""
-    ends = [key for key in layout.tasks if key in layout.points]
+    ends = {new: key for key, (new, _) in layout.tasks.items() if key in layout.points}
     # Data counts too, since each task that reads it would hash it again.
-    deep = {key: None for key in ends if layout.tasks[key][1].inputs}
-    candidates = dict.fromkeys([*deep, *_prefetching(graph, layout, ends)])
+    deep = {key: None for key in ends.values() if layout.tasks[key][1].inputs}
+    candidates = dict.fromkeys([*deep, *map(ends.__getitem__, _prefetching(graph, ends))])
     found = layout.fingerprints(candidates, fingerprinter)
     digests = {key: digest for key in candidates if (digest := found[key].digest)}
     strings = cache(lambda: gather([each.notes for each in found.values()]).possible_secrets())
     # A stale entry would have each partition repeat the shared work, so those must be checked.
     wanted = {digest: key in deep for key, digest in digests.items()}
     held = set(current_records(wanted, layout.location.entries(), strings))
-    if client and (missing := {d: check for d, check in wanted.items() if d not in held}):
+    missing = {digest: check for digest, check in wanted.items() if digest not in held}
+    if missing and (client := current_client()) and not client.asynchronous:
         held.update(*client.run(_held_here, missing, layout.location, on_error="ignore").values())
     hits = {layout.tasks[key][0]: key for key, digest in digests.items() if digest in held}
     if not hits:
@@ -263,14 +295,13 @@ def _put_task(
             graph.annotations[new_key] = graph.annotations.pop(key)
 
 
-def _prefetching(graph: MutableGraph, layout: CacheLayout, keys: Sequence[Key]) -> list[Key]:
+def _prefetching(graph: MutableGraph, keys: Iterable[Key]) -> list[Key]:
     """Those of `keys` whose files the scheduler would copy ahead, judged by one of each stage."""
     reads: dict[Stage, bool] = {}
     for key in keys:
-        if layout.stages[key] not in reads:
-            task = graph.tasks[layout.tasks[key][0]]
-            reads[layout.stages[key]] = bool(reads_of(task, graph.tasks.get))
-    return [key for key in keys if reads[layout.stages[key]]]
+        if graph.stage[key] not in reads:
+            reads[graph.stage[key]] = bool(reads_of(graph.tasks[key], graph.tasks.get))
+    return [key for key in keys if reads[graph.stage[key]]]
 
 
 async def _held_here(wanted: dict[bytes, bool], location: Location) -> list[bytes]:
@@ -318,8 +349,67 @@ def _expect_hit(
     recipe.points |= rest.points
     recipe.declared |= rest.declared
     hit = _cached_task({each: parts[each] for each in order if each in own}, layout)
-    inputs = [shared.key] if hit.inputs else []
+    has_recipe = len(graph.tasks[new_key].dependencies) > len(function.inputs)
+    inputs = [shared.key] if hit.inputs or has_recipe else []
     hybrids = tuple(dict.fromkeys([*function.hybrids, *pinned]))
     hit = replace(hit, inputs=(), hybrids=hybrids, is_traced=function.is_traced, expects_hit=True)
     _put_task(graph, key, new_key, hit, inputs)
     return True
+
+
+# How many results are stored on this node, and why the others are not: for `explain` and the log.
+
+
+class CacheFacts(NamedTuple):
+    entries: tuple[int, int] = (0, 0)  # how many there are, and how many this node holds
+    files: frozenset[str] = frozenset()
+    lines: tuple[str, ...] = ()  # one for each name: its hits, and the reasons for its misses
+
+    def joined(self, other: CacheFacts) -> CacheFacts:
+        entries = self.entries[0] + other.entries[0], self.entries[1] + other.entries[1]
+        return CacheFacts(entries, self.files | other.files, (*self.lines, *other.lines))
+
+
+def facts_of(layout: CacheLayout, fingerprinter: Fingerprinter) -> CacheFacts:
+    entries, found = layout.location.entries(), layout.fingerprints(layout.points, fingerprinter)
+    mentions = cache(lambda: gather([each.notes for each in found.values()]))
+    digests = {key: digest for key in layout.points if (digest := found[key].digest)}
+    wanted = dict.fromkeys(digests.values(), True)
+    records = look_up(wanted, entries, lambda: mentions().possible_secrets())
+    why_absent = cache(lambda name: _why_absent(name, functions_in(mentions()), entries))
+
+    def why_missed(key: Key) -> str | None:
+        if key not in digests:
+            return found[key].refusal or "its input is on the cluster, so only the run can tell"
+        record = records.get(digests[key])
+        return record.refusal if record else why_absent(layout.points[key])
+
+    outcomes: dict[str, Counter[str | None]] = defaultdict(Counter)
+    for key, name in layout.points.items():
+        outcomes[name][why_missed(key)] += 1
+    held = sum(each[None] for each in outcomes.values())
+    files = {file for record in records.values() if not record.refusal for file in record.files}
+    files.update(named_files(mentions()) if held < len(digests) else ())
+    lines = tuple(_line(name, counts) for name, counts in outcomes.items())
+    return CacheFacts((len(digests), held), frozenset(files), lines)
+
+
+def _why_absent(name: str, functions: Sequence[str], entries: Entries) -> str:
+    """Judged by the entry of that name that was used last."""
+    with suppress(StoreUnavailableError):
+        for _, label in entries.labelled():
+            if label and label.name == name and label.functions is not None:
+                gone = {each.rpartition(" ")[0] for each in set(label.functions) - set(functions)}
+                if edited := sorted(gone & {each.rpartition(" ")[0] for each in functions}):
+                    return f"the code of {listing(edited)} changed"
+                return "the chunk is new, or its code, data, constants or libraries differ"
+    return "nothing is stored under this name"
+
+
+def _line(name: str, counts: Counter[str | None]) -> str:
+    parts = [f"{name}: {counts[None]:,} of {counted(counts.total(), 'chunk')} hit"]
+    misses = [(why, count) for why, count in counts.most_common() if why]
+    parts += [f"{count:,} missed, as {why}" for why, count in misses[:_MOST_REASONS]]
+    if rest := sum(count for _, count in misses[_MOST_REASONS:]):
+        parts.append(f"{rest:,} missed for other reasons")
+    return "; ".join(parts)

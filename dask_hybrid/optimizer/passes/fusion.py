@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, cached_property
 from typing import Any
 
+from dask_hybrid.core import config
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
 from dask_hybrid.core.display.formatting import duration
+from dask_hybrid.core.durations import history
+from dask_hybrid.core.durations.curves import Curve
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import Unfusable
 from dask_hybrid.core.graph.view import BLOCKWISE, Graph
+from dask_hybrid.functions.hybrid import Hybrid, hybrid
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
-from dask_hybrid.optimizer.passes.hints import BRIEF, host_marker
-from dask_hybrid.optimizer.pipeline.planning.reasons import PlanReason
+from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.stages import Stage
 
 #: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.
 LONG = 0.1
 #: The share of all tasks that fusing must save to pay for rewriting the graph.
 LEAST_SAVED = 0.05
+#: Seconds under which a task is shorter than a round trip to the scheduler.
+BRIEF = 0.01
+_LINK = 12e9  # bytes a second between host and device
 _HONOURED = {"resources", "workers", "allow_other_workers", "retries", "priority"}
 
 
@@ -106,8 +113,8 @@ class Fusion:
 
     def apply(
         self, graph: MutableGraph, shared: Collection[Key], *, only_restore: bool = False
-    ) -> dict[Key, list[Stage]]:
-        """Fuse `graph` but for the keys that are `shared`, and say what each task is made of.
+    ) -> None:
+        """Fuse `graph` but for the keys that are `shared`.
 
         With `only_restore`, just put together what Dask had fused before.
         """
@@ -143,12 +150,13 @@ class Fusion:
             for key in pair
             if devices[key] == "cpu"
         }
-        stages = {key: [graph.stage[each] for each in keys] for key, keys in members.items()}
         fused: dict[Key, Any] = {}
         for key in reversed(members):
             task, stage = graph.tasks[key], leader[key]
             kind = Unfusable if devices[key] in ("gpu", "mixed") else Task
-            marked = key in beside_gpu and not self._is_brief(stages[key])
+            marked = key in beside_gpu and not self._is_brief(
+                map(graph.stage.__getitem__, members[key])
+            )
             may_be_lazy = key in cut and type(key) is tuple and stage.op.kind == "block"
             if len(members[key]) > 1 or (
                 (marked or may_be_lazy) and not stage.rigid and not stage.is_data
@@ -162,9 +170,8 @@ class Fusion:
                 task = Unfusable(key, task.func, *task.args, **task.kwargs)
             fused[key] = task
         graph.tasks = fused
-        return stages
 
-    def _is_brief(self, stages: Collection[Stage]) -> bool:
+    def _is_brief(self, stages: Iterable[Stage]) -> bool:
         return sum(self._seconds.get(stage, BRIEF) for stage in stages if not stage.is_data) < BRIEF
 
     def _restores(self, key: Key, users: list[Key]) -> bool:
@@ -214,3 +221,58 @@ class Fusion:
                 for other in needs
             )
         )
+
+
+def host() -> None:
+    """Never called."""
+
+
+@cache
+def host_marker() -> Hybrid:
+    """Held by a task to make `HybridScheduler` keep it on the CPU pool, while there is one.
+
+    Left to Dask, the work that was split from a GPU task would follow its data back there.
+    """
+    return hybrid(host, arrays=None).on("cpu")
+
+
+class Preference:
+    """A hybrid function prefers the GPU unless it is kept off it or has been slower there."""
+
+    def __init__(self) -> None:
+        self._known: dict[Stage, str | None] = {}
+
+    def device(self, stage: Stage) -> str | None:
+        """The stage's class, as `Fusion` describes them."""
+        if stage not in self._known:
+            self._known[stage] = self._examine(stage)
+        return self._known[stage]
+
+    def _examine(self, stage: Stage) -> str | None:
+        if stage.is_data:
+            return None
+        if not any(map(self._prefers_gpu, stage.callees.hybrids)):
+            return "cpu"
+        # Only a bare call can be handed an array that is still on the device.
+        return "gpu" if stage.op.hybrid and stage.op.kind in ("map", "block") else "mixed"
+
+    def _prefers_gpu(self, function: Hybrid) -> bool:
+        if function.pool:
+            return function.pool == "gpu"
+        name = f"{function.__name__}:{function.code}"
+        cpu, gpu = self._curves.get((name, "cpu")), self._curves.get((name, "gpu"))
+        if not (cpu and gpu and (sizes := cpu.points.keys() & gpu.points.keys())):
+            return True
+        on_cpu, on_gpu = cpu.points[max(sizes)], gpu.points[max(sizes)]
+        # Fusing saves the upload and the download, so they do not count against it.
+        return on_gpu.seconds - 2 * on_gpu.nbytes / _LINK <= on_cpu.seconds
+
+    @cached_property
+    def _curves(self) -> dict[tuple[str, str], Curve]:
+        """The scheduler's latest durations for each hybrid function that ran with no other."""
+        learned = history.load(history.folder()) if config.get("history") else []
+        return {
+            (model.functions[0], hardware.pool): curve
+            for model, hardware, curve in learned
+            if len(model.functions) == 1
+        }

@@ -1,4 +1,6 @@
-"""One link of a linear chain, and the rules that the user's declarations put on a chain."""
+"""A linear chain of operations: each link, the rules that the user's declarations put on them, and
+the chain at the end of a collection, which the stream runs itself.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +8,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dask.blockwise import Blockwise
+from dask.core import flatten
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from dask.utils import key_split
 
-from dask_hybrid.core._compat import DataNode, GraphNode
+from dask_hybrid.core._compat import DataNode, GraphNode, convert_legacy_task
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.purity import is_dasks_own
 from dask_hybrid.core.graph.reading import Block, Kind, form_of_task, rewired, unenforced
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.step import Step, name_of, step_of, wrappers
-from dask_hybrid.optimizer.pipeline.callees import Callees
-from dask_hybrid.optimizer.pipeline.planning.costs import Rule
+from dask_hybrid.optimizer.pipeline.callees import Callees, PurityScanner
+from dask_hybrid.optimizer.pipeline.planner import Rule
 
-HELD_BY_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
 _NOT_A_STEP = "only a step that the collection calls directly can move"
 _UNDECLARED = "is not declared with dh.step, so it may have side effects"
 
@@ -55,7 +60,7 @@ class Op:
 
     @property
     def hybrid(self) -> Hybrid | None:
-        return hybrid_of(self.function)
+        return next((each for each in wrappers(self.function) if isinstance(each, Hybrid)), None)
 
     @property
     def subject(self) -> Any:
@@ -69,10 +74,7 @@ class Op:
         """Why nothing may be cached at or after it, if so."""
         if not self.trusted:
             return f"{self.name} {self.untrusted_because}"
-        for each in self.inner:
-            if each.random or each.cache is False:
-                return f"{each.__name__} {'is random' if each.random else 'has cache=False'}"
-        return None
+        return next(filter(None, (each.forbids_caching for each in self.inner)), None)
 
     def apply(self, partition: Any) -> Any:
         """Run it on a whole partition."""
@@ -115,11 +117,6 @@ def without_keys(subject: Any) -> Any:
     """A task with nothing in place of its inputs, whose keys differ from run to run."""
     needs = subject.dependencies if isinstance(subject, GraphNode) else ()
     return rewired(subject, None, dict.fromkeys(needs, DataNode("", None))) if needs else subject
-
-
-def hybrid_of(function: Any) -> Hybrid | None:
-    """The hybrid function that `function` is, inside whatever partials and declarations."""
-    return next((each for each in wrappers(function) if isinstance(each, Hybrid)), None)
 
 
 def rules_for(ops: Sequence[Op], *, check: bool = True) -> list[Rule]:
@@ -171,3 +168,107 @@ def order_error(early: Any, late: Any, functions: Sequence[Any]) -> ValueError:
         f"{name_of(early)} is declared with after={name_of(late)}, but is written before it. "
         "Swap them, or change after=."
     )
+
+
+@dataclass(frozen=True)
+class LinearChain:
+    """A collection as a source and the operations that follow it.
+
+    Partition ``i`` of the collection is partition ``i`` of the source with each of `ops` applied.
+    For an array, ``i`` counts the chunks in C order.
+
+    Attributes
+    ----------
+    ops : tuple of Op
+        As written; trusted or not. Each is the same for every partition.
+    partitions : tuple of Delayed
+        The source. They share one graph, which Dask has already optimized.
+    results : tuple of list
+        The keys that each of `ops` makes, in a bag or an array.
+    """
+
+    ops: tuple[Op, ...]
+    partitions: tuple[Delayed, ...]
+    results: tuple[list[Any], ...] = ()
+
+
+def extract(collection: Any) -> LinearChain:
+    """Split a bag, an array or a dataframe before its last run of one-to-one operations."""
+    if hasattr(collection, "expr"):
+        return _from_frame(collection)
+    graph = collection.__dask_graph__()
+    keys = list(flatten(collection.__dask_keys__()))
+    scanner, known = PurityScanner(), graph.get_all_external_keys()
+    ops: list[Op] = []
+    results = []
+    while (found := _last_layer(graph, keys, known)) is not None:
+        task, inputs = found
+        op = read_op(keys[0], task, scanner.scan(task))
+        if op.kind == "block" and not isinstance(graph.layers[keys[0][0]], Blockwise):
+            break
+        ops.append(op)
+        results.append(keys)
+        keys = inputs
+    name = f"source-{collection.name}"
+    optimized = collection.__dask_optimize__(graph.cull_layers([keys[0][0]]), keys)
+    source = HighLevelGraph.from_collections(name, dict(optimized))
+    partitions = tuple(Delayed(key, source, layer=name) for key in keys)
+    return LinearChain(tuple(reversed(ops)), partitions, tuple(reversed(results)))
+
+
+def name_of_collection(collection: Any) -> str | None:
+    """Dask's name for a bag, an array or a dataframe, and None for anything else."""
+    if not hasattr(type(collection), "__dask_keys__") or isinstance(collection, Delayed):
+        return None
+    name = (
+        collection._name if hasattr(type(collection), "expr") else getattr(collection, "name", None)
+    )
+    return name if type(collection).__module__.startswith("dask") else None
+
+
+def _last_layer(
+    graph: HighLevelGraph, keys: list[Any], known: set[Any]
+) -> tuple[GraphNode, list[Any]] | None:
+    """The first task of the layer that makes `keys`, and their inputs, if it is one-to-one."""
+    name = keys[0][0]
+    layer, below = graph.layers.get(name), graph.dependencies.get(name, ())
+    if layer is None or len(below) != 1 or len(layer) != len(keys):
+        return None
+    (source,) = below
+    if isinstance(layer, Blockwise):
+        if layer.io_deps:
+            return None
+        needs = layer.cull(set(keys), ())[1]
+        task = layer.cull({keys[0]}, ())[0][keys[0]]
+        if any(len(needs[key]) != 1 for key in keys):
+            return None
+        inputs = [next(iter(needs[key])) for key in keys]
+    else:
+        task = convert_legacy_task(keys[0], layer[keys[0]], known)
+        inputs = [(source, *key[1:]) for key in keys]
+        if not isinstance(task, GraphNode) or task.dependencies != {inputs[0]}:
+            return None
+    if len(set(inputs)) != len(keys) or not all(
+        type(k) is tuple and k[0] == source for k in inputs
+    ):
+        return None
+    return task, inputs
+
+
+def _from_frame(frame: Any) -> LinearChain:
+    from dask.dataframe.dask_expr import new_collection
+
+    from dask_hybrid.core._compat import MapPartitions
+
+    scanner = PurityScanner()
+    expr = frame.expr.simplify()  # so that the reader still reads only the columns in use
+    ops: list[Op] = []
+    while (
+        type(expr) is MapPartitions
+        and [each._name for each in expr.dependencies()] == [expr.frame._name]
+        and not expr._has_partition_info
+    ):
+        task = expr._task((expr._name, 0), 0)
+        ops.append(read_op(task.key, task, scanner.scan(task)))
+        expr = expr.frame
+    return LinearChain(tuple(reversed(ops)), tuple(new_collection(expr).to_delayed()))

@@ -1,7 +1,9 @@
-"""Results of declared steps on the node's disk, and what makes one stale.
+"""Results on the node's disk, and what makes one stale.
 
 As in ccache, an entry is named by the code and the arguments (`fingerprints`), and holds a record
-of what the run read (`recording`). On every hit, `invalidation` checks that against the present
-`input_versions`. `cache` is the one way in: the optimizer's `task` and the stream both call it.
+of what the run read, which every hit checks (`input_versions`). `cache` is the one way in, and
 `entries` has the format on disk.
+
+On a miss, `hooks` passes what Python and fsspec report to a `recorder`. What they cannot report is
+judged from the code's text (`reach`), and `loaders` remembers what code loaded once and kept.
 """

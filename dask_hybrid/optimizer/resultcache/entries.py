@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,7 +24,7 @@ from dask_hybrid.core import config
 from dask_hybrid.core.hashing.errors import describe_error
 from dask_hybrid.core.storage.blobs import Blob, Blobs
 from dask_hybrid.devices.current import current_worker
-from dask_hybrid.optimizer.resultcache.invalidation import Record
+from dask_hybrid.optimizer.resultcache.input_versions import Record
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _ALIGNMENT = 64
 _MAP_FROM = 1 << 20
 _DAMAGE = OSError, ValueError, TypeError, AttributeError, LookupError, struct.error
 _MOST_PARTS = 256
+_HOST = socket.gethostname()
 
 _parts: dict[str, Record] = {}  # those that were last read; a digest always means the same
 
@@ -55,16 +57,23 @@ class NotStoredError(Exception):
 class Location:
     """The cache settings of the process that planned. Those that it starts may not have them."""
 
-    host: str = field(default_factory=socket.gethostname)
+    host: str = field(default_factory=lambda: _HOST)
     directory: Path = field(default_factory=config.cache_directory)
     max_size: int | None = field(default_factory=lambda: config.get("cache.max-size"))
 
     def entries(self, *, on_worker: bool = False) -> Entries:
         """The entries that this process uses. A worker's own settings come first."""
         on_worker = on_worker or current_worker() is not None
-        if self.host != socket.gethostname() or (on_worker and config.get("cache.directory")):
+        if self.host != _HOST or (on_worker and config.get("cache.directory")):
             return Entries(Blobs())
+        return self._planned
+
+    @cached_property
+    def _planned(self) -> Entries:
         return Entries(Blobs(self.directory, self.max_size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Location, (self.host, self.directory, self.max_size)
 
 
 class Entries:
@@ -85,7 +94,7 @@ class Entries:
                 return None
             with file:
                 contents = _contents(file)
-            described, payload, *buffers = _sections(contents)
+            described, payload, *buffers = (contents[a:b] for a, b in _spans(contents))
             if not is_current(record := self._record(json.loads(bytes(described)))):
                 return None
             if contents[-_CHECKSUM.size :] != _checksum([contents[: -_CHECKSUM.size]], digest):
@@ -211,10 +220,6 @@ def _contents(file: BinaryIO) -> memoryview:
     spare = np.empty(size + _ALIGNMENT, np.uint8)
     view = spare[-spare.ctypes.data % _ALIGNMENT :].data[:size]
     return view[: file.readinto(view)]  # type: ignore[attr-defined]
-
-
-def _sections(contents: memoryview) -> list[memoryview]:
-    return [contents[start:end] for start, end in _spans(contents)]
 
 
 def _spans(contents: Any) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+from dask_hybrid.optimizer.pipeline.planner import Findings
 from dask_hybrid.stream.batching.handoff import Handoff, Stopped
 from dask_hybrid.stream.batching.reader import Part, SampleReader
 from dask_hybrid.stream.collation import interleave, leaves_of, make_batch

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+from dask_hybrid.optimizer.pipeline.planner import Findings
 from dask_hybrid.stream.batching.handoff import Handoff
 from dask_hybrid.stream.batching.shuffle_buffer import ShuffleBuffer, Slab
 from dask_hybrid.stream.batching.shuffle_v1 import RoundsBuffer

@@ -24,8 +24,8 @@ async def _import_in_thread(profiles: bool, caches: bool) -> None:
 
 def _import(profiles: bool, caches: bool) -> None:
     if profiles:
-        import dask_hybrid.optimizer.pipeline.profiling.jobs
-        import dask_hybrid.optimizer.resultcache.recording.hooks
+        import dask_hybrid.optimizer.pipeline.profiler
+        import dask_hybrid.optimizer.resultcache.hooks
     if caches:
         import dask_hybrid.optimizer.pipeline.caching
     import dask_hybrid.stream.executors.base  # noqa: F401

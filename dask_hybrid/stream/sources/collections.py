@@ -15,8 +15,7 @@ from dask_hybrid.core._compat import DataNode, GraphNode, Task
 from dask_hybrid.core.graph.protocols import family
 from dask_hybrid.core.graph.view import placement_of, specimens
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
-from dask_hybrid.optimizer.pipeline.chain import LinearChain, extract
-from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
+from dask_hybrid.optimizer.pipeline.ops import LinearChain, Op, extract, rules_for
 from dask_hybrid.stream.sources.graph import SourceGraph, annotations_of, graph_of
 from dask_hybrid.stream.sources.lengths import frame_sizes, held_sizes, table_sizes
 from dask_hybrid.stream.sources.source import ArrayWork, Source

@@ -9,7 +9,7 @@ from typing import Any
 import dask
 from dask.bag.core import Bag
 
-from dask_hybrid.optimizer.pipeline.chain import name_of_collection
+from dask_hybrid.optimizer.pipeline.ops import name_of_collection
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.sources import collections
 from dask_hybrid.stream.sources.aligned import aligned_source, is_xarray

@@ -10,12 +10,11 @@ from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.files import zarr_slices
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.hashing.errors import UnhashableError
-from dask_hybrid.core.hashing.hasher import Hasher
-from dask_hybrid.core.hashing.mentions import gather
+from dask_hybrid.core.hashing.hasher import Hasher, gather
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.input_versions import concurrently
-from dask_hybrid.optimizer.resultcache.recording.names import is_url, local_paths, locate
+from dask_hybrid.optimizer.resultcache.reach import is_url, local_paths, locate
 
 Place = tuple[Any, str]  # a filesystem, where None is the local one, and a path
 NamedVersion = tuple[str, str]

@@ -13,12 +13,12 @@ import numpy as np
 
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.optimizer.pipeline.values import size_of
+from dask_hybrid.optimizer.pipeline.measurement import size_of
 from dask_hybrid.stream.order.splits import BlockSpec, ids_for
 from dask_hybrid.stream.stages.failures import Failure
 
 if TYPE_CHECKING:
-    from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+    from dask_hybrid.optimizer.pipeline.planner import Findings
 
 #: What takes time: a step, by its position as written, or one of the names below.
 Activity = int | str

@@ -228,7 +228,7 @@ class StageRunner:
         block.values = [block.values[place] for place in places]
 
     def _survey(self) -> None:
-        from dask_hybrid.optimizer.pipeline.profiling.survey import survey
+        from dask_hybrid.optimizer.pipeline.profiler import survey
 
         assert self._stage.survey
         _, ops, budget = self._stage.survey

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.optimizer.pipeline.chain import extract, plan_for
+from dask_hybrid.optimizer.pipeline.ops import extract
 from tests.optimizer.steps import crop, expensive, smooth, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls")
@@ -33,17 +33,20 @@ def test_the_chain_starts_behind_an_operation_that_differs_by_partition():
     np.testing.assert_array_equal(np.concatenate(replay(chain)), x.compute())
 
 
-def test_nothing_is_cached_behind_a_source_that_has_no_fingerprint(client):
+def test_a_stream_caches_nothing_behind_a_source_that_has_no_fingerprint(client, caplog):
     bag = db.from_sequence([DATA] * 2).persist()
     bag = bag.map(dh.step(smooth, movable=True)).map(dh.step(crop, movable=True, cache=True))
-    plan, _ = plan_for(extract(bag))
-    assert (plan.order, plan.cached) == ((1, 0), ())
+    with dh.stream(bag) as stream:
+        plan = stream.state_dict()["plan"]
+    assert (list(plan["order"]), list(plan["cached"])) == ([1, 0], [])
+    assert "held by the cluster" in caplog.text
 
 
-def test_a_plan_covers_the_whole_chain_and_samples_only_its_trusted_start(calls):
+def test_a_stream_samples_only_its_trusted_start_and_only_once(calls):
     bag = db.from_sequence([DATA] * 2).map(expensive).map(smooth).map(crop).map(undeclared)
-    plan, findings = plan_for(extract(bag))
-    assert (plan.order, plan.cached) == ((0, 2, 1, 3), (1,))
-    assert (findings.profiles[-1], calls["undeclared"]) == (None, 0)
-    calls.clear()
-    assert (plan_for(extract(bag))[0], calls) == (plan, {})
+    for is_first in (True, False):
+        calls.clear()
+        with dh.stream(bag, cache="auto") as stream:
+            plan = stream.state_dict()["plan"]
+        assert (list(plan["order"]), list(plan["cached"])) == ([0, 2, 1, 3], [1])
+        assert set(calls) == ({"expensive", "smooth", "crop"} if is_first else set())

@@ -5,9 +5,30 @@ import sys
 
 import pytest
 
-from dask_hybrid.optimizer.pipeline.planning.costs import CostModel, Prices, Profile, Rule
-from dask_hybrid.optimizer.pipeline.planning.planner import LEAST_GAIN, plan_chain
-from dask_hybrid.optimizer.pipeline.planning.search import search
+from dask_hybrid.optimizer.pipeline.planner import (
+    LEAST_GAIN,
+    CostModel,
+    Findings,
+    Prices,
+    Profile,
+    Rule,
+    plan_chain,
+    search,
+)
+
+
+def plan_of(rules, profiles, source_seconds=0.0, **options):
+    return plan_chain(rules, Findings(profiles, source_seconds), **options)
+
+
+def cost_of(model, order, cached=0):
+    """Mean seconds a run, with the result of the first `cached` steps in the cache."""
+    seconds, sizes = zip(*model.walk(order), strict=True)
+    if not cached:
+        return model.source_seconds + sum(seconds)
+    before = (model.source_seconds + sum(seconds[:cached])) / model.prices.runs
+    upkeep = model.prices.upkeep(sizes[cached - 1])
+    return before + upkeep + model.risk * cached + sum(seconds[cached:])
 
 
 def profiles_of(*steps, size=1e6):
@@ -44,7 +65,7 @@ def permitted(rules):
 
 def brute_force(rules, model):
     return min(
-        model.cost(order, cached)
+        cost_of(model, order, cached)
         for order in permitted(rules)
         for cached in range(len(rules) + 1)
         if not any(rules[i].blocks_cache for i in order[:cached])
@@ -59,19 +80,20 @@ def test_the_plan_matches_brute_force(length):
         source = rng.choice([0, 0.01, 1])
         model = CostModel(profiles, source, Prices())
         best = brute_force(rules, model)
-        found = search(model, rules, [rule.movable for rule in rules], [True] * length)
+        movable = [rule.movable for rule in rules]
+        found = [search(model, rules, movable, points) for points in ((), range(length))]
         assert min(choice.cost for choice in found if choice) == pytest.approx(best)
 
-        plan = plan_chain(rules, profiles, source_seconds=source)
-        cost = model.cost(plan.order, max(plan.cached, default=0))
+        plan = plan_of(rules, profiles, source_seconds=source)
+        cost = cost_of(model, plan.order, max(plan.cached, default=0))
         assert cost == pytest.approx(best) or (not plan.moved and cost * (1 - LEAST_GAIN) < best)
         assert not plan.moved or plan.order in permitted(rules)
 
 
 def test_the_model_scales_each_step_by_what_enters_it():
     model = CostModel(profiles_of((1.0, 1), (0.2, 0.1)), 0.5, Prices())
-    assert model.cost((0, 1)) == pytest.approx(1.7)
-    assert model.cost((1, 0)) == pytest.approx(0.5 + 0.2 + 0.1)
+    assert cost_of(model, (0, 1)) == pytest.approx(1.7)
+    assert cost_of(model, (1, 0)) == pytest.approx(0.5 + 0.2 + 0.1)
 
 
 @pytest.mark.parametrize("length", [20, 200])
@@ -79,14 +101,14 @@ def test_free_steps_get_the_provably_best_order(length):
     rules, profiles = random_chain(random.Random(0), length, movable=1, after=0)
     model = CostModel(profiles, 0, Prices())
     by_rank = sorted(range(length), key=lambda i: (model.growth[i] - 1) / model.rate[i])
-    plan = plan_chain(rules, profiles, cache=False)
-    assert model.cost(plan.order) == pytest.approx(model.cost(by_rank))
+    plan = plan_of(rules, profiles, cache=False)
+    assert cost_of(model, plan.order) == pytest.approx(cost_of(model, by_rank))
 
 
 @pytest.mark.parametrize("length", [20, 200])
 def test_constrained_steps_keep_their_constraints(length):
     rules, profiles = random_chain(random.Random(1), length, movable=1, after=2 / length)
-    plan = plan_chain(rules, profiles, source_seconds=10)
+    plan = plan_of(rules, profiles, source_seconds=10)
     order = plan.order
     assert plan.cached and not any(rules[i].blocks_cache for i in order[: plan.cached[-1]])
     assert order != tuple(range(length)) == tuple(sorted(order))
@@ -97,35 +119,35 @@ def test_order_and_cache_point_are_chosen_together():
     # Alone, the crop would go first; with a cache, the slow step goes before it and runs once.
     rules = [Rule("crop", True, blocks_cache="crop is random"), Rule("slow", True)]
     profiles = profiles_of((0.001, 0.5), (1.0, 1))
-    assert plan_chain(rules, profiles, cache=False).order == (0, 1)
-    plan = plan_chain(rules, profiles)
+    assert plan_of(rules, profiles, cache=False).order == (0, 1)
+    plan = plan_of(rules, profiles)
     assert (plan.order, plan.cached) == ((1, 0), (1,))
 
 
 def test_the_cost_of_reading_moves_the_cache_point_before_a_step_that_enlarges():
-    assert plan_chain([Rule("a"), Rule("b")], profiles_of((1, 1), (0.1, 5000))).cached == (1,)
-    assert plan_chain([Rule("a")], profiles_of((0.1, 5000))).cached == ()
+    assert plan_of([Rule("a"), Rule("b")], profiles_of((1, 1), (0.1, 5000))).cached == (1,)
+    assert plan_of([Rule("a")], profiles_of((0.1, 5000))).cached == ()
 
 
 def test_a_cheap_last_step_stays_outside_the_entry_and_a_dear_one_gets_a_second():
     rules = [Rule("a"), Rule("b")]
-    assert plan_chain(rules, profiles_of((1, 1), (0.001, 1))).cached == (1,)
-    assert plan_chain(rules, profiles_of((1, 1), (0.2, 1))).cached == (1, 2)
+    assert plan_of(rules, profiles_of((1, 1), (0.001, 1))).cached == (1,)
+    assert plan_of(rules, profiles_of((1, 1), (0.2, 1))).cached == (1, 2)
 
 
 def test_cache_true_forces_even_an_unmeasured_step():
-    assert plan_chain([Rule("a", cache=True), Rule("b")], [None, None]).cached == (1,)
+    assert plan_of([Rule("a", cache=True), Rule("b")], [None, None]).cached == (1,)
 
 
 def test_a_forced_step_moves_ahead_of_a_random_one_to_be_cached():
     rules = [Rule("noise", True, blocks_cache="random"), Rule("a", True, cache=True)]
-    plan = plan_chain(rules, profiles_of((1e-4, 1), (1e-4, 1)))
+    plan = plan_of(rules, profiles_of((1e-4, 1), (1e-4, 1)))
     assert (plan.order, plan.cached) == ((1, 0), (1,))
 
 
 def test_a_gain_within_noise_moves_nothing():
     rules = [Rule("a", True), Rule("b", True), Rule("fixed")]
-    plan = plan_chain(rules, profiles_of((0.01, 1), (0.001, 0.5), (1, 1)), cache=False)
+    plan = plan_of(rules, profiles_of((0.01, 1), (0.001, 0.5), (1, 1)), cache=False)
     assert not plan.moved
     assert "b stays: the best other order gains under 3%" in [r.text for r in plan.reasons]
 

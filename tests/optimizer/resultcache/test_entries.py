@@ -10,8 +10,7 @@ import pytest
 from dask_hybrid.core.storage.blobs import Blobs
 from dask_hybrid.optimizer.resultcache import entries
 from dask_hybrid.optimizer.resultcache.entries import Entries, Label
-from dask_hybrid.optimizer.resultcache.input_versions import PATH, InputSource
-from dask_hybrid.optimizer.resultcache.invalidation import Record
+from dask_hybrid.optimizer.resultcache.input_versions import PATH, InputSource, Record
 from tests.optimizer.resultcache.runs import assert_never_stored, hits, run
 
 KEY = bytes(32)

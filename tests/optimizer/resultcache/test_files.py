@@ -11,10 +11,12 @@ import pickle
 import random
 import shutil
 import sqlite3
+import sys
 import tempfile
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -264,6 +266,20 @@ def test_another_home_folder_is_noticed(look, tmp_path, monkeypatch):
     write("one/a"), write("two/a")
     monkeypatch.setenv("HOME", str(tmp_path / "one"))
     assert_notices(lambda: monkeypatch.setenv("HOME", str(tmp_path / "two")), look)
+
+
+def test_another_time_zone_is_noticed_by_code_that_takes_local_times(monkeypatch):
+    assert_notices(lambda: monkeypatch.setenv("TZ", "UTC+3"), lambda: datetime.fromtimestamp(0))
+
+
+def test_nothing_of_the_hooks_stays_after_a_miss():
+    def snapshot():
+        owners = fsspec.AbstractFileSystem, np.random.bit_generator, np.random.mtrand
+        return [dict(vars(each)) for each in owners], sys.getprofile()
+
+    before = snapshot()
+    assert run(lambda: np.random.default_rng(0).integers(1)) == (0, False)
+    assert snapshot() == before
 
 
 def test_the_environment_that_was_pickled_with_a_step_counts(monkeypatch):

@@ -73,7 +73,6 @@ def test_another_threads_draws_are_not_the_steps(name):
 
 def test_watching_leaves_a_seeded_sequence_as_it_is():
     expected = np.random.RandomState(1).normal(size=3).tolist()
-    np.random.set_bit_generator(np.random.MT19937())  # one that has not been watched yet
     np.random.seed(1)
     first = np.random.normal()
     assert [first, run(lambda: np.random.normal())[0], np.random.normal()] == expected

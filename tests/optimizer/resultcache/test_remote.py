@@ -5,6 +5,7 @@ import pickle
 import socket
 import urllib.parse
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +20,15 @@ from dask.base import collections_to_expr
 import dask_hybrid as dh
 from dask_hybrid.core.graph.files import reads_of
 from dask_hybrid.optimizer.resultcache import filesystems, input_versions
-from dask_hybrid.optimizer.resultcache.invalidation import Record
-from tests.optimizer.resultcache.runs import assert_never_stored, assert_notices, hits, run, write
+from dask_hybrid.optimizer.resultcache.input_versions import Record
+from tests.optimizer.resultcache.runs import (
+    assert_never_stored,
+    assert_notices,
+    hits,
+    run,
+    unhashed,
+    write,
+)
 from tests.optimizer.steps import called
 from tests.servers import s3_store, web_store
 
@@ -81,6 +89,29 @@ def test_a_filesystem_that_is_made_during_a_miss_is_like_any_other():
         return sorted(vars(filesystem)), vars(filesystem)["cat"].__code__.co_name
 
     assert run(own_methods)[0] == own_methods()
+
+
+@pytest.mark.parametrize("inputs", [None, "web"])
+def test_another_thread_sends_no_request_for_the_cache(web, inputs, caplog):
+    url, http = web.put("a", b"one"), fsspec.filesystem("http")
+
+    def other_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: (http.cat_file, http.cat_file(url))).result()
+
+    method, outside = http.cat_file, unhashed(other_thread=other_thread)
+    step = lambda: outside.other_thread() == (method, b"one")  # noqa: E731
+    assert [run(step, inputs=inputs) for _ in "12"] == [(True, False), (True, bool(inputs))]
+    assert len(web.requests) == (1 if inputs else 2)
+    assert ("another thread used fsspec" in caplog.text) != bool(inputs)
+
+
+def test_a_filesystems_method_that_a_step_gives_to_a_pool_is_recorded(web):
+    def load(url):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(fsspec.filesystem("http").cat_file, url).result()
+
+    assert_notices(lambda: web.put("a", b"two"), load, web.put("a", b"one"))
 
 
 def test_a_url_that_is_only_named_is_not_contacted(web):

@@ -1,8 +1,9 @@
 """Passing what Python and fsspec report to the recording that the thread belongs to.
 
 An audit hook sees files, folders, databases, sockets and processes. fsspec has no such events, so
-while any recording is open, a filesystem's methods are intercepted where they are looked up. A
-thread that is not being recorded gets the very same methods as before.
+while any recording is open, a filesystem's methods are intercepted where they are looked up, and
+so is the source from which NumPy seeds a generator. Any thread but the recording's own gets the
+very same methods as before, and no request is sent on its account.
 """
 
 from __future__ import annotations
@@ -21,12 +22,13 @@ from functools import cache, wraps
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.utils import stringify_path
 
-from dask_hybrid.core.hashing.mentions import Mentions
+from dask_hybrid.core.hashing.hasher import Mentions
 from dask_hybrid.functions.observing import in_other_threads, observer
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.input_versions import (
@@ -37,9 +39,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     TREE,
     InputSource,
 )
-from dask_hybrid.optimizer.resultcache.recording.randomness import listen_to_numpy
-from dask_hybrid.optimizer.resultcache.recording.reads import Shared
-from dask_hybrid.optimizer.resultcache.recording.recorder import LEAVES_FILE, Recorder
+from dask_hybrid.optimizer.resultcache.recorder import LEAVES_FILE, Recorder, Shared
 
 #: Takes the recording, the records of the loaders that are running, and the event's arguments.
 Handler = Callable[..., None]
@@ -61,17 +61,15 @@ _THREADS_OF_OTHERS = ("zarr", "Dask-", "versions")
 _RUNNERS_OF_OTHERS = ("dask.local", "dask_hybrid.stream", "distributed", "socketserver")
 
 _lock = threading.RLock()
-_open: list[Recorder] = []
+_open: set[Recorder] = set()
 _CACHING_LOOKUP = CachingFileSystem.__getattribute__
+_SEEDS: Any = np.random.bit_generator
+_ENTROPY = _SEEDS.randbits
 
 
 @contextmanager
 def recorded(
-    mentions: Mentions,
-    *,
-    root: FrameType,
-    declared: Sequence[str] | None = None,
-    remote: bool = True,
+    mentions: Mentions, *, root: FrameType, declared: Sequence[str] | None = None
 ) -> Iterator[Recorder]:
     """Record what the body reads. The recording's ``record`` is complete once that has ended.
 
@@ -83,45 +81,39 @@ def recorded(
         The frame that runs the body. Those that called it, such as an import's, play no part.
     declared
         The ``inputs=`` that cover all the code, if any. The caller records their versions.
-    remote
-        False leaves remote files out, which saves a profile the time to ask for their versions.
     """
-    recording = Recorder(mentions, root, declared, remote=remote)
+    recording = Recorder(mentions, root, declared)
+    recording.safely(recording.start)
+    token = observer.set(recording)
     try:
-        recording.safely(recording.start)
-        with _installed(recording):
-            yield recording
+        _set_open(add=[recording])
+        yield recording
     finally:
+        observer.reset(token)
+        _set_open(remove=[recording])
         recording.safely(recording.finish)
         recording.loaders.release()
 
 
-@contextmanager
-def _installed(recording: Recorder) -> Iterator[None]:
-    """Send `recording` the events of this thread, and of those that may be working for it."""
+def _set_open(*, add: Sequence[Recorder] = (), remove: Sequence[Recorder] = ()) -> None:
+    """The hooks are in place only while a recording is open, but for one that cannot be removed."""
     with _lock:
-        if not _open:
+        was_open = bool(_open)
+        _open.update(add)
+        _open.difference_update(remove)
+        if _open and not was_open:
             _add_audit_hook()
-            listen_to_numpy()
             AbstractFileSystem.__getattribute__ = _intercepting(object.__getattribute__)
             CachingFileSystem.__getattribute__ = _intercepting(_CACHING_LOOKUP)
-        _open.append(recording)
-    token = observer.set(recording)
-    try:
-        yield
-    finally:
-        observer.reset(token)
-        with _lock:
-            _open.remove(recording)
-            if not _open:
-                del AbstractFileSystem.__getattribute__
-                CachingFileSystem.__getattribute__ = _CACHING_LOOKUP
+            _SEEDS.randbits = _entropy
+        elif was_open and not _open:
+            del AbstractFileSystem.__getattribute__
+            CachingFileSystem.__getattribute__ = _CACHING_LOOKUP
+            _SEEDS.randbits = _ENTROPY
 
 
 def _send(handler: Handler, /, *args: Any) -> None:
-    is_read = handler in (_on_listing, _on_glob, _on_path_glob, _on_fsspec, _on_step) or (
-        handler is _on_open and not args[2] & _WRITING
-    )
+    is_read = handler in _READS or (handler is _on_open and not args[2] & _WRITING)
     for recording in _listeners(is_read=is_read):
         recording.safely(_handle, recording, handler, args)
 
@@ -129,14 +121,19 @@ def _send(handler: Handler, /, *args: Any) -> None:
 def _listeners(*, is_read: bool) -> list[Recorder]:
     """The recordings that this thread may be working for."""
     current: Any = observer.get()
-    thread = threading.current_thread()
-    if thread.name == "fsspecIO" or (current is None and observer in copy_context()):
-        return []  # What it does has been recorded already, or is the recording's own work.
+    if current is None and observer in copy_context():
+        return []  # This is a recording's own work.
+    # `current_thread` would leave an entry behind for a thread that Python did not start.
+    ident = threading.get_ident()
+    thread = next((each for each in threading.enumerate() if each.ident == ident), None)
+    name = thread.name if thread else ""
+    if name == "fsspecIO":
+        return []  # What it does has been recorded already.
     if current is not None:
         return [current] if current.is_open else []
     # Nothing reports who starts a thread, or gives it work.
     found = [each for each in list(_open) if each.may_use(thread, is_read=is_read)]
-    if not found or thread.name.startswith(_THREADS_OF_OTHERS):
+    if not found or name.startswith(_THREADS_OF_OTHERS):
         return []
     return [] if any(module.startswith(_RUNNERS_OF_OTHERS) for module in _callers()) else found
 
@@ -175,28 +172,24 @@ def _on_open(recording: Recorder, shared: Shared, file: Any, mode: Any, flags: i
     elif os.path.isdir(path):
         # The events of what is opened inside it will not say where. A temporary file says no more.
         if not flags & os.O_RDWR:
-            recording.log.read(path, LISTING, shared)
+            recording.read(path, LISTING, shared)
     else:
         anew = bool(flags & (os.O_TRUNC | os.O_EXCL))
         if flags & _WRITING:
-            recording.log.wrote(path, anew=anew)
+            recording.wrote(path, anew=anew)
         if not (anew or flags & os.O_WRONLY):
-            recording.log.read(path, PATH, shared)
+            recording.read(path, PATH, shared)
 
 
 def _on_listing(recording: Recorder, shared: Shared, folder: Any) -> None:
     path = os.readlink(f"/proc/self/fd/{folder}") if isinstance(folder, int) else _as_path(folder)
-    recording.log.read(path or ".", LISTING, shared)
+    recording.read(path or ".", LISTING, shared)
 
 
 def _on_glob(recording: Recorder, shared: Shared, pattern: Any, _: Any, root: Any, __: Any) -> None:
     """The listings alone would miss a part without wildcards, which is only looked for."""
     whole = os.path.join(glob.escape(_as_path(root) or ""), os.fsdecode(str(pattern)))
-    stem = whole
-    while glob.has_magic(os.path.basename(stem)):
-        stem = os.path.dirname(stem)
-    if stem:
-        recording.log.read(stem, TREE if stem == whole else MATCHES, shared)
+    recording.read(whole, MATCHES, shared)
 
 
 def _on_path_glob(recording: Recorder, shared: Shared, root: Any, pattern: Any) -> None:
@@ -210,18 +203,18 @@ def _on_path_rglob(recording: Recorder, shared: Shared, root: Any, _: Any) -> No
 def _on_link(recording: Recorder, shared: Shared, target: Any, link: Any, *_: Any) -> None:
     """What is read through a link that the step made would pass for the step's own file."""
     path = os.path.join(os.path.dirname(os.fsdecode(link)), os.fsdecode(target))
-    recording.log.read(os.path.realpath(path), TREE, shared)
-    recording.log.wrote(os.fsdecode(link), anew=True)
+    recording.read(os.path.realpath(path), TREE, shared)
+    recording.wrote(os.fsdecode(link), anew=True)
 
 
 def _on_move(recording: Recorder, shared: Shared, source: Any, target: Any, *_: Any) -> None:
-    recording.log.read(os.fsdecode(source), PATH, shared)
-    recording.log.wrote(os.fsdecode(target), anew=True)
+    recording.read(os.fsdecode(source), PATH, shared)
+    recording.wrote(os.fsdecode(target), anew=True)
 
 
 def _on_mkdir(recording: Recorder, shared: Shared, folder: Any, *_: Any) -> None:
     if (path := _as_path(folder)) and not os.path.exists(path):
-        recording.log.wrote(path, anew=True)
+        recording.wrote(path, anew=True)
 
 
 def _on_chdir(recording: Recorder, shared: Shared, *_: Any) -> None:
@@ -231,11 +224,11 @@ def _on_chdir(recording: Recorder, shared: Shared, *_: Any) -> None:
 def _on_database(recording: Recorder, shared: Shared, database: Any) -> None:
     path = (_as_path(database) or "").removeprefix("file:").partition("?")[0]
     if os.path.isfile(path):
-        recording.log.read(path, PATH, shared)
+        recording.read(path, PATH, shared)
         # Changes wait in this log. A mere reader creates an empty one, and removes it again.
-        recording.log.add(InputSource(CONTENT, f"{path}-wal"), shared)
+        recording.add(InputSource(CONTENT, f"{path}-wal"), shared)
     elif path not in ("", ":memory:"):
-        recording.log.wrote(path, anew=True)
+        recording.wrote(path, anew=True)
 
 
 def _on_process(recording: Recorder, shared: Shared, *_: Any) -> None:
@@ -284,12 +277,15 @@ in_other_threads.append(lambda *call: _send(_on_step, *call) if _open else None)
 def _intercepting(original: Callable[[Any, str], Any]) -> Any:
     def look_up(filesystem: Any, name: str) -> Any:
         method = original(filesystem, name)
-        listeners = _listeners(is_read=True) if name in _FSSPEC_METHODS else ()
-        # A filesystem that is being made keeps what it looks up, and compares it with the defaults.
-        if all(each.loaders_running() is None for each in listeners):
-            return method
         is_audited = type(filesystem).__name__ == "LocalFileSystem" and name not in _STATUS
-        return method if is_audited else _intercepted(filesystem, name, method)
+        if name not in _FSSPEC_METHODS or is_audited:
+            return method
+        if (current := observer.get()) is None:
+            _send(Recorder.read_unseen)
+        # A filesystem that is being made keeps what it looks up, and compares it with the defaults.
+        elif isinstance(current, Recorder) and current.safely(current.loaders_running) is not None:
+            return _intercepted(filesystem, name, method)
+        return method
 
     return look_up
 
@@ -329,14 +325,40 @@ def _on_fsspec(
         kind = TREE
     kind = PATH if isinstance(filesystem, AbstractArchiveFileSystem) else kind
     if places := [filesystems.underlying(filesystem, path) for path in paths]:
-        recording.read(places[0][0], [path for _, path in places], kind, shared)
+        recording.read_on(places[0][0], [path for _, path in places], kind, shared)
     if method.startswith("get"):
-        recording.log.wrote(str(args[1] if len(args) > 1 else kwargs["lpath"]), anew=True)
+        recording.wrote(str(args[1] if len(args) > 1 else kwargs["lpath"]), anew=True)
+
+
+def _entropy(bits: int) -> int:
+    if isinstance(recording := observer.get(), Recorder):
+        # A RandomState asks even if it has a seed, and so does a generator that is being copied.
+        caller = sys._getframe(1)
+        is_copy = caller.f_globals.get("__name__") == "numpy.random._pickle"
+        if (
+            is_copy
+            or "RandomState" in caller.f_code.co_names
+            or recording.holds(np.random.RandomState)
+        ):
+            recording.note_chance()
+        else:
+            recording.note_draw("a generator that has no seed")
+    return _ENTROPY(bits)
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _set_open(remove=list(_open))
 
 
+_READS = (
+    _on_listing,
+    _on_glob,
+    _on_path_glob,
+    _on_path_rglob,
+    _on_fsspec,
+    _on_step,
+    Recorder.read_unseen,
+)
 os.register_at_fork(after_in_child=_after_fork)

@@ -14,12 +14,12 @@ from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dask_hybrid.core.hashing.mentions import Mentions
-from dask_hybrid.core.hashing.settings import settings_digest
+from dask_hybrid.core.hashing.hasher import Mentions
+from dask_hybrid.core.hashing.objects import settings_digest
 from dask_hybrid.functions.observing import loaded_unobserved
 from dask_hybrid.functions.step import wrappers
 from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
-from dask_hybrid.optimizer.resultcache.invalidation import Record, Versions
+from dask_hybrid.optimizer.resultcache.input_versions import Record, Versions
 
 _MOST_SOURCES = 1024  # Beyond that it keeps samples, and every entry would list them all.
 
@@ -66,8 +66,8 @@ class Loaders:
         return sum(memo.cache_info().misses for memo in self._memos)
 
     @property
-    def states(self) -> list[Loaded]:
-        return [*self._used.values(), *self._lazy.values()]
+    def are_in_use(self) -> bool:
+        return bool(self._used)
 
     def acquire(self, named: Versions) -> None:
         """Empty those that are out of date. `named` are the files that the computation names."""

@@ -1,1 +1,0 @@
-"""What `explain` returns: the plan and its reasons, as text and as a picture."""

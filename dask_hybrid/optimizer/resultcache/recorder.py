@@ -1,0 +1,372 @@
+"""One recording: it watches each call of a step, and takes the events that the hooks send.
+
+The cache and the profiler start one with `hooks.recorded`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from dask_hybrid.core.display.formatting import abridged
+from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, redact
+from dask_hybrid.core.hashing.hasher import Mentions, Reach, strings_in
+from dask_hybrid.functions.observing import Observer, loaded_unobserved, observer
+from dask_hybrid.functions.step import wrappers
+from dask_hybrid.optimizer.resultcache import filesystems, reach
+from dask_hybrid.optimizer.resultcache.input_versions import (
+    ENVIRONMENT,
+    LISTING,
+    PATH,
+    SPECIAL,
+    TREE,
+    VARIABLE,
+    WORKING_DIRECTORY,
+    InputSource,
+    NoVersionError,
+    Record,
+    absent_name,
+    concurrently,
+    current_version,
+    is_in_cache,
+)
+from dask_hybrid.optimizer.resultcache.loaders import Loaders, state_of
+
+#: The records of the loaders that a read belongs to as well.
+Shared = Sequence[Record]
+
+LEAVES_FILE = "writes a file, which a hit would not do; return the data instead"
+# What happens under these is about code, a log or the machine, and is no input.
+_HOUSEKEEPING = (
+    *("importlib._bootstrap", "importlib._bootstrap_external", "importlib.metadata"),
+    *("importlib_metadata", "linecache", "inspect", "platform", "ctypes.util", "threadpoolctl"),
+    *("logging", "loguru._handler", "loguru._file_sink", "loguru._better_exceptions"),
+    *("numba.core", "cupy.cuda"),
+    *("dask_hybrid.core.config", "dask_hybrid.devices.current", "dask_hybrid.filecache"),
+    "dask_hybrid.core.storage",
+)
+_MACHINE = re.compile(r"/(proc|sys)/|/dev/(null|zero|tty|std|pts/|nvidia|dri/)")
+_BARE_NAME = re.compile(r"[\w-]{1,64}")  # It could be a file without a suffix, and is no sentence.
+_HELD = "a generator that it holds or was given"
+_MOST_ABSENT = 64  # named files that do not exist; more are not paths but text
+
+
+class Recorder(Observer):
+    """The recording of one computation, which runs in the thread that made this.
+
+    Attributes
+    ----------
+    obstacle
+        What the code does that rules out storing its results. It is the record's refusal too.
+    chance
+        Why it may be random, which rules out storing them unasked.
+    """
+
+    def __init__(self, mentions: Mentions, root: FrameType, declared: Sequence[str] | None) -> None:
+        self.record, self.loaders, self.is_open = Record(), Loaders(mentions), True
+        self.obstacle: str | None = None
+        self.chance: str | None = None
+        self._mentions, self._root, self._declared = mentions, root, declared
+        self._thread, self._older_threads = threading.get_ident(), set(threading.enumerate())
+        self._uses_threads = reach.uses_threads(mentions.reach)
+        self._undeclared = Reach() if declared else mentions.undeclared
+        self._has_inputs = bool(declared)  # whether any ``inputs=`` gave a name
+        self._reader = reach.hidden_reader(mentions.reach)
+        self._given: set[str] = set()  # the strings that such a reader may have got
+        self._written: dict[str, bool] = {}  # by absolute path, whether all of it is new
+        self._descriptions: dict[int, tuple[Any, str]] = {}  # of filesystems
+        self._step: Any = None  # the outermost that is running
+        self._loading: list[Record] = []  # those of the setups that are running
+        self._loads = 0
+
+    @cached_property
+    def _generators(self) -> dict[str, Callable[[], Any]]:
+        return reach.global_generators(self._mentions.reach)
+
+    def start(self) -> None:
+        """Record what the code, the constants and the data show."""
+        mentions = self._mentions
+        # A collection's inputs=[] cannot stand for arguments, since only a step's are seen.
+        if what := reach.obstacle(mentions.reach, self._undeclared, unknown=self._declared is None):
+            self.refuse(what)
+        if reach.source_of_chance(mentions.reach):
+            self.note_chance()
+        strings = mentions.strings | reach.implied_paths(mentions)
+        self._name_files(strings.union(strings_in(mentions.collections if self._reader else ())))
+        for kind, places in ((PATH, mentions.handles), (TREE, mentions.folders)):
+            for filesystem, path in places:
+                self.read_on(filesystem, [path], kind)
+        variables = reach.variables_behind(mentions.reach)
+        variables.update("HOME" for text in strings if text.startswith("~/"))
+        for name in variables.union(*mentions.environment):
+            self.add(InputSource(VARIABLE if name else ENVIRONMENT, name))
+        if reach.uses_working_directory(mentions.reach) or any(s[:3] == "../" for s in strings):
+            self.add(InputSource(WORKING_DIRECTORY, ""))
+        self.loaders.acquire(dict(self.record.versions))
+
+    def finish(self) -> None:
+        self.is_open = False
+        if path := next(filter(os.path.lexists, list(self._written)), None):
+            self.refuse(f"{LEAVES_FILE}, such as {path}")
+        if self._reader and self._mentions.functions and not self._has_inputs:
+            # These do not count by being named, so inputs=[] is not enough.
+            tables = reach.local_paths(strings_in(self._mentions.tables))
+            folders = filter(os.path.isdir, reach.local_paths(self._given))
+            places = (*filter(reach.is_url, self._given), *folders)
+            if place := min(places, default=None) or next(filter(os.path.isfile, tables), None):
+                self.refuse(
+                    f"reaches {self._reader} and names a folder, a URL or a table of files; list"
+                    f" those that it reads in inputs=, such as {redact(place)}"
+                )
+        self.loaders.add_to(self.record)
+
+    def safely(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` unrecorded. If it fails, the result is not stored, and that is all."""
+        token = observer.set(None)
+        try:
+            return function(*args)
+        except (NoVersionError, UnhashableError) as error:
+            self.record.refuse(str(error))
+        except Exception as error:
+            self.record.refuse(f"what it read could not be recorded ({describe_error(error)})")
+        finally:
+            observer.reset(token)
+
+    def refuse(self, what: str, shared: Shared = ()) -> None:
+        """Store nothing that comes of the running code, which does `what`."""
+        reason = f"{self._title()} {what}"
+        self.obstacle = self.obstacle or reason
+        for record in (self.record, *shared):
+            record.refuse(reason)
+
+    def _title(self) -> str:
+        """The running step, or else the user's functions."""
+        if self._step is None:
+            names = sorted({name.rpartition(">.")[2] for name, _ in self._mentions.functions})
+            return f"the code of {abridged(names, 4)}" if names else "a function"
+        *_, function = wrappers(self._step)
+        if self._step.__name__ == "<lambda>" and (code := getattr(function, "__code__", None)):
+            return f"the lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+        return self._step.__name__
+
+    # Whose event it is
+
+    def may_use(self, thread: threading.Thread | None, *, is_read: bool) -> bool:
+        """Whether an event in another thread counts. Needless reads cost less than refusals do."""
+        is_asyncios = thread is not None and thread.name.startswith("asyncio_")
+        if is_asyncios and "run_in_executor" not in self._mentions.reach.names:
+            return False  # `to_thread` passes on the context.
+        is_new = thread not in self._older_threads
+        return (is_new or self._uses_threads) if is_read else (is_new and self._uses_threads)
+
+    def loaders_running(self) -> list[Record] | None:
+        """The records of the loaders that the event in hand is under; None if it is no input."""
+        found, stacks = list(self._loading), [sys._getframe(1)]
+        if self.loaders.by_code and threading.get_ident() != self._thread:
+            stacks.append(sys._current_frames()[self._thread])  # which is waiting for this one
+        for start in stacks:
+            frame: FrameType | None = start
+            while frame is not None and frame is not self._root:
+                module = frame.f_globals.get("__name__")
+                if start is stacks[0] and _is_housekeeping(module, frame.f_code.co_qualname):
+                    return None
+                if state := self.loaders.by_code.get(id(frame.f_code)):
+                    found.append(state.record)
+                frame = frame.f_back
+        return found
+
+    @contextmanager
+    def loading(self, holder: Any) -> Iterator[None]:
+        if not self.is_open:  # This thread has outlived it.
+            loaded_unobserved.add(holder)
+        self._loads += 1
+        state = state_of(holder)
+        self._loading.append(state.record)
+        try:
+            yield
+        finally:
+            self._loading.pop()
+            # It may have been emptied meanwhile, and will hold this value all the same.
+            state_of(holder).record.absorb(Record(state.record.versions))
+
+    # Reads and writes
+
+    def add(self, source: InputSource, shared: Shared = ()) -> str | None:
+        """Record the version that `source` has now, unless it has been read before."""
+        versions = self.record.versions
+        if source not in versions:
+            versions[source] = current_version(source)
+        for record in shared:
+            record.versions[source] = versions[source]
+        return versions[source]
+
+    def read(self, path: str, kind: str = PATH, shared: Shared = ()) -> None:
+        """Record a local file, folder or glob. What the computation made itself is no input."""
+        absolute, is_named = os.path.abspath(path), path in self._mentions.strings
+        if _MACHINE.match(f"{absolute}/"):  # Libraries look at these to learn about the machine.
+            is_special = is_named and absolute != os.devnull
+        elif is_in_cache(absolute) or self._is_own(absolute):
+            return
+        else:
+            is_special = self.add(InputSource(kind, path), shared) == SPECIAL
+            # A library may have made a relative name absolute.
+            if not is_named and path.startswith(os.path.join(os.getcwd(), "")):
+                self.add(InputSource(WORKING_DIRECTORY, ""), shared)
+        if is_special and kind != LISTING:
+            raise NoVersionError(
+                f"{path} is a device, pipe or kernel file, which has no version; read it outside"
+                " and pass the value"
+            )
+
+    def read_on(
+        self, filesystem: Any, paths: Sequence[str], kind: str, shared: Shared = ()
+    ) -> None:
+        """Record paths on a filesystem that `filesystems.underlying` gave."""
+        if filesystem is None:
+            for path in paths:
+                self.read(path, kind, shared)
+            return
+        if id(filesystem) not in self._descriptions:
+            self._descriptions[id(filesystem)] = filesystem, filesystems.describe(filesystem)
+        description = self._descriptions[id(filesystem)][1]
+        sources = [InputSource(kind, filesystems.conceal_url(path), description) for path in paths]
+        concurrently(lambda source: self.add(source, shared), sources)
+
+    def read_input(self, name: str) -> None:
+        """Record a path, a glob or a URL that ``inputs=`` gave."""
+        filesystem, path = reach.locate(os.path.expanduser(name), self._mentions)
+        is_file = filesystem is None and os.path.isfile(path)
+        is_web_file = name.rpartition("::")[2].startswith("http") and "*" not in name
+        self.read_on(filesystem, [path], PATH if is_file or is_web_file else TREE)
+        self._has_inputs = True
+
+    def read_unseen(self, shared: Shared) -> None:
+        """A thread that may be working for it uses fsspec, and is left undisturbed."""
+        if self._undeclared.names or not self._has_inputs:
+            for record in (self.record, *shared):
+                record.refuse(
+                    f"another thread used fsspec while {self._title()} ran; if that read for it,"
+                    " list the files in inputs=, or read them all with one fs.cat(paths)"
+                )
+
+    def wrote(self, path: str, *, anew: bool) -> None:
+        absolute = os.path.abspath(path)
+        if not (_MACHINE.match(absolute) or is_in_cache(absolute)):
+            self._written.setdefault(absolute, anew)
+
+    def _is_own(self, absolute: str) -> bool:
+        while self._written and absolute.strip("/"):
+            if self._written.get(absolute):
+                return True
+            absolute = os.path.dirname(absolute)
+        return False
+
+    def _name_files(self, strings: Iterable[str], words: Iterable[str] = ()) -> None:
+        """Record those of `strings` that are files, or may become one. `words` can be any name."""
+        paths = {*reach.local_paths(strings), *filter(os.path.isfile, words)}
+        if self._reader:
+            self._given.update(strings, (f"./{word}" for word in words if word.isalnum()))
+            paths.update(filter(_BARE_NAME.fullmatch, words))
+        absent = []
+        for path in paths:
+            folder = os.path.dirname(path)
+            has_folder = os.path.isdir(folder or ".")
+            may_count = self._reader or (has_folder and os.path.splitext(path)[1])
+            if os.path.isfile(path):
+                self.read(path)
+            elif may_count and not os.path.lexists(path):
+                # One that starts with a folder which exists is no password or address.
+                absent.append((path, has_folder and bool(folder.strip("./"))))
+        for path, is_path in absent:
+            if is_path and (self._reader or len(absent) <= _MOST_ABSENT):
+                self.read(path)
+            elif len(absent) <= _MOST_ABSENT:
+                self.add(absent_name(path))
+
+    # Calls of steps
+
+    def call_step(self, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = partial(step.__wrapped__, *args, **kwargs)
+        if not self.is_open:
+            return call()
+        result = self._watch(step, call, self.safely(self.note_arguments, step, args, kwargs) or ())
+        if isinstance(result, Iterator) and type(result).__module__ in ("builtins", "itertools"):
+            return self._watched_items(step, result)  # Its work has yet to be done.
+        return result
+
+    def _watched_items(self, step: Any, items: Iterator[Any]) -> Iterator[Any]:
+        end = object()
+        while (item := self._watch(step, partial(next, items, end))) is not end:
+            yield item
+
+    def _watch(self, step: Any, call: Callable[[], Any], given: Sequence[Any] = ()) -> Any:
+        """Make `call`, which does the work of `step`, and see whether a generator moves."""
+        if not self.is_open or self._step is not None or threading.get_ident() != self._thread:
+            return call()
+        held = [*self._mentions.generators, *given]
+        own = {_HELD: lambda: list(map(reach.state_of_generator, held))}
+        before = {name: state() for name, state in (own | self._generators).items()}
+        self._step, loads = step, self._loads + self.loaders.misses
+        try:
+            result = call()
+            # Building a model draws its first weights.
+            is_loading = self._loads + self.loaders.misses != loads
+            for name, state in (own if is_loading else own | self._generators).items():
+                if before[name] not in (None, state()):
+                    self.note_draw(name)
+        except StopIteration as stop:  # A bag would take it for the partition's end.
+            raise RuntimeError(f"The step {step.__name__} raised StopIteration.") from stop
+        finally:
+            self._step = None
+        return result
+
+    def note_draw(self, generator: str) -> None:
+        if self._step is not None and not self.obstacle and self.loaders_running() == []:
+            advice = "declare it random=True" + (", and use dh.rng()" * (generator != "dh.rng()"))
+            self.refuse(f"draws from {generator}, so it is treated as random; {advice}")
+
+    def note_chance(self) -> None:
+        if self.loaders_running() == []:
+            why = "makes a generator that may have no seed; if it has, say cache=True"
+            self.chance = f"{self._title()} {why}"
+
+    def holds(self, function: Any) -> bool:
+        return any(each is function for each in self._mentions.reach.callables)
+
+    def note_arguments(self, step: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """Record the files of one call, and return its generators."""
+        before, values = len(self.record.versions), (*args, *kwargs.values())
+        found = reach.Arguments(is_thorough=bool(self._reader))
+        found.walk(values)
+        self._name_files(found.strings, words=[each for each in values if isinstance(each, str)])
+        for name in () if step.inputs is None else self._inputs_of(step, args, kwargs):
+            self.read_input(name)
+        if len(self.record.versions) > before and self.loaders.are_in_use:
+            self.loaders.check_named(dict(islice(self.record.versions.items(), before, None)))
+        return found.generators
+
+    def _inputs_of(self, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        token = observer.set(self)  # It may read a manifest.
+        try:
+            return reach.declared_inputs(step.inputs, args, kwargs)
+        except Exception as error:
+            raise NoVersionError(
+                f"inputs= of {step.__name__} must give paths, globs or URLs, such as for this"
+                f" call, where it failed with {describe_error(error)}"
+            ) from None
+        finally:
+            observer.reset(token)
+
+
+@cache
+def _is_housekeeping(module: Any, function: str) -> bool:
+    in_module = any(f"{module}.".startswith(f"{each}.") for each in _HOUSEKEEPING)
+    return in_module or function == "_Cached.__call__"  # A filesystem reads its credentials.
