@@ -78,7 +78,9 @@ def explain(
     from dask_hybrid.optimizer.explanation import build_explanation
 
     args = tuple(each.collection() if declares(each, ReadsCollection) else each for each in args)
-    collections, _ = _unpack(args, traverse)
+    # Dask does not take an xarray DataTree for a collection.
+    trees = (each for each in args if hasattr(type(each), "map_over_datasets"))
+    collections, _ = _unpack((*args, *(n.to_dataset() for t in trees for n in t.subtree)), traverse)
     if not collections:
         given = ", ".join(type(each).__name__ for each in args) or "nothing"
         raise TypeError(

@@ -259,7 +259,7 @@ def cached_layers(collections: Iterable[Any]) -> list[CachedLayer]:
 
 def _name_of(collection: Any) -> str | None:
     """What the user calls the data of a table or an xarray object."""
-    kind = type(collection).__name__
+    kind = type(collection).__name__.removesuffix("View")  # as a tree's node is
     if kind in ("DataArray", "Series") and isinstance(collection.name, str):
         return collection.name
     if kind in ("Dataset", "DataFrame"):

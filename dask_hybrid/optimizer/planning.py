@@ -261,7 +261,9 @@ def _warn(decision: ChainDecision, cache: bool | str) -> None:
     """Say why a result that was asked for is not stored."""
     pairs = zip(decision.stages, decision.rules, strict=True)
     forced = {stage for stage, rule in pairs if cache and rule.cache}
-    seen = [each.obstacle for each in decision.findings.profiles if each and each.obstacle]
+    seen = [
+        why for p in decision.findings.profiles if (why := obstacle_in(p, decision.rules, cache))
+    ]
     if seen and (forced or cache == "auto"):
         from dask_hybrid.optimizer.resultcache.cache import warn_once
 

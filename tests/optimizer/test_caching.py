@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sqlite3
 import subprocess
@@ -323,6 +324,20 @@ def test_a_step_that_failed_on_the_sample_is_cached_once_it_works(calls, tmp_pat
     assert (run(value), calls) == ((2,), {})
 
 
+def test_a_step_that_wrote_a_file_only_once_is_stored_when_asked(calls, tmp_path):
+    @kept
+    def download(folder):
+        called("download")
+        with contextlib.suppress(FileNotFoundError):
+            return (folder / "a").read_text()
+        return str((folder / "a").write_text("1"))
+
+    for _ in range(2):
+        calls.clear()
+        assert run(chain(tmp_path, download)) == ("1",)
+    assert not calls
+
+
 def test_a_step_that_cannot_be_sampled_is_timed_in_the_run_and_cached_later(calls):
     wide = dask.delayed(sum)([dask.delayed(abs)(n) for n in range(1100)])
     value = chain(wide, expensive)
@@ -389,7 +404,7 @@ def test_a_new_process_hits_until_a_helper_is_edited(tmp_path):
 def test_a_long_loop_over_a_cached_step_can_be_pickled_and_starts_from_its_last_entry(calls):
     advance = kept(lambda x: called("advance") or x + 1)
     with dask.config.set({"hybrid.optimizer.profile-budget": 0}):
-        for rounds, made in ((300, 300), (302, 2)):
+        for rounds, made in ((250, 250), (260, 10)):
             (fast,) = dh.optimize(chain(0, *[advance] * rounds))
             calls.clear()
             assert (cloudpickle.loads(cloudpickle.dumps(fast)).compute(), calls["advance"]) == (

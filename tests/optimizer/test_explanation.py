@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from tests.optimizer.steps import chain, crop, expensive, smooth, tasks_of, undeclared
+from tests.optimizer.steps import called, chain, crop, expensive, smooth, tasks_of, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls", "auto")
 
@@ -113,12 +113,14 @@ def test_it_advises_declaring_only_what_can_be_declared():
     assert "not declared movable" not in str(dh.explain(wrapped))
 
 
-def test_a_larger_budget_measures_what_a_smaller_one_could_not():
-    with dask.config.set({"hybrid.optimizer.profile-budget": "0s"}):
-        assert "raise hybrid.optimizer.profile-budget" in str(dh.explain(pipeline()))
-    with dask.config.set({"hybrid.optimizer.profile-budget": "1us"}):
-        assert "not measured" in str(dh.explain(pipeline()))
-    assert "not measured" not in str(dh.explain(pipeline()))
+def test_a_larger_budget_measures_what_a_smaller_one_could_not(calls):
+    slow = chain(1, *[dh.step(lambda x: called("slow", 40) or x, movable=True)] * 2)
+    for budget, runs in (("0s", 0), ("30s", 1), ("30s", 1)):
+        with dask.config.set({"hybrid.optimizer.profile-budget": budget}):
+            assert "raise hybrid.optimizer.profile-budget" in str(dh.explain(slow))
+        assert calls["slow"] == runs
+    with dask.config.set({"hybrid.optimizer.profile-budget": "90s"}):
+        assert "not measured" not in str(dh.explain(slow))
 
 
 def test_it_shows_the_array_rewrites_and_what_stopped_them(calls):

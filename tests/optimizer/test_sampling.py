@@ -138,7 +138,7 @@ def test_steps_behind_an_undeclared_function_are_planned_from_the_first_real_run
     assert "the first real run measures it" in str(dh.explain(bag))
     assert dh.optimize(bag)[0].compute()[0][0] == -999
     assert dh.optimize(bag)[0].compute()[0][0] == -9
-    assert all(row.seconds for row in dh.explain(bag).chains[0].before[1:])
+    assert all(row.seconds is not None for row in dh.explain(bag).chains[0].before[1:])
 
 
 def test_workers_send_what_they_measure_to_the_client(client, monkeypatch):

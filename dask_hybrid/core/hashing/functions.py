@@ -203,6 +203,7 @@ def add_by_name(hasher: Hasher, value: Any) -> bool:
     if library:
         add_library_name(hasher, module, name, library)
         hasher.note("callables", value)
+        hasher.mark_fixed()
     return library is not None
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import chain
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
 
@@ -159,10 +159,11 @@ Tables = dict[int, tuple[int, _Summary]]
 class _Frame:
     """The description of one object, in the making."""
 
-    __slots__ = ("depth", "is_held", "low", "notes", "parts", "position")
+    __slots__ = ("depth", "is_fixed", "is_held", "low", "notes", "parts", "position")
 
     def __init__(self, position: int, is_held: bool = False) -> None:
         self.is_held = is_held  # by a callable
+        self.is_fixed = False
         self.parts: list[bytes] = []
         self.notes: Notes = []
         self.position = self.low = position
@@ -186,6 +187,8 @@ class Hasher:
     #: Whether annotations, libraries' private attributes and credentials count, as they must for a
     #: result. A stream's saved state holds digests without them.
     is_exact = False
+    #: If a subclass has one, it keeps here what `mark_fixed` vouches for, for the whole process.
+    fixed: ClassVar[dict[int, _Summary] | None] = None
 
     def __init__(
         self, rule_for: Callable[[type], Rule | Inline], tables: Tables | None = None
@@ -222,6 +225,10 @@ class Hasher:
     def counted_version(self, module: str, version: str) -> str:
         """What counts as the version of a library's module. A subclass may put another for it."""
         return version
+
+    def mark_fixed(self) -> None:
+        """The object in hand is a library's, and its description cannot change."""
+        self._frame.is_fixed = True
 
     def note(self, field: str, value: Any) -> None:
         """Have `value` appear in that field of the object's `Mentions`."""
@@ -311,6 +318,10 @@ class Hasher:
 
     def _add_shared(self, value: Any, rule: Rule) -> None:
         frame, key = self._frame, id(value)
+        if self.fixed and (known := self.fixed.get(key)):
+            frame.parts.append(known.digest)
+            frame.notes.append(known.notes)
+            return
         if key in self._open:
             position = self._open[key][0]
             frame.low = min(frame.low, position)
@@ -353,7 +364,7 @@ class Hasher:
         summary = _Summary(digest, frame.notes, self._close(position)[:-1], value)
         if outer.is_held and self.is_exact and _length(value) >= LONG:
             summary = self._as_table(summary)
-        self._done[key] = summary
+        (self.fixed if frame.is_fixed and self.fixed is not None else self._done)[key] = summary
         return summary
 
     def _as_table(self, summary: _Summary) -> _Summary:

@@ -346,6 +346,8 @@ def add_scalar(hasher: Hasher, scalar: Any) -> None:
 
 
 def add_dtype(hasher: Hasher, dtype: Any) -> None:
+    if dtype.isbuiltin == 1:  # NumPy has one object for each of these.
+        hasher.mark_fixed()
     if hasher.is_exact and dtype.isnative and dtype.byteorder in "<>":
         dtype = dtype.newbyteorder("=")  # zarr spells the order out, and pickling drops that.
     hasher.add(dtype.type)

@@ -53,7 +53,7 @@ class Blobs:
         self._store.index.record_read(_digest(key), HIT)
         self._store.index.apply_backlog()
         fd, copy.fd = copy.fd, -1
-        return open(fd, "rb")
+        return open(fd, "rb", buffering=0)
 
     def put(self, key: str, buffers: Sequence[bytes | memoryview]) -> bool:
         """Store the buffers, joined, in place of any earlier value. Whether they were stored."""

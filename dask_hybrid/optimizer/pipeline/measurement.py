@@ -67,7 +67,7 @@ def profile_of_call(
         seconds = clock() - began
     profile = Profile(seconds, size, size_of(result), storable=not isinstance(result, Iterator))
     if recording:
-        profile = replace(profile, obstacle=recording.obstacle, chance=recording.chance)
+        profile = replace(profile, obstacle=recording.obstacle, doubt=recording.doubt)
     return result, profile
 
 
@@ -78,7 +78,7 @@ def _recorded(code: Any, steps: Sequence[Step]) -> AbstractContextManager[Any]:
     from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
     from dask_hybrid.optimizer.resultcache.hooks import recorded
 
-    return recorded(gather(Fingerprinter().of(code).notes), root=sys._getframe(1))
+    return recorded(gather(Fingerprinter().of(code).notes), root=sys._getframe(1), step=steps[0])
 
 
 def measure(

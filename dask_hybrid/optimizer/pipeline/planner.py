@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dask_hybrid.core.display.formatting import abridged, duration
@@ -39,8 +40,8 @@ class Profile:
     size_in: float  # bytes
     size_out: float
     selectivity: float | None = None  # the share of elements that a filter keeps
-    obstacle: str | None = None  # what it was seen to do that rules out caching at or after it
-    chance: str | None = None  # why it may be random, which rules out the points that nobody forces
+    obstacle: str | None = None  # what in its code rules out caching at or after it
+    doubt: str | None = None  # what it did on the sample that rules out points which nobody forces
     storable: bool = True  # False for a result that can be read only once
     finished: bool = True  # False: it outran the budget, so `seconds` is a lower bound
 
@@ -246,11 +247,11 @@ def plan_chain(
 
 
 def obstacle_in(profile: Profile | None, rules: Sequence[Rule], cache: bool | str) -> str | None:
-    """What a step's profile has against caching. Asking for it vouches for the step's seeds."""
+    """What a step's profile has against caching. A step that is asked for is judged as it runs."""
     is_unasked = cache == "auto" and not any(rule.cache for rule in rules)
     if profile is None:
         return None
-    return profile.obstacle or (profile.chance if is_unasked else None)
+    return profile.obstacle or (profile.doubt if is_unasked else None)
 
 
 def _cache_points(
@@ -332,20 +333,40 @@ def _moves(model: CostModel, rules: Sequence[Rule], part: range) -> Callable[[in
 
     if len(part) <= _EXACT:
         return lambda done: [i for i in part if not (done >> i & 1 or needs[i] & ~done)]
-    # With no constraints, this order is the best one (Smith's rule). A longer run tries only that
-    # and the written order, each also with all that may be cached first.
-    ranked = sorted(part, key=lambda i: (model.growth[i] - 1) / max(model.rate[i], 1e-300))
-    orders = [list(part), ranked]
-    orders += [sorted(each, key=lambda i: bool(rules[i].blocks_cache)) for each in orders]
+    # A longer run tries three orders: as written, sorted, and sorted with what may be cached first.
+    before: dict[int, set[int]] = {}  # each step with all that it waits for
+    for i in part:
+        before[i] = {i}.union(*(before[j] for j in rules[i].after if j in part))
+    cacheable = [i for i in part if not any(rules[j].blocks_cache for j in before[i])]
+    others = [i for i in part if i not in cacheable]
+    first = _sorted(model, cacheable, before) + _sorted(model, others, before)
     moves: dict[int, list[int]] = {}
-    for waiting in orders:
+    for order in (part, _sorted(model, part, before), first):
         done = (1 << part.start) - 1
-        while waiting:
-            i = next(i for i in waiting if not needs[i] & ~done)
-            waiting.remove(i)
+        for i in order:
             moves.setdefault(done, []).append(i)
             done |= 1 << i
     return moves.__getitem__
+
+
+def _sorted(model: CostModel, steps: Collection[int], before: dict[int, set[int]]) -> list[int]:
+    """By Smith's rule, which is exact if no step waits. One that does counts with its needs."""
+
+    @lru_cache(None)
+    def rank(group: frozenset[int]) -> float:
+        seconds, volume = 1e-300, 1.0
+        for i in sorted(group):
+            seconds, volume = seconds + model.rate[i] * volume, volume * model.growth[i]
+        return (volume - 1) / seconds
+
+    waiting = {i: frozenset(before[i].intersection(steps)) for i in steps}
+    order: list[int] = []
+    while waiting:
+        best = min(waiting.values(), key=rank)
+        step = min((waiting[i] for i in sorted(best) if len(waiting[i]) == 1), key=rank)
+        order += step
+        waiting = {i: g - step if step <= g else g for i, g in waiting.items() if g != step}
+    return order
 
 
 class PlanReason(NamedTuple):

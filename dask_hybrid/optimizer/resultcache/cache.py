@@ -183,7 +183,7 @@ def warn_once(reason: str) -> None:
 
 def _passed_on(result: Traced) -> Traced:
     """A step may itself compute through the cache, and then depends on all that this read."""
-    if isinstance(outer := observer.get(), Recorder):
+    if (outer := observer.get()) and isinstance(outer, Recorder):
         outer.record.absorb(Record(result.record.versions, parts=result.record.parts))
     return result
 

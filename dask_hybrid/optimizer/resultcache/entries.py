@@ -1,4 +1,13 @@
-"""Results on this node's disk, each with its record. docs/result-cache.md has the format."""
+"""Results on this node's disk, each with its record.
+
+An entry is written atomically, and holds, with little-endian numbers: ``DHRESULT``; the format's
+version and the number of sections, in 4 bytes each; the sections' lengths, in 8 bytes each; the
+sections, each from a multiple of 64; and a CRC-32 of the key and all that. The sections are the
+label and the record as JSON, the value's pickle, and that pickle's out-of-band buffers.
+
+A long record that many chunks share is an entry of its own. Entries of versions 1 and 2 are never
+loaded, since their keys cover less.
+"""
 
 from __future__ import annotations
 

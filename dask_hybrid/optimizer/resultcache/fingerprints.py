@@ -12,9 +12,9 @@ import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dask_hybrid.core._compat import (
     Alias,
@@ -50,6 +50,7 @@ class Fingerprint(NamedTuple):
 
 class _ExactHasher(Hasher):
     is_exact = True
+    fixed: ClassVar = {}
 
 
 class Fingerprinter:
@@ -475,5 +476,5 @@ _UNSIZED_RULES: dict[str, Rule] = {
     "xarray.LazilyIndexedArray": _add_unsized_selection,
 }
 #: The rules of `dask_hybrid.core.hashing`, with those for tasks, steps and stored data.
-rule_for = partial(objects.rule_for, more=_RULES)
+rule_for = lru_cache(256)(partial(objects.rule_for, more=_RULES))
 _unsized_rule_for = partial(objects.rule_for, more=_RULES | _UNSIZED_RULES)

@@ -69,7 +69,7 @@ _ENTROPY = _SEEDS.randbits
 
 @contextmanager
 def recorded(
-    mentions: Mentions, *, root: FrameType, declared: Sequence[str] | None = None
+    mentions: Mentions, *, root: FrameType, declared: Sequence[str] | None = None, step: Any = None
 ) -> Iterator[Recorder]:
     """Record what the body reads. The recording's ``record`` is complete once that has ended.
 
@@ -81,8 +81,10 @@ def recorded(
         The frame that runs the body. Those that called it, such as an import's, play no part.
     declared
         The ``inputs=`` that cover all the code, if any. The caller records their versions.
+    step
+        The step that messages blame, if all the code is one step's.
     """
-    recording = Recorder(mentions, root, declared)
+    recording = Recorder(mentions, root, declared, step)
     recording.safely(recording.start)
     token = observer.set(recording)
     try:
@@ -189,7 +191,11 @@ def _on_listing(recording: Recorder, shared: Shared, folder: Any) -> None:
 def _on_glob(recording: Recorder, shared: Shared, pattern: Any, _: Any, root: Any, __: Any) -> None:
     """The listings alone would miss a part without wildcards, which is only looked for."""
     whole = os.path.join(glob.escape(_as_path(root) or ""), os.fsdecode(str(pattern)))
-    recording.read(whole, MATCHES, shared)
+    stem = whole
+    while glob.has_magic(os.path.basename(stem)):
+        stem = os.path.dirname(stem)
+    if stem:
+        recording.read(stem, TREE if stem == whole else MATCHES, shared)
 
 
 def _on_path_glob(recording: Recorder, shared: Shared, root: Any, pattern: Any) -> None:
@@ -280,10 +286,10 @@ def _intercepting(original: Callable[[Any, str], Any]) -> Any:
         is_audited = type(filesystem).__name__ == "LocalFileSystem" and name not in _STATUS
         if name not in _FSSPEC_METHODS or is_audited:
             return method
-        if (current := observer.get()) is None:
+        if observer.get() is None:
             _send(Recorder.read_unseen)
         # A filesystem that is being made keeps what it looks up, and compares it with the defaults.
-        elif isinstance(current, Recorder) and current.safely(current.loaders_running) is not None:
+        elif any(r.safely(r.loaders_running) is not None for r in _listeners(is_read=True)):
             return _intercepted(filesystem, name, method)
         return method
 

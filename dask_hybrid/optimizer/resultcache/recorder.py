@@ -65,15 +65,18 @@ class Recorder(Observer):
     Attributes
     ----------
     obstacle
-        What the code does that rules out storing its results. It is the record's refusal too.
-    chance
-        Why it may be random, which rules out storing them unasked.
+        What the code's text shows that rules out storing its results.
+    doubt
+        What it was seen to do that does so, or why it may be random. Another call may not do it.
     """
 
-    def __init__(self, mentions: Mentions, root: FrameType, declared: Sequence[str] | None) -> None:
+    def __init__(
+        self, mentions: Mentions, root: FrameType, declared: Sequence[str] | None, step: Any = None
+    ) -> None:
         self.record, self.loaders, self.is_open = Record(), Loaders(mentions), True
         self.obstacle: str | None = None
-        self.chance: str | None = None
+        self.doubt: str | None = None
+        self._subject = step
         self._mentions, self._root, self._declared = mentions, root, declared
         self._thread, self._older_threads = threading.get_ident(), set(threading.enumerate())
         self._uses_threads = reach.uses_threads(mentions.reach)
@@ -96,7 +99,7 @@ class Recorder(Observer):
         mentions = self._mentions
         # A collection's inputs=[] cannot stand for arguments, since only a step's are seen.
         if what := reach.obstacle(mentions.reach, self._undeclared, unknown=self._declared is None):
-            self.refuse(what)
+            self.obstacle = self.refuse(what)
         if reach.source_of_chance(mentions.reach):
             self.note_chance()
         strings = mentions.strings | reach.implied_paths(mentions)
@@ -140,22 +143,22 @@ class Recorder(Observer):
         finally:
             observer.reset(token)
 
-    def refuse(self, what: str, shared: Shared = ()) -> None:
+    def refuse(self, what: str, shared: Shared = ()) -> str:
         """Store nothing that comes of the running code, which does `what`."""
-        reason = f"{self._title()} {what}"
-        self.obstacle = self.obstacle or reason
+        reason = self.doubt = f"{self._title()} {what}"
         for record in (self.record, *shared):
             record.refuse(reason)
+        return reason
 
     def _title(self) -> str:
         """The running step, or else the user's functions."""
-        if self._step is None:
+        if (step := self._step or self._subject) is None:
             names = sorted({name.rpartition(">.")[2] for name, _ in self._mentions.functions})
             return f"the code of {abridged(names, 4)}" if names else "a function"
-        *_, function = wrappers(self._step)
-        if self._step.__name__ == "<lambda>" and (code := getattr(function, "__code__", None)):
+        *_, function = wrappers(step)
+        if step.__name__ == "<lambda>" and (code := getattr(function, "__code__", None)):
             return f"the lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
-        return self._step.__name__
+        return step.__name__
 
     # Whose event it is
 
@@ -329,14 +332,14 @@ class Recorder(Observer):
         return result
 
     def note_draw(self, generator: str) -> None:
-        if self._step is not None and not self.obstacle and self.loaders_running() == []:
+        if self._step is not None and not self.record.refusal and self.loaders_running() == []:
             advice = "declare it random=True" + (", and use dh.rng()" * (generator != "dh.rng()"))
             self.refuse(f"draws from {generator}, so it is treated as random; {advice}")
 
     def note_chance(self) -> None:
-        if self.loaders_running() == []:
+        if not self.doubt and self.loaders_running() == []:
             why = "makes a generator that may have no seed; if it has, say cache=True"
-            self.chance = f"{self._title()} {why}"
+            self.doubt = f"{self._title()} {why}"
 
     def holds(self, function: Any) -> bool:
         return any(each is function for each in self._mentions.reach.callables)

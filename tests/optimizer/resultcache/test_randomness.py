@@ -23,6 +23,8 @@ def torch_draw():
 
 DRAWS = {
     "NumPy": lambda: np.random.rand(),
+    "NumPy, imported by name": lambda normal=np.random.normal: normal(),
+    "SciPy, imported by name": lambda norm=scipy.stats.norm: norm.rvs(),
     "SciPy": lambda: scipy.stats.norm.rvs(),
     "pandas": lambda: pd.Series([1, 2]).sample(1),
     "random": lambda: random.random(),

@@ -99,8 +99,8 @@ def test_another_thread_sends_no_request_for_the_cache(web, inputs, caplog):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: (http.cat_file, http.cat_file(url))).result()
 
-    method, outside = http.cat_file, unhashed(other_thread=other_thread)
-    step = lambda: outside.other_thread() == (method, b"one")  # noqa: E731
+    outside = unhashed(other_thread=other_thread, expected=(http.cat_file, b"one"))
+    step = lambda: outside.other_thread() == outside.expected  # noqa: E731
     assert [run(step, inputs=inputs) for _ in "12"] == [(True, False), (True, bool(inputs))]
     assert len(web.requests) == (1 if inputs else 2)
     assert ("another thread used fsspec" in caplog.text) != bool(inputs)
