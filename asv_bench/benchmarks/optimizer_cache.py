@@ -122,8 +122,27 @@ def chunks():
     return dict(zip(CHUNKS, figures, strict=True))
 
 
+def table_costs(count):
+    """The milliseconds of a miss and of a hit, for each partition of 100 of `count` paths."""
+    labels = {f"images/{n}.png": n % 10 for n in range(count)}
+    bag = db.from_sequence(labels, 100).map(lambda path: labels[path])
+    with tempfile.TemporaryDirectory() as home, dask.config.set({"hybrid.directory": home}):
+        return [1e3 * timed(lambda: dh.cache(bag)) / bag.npartitions for _ in "12"]
+
+
+TABLE = ["a miss", "a hit"]
+
+
+def table():
+    """A function holds a table of all its paths, and that grows tenfold. Target: about 1."""
+    table_costs(100)  # imports
+    small, large = map(table_costs, (2500, 5000) if QUICK else (5000, 50_000))
+    return {name: b / a for name, a, b in zip(TABLE, small, large, strict=True)}
+
+
+Table = tracked(table, TABLE, "times the time for each partition")
 Chunks = tracked(chunks, CHUNKS, "as named")
 Record = tracked(record, FIGURES, "milliseconds a partition")
 
 if __name__ == "__main__":
-    main(Record, Chunks)
+    main(Record, Chunks, Table)

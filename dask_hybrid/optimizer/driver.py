@@ -197,7 +197,8 @@ def _rewrite(
         names = listing(sorted({rewritten.stage[key].op.name for key in shared}))
         why = "another collection holds the result, and must not run its functions again"
         outcome.notes.append(PlanReason("fuse", False, f"a task ends at {names}: {why}"))
-    plan.fusion.apply(rewritten, shared, only_restore=not outcome.switches["fuse"])
+    only_restore = not outcome.switches["fuse"]
+    plan.fusion.apply(rewritten, shared, plan.profiler.client, only_restore=only_restore)
     return rewritten
 
 

@@ -107,18 +107,13 @@ def lower_frames(
     return LoweredFrames(collections, roots, outputs, lowered, graph, keys), reasons
 
 
-def lower_whole(frames: Sequence[Any]) -> tuple[list[FrameExpr], HighLevelGraph]:
+def lower_whole(
+    frames: Sequence[Any], compute: Callable[..., Sequence[Any]]
+) -> tuple[list[FrameExpr], HighLevelGraph]:
     """The expressions that make the partitions of `frames`, and their graph.
 
-    Dask would also join small files, and one more file would then change every partition.
-    """
-    return _lowered(_ExprSequence(*(each.expr for each in frames)).simplify().operands)
-
-
-def plan_sorts(frame: Any, compute: Callable[..., Sequence[Any]]) -> None:
-    """Find the divisions of the sorts behind `frame` with `compute`, before Dask would.
-
-    Dask computes a sort's input to plan it, and keeps what it found only within one process.
+    Dask would also join small files, and one more file would then change every partition. To plan
+    a sort, it computes the quantiles of the sort's input, for which it is given `compute`.
     """
 
     def seeded(quantiles: Any, *ends: Any) -> Sequence[Any]:
@@ -126,11 +121,11 @@ def plan_sorts(frame: Any, compute: Callable[..., Sequence[Any]]) -> None:
         expr = quantiles.expr.substitute_parameters({"random_state": 0})
         return compute(new_collection(expr), *ends)
 
-    if not any(isinstance(each, BaseSetIndexSortValues) for each in frame.expr.walk()):
-        return
-    for expr in _upstream([frame.expr.simplify()]):
+    roots = _ExprSequence(*(each.expr for each in frames)).simplify().operands
+    for expr in _upstream(roots):
         if isinstance(expr, BaseSetIndexSortValues):
             find_divisions(expr, seeded)
+    return _lowered(roots)
 
 
 def frame_from_layer(layer: Mapping[Any, Any], like: FrameExpr, keys: Sequence[Any]) -> Any:

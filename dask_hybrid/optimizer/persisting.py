@@ -90,7 +90,7 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
         )
     request = _Request([], name or _name_of(lazy), declared)
     if frames:
-        return _cached_frame(lazy, request, name)
+        return _cached_frames([lazy], request, name)[0]
     layer = CachedLayer(lazy.__dask_graph__(), list(flatten(lazy.__dask_keys__())), request, name)
     if layer.obstacle:
         warn_once(layer.obstacle)
@@ -100,22 +100,21 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
     return rebuild(lazy, built, layer.renames, finished=True)
 
 
-def _cached_frame(frame: Any, request: _Request, name: str | None) -> Any:
-    from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole, plan_sorts
+def _cached_frames(frames: Sequence[Any], request: _Request, name: str | None) -> Sequence[Any]:
+    from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole
 
-    def cached(frames: Sequence[Any], *, now: bool) -> Sequence[Any]:
-        exprs, graph = lower_whole(frames)
-        keys = [expr.__dask_keys__() for expr in exprs]
-        layer = CachedLayer(graph, list(flatten(keys)), request, name)
-        if layer.obstacle:
-            warn_once(layer.obstacle)
-            return frames
-        tasks = layer.mapping if now else layer  # With one plan, they share what is upstream.
-        renamed = ([layer.renames[key] for key in each] for each in keys)
-        return list(map(partial(frame_from_layer, tasks), exprs, renamed))
+    def compute(*quantiles: Any) -> Sequence[Any]:
+        return dask.compute(*_cached_frames(quantiles, request, name))
 
-    plan_sorts(frame, lambda *frames: dask.compute(*cached(frames, now=True)))
-    return cached([frame], now=False)[0]
+    exprs, graph = lower_whole(frames, compute)
+    keys = [expr.__dask_keys__() for expr in exprs]
+    layer = CachedLayer(graph, list(flatten(keys)), request, name)
+    if layer.obstacle:
+        warn_once(layer.obstacle)
+        return frames
+    tasks = layer if len(frames) == 1 else layer.mapping  # One plan shares what is upstream.
+    new_keys = ([layer.renames[key] for key in each] for each in keys)
+    return list(map(partial(frame_from_layer, tasks), exprs, new_keys))
 
 
 def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -117,8 +117,9 @@ def test_a_larger_budget_measures_what_a_smaller_one_could_not(calls):
     slow = chain(1, *[dh.step(lambda x: called("slow", 40) or x, movable=True)] * 2)
     for budget, runs in (("0s", 0), ("30s", 1), ("30s", 1)):
         with dask.config.set({"hybrid.optimizer.profile-budget": budget}):
-            assert "raise hybrid.optimizer.profile-budget" in str(dh.explain(slow))
-        assert calls["slow"] == runs
+            text = str(dh.explain(slow))
+        assert ("the profile budget ran out" in text, calls["slow"]) == (True, runs)
+        assert runs or "raise hybrid.optimizer.profile-budget" in text
     with dask.config.set({"hybrid.optimizer.profile-budget": "90s"}):
         assert "not measured" not in str(dh.explain(slow))
 

@@ -20,6 +20,7 @@ from dask_hybrid.optimizer.passes.fusion import host_marker
 from simulation.standins import cupy_standin
 from tests.clusters import cluster, pool_here
 from tests.optimizer.steps import called, chain, tasks_of, undeclared
+from tests.servers import until
 
 META = np.empty(0)
 double, plus_one, square = (
@@ -209,6 +210,27 @@ def test_a_retry_does_not_run_an_undeclared_function_again(client, calls, tmp_pa
         end = chain(0, undeclared, flaky)
     assert dh.optimize(end)[0].compute() == 1
     assert calls["undeclared"] == 1
+
+
+def test_many_small_chains_are_not_queued_and_may_still_run_anywhere(client):
+    fast = dh.optimize(*(chain(n, undeclared, undeclared) for n in range(40)))
+    futures = client.compute(fast)
+    assert client.gather(futures) == list(range(2, 42))
+    scheduler = client.cluster.scheduler
+    # A restriction to today's workers would leave the tasks waiting once those are replaced.
+    assert not any(state.worker_restrictions for state in scheduler.tasks.values())
+    queued = {entry.key for entry in scheduler.transition_log if entry.finish == "queued"}
+    assert queued.isdisjoint(future.key for future in futures)
+
+
+def test_small_chains_run_on_the_workers_that_replace_todays(client):
+    fast = dh.optimize(*(chain(n, undeclared, undeclared) for n in range(40)))
+    client.cluster.scale(0)
+    until(lambda: not client.cluster.scheduler.workers)
+    futures = client.compute(fast)
+    until(lambda: futures[0].key in client.cluster.scheduler.tasks)
+    client.cluster.scale(1)
+    assert [future.result(timeout=30) for future in futures] == list(range(2, 42))
 
 
 def test_a_custom_collection_comes_back_as_it_is(calls):

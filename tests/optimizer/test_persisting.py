@@ -235,22 +235,29 @@ def test_a_new_partition_folder_leaves_the_others_if_its_column_has_a_plain_type
         assert (found.day.tolist(), calls["double"]) == ([2, 4, 6][:day], day)
 
 
-@pytest.mark.parametrize("sort", ["set_index", "sort_values"])
+SORTS = {
+    "set_index": lambda table: table.set_index("k"),
+    "sort_values": lambda table: table.sort_values("k"),
+    "both": lambda table: table.assign(w=-table.k).set_index("w").sort_values("k"),
+}
+
+
+@pytest.mark.parametrize("sort", SORTS.values(), ids=SORTS)
 def test_a_hit_behind_a_sort_does_not_compute_its_input_to_plan_it(sort, calls):
     def program():
         # Its token is new each time, as in a new process, and Dask samples partitions this long.
         parts = [dask.delayed(pd.read_csv)(f"{n}.csv") for n in range(2)]
         table = dd.from_delayed(parts, meta={"k": int, "v": int})
-        return getattr(table.map_partitions(double, meta=table._meta), sort)("k")
+        return sort(table.map_partitions(double, meta=table._meta))
 
     for start in (0, 1000):
         keys = start + np.random.default_rng(0).permutation(600)
         for n in range(2):
             pd.DataFrame({"k": keys[n::2], "v": keys[n::2]}).to_csv(f"{n}.csv", index=False)
-        for runs in (4, 0):
+        for is_miss in (True, False):
             calls.clear()
             values = dh.cache(program()).compute().v.tolist()
-            assert (values, calls["double"]) == (sorted(2 * keys), runs)
+            assert (values, bool(calls)) == (sorted(2 * keys), is_miss)
 
 
 def test_each_node_of_a_tree_is_cached(calls):

@@ -11,7 +11,9 @@ import dask_hybrid as dh
 from dask_hybrid.stream.planning import StreamPlan, placed
 from dask_hybrid.stream.sources.collections import bag_source
 from dask_hybrid.stream.stages.blocks import Costs
-from tests.stream.pipelines import busy, flat, saved
+from tests.optimizer.fixtures import calls  # noqa: F401
+from tests.optimizer.steps import called
+from tests.stream.pipelines import flat, saved
 
 
 @dh.step(cache=False)
@@ -21,7 +23,7 @@ def load(number):
 
 @dh.step(movable=True)
 def costly(image):
-    busy(image.size * 1e-6)
+    called("costly", image.size * 1e-6)
     return image + 1
 
 
@@ -46,6 +48,7 @@ def noisy(number):
     return number + dh.rng().random()
 
 
+@pytest.mark.usefixtures("calls")
 def test_a_stream_is_optimized_unless_told_not_to_and_draws_do_not_depend_on_the_plan():
     bag = db.range(4, 2).map(load).map(costly).map(crop)
     fast, plain = dh.stream(bag), dh.stream(bag, optimize=False)
@@ -57,14 +60,15 @@ def test_a_stream_is_optimized_unless_told_not_to_and_draws_do_not_depend_on_the
     assert saved(fast)["plan"]["order"] == [0, 1, 2]
 
 
+@pytest.mark.usefixtures("calls")
 def test_steps_behind_an_undeclared_one_are_measured_in_the_run_and_move_between_epochs():
-    calls = []
-    bag = db.range(4, 2).map(lambda x: calls.append(x) or x).map(load).map(costly).map(crop)
+    seen = []
+    bag = db.range(4, 2).map(lambda x: seen.append(x) or x).map(load).map(costly).map(crop)
     loader = dh.stream(bag, 1)
     for _ in loader:
         plan = saved(loader)["plan"]
         assert (plan["order"], plan["next_order"]) == ([0, 1, 2, 3], [0, 1, 3, 2])
-    assert sorted(calls) == [0, 1, 2, 3]
+    assert sorted(seen) == [0, 1, 2, 3]
     list(loader)
     assert saved(loader)["plan"]["order"] == [0, 1, 3, 2]
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import dask.config
+from dask.utils import key_split
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
@@ -13,12 +18,15 @@ from dask_hybrid.core.display.formatting import duration
 from dask_hybrid.core.durations import history
 from dask_hybrid.core.durations.curves import Curve
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import Unfusable
+from dask_hybrid.core.graph.subgraph import Subgraph, Unfusable
 from dask_hybrid.core.graph.view import BLOCKWISE, Graph
 from dask_hybrid.functions.hybrid import Hybrid, hybrid
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.stages import Stage
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 #: Two tasks this long gain nothing from fusing, and lose their own progress and recovery.
 LONG = 0.1
@@ -26,6 +34,7 @@ LONG = 0.1
 LEAST_SAVED = 0.05
 #: Seconds under which a task is shorter than a round trip to the scheduler.
 BRIEF = 0.01
+_MANY = 16  # tasks for each thread
 _LINK = 12e9  # bytes a second between host and device
 _HONOURED = {"resources", "workers", "allow_other_workers", "retries", "priority"}
 
@@ -112,7 +121,12 @@ class Fusion:
         return None
 
     def apply(
-        self, graph: MutableGraph, shared: Collection[Key], *, only_restore: bool = False
+        self,
+        graph: MutableGraph,
+        shared: Collection[Key],
+        client: Client | None,
+        *,
+        only_restore: bool,
     ) -> None:
         """Fuse `graph` but for the keys that are `shared`.
 
@@ -150,13 +164,12 @@ class Fusion:
             for key in pair
             if devices[key] == "cpu"
         }
+        stages = {key: [graph.stage[each] for each in keys] for key, keys in members.items()}
         fused: dict[Key, Any] = {}
         for key in reversed(members):
             task, stage = graph.tasks[key], leader[key]
             kind = Unfusable if devices[key] in ("gpu", "mixed") else Task
-            marked = key in beside_gpu and not self._is_brief(
-                map(graph.stage.__getitem__, members[key])
-            )
+            marked = key in beside_gpu and not self._is_brief(stages[key])
             may_be_lazy = key in cut and type(key) is tuple and stage.op.kind == "block"
             if len(members[key]) > 1 or (
                 (marked or may_be_lazy) and not stage.rigid and not stage.is_data
@@ -170,6 +183,9 @@ class Fusion:
                 task = Unfusable(key, task.func, *task.args, **task.kwargs)
             fused[key] = task
         graph.tasks = fused
+        if client and not only_restore:
+            delayed = {k: each for k, each in stages.items() if each[0] in self._delayed}
+            _skip_the_queue(graph, delayed, self._seconds, client)
 
     def _is_brief(self, stages: Iterable[Stage]) -> bool:
         return sum(self._seconds.get(stage, BRIEF) for stage in stages if not stage.is_data) < BRIEF
@@ -276,3 +292,50 @@ class Preference:
             for model, hardware, curve in learned
             if len(model.functions) == 1
         }
+
+
+def _skip_the_queue(
+    graph: MutableGraph,
+    groups: Mapping[Key, Sequence[Stage]],
+    seconds: Mapping[Stage, float],
+    client: Client,
+) -> None:
+    """Let the scheduler send many small fused chains to the workers at once.
+
+    Fusing turns them into root tasks, which Dask hands out a few at a time so that their results
+    do not pile up. A brief one then mostly waits for the round trip. Where all results are held
+    until the end anyway, nothing is lost by lifting that. Without it, the chains of the
+    `optimizer_fusion` benchmark take over 1.5 times as long.
+    """
+    users = graph.dependents()
+    crowds: dict[tuple[Key | None, str], list[Key]] = defaultdict(list)
+    for key, stages in groups.items():
+        is_plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
+        is_brief = sum(seconds.get(stage, 0) for stage in stages) < BRIEF
+        task = graph.tasks[key]
+        is_root = not task.dependencies and type(getattr(task, "func", None)) is Subgraph
+        if is_plain and is_brief and is_root and (key in graph.requested or len(users[key]) == 1):
+            user = None if key in graph.requested else users[key][0]
+            crowds[user, key_split(key)].append(key)
+    large = [keys for keys in crowds.values() if len(keys) > _MANY]
+    threads = sum(client.nthreads().values()) if large else 0
+    for keys in large:
+        if 0 < threads * _MANY < len(keys):
+            _give_dependencies(graph, keys)
+
+
+def _give_dependencies(graph: MutableGraph, keys: Sequence[Any]) -> None:
+    """Dask queues no group of tasks that has a few dependencies, so one task gets empty ones.
+
+    A restriction to the workers would do the same, and would outlive them.
+    """
+    for key in keys:
+        if graph.tasks[key].data_producer:  # These are queued whatever their group.
+            graph.tasks[key] = Task(key, graph.tasks[key].func)  # type: ignore[attr-defined]
+    count = dask.config.get("distributed.scheduler.rootish-taskgroup-dependencies", 5)
+    name, key = f"unqueue-{uuid.uuid4().hex}", keys[0]
+    empty: dict[Any, Any] = {(name, i): DataNode((name, i), None) for i in range(count)}
+    function = replace(graph.tasks[key].func, inputs=tuple(empty))  # type: ignore[attr-defined]
+    graph.tasks[key] = Task(key, function, *map(TaskRef, empty))
+    graph.tasks = empty | graph.tasks
+    graph.stage.update(dict.fromkeys(empty, graph.stage[key].as_plumbing))

@@ -56,8 +56,8 @@ _FSSPEC_METHODS = {
 }
 _FSSPEC_METHODS |= {f"_{name}": kind for name, kind in _FSSPEC_METHODS.items()}
 
-# These threads and pools pass on the context of whoever gives them work, or run Dask's other tasks.
-_THREADS_OF_OTHERS = ("zarr", "Dask-", "versions")
+# These threads and pools get their work with its context or already recorded, or run other tasks.
+_THREADS_OF_OTHERS = ("zarr", "Dask-", "versions", "ssdcache")
 _RUNNERS_OF_OTHERS = ("dask.local", "dask_hybrid.stream", "distributed", "socketserver")
 
 _lock = threading.RLock()
