@@ -48,9 +48,10 @@ _MOST_NAMED = 3  # columns or variables in a default name
 def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T:
     """Keep a collection's chunks on disk, for this process and for later ones.
 
-    It is lazy. When a chunk is computed, it is loaded if the code, the arguments and the files
-    behind it are unchanged, and nothing upstream runs. Otherwise it is computed and stored. Asking
-    is your word that the functions behind it depend only on their arguments and on what they read.
+    When a chunk is computed, it is loaded if the code, the arguments and the files behind it are
+    unchanged, and nothing upstream runs. Otherwise it is computed and stored. Asking is your word
+    that the functions behind it depend only on their arguments and on what they read. This call
+    computes nothing, but for the quantiles that Dask needs to plan a dataframe's sort.
 
     Parameters
     ----------
@@ -129,7 +130,7 @@ def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -
     return repack([cache(each, inputs=inputs, name=step.__name__) for each in collections])[0]
 
 
-def keep(value: Any, identity: bytes) -> Any:
+def keep(value: Any, identity: int) -> Any:
     """The task whose result is stored. `identity` brings ``name=`` and ``inputs=`` into its key."""
     return value
 
@@ -163,7 +164,7 @@ class CachedLayer(Layer):
         token = uuid.uuid4().hex  # Under its old key, a persisted result would be used.
         self.name = f"cached-{token}"
         self.renames: dict[Any, Any] = {key: renamed(key, token) for key in keys}
-        identity = hashlib.sha256(ascii((name, request.inputs)).encode()).hexdigest().encode()
+        identity = int(hashlib.sha256(ascii((name, request.inputs)).encode()).hexdigest(), 16)
         ends = {new: Task(new, keep, TaskRef(old), identity) for old, new in self.renames.items()}
         layers, below, self.requests = _unfolded(graph)
         below[self.name], layers[self.name] = set(layers), MaterializedLayer(ends)

@@ -1,5 +1,6 @@
-"""A linear chain of operations: each link, the rules that the user's declarations put on them, and
-the chain at the end of a collection, which the stream runs itself.
+"""The links of a linear chain, and the rules that the user's declarations put on them.
+
+`extract` finds the chain at the end of a collection, for the stream, which runs the links itself.
 """
 
 from __future__ import annotations

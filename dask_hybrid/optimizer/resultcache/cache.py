@@ -246,9 +246,8 @@ def _store(digest: bytes, value: Any, record: Record, label: Label, entries: Ent
 
 def _replaced(record: Record) -> str | None:
     """Why not to store, if this process may have read the predecessor of one of the files."""
-    paths = {
-        os.path.realpath(s.name) for s in record.versions if s.kind == PATH and not s.filesystem
-    }
+    sources = list(record.versions)  # A thread that the step started may still be adding one.
+    paths = {os.path.realpath(s.name) for s in sources if s.kind == PATH and not s.filesystem}
     for descriptor in os.listdir("/proc/self/fd") if paths and os.path.isdir("/proc/self") else ():
         try:
             target = os.readlink(f"/proc/self/fd/{descriptor}")
