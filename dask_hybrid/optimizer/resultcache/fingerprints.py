@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
@@ -476,5 +476,5 @@ _UNSIZED_RULES: dict[str, Rule] = {
     "xarray.LazilyIndexedArray": _add_unsized_selection,
 }
 #: The rules of `dask_hybrid.core.hashing`, with those for tasks, steps and stored data.
-rule_for = lru_cache(256)(partial(objects.rule_for, more=_RULES))
+rule_for: Callable[[type], Rule | Inline] = lru_cache(256)(partial(objects.rule_for, more=_RULES))
 _unsized_rule_for = partial(objects.rule_for, more=_RULES | _UNSIZED_RULES)
