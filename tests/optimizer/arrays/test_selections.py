@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from dask.array.chunk import getitem
+from dask.highlevelgraph import HighLevelGraph
 
 import dask_hybrid as dh
 from tests.optimizer.arrays.watching import compare, peak_bytes, run
@@ -99,3 +101,43 @@ def test_a_users_function_that_takes_a_reductions_keywords_is_no_reduction():
 
     x = da.from_array(VALUES[0], 100).map_blocks(center, axis=(0,), keepdims=True, dtype=float)
     compare((x * 2)[3:5])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.interp(x=[1.5, 20.2])[:2],
+        lambda x: xr.apply_ufunc(
+            np.sort, x, input_core_dims=[["x"]], output_core_dims=[["x"]], dask="parallelized"
+        )[5:9, 200:210],
+    ],
+    ids=["interp", "apply_ufunc"],
+)
+def test_a_gufuncs_core_dimensions_are_selected_from_rightly(make):
+    compare(make(xr.DataArray(VALUES[0], {"x": np.arange(300)}, ("y", "x")).chunk(y=100)).data)
+
+
+def test_chunks_that_were_corrected_later_are_selected_from_rightly():
+    x = da.from_array(VALUES[0, :, :3], 100).map_blocks(np.tile, 10, dtype=float)
+    x._chunks = (100, 100), (30,)
+    compare((x * 2)[:, 10:15])
+
+
+@pytest.mark.parametrize("axes", [(-1, 0), np.array([1, 0])], ids=["negative", "array"])
+def test_a_mapped_transpose_may_spell_its_axes_as_numpy_allows(axes):
+    x = da.from_array(VALUES[0, :, :200]) * 2
+    compare(x.map_blocks(np.transpose, axes=axes)[:3, 5:9])
+
+
+def test_a_slice_in_a_hand_written_graph_may_count_from_the_end():
+    x = da.from_array(VALUES[0]) * 2
+    tasks = {("corner", 0): (getitem, (x.name, 0, 0), (-3, slice(-5, -1)))}
+    compare(
+        da.Array(HighLevelGraph.from_collections("corner", tasks, [x]), "corner", ((4,),), float)
+    )
+
+
+def test_a_function_may_add_an_axis_that_it_has_not_declared():
+    x = da.from_array(VALUES[0, :24, :30])
+    stacked = x.map_blocks(lambda chunk: np.stack([chunk] * 3, -1), meta=np.empty((0, 0)))
+    compare((stacked * 2)[2:5, 3:9])
