@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
-from dask_hybrid.optimizer.pipeline.planning.search import segments
+from dask_hybrid.optimizer.pipeline.planner import segments
 from dask_hybrid.stream.options import StreamOptions, whole_number
 from dask_hybrid.stream.order import (
     VERSION,

@@ -20,7 +20,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dask_hybrid.functions.step import Seeded
-from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+from dask_hybrid.optimizer.pipeline.planner import Findings
 from dask_hybrid.stream import empty_source
 from dask_hybrid.stream.collation import (
     TensorOutput,

@@ -22,8 +22,7 @@ from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.hashing import objects
 from dask_hybrid.core.hashing.code import closed_over, code_digest
 from dask_hybrid.core.hashing.errors import UnhashableError, redact
-from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule
-from dask_hybrid.core.hashing.mentions import gather
+from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule, gather
 from dask_hybrid.functions.step import name_of, wrappers
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.resultcache import filesystems
@@ -37,7 +36,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     concurrently,
     current_version,
 )
-from dask_hybrid.optimizer.resultcache.recording.names import is_url, local_paths, locate
+from dask_hybrid.optimizer.resultcache.reach import is_url, local_paths, locate
 from dask_hybrid.stream.sources.source import Source
 
 #: Raise it when equal data stops having equal digests. Scheme 1 is in `old_states`.

@@ -32,8 +32,8 @@ from dask_hybrid.core.graph.subgraph import run_tasks
 from dask_hybrid.core.hashing.errors import redact
 from dask_hybrid.devices.calls import keep_on_device, to_host
 from dask_hybrid.functions.step import Seeded
+from dask_hybrid.optimizer.pipeline.measurement import size_of
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
-from dask_hybrid.optimizer.pipeline.values import size_of
 from dask_hybrid.stream import seeding
 from dask_hybrid.stream.collation import count_rows, stack_if_alike, take_rows
 from dask_hybrid.stream.datasets import batched_lookup_of
@@ -41,7 +41,7 @@ from dask_hybrid.stream.order import ITEM_BITS, ITEM_MASK, BlockSpec, ids_for
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.pipeline.caching import ChainCache
-    from dask_hybrid.optimizer.pipeline.profiling.survey import Findings
+    from dask_hybrid.optimizer.pipeline.planner import Findings
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 10_000  # A URL that is cut could not be redacted.
@@ -452,7 +452,7 @@ class StageRunner:
         block.values = [block.values[place] for place in places]
 
     def _survey(self) -> None:
-        from dask_hybrid.optimizer.pipeline.profiling.survey import survey
+        from dask_hybrid.optimizer.pipeline.profiler import survey
 
         assert self._stage.survey
         _, ops, budget = self._stage.survey

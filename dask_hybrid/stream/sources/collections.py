@@ -24,8 +24,7 @@ from dask_hybrid.core.graph.view import placement_of, specimens
 from dask_hybrid.core.graph.walking import inner_tasks
 from dask_hybrid.functions.step import name_of
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
-from dask_hybrid.optimizer.pipeline.chain import LinearChain, extract
-from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
+from dask_hybrid.optimizer.pipeline.ops import LinearChain, Op, extract, rules_for
 from dask_hybrid.stream.datasets import lookup_of
 from dask_hybrid.stream.sources.source import (
     ArrayWork,
