@@ -18,11 +18,14 @@ TILES = {
     "syrk": (0.775, 0.030),
     "gemm": (1.383, 0.048),
 }
+BANDWIDTH = 1e9  # bytes a second between two workers
 
 
 class Step(NamedTuple):
     kind: str
     after: tuple[int, ...]  # the earlier steps that it reads
+    noise: float = 1.0  # its duration over that of its kind
+    nbytes: float = 0.0  # of its result
 
 
 class TaskGraph(NamedTuple):
@@ -103,6 +106,30 @@ def layered(seed: int, layers: int = 12) -> TaskGraph:
     return TaskGraph(8, 2, seconds, steps)
 
 
+def random_graph(seed: int) -> TaskGraph:
+    """A random cluster and shape, with noisy durations, transfers, and kinds for either pool.
+
+    A GPU is from 3 times slower to 30 times faster than a core. A result takes up to half as long
+    to move as to make.
+    """
+    rng = random.Random(seed)
+    seconds, nbytes = {}, {}
+    for i in range(rng.randint(1, 4)):
+        least, speedup = rng.uniform(0.04, 0.2), 10 ** rng.uniform(-0.5, 1.5)
+        seconds[f"kind{i}"] = least * max(speedup, 1), least / min(speedup, 1)
+        nbytes[f"kind{i}"] = rng.choice([0, 0.1, 0.5]) * least * BANDWIDTH
+    widest, inputs, is_staged = rng.choice([4, 16, 48]), rng.randint(1, 3), rng.random() < 0.5
+    steps: list[Step] = []
+    above = range(0)
+    while (start := len(steps)) < 100:
+        kinds = [rng.choice(list(seconds))] if is_staged else list(seconds)
+        for kind in rng.choices(kinds, k=rng.randint(1, widest)):
+            after = rng.sample(above, min(len(above), rng.randint(1, inputs)))
+            steps.append(Step(kind, tuple(sorted(after)), rng.lognormvariate(0, 0.2), nbytes[kind]))
+        above = range(start, len(steps))
+    return TaskGraph(rng.choice([3, 8, 14]), rng.randint(1, 3), seconds, steps)
+
+
 GRAPHS = {
     **{f"cholesky-{n}": cholesky(n) for n in (8, 12, 16)},
     **{f"lu-{n}": lu(n) for n in (7, 10)},
@@ -135,20 +162,27 @@ def heft(graph: TaskGraph) -> float:
 
 
 def _list_schedule(graph: TaskGraph, weights: dict[str, float]) -> float:
-    ranks = [weights[step.kind] for step in graph.steps]
-    for i, step in reversed(list(enumerate(graph.steps))):
+    steps = graph.steps
+    after = [0.0] * len(steps)  # the longest path from each step's end
+    for i, step in reversed(list(enumerate(steps))):
         for earlier in step.after:
-            ranks[earlier] = max(ranks[earlier], weights[graph.steps[earlier].kind] + ranks[i])
-    timetables = [(pool, []) for pool in [0] * graph.cpus + [1] * graph.gpus]
-    ends = {}
-    for i in sorted(range(len(ranks)), key=lambda i: -ranks[i]):
-        step = graph.steps[i]
-        ready = max((ends[earlier] for earlier in step.after), default=0.0)
-        durations = graph.seconds[step.kind]
-        gaps = [(_first_gap(busy, ready, durations[pool]), busy) for pool, busy in timetables]
-        span, busy = min(gaps, key=lambda gap: gap[0][1])
-        insort(busy, span)
-        ends[i] = span[1]
+            path = steps[earlier].nbytes / BANDWIDTH + weights[step.kind] * step.noise + after[i]
+            after[earlier] = max(after[earlier], path)
+    ranks = [weights[s.kind] * s.noise + tail for s, tail in zip(steps, after, strict=True)]
+    pools = [0] * graph.cpus + [1] * graph.gpus
+    timetables: list[list[tuple[float, float]]] = [[] for _ in pools]
+    ends, slots = {}, {}
+    for i in sorted(range(len(steps)), key=lambda i: -ranks[i]):
+        step, gaps = steps[i], []
+        for slot, pool in enumerate(pools):
+            arrivals = (
+                ends[j] + (slots[j] != slot) * steps[j].nbytes / BANDWIDTH for j in step.after
+            )
+            seconds = graph.seconds[step.kind][pool] * step.noise
+            gaps.append(_first_gap(timetables[slot], max(arrivals, default=0.0), seconds))
+        slots[i] = min(range(len(gaps)), key=lambda slot: gaps[slot][1])
+        insort(timetables[slots[i]], gaps[slots[i]])
+        ends[i] = gaps[slots[i]][1]
     return max(ends.values())
 
 

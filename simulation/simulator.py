@@ -40,7 +40,9 @@ class Item:
     priority: float = 0
     setup: float = 0
     plain: bool = False
+    rearranges: bool = False
     persisted: bool = False
+    repeatable: bool = False  # whether it is known to have no side effects
     # What became of it.
     worker: WorkerModel | None = None
     start: float | None = None
@@ -66,10 +68,12 @@ def items_of(workload: Workload) -> list[Item]:
     return [item for chain in chains for item in chain]
 
 
-def items_of_graph(graph: TaskGraph) -> list[Item]:
+def items_of_graph(graph: TaskGraph, **details) -> list[Item]:
     items: list[Item] = []
     for step in graph.steps:
-        items.append(Item(step.kind, *graph.seconds[step.kind], [items[i] for i in step.after]))
+        cpu, gpu = (seconds * step.noise for seconds in graph.seconds[step.kind])
+        after = [items[i] for i in step.after]
+        items.append(Item(step.kind, cpu, gpu, after, step.nbytes, **details))
     return items
 
 
@@ -145,6 +149,7 @@ class Simulation:
                 Signature(item.name, () if item.plain else (item.name,)),
                 item.pool,
                 setups=(item.name,) if item.setup else (),
+                rearranges=item.rearranges,
             )
             before = [self._nodes[earlier] for earlier in item.after if earlier.stop is None]
             self._missing[item] = len(before)
@@ -204,7 +209,8 @@ class Simulation:
                 self._links[link] = begins + earlier.nbytes / self.bandwidth
                 arrival = max(arrival, self._links[link])
                 self.moved += earlier.nbytes
-            if worker.pool == "gpu" and not (earlier.on_device and earlier.worker is worker):
+            is_resident = earlier.on_device and earlier.worker is worker
+            if worker.pool == "gpu" and not (is_resident or item.plain):
                 uploads += earlier.nbytes / self.link_rate
                 earlier.on_device |= earlier.worker is worker
         return arrival + uploads
@@ -248,7 +254,9 @@ class Simulation:
         if worker not in self._inboxes:
             return
         task, backpressure = self._tasks.pop(item), self.policy.backpressure
-        item.on_device = worker.pool == "gpu" and not item.plain
+        item.on_device = worker.pool == "gpu" and (
+            item.after[0].on_device if item.rearranges else not item.plain
+        )
         if node := self._nodes.pop(item, None):
             self.policy.paths.finished(node)
         item.worker, item.stop, item.runs = worker, self.now, item.runs + 1
