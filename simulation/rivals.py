@@ -6,8 +6,7 @@ import heapq
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
-from dask_hybrid.scheduler.policy.backpressure import Backpressure
-from dask_hybrid.scheduler.policy.critical_path import Cost, CriticalPath
+from dask_hybrid.scheduler.policy.work import Backpressure, CriticalPath
 
 
 class Rival:
@@ -15,10 +14,10 @@ class Rival:
 
     wake_at = None
 
-    def __init__(self, queue=None, transfer=None):
+    def __init__(self, queue=None, **callbacks):
         self.backpressure = Backpressure()
         self.state = SimpleNamespace()
-        self.paths = CriticalPath(lambda kind: Cost(0, None, 0))
+        self.paths = CriticalPath(lambda kind: 0.0)
         self.free = {"cpu": deque(), "gpu": deque()}
         self.waiting = defaultdict(deque)  # by kind, in Dask's order
 
@@ -29,7 +28,7 @@ class Rival:
         return None
 
     def add(self, key, kind, job, priority, **details):
-        return SimpleNamespace(key=key, priority=priority, task_set=None, feeds=False, worker=None)
+        return SimpleNamespace(key=key, priority=priority, feeds=False, has_lost=False)
 
     def ready(self, task, *details):
         self.waiting[task.key.name].append(task)
@@ -64,7 +63,7 @@ class HeteroPrio(Rival):
 class EarliestFinish(Rival):
     """Each task, as it becomes ready, joins the worker that would finish it first."""
 
-    def __init__(self, queue=None, transfer=None):
+    def __init__(self, queue=None, **callbacks):
         super().__init__()
         self.free_at = {"cpu": [], "gpu": []}
         self.new = []

@@ -17,11 +17,9 @@ from functools import partial
 from itertools import count
 
 from dask_hybrid.core.durations.curves import Hardware, Signature
+from dask_hybrid.scheduler.policy.cluster import OVERHEAD, WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy, TaskTimes
-from dask_hybrid.scheduler.policy.critical_path import Node
-from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.tasks import Inputs, Task, TaskKind
-from dask_hybrid.scheduler.policy.workers import OVERHEAD, WorkerModel
+from dask_hybrid.scheduler.policy.work import Inputs, JobQueue, Node, Task, TaskKind
 from simulation.graphs import TaskGraph
 from simulation.workloads import Workload
 
@@ -48,7 +46,8 @@ class Item:
     start: float | None = None
     stop: float | None = None
     submitted: float = 0
-    runs: int = 0
+    runs: int = 0  # results
+    attempts: int = 0
     on_device: bool = False
     dependents: list[Item] = field(default_factory=list, repr=False)
 
@@ -56,9 +55,11 @@ class Item:
         return self.gpu if pool == "gpu" else self.cpu
 
 
-def items_of(workload: Workload) -> list[Item]:
+def items_of(workload: Workload, **details) -> list[Item]:
     """The workload's tasks in Dask's order, which is depth first."""
-    columns = [[Item(k.name, k.cpu, k.gpu) for _ in range(k.count)] for k in workload.kinds]
+    columns = [
+        [Item(k.name, k.cpu, k.gpu, **details) for _ in range(k.count)] for k in workload.kinds
+    ]
     if not workload.chained:
         return [item for column in columns for item in column]
     chains = list(zip(*columns, strict=True))
@@ -90,7 +91,7 @@ class Simulation:
         bandwidth: float = 1e9,
         link_rate: float = math.inf,
     ) -> None:
-        self.policy = policy(queue, transfer=self._transfer)
+        self.policy = policy(queue, transfer=self._transfer, is_pure=lambda t: t.key.repeatable)
         self.now = 0.0
         self.latency, self.bandwidth, self.link_rate = latency, bandwidth, link_rate
         self.policy.state.bandwidth, self.policy.state.link_rate = bandwidth, link_rate
@@ -104,7 +105,7 @@ class Simulation:
         self._order = count()
         self._alarm: float | None = None
         self._tasks: dict[Item, Task] = {}
-        self._inboxes: dict[WorkerModel, deque[Item]] = {}
+        self._inboxes: dict[WorkerModel, deque[Task]] = {}
         self._links: dict[tuple[WorkerModel, WorkerModel], float] = {}
         self._nodes: dict[Item, Node] = {}
         self._busy: dict[WorkerModel, int] = {}
@@ -131,7 +132,11 @@ class Simulation:
         del self._inboxes[worker]
         self.policy.remove_worker(worker)
         for task in worker.sent:
+            if task.has_lost:
+                self.policy.loser_ended(task, None, self.now)
+                continue
             self.policy.remove(task, self.now)
+            task = self._tasks[task.key]
             kind, job = task.kind, task.job
             details = {"node": task.node, "feeds": task.feeds, "suspect": True}
             self._tasks[task.key] = self.policy.add(task.key, kind, job, task.priority, **details)
@@ -165,7 +170,7 @@ class Simulation:
             if not self._missing[item]:
                 self._ready(item)
 
-    def run(self, items: Iterable[Item] = (), until: float = float("inf")) -> float:
+    def run(self, items: Iterable[Item] = (), until: float = math.inf) -> float:
         """Submit `items` and go on until nothing happens; the seconds to the last result."""
         began = self._finished_at = self.now
         if items:
@@ -220,40 +225,45 @@ class Simulation:
         placed = self.policy.dispatch(self.now)
         self.longest_call = max(self.longest_call, time.thread_time() - started)
         for task, worker in placed:
-            self.at(self._fetch(task.key, worker), partial(self._arrive, task.key, worker))
+            self.at(self._fetch(task.key, worker), partial(self._arrive, task, worker))
         wake = self.policy.wake_at
         if wake is not None and not self.now < (self._alarm or 0) <= wake:
             self._alarm = wake + 1e-6
             self.at(self._alarm, _nothing)
 
-    def _arrive(self, item: Item, worker: WorkerModel) -> None:
+    def _arrive(self, task: Task, worker: WorkerModel) -> None:
         if worker in self._inboxes:
-            self._inboxes[worker].append(item)
+            self._inboxes[worker].append(task)
             self._work(worker)
 
     def _work(self, worker: WorkerModel) -> None:
         inbox = self._inboxes.get(worker)
         while inbox and self._busy[worker] < worker.threads:
-            item = inbox.popleft()
+            item = (task := inbox.popleft()).key
+            if task.has_lost:
+                self.policy.loser_ended(task, None, self.now)
+                continue
             self._busy[worker] += 1
             setup = 0.0 if (worker, item.name) in self._loaded else item.setup
             self._loaded.add((worker, item.name))
             seconds = item.seconds(worker.pool) * self.slowdown(item, worker)
-            item.start = self.now
-            self.at(
-                self.now + setup + seconds + OVERHEAD,
-                lambda args=(item, worker, seconds, setup): self._end(*args),
-            )
+            item.start, item.attempts = self.now, item.attempts + 1
+            end = partial(self._end, task, worker, seconds, setup)
+            self.at(self.now + setup + seconds + OVERHEAD, end)
 
-    def _end(self, item: Item, worker: WorkerModel, seconds: float, setup: float) -> None:
+    def _end(self, task: Task, worker: WorkerModel, seconds: float, setup: float) -> None:
         self._busy[worker] -= 1
         self._work(worker)
-        self.at(self.now + self.latency, lambda: self._report(item, worker, seconds, setup))
+        self.at(self.now + self.latency, partial(self._report, task, worker, seconds, setup))
 
-    def _report(self, item: Item, worker: WorkerModel, seconds: float, setup: float) -> None:
+    def _report(self, task: Task, worker: WorkerModel, seconds: float, setup: float) -> None:
         if worker not in self._inboxes:
             return
-        task, backpressure = self._tasks.pop(item), self.policy.backpressure
+        if task.has_lost:
+            self.policy.loser_ended(task, seconds, self.now)
+            return
+        item, backpressure = task.key, self.policy.backpressure
+        del self._tasks[item]
         item.on_device = worker.pool == "gpu" and (
             item.after[0].on_device if item.rearranges else not item.plain
         )

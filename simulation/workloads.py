@@ -50,6 +50,12 @@ WORKLOADS = {
     "one-gpu": Workload(3, 1, (Work("blur", 80, 0.4, 0.05), Work("count", 80, 0.1, 0.12))),
     "four-gpus": Workload(8, 4, (Work("blur", 260, 0.5, 0.05), Work("fit", 130, 0.3, 0.1))),
 }
+# Jobs that are shorter than one task on the wrong device.
+FIRST_RUNS = {
+    "few": Workload(12, 1, (Work("deconvolve", 16, 6.0, 0.15),)),
+    "two": Workload(12, 1, (Work("align", 12, 3.0, 0.1), Work("segment", 12, 5.0, 0.1)), True),
+    "gpu-loses": Workload(12, 1, (Work("branchy", 24, 0.5, 6.0),)),
+}
 
 
 def lower_bound(workload: Workload) -> float:

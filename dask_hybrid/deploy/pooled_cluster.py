@@ -26,7 +26,7 @@ from dask_hybrid.deploy.batch.jobs import JobPool
 from dask_hybrid.deploy.node.pools import LocalPool, too_few_gpus
 from dask_hybrid.deploy.options import parse_size, whole_number
 from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
-from dask_hybrid.scheduler.provisioning import GpuProvisioner
+from dask_hybrid.scheduler.workers import GpuProvisioner
 
 if TYPE_CHECKING:
     from distributed.scheduler import WorkerState

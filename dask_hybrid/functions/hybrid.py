@@ -23,7 +23,12 @@ from dask.tokenize import tokenize
 from dask.utils import funcname
 
 from dask_hybrid.core import config
-from dask_hybrid.core.graph.protocols import HoldsHybrids, TakesDeviceArrays, declares
+from dask_hybrid.core.graph.protocols import (
+    HasNoSideEffects,
+    HoldsHybrids,
+    TakesDeviceArrays,
+    declares,
+)
 from dask_hybrid.core.graph.walking import TaskWalker, reachable_from
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.acceleration.operations import twin_of
@@ -77,6 +82,7 @@ class Hybrid(TakesDeviceArrays):
         self.setup = None if setup is None else setups.Setup(Sealed(setup, "setup"))
         self.cpu_copies = cpu_copies
         self.pool: str | None = None  # the pool that it is kept to
+        self.wraps_step = declares(cpu, HasNoSideEffects)  # known without loading the body
         self._cpu = None if cpu is None else Sealed(cpu, "cpu")
         self._gpu: Sealed | None = None  # None: the CPU body serves both
         self.code = code_digest(cpu, None, arrays)

@@ -17,7 +17,7 @@ import numpy as np
 from dask.base import is_dask_collection
 from dask.tokenize import normalize_token
 
-from dask_hybrid.core.graph.protocols import TakesDeviceArrays
+from dask_hybrid.core.graph.protocols import HasNoSideEffects, TakesDeviceArrays
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.observing import in_other_threads, observer
 
@@ -27,7 +27,7 @@ Inputs = Input | Iterable[Input] | None
 After = Function | str | Iterable[Function | str] | None
 
 
-class Step(TakesDeviceArrays):
+class Step(TakesDeviceArrays, HasNoSideEffects):
     """A function together with what its author promises about it. Made by `step`."""
 
     def __init__(

@@ -24,8 +24,8 @@ from dask_hybrid.devices.acceleration.recognition import (
     TaskOperations,
     operations_of,
 )
-from dask_hybrid.scheduler.policy.tasks import TaskKind
-from dask_hybrid.scheduler.worker_tracker import WorkerTracker
+from dask_hybrid.scheduler.policy.work import TaskKind
+from dask_hybrid.scheduler.workers import WorkerTracker
 
 if TYPE_CHECKING:
     from distributed.scheduler import TaskState

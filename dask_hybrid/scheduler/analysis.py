@@ -13,19 +13,64 @@ from dask_hybrid.core.durations.curves import Signature
 from dask_hybrid.core.graph.files import Read, is_data, reads_of
 from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.devices.acceleration.recognition import only_rearranges
+from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.functions.hybrid import Finder, Hybrid
 from dask_hybrid.scheduler.acceleration import Accelerator
-from dask_hybrid.scheduler.policy.tasks import Job, Task, TaskKind
-from dask_hybrid.scheduler.restrictions import Restriction
+from dask_hybrid.scheduler.policy.work import Job, Task, TaskKind
 
 if TYPE_CHECKING:
     from distributed import Scheduler
-    from distributed.scheduler import TaskState
+    from distributed.scheduler import TaskState, WorkerState
 
 SHARED_URL = 8
 MANY_KINDS = 16
 FEW_TASKS = 8  # among many prefixes, those with no more tasks than this are learned together
 NEAR = 3  # a task with more inputs than this gathers unrelated work
+
+
+class Restriction(NamedTuple):
+    """A user's ``workers=``, ``resources=`` and ``allow_other_workers=``."""
+
+    workers: frozenset[str]
+    hosts: frozenset[str]
+    resources: tuple[tuple[str, float], ...]
+    loose: bool
+
+    @classmethod
+    def of(cls, ts: TaskState) -> Restriction | None:
+        if not (ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions):
+            return None
+        return cls(
+            frozenset(ts.worker_restrictions or ()),
+            frozenset(ts.host_restrictions or ()),
+            tuple((ts.resource_restrictions or {}).items()),
+            bool(ts.loose_restrictions),
+        )
+
+    @property
+    def pins(self) -> bool:
+        """Whether the user has already chosen the pool or the very worker."""
+        if any(is_gpu_resource(name) or name.lower() == "cpu" for name, _ in self.resources):
+            return True
+        return len(self.workers) == 1 and not self.hosts and not self.loose
+
+    def is_supplied_by(self, worker: WorkerState) -> bool:
+        return all(worker.resources.get(name, -1) >= amount for name, amount in self.resources)
+
+    def addresses(self, scheduler: Scheduler) -> frozenset[str]:
+        """The running workers that it allows, by Dask's rules."""
+        hosts = {scheduler.coerce_hostname(host) for host in self.hosts}
+        strict = frozenset(
+            worker.address
+            for worker in scheduler.running
+            if self.is_supplied_by(worker)
+            and (
+                not (self.workers or hosts)
+                or worker.address in self.workers
+                or worker.host in hosts
+            )
+        )
+        return strict if strict or not self.loose else frozenset(scheduler.workers)
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +84,7 @@ class TaskRecord:
     reads: list[Read] | None = None
     library: str | None = None  # that of its hybrid function, or of the one that it slices for
     home: str | None = None  # the worker where its persisted result will probably be used
+    may_repeat: bool = True  # until a trial of it has failed
     job: Job | None = None
     task: Task | None = None  # the attempt under way
     written: tuple[Any, ...] | None = None  # its restrictions, while they are ours

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import count, islice, takewhile
 from time import monotonic
@@ -18,20 +19,17 @@ from dask.typing import Key
 from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
-from dask_hybrid.core.durations.curves import Durations
+from dask_hybrid.core.durations.curves import Durations, Signature
 from dask_hybrid.core.graph.program import Program
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.scheduler.acceleration import Accelerator
-from dask_hybrid.scheduler.analysis import TaskRecord
+from dask_hybrid.scheduler.analysis import Restriction, TaskRecord
 from dask_hybrid.scheduler.locations import DataLocations
-from dask_hybrid.scheduler.policy.backpressure import Backpressure
+from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy
-from dask_hybrid.scheduler.policy.critical_path import Node
-from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.tasks import Task, TaskKind, TaskSet
-from dask_hybrid.scheduler.policy.workers import WorkerModel
+from dask_hybrid.scheduler.policy.work import Backpressure, JobQueue, Node, Task, TaskKind, TaskSet
 from dask_hybrid.scheduler.prefetch import FilePrefetcher
-from dask_hybrid.scheduler.restrictions import Restriction, current, restore, with_changes
+from dask_hybrid.scheduler.trials import Trials, is_pure
 
 if TYPE_CHECKING:
     from distributed import Scheduler
@@ -42,6 +40,7 @@ HOLD = {"held-by-dask-hybrid": 1.0}
 # usually free memory, and would otherwise starve behind a queue that is always topped up.
 LAST_GENERATION = 2**31
 CHECKED_A_TICK = 500  # held tasks, for restrictions that have been set since
+RECALL = "hybrid-recall-"  # how our requests to give a task up are told from work stealing's
 
 
 class Gate:
@@ -54,17 +53,22 @@ class Gate:
             durations,
             permits=self._permits,
             transfer=self._transfer,
+            is_pure=self._is_pure,
             backpressure=Backpressure(self._awaits),
         )
         self.prefetcher = FilePrefetcher(scheduler, self.policy.state, wake)
         self.locations = DataLocations(scheduler, self.policy.state)
+        self.trials = Trials(scheduler, self.policy, wake)
         self.accelerator: Accelerator | None = None
         self.records: dict[Key, TaskRecord] = {}
         self.nodes: dict[Key, Node] = {}  # of the unfinished tasks that are on a path
+        # By prefix and resources, a task that waits for those and is not held.
+        self.unplaced: dict[TaskKind, TaskState] = {}
         self.allowed: dict[Hashable, frozenset[str]] = {}  # by restriction; clear it when stale
         self._wake = wake
         self._sent = count()
         self._unchecked: list[TaskState] = []
+        self._winners: list[Task] = []  # trials and backups whose real key has yet to follow
 
     def _permits(self, restriction: Hashable, worker: WorkerModel) -> bool:
         if restriction not in self.allowed:
@@ -76,6 +80,10 @@ class Gate:
         scheduler = self.scheduler
         ts, state = scheduler.tasks[task.key], scheduler.workers[worker.address]  # type: ignore[index]
         return self.prefetcher.transfer(task, worker) + scheduler.get_comm_cost(ts, state)
+
+    def _is_pure(self, task: Task) -> bool:
+        ts = self.scheduler.tasks[task.key]  # type: ignore[index]
+        return self.records[ts.key].may_repeat and is_pure(ts)
 
     def _awaits(self, key: Hashable, task_set: TaskSet) -> bool:
         """Whether a consumer of `key` waits, perhaps through others, for a held task of a set."""
@@ -114,22 +122,55 @@ class Gate:
         else:
             self.drop(record, {"erred": "failed", "memory": "finished"}.get(state, "released"))
             if record.written:
-                restore(ts, record.saved)
+                _restore(ts, record.saved)
                 record.written = None
 
     def drop(self, record: TaskRecord, outcome: str) -> None:
         if record.task is not None:
             task, record.task = record.task, None
             self.prefetcher.remove(task)
+            self.trials.abandon(task)
+            self.trials.abandon(task.rival)
             self.policy.remove(task, monotonic(), outcome)
+
+    def trial_won(self, task: Task, details: dict[str, Any], report: dict[str, Any]) -> None:
+        """Its result will be the key's. `details` and `report` are what its worker said of it."""
+        if rival := task.rival:
+            self.prefetcher.remove(rival)
+            self.trials.abandon(rival)
+        self.policy.won(task, monotonic())
+        self.records[task.key].task = task  # type: ignore[index]
+        self.trials.results[task] = details, report
+        self._winners.append(task)
+
+    def trial_failed(self, task: Task, outcome: str) -> None:
+        """The key runs as itself, so that errors, retries and blame are all Dask's own."""
+        ts = self.scheduler.tasks[task.key]  # type: ignore[index]
+        record = self.records[ts.key]
+        record.may_repeat = False
+        self.drop(record, outcome)
+        self.follow(ts, record, ts.state)
+
+    def recall(self, task: Task) -> None:
+        """Ask for a task back. If its worker agrees, it is released, and so held again.
+
+        In work stealing's handshake, a worker gives a task up only if it has not begun.
+        Rescheduling without asking could run the task twice.
+        """
+        handlers, ts = self.scheduler.stream_handlers, self.trials.running_as(task)
+        if not isinstance(handlers.get("steal-response"), _Answers):
+            handlers["steal-response"] = _Answers(self.scheduler, handlers.get("steal-response"))
+        if ts and ts.processing_on:
+            request = {"op": "steal-request", "key": ts.key, "stimulus_id": f"{RECALL}{ts.run_id}"}
+            self.scheduler.worker_send(ts.processing_on.address, request)
 
     def _take_new_restrictions(self, ts: TaskState, record: TaskRecord) -> bool:
         """Note restrictions that somebody set while the task had ours; whether there were any."""
-        if record.written is None or all(map(operator.is_, current(ts), record.written)):
+        if record.written is None or all(map(operator.is_, _restrictions(ts), record.written)):
             return False
-        record.saved = with_changes(ts, record.written, record.saved)
+        record.saved = _with_changes(ts, record.written, record.saved)
         record.kind = record.kind._replace(restriction=record.saved)
-        record.written = current(ts)
+        record.written = _restrictions(ts)
         return True
 
     def _hold_anew_if_restricted(self, ts: TaskState) -> bool:
@@ -145,14 +186,17 @@ class Gate:
         """Setting restrictions causes no event, and a task that cannot run is never looked at."""
         unchecked = self._unchecked = self._unchecked or list(self.scheduler.unrunnable)
         for ts in unchecked[-CHECKED_A_TICK:]:
-            if ts.state == "no-worker":
-                self._hold_anew_if_restricted(ts)
+            if ts.state != "no-worker" or self._hold_anew_if_restricted(ts):
+                continue
+            if ts.resource_restrictions and ts.resource_restrictions is not HOLD:
+                kind = TaskKind(Signature(ts.prefix.name), restriction=Restriction.of(ts))
+                self.unplaced[kind] = ts
         del unchecked[-CHECKED_A_TICK:]
 
     def _hold(self, ts: TaskState, record: TaskRecord) -> None:
         ts.resource_restrictions, ts.loose_restrictions = HOLD, False
         ts.worker_restrictions = ts.host_restrictions = None
-        record.written = current(ts)
+        record.written = _restrictions(ts)
         barrier = None if record.barrier is None else self.scheduler.tasks.get(record.barrier)
         assert record.job is not None and ts.priority is not None
         record.task = self.policy.add(
@@ -181,37 +225,54 @@ class Gate:
         """Release what the policy chooses. Never call this from inside a transition."""
         scheduler = self.scheduler
         self.prefetcher.advance()
-        borrowed: list[tuple[TaskState, Any, Any]] = []
-        movable: dict[TaskKind, bool] = {}
-        for task, worker in self.policy.dispatch(monotonic()):
-            ts = scheduler.tasks[task.key]  # type: ignore[index]
-            if self._hold_anew_if_restricted(ts):
-                continue
-            record = self.records[ts.key]
-            # Only allow_other_workers= leads to a worker that lacks the resources.
-            saved = record.saved
-            supplied = saved and saved.is_supplied_by(scheduler.workers[worker.address])
-            ts.resource_restrictions = dict(saved.resources) or None if saved and supplied else None
-            ts.worker_restrictions = {worker.address}
-            record.written = current(ts)
-            borrowed.append((ts, ts.priority, ts.annotations))
-            # Slices go first, and reads that nothing waits for yet go last.
-            generation = LAST_GENERATION - (task in worker.passing) + bool(record.home)
-            ts.priority = task.priority[0], generation, next(self._sent)
-            if worker.pool == "gpu":
-                own = ts.annotations or {}
-                hints = own.get(TOPIC, {}) | self._hints(ts, task, movable)
-                ts.annotations = {**own, TOPIC: hints}
-            record.home = None  # if it comes back, that worker was stuck or has gone
-        try:
-            self._transition([ts for ts, _, _ in borrowed], "processing")
-        finally:
-            for ts, priority, own in borrowed:
-                ts.priority, ts.annotations = priority, own
-        for ts, _, _ in borrowed:
-            if ts.state == "no-worker":  # its worker stopped running a moment ago
-                self.drop(self.records[ts.key], "released")
-                self.follow(ts, self.records[ts.key], ts.state)
+        sent: dict[TaskState, Any] = {}  # each with the state to move it to
+        with ExitStack() as borrowed:
+            while self._winners:
+                if (task := self._winners.pop()) in self.trials.results:
+                    ts = scheduler.tasks[task.key]  # type: ignore[index]
+                    if not self._hold_anew_if_restricted(ts):
+                        address, alias = self.trials.attach(ts, task)
+                        borrowed.callback(setattr, ts, "run_spec", ts.run_spec)
+                        ts.run_spec, sent[ts] = alias, "processing"
+                        self._direct(ts, task, address, {"overlap": task.overlap}, borrowed)
+            movable: dict[TaskKind, bool] = {}
+            for task, worker in self.policy.dispatch(monotonic()):
+                ts = scheduler.tasks[task.key]  # type: ignore[index]
+                if self._hold_anew_if_restricted(ts):
+                    if task.has_lost:  # a backup that was never sent
+                        self.policy.loser_ended(task, None, monotonic())
+                    continue
+                hints = self._hints(ts, task, movable) if worker.pool == "gpu" else {}
+                ts = self.trials.start(ts, task) if task.is_trial else ts
+                sent[ts] = "waiting" if task.is_trial else "processing"
+                self._direct(ts, task, worker.address, hints, borrowed)
+            self._transition(sent)
+        for ts in sent:
+            if ts.state == "no-worker" and (record := self.records.get(ts.key)):
+                self.drop(record, "released")  # its worker stopped running a moment ago
+                self.follow(ts, record, ts.state)
+
+    def _direct(
+        self, ts: TaskState, task: Task, address: str, hints: dict[str, Any], borrowed: ExitStack
+    ) -> None:
+        """Let `ts` go to one worker only. Its priority and annotations are `borrowed` for that."""
+        record = self.records[task.key]  # type: ignore[index]
+        # Only allow_other_workers= leads to a worker that lacks the resources.
+        saved = record.saved
+        supplied = saved and saved.is_supplied_by(self.scheduler.workers[address])
+        ts.resource_restrictions = dict(saved.resources) or None if saved and supplied else None
+        ts.worker_restrictions = {address}
+        if ts.key == task.key:
+            record.written = _restrictions(ts)
+            borrowed.callback(setattr, ts, "priority", ts.priority)
+            borrowed.callback(setattr, ts, "annotations", ts.annotations)
+        # Slices and aliases go first, and reads that nothing waits for yet go last.
+        is_brief = task in self.trials.results or task in task.worker.passing
+        generation = LAST_GENERATION - is_brief + bool(record.home)
+        ts.priority = task.priority[0], generation, next(self._sent)
+        if any(hints.values()):
+            add_hints(ts, **hints)
+        record.home = None  # if it comes back, that worker was stuck or has gone
 
     def _hints(self, ts: TaskState, task: Task, movable: dict[TaskKind, bool]) -> dict[str, Any]:
         """The fields of `devices.metadata.Hints`."""
@@ -260,18 +321,26 @@ class Gate:
 
     def open(self) -> None:
         """Give every task its own restrictions back, and hand those that are ready to Dask."""
-        held = []
+        held, aliases = [], []
+        for task in list(self.trials.tasks.values()):
+            if task in self.trials.results:
+                aliases.append(self.scheduler.tasks[task.key])  # type: ignore[index]
+            self.trials.abandon(task)
         for key, record in self.records.items():
             if record.written and (ts := self.scheduler.tasks.get(key)):
                 self._take_new_restrictions(ts, record)
                 resources = ts.resource_restrictions
-                restore(ts, record.saved)
+                _restore(ts, record.saved)
                 if ts.state == "processing":
                     ts.resource_restrictions = resources
                 elif ts.state == "no-worker":
                     held.append(ts)
         self.records.clear()
         self.prefetcher.close()
+        if self.scheduler.status is Status.running:
+            for ts in (ts for ts in aliases if ts.state == "processing"):
+                self.requeue([ts])
+            self.trials.advance()
         held.sort(key=lambda ts: ts.priority or ())
         asyncio.get_running_loop().call_soon(self._hand_back, iter(held))
 
@@ -285,9 +354,59 @@ class Gate:
 
     def requeue(self, tasks: Iterable[TaskState]) -> None:
         """Make Dask place ready tasks afresh."""
-        self._transition(sorted(tasks, key=lambda ts: ts.priority or ()), "released")
+        self._transition(dict.fromkeys(sorted(tasks, key=lambda ts: ts.priority or ()), "released"))
 
-    def _transition(self, tasks: list[TaskState], state: Any) -> None:
+    def _transition(self, states: dict[TaskState, Any]) -> None:
         # Dask works through recommendations from the last to the first.
-        if recommendations := {ts.key: state for ts in reversed(tasks)}:
+        if recommendations := {ts.key: states[ts] for ts in reversed(states)}:
             self.scheduler.transitions(recommendations, f"hybrid-{monotonic()}")
+
+
+def add_hints(ts: TaskState, **hints: Any) -> None:
+    """Give a task these fields of `devices.metadata.Hints`."""
+    own = ts.annotations or {}
+    ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}
+
+
+def _restrictions(ts: TaskState) -> tuple[Any, ...]:
+    """A task's restrictions as objects, whose identity shows whether anybody has set them since."""
+    return ts.worker_restrictions, ts.host_restrictions, ts.resource_restrictions
+
+
+def _with_changes(
+    ts: TaskState, written: tuple[Any, ...], saved: Restriction | None
+) -> Restriction | None:
+    """`saved`, with whatever somebody has set on `ts` since the gate wrote its own."""
+    workers, hosts, resources = _restrictions(ts)
+    new = saved or Restriction(frozenset(), frozenset(), (), False)
+    if workers is not written[0] or hosts is not written[1]:
+        own = () if workers is written[0] else workers
+        new = new._replace(workers=frozenset(own or ()), hosts=frozenset(hosts or ()))
+    if resources is not written[2]:
+        new = new._replace(resources=tuple((resources or {}).items()))
+    new = new._replace(loose=new.loose or bool(ts.loose_restrictions))
+    return new if new.workers or new.hosts or new.resources else None
+
+
+def _restore(ts: TaskState, saved: Restriction | None) -> None:
+    ts.worker_restrictions = set(saved.workers) or None if saved else None
+    ts.host_restrictions = set(saved.hosts) or None if saved else None
+    ts.resource_restrictions = dict(saved.resources) or None if saved else None
+    ts.loose_restrictions = bool(saved and saved.loose)
+
+
+class _Answers:
+    """Stays for the scheduler's life, since an answer may come after the plugin has gone."""
+
+    def __init__(self, scheduler: Scheduler, stealing: Any) -> None:
+        self.scheduler = scheduler
+        self.stealing = stealing
+
+    def __call__(self, *, key: Key, state: str | None, stimulus_id: str, **more: Any) -> None:
+        if not stimulus_id.startswith(RECALL):
+            self.stealing(key=key, state=state, stimulus_id=stimulus_id, **more)
+            return
+        ts = self.scheduler.tasks.get(key)
+        same_attempt = ts and ts.state == "processing" and stimulus_id == f"{RECALL}{ts.run_id}"
+        if same_attempt and state in ("ready", "constrained", "waiting"):
+            self.scheduler.transitions({key: "released"}, stimulus_id)

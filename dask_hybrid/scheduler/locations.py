@@ -1,17 +1,25 @@
-"""Where a task's inputs are: on which workers, and whether on their GPUs."""
+"""Where a task's inputs are, and where persisted data should be.
+
+No single round would repay moving a chunk, so placement never does. But data that has been read
+twice will probably be read again, and `Migrator` moves it to the workers that suit it, in the
+background. State that each round replaces cannot move ahead, so the task that replaces it is sent
+away instead. When data of the same prefix is persisted again, it is read where it will be needed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
 
 from dask.typing import Key
 
-from dask_hybrid.scheduler.migration import Migrator
-from dask_hybrid.scheduler.policy.state import PolicyState
-from dask_hybrid.scheduler.policy.tasks import NO_INPUTS, Inputs, Task, TaskKind
-from dask_hybrid.scheduler.policy.workers import WorkerModel
+from dask_hybrid.scheduler.policy.cluster import PolicyState, WorkerModel, learned
+from dask_hybrid.scheduler.policy.plan import ChunkRate, pace_of, quotas
+from dask_hybrid.scheduler.policy.work import NO_INPUTS, Inputs, Task, TaskKind
 
 if TYPE_CHECKING:
     from distributed import Scheduler
@@ -19,6 +27,13 @@ if TYPE_CHECKING:
 
 PORTABLE = 64 * 1024  # bytes of input that are not worth keeping a task near
 _ARRAYS = ("numpy.ndarray", "tuple", "list", "dict")
+
+# The part of a round's time that moves must save: to begin, and to go on. Noise saves less.
+GAIN_TO_BEGIN, GAIN_TO_GO_ON = 0.1, 0.02
+PLAN_COST = 2e-4  # seconds between two plans, for each chunk
+LEAD = 0.15  # seconds, a little more than those between two ticks
+GIVE_UP = 60.0  # seconds after which a move that has not ended is forgotten
+MOST_REMEMBERED = 100
 
 
 class DataLocations:
@@ -103,3 +118,251 @@ class DataLocations:
 def _own_bytes(ts: TaskState) -> float:
     """An input that many tasks share crosses once for all of them."""
     return ts.get_nbytes() / len(ts.waiters or (ts,))
+
+
+@dataclass(eq=False)
+class Chunk:
+    """The persisted inputs of one task, the largest first."""
+
+    parts: list[TaskState]
+    dataset: Dataset
+    read_at: float
+    reads: int = 1
+    key_reads: int = 0  # of those, since it was last replaced
+    is_replaced: bool = False  # whether each read makes its successor
+    destination: str | None = None
+    sent_at: float | None = None  # when its destination was asked to fetch it
+    source: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.get_nbytes() for part in self.parts)
+
+
+@dataclass(eq=False)
+class Dataset:
+    """The chunks of one collection, and the kinds of task that have read them lately."""
+
+    name: str
+    origin: str  # the prefix of the tasks that read it in
+    chunks: dict[Chunk, None] = field(default_factory=dict)
+    kinds: dict[TaskKind, float] = field(default_factory=lambda: defaultdict(float))
+    period: float = 0.0  # seconds between two reads of a chunk
+    planned_at: float = 0.0
+    is_moving: bool = False
+
+
+class Use(NamedTuple):
+    """How the last collection of some prefix was read."""
+
+    kinds: dict[TaskKind, float]
+    nbytes: float  # of a chunk
+
+
+class Migrator:
+    def __init__(self, scheduler: Scheduler, state: PolicyState) -> None:
+        self.scheduler = scheduler
+        self.state = state
+        self._chunks: dict[Key, Chunk] = {}  # by the key of the largest part
+        self._datasets: dict[str, Dataset] = {}
+        self._reread: set[Dataset] = set()
+        self._under_way: set[Chunk] = set()
+        self._uses: OrderedDict[str, Use] = OrderedDict()  # by prefix; they outlast their data
+
+    def __bool__(self) -> bool:
+        return bool(self._chunks)
+
+    def knows(self, key: Key) -> bool:
+        return key in self._chunks
+
+    def read(self, parts: list[TaskState], kind: TaskKind) -> str | None:
+        """Note that a task is about to read persisted data; where to send it, if anywhere."""
+        now, main = monotonic(), parts[0]
+        if (chunk := self._chunks.get(main.key)) is None:
+            name = main.prefix.name
+            if (dataset := self._datasets.get(name)) is None:
+                dataset = self._datasets[name] = Dataset(name, _origin(main).prefix.name)
+            chunk = self._chunks[main.key] = Chunk(parts, dataset, now)
+            dataset.chunks[chunk] = None
+        else:
+            dataset = chunk.dataset
+            dataset.period = max(now - chunk.read_at, 0.9 * dataset.period)
+            chunk.parts, chunk.read_at, chunk.reads = parts, now, chunk.reads + 1
+            self._reread.add(dataset)
+        dataset.kinds[kind] += 1
+        chunk.key_reads += 1
+        chunk.is_replaced &= chunk.key_reads == 1
+        if chunk in self._under_way:
+            return None
+        destination, chunk.destination = chunk.destination, None
+        return destination
+
+    def fetched(self, key: Key, source: str, target: str) -> None:
+        """A task has fetched a chunk. Dask will drop one copy, which should be the old one."""
+        manager, chunk = self.scheduler.extensions.get("amm"), self._chunks.get(key)
+        if chunk and chunk.destination is None and manager and manager.running:
+            chunk.source, chunk.destination, chunk.sent_at = source, target, monotonic()
+            self._under_way.add(chunk)
+
+    def replaced(self, old: TaskState, new: TaskState) -> None:
+        """A task has made persisted data like its input, which it was the first to read."""
+        chunk = self._chunks.get(old.key)
+        if chunk is None or chunk.key_reads > 1 or chunk in self._under_way or self.knows(new.key):
+            return
+        self._chunks[new.key] = self._chunks.pop(old.key)
+        chunk.parts, chunk.key_reads, chunk.is_replaced = [new], 0, True
+
+    def forget(self, key: Key) -> None:
+        if chunk := self._chunks.pop(key, None):
+            del chunk.dataset.chunks[chunk]
+            self._under_way.discard(chunk)
+            if not chunk.dataset.chunks:
+                del self._datasets[chunk.dataset.name]
+                self._reread.discard(chunk.dataset)
+
+    def clear(self) -> None:
+        for table in (self._chunks, self._datasets, self._reread, self._under_way):
+            table.clear()
+
+    def tick(self) -> None:
+        now = monotonic()
+        for chunk in list(self._under_way):
+            self._follow(chunk, now)
+        for dataset in list(self._reread):
+            if now - dataset.planned_at >= PLAN_COST * len(dataset.chunks):
+                dataset.planned_at = now
+                self._plan(dataset, now)
+
+    def _plan(self, dataset: Dataset, now: float) -> None:
+        state = self.state
+        live = [c for c in dataset.chunks if now - c.read_at <= 2 * dataset.period + 0.2]
+        at: dict[str, list[Chunk]] = defaultdict(list)
+        for chunk in live:
+            if (home := self._home(chunk)) is not None:
+                at[home].append(chunk)
+        if not any(chunk.reads > 1 for chunk in live) or not at:
+            self._reread.discard(dataset)
+            return
+        nbytes = sum(chunk.nbytes for chunk in live) / len(live)
+        use = self._uses[dataset.origin] = Use(self._recent_kinds(dataset), nbytes)
+        if len(self._uses) > MOST_REMEMBERED:
+            self._uses.popitem(last=False)
+        paces = self._paces(use)
+        # A worker that cannot be judged yet keeps what it has.
+        held = {address: len(chunks) for address, chunks in at.items() if address in paces}
+        gain = GAIN_TO_GO_ON if dataset.is_moving else GAIN_TO_BEGIN
+        moves = plan_moves(paces, held, gain) if held else []
+        dataset.is_moving = bool(moves)
+        for source, target in moves:
+            moved = next(filter(self._can_move, reversed(at[source])), None)
+            if moved is None:
+                continue
+            # A task's own transfer would wait behind these, so a link gets them one at a time.
+            if moved.is_replaced or state.workers[target].link_wait(source, now) < LEAD:
+                at[source].remove(moved)
+                self._start(moved, source, target, now)
+
+    def _paces(self, use: Use) -> dict[str, ChunkRate]:
+        state, (kinds, nbytes) = self.state, use
+        return {
+            address: pace
+            for address, worker in state.workers.items()
+            if (pace := pace_of(state, worker, kinds, nbytes))
+            and all(learned(state, k, nbytes, worker.hardware).is_measured for k in kinds)
+        }
+
+    def homes_for(self, tasks: list[TaskState]) -> dict[TaskState, str]:
+        """Where to read those of `tasks` that persist data like some that had to be moved."""
+        reads = defaultdict(list)
+        for ts in tasks if self._uses else ():
+            is_read = ts.who_wants and len(ts.dependencies) <= 1 and ts.state != "memory"
+            if is_read and ts.prefix.name in self._uses:
+                reads[ts.prefix.name].append(ts)
+        homes: dict[TaskState, str] = {}
+        for name, chunks in reads.items():
+            use, seconds = self._uses[name], chunks[0].prefix.duration_average
+            # Slow reads are better done on every core, and moved afterwards.
+            if 0 <= seconds < use.nbytes / self.state.bandwidth and (paces := self._paces(use)):
+                places = Counter(quotas(paces, len(chunks))).elements()
+                homes.update(zip(chunks, places, strict=False))
+        return homes
+
+    @staticmethod
+    def _recent_kinds(dataset: Dataset) -> dict[TaskKind, float]:
+        """Their weights are halved with every round, so that a kind that has stopped drops out."""
+        if (total := sum(dataset.kinds.values())) > 2 * len(dataset.chunks):
+            recent = {kind: n / 2 for kind, n in dataset.kinds.items() if n > total / 20}
+            dataset.kinds = defaultdict(float, recent or dataset.kinds)
+        return dataset.kinds
+
+    def _home(self, chunk: Chunk) -> str | None:
+        """Where a chunk is, or is going. Of several copies, that on a GPU worker counts."""
+        if chunk.destination in self.state.workers:
+            return chunk.destination
+        holders = (self.state.workers.get(ws.address) for ws in chunk.parts[0].who_has or ())
+        best = max(filter(None, holders), key=lambda worker: worker.pool == "gpu", default=None)
+        return best.address if best else None
+
+    @staticmethod
+    def _can_move(chunk: Chunk) -> bool:
+        return chunk.destination is None and all(part.state == "memory" for part in chunk.parts)
+
+    def _start(self, chunk: Chunk, source: str, target: str, now: float) -> None:
+        chunk.source, chunk.destination = source, target
+        if not chunk.is_replaced:
+            chunk.sent_at = now
+            self._under_way.add(chunk)
+            self.state.workers[target].use_link(source, chunk.nbytes / self.state.bandwidth, now)
+            receiver = self.scheduler.workers[target]
+            if keys := [part.key for part in chunk.parts if receiver not in (part.who_has or ())]:
+                self.scheduler.request_acquire_replicas(target, keys, stimulus_id="hybrid-migrate")
+
+    def _follow(self, chunk: Chunk, now: float) -> None:
+        """Once a chunk has arrived, drop its old copy. Dask might otherwise drop the new one."""
+        workers = self.scheduler.workers
+        source, target = workers.get(chunk.source or ""), workers.get(chunk.destination or "")
+        assert chunk.sent_at is not None
+        if source and target and now - chunk.sent_at < GIVE_UP:
+            if not all(target in (part.who_has or ()) for part in chunk.parts):
+                return
+            waiters = (waiter for part in chunk.parts for waiter in part.waiters or ())
+            if any(waiter.processing_on is source for waiter in waiters):
+                return
+            if keys := [part.key for part in chunk.parts if source in (part.who_has or ())]:
+                self.scheduler.request_remove_replicas(
+                    source.address, keys, stimulus_id="hybrid-migrate"
+                )
+        self._under_way.remove(chunk)
+        chunk.source = chunk.destination = chunk.sent_at = None
+
+
+def _origin(ts: TaskState) -> TaskState:
+    """The task that made a chunk, or the one before if that only replaced a chunk of its size."""
+    alike = (dep for dep in ts.dependencies if dep.get_nbytes() == ts.get_nbytes())
+    return next(alike, ts)
+
+
+def plan_moves(
+    paces: Mapping[str, ChunkRate], held: Mapping[str, int], least_gain: float
+) -> list[tuple[str, str]]:
+    """From where to where single chunks should go, if that shortens a round by `least_gain` of it.
+
+    `held` counts each worker's chunks. One without a pace should keep none.
+    """
+    allowed = quotas(paces, sum(held.values()))
+    if all(address in paces for address in held):
+        now = max(paces[address].time_for(chunks) for address, chunks in held.items())
+        best = max(paces[address].time_for(chunks) for address, chunks in allowed.items())
+        if best > (1 - least_gain) * now:
+            return []
+    room = {address: quota - held.get(address, 0) for address, quota in allowed.items()}
+    surplus = {address: chunks - allowed.get(address, 0) for address, chunks in held.items()}
+    moves = []
+    # In turns, so that the first few moves use as many links as there are.
+    while sources := [address for address, chunks in surplus.items() if chunks > 0]:
+        for source in sources:
+            target = max(room, key=room.__getitem__)
+            surplus[source] -= 1
+            room[target] -= 1
+            moves.append((source, target))
+    return moves

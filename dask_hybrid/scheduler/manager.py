@@ -1,12 +1,13 @@
-"""Turns the scheduler's events into the policy's."""
+"""Turns the scheduler's events into the policy's, and warns of tasks that cannot run."""
 
 from __future__ import annotations
 
 import asyncio
+import heapq
 import logging
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -15,9 +16,10 @@ from dask.typing import Key
 from distributed.metrics import time
 
 from dask_hybrid.core.durations.curves import Durations, Signature
+from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.functions.setups import release_on_worker
-from dask_hybrid.scheduler.acceleration import Accelerator, code_in
+from dask_hybrid.scheduler.acceleration import Accelerator, code_in, is_accelerated
 from dask_hybrid.scheduler.analysis import (
     MANY_KINDS,
     GraphAnalysis,
@@ -25,22 +27,11 @@ from dask_hybrid.scheduler.analysis import (
     analyze_graph,
     shuffle_barriers,
 )
-from dask_hybrid.scheduler.gate import Gate
-from dask_hybrid.scheduler.measuring import (
-    latest_inputs,
-    measurement,
-    report_in,
-    upload_rate,
-    used_gpu,
-)
-from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.journal import TaskSpan
-from dask_hybrid.scheduler.policy.tasks import Job, TaskKind
-from dask_hybrid.scheduler.policy.workers import WorkerModel
-from dask_hybrid.scheduler.provisioning import is_gpu_expected
-from dask_hybrid.scheduler.rpc import run_on
-from dask_hybrid.scheduler.stealing import recall
-from dask_hybrid.scheduler.worker_tracker import WorkerTracker
+from dask_hybrid.scheduler.gate import Gate, add_hints
+from dask_hybrid.scheduler.policy.cluster import WorkerModel
+from dask_hybrid.scheduler.policy.core import TaskSpan, TaskTimes
+from dask_hybrid.scheduler.policy.work import Job, JobQueue, Task, TaskKind
+from dask_hybrid.scheduler.workers import WorkerTracker, is_gpu_expected, run_on
 
 if TYPE_CHECKING:
     from distributed import Scheduler
@@ -51,6 +42,8 @@ logger = logging.getLogger(__name__)
 # A plugin that manages batch jobs may say that one is coming, which is nothing to warn of.
 AWAITED = "they need a GPU worker, and one has been asked for."
 _UNFINISHED = ("released", "waiting", "queued", "no-worker", "processing")
+TIMED_FROM = 2**18  # bytes; a smaller copy shows the link's latency, and not its rate
+RECORDED_INPUTS = 8
 
 
 class Manager:
@@ -71,10 +64,13 @@ class Manager:
         self.prefetcher = self.gate.prefetcher
         self.locations = self.gate.locations
         self.records = self.gate.records
-        self.tracker = WorkerTracker(scheduler, self.policy, self.workers_changed, self.warn)
+        self.trials = self.gate.trials
+        self.tracker = WorkerTracker(
+            scheduler, self.policy, self.workers_changed, self.warn, self.trials.running_as
+        )
         self.on_device: set[Key] = set()
         self.stranded: dict[TaskKind, str] = {}  # what no worker can run, and why
-        self._told: set[tuple[str, TaskKind]] = set()
+        self._told: set[tuple[str | None, TaskKind]] = set()
         self._confined: dict[Key, str] = {}  # unmanageable tasks that must keep to a pool
         self._setups: dict[str, set[str]] = defaultdict(set)  # their tokens, by client
         self._releases: set[asyncio.Future[Any]] = set()
@@ -90,7 +86,7 @@ class Manager:
 
     def adopt(self, tasks: Iterable[TaskState], client: str, job: Job | None = None) -> None:
         """Manage those of `tasks` that call for it, whatever state they are in."""
-        tasks = list(tasks)
+        tasks = [ts for ts in tasks if ts.key not in self.trials.tasks]
         if not self.policy.state.queue.jobs:
             self.tracker.touched.update(self.tracker.workers)  # nobody watched them meanwhile
         # Keys that are submitted again keep their record, but join the new job if they are idle.
@@ -143,7 +139,7 @@ class Manager:
                 if dep.key not in nodes and (earlier := self.records.get(dep.key)):
                     nodes[dep.key] = paths.add(earlier.kind)
                     if earlier.task:
-                        self.policy.attach(earlier.task, nodes[dep.key])
+                        nodes[dep.key].attach(earlier.task)
                 extends |= dep.key in nodes and dep.key not in new
             before = [nodes[dep.key] for dep in inputs if dep.key in nodes]
             record = analysis.records.get(ts)
@@ -173,7 +169,7 @@ class Manager:
 
     def _leave_to_dask(self, ts: TaskState, record: TaskRecord) -> None:
         if self.accelerator and code_in(record.kind.signature):
-            _add_hints(ts, **self.accelerator.hints(record.kind))
+            add_hints(ts, **self.accelerator.hints(record.kind))
         if record.saved:
             self.policy.journal.totals_of(record.kind.signature).counts["pinned"] += 1
         elif record.kind.pool:
@@ -186,7 +182,9 @@ class Manager:
     def transition(self, key: Key, start: str, finish: str, details: dict[str, Any]) -> None:
         record, policy = self.records.get(key), self.policy
         ts = self.scheduler.tasks[key]
-        if finish == "memory":
+        if trial := self.trials.tasks.get(key):
+            self._trial_moved(ts, trial, finish, details)
+        elif finish == "memory":
             self._stored(ts, record, details if start == "processing" else None)
         elif start == "memory":
             policy.backpressure.freed(key)
@@ -211,11 +209,28 @@ class Manager:
         if finish != "waiting" and (record is not None or policy.state.queue.jobs):
             self._wake()
 
+    def _trial_moved(
+        self, twin: TaskState, trial: Task, state: str, details: dict[str, Any]
+    ) -> None:
+        if state == "memory":
+            report = report_in(twin, details)
+            self.locations.update(details["worker"], report.pop("resident", ()))
+            self.gate.trial_won(trial, details, report)
+        elif state not in ("waiting", "processing"):
+            self.gate.trial_failed(trial, "failed" if state == "erred" else "released")
+        self._wake()
+
     def _stored(
         self, ts: TaskState, record: TaskRecord | None, details: dict[str, Any] | None
     ) -> None:
         policy, task = self.policy, record and record.task
         policy.passed(ts.key)
+        report = report_in(ts, details) if details else {}
+        if details:
+            self.locations.update(details["worker"], report.pop("resident", ()))
+        if task and task in self.trials.results:  # `ts` only took over its result
+            details, report = self.trials.results[task]
+            self.trials.abandon(task)
         if ts.waiters and not ts.who_wants and (task or policy.backpressure.pieces):
             inputs = (dep.key for dep in ts.dependencies)
             policy.backpressure.stored(
@@ -223,12 +238,17 @@ class Manager:
             )
         if details and (worker := self.tracker.workers.get(details["worker"])):
             self.tracker.touched.add(worker.address)
-            self._learn(ts, record, worker, details)
+            self._learn(ts, record, worker, details, report)
 
     def _learn(
-        self, ts: TaskState, record: TaskRecord | None, worker: WorkerModel, details: dict[str, Any]
+        self,
+        ts: TaskState,
+        record: TaskRecord | None,
+        worker: WorkerModel,
+        details: dict[str, Any],
+        report: dict[str, Any],
     ) -> None:
-        policy, task, report = self.policy, record and record.task, report_in(ts, details)
+        policy, task = self.policy, record and record.task
         compute = next(
             (s for s in reversed(details["startstops"]) if s["action"] == "compute"), None
         )
@@ -237,7 +257,6 @@ class Manager:
         now = monotonic()
         start, stop = (compute[end] + now - time() for end in ("start", "stop"))
         measured = measurement(ts, stop - start, report)
-        self.locations.update(worker.address, report.pop("resident", ()))
         if rate := upload_rate(report):
             policy.state.observe_link(rate)
         kind = record.kind if record else TaskKind(Signature(ts.prefix.name))
@@ -266,18 +285,23 @@ class Manager:
             if (kind.signature.functions or is_on_a_path) and not report.get("fallback"):
                 policy.observed(kind, worker, ts.get_nbytes_deps(), measured, start, now)
 
+    def real_key(self, key: Any) -> Any:
+        """The key that a trial stands in for, or else `key` itself."""
+        return trial.key if (trial := self.trials.tasks.get(key)) else key
+
     def worker_said(self, message: dict[str, Any]) -> None:
-        action, key = message["action"], message.get("key")
-        record = self.records.get(key)  # type: ignore[arg-type]
-        if action == "out-of-memory" and record and record.task and record.task.worker:
-            self.policy.overflowed(record.task)
+        action, key = message["action"], self.real_key(message.get("key"))
+        record = self.records.get(key)
+        task = self.trials.tasks.get(message.get("key", "")) or (record and record.task)
+        if action == "out-of-memory" and record and task and task.worker:
+            self.policy.overflowed(task)
             record.kind = record.kind._replace(pool=record.kind.pool or "cpu")
         elif action == "gpu-error":
-            if ts := self.scheduler.tasks.get(message["key"]):
-                _add_hints(ts, failing=(message["code"],))  # a pinned task gets none from the gate
+            if ts := self.scheduler.tasks.get(key):
+                add_hints(ts, failing=(message["code"],))  # a pinned task gets none from the gate
             if message["code"] not in self.policy.state.failing:
                 self.policy.state.failing.add(message["code"])
-                self.policy.dispatcher.invalidate()
+                self.policy.invalidate()
                 if text := message["message"]:
                     self.warn(text, record.job.client if record and record.job else None)
         elif action == "host-only" and self.accelerator:
@@ -286,7 +310,7 @@ class Manager:
             if is_news and (text := message["message"]):
                 self.warn(text)
         elif action == "gpu-lost":
-            self._gpu_lost(message["worker"], message["suspects"])
+            self._gpu_lost(message["worker"], list(map(self.real_key, message["suspects"])))
         elif action == "released" and (worker := self.tracker.workers.get(message["worker"])):
             on_gpu = worker.pool == "gpu" and not worker.hardware.emulated
             if ("cuda" if on_gpu else "cpu") in message["devices"]:
@@ -304,12 +328,12 @@ class Manager:
         for ts in filter(None, map(self.scheduler.tasks.get, suspects)):
             # If it happens again, the worker then knows which task is at fault.
             for suspect in (ts, *(dep for dep in ts.dependencies if dep.key in self.on_device)):
-                _add_hints(suspect, alone=True)
+                add_hints(suspect, alone=True)
             # The user did not ask for these to be on a GPU, so they get no second chance.
             if (record := self.records.get(ts.key)) and (code := code_in(record.kind.signature)):
-                _add_hints(ts, accelerate=None)
+                add_hints(ts, accelerate=None)
                 self.policy.state.failing.add(code)
-                self.policy.dispatcher.invalidate()
+                self.policy.invalidate()
 
     def recipients(self, ts: TaskState) -> set[WorkerState] | None:
         """The workers to which Dask may copy a result, or None for any."""
@@ -348,12 +372,12 @@ class Manager:
         self._wake()
 
     def dispatch(self) -> None:
+        self.trials.advance()
         self.tracker.refresh()
         self.gate.dispatch()
 
     def tick(self) -> None:
         """Catch up with what has no event: work stealing, seceding, and changed resources."""
-        stranded: dict[TaskKind, str] = {}
         self.locations.migrator.tick()
         if self.accelerator and (keys := self.accelerator.reconsidered()):
             tasks = filter(None, map(self.scheduler.tasks.get, keys))
@@ -364,26 +388,49 @@ class Manager:
             self.tracker.read_memory()
             self.dispatch()
             self.gate.postpone_timeouts()
-            self.gate.check_restrictions()
             for task in self.policy.recalls(self.tracker.workers.values(), monotonic()):
-                recall(self.scheduler, self.scheduler.tasks[task.key])  # type: ignore[index]
-            if self.tracker.is_settled:
-                stranded = self._find_stranded()
-        self.stranded = stranded
-        self._told = {told for told in self._told if told[1] in stranded}
+                self.gate.recall(task)
+        self.gate.check_restrictions()
+        self.stranded, told = {}, set()
+        for kind, client, reason in self._find_stranded() if self.tracker.is_settled else ():
+            self.stranded[kind] = reason
+            if (
+                reason != AWAITED
+                and (client, kind) not in self._told
+                and (client, kind) not in told
+            ):
+                self.warn(f"{kind.signature.prefix!r} tasks are waiting: {reason}", client)
+            if reason != AWAITED or (client, kind) in self._told:
+                told.add((client, kind))
+        self._told = told
 
-    def _find_stranded(self) -> dict[TaskKind, str]:
-        stranded = {}
+    def _find_stranded(self) -> Iterator[tuple[TaskKind, str | None, str]]:
+        """Each kind of task that no worker can run, its client, and why."""
         for buckets in self.policy.state.ready_buckets.by_constraint.values():
-            if (reason := self._why_stranded(next(iter(buckets)).kind)) is None:
-                continue
-            for bucket in buckets:
-                kind, client = bucket.kind, bucket.task_set.job.client
-                stranded[kind] = reason
-                if reason != AWAITED and (client, kind) not in self._told:
-                    self._told.add((client, kind))
-                    self.warn(f"{kind.signature.prefix!r} tasks are waiting: {reason}", client)
-        return stranded
+            first = next(iter(buckets))
+            if not first.first().rival and (reason := self._why_stranded(first.kind)):
+                yield from ((b.kind, b.task_set.job.client, reason) for b in buckets)
+        for kind, ts in list(self.gate.unplaced.items()):
+            if ts.state != "no-worker":
+                del self.gate.unplaced[kind]
+            elif reason := self._why_unplaced(ts):
+                yield kind, _client_of(ts), reason
+
+    def _why_unplaced(self, ts: TaskState) -> str | None:
+        """For a task that is left to Dask. While there is no worker at all, that is no surprise."""
+        needs, workers = ts.resource_restrictions or {}, self.scheduler.workers.values()
+        if not workers or any(
+            all(worker.resources.get(name, -1) >= needs[name] for name in needs)
+            for worker in workers
+        ):
+            return None
+        if any(map(is_gpu_resource, needs)) and is_gpu_expected(self.scheduler):
+            return AWAITED
+        listed = ",".join(f"{name}={amount:g}" for name, amount in needs.items())
+        return (
+            f"they need the resources {listed}, and no worker has them. Start one with "
+            f"`dask worker --resources {listed}`, or change their resources=."
+        )
 
     def _why_stranded(self, kind: TaskKind) -> str | None:
         state = self.policy.state
@@ -416,10 +463,11 @@ class Manager:
         """Check the policy's state against the scheduler's."""
         tasks = self.scheduler.tasks
         live = [record.task for record in self.records.values() if record.task]
+        live += [task.rival for task in live if task.rival]
         for key, record in self.records.items():
             state, task = tasks[key].state, record.task
             if record.managed and state in ("waiting", "no-worker"):
-                ready = task and (task.held or task in self.prefetcher.readers)
+                ready = task and (task.held or task.is_trial or task in self.prefetcher.readers)
                 assert task and ready == (state == "no-worker"), (key, state, task)
             elif task:
                 assert state == "processing" and not task.held, (key, state)
@@ -430,11 +478,59 @@ class Manager:
         assert sum(job.ready for job in jobs) == sum(task.held for task in live)
         for worker in self.tracker.workers.values():
             for task in worker.sent:
-                assert tasks[task.key].processing_on.address == worker.address  # type: ignore[index,union-attr]
+                if not (task.has_lost or task in self.trials.results):
+                    ts = self.trials.running_as(task)
+                    assert ts and ts.processing_on and ts.processing_on.address == worker.address
+        assert set(self.trials.tasks.values()) <= set(live)
         assert all(tasks[key].state == "memory" for key in self.policy.backpressure.pieces)  # type: ignore[index]
 
 
-def _add_hints(ts: TaskState, **hints: Any) -> None:
-    """Give every later attempt at a task these fields of `devices.metadata.Hints`."""
-    own = ts.annotations or {}
-    ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}
+def _client_of(ts: TaskState) -> str | None:
+    """A client that wants the result of `ts`, or something made of it."""
+    while not ts.who_wants and ts.waiters:
+        ts = next(iter(ts.waiters))
+    return next((client.client_key for client in ts.who_wants or ()), None)
+
+
+def report_in(ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
+    """What `devices.metadata.note` collected in this attempt at the task."""
+    report = dict((details.get("metadata") or {}).get(TOPIC) or {})
+    return report if report.pop("run", None) == ts.run_id else {}
+
+
+def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> TaskTimes:
+    """Waiting for a slot and uploading an input depend on the placement, so they are left out.
+
+    Of the rest, what keeps other tasks waiting is its kernels or its use of the worker's thread.
+    """
+    setup, kernel = report.get("setup", 0.0), report.get("kernel_seconds", 0.0)
+    apart = setup + report.get("wait_seconds", 0.0) + report.get("input_upload_seconds", 0.0)
+    own = max(duration - apart, 0.0)
+    is_divided = "thread_seconds" in report or "kernel_ended" in report  # on a GPU worker
+    slot = min(own, max(kernel, report.get("thread_seconds", 0.0))) if is_divided else own
+    return TaskTimes(slot, setup, kernel, own - slot, ts.get_nbytes())
+
+
+def uses_gpu(ts: TaskState, kind: TaskKind | None) -> bool:
+    """Whether a task on a GPU worker is there for the GPU, as far as can be told before it ends."""
+    if kind and (kind.pool or kind.signature.functions):
+        return kind.pool != "cpu"
+    return any(name.upper() == "GPU" for name in ts.resource_restrictions or ())
+
+
+def used_gpu(ts: TaskState, kind: TaskKind, report: Mapping[str, Any]) -> bool:
+    """Whether a task that has ended on a GPU worker did its work on the GPU."""
+    if report.get("fallback"):
+        return False
+    return "kernel_ended" in report or (uses_gpu(ts, kind) and not is_accelerated(kind.signature))
+
+
+def latest_inputs(ts: TaskState) -> tuple[int, ...]:
+    """`TaskSpan.inputs`. Of very many, a critical path runs through one of the last to be sent."""
+    latest = heapq.nlargest(RECORDED_INPUTS, ts.dependencies, key=lambda dep: dep.run_id or 0)
+    return tuple(hash(dep.key) for dep in latest)
+
+
+def upload_rate(report: Mapping[str, float]) -> float | None:
+    nbytes = report.get("upload_bytes", 0)
+    return nbytes / report["upload_seconds"] if nbytes >= TIMED_FROM else None

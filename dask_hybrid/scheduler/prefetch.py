@@ -20,10 +20,9 @@ from weakref import WeakKeyDictionary
 
 from dask_hybrid.core.graph.files import Read
 from dask_hybrid.filecache.prefetch import Prefetch, announce, are_cached
-from dask_hybrid.scheduler.policy.state import PolicyState
-from dask_hybrid.scheduler.policy.tasks import Priority, Task, TaskSet
-from dask_hybrid.scheduler.policy.workers import WorkerModel
-from dask_hybrid.scheduler.rpc import WorkerError, run_on
+from dask_hybrid.scheduler.policy.cluster import PolicyState, WorkerModel
+from dask_hybrid.scheduler.policy.work import Priority, Task, TaskSet
+from dask_hybrid.scheduler.workers import WorkerError, run_on
 
 if TYPE_CHECKING:
     from distributed import Scheduler

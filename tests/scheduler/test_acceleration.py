@@ -10,7 +10,7 @@ from distributed import Event, wait
 import dask_hybrid as dh
 from dask_hybrid.core.durations.curves import Signature
 from dask_hybrid.scheduler.acceleration import NO_GAIN, NO_GPU, is_accelerated
-from dask_hybrid.scheduler.policy.tasks import TaskKind
+from dask_hybrid.scheduler.policy.work import TaskKind
 from tests.clusters import cluster, until
 
 VALUES = np.linspace(0, 1, 8 * 2**14).reshape(8, -1)

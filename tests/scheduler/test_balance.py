@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from dask_hybrid.scheduler.policy.balance import ChunkRate, plan_moves, quotas
+from dask_hybrid.scheduler.locations import plan_moves
+from dask_hybrid.scheduler.policy.plan import ChunkRate, quotas
 
 CPU, GPU = ChunkRate(threads=4, seconds=0.25), ChunkRate(threads=1, seconds=0.01)
 

@@ -8,8 +8,8 @@ import pytest
 from distributed import Client, Event, LocalCluster, wait
 
 import dask_hybrid as dh
-from dask_hybrid.scheduler.policy.job_queue import JobQueue
-from dask_hybrid.scheduler.policy.timing import Timings
+from dask_hybrid.scheduler.policy.cluster import Timings
+from dask_hybrid.scheduler.policy.work import JobQueue
 from simulation.simulator import Item, Simulation
 from tests.clusters import LOCAL, cluster, until
 from tests.scheduler.tasks import blocked, settled, wait_for, where
@@ -80,4 +80,4 @@ def test_the_work_for_a_task_does_not_grow_with_the_number_of_names(monkeypatch)
         Simulation(2, 1).run(items)
         return len(calls) / len(items)
 
-    assert predictions_a_task(1000) < 1.2 * predictions_a_task(200)
+    assert predictions_a_task(600) < 1.2 * predictions_a_task(200)

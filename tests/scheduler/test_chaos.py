@@ -43,6 +43,7 @@ FUNCTIONS = [
     body("plain"),
     dh.hybrid(body("either")),
     dh.hybrid(cpu=body("both", "cpu"), gpu=body("both", "gpu")),
+    *(dh.step(dh.hybrid(body(name))) for name in ("pure", "safe", "tidy")),
     dh.hybrid(cpu=None, gpu=body("only", "gpu")),
 ]
 QUIRKS = [None] * 40 + ["fails", "flaky", "flaky", "reschedules", "secedes", "secedes"]
@@ -64,10 +65,10 @@ class Chaos:
         pick = self.random.choice
         quirk, results = pick(QUIRKS), [result for _, result in inputs]
         fails = quirk == "fails" or None in results
-        arguments = self.random.random(), quirk, pick([0, 0, 0.002, 0.01]), *(x for x, _ in inputs)
+        arguments = self.random.random(), quirk, pick([0, 0, 0.002, 0.03]), *(x for x, _ in inputs)
         # Without the plugin, a function that has no CPU body fails wherever Dask puts it.
         return (
-            pick(FUNCTIONS[:3] if self.unregisters else FUNCTIONS),
+            pick(FUNCTIONS[:-1] if self.unregisters else FUNCTIONS),
             arguments,
             None if fails else 1 + sum(results),
         )

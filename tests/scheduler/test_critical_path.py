@@ -2,8 +2,8 @@
 
 import pytest
 
-from dask_hybrid.scheduler.policy.critical_path import CriticalPath
 from dask_hybrid.scheduler.policy.placement import Reason
+from dask_hybrid.scheduler.policy.work import CriticalPath
 from simulation.graphs import GRAPHS, bound, cholesky, heft, layered, long_chain, lu
 from simulation.rivals import Greedy
 from simulation.simulator import Item, Simulation, items_of_graph
@@ -102,5 +102,5 @@ def test_the_projected_finish_counts_the_critical_path():
     simulation = Simulation(8, 4)
     simulation.run(chain(5))
     simulation.submit(chain(30))
-    finishes = simulation.policy.dispatcher.look(simulation.now).finishes()
+    finishes = simulation.policy.look(simulation.now).finishes()
     assert finishes["gpu"] == pytest.approx(30 * 0.1, rel=0.1)

@@ -13,7 +13,7 @@ from distributed import Event, LocalCluster, Scheduler, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core.durations import history
-from dask_hybrid.scheduler.policy.tasks import Task
+from dask_hybrid.scheduler.policy.work import Task
 from tests.clusters import cluster, pool_here, until
 from tests.scheduler.tasks import address, blocked, settled, states, timed, wait_for, where
 
@@ -241,7 +241,7 @@ async def test_nothing_is_kept_of_finished_jobs():
             await c.client.compute((x.map_blocks(dh.hybrid(np.sqrt)) + x.mean()).sum())
         await until(lambda: not c.scheduler.tasks)
         manager = c.plugin.manager
-        await until(lambda: manager.policy.dispatcher.snapshot is None)
+        await until(lambda: manager.policy.snapshot is None)
         gc.collect()
         jobs = [t.job for t in gc.get_objects() if type(t) is Task]
         assert not [job for job in jobs if job.client == c.client.id]

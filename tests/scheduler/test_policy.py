@@ -9,10 +9,10 @@ from collections import Counter
 import pytest
 
 from dask_hybrid.core.durations.curves import Hardware
+from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy
-from dask_hybrid.scheduler.policy.job_queue import JobQueue
 from dask_hybrid.scheduler.policy.placement import Reason
-from dask_hybrid.scheduler.policy.workers import WorkerModel
+from dask_hybrid.scheduler.policy.work import JobQueue
 from simulation.simulator import Item, Simulation, items_of
 from simulation.workloads import WORKLOADS, Work, Workload, lower_bound, optimum
 
@@ -75,6 +75,7 @@ def test_no_task_is_lost_or_misplaced_in_random_graphs_on_a_changing_cluster(see
             "nbytes": rng.choice([0, 100, 10**7, 10**9]),
             "setup": rng.choice([0, 0, 0, 0.1, 5]),
             "plain": rng.random() < 0.2,
+            "repeatable": rng.random() < 0.5,
         }
         for i in range(rng.randint(1, 5))
     ]
@@ -97,6 +98,7 @@ def test_no_task_is_lost_or_misplaced_in_random_graphs_on_a_changing_cluster(see
     simulation.run(until=2000)
     assert [item for item in everything if item.runs != 1] == []
     assert all(item.pool in (None, item.worker.pool) for item in everything)
+    assert not any(worker.sent for worker in simulation.workers)
     assert all(item.start >= earlier.stop for item in everything for earlier in item.after)
     assert not simulation.policy.state.queue.jobs and not simulation.policy.backpressure.pieces
 
@@ -203,7 +205,7 @@ def test_one_slow_call_does_not_flip_the_plan(slow_call):
         return 200 if worker.pool == "gpu" and calls["gpu"] == slow_call else 1
 
     simulation.slowdown = slowdown
-    for _ in range(4):
+    for _ in range(5):
         warmed(simulation, last := alike(12, cpu=0.3, gpu=0.01))
     assert pools(last) == {"gpu": 12}
 

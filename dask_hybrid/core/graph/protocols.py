@@ -38,6 +38,10 @@ class TakesDeviceArrays(Protocol):
         return True
 
 
+class HasNoSideEffects(Protocol):
+    """A function whose author has promised that it may run an extra time."""
+
+
 class ReadsCollection(Protocol):
     """A stream, which `explain` takes in place of what it reads."""
 

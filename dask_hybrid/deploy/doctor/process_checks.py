@@ -23,7 +23,7 @@ from dask_hybrid.core.storage import mounts
 from dask_hybrid.deploy.node import allocator, rmm_pool, scratch
 from dask_hybrid.deploy.node.machine import VISIBLE, find_gpus
 from dask_hybrid.devices.current import local_gpu, worker_device
-from dask_hybrid.scheduler.lifecycle import active_plugin
+from dask_hybrid.scheduler.plugin import active_plugin
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from dask_hybrid.deploy.scaling.sizing import Work
 from dask_hybrid.devices.current import is_gpu_resource
-from dask_hybrid.scheduler.lifecycle import active_plugin
-from dask_hybrid.scheduler.policy.timing import UNKNOWN_SPEEDUP
+from dask_hybrid.scheduler.plugin import active_plugin
+from dask_hybrid.scheduler.policy.cluster import UNKNOWN_SPEEDUP
 
 if TYPE_CHECKING:
     from distributed import Scheduler

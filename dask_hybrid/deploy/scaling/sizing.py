@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dask_hybrid.scheduler.policy.split import POOLS, Demand, FreeSlots, solve
+from dask_hybrid.scheduler.policy.plan import POOLS, Demand, FreeSlots, solve
 
 MIN_GPU_SPEEDUP = 2.0  # the speedup below which a core does the same for less
 MIN_SAVING = 0.01  # the part of the remaining time that a step must save

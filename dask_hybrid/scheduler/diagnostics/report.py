@@ -1,25 +1,56 @@
-"""`dh.report`: a run as one self-contained HTML file. The dashboard serves the same page."""
+"""`dh.report`: a run as one self-contained HTML file. The dashboard serves the same page.
+
+`build_timeline` works out what every slot did and how short the run could have been. The charts lay
+that out in pixels, and templates draw them as SVG.
+"""
 
 from __future__ import annotations
 
+import math
 import os
+import re
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.utils import parse_timedelta
 
 from dask_hybrid.core.display.formatting import label
 from dask_hybrid.core.display.templating import render
-from dask_hybrid.scheduler.diagnostics import charts, snapshot
-from dask_hybrid.scheduler.diagnostics.query import ask_scheduler, pack, unpack
+from dask_hybrid.core.durations.curves import Signature
+from dask_hybrid.scheduler.diagnostics import snapshot
+from dask_hybrid.scheduler.diagnostics.snapshot import (
+    Recording,
+    WorkerSlots,
+    ask_scheduler,
+    pack,
+    unpack,
+)
 from dask_hybrid.scheduler.diagnostics.status import alarms, data_tables, read_fresh_status
-from dask_hybrid.scheduler.diagnostics.timeline import Recording, build_timeline
+from dask_hybrid.scheduler.policy.core import TaskSpan
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
 BATCH_SIZE = 1000  # tasks sent in one turn of the scheduler's event loop
+MIN_PAUSE = 2.0  # seconds with no task on any worker that separate two computations
+POOLS = ("gpu", "cpu")
+LANE_GROUPS = (*POOLS, "host")  # the values of `TaskSpan.pool`, in the order drawn
+
+WIDTH = 1100
+LEFT_MARGIN = 124  # for a slot's name
+RIGHT_MARGIN = 58  # for its idle time
+PLOT_WIDTH = WIDTH - LEFT_MARGIN - RIGHT_MARGIN
+POOL_HEADING_HEIGHT = 22
+MIN_BAR_WIDTH = 1.5  # below it, neighbouring tasks are drawn as one bar
+# Without green and blue, which stand for the pools.
+PALETTE = ("#e8913a", "#8268b8", "#3aa6b9", "#d4587a", "#c9b037", "#8c6552", "#53627c", "#e6a3c8")
+GREY = "#a9b0ba"
 
 
 def report(
@@ -87,7 +118,7 @@ async def _read_report(scheduler: Scheduler) -> bytes:
 def render_report(state: dict[str, Any], recording: Recording, last: float | None = None) -> str:
     """The page for a status from `read_status`, and the tasks of the `last` seconds."""
     run = build_timeline(recording, last)
-    colours = charts.assign_colours(run.tasks if run else ())
+    colours = assign_colours(run.tasks if run else ())
     learned = {label(row["prefix"], row["functions"]): row for row in reversed(state["prefixes"])}
     return render(
         "report.html",
@@ -97,7 +128,407 @@ def render_report(state: dict[str, Any], recording: Recording, last: float | Non
         run=run,
         colours=colours,
         learned=learned,
-        slots=run and charts.slots_chart(run),
-        projections=run and charts.projections_chart(run),
+        slots=run and slots_chart(run),
+        projections=run and projections_chart(run),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
+
+
+# The timeline
+
+
+class MeasuredWork(NamedTuple):
+    """Slot-seconds that some tasks took in each pool."""
+
+    cpu: float
+    gpu: float
+    speedup: float | None  # None: they stay in their pool
+
+
+class TaskInterval(NamedTuple):
+    start: float
+    stop: float
+    prefix: str
+    is_critical: bool = False  # whether it is on the longest chain of dependent tasks
+
+
+class Pause(NamedTuple):
+    """Time between two computations, which the timeline leaves out."""
+
+    at: float
+    seconds: float
+
+
+class ProjectedFinish(NamedTuple):
+    """When a pool would finish, as the plan saw it `at` some moment."""
+
+    at: float
+    finish: float
+
+
+class PoolUsage(NamedTuple):
+    slots: int
+    tasks: int
+    finish: float
+    idle: float  # as a fraction of the run
+
+
+@dataclass
+class Lane:
+    """The tasks of one slot, in order."""
+
+    name: str
+    pool: str
+    tasks: list[TaskInterval] = field(default_factory=list)
+
+    @property
+    def busy(self) -> float:
+        return sum(task.stop - task.start for task in self.tasks)
+
+    @property
+    def finish(self) -> float:
+        return self.tasks[-1].stop if self.tasks else 0.0
+
+
+@dataclass
+class Timeline:
+    """A run. Its times are seconds from the first task, with the pauses cut out."""
+
+    lanes: list[Lane]
+    length: float
+    bound: float
+    critical_path: float  # with each of its tasks on the faster device
+    tasks: dict[str, Counter[str]]  # by prefix, the busiest first, and then by pool
+    pauses: list[Pause]
+    projections: dict[str, list[ProjectedFinish]]  # by pool
+    is_whole: bool
+
+    def pools(self) -> dict[str, PoolUsage]:
+        """The totals of each pool that has a slot."""
+        usage = {}
+        for pool in POOLS:
+            if lanes := [lane for lane in self.lanes if lane.pool == pool]:
+                busy = sum(lane.busy for lane in lanes)
+                usage[pool] = PoolUsage(
+                    slots=len(lanes),
+                    tasks=sum(len(lane.tasks) for lane in lanes),
+                    finish=max(lane.finish for lane in lanes),
+                    idle=max(0.0, 1 - busy / (len(lanes) * self.length)),
+                )
+        return usage
+
+
+@dataclass
+class _Computation:
+    """Tasks with no pause between them."""
+
+    spans: list[TaskSpan]
+    start: float
+    stop: float
+    offset: float  # added to the scheduler's clock, it gives the timeline's
+
+
+def build_timeline(recording: Recording, last: float | None = None) -> Timeline | None:
+    """The tasks that ended in the `last` seconds, or all of them. None if there are none."""
+    spans = [s for s in recording.spans if last is None or s.stop >= recording.now - last]
+    if not spans:
+        return None
+    computations = _split_at_pauses(spans)
+    labels = {
+        each: label(each.prefix, [function.rpartition(":")[0] for function in each.functions])
+        for each in {span.signature for span in spans}
+    }
+    worker_lanes = _empty_lanes(spans, recording.workers)
+    tasks: dict[str, Counter[str]] = defaultdict(Counter)
+    busy: dict[str, float] = defaultdict(float)
+    slots = Counter(lane.pool for own in worker_lanes.values() for lane in own)
+    bound = paths = 0.0
+    for computation in computations:
+        path, on_path = _critical_path(computation.spans, recording.speedups)
+        work = _divided_work(computation.spans, recording.speedups, slots)
+        # Clocks that jitter, and tasks that secede, can seem to fill a slot twice over.
+        bound += min(max(path, work), computation.stop - computation.start)
+        paths += min(path, computation.stop - computation.start)
+        for span in computation.spans:
+            prefix, offset = labels[span.signature], computation.offset
+            interval = TaskInterval(
+                span.start + offset, span.stop + offset, prefix, span in on_path
+            )
+            _add_to_free_lane(worker_lanes[span.worker, span.pool], interval)
+            tasks[prefix]["gpu" if span.pool == "gpu" else "cpu"] += 1
+            busy[prefix] += span.stop - span.start
+
+    lanes = [lane for own in worker_lanes.values() for lane in own]
+    return Timeline(
+        lanes=lanes,
+        length=max(sum(each.stop - each.start for each in computations), 1e-6),
+        bound=max(bound, 1e-6),
+        critical_path=paths,
+        tasks={prefix: tasks[prefix] for prefix in sorted(tasks, key=lambda name: -busy[name])},
+        pauses=[
+            Pause(after.start + after.offset, after.start - before.stop)
+            for before, after in pairwise(computations)
+        ],
+        projections=_projections(recording, computations),
+        is_whole=recording.is_whole or len(spans) < len(recording.spans),
+    )
+
+
+def _split_at_pauses(spans: list[TaskSpan]) -> list[_Computation]:
+    first, *rest = sorted(spans, key=lambda span: span.start)
+    computations = [_Computation([first], first.start, first.stop, offset=-first.start)]
+    for span in rest:
+        current = computations[-1]
+        if (gap := span.start - current.stop) > MIN_PAUSE:
+            computations.append(_Computation([span], span.start, span.stop, current.offset - gap))
+        else:
+            current.spans.append(span)
+            current.stop = max(current.stop, span.stop)
+    return computations
+
+
+def _empty_lanes(
+    spans: list[TaskSpan], present: Mapping[str, WorkerSlots]
+) -> dict[tuple[str, str], list[Lane]]:
+    """The lanes of each worker and pool, also of workers that have left, in the order drawn."""
+    workers = {(address, worker.pool): worker for address, worker in present.items()}
+    for span in spans:
+        if (span.worker, span.pool) not in workers:
+            name = present[span.worker].name if span.worker in present else span.worker
+            workers[span.worker, span.pool] = WorkerSlots(name, span.pool, span.threads)
+
+    def order(place: tuple[str, str]) -> tuple[int, str]:
+        worker = workers[place]
+        padded = re.sub(r"\d+", lambda number: number[0].zfill(9), worker.name)  # 9 before 10
+        return LANE_GROUPS.index(worker.pool), padded
+
+    lanes = {}
+    for place in sorted(workers, key=order):
+        worker = workers[place]
+        name = worker.name.rpartition("://")[2]
+        lanes[place] = [
+            Lane(f"{name} #{thread}" if worker.threads > 1 else name, worker.pool)
+            for thread in range(worker.threads)
+        ]
+    return lanes
+
+
+def _add_to_free_lane(lanes: list[Lane], task: TaskInterval) -> None:
+    lane = min(lanes, key=lambda lane: max(task.start, lane.finish))
+    if lane.tasks and lane.finish > task.start:  # that task had seceded, and so given up its slot
+        lane.tasks[-1] = lane.tasks[-1]._replace(stop=task.start)
+    lane.tasks.append(task)
+
+
+def _projections(
+    recording: Recording, computations: list[_Computation]
+) -> dict[str, list[ProjectedFinish]]:
+    """The projections that were made during a computation, on the timeline's clock."""
+    starts = [computation.start for computation in computations]
+    found: dict[str, list[ProjectedFinish]] = defaultdict(list)
+    for at, finishes in recording.projections:
+        # A computation's first plan is made just before its first task starts.
+        index = bisect_right(starts, at + MIN_PAUSE / 2) - 1
+        if index < 0 or at > computations[index].stop:
+            continue
+        computation = computations[index]
+        now = max(at, computation.start) + computation.offset
+        for pool, finish in finishes.items():
+            found[pool].append(ProjectedFinish(now, max(now, finish + computation.offset)))
+    return {pool: found[pool] for pool in POOLS if pool in found}
+
+
+def _critical_path(
+    spans: list[TaskSpan], speedups: Mapping[Signature, float | None]
+) -> tuple[float, set[TaskSpan]]:
+    """The longest chain of dependent tasks, with each on its faster device, and its seconds."""
+    ends: dict[
+        TaskSpan, tuple[float, TaskSpan | None]
+    ] = {}  # the longest chain to each, and by which input
+    made_by: dict[int, TaskSpan] = {}
+    for span in sorted(spans, key=lambda span: span.stop):
+        took, speedup = span.stop - span.start, speedups.get(span.signature) or 1.0
+        on_other_pool = took * speedup if span.pool == "gpu" else took / speedup
+        inputs = (made_by[key] for key in span.inputs if key in made_by)
+        previous = max(inputs, key=lambda earlier: ends[earlier][0], default=None)
+        ends[span] = min(took, on_other_pool) + (ends[previous][0] if previous else 0.0), previous
+        made_by[span.result] = span
+    chain = [max(ends, key=lambda span: ends[span][0])]
+    while previous := ends[chain[-1]][1]:
+        chain.append(previous)
+    return ends[chain[0]][0], set(chain) if len(chain) > 1 else set()
+
+
+def _divided_work(
+    spans: list[TaskSpan], speedups: Mapping[Signature, float | None], slots: Counter[str]
+) -> float:
+    """The time that the pools' work would take if it were split evenly."""
+    seconds: dict[Signature, Counter[str]] = defaultdict(Counter)
+    for span in spans:
+        seconds[span.signature][span.pool] += span.stop - span.start  # type: ignore[assignment]
+    work = [
+        MeasuredWork(took["cpu"] + took["host"], took["gpu"], speedups.get(signature))
+        for signature, took in seconds.items()
+    ]
+    return lower_bound(work, slots["cpu"] + slots["host"], slots["gpu"])
+
+
+def lower_bound(work: Iterable[MeasuredWork], cpus: int, gpus: int) -> float:
+    """The shortest time for `work`, were it divisible at will and free of dependencies."""
+    cpu = gpu = 0.0
+    movable = []  # as its speedup, and its seconds on a CPU
+    for part in work:
+        if part.speedup is None or not (cpus and gpus):
+            cpu, gpu = cpu + part.cpu, gpu + part.gpu
+        else:
+            movable.append((part.speedup, part.cpu + part.gpu * part.speedup))
+    cpu += sum(seconds for _, seconds in movable)
+    for speedup, seconds in sorted(movable, reverse=True):
+        to_balance = (cpu / cpus - gpu / gpus) / (1 / cpus + 1 / (speedup * gpus))
+        moved = min(seconds, max(0.0, to_balance))
+        cpu, gpu = cpu - moved, gpu + moved / speedup
+    return max(cpu / max(cpus, 1), gpu / max(gpus, 1))
+
+
+# The charts
+
+
+class Tick(NamedTuple):
+    seconds: float
+    text: str
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """The horizontal axis, which both charts share."""
+
+    seconds: float
+    pauses: list[Pause]
+    y: int
+
+    width = WIDTH
+    left = LEFT_MARGIN
+    right = LEFT_MARGIN + PLOT_WIDTH
+
+    @property
+    def ticks(self) -> list[Tick]:
+        return _ticks(self.seconds, most=10)
+
+    def x(self, seconds: float) -> float:
+        return round(self.left + PLOT_WIDTH * min(seconds / self.seconds, 1.0), 1)
+
+
+@dataclass
+class Bar:
+    """One task, or several neighbours that are too short to tell apart."""
+
+    start: float
+    stop: float
+    prefix: str
+    is_critical: bool
+    tasks: int = 1
+
+
+class SlotRow(NamedTuple):
+    name: str
+    y: int
+    idle: float  # as a fraction of the run
+    bars: list[Bar]
+
+
+class SlotsChart(NamedTuple):
+    """A row for each slot, with a bar for each task."""
+
+    axis: TimeAxis
+    rows: dict[str, list[SlotRow]]  # by pool
+    bar_height: int
+    has_labels: bool
+
+    def bar_width(self, bar: Bar) -> float:
+        width = PLOT_WIDTH * (bar.stop - bar.start) / self.axis.seconds
+        gap = 0.8 if width > 4 else 0.0
+        return round(max(0.6, width - gap), 1)
+
+
+class ProjectionsChart(NamedTuple):
+    """Each pool's projected finish, against the time at which it was projected."""
+
+    axis: TimeAxis
+    top: int
+    ceiling: float  # the seconds at the top
+
+    @property
+    def ticks(self) -> list[Tick]:
+        return _ticks(self.ceiling, most=4)
+
+    def y(self, seconds: float) -> float:
+        return round(self.axis.y - (self.axis.y - self.top) * min(seconds / self.ceiling, 1.0), 1)
+
+
+def assign_colours(prefixes: Collection[str], previous: Mapping[str, str] = {}) -> dict[str, str]:
+    """A colour each for the first prefixes, and grey for the rest. They keep a `previous` one."""
+    kept = {name: previous[name] for name in prefixes if previous.get(name, GREY) != GREY}
+    free = (colour for colour in PALETTE if colour not in kept.values())
+    return {name: kept.get(name) or next(free, GREY) for name in prefixes}
+
+
+def slots_chart(run: Timeline) -> SlotsChart:
+    row_height = max(2, min(24, 640 // len(run.lanes)))
+    rows: dict[str, list[SlotRow]] = {}
+    y = 0
+    for lane in run.lanes:
+        if lane.pool not in rows:
+            rows[lane.pool] = []
+            y += POOL_HEADING_HEIGHT
+        idle = max(0.0, 1 - lane.busy / run.length)
+        rows[lane.pool].append(SlotRow(lane.name, y, idle, _bars(lane, run.length / PLOT_WIDTH)))
+        y += row_height
+    return SlotsChart(
+        axis=TimeAxis(run.length, run.pauses, y + 4),
+        rows=rows,
+        bar_height=row_height - (3 if row_height > 12 else 1),
+        has_labels=row_height >= 11,
+    )
+
+
+def _bars(lane: Lane, pixel: float) -> list[Bar]:
+    """The lane's tasks, with the shortest merged. `pixel` is the seconds that one stands for."""
+    thin = MIN_BAR_WIDTH * pixel
+    bars: list[Bar] = []
+    for task in lane.tasks:
+        if bars and task.stop - task.start < thin:
+            last = bars[-1]
+            holds_thin_tasks = last.stop - last.start < thin * last.tasks
+            continues_it = last.prefix == task.prefix and task.start - last.stop < thin / 3
+            shares_its_pixel = task.stop - last.start < pixel / 2
+            if holds_thin_tasks and (continues_it or shares_its_pixel):
+                last.stop = task.stop
+                last.tasks += 1
+                last.is_critical |= task.is_critical
+                continue
+        bars.append(Bar(*task))
+    return bars
+
+
+def projections_chart(run: Timeline) -> ProjectionsChart:
+    latest = max((p.finish for line in run.projections.values() for p in line), default=0.0)
+    # An early guess may be wild, and must not flatten the rest.
+    ceiling = 1.08 * max(run.length, min(latest, 2 * run.length))
+    return ProjectionsChart(TimeAxis(run.length, run.pauses, y=200), top=10, ceiling=ceiling)
+
+
+def _ticks(end: float, most: int) -> list[Tick]:
+    """Round times from zero to `end` seconds, in about `most` steps."""
+    if end < 1:
+        unit, name = 0.001, "ms"
+    elif end < 300:
+        unit, name = 1, "s"
+    elif end < 18_000:
+        unit, name = 60, "min"
+    else:
+        unit, name = 3600, "h"
+    rough = end / unit / most
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    count = int(end / unit / step) + 1
+    return [Tick(i * step * unit, f"{i * step:g} {name}") for i in range(count)]

@@ -1,41 +1,40 @@
-"""The one place that reads the plugin's state. It runs on the scheduler's event loop.
+"""The one place that reads the plugin's state, and the way in which a client asks for that.
 
-Each reading is bounded, whatever the number of tasks, and gives plain data.
+Each reading runs on the scheduler's event loop, is bounded whatever the number of tasks, and gives
+plain data.
 """
 
 from __future__ import annotations
 
 import asyncio
 import math
+import pickle
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask_hybrid.core.durations.curves import Signature, size_class
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.optimizer.passes.hints import host
 from dask_hybrid.scheduler.analysis import is_unmanageable
-from dask_hybrid.scheduler.diagnostics.timeline import Recording, WorkerSlots
-from dask_hybrid.scheduler.lifecycle import active_plugin
-from dask_hybrid.scheduler.measuring import uses_gpu
-from dask_hybrid.scheduler.policy.journal import Totals
-from dask_hybrid.scheduler.policy.split import POOLS
-from dask_hybrid.scheduler.policy.tasks import Task, TaskKind
-from dask_hybrid.scheduler.rpc import run_on
-from dask_hybrid.scheduler.worker_tracker import TRANSFERS
+from dask_hybrid.scheduler.manager import uses_gpu
+from dask_hybrid.scheduler.policy.core import TaskSpan, Totals
+from dask_hybrid.scheduler.policy.plan import POOLS
+from dask_hybrid.scheduler.policy.work import Task, TaskKind
+from dask_hybrid.scheduler.workers import TRANSFERS, run_on
 
 if TYPE_CHECKING:
-    from distributed import Scheduler, Worker
+    from distributed import Client, Scheduler, Worker
     from distributed.scheduler import TaskState
 
     from dask_hybrid.scheduler.manager import Manager
-    from dask_hybrid.scheduler.policy.journal import Decision
-    from dask_hybrid.scheduler.policy.snapshot import PlanningSnapshot
-    from dask_hybrid.scheduler.policy.workers import WorkerModel
+    from dask_hybrid.scheduler.policy.cluster import WorkerModel
+    from dask_hybrid.scheduler.policy.core import Decision
+    from dask_hybrid.scheduler.policy.plan import PlanningSnapshot
 
 MOST_PREFIXES = 100
 MOST_JOBS = 20
@@ -52,7 +51,7 @@ class PluginUnavailableError(RuntimeError):
 
 
 def manager_of(scheduler: Scheduler) -> Manager:
-    plugin, remedy = active_plugin(scheduler), "client.register_plugin(dh.HybridScheduler())"
+    plugin, remedy = scheduler.extensions.get(TOPIC), "client.register_plugin(dh.HybridScheduler())"
     if plugin is not None and plugin.failure is not None:
         raise PluginUnavailableError(
             f"HybridScheduler failed with {plugin.failure!r}, so Dask schedules all tasks itself. "
@@ -159,7 +158,7 @@ def _device_memory(scheduler: Scheduler) -> list[dict[str, Any]]:
 
 def _snapshot(manager: Manager) -> PlanningSnapshot | None:
     policy = manager.policy
-    return policy.dispatcher.look(monotonic()) if policy.state.queue.jobs else None
+    return policy.look(monotonic()) if policy.state.queue.jobs else None
 
 
 def _is_emulated(manager: Manager) -> bool:
@@ -188,7 +187,7 @@ def _tasks_in_pool(manager: Manager, worker: WorkerModel) -> int:
         return len(worker.running) + worker.others
     state = manager.scheduler.workers.get(worker.address)
     return sum(
-        uses_gpu(ts, getattr(manager.records.get(ts.key), "kind", None))
+        uses_gpu(ts, getattr(manager.records.get(manager.real_key(ts.key)), "kind", None))
         for ts in islice(state.processing if state else (), 64)
     )
 
@@ -289,6 +288,26 @@ def _jobs(snapshot: PlanningSnapshot, now: float) -> list[dict[str, Any]]:
         }
         for job in islice((job for job in snapshot.jobs if job.left), MOST_JOBS)
     ]
+
+
+class WorkerSlots(NamedTuple):
+    """One worker's threads."""
+
+    name: str
+    pool: str
+    threads: int
+
+
+class Recording(NamedTuple):
+    """The tasks that the plugin remembers. Its times are the scheduler's monotonic clock."""
+
+    now: float
+    spans: Sequence[TaskSpan]
+    is_whole: bool  # whether it reaches back to the plugin's start
+    projections: list[tuple[float, dict[str, float]]]  # when, and each pool's projected finish
+    workers: dict[str, WorkerSlots]  # by address; only those that are still there
+    speedups: dict[Signature, float | None]
+    emulated: bool
 
 
 def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
@@ -404,3 +423,65 @@ def _hold(manager: Manager, task: Task) -> dict[str, Any]:
         "estimates": snapshot.estimates(bucket),
         "planned": {pool: round(max(0.0, snapshot.overall.share(bucket, pool))) for pool in POOLS},
     }
+
+
+def ask_scheduler(
+    client: Client | None,
+    question: Callable[..., Awaitable[Any]],
+    *args: Any,
+    then: Callable[[Any], Any],
+) -> Any:
+    """Run ``question(scheduler, *args)`` there, and return what `then` makes of the reply here.
+
+    With an asynchronous client, the result is an awaitable.
+    """
+    from distributed import Client, default_client
+
+    client = default_client() if client is None else client
+    if not isinstance(client, Client):
+        raise TypeError(
+            f"The first argument must be a distributed.Client, not {type(client).__name__}."
+        )
+
+    async def answer() -> Any:
+        if client.status in ("closing", "closed"):
+            raise RuntimeError("This client is closed. Ask while its cluster is still running.")
+        try:
+            reply = await client.run_on_scheduler(_reply, question, args)
+        except ModuleNotFoundError as error:
+            raise RuntimeError(
+                f"The scheduler lacks this release of dask-hybrid ({error}). Install it there, "
+                "then call client.register_plugin(dh.HybridScheduler())."
+            ) from None
+        if isinstance(reply, PluginUnavailableError):
+            raise RuntimeError(*reply.args)
+        return reply
+
+    async def finish() -> Any:
+        return then(await answer())
+
+    # A blocking client's `then` stays off the event loop, which a local scheduler shares.
+    return finish() if client.asynchronous else then(client.sync(answer))
+
+
+async def _reply(
+    question: Callable[..., Awaitable[Any]], args: tuple[Any, ...], dask_scheduler: Scheduler
+) -> Any:
+    try:
+        return await question(dask_scheduler, *args)
+    except PluginUnavailableError as error:
+        return error  # raising it would put a traceback in the scheduler's log
+
+
+async def pack(items: Iterable[Any], batch_size: int) -> bytes:
+    """Pickle a long reply in batches, where Dask would block its event loop for all of it."""
+    batches, rest = [], iter(items)
+    while batch := list(islice(rest, batch_size)):
+        batches.append(pickle.dumps(batch))
+        await asyncio.sleep(0)
+    return pickle.dumps(batches)
+
+
+def unpack(reply: bytes) -> list[Any]:
+    """The items that were given to `pack`."""
+    return [item for batch in pickle.loads(reply) for item in pickle.loads(batch)]

@@ -19,7 +19,7 @@ from dask_hybrid.core._compat import FinalizeCompute
 from dask_hybrid.core.display.formatting import EMULATED, counted, duration, printable
 from dask_hybrid.core.display.templating import render
 from dask_hybrid.scheduler.diagnostics import snapshot
-from dask_hybrid.scheduler.diagnostics.query import ask_scheduler, pack, unpack
+from dask_hybrid.scheduler.diagnostics.snapshot import ask_scheduler, pack, unpack
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
@@ -30,6 +30,7 @@ BATCH_SIZE = 100  # tasks read in one turn of the scheduler's event loop
 
 _OUTCOMES = {
     "failed": "It raised an error.",
+    "overtaken": "The other pool finished it first, so this attempt's result is not used.",
     "released": "It left unfinished: it was cancelled, ran out of GPU memory, or lost its worker.",
 }
 _WHY_LEFT_TO_DASK = {
@@ -173,7 +174,7 @@ def _explain(task: dict[str, Any]) -> Iterator[str]:
         yield f"{_HELD}, until a node is told to copy the ssdcache:: files that it reads."
     elif task["state"] == "waiting":
         yield f"It is waiting for {counted(task['waiting_on'], 'input')}."
-    elif task["state"] == "no-worker":
+    elif task["state"] == "no-worker" and all(each["outcome"] for each in task["attempts"]):
         yield "No running worker meets its restrictions; the plugin is not holding it."
     elif task["state"] is None and not task["attempts"]:
         yield _UNKNOWN

@@ -10,7 +10,7 @@ from distributed.deploy import ProcessInterface
 import dask_hybrid as dh
 from dask_hybrid.core.durations.curves import Hardware
 from dask_hybrid.deploy.node import pools as node_pools
-from dask_hybrid.scheduler.lifecycle import active_plugin
+from dask_hybrid.scheduler.plugin import active_plugin
 from tests.clusters import until
 from tests.deploy.processes import start_workers_in_this_process, worker_name
 

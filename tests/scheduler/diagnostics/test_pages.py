@@ -11,7 +11,7 @@ from distributed import Event, Scheduler
 from PIL import Image
 
 import dask_hybrid as dh
-from dask_hybrid.scheduler.diagnostics import charts
+from dask_hybrid.scheduler.diagnostics import report
 from tests.clusters import LOCAL, Cluster, cluster, until
 from tests.scheduler.diagnostics import browser
 from tests.scheduler.diagnostics.work import SCRIPT, backlog, timed
@@ -66,7 +66,7 @@ async def test_the_report_draws_every_slot_from_one_file(devtools, tmp_path):
         assert await tab.value("window.ran") is None
         picture = Image.open(io.BytesIO(await tab.screenshot())).convert("RGB")
         painted = {"#{:02x}{:02x}{:02x}".format(*rgb): n for n, rgb in picture.getcolors(1 << 20)}
-        assert all(painted[colour] > 500 for colour in charts.PALETTE[:2])
+        assert all(painted[colour] > 500 for colour in report.PALETTE[:2])
         await tab.resize(400)
         assert await tab.value("document.documentElement.scrollWidth") <= 400
         assert [u for u in tab.requests if not u.startswith("data:")] == [path.as_uri()]

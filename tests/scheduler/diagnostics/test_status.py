@@ -9,8 +9,7 @@ from distributed import Client, LocalCluster, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core.display.formatting import duration
-from dask_hybrid.scheduler.diagnostics.causes import find_causes
-from dask_hybrid.scheduler.diagnostics.status import Status
+from dask_hybrid.scheduler.diagnostics.status import Status, find_causes
 from simulation.standins import cupy_standin
 from tests.clusters import LOCAL, cluster, until
 from tests.scheduler.diagnostics.work import SCRIPT, backlog, replace_durations, timed

@@ -3,15 +3,14 @@ import random
 import pytest
 
 from dask_hybrid.core.durations.curves import Signature
-from dask_hybrid.scheduler.diagnostics import charts
-from dask_hybrid.scheduler.diagnostics.timeline import (
+from dask_hybrid.scheduler.diagnostics import report
+from dask_hybrid.scheduler.diagnostics.report import (
     MeasuredWork,
-    Recording,
-    WorkerSlots,
     build_timeline,
     lower_bound,
 )
-from dask_hybrid.scheduler.policy.journal import TaskSpan
+from dask_hybrid.scheduler.diagnostics.snapshot import Recording, WorkerSlots
+from dask_hybrid.scheduler.policy.core import TaskSpan
 
 BLUR = Signature("blur", ("blur:0",))
 WORKERS = {"c": WorkerSlots("c", "cpu", 2), "g": WorkerSlots("g", "gpu", 1)}
@@ -86,13 +85,13 @@ def test_no_split_of_the_work_beats_the_bound_and_one_comes_close(seed):
 
 def test_thousands_of_tiny_tasks_draw_as_few_bars_that_keep_the_gaps():
     run = run_of(*(("g", t / 1000, (t + 0.9) / 1000) for t in range(9000) if not 4000 < t < 5000))
-    chart = charts.slots_chart(run)
+    chart = report.slots_chart(run)
     bars = chart.rows["gpu"][0].bars
     assert len(bars) == 2
-    assert sum(map(chart.bar_width, bars)) == pytest.approx(charts.PLOT_WIDTH * 8 / 9, rel=0.01)
+    assert sum(map(chart.bar_width, bars)) == pytest.approx(report.PLOT_WIDTH * 8 / 9, rel=0.01)
 
 
 def test_a_prefix_keeps_its_colour_while_others_come_and_go():
-    before = charts.assign_colours("abc")
-    after = charts.assign_colours("dcb", previous=before)
+    before = report.assign_colours("abc")
+    after = report.assign_colours("dcb", previous=before)
     assert (after["b"], after["c"]) == (before["b"], before["c"]) and len(set(after.values())) == 3

@@ -1,4 +1,4 @@
-"""Keeps the policy's workers in step with the scheduler's."""
+"""The scheduler's workers: asks what device each has, and keeps the policy's picture of it true."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from distributed.protocol import Serialized, deserialize
+from distributed.protocol.pickle import dumps
 
 from dask_hybrid.core import config
 from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware
 from dask_hybrid.devices.metadata import TOPIC
 from dask_hybrid.devices.worker_plugin import describe
+from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy
-from dask_hybrid.scheduler.policy.workers import WorkerModel
-from dask_hybrid.scheduler.rpc import WorkerError, run_on
+from dask_hybrid.scheduler.policy.work import Task
 
 if TYPE_CHECKING:
     from distributed import Scheduler
-    from distributed.scheduler import WorkerState
+    from distributed.scheduler import TaskState, WorkerState
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,45 @@ logger = logging.getLogger(__name__)
 HOST_SHARE, DEVICE_SHARE = 0.5, 0.8
 TRANSFERS = f"{TOPIC}-transfers"  # the name of `_transfers` in each heartbeat
 RETRY = 2.0  # seconds until a worker that could not answer is asked again
+
+
+class WorkerError(Exception):
+    """The function could not be loaded on the worker, or raised there."""
+
+
+async def run_on(
+    scheduler: Scheduler, address: str, function: Callable[..., Any], *args: Any
+) -> Any:
+    """Like `Client.run`. Raises OSError if the worker cannot be reached."""
+    try:
+        reply = await scheduler.rpc(address).run(function=dumps(function), args=dumps(args))
+    except OSError:
+        raise
+    except Exception as error:
+        raise WorkerError(f"{type(error).__name__}: {error}") from error
+    if reply["status"] != "OK":
+        raise WorkerError(reply["exception_text"])
+    # The scheduler leaves replies wrapped. Within one process they are not even serialized.
+    result = reply["result"]
+    if isinstance(result, Serialized):
+        return deserialize(result.header, result.frames)
+    return getattr(result, "data", result)
+
+
+@runtime_checkable
+class GpuProvisioner(Protocol):
+    """A scheduler plugin that starts GPU workers. Tasks that wait for one raise no warning."""
+
+    def expects_gpu(self) -> bool:
+        """Whether a GPU worker has been asked for, or would be if tasks needed one."""
+
+
+def is_gpu_expected(scheduler: Scheduler) -> bool:
+    """Whether any of the scheduler's plugins expects a GPU worker."""
+    return any(
+        isinstance(plugin, GpuProvisioner) and plugin.expects_gpu()
+        for plugin in scheduler.plugins.values()
+    )
 
 
 class WorkerTracker:
@@ -40,6 +82,7 @@ class WorkerTracker:
         policy: Policy,
         changed: Callable[[], None],
         warn: Callable[[str], None],
+        running_as: Callable[[Task], TaskState | None],
     ) -> None:
         self.scheduler = scheduler
         self.policy = policy
@@ -50,6 +93,7 @@ class WorkerTracker:
         self._urgency = 0.0
         self._changed = changed
         self._warn = warn
+        self._running_as = running_as
         self._seconds: dict[tuple[str, str], float] = {}  # of unmanaged tasks, by prefix and pool
 
     @property
@@ -136,8 +180,7 @@ class WorkerTracker:
                 else:
                     policy.remove_worker(worker, gone=False)
             if state.long_running:
-                seceded = {ts.key for ts in state.long_running}
-                for task in [t for t in worker.sent if t.key in seceded]:
+                for task in [t for t in worker.sent if self._running_as(t) in state.long_running]:
                     policy.seceded(task, now)
             policy.set_others(worker, *self._others(worker, state), now)
         self.touched.clear()
@@ -155,7 +198,7 @@ class WorkerTracker:
             state.outranked = (first.priority or (0,))[0] < self._urgency
         if before != (bool(state.unplaced), state.outranked):
             for worker in state.workers.values():
-                self.policy.dispatcher.attend(worker)
+                self.policy.attend(worker)
 
     def read_memory(self) -> None:
         """Read from the heartbeats how much data each worker, and its device, could keep."""
@@ -172,7 +215,7 @@ class WorkerTracker:
         )
         if others <= 0:
             return 0, 0.0
-        ours = {self.scheduler.tasks[task.key] for task in worker.sent}  # type: ignore[index]
+        ours = set(filter(None, map(self._running_as, worker.sent)))
         counts = Counter(state.task_prefix_count)
         counts.subtract(ts.prefix.name for ts in ours)
         seconds = sum(n * self._duration(p, worker.pool) for p, n in counts.items() if n > 0)

@@ -1,32 +1,145 @@
-"""One moment's view of the work left and the slots free, and the plan that follows from it."""
+"""The plan: how the work that is left divides between the pools, and by when each task is needed.
+
+`solve` splits work so that the pools finish together. `PlanningSnapshot` gives it one moment's
+work and slots, and answers `placement`'s questions. `quotas` splits data that is read again and
+again.
+"""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
+from typing import NamedTuple
 
-from dask_hybrid.core.durations.curves import Hardware, Signature
-from dask_hybrid.scheduler.policy.job_queue import urgency
-from dask_hybrid.scheduler.policy.split import POOLS, Demand, FreeSlots, PoolSplit, solve
-from dask_hybrid.scheduler.policy.state import PolicyState
-from dask_hybrid.scheduler.policy.tasks import Job, SizeBucket, TaskSet
-from dask_hybrid.scheduler.policy.timing import SpeedClass, Timing, Timings, setup_seconds
-from dask_hybrid.scheduler.policy.workers import WorkerModel
+from dask_hybrid.core.durations.curves import Hardware
+from dask_hybrid.scheduler.policy.cluster import (
+    OVERHEAD,
+    PolicyState,
+    SpeedClass,
+    Timing,
+    Timings,
+    WorkerModel,
+    learned,
+    setup_seconds,
+)
+from dask_hybrid.scheduler.policy.work import (
+    Job,
+    ReadyBuckets,
+    SizeBucket,
+    TaskKind,
+    TaskSet,
+    urgency,
+)
 
+POOLS = ("cpu", "gpu")
 FASTER = 0.95  # a device is faster than another if it needs less than this part of its time
+# A core may need this many times the guess, which matters if other tasks wait for it. Without it,
+# a cold `lu-7` takes a quarter longer.
+CAUTION = 10
 YIELD = 2.0  # a job leaves a pool to jobs that gain more there, unless that slows it this much
 OWN_PLANS = 4  # jobs at the head of the queue that are planned for their own finish
+# The jobs and the kinds in one plan, or as many more as it takes to fill the slots. It holds apart
+# for each set of workers that tasks may use, so work that cannot run never displaces work that can.
+MOST_PLANNED = 64
 
-# A plan's cost is bounded. Each limit holds apart for each set of workers that tasks may use, so
-# that work which cannot run now never takes the place of work that can.
-RANKED_JOBS = 128  # at each end of a long queue: the oldest outrank all between by their age
-MOST_JOBS = 32  # or as many more as it takes to fill the slots
-MOST_KINDS = 200
-FEW_KINDS = 12  # planned at once, in a job whose kinds have only a few tasks each
-FEW_TASKS = 8
+
+class FreeSlots:
+    """Slots that become free at given times, in seconds from now."""
+
+    def __init__(self, free_in: Iterable[float]) -> None:
+        self.free_in = sorted(free_in)
+        self.slots = len(self.free_in)
+        self._sums = [0.0, *accumulate(self.free_in)]
+
+    def room(self, until: float) -> float:
+        """Slot-seconds available before `until`."""
+        free = bisect_right(self.free_in, until)
+        return free * until - self._sums[free]
+
+    def time_for(self, work: float) -> float:
+        """When `work` slot-seconds of divisible work would be done."""
+        used = bisect_right(self.free_in, work, key=self.room)
+        return (work + self._sums[used]) / used if used else math.inf
+
+    def whole_tasks(self, until: float, seconds: float) -> float:
+        """How many tasks of `seconds` each would be done by `until`."""
+        rounds = int((until - self.free_in[0]) / seconds)
+        if rounds > 16:
+            return self.room(until - seconds / 2) / seconds
+        return sum(bisect_right(self.free_in, until - (i + 1) * seconds) for i in range(rounds))
+
+
+class Demand(NamedTuple):
+    """Equal tasks. A pool that cannot run them is missing from `cost`."""
+
+    name: Hashable
+    tasks: float
+    cost: Mapping[str, float]  # slot-seconds for one task
+    soonest: Mapping[str, float]  # when the pool could first have finished one
+
+
+@dataclass
+class PoolSplit:
+    horizon: float  # seconds until all is done
+    share: dict[tuple[Hashable, str], float]  # tasks, by demand and pool
+    load: dict[str, float]  # slot-seconds, by pool
+
+
+def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> PoolSplit:
+    """The earliest finish. GPUs take the work with the highest speedup first.
+
+    A pool takes no work of which it could not finish even one task by then.
+    """
+    ordered = sorted(demands, key=lambda d: d.cost.get("gpu", 1) / d.cost.get("cpu", 1))
+
+    def split(horizon: float) -> PoolSplit | None:
+        room = {pool: pools[pool].room(horizon) for pool in POOLS}
+        result = PoolSplit(horizon, {}, dict.fromkeys(POOLS, 0.0))
+
+        def give(demand: Demand, pool: str, tasks: float) -> None:
+            if tasks > 0:
+                result.share[demand.name, pool] = tasks
+                result.load[pool] += tasks * demand.cost[pool]
+
+        flexible = []
+        for demand in ordered:
+            fitting = [pool for pool in demand.cost if demand.soonest[pool] <= horizon]
+            if not fitting:
+                return None
+            if len(fitting) == 1:
+                give(demand, fitting[0], demand.tasks)
+            else:
+                flexible.append(demand)
+        if result.load["gpu"] > room["gpu"]:
+            return None
+        for demand in flexible:
+            spare = room["gpu"] - result.load["gpu"]
+            tasks = min(demand.tasks, spare / demand.cost["gpu"]) if spare > 1e-9 else 0.0
+            give(demand, "gpu", tasks)
+            give(demand, "cpu", demand.tasks - tasks)
+        return result if result.load["cpu"] <= room["cpu"] else None
+
+    low = max((min(demand.soonest.values()) for demand in demands), default=0.0)
+    result = split(earliest(lambda horizon: split(horizon) is not None, low))
+    assert result is not None
+    return result
+
+
+def earliest(enough: Callable[[float], bool], low: float) -> float:
+    """The first time from `low` on at which `enough` holds, as it must from some time on."""
+    if enough(low):
+        return low
+    high = max(4 * low, 1e-3)
+    while not enough(high):
+        low, high = high, 8 * high
+    while high - low > 1e-3 * high:
+        middle = (low + high) / 2
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return high
 
 
 @dataclass
@@ -68,12 +181,13 @@ class PlanningSnapshot:
     def __init__(self, state: PolicyState, now: float) -> None:
         self.state = state
         self.at = now
-        self.timings = Timings(state, _elapsed(state, now))
+        self.timings = Timings(state, now)
         self.speeds: dict[WorkerModel, SpeedClass] = {}
         self._free_in: dict[WorkerModel, list[float]] = {}
         self._groups: dict[Hashable, list[WorkerGroup]] = {}
         self._plans: dict[Job, Plan] = {}
         self._paths: dict[Job, float] = {}
+        self._estimates: dict[SizeBucket, dict[str, float | None]] = {}
         self._fastest: dict[SizeBucket, Timing] = {}
         self._loads: dict[tuple[int, float], dict[str, float]] = {}
         self._sent: dict[SizeBucket, Counter[SpeedClass]] = defaultdict(Counter)
@@ -84,7 +198,6 @@ class PlanningSnapshot:
         self.buckets: dict[Job, list[SizeBucket]] = {}
         self.demands: dict[SizeBucket, Demand] = {}
         self.is_partial = False
-        self._unplanned: dict[Job, Demand] = {}
         self._choose_work()
         self.overall = self._plan(self.demands)
         kinds = {bucket.kind for bucket in self.demands}
@@ -99,16 +212,11 @@ class PlanningSnapshot:
             speed = SpeedClass(worker.hardware, worker.pace, worker.threads, worker.overlap)
             self.speeds[worker] = speed
             for task in worker.running:
-                assert task.bucket
-                if task.loading is None:
-                    timing = self.timings.of(task.bucket, speed)
-                    task.expected = timing.slot
-                    # A guess must not lend other tasks slack that may not be there.
-                    left = task.start - now + task.expected if timing.is_measured else 0.0
-                    self._extend_path(task.job, left + task.tail)
+                if task.loading is None and task.bucket:
+                    task.expected = self.timings.of(task.bucket, speed).slot
+                    if not task.has_lost:
+                        self._extend_path(task.job, task.start - now + task.expected + task.tail)
             self._free_in[worker] = worker.free_in(now)
-            for task in filter(lambda task: task.tail, (*worker.queued, *worker.fetching)):
-                self._extend_path(task.job, min(self._free_in[worker]) + task.tail)
 
     def _grouped(self, workers: Iterable[WorkerModel]) -> list[WorkerGroup]:
         members = defaultdict(list)
@@ -153,34 +261,43 @@ class PlanningSnapshot:
         state, enough = self.state, 4 * self.state.slots.total()
         planned: Counter[Hashable] = Counter()  # ready tasks, by constraint
         for job in state.queue.ranked(self._candidates(), self.work_left, state.has_priorities):
-            has_room = len(self.jobs) < MOST_JOBS and len(self.demands) < MOST_KINDS
-            constraints = job.ready_buckets.by_constraint
-            if has_room or any(planned[constraint] < enough for constraint in constraints):
-                self._add(job, planned, enough)
+            has_room = max(len(self.jobs), len(self.demands)) < MOST_PLANNED
+            if has_room or any(planned[each] < enough for each in job.ready_buckets.by_constraint):
+                self._add(job, planned)
         self.is_partial |= len(self.jobs) < len(state.queue.jobs)
 
     def _candidates(self) -> Collection[Job]:
+        """Of a long queue only its ends, as the oldest jobs outrank all between by their age."""
         state = self.state
-        if len(state.queue.jobs) <= 2 * RANKED_JOBS:
+        if len(state.queue.jobs) <= 4 * MOST_PLANNED:
             return state.queue.jobs
-        jobs: dict[Job, None] = {}
-        for waiting in state.ready_buckets.by_constraint.values():
+        oldest = self._oldest(state.ready_buckets)
+        newest = (
+            bucket
+            for waiting in state.ready_buckets.by_constraint.values()
+            for bucket in islice(reversed(waiting), MOST_PLANNED)
+        )
+        return {bucket.task_set.job: None for bucket in (*oldest, *newest)}
+
+    def _oldest(self, ready: ReadyBuckets) -> Iterator[SizeBucket]:
+        """For each set of workers, the first buckets that can run, and enough to fill the slots."""
+        most = max(MOST_PLANNED, self.state.slots.total())
+        for waiting in ready.by_constraint.values():
             if self.groups(next(iter(waiting))):
-                ends = *self._first(waiting, RANKED_JOBS), *islice(reversed(waiting), RANKED_JOBS)
-                jobs.update((bucket.task_set.job, None) for bucket in ends)
-        return jobs
+                by_priority = self.state.has_priorities and sorted(
+                    waiting, key=lambda b: urgency([b])
+                )
+                yield from islice(by_priority or waiting, most)
 
-    def _first(self, buckets: Iterable[SizeBucket], most: int) -> Iterable[SizeBucket]:
-        if self.state.has_priorities:
-            buckets = sorted(buckets, key=lambda bucket: urgency([bucket]))
-        return islice(buckets, most)
-
-    def _add(self, job: Job, planned: Counter[Hashable], enough: int) -> None:
+    def _add(self, job: Job, planned: Counter[Hashable]) -> None:
         self.jobs.append(job)
         if job.planned_at is None and job.ready:
             job.planned_at = self.at
         self.buckets[job] = []
-        task_sets = self._task_sets(job, enough)
+        task_sets: Iterable[TaskSet] = job.task_sets.values()
+        if len(job.task_sets) > MOST_PLANNED:
+            self.is_partial = True
+            task_sets = {bucket.task_set: None for bucket in self._oldest(job.ready_buckets)}
         for task_set in task_sets:
             for bucket, tasks in self._expected(task_set, task_set.waiting).items():
                 if demand := self._demand(bucket, tasks):
@@ -189,28 +306,6 @@ class PlanningSnapshot:
                     planned[bucket.kind.constraint] += bucket.ready
                     longest = task_set.tails[-1] if task_set.tails else 0.0
                     self._extend_path(job, self.fastest(bucket).slot + longest)
-        if len(task_sets) < len(job.task_sets):
-            self.is_partial = True
-            if demands := [self.demands[bucket] for bucket in self.buckets[job]]:
-                # The rest is supposed to be like these, so that the job's end does not seem near.
-                rest = job.left - sum(task_set.left for task_set in task_sets)
-                self._unplanned[job] = demands[len(demands) // 2]._replace(name=job, tasks=rest)
-
-    def _task_sets(self, job: Job, enough: int) -> Collection[TaskSet]:
-        """All of a job's, or of very many those that will run next."""
-        kinds = len(job.task_sets)
-        most = MOST_KINDS if job.left > FEW_TASKS * kinds else FEW_KINDS
-        if kinds <= max(most, 2 * FEW_KINDS):
-            return job.task_sets.values()
-        chosen: dict[TaskSet, None] = {}
-        for waiting in job.ready_buckets.by_constraint.values():
-            ready = 0
-            for number, bucket in enumerate(self._first(waiting, len(waiting))):
-                if (number >= most and ready >= enough) or not self.groups(bucket):
-                    break
-                chosen[bucket.task_set] = None
-                ready += bucket.ready
-        return chosen
 
     def _expected(self, task_set: TaskSet, later: int) -> dict[SizeBucket, float]:
         if task_set.kind.rearranges:
@@ -235,7 +330,7 @@ class PlanningSnapshot:
 
     def work_left(self, job: Job) -> float:
         """Seconds that `job` would need with the cluster to itself, roughly."""
-        total, sample = 0.0, list(islice(job.task_sets.values(), 2 * FEW_KINDS))
+        total, sample = 0.0, list(islice(job.task_sets.values(), MOST_PLANNED // 2))
         for task_set in sample:
             for bucket, tasks in self._expected(
                 task_set, task_set.waiting + task_set.parked
@@ -250,9 +345,7 @@ class PlanningSnapshot:
     # The plan
 
     def _plan(self, demands: dict[SizeBucket, Demand]) -> Plan:
-        jobs = {bucket.task_set.job for bucket in demands} if self._unplanned else ()
-        rest = [demand for job, demand in self._unplanned.items() if job in jobs]
-        return Plan(solve([*demands.values(), *rest], self.pools), demands)
+        return Plan(solve(list(demands.values()), self.pools), demands)
 
     def plan(self, job: Job) -> Plan:
         """The plan that finishes `job`, and those ahead of it, soonest."""
@@ -295,23 +388,26 @@ class PlanningSnapshot:
             self._fastest[bucket] = min(timings, key=lambda timing: timing.interval)
         return self._fastest[bucket]
 
+    def is_slower(self, bucket: SizeBucket, timing: Timing) -> bool:
+        """Whether other workers get through `bucket` faster than at `timing`."""
+        return self.fastest(bucket).interval < FASTER * timing.interval
+
     def estimates(self, bucket: SizeBucket) -> dict[str, float | None]:
         """The best duration in each pool that could run `bucket`; None where it is a guess."""
-        timings = [(self.timings.of(bucket, g.speed), g.pool) for g in self.groups(bucket)]
-        timings.sort(key=lambda pair: -pair[0].slot)
-        return {pool: timing.slot if timing.is_measured else None for timing, pool in timings}
+        if bucket not in self._estimates:
+            timings = [(self.timings.of(bucket, g.speed), g.pool) for g in self.groups(bucket)]
+            timings.sort(key=lambda pair: -pair[0].slot)
+            self._estimates[bucket] = {p: t.slot if t.is_measured else None for t, p in timings}
+        return self._estimates[bucket]
 
     # Deadlines
 
     def _extend_path(self, job: Job, seconds: float) -> None:
         self._paths[job] = max(self._paths.get(job, 0.0), seconds)
 
-    def critical_path(self, job: Job) -> float:
-        """When the job's longest chain of tasks could end, with the fastest device for each."""
-        return self._paths.get(job, 0.0)
-
     def finish(self, job: Job) -> float:
-        return max(self.plan(job).split.horizon, self.critical_path(job))
+        """When its work could be done, or its longest chain of tasks if that is later."""
+        return max(self.plan(job).split.horizon, self._paths.get(job, 0.0))
 
     def finishes(self) -> dict[str, float]:
         """When each pool that has workers will be done."""
@@ -334,7 +430,7 @@ class PlanningSnapshot:
         to it, working in order of the longest path.
         """
         job = bucket.task_set.job
-        if end + tail <= self.critical_path(job):
+        if end + tail <= self._paths.get(job, 0.0):
             return True
         plan, sent = self.plan(job), self._sent[bucket]
         demand, part = plan.demands[bucket], self._part_ahead(bucket, tail)
@@ -343,14 +439,9 @@ class PlanningSnapshot:
             pool, theirs = group.pool, self.timings.of(bucket, group.speed)
             if theirs.interval >= FASTER * interval or pool not in demand.cost:
                 continue
-            if bucket.place in (None, "device") and (claimed := bucket.task_set.claimed):
-                left -= claimed.total() - claimed[pool]
             own = plan.split.share.get((bucket, pool), 0.0) * demand.cost[pool] * part
             others = (self._load_ahead(plan, tail)[pool] - own) / self.pools[pool].slots
-            # Only an input that the plan has it fetch is on its way while it does the other work.
-            fetch = theirs.latency - theirs.interval
-            is_planned = own >= demand.cost[pool] * part or not theirs.network
-            start = max(others, fetch) if is_planned else others + fetch
+            start = max(others, theirs.latency - theirs.interval)  # its input comes meanwhile
             done = group.capacity.whole_tasks(end - start, theirs.interval)
             left -= max(0.0, done - sent[group.speed])
             if left <= 0 and done > 0:
@@ -374,12 +465,55 @@ class PlanningSnapshot:
         return self._loads[id(plan), tail]
 
 
-def _elapsed(state: PolicyState, now: float) -> dict[tuple[Signature, int, Hardware], float]:
-    """The longest that a task of each kind and size has been running on each device."""
-    elapsed: dict[tuple[Signature, int, Hardware], float] = {}
-    for worker in state.workers.values():
-        for task in worker.running:
-            if task.loading is None and task.bucket:
-                what = task.kind.signature, task.bucket.size, worker.hardware
-                elapsed[what] = max(elapsed.get(what, 0.0), now - task.start)
-    return elapsed
+class ChunkRate(NamedTuple):
+    """How fast one worker gets through the chunks that it holds.
+
+    Once it has moved, a chunk is free to read where it is. So only durations without copies count.
+    """
+
+    threads: int
+    seconds: float  # for each chunk
+    resident: float = math.inf  # chunks that fit on its device
+    uploading: float = 0.0  # seconds for each further one
+    most: float = math.inf  # chunks that fit in its memory
+
+    def time_for(self, chunks: int) -> float:
+        kept = min(chunks, self.resident)
+        waves = math.ceil(kept / self.threads)
+        return waves * self.seconds + (chunks - kept) * self.uploading / self.threads
+
+    def chunks_by(self, time: float) -> int:
+        chunks = self.threads * int(time / self.seconds)
+        if chunks > self.resident:
+            left = time - self.time_for(int(self.resident))
+            chunks = int(self.resident) + int(left * self.threads / self.uploading)
+        return int(min(chunks, self.most))
+
+
+def pace_of(
+    state: PolicyState, worker: WorkerModel, kinds: Mapping[TaskKind, float], nbytes: float
+) -> ChunkRate | None:
+    """None if `worker` cannot run all of `kinds`, which are weighted by how often each reads."""
+    if not all(state.suits(k, worker.hardware) and state.allows(k, worker) for k in kinds):
+        return None
+    total = 0.0
+    for kind, weight in kinds.items():
+        duration = learned(state, kind, nbytes, worker.hardware)
+        is_doubtful = worker.pool == "cpu" and not duration.is_measured
+        total += weight * duration.seconds * (CAUTION / 2 if is_doubtful else 1)
+    seconds = total / sum(kinds.values()) * worker.pace + OVERHEAD
+    threads, most = worker.threads, max(worker.host_room // max(nbytes, 1), 1)
+    if worker.pool != "gpu":
+        return ChunkRate(threads, seconds, most=most)
+    uploading = (seconds + nbytes / state.link_rate) * threads / (threads + worker.overlap)
+    resident = worker.device_room // max(nbytes, 1)
+    return ChunkRate(threads, seconds, resident, max(seconds, uploading), most)
+
+
+def quotas(paces: Mapping[str, ChunkRate], chunks: int) -> dict[str, int]:
+    """The most chunks that each worker should hold, for the shortest round."""
+    if sum(pace.most for pace in paces.values()) < chunks:  # they will spill, whoever has them
+        paces = {address: pace._replace(most=math.inf) for address, pace in paces.items()}
+    least = min(pace.seconds for pace in paces.values())
+    time = earliest(lambda t: sum(pace.chunks_by(t) for pace in paces.values()) >= chunks, least)
+    return {address: pace.chunks_by(time) for address, pace in paces.items()}
