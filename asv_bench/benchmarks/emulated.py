@@ -52,10 +52,11 @@ def sleeper(work: Work):
 
 
 def graph(workload: Workload, policy: str) -> list:
-    """Delayed calls for the "stock", "pinned" (each kind to its faster pool) or "hybrid" policy."""
+    """Delayed calls for a policy: "stock", "pinned" (to the faster pool), "hybrid" or "steps"."""
     outputs = []
     for work in workload.kinds:
-        call = dask.delayed(dh.hybrid(sleeper(work)) if policy == "hybrid" else sleeper(work))
+        function = dh.hybrid(sleeper(work)) if policy in ("hybrid", "steps") else sleeper(work)
+        call = dask.delayed(dh.step(function) if policy == "steps" else function)
         pin = {"resources": {"GPU" if work.gpu < work.cpu else "CPU": 1}}
         with dask.annotate(**pin if policy == "pinned" else {}):
             if workload.chained and outputs:

@@ -36,6 +36,7 @@ MIN_GAIN = 1.1
 PLACING = 0.001  # seconds that a task costs more when the policy places it
 OUTGROWN = 2  # a declined chain is taken up once its tasks have taken this many times as long,
 JITTER = 1.0  # and these seconds more, which a busy machine would not explain
+LIGHT_BYTES, LIGHT_SECONDS = 2**16, 0.005  # of input, and of work
 
 SHARED = "the plan gave these tasks to CPU workers"
 NO_GAIN = "with its copies, a GPU was no faster on this chain of operations"
@@ -198,6 +199,18 @@ class Accelerator:
     def _gpus(self) -> set[Hardware]:
         workers = self.tracker.workers.values()
         return {w.hardware for w in workers if w.pool == "gpu" and "cupy" in w.hardware.libraries}
+
+    def is_light(self, ts: TaskState, kind: TaskKind) -> bool:
+        """Whether a ready task is one of Dask's operations on small arrays, and nothing else.
+
+        Such are the last steps of a reduction. To plan for them takes longer than to run them.
+        """
+        batch = self.batches.get(ts.key)
+        if not (batch and batch.signature) or batch.operations.kept or kind.restriction:
+            return False
+        latest = self.policy.state.durations.latest(kind.signature)
+        is_brief = latest is None or latest.seconds < LIGHT_SECONDS
+        return is_brief and 0 < ts.get_nbytes_deps() <= LIGHT_BYTES
 
     def hints(self, kind: TaskKind) -> dict[str, Any]:
         """The fields of `devices.metadata.Hints` for a task on its way to a GPU worker."""

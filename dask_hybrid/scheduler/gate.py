@@ -216,6 +216,9 @@ class Gate:
         inputs = self.locations.inputs_of(ts, task.kind)
         if homes:
             inputs = inputs._replace(homes=homes, place=None)
+        elif self.accelerator and self.accelerator.is_light(ts, task.kind):
+            holders = max(ts.dependencies, key=type(ts).get_nbytes).who_has or ()
+            inputs = inputs._replace(homes=tuple(w.address for w in holders), is_light=True)
         elif (home := self.records[ts.key].home) and not inputs.homes:
             inputs = inputs._replace(destination=home)
         consumes = self.policy.backpressure.consumed_by(dep.key for dep in ts.dependencies)

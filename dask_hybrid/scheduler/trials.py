@@ -87,7 +87,7 @@ class Trials:
         """The task that Dask has on a worker for this attempt."""
         if task in self._stand_ins and task not in self.results:
             return self._stand_ins[task]
-        return self.scheduler.tasks.get(task.key)  # type: ignore[arg-type]
+        return self.scheduler.tasks.get(task.key)  # type: ignore[call-overload]
 
     def start(self, ts: TaskState, task: Task) -> TaskState:
         """A copy of `ts` under a new key, which has yet to be sent."""

@@ -37,9 +37,10 @@ def placed(c):
     return signatures
 
 
-def teach(c, seconds):
+async def teach(c, seconds):
     """Replace what was measured. `seconds` gives a signature's time on the CPU and on the GPU."""
     state = c.plugin.manager.policy.state
+    await until(lambda: not any(worker.sent for worker in state.workers.values()))  # a loser
     for signature in list(filter(is_accelerated, state.durations.curves)):
         del state.durations.curves[signature]
         for hardware in state.hardware:
@@ -64,7 +65,9 @@ async def test_a_chain_with_one_costly_step_moves_as_a_whole():
     async with accelerating() as c:
         await c.client.compute(centred(rows()))
         chain = placed(c)
-        teach(c, lambda signature: (1.0, 0.01) if signature.prefix == "sum" else (0.001, 0.002))
+        await teach(
+            c, lambda signature: (1.0, 0.01) if signature.prefix == "sum" else (0.001, 0.002)
+        )
         np.testing.assert_allclose(await c.client.compute(centred(rows())), centred(VALUES))
         assert placed(c) == chain and len(chain) > 2
 
@@ -73,7 +76,7 @@ async def test_a_chain_that_gains_nothing_is_left_to_dask():
     async with accelerating() as c:
         await c.client.compute(centred(rows()))
         assert placed(c)
-        teach(c, lambda signature: (1.0, 1.0))
+        await teach(c, lambda signature: (1.0, 1.0))
         uploaded = c.gpus[0].plugins["dask-hybrid"].gpu.link.totals.copy()
         np.testing.assert_allclose(await c.client.compute(centred(rows())), centred(VALUES))
         assert not placed(c) and c.gpus[0].plugins["dask-hybrid"].gpu.link.totals == uploaded
@@ -87,16 +90,24 @@ async def test_an_upload_counts_against_a_chain_unless_its_input_is_persisted(pe
         x = c.client.persist(x) if persisted else x
         await wait(c.client.persist([x * 2, x + 2], optimize_graph=False))
         assert placed(c)
-        teach(c, lambda signature: (1.0, 0.1))
+        await teach(c, lambda signature: (1.0, 0.1))
         c.plugin.manager.policy.state.link_rate = VALUES[0].nbytes / 2
         await wait(c.client.persist([x * 3, x + 3], optimize_graph=False))
         assert bool(placed(c)) == moves
 
 
+async def test_the_small_last_steps_of_a_reduction_run_where_their_input_is():
+    async with accelerating() as c:
+        await (total := c.client.compute(np.exp(rows()).sum(split_every=2)))
+        decisions = c.plugin.manager.policy.journal.decisions
+        reasons = {each.reason.name for each in decisions if "partial" in each.signature.prefix}
+        assert "LOCAL" in reasons and await total == pytest.approx(np.exp(VALUES).sum())
+
+
 async def test_plain_gpu_overrules_what_was_learned():
     async with accelerating(plain="gpu") as c:
         await c.client.compute(centred(rows()))
-        teach(c, lambda signature: (0.001, 1.0))
+        await teach(c, lambda signature: (0.001, 1.0))
         await c.client.compute(centred(rows()))
         assert (await acceleration(c))["tasks"]["gpu"] > 2 * 8
         assert not c.cpus[0].state.executed_count
@@ -105,7 +116,9 @@ async def test_plain_gpu_overrules_what_was_learned():
 async def test_plain_cpu_keeps_only_the_other_tasks_off_the_gpu():
     async with accelerating(plain="cpu") as c:
         await c.client.compute(centred(rows()))
-        assert (await acceleration(c))["tasks"]["gpu"]
+        decisions = c.plugin.manager.policy.journal.decisions
+        on_gpu = [each for each in decisions if each.pool == "gpu" and each.reason.name != "LOCAL"]
+        assert on_gpu and all(is_accelerated(each.signature) for each in on_gpu)
 
 
 async def test_a_task_that_is_pinned_to_a_gpu_worker_uses_its_device():
@@ -136,7 +149,7 @@ async def test_a_gpu_that_joins_later_takes_part_in_the_running_job():
 async def test_a_chain_that_was_left_to_dask_is_taken_up_when_its_tasks_grow():
     async with accelerating() as c:
         await c.client.compute(centred(rows()))
-        teach(c, lambda signature: (0.001, 0.001))
+        await teach(c, lambda signature: (0.001, 0.001))
         placed(c)
         go, manager = Event(client=c.client), c.plugin.manager
         result = c.client.compute(centred(rows().map_blocks(once_set, go, meta=VALUES[:0, :0])))

@@ -1,10 +1,12 @@
 """Graphs in which tasks wait for each other, in simulated time."""
 
+from statistics import geometric_mean
+
 import pytest
 
 from dask_hybrid.scheduler.policy.placement import Reason
 from dask_hybrid.scheduler.policy.work import CriticalPath
-from simulation.graphs import GRAPHS, bound, cholesky, heft, layered, long_chain, lu
+from simulation.graphs import GRAPHS, bound, cholesky, heft, long_chain, lu, random_graph
 from simulation.rivals import Greedy
 from simulation.simulator import Item, Simulation, items_of_graph
 
@@ -39,20 +41,27 @@ def test_first_measurements_do_not_make_a_short_job_slower_than_the_gpus_alone(s
     assert Simulation(graph.cpus, graph.gpus).run(items_of_graph(graph)) <= alone
 
 
-@pytest.mark.parametrize("seed", range(10, 20))
-def test_random_layered_graphs_are_near_heft(seed):
-    graph = layered(seed, layers=6)
-    assert cold_and_warm(graph)[1] <= 1.2 * heft(graph)
-
-
 def test_a_chain_keeps_to_the_gpu_although_the_work_beside_it_gains_more_there():
     graph = long_chain(20, 70)
     simulation, items = Simulation(graph.cpus, graph.gpus), items_of_graph(graph)
     simulation.run(items)
-    assert {item.worker.pool for item in items[:20]} == {"gpu"}
+    assert [item.worker.pool for item in items[:20]].count("cpu") == 1  # to measure it
     assert any(item.worker.pool == "cpu" for item in items[20:])
     reasons = {d.reason for d in simulation.policy.journal.decisions if d.key in items[:20]}
     assert Reason.CRITICAL in reasons
+
+
+def test_a_kind_that_is_only_ever_ready_alone_finds_its_faster_pool():
+    seconds = {"getrf": (0.413, 0.827), "trsm": (0.593, 0.057), "gemm": (0.883, 0.025)}
+    graph = lu(10)._replace(cpus=12, gpus=2, seconds=seconds)
+    cold, warm = cold_and_warm(graph)
+    assert cold < 1.35 * heft(graph) and warm < 1.1 * heft(graph)
+
+
+def test_random_graphs_with_noise_and_transfers_are_near_heft():
+    graphs = list(map(random_graph, range(6)))
+    cold, warm = zip(*([t / heft(g) for t in cold_and_warm(g)] for g in graphs), strict=True)
+    assert geometric_mean(cold) < 1.25 and geometric_mean(warm) < 1.15
 
 
 def test_the_first_measurement_on_the_slow_pool_goes_to_a_task_with_slack():

@@ -86,9 +86,12 @@ async def test_a_chunk_is_read_on_the_worker_that_will_use_it():
     def is_local(chunk):
         return chunk[1] == get_worker().address
 
-    async with cluster(2, 1, config=SLOW_NETWORK) as c:
-        tasks = [dask.delayed(is_local.on("gpu"))(dask.delayed(read_here)(i)) for i in range(12)]
-        assert all(await c.client.gather(c.client.compute(tasks, optimize_graph=False)))
+    async with cluster(2, 1, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
+        use, load = dask.delayed(is_local.on("gpu")), dask.delayed(read_here)
+        for count in (1, 12):  # the first shows how large a chunk is
+            tasks = [use(load(i)) for i in range(count)]
+            results = await c.client.gather(c.client.compute(tasks, optimize_graph=False))
+        assert all(results)
 
 
 async def test_dasks_memory_manager_drops_the_copy_that_is_not_on_a_device():
@@ -105,9 +108,10 @@ async def test_dasks_memory_manager_drops_the_copy_that_is_not_on_a_device():
 async def test_a_kernels_time_is_learned_apart_from_its_copies():
     upload = 0.4
     async with cluster(0, 1, config={"hybrid.gpu.emulated-bandwidth": CHUNK / upload}) as c:
-        await c.client.submit(step, c.client.submit(read, 1))
+        await (future := c.client.submit(step, c.client.submit(read, 1)))
         state = c.plugin.manager.policy.state
         (signature,) = (each for each in state.durations.curves if each.functions)
-        assert state.durations.latest(signature).seconds < upload
+        whole = c.scheduler.tasks[future.key].group.all_durations["compute"]
+        assert state.durations.latest(signature).seconds < whole - 0.9 * upload
         (row, *_) = (await dh.status(c.client)).to_dict()["prefixes"]
         assert row["seconds"]["gpu"] >= upload

@@ -25,13 +25,27 @@ def learned(c, prefix):
 
 
 async def test_each_kind_goes_to_the_pool_where_it_gains_most():
-    convolve, parse = timed("convolve", cpu=0.5, gpu=0.02), timed("parse", cpu=0.05, gpu=0.3)
+    seconds = {"convolve": {"cpu": 1000, "gpu": 10}, "parse": {"cpu": 100, "gpu": 600}}
     async with cluster(3, 1) as c:
-        tasks = [dask.delayed(f)(i) for i in range(24) for f in (convolve, parse)]
-        pools = await c.client.gather(c.client.compute(tasks))
-        assert learned(c, "convolve")["cpu"] >= 0.5 > learned(c, "convolve")["gpu"] >= 0.02
-    assert pools[::2].count("gpu") >= 18
-    assert pools[1::2].count("cpu") >= 20
+        state = c.plugin.manager.policy.state
+        await Event("go").set()
+        await wait([c.client.submit(blocked, "go", key=name) for name in seconds])
+        for signature in list(state.durations.curves):
+            del state.durations.curves[signature]
+            for hardware in state.hardware:
+                duration = seconds[signature.prefix][hardware.pool]
+                state.durations.record(signature, hardware, 0, duration)
+        tasks = [
+            dask.delayed(blocked)("later", dask_key_name=(name, i))
+            for i in range(12)
+            for name in seconds
+        ]
+        await settled(c, futures := c.client.compute(tasks), processing=4)
+        workers = [c.scheduler.workers[worker.address] for worker in c.cpus + c.gpus]
+        running = [ts.prefix.name for worker in workers for ts in worker.processing]
+        await Event("later").set()
+        await wait(futures)
+    assert running == ["parse"] * 3 + ["convolve"]
 
 
 @pytest.mark.parametrize(("cpus", "gpus", "pool"), [(2, 0, "cpu"), (0, 2, "gpu")])
@@ -98,6 +112,21 @@ async def test_a_gpu_only_task_waits_for_a_gpu_and_its_client_is_told_once():
         assert states(c, futures) == ["no-worker"] * 3
         await c.add("gpu")
         assert await c.client.gather(futures) == ["gpu"] * 3
+
+
+@pytest.mark.parametrize("function", [where, address], ids=["hybrid", "plain"])
+async def test_a_task_that_is_pinned_to_a_resource_that_nobody_has_is_reported_once(function):
+    async with cluster(1, 0) as c:
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            future = c.client.submit(function, resources={"GPU": 1})
+            await until(lambda: any("--resources GPU=1" in str(w.message) for w in told))
+            c.plugin.manager.tick()
+            assert "resources GPU=1" in " ".join(str(await dh.status(c.client)).split())
+            await c.client.submit(int)
+        assert sum("'address' tasks are waiting" in str(w.message) for w in told) == 1
+        assert (await c.add("gpu")).address == await future
+        await until(lambda: not c.plugin.manager.stranded)
 
 
 async def test_cancelling_empties_the_policy_and_later_work_runs():

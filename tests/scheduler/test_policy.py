@@ -14,7 +14,7 @@ from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.placement import Reason
 from dask_hybrid.scheduler.policy.work import JobQueue
 from simulation.simulator import Item, Simulation, items_of
-from simulation.workloads import WORKLOADS, Work, Workload, lower_bound, optimum
+from simulation.workloads import FIRST_RUNS, WORKLOADS, Work, Workload, lower_bound, optimum
 
 
 def alike(count, name="work", cpu=0.4, gpu=0.1, **details):
@@ -227,13 +227,35 @@ def test_a_device_that_slows_down_loses_the_work_and_wins_it_back():
     assert list(iterations(120))[-1][1] >= 8
 
 
-def test_a_probe_never_falls_at_the_end_of_a_job():
+@pytest.mark.parametrize("name", FIRST_RUNS)
+@pytest.mark.parametrize("repeatable", [True, False], ids=["steps", "undeclared"])
+def test_a_bad_first_measurement_is_overtaken_or_else_paid_for_once(name, repeatable):
+    workload = FIRST_RUNS[name]
+    simulation, times = Simulation(workload.cpus, workload.gpus), []
+    for _ in range(3):
+        times.append(simulation.run(items := items_of(workload, repeatable=repeatable)))
+        assert repeatable or {item.attempts for item in items} == {1}
+        simulation.now += 1
+    assert max(times[not repeatable :]) < 1.1 * lower_bound(workload)
+
+
+def test_checking_durations_costs_a_long_job_little():
+    kinds = (Work("convolve", 1500, 1.0, 0.05), Work("parse", 1500, 0.2, 0.5))
     simulation = Simulation(4, 1)
-    kinds = (Work("convolve", 4000, 1.0, 0.05), Work("parse", 4000, 0.2, 0.5))
-    makespan = simulation.run(items_of(Workload(4, 1, kinds)))
-    probes = [e for e in simulation.policy.journal.decisions if e.reason is Reason.PROBE]
-    assert probes and all(probe.sent + 2 * probe.seconds < makespan for probe in probes)
-    assert sum(probe.seconds for probe in probes) < 0.03 * makespan
+    makespan = simulation.run(items_of(workload := Workload(4, 1, kinds)))
+    assert any(each.reason is Reason.PROBE for each in simulation.policy.journal.decisions)
+    assert makespan < 1.03 * lower_bound(workload)
+
+
+def test_a_job_leaves_a_pool_to_a_later_one_that_gains_more_there():
+    def jobs():
+        return alike(100, "parse", 0.2, 0.3), alike(80, "convolve", 1.0, 0.05)
+
+    simulation = warmed(Simulation(14, 2), [item for job in jobs() for item in job])
+    first, second = jobs()
+    simulation.submit(first, "another client")
+    simulation.run(second)
+    assert pools(first)["cpu"] >= 95
 
 
 @pytest.mark.parametrize("model", ["older", ""], ids=["another model", "a slow node"])

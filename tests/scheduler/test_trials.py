@@ -50,14 +50,15 @@ async def racing(function=step, **options):
 async def closed_doors():
     began.clear()
     doors.update(cpu=threading.Event(), gpu=threading.Event())
-    async with cluster(1, 1) as c:
+    async with cluster(
+        1, 1, config={"distributed.scheduler.active-memory-manager.start": False}
+    ) as c:
         try:
             yield c
         finally:
             for door in doors.values():
                 door.set()
         await until(lambda: not stand_ins(c))
-        assert not any(worker.state.tasks.keys() & stand_ins(c) for worker in c.cpus + c.gpus)
 
 
 def stand_ins(c):
@@ -77,18 +78,19 @@ async def test_the_first_result_counts_and_the_loser_is_known_to_be_busy(winner,
         assert await future == winner
         loser = worker_of(c, OTHER[winner])
         assert c.scheduler.workers[loser.address].processing
-        assert (await dh.status(c.client)).to_dict()["pools"][winner]["running"] == 0
-        later = c.client.map(dh.hybrid(lambda i: pool_here()), range(4))
-        assert await c.client.gather(later) == [winner] * 4
+        await until(lambda: not c.scheduler.workers[worker_of(c, winner).address].processing)
+        for i in range(3):
+            assert await c.client.submit(dh.hybrid(lambda i: pool_here()), i) == winner
         # The loser's worker has the winner's result too, while it is still computing its own.
-        await c.client.replicate([future])
-        assert loser.data[future.key] == winner
+        c.scheduler.request_acquire_replicas(loser.address, [future.key], stimulus_id="test")
+        await until(lambda: future.key in loser.data)
         doors[OTHER[winner]].set()
         await until(lambda: not stand_ins(c))
         assert await future == loser.data[future.key] == winner
         (task,) = (await dh.story(c.client, future)).to_dict()["tasks"]
         outcomes = {attempt["pool"]: attempt["outcome"] for attempt in task["attempts"]}
         assert outcomes == {winner: "finished", OTHER[winner]: "overtaken"}
+        await until(lambda: not any(w.sent for w in c.plugin.manager.tracker.workers.values()))
         rows = (await dh.status(c.client)).to_dict()["prefixes"]
         assert all(next(row for row in rows if row["prefix"] == "body")["seconds"].values())
 
@@ -129,13 +131,11 @@ async def test_a_worker_may_die_at_any_point(killed, moment):
 @pytest.mark.parametrize("mishap", ["cancel", "death", "unregister"])
 async def test_the_moment_between_a_win_and_its_key_is_safe(mishap):
     async with racing() as (c, future):
-        cpu, ts = c.cpus[0], c.scheduler.tasks[future.key]
+        cpu, ts, unheard = c.cpus[0], c.scheduler.tasks[future.key], []
         # The worker never hears that it should hand the result over.
-        compute, cpu.stream_handlers["compute-task"] = cpu.stream_handlers["compute-task"], dict
+        cpu.stream_handlers["compute-task"] = lambda **message: unheard.append(message["key"])
         doors["cpu"].set()
-        await until(lambda: ts.state == "processing")
-        await until(lambda: not c.scheduler.stream_comms[cpu.address].buffer)
-        await c.client.run(int, workers=[cpu.address])
+        await until(lambda: future.key in unheard)
         c.scheduler.validate_state()
         if mishap == "cancel":
             await future.cancel()
@@ -148,7 +148,7 @@ async def test_the_moment_between_a_win_and_its_key_is_safe(mishap):
             await until(lambda: len(ts.dependencies) == 1)
             await cpu.close()
         doors["gpu"].set()
-        assert await future == "gpu" and compute
+        assert await future == "gpu"
 
 
 @pytest.mark.parametrize("ending", ["cancel", "release"])

@@ -18,9 +18,10 @@ from dask_hybrid.scheduler.policy.cluster import (
     WorkerModel,
     fastest_seconds,
 )
-from dask_hybrid.scheduler.policy.placement import Choice, Chooser, Prober, Reason
+from dask_hybrid.scheduler.policy.placement import PATIENCE, Choice, Chooser, Prober, Reason
 from dask_hybrid.scheduler.policy.plan import FASTER, MOST_PLANNED, OWN_PLANS, PlanningSnapshot
 from dask_hybrid.scheduler.policy.work import (
+    HANDOVER,
     NO_INPUTS,
     Backpressure,
     CriticalPath,
@@ -192,7 +193,7 @@ class Policy:
         self._stop_waiting(task)
         task.inputs = inputs
         self.state.hold(task, bucket := task.task_set.bucket(inputs.nbytes, inputs.place))
-        if inputs.destination or (task.kind.rearranges and inputs.homes):
+        if inputs.destination or (inputs.homes and (task.kind.rearranges or inputs.is_light)):
             self._following.append(task)
         elif (snapshot := self.snapshot) is None:
             return
@@ -424,7 +425,7 @@ class Policy:
             assert snapshot is not None and task.bucket is not None
             others = [g for g in snapshot.groups(task.bucket) if g.pool != task.worker.pool]
             latencies = (snapshot.timings.of(task.bucket, g.speed).latency for g in others)
-            if (due := task.start + max(min(latencies, default=math.inf), SECOND_LOOK)) > now:
+            if (due := task.start + max(min(latencies, default=math.inf), PATIENCE)) > now:
                 self._backup_at = min(self._backup_at, due)
                 continue
             del self._trials[task]
@@ -540,8 +541,11 @@ class Policy:
         task.expected = timing.slot + (choice.loading or 0.0)
         task.overlap = worker.overlap if task.guessed else min(timing.overlap, worker.overlap)
         is_doubtful = task.guessed or task in self._prober.running
-        if is_doubtful and len(decision.estimates) > 1 and state.may_repeat(task):
-            self._trials[task], self._backup_at = None, min(self._backup_at, now + SECOND_LOOK)
+        # A trial costs a further round trip, which a task that is known to be brief does not repay.
+        fastest = snapshot.fastest(bucket) if is_doubtful else timing
+        is_brief = fastest.is_measured and fastest.slot < HANDOVER
+        if is_doubtful and not is_brief and len(decision.estimates) > 1 and state.may_repeat(task):
+            self._trials[task], self._backup_at = None, min(self._backup_at, now + PATIENCE)
         task.is_trial = task in self._trials or task.rival is not None
         if task.kind.signature.functions and not task.guessed:
             # Only tasks that overlap for the sake of their copies need more inputs in memory.

@@ -47,7 +47,7 @@ class Reason(Enum):
     SPARE = "the slot had no planned work, and nothing would have to wait for it there"
     FEEDS = "the task that reads its result will run here, which saves moving that"
     MOVED = "its data is read round after round, and suits this worker better"
-    LOCAL = "it only slices or joins its input, which is here"
+    LOCAL = "it only slices or joins its input, or has little of it, and that is here"
 
 
 class Choice(NamedTuple):
@@ -151,12 +151,9 @@ class Chooser:
         if (consumer := self._tied_consumer(task, timing)) is not None:
             return self._as_producer(choice, consumer, worker, finish)
         if not self._is_in_time(bucket, task.tail, timing, finish):
-            task = _least_urgent(tasks)
-            if task.tail == choice.task.tail or not self._is_in_time(
-                bucket, task.tail, timing, finish
-            ):
+            if (later := self._first_in_time(bucket, tasks, timing, finish)) is None:
                 return None
-            choice = self.price(task, worker)
+            task, choice = later, self.price(later, worker)
         if (reason := self._reason(task, worker, timing, finish)) is None:
             return None
         urgency = task.tail + self.snapshot.fastest(bucket).slot if task.tail else 0.0
@@ -214,6 +211,19 @@ class Chooser:
             end += doubt + self.snapshot.timings.way_back(bucket)
         return self.snapshot.is_in_time(bucket, tail, end, timing.interval)
 
+    def _first_in_time(
+        self, bucket: SizeBucket, tasks: Sequence[Task], timing: Timing, finish: float
+    ) -> Task | None:
+        """The most urgent task that nothing would wait for (layered-3, 6%)."""
+
+        def is_in_time(task: Task) -> bool:
+            return self._is_in_time(bucket, task.tail, timing, finish)
+
+        last = _least_urgent(tasks)
+        if tasks[last].tail == tasks[0].tail or not is_in_time(tasks[last]):
+            return None
+        return tasks[bisect_left(tasks, True, hi=last, key=is_in_time)]
+
     def _reason(
         self, task: Task, worker: WorkerModel, timing: Timing, finish: float
     ) -> Reason | None:
@@ -263,6 +273,10 @@ class Chooser:
         """Whether `worker` should queue nothing behind what it runs."""
         if worker.idle:
             return False
+        # A queue grows with the evidence, as a first measurement may be far too low.
+        curve = self.state.durations.find(choice.task.kind.signature, worker.hardware)
+        if curve and len(worker.queued) > curve.tasks + 1:
+            return True
         # The successor of a task on the critical path must find the slot free (long-chain, 21%).
         finish = self.snapshot.finish(choice.task.job) - self.age
         return not worker.may_queue(choice.task) or any(
@@ -345,7 +359,11 @@ class Chooser:
             return choice._replace(urgency=task.tail)
         if not self._may_run(bucket, worker):
             return None
-        timing = self._timing(bucket, worker)
+        timing, homes = self._timing(bucket, worker), consumer.task_set.homes
+        if task.feeds and not timing.is_measured and snapshot.is_slower(bucket, timing):
+            holders = (self.state.workers.get(home) for home in homes)
+            if any(other and other.pool == worker.pool for other in holders):
+                return None  # one chunk is enough to measure with
         latest = self.state.durations.latest(consumer.kind.signature)
         is_state = not consumer.feeds and latest is not None and 2 * latest.output >= bucket.nbytes
         if snapshot.is_slower(bucket, timing) and not snapshot.fastest(bucket).is_measured:
@@ -353,7 +371,7 @@ class Chooser:
         elif task.feeds and not is_state:
             wanted = self._is_in_time(bucket, consumer.tail, timing, finish + timing.latency)
         else:  # it or its successor is persisted, so later reads count for more than the first
-            wanted = consumer.task_set.homes[worker.address] < self._quota(bucket, worker)
+            wanted = homes[worker.address] < self._quota(bucket, worker)
         is_overdue = self._has_idled(worker, task, snapshot.timings.way_back(task.bucket or bucket))
         if not (wanted or (is_overdue and not (task.feeds and timing.is_measured))):
             return None
@@ -372,11 +390,11 @@ class Chooser:
         return self._quotas[bucket].get(worker.address, 0)
 
 
-def _least_urgent(tasks: Sequence[Task]) -> Task:
-    """The one with the most slack, among those with the first one's priority from the user."""
+def _least_urgent(tasks: Sequence[Task]) -> int:
+    """The position of the last task that has the first one's priority from the user."""
     if (first := tasks[0].priority[0]) == tasks[-1].priority[0]:
-        return tasks[-1]
-    return tasks[bisect_left(tasks, True, key=lambda task: task.priority[0] > first) - 1]
+        return len(tasks) - 1
+    return bisect_left(tasks, True, key=lambda task: task.priority[0] > first) - 1
 
 
 class Prober:
@@ -421,7 +439,7 @@ class Prober:
         worker = min((warmed or willing)[:8], key=lambda worker: worker.wait(chooser.now))
         timing = snapshot.timings.of(bucket, group.speed)
         tasks, is_slower = chooser.candidates(bucket, worker), snapshot.is_slower(bucket, timing)
-        task = _least_urgent(tasks) if is_slower and tasks[0].tail else tasks[0]
+        task = tasks[_least_urgent(tasks) if is_slower and tasks[0].tail else 0]
         if timing.is_measured:
             reason = self._why_check(chooser, task, timing, worker)
         else:
@@ -452,12 +470,13 @@ class Prober:
         saved_up = state.clock - max(point.at if pace == 1 else worker.sampled_at, self._probed_at)
         # A GPU's first call may have been compiling. Finding out may cost as much time as has been
         # spent without knowing, which at most doubles the loss, whichever was true.
-        if worker.pool == "gpu" and not point.warm and delay <= saved_up:
+        is_unsure = worker.pool == "gpu" and not point.warm
+        if is_unsure and delay <= saved_up:
             is_idle = 2 * snapshot.overall.split.load["gpu"] < slots * finish
             if is_idle or waste <= BUDGET * finish:
                 return Reason.TRIAL
         # A device that has never been faster is checked less often (affinity, 4%).
-        budget = BUDGET if not point.warm or point.seconds * pace > 2 * point.best else BUDGET / 4
+        budget = BUDGET if is_unsure or point.seconds * pace > 2 * point.best else BUDGET / 4
         return Reason.PROBE if waste + delay <= budget * saved_up else None
 
 

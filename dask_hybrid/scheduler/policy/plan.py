@@ -95,9 +95,15 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> PoolSpli
     A pool takes no work of which it could not finish even one task by then.
     """
     ordered = sorted(demands, key=lambda d: d.cost.get("gpu", 1) / d.cost.get("cpu", 1))
+    # Tasks are whole, so a pool ends about half of one later than divisible work would (mixed, 3%).
+    ragged = dict.fromkeys(POOLS, 0.0)
+    for pool, favourites in (("gpu", ordered), ("cpu", reversed(ordered))):
+        if favourite := next((demand for demand in favourites if pool in demand.cost), None):
+            used = min(pools[pool].slots, max(favourite.tasks, 1))
+            ragged[pool] = favourite.cost[pool] * (used - 1) / pools[pool].slots / 2
 
     def split(horizon: float) -> PoolSplit | None:
-        room = {pool: pools[pool].room(horizon) for pool in POOLS}
+        room = {pool: pools[pool].room(horizon - ragged[pool]) for pool in POOLS}
         result = PoolSplit(horizon, {}, dict.fromkeys(POOLS, 0.0))
 
         def give(demand: Demand, pool: str, tasks: float) -> None:
@@ -119,6 +125,8 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> PoolSpli
         for demand in flexible:
             spare = room["gpu"] - result.load["gpu"]
             tasks = min(demand.tasks, spare / demand.cost["gpu"]) if spare > 1e-9 else 0.0
+            if tasks < min(0.5, demand.tasks):
+                tasks = 0.0  # each new plan would round such a sliver up to a whole task
             give(demand, "gpu", tasks)
             give(demand, "cpu", demand.tasks - tasks)
         return result if result.load["cpu"] <= room["cpu"] else None

@@ -69,6 +69,8 @@ class Inputs(NamedTuple):
         The bytes of intermediates that the task will free.
     destination
         The worker that must run it, so that its result is there for later rounds.
+    is_light
+        Whether it is too little work to plan for, so that the task just goes to one of its homes.
     """
 
     nbytes: float = 0.0
@@ -77,6 +79,7 @@ class Inputs(NamedTuple):
     place: str | None = None
     consumes: float = 0.0
     destination: str | None = None
+    is_light: bool = False
 
 
 NO_INPUTS = Inputs()
