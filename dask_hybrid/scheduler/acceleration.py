@@ -210,7 +210,9 @@ class Accelerator:
             return False
         latest = self.policy.state.durations.latest(kind.signature)
         is_brief = latest is None or latest.seconds < LIGHT_SECONDS
-        return is_brief and 0 < ts.get_nbytes_deps() <= LIGHT_BYTES
+        # An input that many tasks share is being broadcast, and their results may be large.
+        is_alone = all(len(dep.dependents) == 1 for dep in ts.dependencies)
+        return is_brief and 0 < ts.get_nbytes_deps() <= LIGHT_BYTES and is_alone
 
     def hints(self, kind: TaskKind) -> dict[str, Any]:
         """The fields of `devices.metadata.Hints` for a task on its way to a GPU worker."""

@@ -217,6 +217,8 @@ class Manager:
             self.locations.update(details["worker"], report.pop("resident", ()))
             self.gate.trial_won(trial, details, report)
         elif state not in ("waiting", "processing"):
+            if ts := self.scheduler.tasks.get(self.real_key(twin.key)):
+                ts.suspicious += twin.suspicious  # a worker's death counts against the real task
             self.gate.trial_failed(trial, "failed" if state == "erred" else "released")
         self._wake()
 
@@ -391,18 +393,13 @@ class Manager:
             for task in self.policy.recalls(self.tracker.workers.values(), monotonic()):
                 self.gate.recall(task)
         self.gate.check_restrictions()
-        self.stranded, told = {}, set()
-        for kind, client, reason in self._find_stranded() if self.tracker.is_settled else ():
-            self.stranded[kind] = reason
-            if (
-                reason != AWAITED
-                and (client, kind) not in self._told
-                and (client, kind) not in told
-            ):
+        stranded = list(self._find_stranded()) if self.tracker.is_settled else []
+        self.stranded = {kind: reason for kind, _, reason in stranded}
+        self._told = {told for told in self._told if told[1] in self.stranded}
+        for kind, client, reason in stranded:
+            if reason != AWAITED and (client, kind) not in self._told:
+                self._told.add((client, kind))
                 self.warn(f"{kind.signature.prefix!r} tasks are waiting: {reason}", client)
-            if reason != AWAITED or (client, kind) in self._told:
-                told.add((client, kind))
-        self._told = told
 
     def _find_stranded(self) -> Iterator[tuple[TaskKind, str | None, str]]:
         """Each kind of task that no worker can run, its client, and why."""
