@@ -70,6 +70,7 @@ class Manager:
         )
         self.on_device: set[Key] = set()
         self.stranded: dict[TaskKind, str] = {}  # what no worker can run, and why
+        self._seemed_stranded: set[TaskKind] = set()
         self._told: set[tuple[str | None, TaskKind]] = set()
         self._confined: dict[Key, str] = {}  # unmanageable tasks that must keep to a pool
         self._setups: dict[str, set[str]] = defaultdict(set)  # their tokens, by client
@@ -393,7 +394,10 @@ class Manager:
             for task in self.policy.recalls(self.tracker.workers.values(), monotonic()):
                 self.gate.recall(task)
         self.gate.check_restrictions()
-        stranded = list(self._find_stranded()) if self.tracker.is_settled else []
+        found = list(self._find_stranded()) if self.tracker.is_settled else []
+        # Only at the second sight, as a worker that has just joined takes a moment to run.
+        stranded = [each for each in found if each[0] in self._seemed_stranded]
+        self._seemed_stranded = {kind for kind, _, _ in found}
         self.stranded = {kind: reason for kind, _, reason in stranded}
         self._told = {told for told in self._told if told[1] in self.stranded}
         for kind, client, reason in stranded:

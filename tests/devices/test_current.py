@@ -56,7 +56,8 @@ async def test_an_unusable_gpu_gives_one_warning_and_a_cpu_worker(only_cupy, cap
         async with cluster(cpus=0, emulate=False) as c:
             assert await c.client.gather(c.client.map(where, range(4))) == ["cpu"] * 4
             assert c.plugin.manager.tracker.pool("cpu") == {c.gpus[0].address}
-    (message,) = [str(w.message) for w in warned if w.category is UserWarning]
+    # On a loaded machine, Dask warns of its own slowness too.
+    (message,) = [str(w.message) for w in warned if "GPU" in str(w.message)]
     assert "cudaErrorNoDevice" in message and "counts as a CPU worker" in message
     logged = [r for r in caplog.records if r.levelname == "WARNING" and "cannot use" in r.message]
     assert len(logged) == 1

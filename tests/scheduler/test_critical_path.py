@@ -1,5 +1,6 @@
 """Graphs in which tasks wait for each other, in simulated time."""
 
+import random
 from statistics import geometric_mean
 
 import pytest
@@ -56,6 +57,13 @@ def test_a_kind_that_is_only_ever_ready_alone_finds_its_faster_pool():
     graph = lu(10)._replace(cpus=12, gpus=2, seconds=seconds)
     cold, warm = cold_and_warm(graph)
     assert cold < 1.35 * heft(graph) and warm < 1.1 * heft(graph)
+
+
+def test_a_kind_whose_first_task_happens_to_be_alone_is_not_tried_on_the_critical_path():
+    graph, rng = cholesky(8), random.Random(0)
+    simulation = Simulation(graph.cpus, graph.gpus)
+    simulation.slowdown = lambda item, worker: rng.uniform(1, 1.06)
+    assert max(simulation.run(items_of_graph(graph)) for _ in range(2)) < 1.2 * heft(graph)
 
 
 def test_random_graphs_with_noise_and_transfers_are_near_heft():

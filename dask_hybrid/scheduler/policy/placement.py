@@ -497,6 +497,8 @@ def _can_risk(chooser: Chooser, task: Task, timing: Timing) -> bool:
     curves = state.durations.curves.get(task.kind.signature, {}).values()
     whole = chooser.now - task.job.arrived + finish
     fills_job = task_set.total * snapshot.fastest(bucket).slot > 2 / 3 * whole
-    if curves and task_set.is_serial and fills_job:
+    # The first of many is often ready alone, which proves nothing.
+    is_serial = task_set.is_serial and (task_set.left < task_set.total or task_set.total == 1)
+    if curves and is_serial and fills_job:
         return sum(curve.tasks for curve in curves) + task_set.left >= RECURRING
     return CAUTION * timing.latency <= BUDGET * sum(curve.busy_seconds for curve in curves)
