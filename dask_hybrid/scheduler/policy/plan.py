@@ -221,9 +221,12 @@ class PlanningSnapshot:
             self.speeds[worker] = speed
             for task in worker.running:
                 if task.loading is None and task.bucket:
-                    task.expected = self.timings.of(task.bucket, speed).slot
+                    timing = self.timings.of(task.bucket, speed)
+                    task.expected = timing.slot
+                    # A guess must not lend other tasks slack (cholesky-8 with noise, 15%).
+                    left = task.start - now + timing.slot if timing.is_measured else 0.0
                     if not task.has_lost:
-                        self._extend_path(task.job, task.start - now + task.expected + task.tail)
+                        self._extend_path(task.job, left + task.tail)
             self._free_in[worker] = worker.free_in(now)
 
     def _grouped(self, workers: Iterable[WorkerModel]) -> list[WorkerGroup]:
