@@ -27,8 +27,8 @@ from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
 import dask_hybrid as dh
-from dask_hybrid.core.display.formatting import duration, ratio, table
-from dask_hybrid.deploy.node.machine import find_gpus
+from dask_hybrid.core.display import duration, ratio, table
+from dask_hybrid.deploy.machine import find_gpus
 
 TOLERANCE = 1e-4  # float32, summed in another order
 MOST_CORES = 32

@@ -9,8 +9,8 @@ from __future__ import annotations
 from distributed import Scheduler, Worker
 
 from dask_hybrid.core import config
-from dask_hybrid.deploy.node import allocator
-from dask_hybrid.deploy.node.scratch import place_cache
+from dask_hybrid.deploy import allocator
+from dask_hybrid.deploy.machine import place_cache
 from dask_hybrid.scheduler.plugin import HybridScheduler
 
 # Dask only logs an error in dask_setup, and would run on without the plugin.

@@ -6,14 +6,8 @@ from importlib import import_module
 
 import click
 
-# The module here that defines each command.
-_COMMANDS = {
-    "cache": "cache",
-    "demo": "demo.command",
-    "doctor": "doctor",
-    "history": "history",
-    "worker": "worker",
-}
+# Each is defined in the module of its name.
+_COMMANDS = "cache", "demo", "doctor", "history", "worker"
 
 
 class _LazyGroup(click.Group):
@@ -25,7 +19,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        return getattr(import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
 
 
 @click.group("hybrid", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -13,8 +13,15 @@ import click
 import dask.config
 from distributed import Client
 
-from dask_hybrid.deploy.doctor.cluster_checks import Findings, examine_cluster
-from dask_hybrid.deploy.doctor.process_checks import NOTE, OK, PROBLEM, Finding, examine_here
+from dask_hybrid.deploy.doctor import (
+    NOTE,
+    OK,
+    PROBLEM,
+    Finding,
+    Findings,
+    examine_cluster,
+    examine_here,
+)
 
 _COLOURS = {PROBLEM: "red", NOTE: "yellow", OK: "green"}
 _MAX_NAMES = 3  # workers listed for one finding

@@ -10,7 +10,7 @@ import click
 from dask.utils import format_bytes
 
 from dask_hybrid.core import config
-from dask_hybrid.core.display.formatting import (
+from dask_hybrid.core.display import (
     NOTHING,
     counted,
     duration,

@@ -1,27 +1,41 @@
-"""``dask-hybrid worker``: start both pools' workers on this machine."""
+"""``dask-hybrid worker``: start both pools' workers on this machine.
+
+They run until the scheduler, a signal or the job's time ends them.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import os
+import signal
 import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from time import time
 from typing import Any
 
 import click
 import dask.config
+import psutil
 from dask.utils import format_bytes
-from distributed import Security
+from distributed import Nanny, Security
 from distributed.comm import get_address_host
 from distributed.config import get_loop_factory
+from distributed.core import Status, rpc
 from distributed.utils import import_term
 
 from dask_hybrid.core import config
-from dask_hybrid.deploy.node.command_line import OPTIONS, plan_node
-from dask_hybrid.deploy.node.machine import LOOPBACK, find_machine
-from dask_hybrid.deploy.node.pools import LocalPool
-from dask_hybrid.deploy.node.runner import run_node
-from dask_hybrid.deploy.node.scratch import expand_folder, place_cache
+from dask_hybrid.deploy.command_line import OPTIONS, plan_node
+from dask_hybrid.deploy.machine import LOOPBACK, expand_folder, find_machine, place_cache
+from dask_hybrid.deploy.pools import LocalPool
+from dask_hybrid.deploy.retirement import TOPIC, default_handover, retire
+
+logger = logging.getLogger(__name__)
+
+GRACE = 10.0  # seconds for handing results over after a signal
+RETRY = 1.0
 
 
 @click.command(params=list(OPTIONS))
@@ -41,7 +55,7 @@ def worker(address: str | None, **given: Any) -> None:
     if not (address or given["scheduler_file"]):
         raise click.UsageError("Give the scheduler's address, such as tcp://head:8786.")
     logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
-    logging.getLogger("dask_hybrid.deploy").setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)
     name = given["name"] or f"{socket.gethostname()}-{os.getpid()}"
     try:
         dask.config.set(given["settings"])
@@ -89,3 +103,95 @@ def _describe(pools: list[LocalPool]) -> str:
         memory = format_bytes(pool.memory) if pool.memory else "unlimited"
         lines.append(f"{kind} workers: {pool.count} (threads: {threads}; memory: {memory} each)")
     return "\n".join([*lines, f"Cache: {config.cache_directory()}"])
+
+
+async def run_node(
+    address: str | None,
+    pools: Iterable[LocalPool],
+    name: str,
+    walltime: float | None = None,
+    handover: float | None = None,
+) -> None:
+    """Workers are called ``<name>-<pool>-<number>``. If one cannot start, none stays."""
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    nannies: list[Nanny] = []
+    for pool in pools:
+        for index in range(pool.count):
+            spec = pool.spec(index)
+            options = {**spec["options"], "name": f"{name}-{pool.name}-{index}"}
+            nannies.append(spec["cls"](address, **options))
+
+    async def serve() -> None:
+        await asyncio.gather(*nannies)
+        await asyncio.gather(*(nanny.finished() for nanny in nannies))
+
+    serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stopped.wait())
+    handing_over = asyncio.create_task(_hand_over_in_time(nannies, name, walltime, handover))
+    try:
+        await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
+        handing_over.cancel()
+        if serving.done():
+            serving.result()
+        else:
+            await _leave_at_once(nannies)
+    finally:
+        for task in (serving, stopping, handing_over):
+            task.cancel()
+        await asyncio.gather(*(nanny.close() for nanny in nannies), return_exceptions=True)
+
+
+async def _hand_over_in_time(
+    nannies: list[Nanny], name: str, walltime: float | None, handover: float | None
+) -> None:
+    """Ask for a successor `handover` before the end, and begin to leave half way from there."""
+    started = psutil.Process().create_time()
+    if (end := _end_of_job(started, walltime)) == math.inf:
+        return
+    handover = handover or default_handover(end - started)
+    await asyncio.sleep(end - handover - time())
+    logger.info("%.0f s are left, so this job will hand its work over.", end - time())
+    while not _running(nannies):
+        await asyncio.sleep(RETRY)
+    with suppress(OSError):
+        async with _connect(nannies[0]) as scheduler:
+            await scheduler.log_event(topic=TOPIC, msg={"job": name})
+    await asyncio.sleep(end - handover / 2 - time())
+    # Workers with results that nobody can take yet go on working, and try again.
+    while True:
+        if running := _running(nannies):
+            with suppress(OSError):
+                async with _connect(nannies[0]) as scheduler:
+                    timeout = end - handover / 8 - time()
+                    await retire(scheduler, _addresses(running), timeout=timeout)
+        await asyncio.sleep(RETRY * max(handover / 100, 1))
+
+
+def _end_of_job(started: float, walltime: float | None) -> float:
+    # SLURM, from 23.02 on, also counts what the job did before this process began.
+    told = os.environ.get("SLURM_JOB_END_TIME", "")
+    end = float(told) if told.isdecimal() and float(told) > started else math.inf
+    return min(end, started + (walltime or math.inf))
+
+
+async def _leave_at_once(nannies: list[Nanny]) -> None:
+    if running := _running(nannies):
+        for nanny in running:
+            nanny.close_gracefully()  # the signal may have reached the workers too
+        with suppress(OSError):
+            async with asyncio.timeout(GRACE), _connect(nannies[0]) as scheduler:
+                await retire(scheduler, _addresses(running))
+
+
+def _connect(nanny: Nanny) -> rpc:
+    """The nanny's own connections close with its worker."""
+    return rpc(nanny.scheduler_addr, connection_args=nanny.connection_args)
+
+
+def _running(nannies: list[Nanny]) -> list[Nanny]:
+    return [nanny for nanny in nannies if nanny.status == Status.running and nanny.worker_address]
+
+
+def _addresses(nannies: list[Nanny]) -> list[str]:
+    return [nanny.worker_address for nanny in nannies]

@@ -11,12 +11,12 @@ from distributed import Scheduler, Security
 from distributed.deploy.cluster import Cluster
 
 from dask_hybrid.core import config
-from dask_hybrid.deploy.batch.jobs import JobPool, job_pools
-from dask_hybrid.deploy.node.machine import LOOPBACK, find_machine
-from dask_hybrid.deploy.node.pools import plan_pools
+from dask_hybrid.deploy.adaptive import PoolAdaptive, read_ranges
+from dask_hybrid.deploy.jobs import JobPool, job_pools
+from dask_hybrid.deploy.machine import LOOPBACK, find_machine
 from dask_hybrid.deploy.options import PoolOptions
 from dask_hybrid.deploy.pooled_cluster import Pool, PooledCluster
-from dask_hybrid.deploy.scaling.adaptive import PoolAdaptive, read_ranges
+from dask_hybrid.deploy.pools import plan_pools
 from dask_hybrid.scheduler.plugin import HybridScheduler
 
 

@@ -21,10 +21,10 @@ from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 from distributed.utils import NoOpAwaitable
 
-from dask_hybrid.core.display.templating import render
-from dask_hybrid.deploy.batch.jobs import JobPool
-from dask_hybrid.deploy.node.pools import LocalPool, too_few_gpus
+from dask_hybrid.core.display import render
+from dask_hybrid.deploy.jobs import JobPool
 from dask_hybrid.deploy.options import parse_size, whole_number
+from dask_hybrid.deploy.pools import LocalPool, too_few_gpus
 from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
 from dask_hybrid.scheduler.workers import GpuProvisioner
 

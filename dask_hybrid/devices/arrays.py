@@ -17,9 +17,9 @@ import numpy as np
 
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.containers import convert, leaves
+from dask_hybrid.devices.current import note
 from dask_hybrid.devices.errors import is_out_of_memory
 from dask_hybrid.devices.libraries import Library, is_numeric
-from dask_hybrid.devices.metadata import note
 
 PINNED_FROM = 2**20  # bytes; a smaller copy is not faster through pinned memory
 _BASIC_INDICES = (int, np.integer, slice, type(None), type(Ellipsis))

@@ -17,15 +17,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dask_hybrid.core.graph.fused import Subgraph
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays
-from dask_hybrid.core.graph.subgraph import Subgraph
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, downloaded
 from dask_hybrid.devices.containers import SCALARS, convert, holds, is_lazy, leaves, package_of
-from dask_hybrid.devices.current import current_worker, entered, running, worker_device
+from dask_hybrid.devices.current import current_worker, entered, note, running, worker_device
 from dask_hybrid.devices.gpu import DeviceCall, RunningTask
 from dask_hybrid.devices.libraries import Library, is_instance, is_numeric
-from dask_hybrid.devices.metadata import note
 
 T = TypeVar("T")
 Body = Callable[..., Any]

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef, _execute_subgraph
-from dask_hybrid.core.graph.program import Program, as_dask_fuses
+from dask_hybrid.core.graph.fused import Program, as_dask_fuses, toposort
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays, declares
-from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.devices.acceleration.kernels import Kernel
 from dask_hybrid.devices.acceleration.recognition import (
     callee,

@@ -29,11 +29,18 @@ from dask_hybrid.core.graph.purity import Purity, called_by, purity_of
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, Link, device_arrays_in
 from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
-from dask_hybrid.devices.current import current_worker, running, worker_device
+from dask_hybrid.devices.current import (
+    Hints,
+    current_worker,
+    note,
+    report_of,
+    running,
+    running_key,
+    worker_device,
+)
 from dask_hybrid.devices.errors import is_fatal, is_out_of_memory
 from dask_hybrid.devices.libraries import Emulated, Library, is_numeric
 from dask_hybrid.devices.memory import DeviceMemory, Residency
-from dask_hybrid.devices.metadata import Hints, note, report_of, running_key
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -156,7 +163,7 @@ class RunningTask:
     Attributes
     ----------
     report
-        See `metadata.note`.
+        See `current.note`.
     overlaps, has_thread
         Whether it lives on a helper thread, and whether it is now on one of the worker's own.
     origins

@@ -31,11 +31,10 @@ from dask_hybrid.core import config
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
 from dask_hybrid.devices.containers import convert, is_small_container, package_of
-from dask_hybrid.devices.current import running, worker_device
+from dask_hybrid.devices.current import TOPIC, Hints, report_of, running, send, worker_device
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.execution import OnDevice, evaluate_task
 from dask_hybrid.devices.gpu import RunningTask, gpu_of
-from dask_hybrid.devices.metadata import TOPIC, Hints, report_of, send
 from dask_hybrid.devices.worker_data import DeferredResult, WorkerData, register_serializers
 
 if TYPE_CHECKING:

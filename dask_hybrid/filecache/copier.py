@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from dask_hybrid.core.storage import CorruptEntryError
 from dask_hybrid.core.storage.copies import BLOCK, PARTIAL, PRESENT, Copy, Entry
-from dask_hybrid.core.storage.errors import CorruptEntryError
 from dask_hybrid.core.storage.locks import Claim
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import ObjectChangedError, Span, thread_pool

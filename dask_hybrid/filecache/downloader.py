@@ -18,9 +18,8 @@ from weakref import WeakKeyDictionary
 
 from fsspec.asyn import get_loop
 
-from dask_hybrid.core.storage import copies
+from dask_hybrid.core.storage import StoreUnavailableError, copies
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry, blocks_in
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.index import CONSUMED
 from dask_hybrid.core.storage.locks import Claim
 from dask_hybrid.core.storage.store import DOUBTED, Check, SpaceBudget

@@ -22,12 +22,11 @@ from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
 from dask_hybrid.core import config
+from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.core.storage.copies import FILE, is_intact
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.filecache import freshness, jobs, writes
-from dask_hybrid.filecache.file import CachedFile, local_file
 from dask_hybrid.filecache.prefetch import Prefetch, start_prefetch
-from dask_hybrid.filecache.reader import Reader, read_at_hand
+from dask_hybrid.filecache.reader import CachedFile, Reader, local_file, read_at_hand
 from dask_hybrid.filecache.settings import parse_options
 from dask_hybrid.filecache.sources.base import reconnected, thread_pool
 from dask_hybrid.filecache.sources.generic import is_archive_by_url

@@ -15,8 +15,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.core.storage.vouchers import ANYONE
 from dask_hybrid.filecache.settings import RemoteFile

@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 
 from fsspec.utils import glob_translate
 
+from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.core.storage.copies import FILE, LISTING, Copy, Entry
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.downloader import get_downloader
 from dask_hybrid.filecache.settings import RemoteFile

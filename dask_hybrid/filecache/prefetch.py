@@ -25,9 +25,13 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import fsspec
 
-from dask_hybrid.core.storage import copies
+from dask_hybrid.core.storage import (
+    CacheFullError,
+    CorruptEntryError,
+    StoreUnavailableError,
+    copies,
+)
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, MISSING, PRESENT, Copy, Entry
-from dask_hybrid.core.storage.errors import CacheFullError, CorruptEntryError, StoreUnavailableError
 from dask_hybrid.core.storage.store import Arrival, SpaceBudget, Store
 from dask_hybrid.core.storage.vouchers import ANYONE, Request
 from dask_hybrid.filecache import downloader, freshness

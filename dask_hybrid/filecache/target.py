@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
@@ -25,8 +26,8 @@ from dask_hybrid.filecache import freshness, offline
 from dask_hybrid.filecache.downloader import get_downloader
 from dask_hybrid.filecache.offline import Infos
 from dask_hybrid.filecache.settings import RemoteFile, Settings
-from dask_hybrid.filecache.sources.base import FileSource, on_shared_loop, reconnected
-from dask_hybrid.filecache.sources.choice import source_for
+from dask_hybrid.filecache.sources import generic
+from dask_hybrid.filecache.sources.base import FileSource, class_names, on_shared_loop, reconnected
 
 PREFIX = "ssdcache::"
 _WEB_GLOB = re.compile(r"https?://[^/]*/[^?]*[*[]")  # There, "?" starts a query.
@@ -34,6 +35,9 @@ _MOST_LOCATED = 100_000
 _PLANNERS = "dask_hybrid.filecache.", "fsspec.", "pyarrow.", "dask.bytes.", "dask.dataframe."
 # The questions that an object's type answers, each with the types for which it is yes.
 _TYPES = {"exists": ("file", "directory"), "isfile": ("file",), "isdir": ("directory",)}
+
+# By process and filesystem, since all who read one must take turns at the same source.
+_generic_sources: WeakValueDictionary[tuple[int, int], FileSource] = WeakValueDictionary()
 
 
 def without_prefix(path: Any) -> Any:
@@ -242,3 +246,35 @@ def _answer(method: str, info: dict[str, Any]) -> Any:
     if method == "info":
         return dict(info)
     return getattr(AbstractFileSystem, method)(SimpleNamespace(info=lambda _: info), info["name"])
+
+
+def source_for(fs: AbstractFileSystem, connections: int = 10) -> FileSource:
+    """The source that reads `fs`, which must be usable in this process: see `reconnected`."""
+    # By name, and imported late, so that no client library is loaded for another's sake.
+    names = class_names(fs)
+    if "HTTPFileSystem" in names:
+        from dask_hybrid.filecache.sources.http import HTTPSource
+
+        return HTTPSource(fs)
+    if "S3FileSystem" in names:
+        from dask_hybrid.filecache.sources.s3 import S3Source
+
+        return S3Source(fs, connections)
+    if not names.isdisjoint(("GCSFileSystem", "AzureBlobFileSystem", "HfFileSystem")):
+        from dask_hybrid.filecache.sources import clouds
+
+        if "GCSFileSystem" in names:
+            return clouds.GCSSource(fs)
+        return clouds.HuggingFaceSource(fs) if "HfFileSystem" in names else clouds.AzureSource(fs)
+    if "LocalFileSystem" in names:
+        return generic.MountSource(fs)
+    name = os.getpid(), id(fs)
+    return _generic_sources.get(name) or _generic_sources.setdefault(name, _generic(fs))
+
+
+def _generic(fs: AbstractFileSystem) -> FileSource:
+    if "FTPFileSystem" in class_names(fs):
+        return generic.FTPSource(fs)
+    if generic.is_archive_by_url(fs):
+        return generic.ArchiveSource(fs, source_for(fs.of.fs), fs.of.path)
+    return generic.GenericSource(fs)

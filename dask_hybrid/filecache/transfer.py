@@ -15,7 +15,7 @@ from contextlib import closing
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from dask_hybrid.core.storage.errors import logger
+from dask_hybrid.core.storage import logger
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.settings import RemoteFile
 from dask_hybrid.filecache.sources.base import (

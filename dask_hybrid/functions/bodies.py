@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import cloudpickle
 import numpy as np
 
-from dask_hybrid.devices.metadata import note
+from dask_hybrid.devices.current import note
 
 logger = logging.getLogger(__name__)
 

@@ -33,11 +33,18 @@ from dask_hybrid.core.graph.walking import TaskWalker, reachable_from
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.acceleration.operations import twin_of
 from dask_hybrid.devices.calls import Arguments, BodyCall, run
-from dask_hybrid.devices.current import current_worker, local_gpu, running, worker_device
+from dask_hybrid.devices.current import (
+    current_worker,
+    local_gpu,
+    note,
+    running,
+    running_key,
+    send,
+    worker_device,
+)
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.gpu import GPU, gpu_of
 from dask_hybrid.devices.libraries import LIBRARIES
-from dask_hybrid.devices.metadata import note, running_key, send
 from dask_hybrid.functions import setups
 from dask_hybrid.functions.bodies import GPU_PACKAGES, Sealed
 

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.current import entered, running
-from dask_hybrid.devices.metadata import note, send
+from dask_hybrid.devices.current import entered, note, running, send
 from dask_hybrid.functions.bodies import Sealed
 from dask_hybrid.functions.observing import loading
 

@@ -16,10 +16,9 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import Expr, GraphNode, Task
-from dask_hybrid.core.display.formatting import listing
+from dask_hybrid.core.display import listing
 from dask_hybrid.core.graph.protocols import Key, family
-from dask_hybrid.core.graph.sharing import shared_names
-from dask_hybrid.core.graph.view import Graph, specimens
+from dask_hybrid.core.graph.view import Graph, shared_names, specimens
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_hybrid.core.display.formatting import counted, duration, listing, printable
-from dask_hybrid.core.display.templating import render
+from dask_hybrid.core.display import counted, duration, listing, printable, render
 from dask_hybrid.optimizer.driver import Outcome
 from dask_hybrid.optimizer.passes.caching import CacheFacts, facts_of
 from dask_hybrid.optimizer.persisting import cached_layers

@@ -25,8 +25,8 @@ from dask_hybrid.core._compat import (
     is_valid_blockwise_op,
     optimize_until,
 )
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import Elementwise
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason

@@ -22,9 +22,8 @@ from dask.utils import ensure_dict
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import GraphNode, Task, TaskRef
-from dask_hybrid.core.graph.program import Program
+from dask_hybrid.core.graph.fused import Program, toposort, upstream
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import toposort, upstream
 from dask_hybrid.core.graph.view import tasks_of
 from dask_hybrid.functions.hybrid import Finder
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from dask_hybrid.core._compat import Alias, GraphNode, Task
+from dask_hybrid.core.graph.fused import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, declares, family
 from dask_hybrid.core.graph.reading import enforcement, form_of_task, rewired, unenforced
-from dask_hybrid.core.graph.subgraph import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.view import Annotations
 from dask_hybrid.devices.calls import DeviceSubgraph
 from dask_hybrid.optimizer.stages import Stage, Stages

@@ -23,9 +23,9 @@ from dask.utils import key_split
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import Task, TaskRef
+from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.reading import rewired
-from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.graph.view import PLACEMENT, Graph
 from dask_hybrid.functions.step import Inputs, Step, checked_inputs
 from dask_hybrid.optimizer.driver import sort_collections

@@ -16,8 +16,8 @@ from typing import Any
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core._compat import GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import Annotations, Graph, placement_of, spread
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLargeError
 from dask_hybrid.optimizer.passes.fusion import Fusion, Preference

@@ -20,8 +20,8 @@ import numpy as np
 from dask.blockwise import Blockwise
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import Annotations, Graph
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.optimizer.pipeline.callees import NOTHING, Callees, PurityScanner

@@ -17,7 +17,7 @@ from dask.typing import Key
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware, Point, Signature
-from dask_hybrid.core.graph.program import Program
+from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.devices.acceleration.recognition import (
     OPERATORS,
     HostCall,

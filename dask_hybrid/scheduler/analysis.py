@@ -11,7 +11,7 @@ from dask.typing import Key
 
 from dask_hybrid.core.durations.curves import Signature
 from dask_hybrid.core.graph.files import Read, is_data, reads_of
-from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.devices.acceleration.recognition import only_rearranges
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.functions.hybrid import Finder, Hybrid

@@ -20,8 +20,8 @@ from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
 from dask_hybrid.core.durations.curves import Durations, Signature
-from dask_hybrid.core.graph.program import Program
-from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.core.graph.fused import Program
+from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.scheduler.acceleration import Accelerator
 from dask_hybrid.scheduler.analysis import Restriction, TaskRecord
 from dask_hybrid.scheduler.locations import DataLocations

@@ -16,8 +16,7 @@ from dask.typing import Key
 from distributed.metrics import time
 
 from dask_hybrid.core.durations.curves import Durations, Signature
-from dask_hybrid.devices.current import is_gpu_resource
-from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.devices.current import TOPIC, is_gpu_resource
 from dask_hybrid.functions.setups import release_on_worker
 from dask_hybrid.scheduler.acceleration import Accelerator, code_in, is_accelerated
 from dask_hybrid.scheduler.analysis import (

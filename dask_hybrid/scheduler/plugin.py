@@ -17,7 +17,7 @@ from tornado.ioloop import PeriodicCallback
 from dask_hybrid.core import _compat, config
 from dask_hybrid.core.durations import history
 from dask_hybrid.core.durations.curves import Durations
-from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.scheduler.diagnostics import dashboard
 from dask_hybrid.scheduler.manager import Manager
 from dask_hybrid.scheduler.policy.work import JobQueue

@@ -20,10 +20,9 @@ from typing import Any
 import numpy as np
 
 from dask_hybrid.core._compat import Alias, GraphNode, Task, TaskRef
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.reading import Block, Bound, Rejects
-from dask_hybrid.core.graph.subgraph import toposort
-from dask_hybrid.core.graph.unfusing import is_fused
+from dask_hybrid.core.graph.reading import Block, Bound, Rejects, is_fused
 from dask_hybrid.core.hashing import distributions
 from dask_hybrid.core.hashing.errors import UnhashableError, redact
 from dask_hybrid.core.hashing.hasher import Hasher

@@ -16,9 +16,9 @@ from typing import Any
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, TaskRef
 from dask_hybrid.core.graph.files import zarr_slices
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import Block, Bound, Rejects
-from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.hashing import objects
 from dask_hybrid.core.hashing.code import closed_over, code_digest
 from dask_hybrid.core.hashing.errors import UnhashableError, redact

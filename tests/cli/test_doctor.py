@@ -13,8 +13,7 @@ import dask_hybrid as dh
 from dask_hybrid.cli import main
 from dask_hybrid.core import config
 from dask_hybrid.core.storage import mounts
-from dask_hybrid.deploy.doctor import cluster_checks
-from dask_hybrid.deploy.node import allocator
+from dask_hybrid.deploy import allocator, doctor
 from dask_hybrid.devices import current
 from tests.clusters import cluster, until
 from tests.deploy.processes import running
@@ -139,7 +138,7 @@ async def test_gpu_workers_that_are_not_recognised_are_found(monkeypatch):
 def test_workers_on_one_gpu_are_found(second, shared):
     report = {"host": "h", "pool": "gpu", "broken": False, "emulated": False}
     reports = {"a": report | {"gpus": ["0", "1"]}, "b": report | {"gpus": second}}
-    assert [names for _, names in cluster_checks._across_workers(reports)] == [["a", "b"]] * shared
+    assert [names for _, names in doctor._across_workers(reports)] == [["a", "b"]] * shared
 
 
 @needs_glibc

@@ -42,7 +42,7 @@ def start_workers_in_this_process(monkeypatch):
         return Worker(address, resources={"GPU": 1} if devices else {}, **options)
 
     for name in ("cpu_nanny", "gpu_nanny"):
-        monkeypatch.setattr(f"dask_hybrid.deploy.node.pools.{name}", start)
+        monkeypatch.setattr(f"dask_hybrid.deploy.pools.{name}", start)
 
 
 def listening(pid=None):
@@ -57,7 +57,7 @@ def worker_name(*args):
 
 def facts(dask_worker):
     from dask_hybrid.core import config
-    from dask_hybrid.deploy.node import allocator
+    from dask_hybrid.deploy import allocator
 
     return {
         "name": dask_worker.name,

@@ -14,7 +14,7 @@ from distributed.core import Status
 
 import dask_hybrid as dh
 from dask_hybrid.core import config
-from dask_hybrid.deploy.node.machine import find_machine
+from dask_hybrid.deploy.machine import find_machine
 from dask_hybrid.scheduler.plugin import active_plugin
 from tests.deploy.processes import by_name, facts, listening, worker_name
 from tests.servers import until

@@ -15,7 +15,7 @@ from distributed import get_worker, wait, worker_client
 
 import dask_hybrid as dh
 from dask_hybrid.devices import worker_plugin
-from dask_hybrid.devices.metadata import Hints
+from dask_hybrid.devices.current import Hints
 from tests.clusters import cluster, until
 from tests.devices.gpus import gpu_in
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dask_hybrid.cli.demo.errors import DemoError
+from dask_hybrid.cli.demo import DemoError
 from dask_hybrid.cli.demo.tables import read_table
-from dask_hybrid.core.display.formatting import abridged, counted
+from dask_hybrid.core.display import abridged, counted
 
 MAX_VALUE = 1e140  # sums of squares beyond this overflow
 FORMATS = "Give a .npy file, a CSV of numbers, or a photograph."

@@ -1,9 +1,10 @@
-"""K-means for the demo: the hybrid function that it schedules, and the NumPy around that."""
+"""K-means for the demo: the hybrid function that it schedules, and the NumPy that checks it."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ EMULATED_SECONDS = {"cpu": 65 / 200, "gpu": 14 / 200}
 # About 30 ms for a chunk of the default data: half of its kernel, as PCIe often costs.
 EMULATED_BANDWIDTH = "8 MB/s"
 BLOCK_SIZE = 200_000  # intermediate values that plain NumPy holds at once
+
+SUM_TOLERANCE = 1e-9  # of a column's largest value, in a mean
 
 
 class ChunkResult(NamedTuple):
@@ -127,3 +130,53 @@ def blobs(rows: int, columns: int, clusters: int, rng: np.random.Generator) -> n
     """Points scattered around random centres."""
     centres = rng.uniform(-10, 10, (clusters, columns))
     return centres[rng.integers(clusters, size=rows)] + rng.normal(size=(rows, columns))
+
+
+def first_wrong_iteration(
+    points: np.ndarray, first_centres: np.ndarray, iterations: Sequence[Iteration]
+) -> int | None:
+    """The number, from 1, of the first that does not follow from the one before. None if all do.
+
+    Comparing final centres would refuse correct results. Data with few decimals has points that are
+    equally far from two centres, and the order of additions decides which one looks nearer. CuPy
+    adds in another order than NumPy does, and one point that goes the other way changes all later
+    iterations. So each iteration is checked from its own start, and a tied point may go either way.
+    """
+    starts = [first_centres, *(iteration.centres for iteration in iterations)]
+    with ThreadPoolExecutor() as threads:
+        verdicts = threads.map(lambda *step: _is_correct(points, *step), starts, iterations)
+        return next((number for number, good in enumerate(verdicts, 1) if not good), None)
+
+
+def _is_correct(points: np.ndarray, start: np.ndarray, result: Iteration) -> bool:
+    if result.counts.sum() != len(points):
+        return False
+    candidates = _nearest_centres(points, start)
+    is_tied = candidates.sum(axis=1) > 1
+    slack = SUM_TOLERANCE * np.abs(points).max(axis=0)
+    for cluster, (centre, count) in enumerate(zip(result.centres, result.counts, strict=True)):
+        certain = points[candidates[:, cluster] & ~is_tied]
+        tied = np.sort(points[candidates[:, cluster] & is_tied], axis=0)
+        taken = int(count) - len(certain)  # how many of the tied points it must have
+        if not 0 <= taken <= len(tied):
+            return False
+        lowest = highest = start[cluster]  # a centre without points stays where it is
+        if count:
+            lowest = (certain.sum(axis=0) + tied[:taken].sum(axis=0)) / count
+            highest = (certain.sum(axis=0) + tied[::-1][:taken].sum(axis=0)) / count
+        if not ((lowest - slack <= centre) & (centre <= highest + slack)).all():
+            return False
+    # Whichever way the ties went, every point counts once.
+    mean = result.counts @ result.centres / len(points)
+    return bool((np.abs(mean - points.mean(axis=0)) <= slack).all())
+
+
+def _nearest_centres(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """For each point and centre, whether some order of additions would find it the nearest."""
+    # Each difference, square and addition rounds once, in both distances and on both devices.
+    rounding = 4 * (points.shape[1] + 2) * np.finfo(np.float64).eps
+    found = []
+    for block in blocks(points, centres.size):
+        distances = ((block[:, None] - centres) ** 2).sum(axis=2)
+        found.append(distances <= distances.min(axis=1, keepdims=True) * (1 + rounding))
+    return np.concatenate(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import uuid
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,8 +12,8 @@ from dask.blockwise import Blockwise, optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef, convert_legacy_task
-from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.unfusing import is_fused, unfuse, unwrapped
+from dask_hybrid.core.graph.protocols import Key, family
+from dask_hybrid.core.graph.reading import is_fused, unfuse, unwrapped
 
 Annotations = Mapping[str, Any]
 #: The origin of tasks from blockwise layers, which Dask fuses also where they have several inputs.
@@ -224,3 +225,35 @@ def _one_of_each(name: Any, mapping: Mapping[Any, Any]) -> Iterator[Any]:
 
 def _as_specimen(task: Any) -> Any:
     return DataNode("", task) if type(task) is list else task
+
+
+def shared_names(graph: HighLevelGraph) -> set[Any]:
+    """The names of the keys that another live collection ends in, or reads.
+
+    `optimize` must not fuse such a result away, or a function behind it would run a second time.
+    Every collection holds a graph, and Dask lists them nowhere, so the garbage collector is asked.
+    """
+    ours = set(graph.layers)
+    for name, layer in graph.layers.items():
+        ours.update(map(family, _delayed_tasks(name, layer)))
+    seen = set(map(id, graph.layers.values()))
+    shared: set[Any] = set()
+    for other in gc.get_referrers(HighLevelGraph):
+        if type(other) is not HighLevelGraph:
+            continue
+        shared |= other.layers.keys() - set().union(*other.dependencies.values())
+        for name, layer in other.layers.items():
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                if name not in ours:
+                    shared.update(other.dependencies.get(name, ()))
+                for key, task in _delayed_tasks(name, layer).items():
+                    if family(key) not in ours:
+                        shared.update(map(family, getattr(task, "dependencies", ())))
+    return shared & ours
+
+
+def _delayed_tasks(name: Any, layer: Any) -> Mapping[Any, Any]:
+    """A delayed object's layer. Passed in a list, it holds all that is upstream too."""
+    tasks = getattr(layer, "mapping", {})
+    return tasks if name in tasks else {}

@@ -17,7 +17,7 @@ import numpy as np
 from tlz import curry
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef, _execute_subgraph
-from dask_hybrid.core.graph.program import Program
+from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.core.graph.protocols import Key, RunsTasks, declares
 from dask_hybrid.core.hashing.code import closed_over
 

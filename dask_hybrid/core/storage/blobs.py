@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
 
 from dask_hybrid.core import config
+from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.core.storage.copies import BLOB, COMPLETE, Copy
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.index import HIT
 from dask_hybrid.core.storage.store import SpaceBudget, store_at
 

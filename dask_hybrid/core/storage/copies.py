@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from dask_hybrid.core.storage.errors import CorruptEntryError, StoreUnavailableError
+from dask_hybrid.core.storage import CorruptEntryError, StoreUnavailableError
 from dask_hybrid.core.storage.versions import Version
 
 BLOCK = 128 * 1024  # the unit in which a partial copy is filled

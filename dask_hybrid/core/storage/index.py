@@ -33,9 +33,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from sqlite3 import Connection
 
-from dask_hybrid.core.storage import eviction, mounts
+from dask_hybrid.core.storage import StoreUnavailableError, eviction, mounts, warn_once
 from dask_hybrid.core.storage.copies import COMPLETE, DISK_BLOCK, DOOMED, WRITING, seal
-from dask_hybrid.core.storage.errors import StoreUnavailableError, warn_once
 from dask_hybrid.core.storage.locks import Claims, SharedDescriptor
 from dask_hybrid.core.storage.sql import for_rows
 

@@ -18,7 +18,14 @@ from contextlib import closing, suppress
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from dask_hybrid.core.storage import copies, eviction
+from dask_hybrid.core.storage import (
+    CacheFullError,
+    CorruptEntryError,
+    StoreUnavailableError,
+    copies,
+    eviction,
+    warn_once,
+)
 from dask_hybrid.core.storage.copies import (
     ABSENT,
     BLOB,
@@ -36,12 +43,6 @@ from dask_hybrid.core.storage.copies import (
     Entry,
     delete_if_unused,
     size_on_disk,
-)
-from dask_hybrid.core.storage.errors import (
-    CacheFullError,
-    CorruptEntryError,
-    StoreUnavailableError,
-    warn_once,
 )
 from dask_hybrid.core.storage.index import Index
 from dask_hybrid.core.storage.locks import Owner, reap_dead_owners

@@ -13,8 +13,8 @@ from contextlib import suppress
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.core.storage.copies import COMPLETE, Entry
-from dask_hybrid.core.storage.errors import StoreUnavailableError
 from dask_hybrid.core.storage.index import Index
 from dask_hybrid.core.storage.locks import Owner, SharedDescriptor, is_alive
 from dask_hybrid.core.storage.sql import for_rows

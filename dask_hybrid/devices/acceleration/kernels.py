@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from dask.utils import funcname
 
-from dask_hybrid.core.graph.program import Program, run_calls
+from dask_hybrid.core.graph.fused import Program, run_calls
 from dask_hybrid.devices.acceleration import rules
 from dask_hybrid.devices.acceleration.rules import Refused
 from dask_hybrid.devices.arrays import DeviceArray

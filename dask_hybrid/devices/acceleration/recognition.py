@@ -20,7 +20,7 @@ from tlz.functoolz import Compose
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
-from dask_hybrid.core.graph.program import as_dask_fuses, selected, window
+from dask_hybrid.core.graph.fused import as_dask_fuses, selected, window
 from dask_hybrid.devices.acceleration.operations import operation_of
 from dask_hybrid.devices.containers import SCALARS, is_small_container, package_of
 

@@ -27,8 +27,7 @@ from dask_hybrid.core._compat import (
     _identity_cast,
     parse_input,
 )
-from dask_hybrid.core.graph.program import Program
-from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.fused import Program, toposort
 from dask_hybrid.core.graph.view import as_node
 from dask_hybrid.optimizer.arrays import operations
 from dask_hybrid.optimizer.arrays.operations import ArrayFacts, Kind, Operation, Recognizer

@@ -15,9 +15,8 @@ from dask.core import reverse_dict
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core._compat import GraphNode, Task, TaskRef
-from dask_hybrid.core.graph.subgraph import toposort
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.view import specimens
-from dask_hybrid.optimizer.arrays.chain import Chain, Reduction
 from dask_hybrid.optimizer.arrays.operations import (
     ArrayFacts,
     chunk_bytes,
@@ -25,6 +24,7 @@ from dask_hybrid.optimizer.arrays.operations import (
     is_elementwise,
     reduction_of,
 )
+from dask_hybrid.optimizer.arrays.tiles import Chain, Reduction
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 #: Bytes that a rewrite may add to what one thread holds.

@@ -1,23 +1,34 @@
 """Merging the tasks that are too small to be worth scheduling.
 
-Small units are dealt into groups in depth-first order, so that a group holds neighbouring chunks.
-Each group has a level above those of the groups that it reads, so no cycle can arise. A unit whose
-size does not tell its time, such as a read or a user's function, always stays a task of its own.
+Tasks that only feed each other are joined into units, as in Dask's own fusion. Small units are
+dealt into groups in depth-first order, so that a group holds neighbouring chunks. Each group has a
+level above those of the groups that it reads, so no cycle can arise. A unit whose size does not
+tell its time, such as a read or a user's function, always stays a task of its own.
+
+A group with several outputs becomes a task that returns a tuple. A reader that needs little of it
+gets its part from a task of its own, so that the rest is neither sent nor kept in memory.
 """
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_hybrid.optimizer.arrays.expansion import Origin
+from dask_hybrid.core._compat import GraphNode, Task, TaskRef, Tuple
+from dask_hybrid.core.graph.fused import Program
+from dask_hybrid.core.graph.protocols import family
+from dask_hybrid.optimizer.arrays.expansion import Node, Origin
 from dask_hybrid.optimizer.arrays.layers import SPARE_BYTES
-from dask_hybrid.optimizer.arrays.operations import Kind
-from dask_hybrid.optimizer.arrays.units import Unit, Units
+from dask_hybrid.optimizer.arrays.operations import DATA, Kind
+
+_LONGEST_VIEW = 8  # A view of a view is copied into each reader, which must stay linear.
 
 # Work is counted in the bytes that are passed over, at about a nanosecond each.
 _CALL = 2**13  # what any call of NumPy's costs
@@ -28,6 +39,89 @@ _SPREAD = 16  # groups among which a layer is divided at least: all that a sched
 
 #: For a result that a cluster holds, its worker. None if it is not finished.
 Locator = Callable[[Key], Hashable]
+
+_Steps = list[tuple[Key, Any]]
+
+
+class Unit(NamedTuple):
+    """Tasks in their order, of which others read only the last, and the units that they read."""
+
+    members: list[Key]
+    inputs: tuple[Key, ...]
+
+
+class Units:
+    """The graph of `nodes`, in units.
+
+    Attributes
+    ----------
+    all
+        By the key of the last task, each after its inputs.
+    readers
+        The units that read each.
+    kept
+        Keys that must remain keys.
+    views
+        Aliases and slices that copy nothing are in no unit, since each reader can make its own.
+        For each, the keys from the chunk that it is a view of up to its own.
+    """
+
+    def __init__(self, nodes: Mapping[Key, Node], kept: Collection[Key]) -> None:
+        self.nodes, self.kept = nodes, set(kept)
+        for key, node in nodes.items():
+            if node.operation.kind is Kind.FIXED and node.task is not None:
+                self.kept.update((key, *node.needs))
+        self.views: dict[Key, tuple[Key, ...]] = {}
+        needs = self._see_through_views()
+        heads = self._heads(needs)
+        members: dict[Key, list[Key]] = defaultdict(list)
+        self.all: dict[Key, Unit] = {}
+        self.readers: dict[Key, list[Key]] = defaultdict(list)
+        for key, inputs in needs.items():
+            members[head := heads.get(key, key)].append(key)
+            if head is key:
+                if len(members[key]) > 1:
+                    read = (need for each in members[key] for need in needs[each])
+                    inputs = tuple({need: None for need in read if need not in heads})
+                self.all[key] = Unit(members.pop(key), inputs)
+                for need in inputs:
+                    self.readers[need].append(key)
+
+    def _see_through_views(self) -> dict[Key, tuple[Key, ...]]:
+        """What each task needs that is no view."""
+        nodes, views, found = self.nodes, self.views, {}
+        for key, node in nodes.items():
+            kind, needs = node.operation.kind, node.needs
+            if kind <= Kind.SLICE and len(needs) == 1 and key not in self.kept:
+                path = views.get(needs[0], needs)
+                is_view = kind is Kind.ALIAS or 0 < nodes[needs[0]].nbytes < 2 * node.nbytes
+                if is_view and len(path) <= _LONGEST_VIEW:
+                    views[key] = (*path, key)
+                    continue
+            if not views.keys().isdisjoint(needs):
+                needs = tuple({views[need][0] if need in views else need: None for need in needs})
+            found[key] = needs
+        return found
+
+    def _heads(self, needs: Mapping[Key, tuple[Key, ...]]) -> dict[Key, Key]:
+        """For each task that joins its reader, the last of its unit."""
+        reader: dict[Key, Key | None] = {}
+        for key, inputs in needs.items():
+            for need in inputs:
+                reader[need] = None if need in reader else key
+        reads = Counter(need for node in self.nodes.values() for need in node.needs)
+        shared = {self.views.get(key, (key,))[0] for key, count in reads.items() if count > 1}
+        heads: dict[Key, Key] = {}
+        for key in reversed(needs):
+            node, user = self.nodes[key], reader.get(key)
+            kind = node.operation.kind
+            if user is None or key in self.kept or kind is Kind.FIXED:
+                continue
+            if kind is Kind.USERS and key in shared:  # Dask keeps its key, for other graphs too.
+                continue
+            if kind is Kind.DATA or node.origin.fuses or len(needs[user]) == 1:
+                heads[key] = heads.get(user, user)
+        return heads
 
 
 @dataclass(eq=False, slots=True)
@@ -188,3 +282,102 @@ class _Dealer:
             group.held += self._nodes[need].nbytes
         group.members += unit.members
         self.groups[key] = group
+
+
+def assemble(units: Units, groups: Mapping[Key, Group]) -> dict[Key, GraphNode]:
+    outputs: dict[Group, list[Key]] = defaultdict(list)
+    for key, group in groups.items():
+        if key in units.kept or any(groups[each] is not group for each in units.readers[key]):
+            outputs[group].append(key)
+    assembly = _Assembly(units, groups)
+    for group in sorted(outputs, key=operator.attrgetter("level")):
+        assembly.add(group, outputs[group])
+    return assembly.tasks
+
+
+class _Assembly:
+    def __init__(self, units: Units, groups: Mapping[Key, Group]) -> None:
+        self.tasks: dict[Key, GraphNode] = {}
+        self._units, self._nodes, self._groups = units, units.nodes, groups
+        self._keys: dict[Group, Key] = {}
+        self._tuples: dict[Group, tuple[dict[Key, int], int]] = {}  # positions, and all bytes
+
+    def add(self, group: Group, outputs: list[Key]) -> None:
+        """Make the task of `group`, after those of its inputs."""
+        nodes, first = self._nodes, outputs[0]
+        if nodes[first].task is None:
+            self._keys[group] = first
+            return
+        sources, steps = self._inputs(group)
+        steps += self._steps(group)
+        if len(steps) == 1 and all(name == key for name, key in sources.items()):
+            self._keys[group], self.tasks[first] = first, nodes[first].task
+            return
+        # A scheduler warns if a key comes again with other inputs, so most tasks get new keys.
+        # They keep the chunk's place, by which Dask orders tasks that are otherwise alike.
+        place = first[1:] if type(first) is tuple else ()
+        key: Any = family(first), *place, _digest(outputs, list(sources.values()))
+        kinds = (nodes[each].operation.kind for each in group.members)
+        if len(outputs) > 1:
+            key = f"merged-{family(group.members[0])}-{group.level}", *key[1:]
+            steps.append((key, Tuple(*map(TaskRef, outputs))))
+            positions = {output: i for i, output in enumerate(outputs)}
+            self._tuples[group] = positions, sum([nodes[each].nbytes for each in outputs])
+            for each in self._units.kept.intersection(outputs):
+                self.tasks[each] = Task(each, operator.getitem, TaskRef(key), positions[each])
+        elif first in self._units.kept or Kind.USERS in kinds:
+            key = first
+        self._keys[group] = key
+        program, references = Program(steps, list(sources)), map(TaskRef, sources.values())
+        # A scheduler sends a producer to any worker, which a constant gives no reason for.
+        makers = (nodes[k] for k in group.members if not sources or nodes[k].operation != DATA)
+        produces = any(node.task.data_producer for node in makers)
+        self.tasks[key] = Task(key, program, *references, _data_producer=produces)
+
+    def _steps(self, group: Group) -> _Steps:
+        """The group's tasks, each after the views that it reads."""
+        nodes, views = self._nodes, self._units.views
+        steps: dict[Key, Any] = {}
+        for key in group.members:
+            for need in nodes[key].needs:
+                if need in views:
+                    for each in views[need][1:]:
+                        steps[each] = nodes[each].task
+            steps[key] = nodes[key].task
+        return list(steps.items())
+
+    def _inputs(self, group: Group) -> tuple[dict[Key, Key], _Steps]:
+        """The key that the task reads for each of its own names, and the steps that unpack them."""
+        sources: dict[Key, Key] = {}
+        parts: dict[Group, list[Key]] = defaultdict(list)
+        for need in group.inputs:
+            source = self._groups[need]
+            if need in self._units.kept:
+                sources[need] = need
+            elif source in self._tuples:
+                parts[source].append(need)
+            else:
+                sources[need] = self._keys[source]
+        steps: _Steps = []
+        for source, needs in parts.items():
+            key, positions = self._part(source, needs)
+            sources[key] = key
+            whole = TaskRef(key)
+            steps += [(n, Task(None, operator.getitem, whole, positions[n])) for n in needs]
+        return sources, steps
+
+    def _part(self, source: Group, needs: list[Key]) -> tuple[Key, dict[Key, int]]:
+        """The key of a tuple that has `needs` and little else, and their positions in it."""
+        whole, (positions, total) = self._keys[source], self._tuples[source]
+        needed = sum([self._nodes[need].nbytes for need in needs])
+        if total - needed <= max(needed / 8, LIGHT):
+            return whole, positions
+        chosen = [positions[need] for need in needs]
+        key = f"part-{family(whole)}", _digest(whole, chosen)
+        picked = Tuple(*(Task(None, operator.getitem, TaskRef(whole), each) for each in chosen))
+        self.tasks[key] = Task(key, Program([(key, picked)], [whole]), TaskRef(whole))
+        return key, {need: i for i, need in enumerate(needs)}
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.md5(repr(values).encode(), usedforsecurity=False).hexdigest()

@@ -19,8 +19,7 @@ from tlz.functoolz import Compose
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Task
 from dask_hybrid.core.graph.walking import TaskWalker, inner_tasks
-from dask_hybrid.optimizer.arrays.chain import Chain, Reduction
-from dask_hybrid.optimizer.arrays.tiles import OPERATORS
+from dask_hybrid.optimizer.arrays.tiles import OPERATORS, Chain, Reduction
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 

@@ -14,15 +14,13 @@ from dask.typing import Key
 from dask.utils import format_bytes, key_split
 
 from dask_hybrid.core._compat import GraphNode
-from dask_hybrid.core.display.formatting import counted, listing
+from dask_hybrid.core.display import counted, listing
 from dask_hybrid.core.graph.protocols import family
-from dask_hybrid.optimizer.arrays.assembly import assemble
 from dask_hybrid.optimizer.arrays.expansion import Expansion, IncompleteGraphError, Node
 from dask_hybrid.optimizer.arrays.layers import Chains, fuse_chains
-from dask_hybrid.optimizer.arrays.merging import Locator, merge
+from dask_hybrid.optimizer.arrays.merging import Locator, Units, assemble, merge
 from dask_hybrid.optimizer.arrays.operations import NO_ARRAY, Kind, facts_of
 from dask_hybrid.optimizer.arrays.selections import join_slices, select_first, selected_layers
-from dask_hybrid.optimizer.arrays.units import Units
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
 
 _WHY_APART = {

@@ -20,7 +20,7 @@ from tlz import keyfilter
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
-from dask_hybrid.core.graph.program import selected, window
+from dask_hybrid.core.graph.fused import selected, window
 from dask_hybrid.core.graph.view import specimens
 from dask_hybrid.optimizer.arrays import operations
 from dask_hybrid.optimizer.arrays.expansion import Node, sliced_shape, users_of

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dask_hybrid.core.display.formatting import abridged, duration
+from dask_hybrid.core.display import abridged, duration
 
 #: Another order gives other values, which a gain within the noise of a sample does not justify.
 LEAST_GAIN = 0.03

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dask_hybrid.core._compat import DataNode, GraphNode
+from dask_hybrid.core.graph.fused import Subgraph, toposort
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, RunsTasks
 from dask_hybrid.core.graph.reading import rewired
-from dask_hybrid.core.graph.subgraph import Subgraph, toposort
 from dask_hybrid.core.hashing.hasher import Mentions, Tables, gather
 from dask_hybrid.core.hashing.objects import settings_digest
 from dask_hybrid.devices.calls import to_host

@@ -25,8 +25,8 @@ from dask_hybrid.core._compat import (
     TaskRef,
     _execute_subgraph,
 )
+from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import upstream
 from dask_hybrid.core.hashing import distributions, functions, objects
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
 from dask_hybrid.core.hashing.hasher import LONG, Declared, Hasher, Inline, Notes, Rule, Tables

@@ -16,7 +16,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
-from dask_hybrid.core.display.formatting import abridged
+from dask_hybrid.core.display import abridged
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, redact
 from dask_hybrid.core.hashing.hasher import Mentions, Reach, strings_in
 from dask_hybrid.functions.observing import Observer, loaded_unobserved, observer

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tornado.web import RequestHandler
 
-from dask_hybrid.core.display.templating import render
+from dask_hybrid.core.display import render
 from dask_hybrid.core.storage.store import stores_in_use
 from dask_hybrid.scheduler.diagnostics import snapshot
 from dask_hybrid.scheduler.diagnostics.report import (

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask_hybrid.core.durations.curves import Signature, size_class
 from dask_hybrid.core.hashing.code import code_digest
-from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.optimizer.passes.fusion import host
 from dask_hybrid.scheduler.analysis import is_unmanageable
 from dask_hybrid.scheduler.manager import uses_gpu

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_hybrid.core.display.formatting import (
+from dask_hybrid.core.display import (
     EMULATED,
     counted,
     duration,
     label,
     printable,
     ratio,
+    render,
     table,
 )
-from dask_hybrid.core.display.templating import render
 from dask_hybrid.scheduler.acceleration import ARRAY_OPERATIONS
 from dask_hybrid.scheduler.diagnostics import snapshot
 from dask_hybrid.scheduler.diagnostics.snapshot import ask_scheduler

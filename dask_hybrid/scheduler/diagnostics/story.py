@@ -16,8 +16,7 @@ from dask.base import collections_to_expr, is_dask_collection
 from dask.core import flatten
 
 from dask_hybrid.core._compat import FinalizeCompute
-from dask_hybrid.core.display.formatting import EMULATED, counted, duration, printable
-from dask_hybrid.core.display.templating import render
+from dask_hybrid.core.display import EMULATED, counted, duration, printable, render
 from dask_hybrid.scheduler.diagnostics import snapshot
 from dask_hybrid.scheduler.diagnostics.snapshot import ask_scheduler, pack, unpack
 

@@ -19,7 +19,7 @@ from dask.bag.core import Bag, reify
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.purity import Purity, purity_of
-from dask_hybrid.core.graph.unfusing import is_fused
+from dask_hybrid.core.graph.reading import is_fused
 from dask_hybrid.core.graph.view import placement_of, specimens
 from dask_hybrid.core.graph.walking import inner_tasks
 from dask_hybrid.functions.step import name_of

@@ -24,8 +24,8 @@ from dask.sizeof import sizeof
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, Task, TaskRef
 from dask_hybrid.core.graph import files
 from dask_hybrid.core.graph.files import Read
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import placement_of, resolve, tasks_of
 from dask_hybrid.functions.step import Seeded
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dask_hybrid.cli.demo import kmeans
-from dask_hybrid.cli.demo.errors import DemoError
+from dask_hybrid.cli.demo import DemoError, kmeans
 from dask_hybrid.cli.demo.files import read_points
 
 GRID = np.arange(12).reshape(6, 2)

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 from distributed import Client
 
-from dask_hybrid.cli.demo import kmeans
-from dask_hybrid.cli.demo.comparison import (
+from dask_hybrid.cli.demo import DemoError, kmeans
+from dask_hybrid.cli.demo.run import (
     PINNED,
     PLUGIN,
     STOCK,
     RunResult,
     Workload,
     _run,
+    check,
+    summary,
     warm_up,
 )
-from dask_hybrid.cli.demo.errors import DemoError
-from dask_hybrid.cli.demo.run import check, summary
 from simulation.standins import cupy_standin
 from tests.clusters import cluster
 from tests.devices.gpus import shared_cluster

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dask_hybrid.cli.demo.errors import DemoError
+from dask_hybrid.cli.demo import DemoError
 from dask_hybrid.cli.demo.tables import read_table
 
 NUMBERS = [[1.5, -2], [1234.25, 4], [0.125, 6000]]

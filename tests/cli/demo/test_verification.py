@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from dask_hybrid.cli.demo import kmeans
-from dask_hybrid.cli.demo.kmeans import Iteration
-from dask_hybrid.cli.demo.verification import first_wrong_iteration
+from dask_hybrid.cli.demo.kmeans import Iteration, first_wrong_iteration
 
 
 def one_decimal_data(seed):

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from dask_hybrid.core import _compat
-from dask_hybrid.devices.acceleration.guarded import GuardedArray, OperationRunner
 from dask_hybrid.devices.acceleration.operations import OPERATIONS
 from dask_hybrid.devices.acceleration.recognition import qualified_name
 from dask_hybrid.devices.acceleration.rules import Refused, arrays_in
+from dask_hybrid.devices.acceleration.running import GuardedArray, OperationRunner
 from dask_hybrid.devices.containers import convert
 from dask_hybrid.devices.gpu import RunningTask
 from dask_hybrid.devices.libraries import LIBRARIES

@@ -9,7 +9,7 @@ import pytest
 from distributed import Nanny, wait
 
 import dask_hybrid as dh
-from dask_hybrid.devices.acceleration import guarded
+from dask_hybrid.devices.acceleration import running
 from dask_hybrid.devices.acceleration.operations import BY_NAME
 from tests.clusters import LOCAL, cluster, until
 from tests.devices.gpus import crash_the_device, gpu_in, memory_limit
@@ -82,7 +82,7 @@ async def test_an_error_on_the_device_is_not_caught_by_dasks_own_handlers(forced
     def fail(*args, **kwargs):
         raise IndexError("which Dask's getitem would turn into a ValueError")
 
-    monkeypatch.setattr(guarded, "GETITEM", guarded.GETITEM._replace(method=fail))
+    monkeypatch.setattr(running, "GETITEM", running.GETITEM._replace(method=fail))
     async with forced() as c:
         result = await c.client.compute((rows() + 1)[:, [5, 2, 9]])
         np.testing.assert_array_equal(result, VALUES[:, [5, 2, 9]] + 1)

@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, LocalCluster, wait
 
 import dask_hybrid as dh
-from dask_hybrid.core.display.formatting import duration
+from dask_hybrid.core.display import duration
 from dask_hybrid.scheduler.diagnostics.status import Status, find_causes
 from simulation.standins import cupy_standin
 from tests.clusters import LOCAL, cluster, until

@@ -1,1 +1,0 @@
-"""Pools of jobs on a batch system, through dask-jobqueue."""

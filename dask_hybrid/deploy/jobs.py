@@ -1,0 +1,368 @@
+"""The pools of a `HybridCluster` on a batch system: dask-jobqueue's jobs, and their scripts.
+
+Each job runs ``dask-hybrid worker``, which divides its node between GPU and CPU workers.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed.core import Status
+from distributed.deploy.spec import ProcessInterface
+
+from dask_hybrid.deploy.command_line import dry_run
+from dask_hybrid.deploy.gpu_requests import JobDescription, add_request, find_request
+from dask_hybrid.deploy.machine import LOOPBACK, Machine
+from dask_hybrid.deploy.options import (
+    CUDA_OPTIONS,
+    PoolOptions,
+    argument_names,
+    parse_size,
+    whole_number,
+)
+from dask_hybrid.deploy.retirement import parse_walltime
+
+logger = logging.getLogger(__name__)
+
+SYSTEMS = {
+    "slurm": "SLURMJob",
+    "pbs": "PBSJob",
+    "lsf": "LSFJob",
+    "sge": "SGEJob",
+    "htcondor": "HTCondorJob",
+    "oar": "OARJob",
+    "moab": "MoabJob",
+    "local": "LocalJob",  # dask-jobqueue's subprocesses, for trying things out
+}
+_LISTS = "job_extra_directives", "job_script_prologue", "worker_extra_args"
+_SET_BY_US = {"scheduler", "name", "worker_command", "nanny"}
+# dask-jobqueue still reads these former names, but only while the present one is empty.
+_FORMER_NAMES = {
+    "job_directives_skip": "header_skip",
+    "job_extra_directives": "job_extra",
+    "job_script_prologue": "env_extra",
+    "worker_extra_args": "extra",
+}
+# sbatch refuses a job that has one of these beside the line that dask-jobqueue writes.
+_SLURM_REPLACES = {
+    "--mem-per-cpu": "--mem=",
+    "--mem-per-gpu": "--mem=",
+    "--cpus-per-gpu": "--cpus-per-task=",
+}
+# In worker_extra_args these are meant for each worker, as `dask worker` reads them.
+_PER_WORKER_FLAGS = {"--nthreads": "--threads-per-worker", "--memory-limit": "--memory-per-worker"}
+
+
+@dataclass
+class JobOptions:
+    """The arguments of a dask-jobqueue job. What is not given comes from its settings."""
+
+    job_class: Any
+    given: dict[str, Any]
+    source: str  # what errors call the pool
+
+    @property
+    def system(self) -> str:
+        """The key of `SYSTEMS`, also for a site's subclass; empty for any other class."""
+        systems = {class_name: system for system, class_name in SYSTEMS.items()}
+        names = (base.__name__ for base in self.job_class.__mro__)
+        return next((systems[name] for name in names if name in systems), "")
+
+    def get(self, name: str) -> Any:
+        value = self.given.get(name)
+        if value is None:
+            section = self.given.get("config_name") or self.job_class.default_config_name()
+            value = dask.config.get(f"jobqueue.{section}.{name}", None)
+        if not value and name in _FORMER_NAMES:
+            return self.get(_FORMER_NAMES[name]) or value
+        return value
+
+
+@dataclass(frozen=True)
+class JobPool:
+    """The jobs of one pool."""
+
+    name: str
+    count: int  # at the start
+    memory: int  # of each job
+    slots: dict[str, int]  # what one more job adds to each pool
+    options: JobOptions
+
+    limit = default_maximum = math.inf
+
+    def spec(self, index: int) -> dict[str, Any]:
+        """A job, as `SpecCluster` takes it."""
+        options = {"job_class": self.options.job_class, **self.options.given}
+        return {"cls": BatchJob, "options": options}
+
+    def script(self, address: str) -> str:
+        job = self.options.job_class(address, name=f"{self.name}-job-0", **self.options.given)
+        return job.job_script()
+
+    def scheduler_options(self, place: Mapping[str, Any]) -> dict[str, Any]:
+        """What the system's settings say of the scheduler. `place` overrides where it listens."""
+        configured = self.options.get("scheduler_options") or {}
+        options = {key.replace("-", "_"): value for key, value in configured.items()}
+        if place:
+            return {k: v for k, v in options.items() if k not in ("host", "interface")}
+        if options.keys() & {"host", "interface"}:
+            return options
+        if self.options.system == "local":
+            return {"host": LOOPBACK, **options}
+        return {"interface": self.options.get("interface"), **options}
+
+
+def job_pools(
+    cpu: PoolOptions, gpu: PoolOptions, system: Any, shared: dict[str, Any]
+) -> dict[str, JobPool]:
+    """A pool for each job that is described; none if no batch system is named."""
+    given = {"cpu": cpu, "gpu": gpu}
+    own = {name: options.pop("system") for name, options in given.items()}
+    if not (system := system or own["cpu"] or own["gpu"]):
+        return {}
+    if cpu.given is None and gpu.given is None:
+        given = {"cpu": PoolOptions("cpu", {})}  # as jobqueue.yaml describes it
+    pools = {
+        name: _job_pool(name, _job_class(own[name] or system), options, shared)
+        for name, options in given.items()
+        if options.given not in (None, 0)
+    }
+    if not pools:
+        raise ValueError("Describe a job for at least one pool, with cpu= or gpu=.")
+    return pools
+
+
+def _job_class(system: Any) -> Any:
+    try:
+        from dask_jobqueue.core import Job
+    except ImportError as error:
+        raise ImportError("Batch systems need dask-jobqueue: pip install dask-jobqueue") from error
+    if (name := str(system).strip().lower()) in SYSTEMS:
+        return getattr(import_module(f"dask_jobqueue.{name}"), SYSTEMS[name])
+    found = getattr(system, "job_cls", system)
+    if isinstance(found, type) and issubclass(found, Job):
+        return found
+    raise ValueError(
+        f"system is {system!r}; it must be {', '.join(SYSTEMS)} or a dask-jobqueue class."
+    )
+
+
+def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]) -> JobPool:
+    """Check one pool's options, and work out its job's directives and command."""
+    if isinstance(options.given, int):
+        options.remaining = {"jobs": options.given}
+    is_gpu = name == "gpu"
+    count = options.pop_number("jobs") or 0
+    gpus = options.pop_number("gpus", minimum=1) if is_gpu else 0
+    processes = options.pop_number("processes", minimum=0 if is_gpu else 1)
+    cache, handover = options.pop("cache_directory"), options.pop("handover")
+    cuda_options = {key: options.pop(key) for key in sorted(CUDA_OPTIONS) if is_gpu}
+    job = _job_options(job_class, options, shared)
+    description = _describe(job, name)
+    cores, memory = description.cores, description.memory
+
+    expected_gpus = 0
+    if is_gpu:
+        gpus, expected_gpus = _ask_for_gpus(job, description, gpus)
+    elif processes is None:
+        processes = job.get("processes")
+    if job.system == "slurm":
+        replaced = [
+            line for flag, line in _SLURM_REPLACES.items() if description.option_values(flag)
+        ]
+        job.given["job_directives_skip"] = [*(job.get("job_directives_skip") or ()), *replaced]
+
+    flags = {"--gpu": gpus, "--cpu": processes, **_time_limits(job, handover)}
+    words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    words += [f"--gpu-option={k}={_literal(v)}" for k, v in cuda_options.items() if v is not None]
+    words += [f"--set={k}={_literal(v)}" for k, v in _settings_for_nodes(cache).items()]
+    node = Machine(cores, memory, gpus=tuple(map(str, range(expected_gpus))))
+    job.given |= {
+        "cores": cores,
+        "memory": memory,
+        "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
+        "worker_command": "dask_hybrid worker",
+        "worker_extra_args": _worker_arguments(job, words, node),
+    }
+    slots = {"gpu": expected_gpus, "cpu": 0 if processes == 0 else max(cores - expected_gpus, 0)}
+    pool = JobPool(name, count, memory, slots, job)
+    pool.script("tcp://SCHEDULER:8786")  # so that dask-jobqueue's own errors show now too
+    return pool
+
+
+def _job_options(job_class: Any, options: PoolOptions, shared: dict[str, Any]) -> JobOptions:
+    """The pool's remaining options, which are dask-jobqueue's."""
+    bases = [base for base in job_class.__mro__ if base is not object]
+    options.reject_unknown(argument_names(*bases) - _SET_BY_US)
+    job = JobOptions(job_class, shared | options.remaining, options.source)
+    _check_security(job.given.get("security"))
+    for key in _LISTS:
+        if isinstance(text := job.get(key), str):  # it would be read letter by letter
+            raise ValueError(f"{job.source}.{key} is {text!r}; it must be a list.")
+    return job
+
+
+def _describe(job: JobOptions, pool: str) -> JobDescription:
+    for key in ("cores", "memory"):
+        if job.get(key) is None:
+            raise ValueError(
+                f"{job.source} must say what one job has, as in "
+                f'{pool}={{"cores": 16, "memory": "64 GB"}}; {key} is missing.'
+            )
+    return JobDescription(
+        job.system,
+        cores=whole_number(f"{job.source}.cores", job.get("cores"), minimum=1),
+        memory=parse_size(f"{job.source}.memory", job.get("memory")),
+        resource_spec=job.get("resource_spec"),
+        directives=job.get("job_extra_directives") or (),
+        prologue=[line for line in job.get("job_script_prologue") or () if line],
+    )
+
+
+def _ask_for_gpus(
+    job: JobOptions, description: JobDescription, gpus: int | None
+) -> tuple[int | None, int]:
+    """Add a request to `job`, unless the user wrote one.
+
+    Returns the GPU workers to start, with None for as many as the job gets, and how many to expect.
+    """
+    if request := find_request(description):
+        if request.gpus is not None and request.gpus < (gpus or 1):
+            raise ValueError(
+                f"{job.source} has gpus={gpus or 1}, but its own directives ask the batch system "
+                f"for {request.gpus}. Make them agree, or leave one of them out."
+            )
+        return gpus, gpus or request.gpus or 1
+    gpus = gpus or 1
+    if (added := add_request(description, gpus)) is not None:
+        job.given |= added
+        return gpus, gpus
+    remedy = (
+        "Add your site's request to resource_spec or job_extra_directives, such as "
+        '"-l gpu=1" or "ngpus=1".'
+    )
+    if job.system == "pbs" or not (description.directives or description.resource_spec):
+        raise ValueError(f"{job.source} does not ask the batch system for GPUs. {remedy}")
+    # At some sites a queue or a property brings them.
+    logger.warning("%s does not seem to ask the batch system for GPUs. %s", job.source, remedy)
+    return gpus, gpus
+
+
+def _time_limits(job: JobOptions, handover: Any) -> dict[str, str]:
+    """The worker command's flags for the job's wall time."""
+    try:
+        seconds = parse_walltime(job.system, job.get("walltime"))
+    except ValueError as error:
+        raise ValueError(f"{job.source}.{error}") from None
+    limits = {"--walltime": f"{seconds}s"} if seconds else {}
+    if handover is None:
+        return limits
+    with suppress(ValueError, KeyError, TypeError, IndexError):
+        if 0 < (notice := parse_timedelta(handover)) < (seconds or math.inf):
+            return limits | {"--handover": f"{notice:g}s"}
+    raise ValueError(
+        f'{job.source}.handover is {handover!r}; it must be a duration such as "5 minutes", '
+        "shorter than the walltime."
+    )
+
+
+def _worker_arguments(job: JobOptions, words: list[str], node: Machine) -> list[str]:
+    """Our `words`, quoted, and then the user's, which are the shell's to read. All are checked."""
+    extra = " ".join(map(str, job.get("worker_extra_args") or ()))
+    for flag, ours in _PER_WORKER_FLAGS.items():
+        extra = re.sub(rf"(?<!\S){flag}(?![\w-])", ours, extra)
+    interface = ["--interface", job.get("interface")] if job.get("interface") else []
+    try:
+        if dry_run(f"{shlex.join([*words, *interface])} {extra}", node)["name"]:
+            raise ValueError("Leave out --name: the cluster knows a job's workers by their names.")
+    except ValueError as error:
+        raise ValueError(
+            f"{job.source}.worker_extra_args would stop `dask-hybrid worker`: {error}"
+        ) from None
+    if job.system != "local":
+        # Variables reach the worker as text; it expands those in folders itself.
+        words = [shlex.quote(word) for word in words]
+    elif spaced := [word for word in words if len(word.split()) > 1]:
+        # There is no shell, and the script is split at every space.
+        raise ValueError(f"dask-jobqueue's local jobs cannot take a space, as in {spaced[0]!r}.")
+    return [*words, extra] if extra else words
+
+
+class BatchJob(ProcessInterface):
+    """A dask-jobqueue job that keeps its status, on which `SpecCluster` relies when it closes."""
+
+    def __init__(self, scheduler: str, *, job_class: Any, **options: Any) -> None:
+        super().__init__()
+        self.job = job_class(scheduler, **options)
+
+    @property
+    def job_id(self) -> str | None:
+        return self.job.job_id
+
+    async def start(self) -> None:
+        try:
+            await self.job.start()
+        except Exception as error:
+            self.status = Status.failed
+            if isinstance(error, FileNotFoundError) and self.job.submit_command:
+                raise RuntimeError(
+                    f"Cannot submit a job, as {self.job.submit_command.split()[0]} was not found. "
+                    "Run this on a login node, and check the system's name."
+                ) from error
+            raise
+        await super().start()
+
+    async def close(self) -> None:
+        if self.job_id:
+            with suppress(ProcessLookupError):  # a local job that has ended
+                await self.job.close()
+        await super().close()
+
+
+def _settings_for_nodes(cache: Any) -> dict[str, Any]:
+    """The ``hybrid.*`` settings that differ from the defaults, as they were written."""
+    defaults = dict(_flatten(dask.config.merge(*dask.config.defaults).get("hybrid", {})))
+    settings = dict(_flatten(dask.config.get("hybrid", {})))
+    if cache is not None:
+        settings["hybrid.cache.directory"] = cache
+    return {
+        key: value
+        for key, value in settings.items()
+        if value != defaults.get(key) and not key.startswith("hybrid.cluster.")
+    }
+
+
+def _flatten(tree: Mapping[str, Any], above: str = "hybrid") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{above}.{name.replace('_', '-')}"
+        yield from _flatten(value, key) if isinstance(value, Mapping) else [(key, value)]
+
+
+def _literal(value: Any) -> str:
+    """`value` as the worker's command line reads it back."""
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"^([\d.]+) (\w+)$", r"\1\2", os.fspath(value))  # "10 GB" needs no quotes
+    if hasattr(value, "total_seconds"):
+        return str(value.total_seconds())
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _check_security(security: Any) -> None:
+    keys = security.get_tls_config_for_role("worker").values() if security else ()
+    if any("\n" in (key or "") for key in keys):
+        raise ValueError(
+            "Jobs cannot be handed keys that exist only in memory. Give security= a Security "
+            "whose certificates are files that the nodes can read."
+        )

@@ -1,1 +1,0 @@
-"""Adaptive scaling: the work that is left, the pool sizes that it calls for, and the resizing."""
