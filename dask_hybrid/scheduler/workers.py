@@ -7,6 +7,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
@@ -235,8 +236,28 @@ class WorkerTracker:
 
 
 async def _introduce(dask_worker: Any) -> dict[str, Any]:
+    if TRANSFERS not in dask_worker.metrics:
+        handlers = dask_worker.stream_handlers
+        handlers["compute-task"] = partial(_compute, dask_worker.state, handlers["compute-task"])
     dask_worker.metrics[TRANSFERS] = _transfers
     return await describe(dask_worker) | {"cache": str(config.cache_directory())}
+
+
+def _compute(state: Any, handler: Callable[..., None], /, **message: Any) -> None:
+    """Drop the inputs that a key had when it last ran here, before it is computed again.
+
+    A worker only ever adds inputs, so a key that was an alias of a trial would wait for that trial
+    for ever. This stays for the worker's life, as a key may be lost after the plugin has gone.
+    """
+    ts = state.tasks.get(message["key"])
+    if ts and ts.state not in ("waiting", "ready", "constrained") and ts not in state.executing:
+        for former in [dep for dep in ts.dependencies if dep.key not in message["who_has"]]:
+            ts.dependencies.remove(former)
+            former.dependents.discard(ts)
+            former.waiters.discard(ts)
+            if former.state == "released" and not former.dependents:
+                state._transitions({former: "forgotten"}, stimulus_id=message["stimulus_id"])
+    handler(**message)
 
 
 def _transfers(worker: Any) -> dict[str, float]:

@@ -151,6 +151,22 @@ async def test_the_moment_between_a_win_and_its_key_is_safe(mishap):
         assert await future == "gpu"
 
 
+@pytest.mark.parametrize("winner", ["cpu", "gpu"])
+async def test_a_released_result_is_computed_again_on_the_worker_that_won(winner):
+    async with racing(key="result") as (c, future):
+        worker = worker_of(c, winner)
+        doors[winner].set()
+        # As an input of a result that it keeps, the worker remembers the key.
+        await wait(kept := c.client.submit(str, future, workers=worker.address))
+        await worker_of(c, OTHER[winner]).close(executor_wait=False)
+        future.release()
+        await until(lambda: "result" not in worker.data)
+        await until(lambda: not c.scheduler.tasks["result"].who_wants)
+        again = c.client.submit(step, c.client.submit(np.ones, 10, key="data"), key="result")
+        assert await again == await kept == winner
+        assert not any(isinstance(key, tuple) for key in worker.state.tasks)
+
+
 @pytest.mark.parametrize("ending", ["cancel", "release"])
 async def test_a_task_that_is_no_longer_wanted_leaves_only_its_busy_workers(ending):
     async with racing() as (c, future):
