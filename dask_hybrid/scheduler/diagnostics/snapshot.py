@@ -25,7 +25,7 @@ from dask_hybrid.scheduler.manager import uses_gpu
 from dask_hybrid.scheduler.policy.core import TaskSpan, Totals
 from dask_hybrid.scheduler.policy.plan import POOLS
 from dask_hybrid.scheduler.policy.work import Task, TaskKind
-from dask_hybrid.scheduler.workers import TRANSFERS, run_on
+from dask_hybrid.scheduler.workers import TRANSFERS, is_gpu_expected, run_on
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler, Worker
@@ -86,6 +86,7 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
         "gpu_share": gpu_share,
         "emulated": _is_emulated(manager),
         "pools": {pool: _pool(manager, pool, snapshot, now) for pool in POOLS},
+        "expects_gpu": is_gpu_expected(scheduler),
         "prefixes": _prefixes(manager, snapshot),
         "queue": {
             "order": state.queue.discipline,

@@ -248,6 +248,12 @@ def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "There is no CPU pool, so nothing shares the GPUs' work. Start workers on the spare "
             "cores with `dask worker`, or use dh.HybridCluster().",
         )
+    elif not gpu and overview["expects_gpu"]:
+        yield (
+            "no-gpu-pool",
+            "There is no GPU pool yet. The cluster has asked for a GPU worker, or will when tasks "
+            "need one.",
+        )
     elif not gpu:
         yield (
             "no-gpu-pool",
