@@ -41,7 +41,11 @@ def is_pure(ts: TaskState) -> bool:
     scanner = _SealedScanner()
     callees = scanner.scan(ts.run_spec)
     is_users_choice = callees.library and not isinstance(ts.key, tuple)
-    return not (scanner.is_undeclared or callees.unknown or callees.one_shot or is_users_choice)
+    if scanner.is_undeclared or callees.unknown or callees.one_shot or is_users_choice:
+        return False
+    # What a trial wrote into an input, its backup would fetch. Only a hybrid body gets copies.
+    may_write = any(not step.takes_device_arrays() for step in callees.steps)
+    return not any(may_write or dep.actor for dep in ts.dependencies)
 
 
 class _SealedScanner(PurityScanner):
@@ -88,6 +92,10 @@ class Trials:
         if task in self._stand_ins and task not in self.results:
             return self._stand_ins[task]
         return self.scheduler.tasks.get(task.key)  # type: ignore[call-overload]
+
+    def owns(self, ts: TaskState) -> bool:
+        """Whether `ts` is a trial, a backup or a placeholder, even one that has been abandoned."""
+        return self.scheduler.clients.get(CLIENT) in (ts.who_wants or ())
 
     def start(self, ts: TaskState, task: Task) -> TaskState:
         """A copy of `ts` under a new key, which has yet to be sent."""
