@@ -18,6 +18,7 @@ from distributed.metrics import time
 from dask_hybrid.core.durations.curves import Durations, Signature
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.devices.metadata import TOPIC
+from dask_hybrid.functions.check import check_body
 from dask_hybrid.functions.setups import release_on_worker
 from dask_hybrid.scheduler.acceleration import Accelerator, code_in, is_accelerated
 from dask_hybrid.scheduler.analysis import (
@@ -87,7 +88,7 @@ class Manager:
 
     def adopt(self, tasks: Iterable[TaskState], client: str, job: Job | None = None) -> None:
         """Manage those of `tasks` that call for it, whatever state they are in."""
-        tasks = [ts for ts in tasks if ts.key not in self.trials.tasks]
+        tasks = [ts for ts in tasks if not self._is_ours(ts)]
         if not self.policy.state.queue.jobs:
             self.tracker.touched.update(self.tracker.workers)  # nobody watched them meanwhile
         # Keys that are submitted again keep their record, but join the new job if they are idle.
@@ -241,7 +242,12 @@ class Manager:
             )
         if details and (worker := self.tracker.workers.get(details["worker"])):
             self.tracker.touched.add(worker.address)
-            self._learn(ts, record, worker, details, report)
+            if not self._is_ours(ts):
+                self._learn(ts, record, worker, details, report)
+
+    def _is_ours(self, ts: TaskState) -> bool:
+        """Whether it is no work of the user's, but a stand-in or a part of `dh.check`."""
+        return self.trials.owns(ts) or getattr(ts.run_spec, "func", None) is check_body
 
     def _learn(
         self,
@@ -425,7 +431,9 @@ class Manager:
             for worker in workers
         ):
             return None
-        if any(map(is_gpu_resource, needs)) and is_gpu_expected(self.scheduler):
+        # Once a GPU worker is here, another of its kind would not help.
+        lacks_gpu = any(map(is_gpu_resource, needs)) and not self.tracker.pool("gpu")
+        if lacks_gpu and is_gpu_expected(self.scheduler):
             return AWAITED
         listed = ",".join(f"{name}={amount:g}" for name, amount in needs.items())
         return (

@@ -9,7 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Event, LocalCluster, Scheduler, wait
+from distributed import Event, LocalCluster, Scheduler, SchedulerPlugin, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core.durations import history
@@ -127,6 +127,23 @@ async def test_a_task_that_is_pinned_to_a_resource_that_nobody_has_is_reported_o
         assert sum("'address' tasks are waiting" in str(w.message) for w in told) == 1
         assert (await c.add("gpu")).address == await future
         await until(lambda: not c.plugin.manager.stranded)
+
+
+class Provisioner(SchedulerPlugin):
+    def expects_gpu(self):
+        return True
+
+
+async def test_a_gpu_worker_that_is_on_its_way_is_no_cause_for_a_warning_or_for_advice():
+    async with cluster(1, 0) as c:
+        c.scheduler.add_plugin(Provisioner())
+        future = c.client.submit(address, resources={"GPU": 2})
+        await until(lambda: c.plugin.manager.stranded)
+        assert "dask worker" not in " ".join(str(await dh.status(c.client)).split())
+        with pytest.warns(UserWarning, match="resources GPU=2") as told:
+            await c.add("gpu")  # it has too little, and so would the next
+            await until(lambda: any("GPU=2" in str(each.message) for each in told))
+        assert not future.done()
 
 
 async def test_cancelling_empties_the_policy_and_later_work_runs():

@@ -9,6 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.task_spec import Task, TaskRef
 from distributed import wait
 
 import dask_hybrid as dh
@@ -160,8 +161,7 @@ async def test_a_released_result_is_computed_again_on_the_worker_that_won(winner
         await wait(kept := c.client.submit(str, future, workers=worker.address))
         await worker_of(c, OTHER[winner]).close(executor_wait=False)
         future.release()
-        await until(lambda: "result" not in worker.data)
-        await until(lambda: not c.scheduler.tasks["result"].who_wants)
+        await until(lambda: "result" not in worker.data and len(c.scheduler.workers) == 1)
         again = c.client.submit(step, c.client.submit(np.ones, 10, key="data"), key="result")
         assert await again == await kept == winner
         assert not any(isinstance(key, tuple) for key in worker.state.tasks)
@@ -204,6 +204,49 @@ async def test_a_function_that_is_not_declared_never_runs_twice():
         assert await future == pool and began.total() == 1
 
 
+def increment(x):
+    x += 1
+    return x
+
+
+class Tally:
+    pass
+
+
+@pytest.mark.parametrize("hazard", ["writer", "actor"])
+async def test_a_step_that_could_change_its_input_never_runs_twice(hazard):
+    async with closed_doors() as c:
+        holder = {"workers": c.gpus[0].address}
+        if hazard == "actor":
+            future = c.client.submit(step, c.client.submit(Tally, actor=True, **holder))
+        else:  # a backup would fetch what the trial has written
+            data = c.client.submit(np.zeros, 3, **holder)
+            fused = Task("fused", step, Task(None, dh.step(increment), TaskRef(data.key)))
+            future = c.client.get({"fused": fused}, "fused", sync=False)
+        await until(began.total)
+        assert not stand_ins(c)
+        for door in doors.values():
+            door.set()
+        await future
+        assert began.total() == 1
+
+
+async def test_a_loser_that_ends_with_the_winner_is_not_counted():
+    async with racing() as (c, future):
+        handlers, reports = c.scheduler.stream_handlers, []
+        handle = handlers["task-finished"]
+        handlers["task-finished"] = lambda **report: reports.append(report)
+        for door in doors.values():
+            door.set()
+        await until(lambda: len(reports) == 2)
+        handlers["task-finished"] = handle
+        for report in reports:
+            handle(**report)
+        await future
+        rows = (await dh.status(c.client)).to_dict()["prefixes"]
+        assert {row["prefix"]: sum(row["tasks"].values()) for row in rows} == {"body": 1, "data": 1}
+
+
 def log(x):
     return x
 
@@ -229,7 +272,7 @@ ARRAY = da.ones(4, chunks=4)
 def test_only_steps_and_dasks_own_array_tasks_may_repeat(collection, expected):
     class Spec:
         def __init__(self, key, run_spec):
-            self.key, self.run_spec = key, run_spec
+            self.key, self.run_spec, self.dependencies = key, run_spec, ()
 
     graph = dask.base.collections_to_expr([collection]).optimize().__dask_graph__()
     assert all(is_pure(Spec(*item)) for item in graph.items()) == expected

@@ -232,9 +232,20 @@ async def test_a_slow_gpu_gets_no_larger_share_for_being_slow():
 async def test_loading_a_model_inside_a_plain_function_is_no_work_of_the_hosts():
     embed = dh.hybrid(lambda model, x: x, setup=lambda device: time.sleep(0.3))
     async with cluster(cpus=0) as made:
-        await made.client.submit(lambda x: embed(x), np.ones(1))
+        await (future := made.client.submit(lambda x: embed(x), np.ones(1)))
+        group = made.scheduler.tasks[future.key].group
         (row,) = (await dh.status(made.client)).to_dict()["prefixes"]
-    assert row["counts"]["host_seconds"] < 0.3 <= row["counts"]["setup"]
+    counts = row["counts"]
+    # However long either took, the two are parts of the task that do not overlap.
+    assert counts["setup"] >= 0.3
+    assert counts["host_seconds"] + counts["setup"] <= group.duration + 0.01
+
+
+async def test_checking_a_function_leaves_nothing_in_the_status():
+    async with cluster(plugin=dh.HybridScheduler(accelerate=True, plain="cpu")) as made:
+        assert await dh.check(dh.hybrid(np.negative), np.ones(3), client=made.client)
+        state = (await dh.status(made.client)).to_dict()
+    assert not state["prefixes"] and not state["acceleration"]["on_host"]
 
 
 async def test_a_reader_that_the_optimizer_split_off_is_plain_and_not_pinned():
