@@ -11,6 +11,7 @@ cannot be stopped, so a placeholder shows Dask that the worker is busy until it 
 from __future__ import annotations
 
 import asyncio
+import re
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from distributed.scheduler import TaskState
 
 CLIENT = "dask-hybrid-trials"  # it wants these tasks, as Dask's queues and variables want theirs
+# The types of which a hybrid body gets a copy, and those that cannot be changed.
+_SAFE_INPUT = re.compile(r"(numpy|pandas|xarray)\..*|NoneType|bool|bytes|complex|float|int|str")
 
 
 def is_pure(ts: TaskState) -> bool:
@@ -45,7 +48,10 @@ def is_pure(ts: TaskState) -> bool:
         return False
     # What a trial wrote into an input, its backup would fetch. Only a hybrid body gets copies.
     may_write = any(not step.takes_device_arrays() for step in callees.steps)
-    return not any(may_write or dep.actor for dep in ts.dependencies)
+    return not any(
+        may_write or dep.actor or (callees.steps and not _SAFE_INPUT.fullmatch(str(dep.type)))
+        for dep in ts.dependencies
+    )
 
 
 class _SealedScanner(PurityScanner):

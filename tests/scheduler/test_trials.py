@@ -213,12 +213,14 @@ class Tally:
     pass
 
 
-@pytest.mark.parametrize("hazard", ["writer", "actor"])
+@pytest.mark.parametrize("hazard", ["writer", "actor", "list"])
 async def test_a_step_that_could_change_its_input_never_runs_twice(hazard):
     async with closed_doors() as c:
         holder = {"workers": c.gpus[0].address}
         if hazard == "actor":
             future = c.client.submit(step, c.client.submit(Tally, actor=True, **holder))
+        elif hazard == "list":  # of which a body gets no copy
+            future = c.client.submit(step, c.client.submit(list, "ab", **holder))
         else:  # a backup would fetch what the trial has written
             data = c.client.submit(np.zeros, 3, **holder)
             fused = Task("fused", step, Task(None, dh.step(increment), TaskRef(data.key)))
