@@ -12,7 +12,6 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import iscoroutinefunction
-from itertools import islice
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +22,7 @@ from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.subgraph import toposort
 from dask_hybrid.core.graph.view import Annotations, Graph
+from dask_hybrid.core.graph.walking import start_of
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.optimizer.pipeline.callees import NOTHING, Callees, PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op, order_error, read_op, without_keys
@@ -403,11 +403,11 @@ def _sort_key(value: Any, depth: int = 4) -> str:
     if isinstance(value, Task):
         value = [*value.args, *value.kwargs.values()]
     elif isinstance(value, dict):
-        value = list(islice(value.values(), 8))
+        value = start_of(value.values(), 8)
     elif hasattr(type(value), "iloc"):
         return repr(np.asarray(value.iloc[:1]).tolist())
     elif isinstance(value, DataNode):
         value = [value.value]
     elif not isinstance(value, list | tuple):
-        value = [] if callable(value) else list(getattr(value, "__dict__", {}).values())
+        value = [] if callable(value) else start_of(getattr(value, "__dict__", {}).values(), 8)
     return ",".join(_sort_key(part, depth - 1) for part in value[:8]) if depth else ""

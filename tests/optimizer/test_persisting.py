@@ -458,7 +458,7 @@ def test_explain_and_the_log_say_what_hit_and_why_the_rest_missed(caplog):
     assert dh.explain(program()).hits == ("texts: 2 of 2 chunks hit",)
     assert "load changed" in dh.explain(program(edited=True)).hits[0]
     Path("b").write_text("new")
-    with caplog.at_level(logging.INFO, "dask_hybrid.optimizer.results"):
+    with caplog.at_level(logging.INFO, "dask_hybrid.optimizer.resultcache.cache"):
         assert program().compute() == ["a", "new"]
     assert f"texts: 1 of 2 chunks hit; 1 missed, as {Path('b').absolute()} changed" in caplog.text
 

@@ -221,7 +221,7 @@ def add_class(hasher: Hasher, cls: type) -> None:
         return
     hasher.tag(f"class {cls.__module__.replace('__mp_main__', '__main__')}:{cls.__qualname__}")
     hasher.add((library and distributions.PYTHON, type(cls), cls.__bases__))
-    for name, member in sorted(vars(cls).items()):
+    for name, member in sorted(vars(cls).copy().items()):
         slot = isinstance(member, GetSetDescriptorType | MemberDescriptorType)
         if not slot and not name.startswith(_DERIVED) and name not in hasher.skipped:
             hasher.tag(name)
@@ -280,7 +280,7 @@ def add_module(hasher: Hasher, module: ModuleType) -> None:
         return
     hasher.tag(f"module {name}")
     _add_extension(hasher, name)
-    for attribute, value in sorted(vars(module).items()):
+    for attribute, value in sorted(vars(module).copy().items()):
         is_own = not attribute.startswith(("__", "@")) or attribute == "__getattr__"
         if is_own and attribute not in hasher.skipped:
             hasher.tag(attribute)

@@ -261,7 +261,7 @@ class Hasher:
         elif (cls is tuple or cls is list) and len(value) <= _SMALL and frame.depth < _SHALLOW:
             frame.parts.append(b"%b%d:" % (b"t" if cls is tuple else b"l", len(value)))
             frame.depth += 1
-            for item in value:
+            for item in tuple(value):
                 self.add(item)
             frame.depth -= 1
         else:

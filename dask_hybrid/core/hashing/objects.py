@@ -22,7 +22,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -39,7 +39,7 @@ _NOT_INPUTS = frozenset({"storage_options", "endpoint_url", "secret"})
 def add_sequence(hasher: Hasher, items: Collection[Any]) -> None:
     hasher.tag(f"{type(items).__name__} {len(items)}")
     if not hasher.add_at_once(items):
-        for item in items:
+        for item in list(items):  # Another thread may be changing it.
             hasher.add(item)
 
 
@@ -51,7 +51,7 @@ def add_mapping(hasher: Hasher, mapping: Mapping[Any, Any]) -> None:
         return
     if type(mapping) is dict and any(name in mapping for name in _STORAGE_OPTIONS):
         hasher.note("options", mapping)
-    for key, value in list(mapping.items()):
+    for key, value in list((mapping.copy() if type(mapping) is dict else mapping).items()):
         hasher.add(key)
         add_keyword(hasher, key, value)
 
@@ -71,8 +71,9 @@ def add_keyword(hasher: Hasher, name: Any, value: Any) -> None:
 
 def add_set(hasher: Hasher, items: Collection[Any]) -> None:
     hasher.tag(f"{type(items).__name__} {len(items)}")
+    items = list(items)
     if not (set(map(type, items)) == {str} and hasher.add_at_once(sorted(items))):
-        hasher.raw(b"".join(sorted(map(hasher.digest_of, list(items)))))
+        hasher.raw(b"".join(sorted(map(hasher.digest_of, items))))
 
 
 def add_text(hasher: Hasher, text: str) -> None:
@@ -104,7 +105,9 @@ def add_path(hasher: Hasher, path: os.PathLike[str]) -> None:
 
 def add_enum(hasher: Hasher, member: enum.Enum) -> None:
     hasher.add((type(member), member.name, member.value))
-    hasher.add({name: value for name, value in vars(member).items() if not name.endswith("_")})
+    hasher.add(
+        {name: value for name, value in vars(member).copy().items() if not name.endswith("_")}
+    )
 
 
 def add_field(hasher: Hasher, field: dataclasses.Field[Any]) -> None:
@@ -219,6 +222,7 @@ def _without_memos(cls: type, state: Any) -> Any:
     """A library's object fills these from the rest of its state, as it is used."""
     if type(state) is not dict:
         return state
+    state = state.copy()
     kinds = ((name, type(getattr(cls, str(name), None))) for name in state)
     return {name: state[name] for name, kind in kinds if kind is not functools.cached_property}
 
@@ -229,7 +233,7 @@ def add_extra_attributes(hasher: Hasher, value: Any, known: Collection[str] = ()
     What the library keeps there for itself stands in for a member of the class, or is private. Its
     private caches and handles come and go, so only private attributes that are plain data count.
     """
-    for name, attribute in list(getattr(value, "__dict__", {}).items()):
+    for name, attribute in dict(getattr(value, "__dict__", {})).items():
         counts = not name.startswith("_") or (hasher.is_exact and _is_data(attribute))
         if counts and not (name in known or hasattr(type(value), name)):
             _add_dropped(hasher, name, attribute)
@@ -246,7 +250,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     attributes = dict(getattr(value, "__dict__", {}))
     for base in type(value).__mro__:
         if not distributions.version(base.__module__):
-            slots = (n for n, slot in vars(base).items() if isinstance(slot, MemberDescriptorType))
+            members = vars(base).copy()
+            slots = (n for n, slot in members.items() if isinstance(slot, MemberDescriptorType))
             attributes.update((name, getattr(value, name, None)) for name in slots)
     return attributes
 
@@ -267,7 +272,7 @@ def _add_library_callable(hasher: Hasher, value: Any) -> bool:
     homes = ("numpy", "scipy.special._ufuncs") if is_ufunc else (type(value).__module__,)
     for home in homes:
         library = distributions.version(home) if home in sys.modules else None
-        for name, member in list(vars(sys.modules[home]).items()) if library else ():
+        for name, member in vars(sys.modules[home]).copy().items() if library else ():
             if member is value and library:
                 functions.add_library_name(hasher, home, name, library)
                 return True
@@ -559,7 +564,7 @@ def settings_digest(
 class _SamplingHasher(Hasher):
     def add_at_once(self, items: Collection[Any]) -> bool:
         if len(items) > _SAMPLE:
-            self.add(list(islice(items, _SAMPLE)))
+            self.add(list(islice(chain(items), _SAMPLE)))
             return True
         return super().add_at_once(items)
 

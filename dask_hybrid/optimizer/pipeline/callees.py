@@ -5,6 +5,7 @@ The optimizer and the stream ask before they run a task an extra time, or skip i
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from dask_hybrid.core.graph.purity import (
     purity_of,
     writes_to_argument,
 )
-from dask_hybrid.core.graph.walking import TaskWalker, held_by
+from dask_hybrid.core.graph.walking import TaskWalker, held_by, start_of
 from dask_hybrid.functions.hybrid import Finder, Hybrid
 from dask_hybrid.functions.step import Step, step_of
 
@@ -108,6 +109,7 @@ class PurityScanner(TaskWalker):
             self.walk((value,), depth)
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
+        items = start_of(items, sys.maxsize)
         if not self.ignored.issuperset(map(type, items)):
             self.walk(items, depth)
 

@@ -303,7 +303,7 @@ def form_of(value: Any, depth: int = _DEPTH) -> tuple[Hashable, Hashable, Hashab
     elif isinstance(value, dict):
         if len(value) > _BREADTH:
             return kind, None, None
-        parts = [value[key] for key in sorted(value, key=str)]
+        parts = [part for _, part in sorted(dict.copy(value).items(), key=lambda p: str(p[0]))]
     types, shapes, dtypes = zip(*(form_of(part, depth - 1) for part in parts), strict=True)
     return (kind, *types), shapes, dtypes
 
@@ -330,12 +330,12 @@ def flaws_in(value: Any, depth: int = _DEPTH) -> tuple[int, int]:
 
 def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, dict):  # any other mapping may read its values from storage
-        return list(value.values())
+        return list(dict.copy(value).values())
     if isinstance(value, list | tuple | set | frozenset):
         return list(value)
     if isinstance(value, Iterator) or callable(value) or not hasattr(value, "__dict__"):
         return None
-    return list(vars(value).values())
+    return list(vars(value).copy().values())
 
 
 def _is_table(value: Any) -> bool:

@@ -40,7 +40,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
 )
 from dask_hybrid.optimizer.resultcache.recorder import Recorder
 
-logger = logging.getLogger("dask_hybrid.optimizer.results")  # the documented name
+logger = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 256
 _warned: set[str] = set()

@@ -130,12 +130,17 @@ def conceal_url(path: str) -> str:
     return path if redact(path) == path else _conceal(path) + redact(path)
 
 
+def environment() -> dict[str, str]:
+    """A copy of `os.environ`, whose own `copy` fails if another thread deletes a variable."""
+    return {name: value for name in list(os.environ) if (value := os.getenv(name)) is not None}
+
+
 def reveal(text: str, strings: Strings) -> str:
     """The text behind a concealed one. Raises LookupError if it is nowhere to be found."""
     if not (match := _CONCEALED.match(text)):
         return text
     if match[1] not in known:
-        for candidate in (*strings(), *os.environ.values()):
+        for candidate in (*strings(), *environment().values()):
             for each in {candidate, candidate.removeprefix("ssdcache::")}:
                 if _hash(each) == match[1]:
                     known[match[1]] = each

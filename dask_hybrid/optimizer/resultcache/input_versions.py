@@ -187,7 +187,11 @@ def _names_in(folder: str, state: tuple[int, ...]) -> set[str]:
 
 
 def _variable(name: str) -> str | None:
-    return _digest([os.environ[name]]) if name in os.environ else None
+    return None if (value := os.getenv(name)) is None else _digest([value])
+
+
+def _environment(_: str) -> str:
+    return _digest(sorted(v for v in filesystems.environment().items() if v[0] not in _SHELLS))
 
 
 _LOCAL: dict[str, Callable[[str], str | None]] = {
@@ -198,7 +202,7 @@ _LOCAL: dict[str, Callable[[str], str | None]] = {
     MATCHES: lambda pattern: _digest(_matches(pattern)),
     NAME: _local_name,
     VARIABLE: _variable,
-    ENVIRONMENT: lambda _: _digest(sorted(v for v in os.environ.items() if v[0] not in _SHELLS)),
+    ENVIRONMENT: _environment,
     WORKING_DIRECTORY: lambda _: os.getcwd(),
 }
 

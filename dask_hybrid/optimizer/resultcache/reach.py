@@ -12,7 +12,7 @@ import random
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import translate
 from functools import cache
 from typing import Any
@@ -22,7 +22,7 @@ import numpy as np
 from fsspec import AbstractFileSystem
 
 from dask_hybrid.core.graph.client import current_client
-from dask_hybrid.core.graph.walking import SCALARS, TaskWalker, held_by, is_users
+from dask_hybrid.core.graph.walking import SCALARS, TaskWalker, held_by, is_users, start_of
 from dask_hybrid.core.hashing.code import HANDLER
 from dask_hybrid.core.hashing.distributions import compiled_behind
 from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Mentions, Reach
@@ -276,8 +276,9 @@ class Arguments(TaskWalker):
         self.generators: list[Any] = []
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
-        is_long = isinstance(items, Sized) and len(items) > _FEW
-        if (self._is_thorough or not is_long) and not self.ignored.issuperset(map(type, items)):
+        items = start_of(items, sys.maxsize if self._is_thorough else _FEW + 1)
+        is_wanted = self._is_thorough or len(items) <= _FEW
+        if is_wanted and not self.ignored.issuperset(map(type, items)):
             self.walk(items, depth)
 
     def visit(self, item: Any, depth: int) -> None:

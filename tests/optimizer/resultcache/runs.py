@@ -7,6 +7,7 @@ from pathlib import Path
 import dask
 
 import dask_hybrid as dh
+from dask_hybrid.optimizer.resultcache import cache
 from tests.optimizer.steps import called
 
 
@@ -54,7 +55,7 @@ def assert_notices(change, function, *args, **options):
 
 def assert_never_stored(caplog, words, function, *args, **options):
     assert [hits(function, *args, **options) for _ in range(2)] == [False, False]
-    (warning,) = [each for each in caplog.records if each.name == "dask_hybrid.optimizer.results"]
+    (warning,) = [each for each in caplog.records if each.name == cache.__name__]
     assert words in warning.message
     assert warning.levelno == logging.WARNING
 
