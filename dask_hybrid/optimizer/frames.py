@@ -6,8 +6,10 @@ what follows the last step stays an expression.
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask.config
@@ -76,10 +78,7 @@ class LoweredFrames:
             )
         for expr in _upstream(self.roots):
             if expr._name not in new and any(x._name in new for x in expr.dependencies()):
-                operands = (
-                    new.get(x._name, x) if isinstance(x, FrameExpr) else x for x in expr.operands
-                )
-                new[expr._name] = type(expr)(*operands)
+                new[expr._name] = _with_inputs(expr, new)
         return [
             new_collection(new[root._name]) if root._name in new else collection
             for root, collection in zip(self.roots, self.collections, strict=True)
@@ -116,16 +115,51 @@ def lower_whole(
     a sort, it computes the quantiles of the sort's input, for which it is given `compute`.
     """
 
-    def seeded(quantiles: Any, *ends: Any) -> Sequence[Any]:
+    def quantiles_of(sort: Any, quantiles: Any, *extremes: Any) -> Sequence[Any]:
         # Dask takes the seed from a token, which often differs in the next process.
-        expr = quantiles.expr.substitute_parameters({"random_state": 0})
-        return compute(new_collection(expr), *ends)
+        plain = {"random_state": 0, "upsample": float(sort.upsample)}
+        seeded = new_collection(quantiles.expr.substitute_parameters(plain))
+        found, *ends = compute(seeded, *extremes)
+        if "by" in sort._parameters:
+            # Told that the partitions overlap, sort_values shuffles, which suits later data too.
+            ends = [ends[0].iloc[[0] * len(ends[0])]] * 2
+        return found, *ends
 
     roots = _ExprSequence(*(each.expr for each in frames)).simplify().operands
-    for expr in _upstream(roots):
+    new: dict[str, FrameExpr] = {}
+    for old in _upstream(roots):
+        expr = _with_inputs(old, new) if any(x._name in new for x in old.dependencies()) else old
         if isinstance(expr, BaseSetIndexSortValues):
-            find_divisions(expr, seeded)
-    return _lowered(roots)
+            if not isinstance(expr.upsample, _Unique):
+                expr = expr.substitute_parameters({"upsample": _Unique(expr.upsample)})
+            find_divisions(expr, partial(quantiles_of, expr))
+        if expr is not old:
+            new[old._name] = expr
+    return _lowered([new.get(root._name, root) for root in roots])
+
+
+class _Unique(float):
+    """A sort's ``upsample`` that equals no other, so that the sort gets divisions of its own.
+
+    Dask remembers them by that and by the column's name, which stays when its files change.
+    """
+
+    def __init__(self, value: float) -> None:
+        self._token = uuid.uuid4().hex
+
+    def __repr__(self) -> str:
+        return self._token
+
+    def __eq__(self, other: object) -> bool:
+        return repr(other) == self._token
+
+    def __hash__(self) -> int:
+        return hash(self._token)
+
+
+def _with_inputs(expr: FrameExpr, new: Mapping[str, FrameExpr]) -> FrameExpr:
+    operands = (new.get(x._name, x) if isinstance(x, FrameExpr) else x for x in expr.operands)
+    return type(expr)(*operands)
 
 
 def frame_from_layer(layer: Mapping[Any, Any], like: FrameExpr, keys: Sequence[Any]) -> Any:

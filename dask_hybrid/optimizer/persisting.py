@@ -80,7 +80,8 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
     given = checked_inputs(inputs, "dh.cache")
     declared = None if given is None else declared_inputs(given, (), {})
     lazy: Any = collection
-    if hasattr(type(lazy), "map_over_datasets") and any(lazy.chunksizes.values()):
+    is_tree = hasattr(type(lazy), "map_over_datasets")
+    if is_tree and any(is_dask_collection(n.dataset) for n in lazy.subtree):
         each = partial(cache, inputs=declared, name=name)
         return lazy.map_over_datasets(lambda data: each(data) if is_dask_collection(data) else data)
     places, frames = sort_collections([lazy]) if is_dask_collection(lazy) else ([], [])

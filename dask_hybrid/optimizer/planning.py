@@ -31,7 +31,7 @@ from dask_hybrid.optimizer.pipeline.planner import (
     Profile,
     Rule,
     decide,
-    obstacle_in,
+    obstacles_in,
     segments,
 )
 from dask_hybrid.optimizer.pipeline.profiler import Job, ProfiledTask, Profiler, Sample
@@ -114,8 +114,9 @@ class GraphPlan:
                 decision.pending = job
             elif cache == "auto":  # Timing the real tasks will do, and repeats nothing.
                 decision.wants_times = not any(each.blocks_cache for each in rules[: job.start + 1])
-        for stage, profile in zip(chain, findings.profiles, strict=True):
-            if obstacle := obstacle_in(profile, rules, cache):
+        obstacles = obstacles_in(findings.profiles, rules, cache)
+        for stage, obstacle in zip(chain, obstacles, strict=True):
+            if obstacle:
                 self.lineage.discovered.setdefault(stage, obstacle)
         self.decisions[chain[-1]] = decision
         return decision
@@ -261,9 +262,7 @@ def _warn(decision: ChainDecision, cache: bool | str) -> None:
     """Say why a result that was asked for is not stored."""
     pairs = zip(decision.stages, decision.rules, strict=True)
     forced = {stage for stage, rule in pairs if cache and rule.cache}
-    seen = [
-        why for p in decision.findings.profiles if (why := obstacle_in(p, decision.rules, cache))
-    ]
+    seen = list(filter(None, obstacles_in(decision.findings.profiles, decision.rules, cache)))
     if seen and (forced or cache == "auto"):
         from dask_hybrid.optimizer.resultcache.cache import warn_once
 

@@ -260,6 +260,34 @@ def test_a_hit_behind_a_sort_does_not_compute_its_input_to_plan_it(sort, calls):
             assert (values, bool(calls)) == (sorted(2 * keys), is_miss)
 
 
+@pytest.mark.parametrize("name", SORTS)
+def test_data_that_was_in_order_is_sorted_once_it_no_longer_is(name, tmp_path):
+    files = [str(tmp_path / f"{n}.csv") for n in range(2)]
+
+    def write(*parts):
+        for file, keys in zip(files, parts, strict=True):
+            pd.DataFrame({"k": keys, "v": keys}).to_csv(file, index=False)
+
+    write([1, 2], [3, 4])
+    table = SORTS[name](dd.from_map(pd.read_csv, files))
+    cached = dh.cache(table)
+    assert cached.compute().v.tolist() == [1, 2, 3, 4]
+    write([7, 2], [9, 1])
+    assert dh.cache(table).compute().v.tolist() == [1, 2, 7, 9]
+    if name == "sort_values":  # It promises no divisions.
+        assert cached.compute().v.tolist() == [1, 2, 7, 9]
+
+
+@pytest.mark.parametrize(
+    "node", [lambda data: data.mean(), lambda data: data.assign(u=data.t.chunk(time=20))]
+)
+def test_a_tree_is_cached_whatever_its_chunks(node):
+    tree = xr.DataTree.from_dict({"/a": node(days("2000-01-01", 20))})
+    xr.testing.assert_identical(dh.cache(tree).compute(), tree.compute())
+    planned, held = dh.explain(dh.cache(tree)).entries
+    assert planned == held > 0
+
+
 def test_each_node_of_a_tree_is_cached(calls):
     def tree():
         small = xr.Dataset({"n": 1}, attrs={"by": "me"})

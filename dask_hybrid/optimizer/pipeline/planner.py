@@ -198,8 +198,8 @@ def plan_chain(
     profiles = findings.profiles
     model = CostModel(profiles, findings.source_seconds, prices or Prices())
     rules = [
-        replace(rule, blocks_cache=rule.blocks_cache or obstacle_in(profile, rules, cache))
-        for rule, profile in zip(rules, profiles, strict=True)
+        replace(rule, blocks_cache=rule.blocks_cache or obstacle)
+        for rule, obstacle in zip(rules, obstacles_in(profiles, rules, cache), strict=True)
     ]
     measured = [profile is not None and profile.finished for profile in profiles]
     movable = [
@@ -246,12 +246,23 @@ def plan_chain(
     return ChainPlan(order, stops, tuple(reasons), tuple(steps), model.written, first, later)
 
 
-def obstacle_in(profile: Profile | None, rules: Sequence[Rule], cache: bool | str) -> str | None:
-    """What a step's profile has against caching. A step that is asked for is judged as it runs."""
-    is_unasked = cache == "auto" and not any(rule.cache for rule in rules)
-    if profile is None:
-        return None
-    return profile.obstacle or (profile.doubt if is_unasked else None)
+def obstacles_in(
+    profiles: Sequence[Profile | None], rules: Sequence[Rule], cache: bool | str
+) -> list[str | None]:
+    """What each step's profile has against caching.
+
+    The steps up to a result that is asked for, and can be stored, are judged as they run.
+    """
+    asked = 0
+    for count, (rule, profile) in enumerate(zip(rules, profiles, strict=True), 1):
+        if rule.blocks_cache or (profile and profile.obstacle):
+            break
+        if rule.cache and (profile is None or profile.storable):
+            asked = count
+    return [
+        each and (each.obstacle or (each.doubt if cache == "auto" and i >= asked else None))
+        for i, each in enumerate(profiles)
+    ]
 
 
 def _cache_points(

@@ -220,6 +220,7 @@ def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record:
     before = settings_digest(code, assigned, rule_for)
     names = segment.declared and segment.declared.names
     with recorded(mentions, root=sys._getframe(), declared=names) as recording:
+        recording.knows_all_code = not values
         value = segment.compute(*values)
     record.absorb(recording.record)
     record.refuse(_replaced(recording.record))

@@ -30,6 +30,8 @@ from dask_hybrid.optimizer.resultcache import filesystems
 
 #: By package, the names that show a use; ``*`` is any. Those under "" need no package.
 Table = Mapping[str, str]
+#: By a random generator, or the name of a global one, how to get its state.
+Generators = dict[Any, Callable[[], Any]]
 
 # Beside these, any compiled package that is not in `_KNOWN`, and any package that requires one.
 _NATIVE_READERS: Table = {
@@ -152,21 +154,17 @@ def source_of_chance(reach: Reach) -> str | None:
     return _first_use(reach, _CHANCE)
 
 
-def global_generators(reach: Reach) -> dict[str, Callable[[], Any]]:
-    """By name, how to get the state of each global generator that the code may draw from.
+def global_generators(reach: Reach) -> Generators:
+    """The global generators that the code may draw from.
 
     Another thread's draws move that state too, so those that it cannot reach must be left out.
     """
-    is_unknown = not _packages(reach) <= _NO_DRAWS
+    if not _packages(reach) <= _NO_DRAWS:
+        return GLOBAL_GENERATORS
     words = reach.names.union(reach.libraries, *_names_held(reach).values())
-    found: dict[str, Callable[[], Any]] = {}
-    if is_unknown or "random" in _packages(reach):
-        found["Python's global generator"] = random.getstate
-    if is_unknown or any(map(_DRAWS.search, words)):
-        found["NumPy's global generator"] = lambda: pickle.dumps(np.random.get_state(legacy=False))
-    if is_unknown:
-        found["PyTorch's global generator"] = _state_of_torch
-    return found
+    names = [_PYTHONS] * bool(_packages(reach) & {"random", "statistics"})
+    names += [_NUMPYS] * any(map(_DRAWS.search, words))
+    return {name: GLOBAL_GENERATORS[name] for name in names}
 
 
 def state_of_generator(generator: Any) -> bytes:
@@ -174,18 +172,34 @@ def state_of_generator(generator: Any) -> bytes:
     return generator.get_state().numpy().tobytes() if is_torchs else pickle.dumps(generator)
 
 
-def _state_of_torch() -> list[bytes] | None:
+def _state_of_torch() -> list[bytes]:
+    """Empty until something draws, so that importing it is no draw, and one after that is."""
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "compile"):  # It is not imported, or only in part.
-        return None
+        return []
+    unused = state_of_generator(torch.Generator().manual_seed(torch.initial_seed()))
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return list(map(state_of_generator, [torch.default_generator, *on_gpus]))
+    states = map(state_of_generator, [torch.default_generator, *on_gpus])
+    return [state for state in states if state != unused]
+
+
+_PYTHONS, _NUMPYS = "Python's global generator", "NumPy's global generator"
+GLOBAL_GENERATORS: Generators = {
+    _PYTHONS: random.getstate,
+    _NUMPYS: lambda: pickle.dumps(np.random.get_state(legacy=False)),
+    "PyTorch's global generator": _state_of_torch,
+}
 
 
 def _is_generator(value: Any) -> bool:
     kinds = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
     is_torchs = (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
     return (isinstance(value, kinds) or is_torchs) and not isinstance(value, random.SystemRandom)
+
+
+def _may_draw(value: Any) -> bool:
+    is_known = type(value).__module__.partition(".")[0] in _NO_DRAWS
+    return callable(value) or isinstance(value, Iterator) or not is_known
 
 
 def uses_threads(reach: Reach) -> bool:
@@ -274,14 +288,18 @@ class Arguments(TaskWalker):
         self._is_thorough = is_thorough
         self.strings: list[str] = []
         self.generators: list[Any] = []
+        self.has_code = False  # which another task may have made, so that its text is unknown
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
         items = start_of(items, sys.maxsize if self._is_thorough else _FEW + 1)
         is_wanted = self._is_thorough or len(items) <= _FEW
         if is_wanted and not self.ignored.issuperset(map(type, items)):
             self.walk(items, depth)
+        elif not is_wanted:
+            self.has_code |= any(map(_may_draw, items))
 
     def visit(self, item: Any, depth: int) -> None:
+        self.has_code |= _may_draw(item)
         if isinstance(item, str):
             self.strings.append(item)
         elif isinstance(item, np.ndarray):

@@ -68,6 +68,8 @@ class Recorder(Observer):
         What the code's text shows that rules out storing its results.
     doubt
         What it was seen to do that does so, or why it may be random. Another call may not do it.
+    knows_all_code
+        Its mentions cover the code of all its objects, as none was made by another computation.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Recorder(Observer):
         self.record, self.loaders, self.is_open = Record(), Loaders(mentions), True
         self.obstacle: str | None = None
         self.doubt: str | None = None
+        self.knows_all_code = False
         self._subject = step
         self._mentions, self._root, self._declared = mentions, root, declared
         self._thread, self._older_threads = threading.get_ident(), set(threading.enumerate())
@@ -88,10 +91,12 @@ class Recorder(Observer):
         self._descriptions: dict[int, tuple[Any, str]] = {}  # of filesystems
         self._step: Any = None  # the outermost that is running
         self._loading: list[Record] = []  # those of the setups that are running
-        self._loads = 0
+        #: While a step runs, for each generator: how to get its state, and what that was.
+        self._watched: dict[Any, tuple[Callable[[], Any], Any]] = {}
+        self._memo_misses = 0  # at that time
 
     @cached_property
-    def _generators(self) -> dict[str, Callable[[], Any]]:
+    def _generators(self) -> reach.Generators:
         return reach.global_generators(self._mentions.reach)
 
     def start(self) -> None:
@@ -190,13 +195,17 @@ class Recorder(Observer):
     def loading(self, holder: Any) -> Iterator[None]:
         if not self.is_open:  # This thread has outlived it.
             loaded_unobserved.add(holder)
-        self._loads += 1
+        is_watching = self._watched and not self._loading and threading.get_ident() == self._thread
+        if is_watching:
+            self._check_generators()
         state = state_of(holder)
         self._loading.append(state.record)
         try:
             yield
         finally:
             self._loading.pop()
+            if is_watching:  # Building a model draws its first weights.
+                self._start_watching({name: state for name, (state, _) in self._watched.items()})
             # It may have been emptied meanwhile, and will hold this value all the same.
             state_of(holder).record.absorb(Record(state.record.versions))
 
@@ -300,36 +309,55 @@ class Recorder(Observer):
         call = partial(step.__wrapped__, *args, **kwargs)
         if not self.is_open:
             return call()
-        result = self._watch(step, call, self.safely(self.note_arguments, step, args, kwargs) or ())
+        generators = self.safely(self.note_arguments, step, args, kwargs) or {}
+        result = self._watch(step, call, generators)
         if isinstance(result, Iterator) and type(result).__module__ in ("builtins", "itertools"):
-            return self._watched_items(step, result)  # Its work has yet to be done.
+            return self._watched_items(step, result, generators)  # Its work has yet to be done.
         return result
 
-    def _watched_items(self, step: Any, items: Iterator[Any]) -> Iterator[Any]:
+    def _watched_items(
+        self, step: Any, items: Iterator[Any], generators: reach.Generators
+    ) -> Iterator[Any]:
         end = object()
-        while (item := self._watch(step, partial(next, items, end))) is not end:
+        while True:
+            current = observer.get()  # A later recording may be the one that takes them.
+            watcher = current if isinstance(current, Recorder) else self
+            if watcher._step is not None and threading.get_ident() == watcher._thread:
+                for key in generators.keys() - watcher._watched.keys():
+                    watcher._watched[key] = generators[key], generators[key]()
+            if (item := watcher._watch(step, partial(next, items, end), generators)) is end:
+                return
             yield item
 
-    def _watch(self, step: Any, call: Callable[[], Any], given: Sequence[Any] = ()) -> Any:
+    def _watch(self, step: Any, call: Callable[[], Any], generators: reach.Generators) -> Any:
         """Make `call`, which does the work of `step`, and see whether a generator moves."""
         if not self.is_open or self._step is not None or threading.get_ident() != self._thread:
             return call()
-        held = [*self._mentions.generators, *given]
-        own = {_HELD: lambda: list(map(reach.state_of_generator, held))}
-        before = {name: state() for name, state in (own | self._generators).items()}
-        self._step, loads = step, self._loads + self.loaders.misses
+        self._step = step
+        self._start_watching(generators)
         try:
             result = call()
-            # Building a model draws its first weights.
-            is_loading = self._loads + self.loaders.misses != loads
-            for name, state in (own if is_loading else own | self._generators).items():
-                if before[name] not in (None, state()):
-                    self.note_draw(name)
+            self._check_generators()
         except StopIteration as stop:  # A bag would take it for the partition's end.
             raise RuntimeError(f"The step {step.__name__} raised StopIteration.") from stop
         finally:
-            self._step = None
+            self._step, self._watched = None, {}
         return result
+
+    def _start_watching(self, generators: reach.Generators) -> None:
+        self._watched = {name: (state, state()) for name, state in generators.items()}
+        self._memo_misses = self.loaders.misses
+
+    def _check_generators(self) -> None:
+        for key in [key for key, (state, old) in self._watched.items() if state() != old]:
+            name = key if isinstance(key, str) else _HELD
+            if name == _HELD or self.loaders.misses == self._memo_misses:
+                self.note_draw(name)
+            else:  # It may only have built a model, so later calls are judged afresh.
+                self.record.refuse(
+                    f"{self._title()} or the cached function that it called drew from {name};"
+                    " declare it random=True, or build the model in dh.hybrid's setup="
+                )
 
     def note_draw(self, generator: str) -> None:
         if self._step is not None and not self.record.refusal and self.loaders_running() == []:
@@ -344,8 +372,8 @@ class Recorder(Observer):
     def holds(self, function: Any) -> bool:
         return any(each is function for each in self._mentions.reach.callables)
 
-    def note_arguments(self, step: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        """Record the files of one call, and return its generators."""
+    def note_arguments(self, step: Any, args: Any, kwargs: dict[str, Any]) -> reach.Generators:
+        """Record the files of one call, and return the generators that it may draw from."""
         before, values = len(self.record.versions), (*args, *kwargs.values())
         found = reach.Arguments(is_thorough=bool(self._reader))
         found.walk(values)
@@ -354,7 +382,10 @@ class Recorder(Observer):
             self.read_input(name)
         if len(self.record.versions) > before and self.loaders.are_in_use:
             self.loaders.check_named(dict(islice(self.record.versions.items(), before, None)))
-        return found.generators
+        held = (*self._mentions.generators, *found.generators)
+        own = {each: partial(reach.state_of_generator, each) for each in held}
+        is_unknown = found.has_code and not self.knows_all_code
+        return own | (reach.GLOBAL_GENERATORS if is_unknown else self._generators)
 
     def _inputs_of(self, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
         token = observer.set(self)  # It may read a manifest.

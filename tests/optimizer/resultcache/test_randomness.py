@@ -1,4 +1,6 @@
+import functools
 import random
+import statistics
 import threading
 
 import dask
@@ -10,7 +12,7 @@ import scipy.stats
 
 import dask_hybrid as dh
 from tests.optimizer.resultcache.runs import assert_never_stored, hits, run, unhashed
-from tests.optimizer.steps import called, expensive
+from tests.optimizer.steps import called, chain, expensive
 
 HELD = np.random.default_rng(0)
 
@@ -29,6 +31,7 @@ DRAWS = {
     "pandas": lambda: pd.Series([1, 2]).sample(1),
     "random": lambda: random.random(),
     "random's other functions": lambda: random.choice([1, 2]),
+    "statistics": lambda: statistics.NormalDist().samples(1),
     "PyTorch": torch_draw,
     "dh.rng": lambda: dh.rng().random(),
     "no seed": lambda: np.random.default_rng().random(),
@@ -54,6 +57,44 @@ def test_a_lazy_step_is_watched_while_its_items_are_taken():
     lazily = dh.step(lambda part: (random.random() for _ in part), cache=True)
     bag = db.range(2, npartitions=1).map_partitions(lazily)
     assert dh.optimize(bag)[0].compute() != dh.optimize(bag)[0].compute()
+
+
+class Noise:
+    def add_to(self, value):
+        return value + np.random.rand()
+
+
+MAKERS = {
+    "an object": (Noise, lambda noise: noise.add_to(1)),
+    "a function": (lambda: Noise().add_to, lambda add: add(1)),
+    "an iterator": (lambda: (random.random() for _ in "1"), lambda items: list(items)),
+    "one that holds": (lambda: (HELD.random() for _ in "1"), lambda items: list(items)),
+}
+
+
+@pytest.mark.parametrize(("make", "use"), MAKERS.values(), ids=MAKERS)
+def test_a_draw_by_what_an_earlier_cached_step_made_is_seen(make, use):
+    value = chain(1, dh.step(lambda _: make(), cache=True), dh.step(use, cache=True))
+    assert dh.optimize(value)[0].compute() != dh.optimize(value)[0].compute()
+
+
+@pytest.mark.parametrize("loader", ["functools.cache", "setup"])
+def test_loading_does_not_hide_a_draw_of_the_step(loader):
+    load = functools.cache(lambda: 1)
+    if loader == "setup":
+        load = dh.hybrid(lambda model: model, setup=lambda _: 1)
+    assert not any(hits(lambda: np.random.rand() + load()) for _ in range(2))
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_the_call_that_first_imports_pytorch_is_stored_unless_it_draws(count):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as unfinished:
+        outside = unhashed(finish_import=unfinished.undo)
+        step = lambda: [outside.finish_import(), torch.rand(count)]  # noqa: E731
+        unfinished.delattr(torch, "compile")
+        assert [hits(step) for _ in range(2)] == [False, not count]
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
@@ -107,6 +148,18 @@ def test_no_point_is_chosen_behind_a_generator_without_a_seed(draw, auto):
     with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
         assert dh.optimize(bag)[0].compute() != dh.optimize(bag)[0].compute()
         assert [row.cached for row in dh.explain(bag).chains[0].after[-3:]] == [True, False, False]
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+def test_a_request_for_another_result_does_not_vouch_for_a_generator(is_before, auto):
+    asked, draw = dh.step(lambda n: n, cache=True), dh.step(UNSEEDED["RandomState"])
+    bag = db.range(2, npartitions=2)
+    if is_before:
+        bag = bag.map(asked).map(draw).repartition(1).map(expensive)
+    else:  # This request cannot be honoured.
+        bag = bag.map(draw).map(expensive).map(dh.step(lambda n: n, cache=False)).map(asked)
+    with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
+        assert dh.optimize(bag)[0].compute() != dh.optimize(bag)[0].compute()
 
 
 def test_a_step_that_is_declared_random_gets_no_warning(caplog, auto):
