@@ -120,7 +120,7 @@ def lower_whole(
         plain = {"random_state": 0, "upsample": float(sort.upsample)}
         seeded = new_collection(quantiles.expr.substitute_parameters(plain))
         found, *ends = compute(seeded, *extremes)
-        if "by" in sort._parameters:
+        if "by" in sort._parameters and not sort.frame.known_divisions:
             # Told that the partitions overlap, sort_values shuffles, which suits later data too.
             ends = [ends[0].iloc[[0] * len(ends[0])]] * 2
         return found, *ends

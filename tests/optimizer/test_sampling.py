@@ -200,6 +200,9 @@ def test_planning_does_not_wait_for_a_step_that_outruns_the_budget():
     with dask.config.set({"hybrid.optimizer.profile-budget": "100ms"}):
         (row,) = dh.explain(chain(1, dh.step(lambda _: outside.wait(60)))).chains[0].after
     release.set()
+    for thread in threading.enumerate():  # Its recording must not reach into the next test.
+        if thread.name == "dask-hybrid-profile":
+            thread.join(30)
     assert row.at_least
 
 

@@ -95,7 +95,7 @@ _CHANCE: Table = {
 # These draw from no global generator, unless one of the names below shows it.
 _NO_DRAWS = {
     *("PIL", "cv2", "dask", "dask_hybrid", "fsspec", "h5py", "numpy", "pandas", "pyarrow", "scipy"),
-    *("xarray", "zarr", *sys.stdlib_module_names),
+    *("cytoolz", "tlz", "toolz", "xarray", "zarr", *sys.stdlib_module_names),
 }
 _DRAWS = re.compile("rand|rvs|sampl|shuffle|stats|cluster|optimize|sparse", re.I)
 _WORKING_DIRECTORY: Table = {"": "getcwd cwd abspath absolute relpath realpath resolve"}
@@ -161,7 +161,8 @@ def global_generators(reach: Reach) -> Generators:
     """
     if not _packages(reach) <= _NO_DRAWS:
         return GLOBAL_GENERATORS
-    words = reach.names.union(reach.libraries, *_names_held(reach).values())
+    modules = (each for each in reach.libraries if not each.startswith("dask"))  # as ``.optimizer``
+    words = reach.names.union(modules, *_names_held(reach).values())
     names = [_PYTHONS] * bool(_packages(reach) & {"random", "statistics"})
     names += [_NUMPYS] * any(map(_DRAWS.search, words))
     return {name: GLOBAL_GENERATORS[name] for name in names}

@@ -4,6 +4,7 @@ import statistics
 import threading
 
 import dask
+import dask.array as da
 import dask.bag as db
 import numpy as np
 import pandas as pd
@@ -112,6 +113,20 @@ def test_another_threads_draws_are_not_the_steps(name):
     outside = unhashed(meanwhile=lambda: [asked.set(), done.wait(30)])
     assert [hits(lambda: outside.meanwhile()) for _ in range(2)] == [False, True]
     other.join()
+
+
+@pytest.mark.parametrize("name", ["NumPy", "random"])
+def test_nor_are_they_in_a_cached_array(name, calls):
+    def meanwhile():
+        other = threading.Thread(target=DRAWS[name])
+        other.start()
+        other.join()
+
+    outside = unhashed(meanwhile=meanwhile)
+    step = dh.step(lambda x: called("step") or outside.meanwhile() or x)
+    for _ in range(2):
+        assert dh.cache(da.ones(1).map_blocks(step, meta=np.ones(0))).compute() == 1
+    assert calls["step"] == 1
 
 
 def test_watching_leaves_a_seeded_sequence_as_it_is():
