@@ -238,6 +238,7 @@ def test_a_new_partition_folder_leaves_the_others_if_its_column_has_a_plain_type
 SORTS = {
     "set_index": lambda table: table.set_index("k"),
     "sort_values": lambda table: table.sort_values("k"),
+    "by date": lambda table: table.assign(t=dd.to_datetime(table.k)).sort_values("t"),
     "both": lambda table: table.assign(w=-table.k).set_index("w").sort_values("k"),
 }
 
@@ -274,7 +275,7 @@ def test_data_that_was_in_order_is_sorted_once_it_no_longer_is(name, tmp_path):
     assert cached.compute().v.tolist() == [1, 2, 3, 4]
     write([7, 2], [9, 1])
     assert dh.cache(table).compute().v.tolist() == [1, 2, 7, 9]
-    if name == "sort_values":  # It promises no divisions.
+    if name in ("sort_values", "by date"):  # These promise no divisions.
         assert cached.compute().v.tolist() == [1, 2, 7, 9]
 
 

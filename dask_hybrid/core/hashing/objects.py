@@ -220,9 +220,15 @@ def add_object(hasher: Hasher, value: Any) -> None:
 
 def _without_memos(cls: type, state: Any) -> Any:
     """A library's object fills these from the rest of its state, as it is used."""
+    is_pandas = cls.__module__.startswith("pandas")
+    if is_pandas and type(state) is tuple and state and type(state[-1]) is dict:
+        attributes = _without_memos(cls, state[-1])  # Its arrays' come last, if they have any.
+        return (*state[:-1], attributes) if attributes else state[:-1]
     if type(state) is not dict:
         return state
     state = state.copy()
+    if is_pandas:
+        state.pop("_cache", None)
     kinds = ((name, type(getattr(cls, str(name), None))) for name in state)
     return {name: state[name] for name, kind in kinds if kind is not functools.cached_property}
 

@@ -260,7 +260,7 @@ def obstacles_in(
         if rule.cache and (profile is None or profile.storable):
             asked = count
     return [
-        each and (each.obstacle or (each.doubt if cache == "auto" and i >= asked else None))
+        each.obstacle or (each.doubt if cache == "auto" and i >= asked else None) if each else None
         for i, each in enumerate(profiles)
     ]
 
