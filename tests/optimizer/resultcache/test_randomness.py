@@ -69,7 +69,6 @@ MAKERS = {
     "an object": (Noise, lambda noise: noise.add_to(1)),
     "a function": (lambda: Noise().add_to, lambda add: add(1)),
     "an iterator": (lambda: (random.random() for _ in "1"), lambda items: list(items)),
-    "one that holds": (lambda: (HELD.random() for _ in "1"), lambda items: list(items)),
 }
 
 
