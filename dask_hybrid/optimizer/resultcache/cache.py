@@ -40,7 +40,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
 )
 from dask_hybrid.optimizer.resultcache.recorder import Recorder
 
-logger = logging.getLogger("dask_hybrid.optimizer.results")  # the documented name
+logger = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 256
 _warned: set[str] = set()
@@ -220,6 +220,7 @@ def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record:
     before = settings_digest(code, assigned, rule_for)
     names = segment.declared and segment.declared.names
     with recorded(mentions, root=sys._getframe(), declared=names) as recording:
+        recording.knows_all_code = not values
         value = segment.compute(*values)
     record.absorb(recording.record)
     record.refuse(_replaced(recording.record))
