@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
-from dask_hybrid.core.durations.curves import Hardware, Signature
+from dask_hybrid.core.durations import Hardware, Signature
 from dask_hybrid.scheduler.policy.cluster import OVERHEAD, WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy, TaskTimes
 from dask_hybrid.scheduler.policy.work import Inputs, JobQueue, Node, Task, TaskKind

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fsspec
 
-from dask_hybrid.core.storage.blobs import Blobs
+from dask_hybrid.core.storage.store import Blobs
 
 from .scale import QUICK
 from .slow_server import slow_server

@@ -17,8 +17,7 @@ from tqdm import tqdm
 from dask_hybrid.core import config
 from dask_hybrid.core.display import printable, table
 from dask_hybrid.core.storage import StoreUnavailableError
-from dask_hybrid.core.storage.blobs import Blobs
-from dask_hybrid.core.storage.store import store_at
+from dask_hybrid.core.storage.store import Blobs, store_at
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.prefetch import Prefetch
 from dask_hybrid.filecache.settings import cache_folder

@@ -10,6 +10,7 @@ import click
 from dask.utils import format_bytes
 
 from dask_hybrid.core import config
+from dask_hybrid.core import history as stored
 from dask_hybrid.core.display import (
     NOTHING,
     counted,
@@ -19,8 +20,7 @@ from dask_hybrid.core.display import (
     ratio,
     table,
 )
-from dask_hybrid.core.durations import history as stored
-from dask_hybrid.core.durations.curves import size_class
+from dask_hybrid.core.durations import size_class
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from distributed import Scheduler
     from distributed.scheduler import WorkerState
 
-    from dask_hybrid.core.durations.curves import Durations, Signature
+    from dask_hybrid.core.durations import Durations, Signature
     from dask_hybrid.scheduler.manager import Manager
 
 MIN_GPU_SPEEDUP = 2.0  # the speedup below which a core does the same for less

@@ -1,4 +1,4 @@
-"""Where the calling code runs: its worker's device, and its task.
+"""Where the calling code runs: its worker's device, its task, and its client.
 
 The scheduler tells a GPU worker about a task in `Hints`, and the task answers through `note`.
 """
@@ -18,11 +18,13 @@ from importlib.util import find_spec
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import dask.config
+
 from dask_hybrid.core import config
 from dask_hybrid.devices.libraries import LIBRARIES, Library
 
 if TYPE_CHECKING:
-    from distributed import Worker
+    from distributed import Client, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -256,3 +258,17 @@ def running_key() -> Any:
 
 def send(worker: Worker, action: str, **details: Any) -> None:
     worker.log_event(TOPIC, {"action": action, "worker": worker.address, **details})
+
+
+def current_client() -> Client | None:
+    """The client that `dask.compute` would use, blocking or not; None with a local scheduler."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None:
+        return None
+    chosen = dask.config.get("scheduler", None)
+    if isinstance(owner := getattr(chosen, "__self__", chosen), distributed.Client):
+        return owner
+    if not chosen or str(chosen).lower() in ("distributed", "dask.distributed"):
+        with suppress(ValueError):
+            return distributed.get_client()
+    return None

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 
 from dask_hybrid.core import _compat
-from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware, Point, Signature
+from dask_hybrid.core.durations import MOST_SIGNATURES, Hardware, Point, Signature
 from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.devices.acceleration.recognition import (
     OPERATORS,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_hybrid.core.durations.curves import Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.core.graph.files import Read, is_data, reads_of
 from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.devices.acceleration.recognition import only_rearranges

@@ -19,7 +19,7 @@ from dask.typing import Key
 from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
-from dask_hybrid.core.durations.curves import Durations, Signature
+from dask_hybrid.core.durations import Durations, Signature
 from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.scheduler.acceleration import Accelerator

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 from distributed.metrics import time
 
-from dask_hybrid.core.durations.curves import Durations, Signature
+from dask_hybrid.core.durations import Durations, Signature
 from dask_hybrid.devices.current import TOPIC, is_gpu_resource
 from dask_hybrid.functions.check import check_body
 from dask_hybrid.functions.setups import release_on_worker

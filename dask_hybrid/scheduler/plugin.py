@@ -14,9 +14,8 @@ import distributed
 from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from dask_hybrid.core import _compat, config
-from dask_hybrid.core.durations import history
-from dask_hybrid.core.durations.curves import Durations
+from dask_hybrid.core import _compat, config, history
+from dask_hybrid.core.durations import Durations
 from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.scheduler.diagnostics import dashboard
 from dask_hybrid.scheduler.manager import Manager

@@ -16,7 +16,7 @@ from distributed.protocol import Serialized, deserialize
 from distributed.protocol.pickle import dumps
 
 from dask_hybrid.core import config
-from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Hardware
+from dask_hybrid.core.durations import MOST_SIGNATURES, Hardware
 from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.devices.worker_plugin import describe
 from dask_hybrid.scheduler.policy.cluster import WorkerModel

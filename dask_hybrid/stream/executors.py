@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import cloudpickle
 import dask.config
 
-from dask_hybrid.core.graph.client import current_client
+from dask_hybrid.devices.current import current_client
 from dask_hybrid.stream.datasets import Copies, Reach, copies_of
 from dask_hybrid.stream.prefetcher import CLUSTER_BANDWIDTH, PROCESS_BANDWIDTH, StageExecutor
 from dask_hybrid.stream.ranks import own_cores

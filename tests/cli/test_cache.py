@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from dask_hybrid.cli import main
-from dask_hybrid.core.storage.blobs import Blobs
+from dask_hybrid.core.storage.store import Blobs
 from tests.filecache.origins import respond
 from tests.servers import web_store
 

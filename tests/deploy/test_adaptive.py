@@ -8,7 +8,7 @@ from distributed import Client, Event, wait
 from distributed.deploy import ProcessInterface
 
 import dask_hybrid as dh
-from dask_hybrid.core.durations.curves import Hardware
+from dask_hybrid.core.durations import Hardware
 from dask_hybrid.deploy import pools as node_pools
 from dask_hybrid.scheduler.plugin import active_plugin
 from tests.clusters import until

@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 from dask_hybrid.core.storage import mounts
-from dask_hybrid.core.storage.blobs import Blobs
 from dask_hybrid.core.storage.copies import BLOCK
+from dask_hybrid.core.storage.store import Blobs
 from tests.servers import until
 
 MB = 1 << 20

@@ -12,8 +12,8 @@ from dask.base import DaskMethodsMixin
 from distributed import get_worker
 
 import dask_hybrid as dh
-from dask_hybrid.core.durations import history
-from dask_hybrid.core.durations.curves import Curve, Hardware, Point, Signature, size_class
+from dask_hybrid.core import history
+from dask_hybrid.core.durations import Curve, Hardware, Point, Signature, size_class
 from dask_hybrid.core.graph.fused import Subgraph
 from dask_hybrid.functions.hybrid import hybrids_in
 from dask_hybrid.optimizer.passes.fusion import host_marker

@@ -8,7 +8,7 @@ import pytest
 from distributed import Event, wait
 
 import dask_hybrid as dh
-from dask_hybrid.core.durations.curves import Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler.acceleration import NO_GAIN, NO_GPU, is_accelerated
 from dask_hybrid.scheduler.policy.work import TaskKind
 from tests.clusters import cluster, until

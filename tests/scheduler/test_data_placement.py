@@ -9,7 +9,7 @@ import pytest
 from distributed import get_worker, wait
 
 import dask_hybrid as dh
-from dask_hybrid.core.durations.curves import Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
 from simulation.simulator import Item, Simulation
 from tests.clusters import cluster, pool_here, until

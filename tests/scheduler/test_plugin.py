@@ -12,7 +12,7 @@ import pytest
 from distributed import Event, LocalCluster, Scheduler, SchedulerPlugin, wait
 
 import dask_hybrid as dh
-from dask_hybrid.core.durations import history
+from dask_hybrid.core import history
 from dask_hybrid.scheduler.policy.work import Task
 from tests.clusters import cluster, pool_here, until
 from tests.scheduler.tasks import address, blocked, settled, states, timed, wait_for, where

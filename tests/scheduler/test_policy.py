@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from dask_hybrid.core.durations.curves import Hardware
+from dask_hybrid.core.durations import Hardware
 from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.placement import Reason

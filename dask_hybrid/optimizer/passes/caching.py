@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 
 from dask_hybrid.core._compat import DataNode, GraphNode, Task, TaskRef
 from dask_hybrid.core.display import counted, listing
-from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.core.graph.files import reads_of
 from dask_hybrid.core.graph.fused import Subgraph, toposort, upstream
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.view import placement_of
 from dask_hybrid.core.hashing.hasher import Tables, gather
 from dask_hybrid.core.storage import StoreUnavailableError
+from dask_hybrid.devices.current import current_client
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
 from dask_hybrid.optimizer.resultcache.cache import (
     CachedTask,

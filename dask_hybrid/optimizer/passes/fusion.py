@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 import dask.config
 from dask.utils import key_split
 
-from dask_hybrid.core import config
+from dask_hybrid.core import config, history
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
 from dask_hybrid.core.display import duration
-from dask_hybrid.core.durations import history
-from dask_hybrid.core.durations.curves import Curve
+from dask_hybrid.core.durations import Curve
 from dask_hybrid.core.graph.fused import Subgraph, Unfusable
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.view import BLOCKWISE, Graph

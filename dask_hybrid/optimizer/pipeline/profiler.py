@@ -21,11 +21,10 @@ from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode, GraphNode, TaskRef
-from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.core.graph.fused import evaluate, upstream
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, RunsTasks
 from dask_hybrid.core.storage.records import RecordFolder
-from dask_hybrid.devices.current import current_worker
+from dask_hybrid.devices.current import current_client, current_worker
 from dask_hybrid.functions.hybrid import Hybrid, hybrids_in
 from dask_hybrid.functions.step import Step
 from dask_hybrid.optimizer.pipeline.measurement import (

@@ -21,11 +21,11 @@ import fsspec
 import numpy as np
 from fsspec import AbstractFileSystem
 
-from dask_hybrid.core.graph.client import current_client
 from dask_hybrid.core.graph.walking import SCALARS, TaskWalker, held_by, is_users, start_of
 from dask_hybrid.core.hashing.code import HANDLER
 from dask_hybrid.core.hashing.distributions import compiled_behind
 from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Mentions, Reach
+from dask_hybrid.devices.current import current_client
 from dask_hybrid.optimizer.resultcache import filesystems
 
 #: By package, the names that show a use; ``*`` is any. Those under "" need no package.

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dask.utils import parse_timedelta
 
 from dask_hybrid.core.display import label, render
-from dask_hybrid.core.durations.curves import Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler.diagnostics import snapshot
 from dask_hybrid.scheduler.diagnostics.snapshot import (
     Recording,

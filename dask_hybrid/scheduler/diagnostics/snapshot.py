@@ -16,7 +16,7 @@ from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dask_hybrid.core.durations.curves import Signature, size_class
+from dask_hybrid.core.durations import Signature, size_class
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.optimizer.passes.fusion import host

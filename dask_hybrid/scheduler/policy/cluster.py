@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dask_hybrid.core.durations.curves import Durations, Hardware, Point, Signature, size_class
+from dask_hybrid.core.durations import Durations, Hardware, Point, Signature, size_class
 from dask_hybrid.scheduler.policy.work import (
     JobQueue,
     ReadyBuckets,

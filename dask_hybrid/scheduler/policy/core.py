@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from dask_hybrid.core.durations.curves import MOST_SIGNATURES, Durations, Point, Signature
+from dask_hybrid.core.durations import MOST_SIGNATURES, Durations, Point, Signature
 from dask_hybrid.scheduler.policy.cluster import (
     PolicyState,
     SpeedClass,

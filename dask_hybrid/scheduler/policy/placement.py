@@ -14,7 +14,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from dask_hybrid.core.durations.curves import Hardware, Signature
+from dask_hybrid.core.durations import Hardware, Signature
 from dask_hybrid.scheduler.policy.cluster import Timing, WorkerModel, remaining, setup_seconds
 from dask_hybrid.scheduler.policy.plan import (
     CAUTION,

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from dask_hybrid.core.durations.curves import Hardware
+from dask_hybrid.core.durations import Hardware
 from dask_hybrid.scheduler.policy.cluster import (
     OVERHEAD,
     PolicyState,

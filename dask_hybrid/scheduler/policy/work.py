@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
 
-from dask_hybrid.core.durations.curves import Signature, size_class
+from dask_hybrid.core.durations import Signature, size_class
 
 SAME_JOB = 0.1  # a client's submissions at most this many seconds apart are one job
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from dask_hybrid.core.storage import index as index_module
-from dask_hybrid.core.storage.blobs import Blobs
-from dask_hybrid.core.storage.store import store_at
+from dask_hybrid.core.storage.store import Blobs, store_at
 
 
 def value(blobs, key):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dask_hybrid.core.storage.blobs import Blobs
+from dask_hybrid.core.storage.store import Blobs
 from dask_hybrid.optimizer.resultcache import entries
 from dask_hybrid.optimizer.resultcache.entries import Entries, Label
 from dask_hybrid.optimizer.resultcache.input_versions import PATH, InputSource, Record

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from dask_hybrid.core.durations.curves import Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler.diagnostics import report
 from dask_hybrid.scheduler.diagnostics.report import (
     MeasuredWork,

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dask_hybrid.core.durations import history
-from dask_hybrid.core.durations.curves import Durations, Hardware, Signature
+from dask_hybrid.core import history
+from dask_hybrid.core.durations import Durations, Hardware, Signature
 
 BLUR = Signature("blur", ("blur:0a1b",))
 GPU = Hardware("gpu", "A100", libraries=frozenset({None, "cupy"}))

@@ -1,6 +1,6 @@
 import pytest
 
-from dask_hybrid.core.durations.curves import (
+from dask_hybrid.core.durations import (
     MOST_SIGNATURES,
     OOM_MEMORY,
     Durations,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_hybrid.core import config
-from dask_hybrid.core.durations.curves import Curve, Hardware, Point, Signature, size_class
+from dask_hybrid.core.durations import Curve, Hardware, Point, Signature, size_class
 from dask_hybrid.core.storage.records import RecordFolder
 
 VERSION = 1
