@@ -265,7 +265,8 @@ def _plan(saved: Mapping[str, Any], ops: Sequence[Op]) -> StreamPlan:
     near = min(whole_number(saved["near"], "near", 0), len(ops) - max(cached, default=0))
     following = None if saved["next_order"] is None else permitted(saved["next_order"])
     own_seed = _key(saved.get("own_seed", "0"))
-    return StreamPlan(order, tuple(cached), near, following, f"{own_seed:x}")
+    version = whole_number(saved.get("version", 2), "version", 2)
+    return StreamPlan(order, tuple(cached), near, following, f"{own_seed:x}", version)
 
 
 def resharded(

@@ -16,9 +16,10 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from importlib import import_module
 from types import FunctionType, MethodType, ModuleType
 from typing import IO, Any, NamedTuple
@@ -70,10 +71,13 @@ def lookup_of(dataset: Any) -> Callable[[int], Any]:
     return dataset.__getitem__
 
 
-def batched_lookup_of(lookup: Callable[[int], Any]) -> Callable[[list[int]], Any] | None:
-    dataset: Any = getattr(lookup, "__self__", None)
+def has_batched_lookup(dataset: Any) -> bool:
     is_batched = getattr(_behind_subsets(dataset), "__getitems__", None)
-    return getattr(dataset, "__getitems__", None) if is_batched else None
+    return bool(is_batched and getattr(dataset, "__getitems__", None))
+
+
+def batched_lookup_of(lookup: Any) -> Callable[[list[int]], list[Any]]:
+    return partial(_look_up_many, lookup.__self__)
 
 
 def _behind_subsets(dataset: Any) -> Any:
@@ -84,10 +88,17 @@ def _behind_subsets(dataset: Any) -> Any:
 
 
 def _look_up_one(dataset: Any, index: int) -> Any:
-    samples = dataset.__getitems__([index])
-    if not isinstance(samples, list) or len(samples) != 1:
-        raise TypeError("__getitems__ must return a list with one sample for each index.")
-    return samples[0]
+    return _look_up_many(dataset, [index])[0]
+
+
+def _look_up_many(dataset: Any, indices: list[int]) -> list[Any]:
+    count, samples = len(indices), dataset.__getitems__(indices)
+    if isinstance(samples, Mapping) or not isinstance(samples, Sized) or len(samples) != count:
+        raise TypeError(
+            "__getitems__ must return a list with one sample for each index, not a finished "
+            "batch. To use __getitem__ instead, set __getitems__ = None in the class."
+        )
+    return list(samples)  # type: ignore[call-overload]
 
 
 def copies_of(lookups: Iterable[Callable[[int], Any]]) -> Copies:

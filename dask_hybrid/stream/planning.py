@@ -22,7 +22,9 @@ from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.optimizer.pipeline.planner import ChainPlan, Findings, decide
 from dask_hybrid.optimizer.planning import ChainDecision, plan_steps
+from dask_hybrid.stream.datasets import has_batched_lookup
 from dask_hybrid.stream.options import StreamOptions
+from dask_hybrid.stream.order import VERSION
 from dask_hybrid.stream.seeding import global_generators_restored
 from dask_hybrid.stream.sources.source import Pieces, Source, reads_by_piece
 from dask_hybrid.stream.stage import Costs, PipelineStage, PlacedStep, StageOptions, SurveyPoint
@@ -36,7 +38,7 @@ _PROFILED_PIECES = 8
 
 @dataclass(frozen=True)
 class StreamPlan:
-    """Steps are named by their position as written. `order` and `own_seed` can change a sample.
+    """Steps are named by their position as written. `cached` and `near` change no sample.
 
     Attributes
     ----------
@@ -49,6 +51,8 @@ class StreamPlan:
     own_seed
         Stands for the seeds of the user's generators, as they were before anything had run. It is
         in hexadecimal, since many JSON readers round a 64-bit number.
+    version
+        Of the run's first state. Its later epochs keep that release's pieces and lookups.
     """
 
     order: tuple[int, ...]
@@ -56,6 +60,7 @@ class StreamPlan:
     near: int = 0
     next_order: tuple[int, ...] | None = None
     own_seed: str = "0"
+    version: int = VERSION
 
 
 class PlacedStages(NamedTuple):
@@ -164,6 +169,8 @@ def stages_for(
     if plan.near:
         runs.append(list(range(on_workers, len(ops))))
 
+    # Only single lookups tell which sample to skip.
+    may_batch = plan.version > 2 and options.on_error == "raise"
     common = StageOptions(
         by_rows=source.by_rows,
         stacked=options.collate is None,
@@ -171,6 +178,7 @@ def stages_for(
         retries=source.graph.retries,
         own_seed=int(plan.own_seed, 16),
         has_dataset=source.dataset is not None,
+        batched_lookups=may_batch and has_batched_lookup(source.dataset),
     )
     regrouped = [n + 1 for n, op in enumerate(ops) if op.kind in ("flatten", "block")]
     select_at = None if source.by_rows else max([cached, *regrouped])

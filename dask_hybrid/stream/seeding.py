@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import pickle
 import random
 import socket
 import struct
@@ -74,13 +73,6 @@ def global_generators_restored() -> Iterator[None]:
         random.setstate(python_state)
         if torch:
             torch.set_rng_state(torch_state)
-
-
-def global_states() -> tuple[Any, ...]:
-    """It is equal to an earlier one unless something has drawn from the global generators."""
-    torch = sys.modules.get("torch")
-    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
-    return numpy_state, random.getstate(), torch and torch.get_rng_state().numpy().tobytes()
 
 
 def seed_global_generators(path: tuple[int, ...]) -> None:

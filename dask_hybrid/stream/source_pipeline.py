@@ -65,18 +65,18 @@ class SourcePipeline:
     def length(self) -> int | None:
         return None if self.why_no_length else int(sum(self.source.sizes or ()))
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
-        """That of an epoch that begins now. It must not depend on the plan, which is timed."""
+        """That of an epoch that begins now. It must not depend on what the plan has timed."""
         shuffle: Shuffle = "groups"
         if not self.options.shuffle:
             shuffle = "none"
         elif self.source.elements is not None and not self.source.regroups:
             shuffle = "dealt" if planning.may_be_cached(self.source) else "elements"
-        piece_size = piece_size_for(
-            self.options.batch_size, of_dataset=self.source.dataset is not None
-        )
-        return Layout(VERSION, shuffle, piece_size, self.options.shuffle_buffer)
+        version = self.plan.version if self.plan else VERSION
+        of_dataset = self.source.dataset is not None and version > 2
+        piece_size = piece_size_for(self.options.batch_size, of_dataset=of_dataset)
+        return Layout(version, shuffle, piece_size, self.options.shuffle_buffer)
 
     def pieces(self, layout: Layout, epoch: int) -> Pieces:
         return Pieces(self.source, layout, self.options.seed, epoch)

@@ -51,8 +51,6 @@ READ, CACHE, COLLATE, TRANSFER, PLANNING = "read", "cache", "collate", "transfer
 _DROPPED = object()
 # Seeding one takes microseconds, so a step's further generators are seeded once a block.
 _SEEDED_PER_SAMPLE = 32
-# Seconds for a sample, under which seeding is a tenth of the work. See `_look_up_unseeded`.
-_BRIEF_WORK = 200e-6
 _KEPT_STAGES = 16
 
 _loaded: OrderedDict[str, tuple[str, PipelineStage]] = OrderedDict()  # in a worker
@@ -237,6 +235,7 @@ class StageOptions:
     retries: int = 0
     own_seed: int = 0
     has_dataset: bool = False
+    batched_lookups: bool = False  # the Dataset is asked for a whole piece, by `__getitems__`
     consumer: tuple[str, int] = field(default_factory=seeding.process_id)
 
 
@@ -264,8 +263,6 @@ class PipelineStage:
     select_at: int | None = None
     survey: SurveyPoint | None = None
     _generators: dict[tuple[int, bool], list[Any]] = field(default_factory=dict)
-    #: Whether a Dataset's lookups may go unseeded. None until some have been brief.
-    unseeded: bool | None = None
 
     def __call__(self, payload: Payload, *inputs: Any) -> Payload:
         shared = dict(zip(payload.inputs, inputs, strict=False))
@@ -445,6 +442,8 @@ class StageRunner:
 
     def _select(self) -> None:
         block, spec = self._block, self._block.spec
+        if self._options.batched_lookups:  # Its draws depend on all that it is asked for.
+            spec = replace(spec, after=None)
         if not (spec.split.span or spec.split.stripe) and spec.after is None:
             return
         places = spec.select(np.array(block.ids, np.uint64))[0].tolist()
@@ -477,11 +476,11 @@ class StageRunner:
     def _map(self, steps: Sequence[PlacedStep]) -> None:
         if not steps:
             return
-        runs, count = self._runs_for(steps), len(self._block.values)
-        if not (self._options.has_dataset and self._look_up(runs[0])):
+        runs = self._runs_for(steps)
+        if self._options.batched_lookups:
+            self._look_up_together(runs[0])
+        else:
             self._map_seeded(runs)
-        if self._stage.unseeded is None and runs[0].seconds < _BRIEF_WORK * count:
-            self._stage.unseeded = True
         for run in runs:
             self._costs.add(run.costs())
 
@@ -498,37 +497,16 @@ class StageRunner:
                 values.append(result)
         block.ids, block.values = ids, values
 
-    def _look_up(self, run: _StepRun) -> bool:
-        """Try a faster way to a Dataset's samples than `_map_seeded`, and say whether it worked."""
-        if together := batched_lookup_of(run.op.call):
-            return bool(self._block.values) and self._look_up_together(run, together)
-        return bool(self._stage.unseeded) and not run.generators and self._look_up_unseeded(run)
-
-    def _look_up_unseeded(self, run: _StepRun) -> bool:
-        """Seeding each of some brief lookups would take longer than they do.
-
-        If one draws or fails after all, nothing is kept, so the samples are the same either way.
-        """
+    def _look_up_together(self, run: _StepRun) -> None:
+        """As ``DataLoader`` does. Nothing is tried again, since a lookup may change the Dataset."""
         block = self._block
-        before, began = self._isolated and seeding.global_states(), perf_counter()
-        with suppress(Exception), Seeded(0) as chance:
-            values = [run.op.call(index) for index in block.values]
-            if not chance.used and before == (self._isolated and seeding.global_states()):
-                run.seconds, run.calls, block.values = perf_counter() - began, len(values), values
-                return True
-        self._stage.unseeded = False
-        return False
-
-    def _look_up_together(self, run: _StepRun, lookup: Callable[[list[int]], Any]) -> bool:
-        """As ``DataLoader`` does, by ``__getitems__``. Single lookups then find a faulty sample."""
-        block = self._block
-        together = replace(run, op=replace(run.op, call=lookup))
-        samples = self._apply([together], block.ids[0], list(block.values))
-        block.failures.clear()
-        if not isinstance(samples, list) or len(samples) != len(block.values):
-            return False
-        run.seconds, block.values = together.seconds, samples
-        return True
+        if not block.values:
+            return
+        name = run.op.name.replace("__getitem__", "__getitems__")
+        run.op = replace(run.op, name=name, call=batched_lookup_of(run.op.call))
+        block.values = self._apply([run], block.ids[0], list(block.values))
+        if block.failures:
+            block.ids, block.values = [], []
 
     def _flatten(self, step: PlacedStep) -> None:
         block = self._block
@@ -645,7 +623,9 @@ class StageRunner:
             subject = "the sample at partition {}, position {}".format(*piece.origin(position))
             if item:
                 subject += f", item {item}"
-            if self._elements:
+            if self._options.batched_lookups:
+                subject = f"the indices {self._block.values}"
+            elif self._elements:
                 subject += _describe_element(self._elements[position])
         self._block.failures.append(Failure.of(error, sample_id, step, subject))
 

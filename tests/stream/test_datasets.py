@@ -21,7 +21,6 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.stream import stage
 
 LINES = [f"{n} Grüße aus Köln" for n in range(200)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
@@ -262,30 +261,24 @@ def test_a_generator_that_is_reseeded_in_place_counts_with_its_new_seed(make, re
     assert samples(generator) == samples(make(2)) != first
 
 
-def test_draws_and_failures_are_the_same_whether_or_not_lookups_are_brief(monkeypatch):
-    def rarely(draw, n):
-        return draw() if n % 50 == 49 else 0
+@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: dh.rng().random()])
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_lookup_that_draws_or_fails_is_not_made_again(draw, num_workers):
+    def counted(asked, n):
+        asked.append(n)
+        return len(asked) + (draw() if n == 120 else 0) + 0 // (n - 160)
 
-    draws = (lambda: np.random.rand(), lambda: random.random(), lambda: dh.rng().random())
-    monkeypatch.setattr(stage, "_BRIEF_WORK", 0)
-    expected = flat(dh.stream(Dataset(rarely, draws[2]), 10, num_workers=0))
-    monkeypatch.setattr(stage, "_BRIEF_WORK", np.inf)
-    assert flat(dh.stream(Dataset(rarely, draws[2]), 10, num_workers=0)) == expected
-    with pytest.raises(ZeroDivisionError, match="position 49"):
-        flat(dh.stream(Dataset(rarely, lambda: 1 / 0), 10, num_workers=0))
+    with dh.stream(Dataset(counted, []), 10, num_workers=num_workers, on_error="skip") as loader:
+        assert list(map(int, flat(loader))) == [n + 1 for n in range(200) if n != 160]
 
-    def in_worker(held, n):
-        sys.modules["dask_hybrid.stream.stage"]._BRIEF_WORK = held["brief"]
-        return rarely(held["draw"], n)
 
-    with dh.stream(dataset := Dataset(in_worker, {}), 10) as loader:
-        for draw in draws[:2]:
-            epochs = []
-            for brief in (0, np.inf):
-                dataset.held.update(draw=draw, brief=brief)
-                loader.set_epoch(0)
-                epochs.append(flat(loader))
-            assert epochs[0] == epochs[1] and len(set(epochs[0])) == 5
+def test_draws_do_not_depend_on_the_number_of_workers():
+    def samples(num_workers):
+        dataset = Dataset(lambda *_: np.random.rand() + random.random() + dh.rng().random())
+        with dh.stream(dataset, 7, shuffle=True, num_workers=num_workers) as loader:
+            return flat(loader)
+
+    assert samples(1) == samples(2)
 
 
 class Batched:
@@ -300,16 +293,46 @@ class Batched:
         return [index + 0 // (index - 9) for index in indices]
 
 
-def test_getitems_alone_will_do_and_is_asked_for_whole_batches():
+def test_getitems_alone_will_do_and_is_asked_once_for_each_batch():
+    with pytest.raises(ZeroDivisionError, match=r"__getitems__ failed on the indices \[8, 9\]"):
+        flat(dh.stream(dataset := Batched(), 4, num_workers=0))
+    assert dataset.asked == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_getitems_is_asked_once_for_each_sample_that_may_be_skipped():
     loader = dh.stream(dataset := Batched(), 4, num_workers=0, on_error="skip")
     assert (flat(loader), loader.stats()["skipped"]) == (list(range(9)), 1)
-    assert dataset.asked == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9], [8], [9]]
+    assert dataset.asked == [[n] for n in range(10)]
+
+
+class Both(Dataset):
+    def __getitems__(self, indices):
+        return self.held(indices)
+
+
+def test_getitems_may_give_an_array_of_samples_but_no_finished_batch():
+    assert flat(dh.stream(Both(None, np.array), num_workers=0)) == list(range(200))
+    with pytest.raises(TypeError, match="__getitems__ = None"):
+        flat(dh.stream(dataset := Both(lambda _, n: n, lambda n: {"x": n}), num_workers=0))
+    dataset.__getitems__ = None
+    assert flat(dh.stream(dataset, num_workers=0)) == list(range(200))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_getitems_draws_the_same_after_resuming_within_a_piece(shuffle):
+    def loader():
+        dataset = Both(None, lambda indices: dh.rng().random(len(indices)))
+        return dh.stream(dataset, 8, shuffle=shuffle, num_workers=0, rank=1, world_size=2)
+
+    next(batches := iter(first := loader()))
+    (resumed := loader()).load_state_dict(first.state_dict())
+    assert flat(resumed) == flat(batches)
 
 
 def test_getitems_alone_will_do_in_pytorchs_classes():
     data = pytest.importorskip("torch.utils.data")
     subset = data.Subset(type("Rows", (Batched, data.Dataset), {})(), [7, 1, 9])
-    with pytest.raises(ZeroDivisionError, match="position 2"):
+    with pytest.raises(ZeroDivisionError, match=r"indices \[0, 1, 2\]"):
         flat(dh.stream(subset, 3, num_workers=0))
     assert flat(dh.stream(subset, 2, num_workers=0, drop_last=True)) == [7, 1]
 
