@@ -2,7 +2,8 @@
 
 A worker gets a copy in each epoch. The user's modules travel with it as a script does, so that it
 sees their present settings, and so do the options that the user has set on libraries. What no copy
-can stand for keeps the Dataset in the calling thread.
+can stand for keeps the Dataset in the calling thread. A cluster gets no more than the Dataset names
+of what may be a secret.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 from importlib import import_module
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -33,7 +34,8 @@ from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
-_OPTION_TYPES = (bool, int, float, str, type(None))
+_PLAIN_TYPES = (bool, int, float, type(None))
+_SHORTEST_SECRET = 8  # characters; shorter values turn up in other text by chance
 _registering = threading.Lock()
 
 
@@ -101,16 +103,19 @@ def _look_up_many(dataset: Any, indices: list[int]) -> list[Any]:
     return list(samples)  # type: ignore[call-overload]
 
 
-def copies_of(lookups: Iterable[Callable[[int], Any]]) -> Copies:
-    options = tuple(_library_options())
-    return {id(lookup): _copy_of(lookup)._replace(options=options) for lookup in lookups}
+def copies_of(lookups: Iterable[Callable[[int], Any]], *, for_cluster: bool) -> Copies:
+    # Text may be a secret, as in ``openai.api_key = os.environ["KEY"]``.
+    options = tuple(_library_options(_PLAIN_TYPES if for_cluster else (*_PLAIN_TYPES, str)))
+    return {id(each): _copy_of(each, for_cluster)._replace(options=options) for each in lookups}
 
 
-def _copy_of(lookup: Callable[[int], Any]) -> DatasetCopy:
-    file = io.BytesIO()
-    pickler = _DatasetPickler(file)
+def _copy_of(lookup: Callable[[int], Any], for_cluster: bool) -> DatasetCopy:
+    pickler = _DatasetPickler(file := io.BytesIO())
     try:
         pickler.dump(lookup)
+        if for_cluster and (withheld := pickler.from_environment - pickler.named):
+            pickler = _DatasetPickler(file := io.BytesIO(), withheld)
+            pickler.dump(lookup)
     except Exception as error:
         return DatasetCopy(Reach.CALLING_THREAD, f"it cannot be copied ({describe_error(error)})")
     reach = (Reach.MACHINE, "it holds a memory map") if pickler.maps else (Reach.ANYWHERE, "")
@@ -140,7 +145,7 @@ def _restored(copy: DatasetCopy) -> Any:
     return lookup
 
 
-def _library_options() -> Iterator[tuple[Any, ...]]:
+def _library_options(types: tuple[type, ...]) -> Iterator[tuple[Any, ...]]:
     """The calls that set a worker's libraries as the user has set this process's.
 
     A library's globals also hold its own state, so only those count that the user's source assigns
@@ -162,7 +167,7 @@ def _library_options() -> Iterator[tuple[Any, ...]]:
             libraries[name.rpartition(".")[2]].append((name, names))
     for owner, option in assigned:
         for name, names in libraries[owner]:
-            if type(names.get(option, ...)) in _OPTION_TYPES:
+            if type(names.get(option, ...)) in types:
                 yield _set_option, name, option, names[option]
     if torch := sys.modules.get("torch"):
         yield _set_default_dtype, str(torch.get_default_dtype()).removeprefix("torch.")
@@ -187,10 +192,23 @@ def _is_users(module: Any) -> bool:
 
 
 class _DatasetPickler(cloudpickle.Pickler):
-    """`maps` says whether it has named a memory map by its file."""
+    """It leaves out the globals that are `withheld`, of the modules that it sends whole.
 
-    def __init__(self, file: IO[bytes]) -> None:
+    Attributes
+    ----------
+    maps
+        Whether it has named a memory map by its file.
+    from_environment
+        The globals of those modules whose text has the value of an environment variable in it.
+    named
+        The names and strings in the code that it has pickled.
+    """
+
+    def __init__(self, file: IO[bytes], withheld: Container[str] = ()) -> None:
         self.maps = False
+        self.from_environment: set[str] = set()
+        self.named: set[Any] = set()
+        self._withheld = withheld
         self.modules: list[str] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self._registered: list[ModuleType] = []
@@ -208,6 +226,12 @@ class _DatasetPickler(cloudpickle.Pickler):
         if isinstance(value, type | FunctionType | ModuleType):
             is_module = isinstance(value, ModuleType)
             self._send_whole(value if is_module else sys.modules.get(value.__module__))
+            if is_module and _is_users(value):
+                return self._without_secrets(value)
+        elif isinstance(value, CodeType):
+            self.named.update(value.co_names, value.co_consts)
+        elif value is os.environ:  # The worker has its own.
+            return getattr, (os, "environ")
         elif type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
         elif _is_bound_to_process(value):
@@ -223,6 +247,14 @@ class _DatasetPickler(cloudpickle.Pickler):
             with suppress(TypeError, RuntimeError):
                 return sys.modules["torch"].from_numpy, (value.numpy(),)
         return super().reducer_override(value)
+
+    def _without_secrets(self, module: Any) -> Any:
+        secrets = [each for each in os.environ.values() if len(each) >= _SHORTEST_SECRET]
+        make, (name, state) = cloudpickle.Pickler.dispatch_table[ModuleType](module)
+        for key, value in state.items():
+            if type(value) is str and key[:2] != "__" and any(each in value for each in secrets):
+                self.from_environment.add(key)
+        return make, (name, {key: each for key, each in state.items() if key not in self._withheld})
 
     def _send_whole(self, module: Any) -> None:
         if _is_users(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():

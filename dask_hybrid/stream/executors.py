@@ -73,7 +73,7 @@ class ExecutorSelector:
         lookups = [source.ops[0].call for source in self._sources if source.dataset is not None]
         if not lookups or not (client or workers):
             return client or _LocalPool(workers, processes and workers > 0)
-        copies.update(copies_of(lookups))
+        copies.update(copies_of(lookups, for_cluster=bool(client)))
         reach, reason = min((each.reach, each.reason) for each in copies.values())
         if client and reach is Reach.ANYWHERE and (self._holder() or not _has_workers_here()):
             return client
@@ -82,6 +82,8 @@ class ExecutorSelector:
                 f"A Dataset must stay on this machine, since {reason}, but it is mixed with data "
                 "that a cluster holds. Mix it with the collection as it was before persist()."
             )
+        if client:
+            copies.update(copies_of(lookups, for_cluster=False))
         # Threads would share whatever it opens.
         is_parallel = processes and reach is not Reach.CALLING_THREAD
         if reason and not self._has_warned and (client or reach is Reach.CALLING_THREAD):

@@ -156,7 +156,9 @@ class LocalExecutor:
         pickled = None
         if self._processes and self._is_picklable:
             try:
-                pickled = _pickled(stage, name, self.copies)
+                # A Dataset sees the environment as it is now, as under a DataLoader that forks.
+                environment = self._processes.environment() if self.copies else {}
+                pickled = _pickled(stage, name, self.copies, environment)
             except NotPicklableError as problem:
                 self._fall_back_to_threads(problem)
         return partial(self._threads.submit, self._run, stage, pickled)
@@ -248,11 +250,12 @@ class PickledStage(NamedTuple):
     file: MemoryFile
 
 
-def _pickled(stage: PipelineStage, name: str, copies: Copies) -> PickledStage:
+def _pickled(
+    stage: PipelineStage, name: str, copies: Copies, environment: dict[str, str | None]
+) -> PickledStage:
     file = MemoryFile()
     with open(file.path, "r+b") as opened, _pickling():
-        # A Dataset sees the environment as it is now, as under a DataLoader that forks.
-        pickle.dump(dict(os.environ) if copies else {}, opened)
+        pickle.dump(environment, opened)
         dump_with(copies, stage, opened)
     return PickledStage(StageToken.new(name), file)
 
@@ -265,6 +268,7 @@ class ProcessPool:
         self._settings = {"hybrid": dask.config.get("hybrid", {})}
         self._lock = threading.Lock()
         self._closed = False
+        self._variables = set(os.environ)  # all that the workers may have got from this process
         self._executor = self._start()
         self._idle_files: list[MemoryFile] = []
         # A loop that keeps its batches gets copies, or it would run out of file descriptors.
@@ -272,6 +276,11 @@ class ProcessPool:
         self._lent: set[MemoryFile] = set()
         _open_pools.add(self)
         _close_pools_at_exit(self._owner)
+
+    def environment(self) -> dict[str, str | None]:
+        """This process's, with None for the variables that it no longer has."""
+        self._variables.update(os.environ)
+        return {name: os.environ.get(name) for name in self._variables}
 
     def run(self, stage: PickledStage, payload: Payload, inputs: list[Any]) -> Payload:
         """Raises what the stage raised. When a worker dies, all are replaced and it runs again."""
@@ -470,7 +479,11 @@ def _write_result(result: Payload | Exception, file: IO[bytes]) -> list[slice]:
 
 def _load_stage(path: str) -> PipelineStage:
     with open(path, "rb") as file:
-        os.environ.update(pickle.load(file))
+        for name, value in pickle.load(file).items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         return pickle.load(file)
 
 

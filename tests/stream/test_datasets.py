@@ -360,6 +360,39 @@ def test_workers_see_the_options_that_are_set_on_libraries(where, monkeypatch, r
     assert options.all() and set(variables) == {None if scheduler else "yes"}
 
 
+def test_a_variable_that_is_unset_is_so_in_the_next_epoch(monkeypatch):
+    monkeypatch.setenv("AUGMENT", "yes")
+    with dh.stream(Dataset(lambda *_: "AUGMENT" in os.environ), 200) as loader:
+        assert all(flat(loader))
+        monkeypatch.delenv("AUGMENT")
+        assert not any(flat(loader))
+
+
+def test_a_cluster_gets_no_secret_that_the_dataset_does_not_name(cluster, tmp_path, monkeypatch):
+    (tmp_path / "own_settings.py").write_text(
+        "import os, toolz\n"
+        "FOLDER, DATABASE = os.environ['FOLDER'], 'db://me:' + os.environ['PASSWORD']\n"
+        "toolz.api_key = os.environ['PASSWORD']\n"
+    )
+    (tmp_path / "with_settings.py").write_text(
+        "import own_settings, toolz\n"
+        "from os import environ\n"
+        "def lookup(*_):\n"
+        "    return own_settings.FOLDER, repr([vars(own_settings), environ, vars(toolz)])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("toolz.api_key", None, raising=False)
+    monkeypatch.setenv("FOLDER", "/data/pictures")
+    monkeypatch.setenv("PASSWORD", "open sesame")
+    (dataset := Dataset(importlib.import_module("with_settings").lookup)).count = 1
+    with dask.config.set(scheduler=cluster):
+        (((folder,), (seen,)),) = dh.stream(dataset)
+    assert folder == "/data/pictures" and "sesame" not in seen
+    with dh.stream(dataset, num_workers=1) as loader:
+        ((_, (seen,)),) = loader
+    assert seen.count("sesame") == 3
+
+
 def test_what_a_datasets_module_does_on_import_is_done_in_workers(cluster, tmp_path, monkeypatch):
     (tmp_path / "with_a_type.py").write_text(
         "import mimetypes\n"
