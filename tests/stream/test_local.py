@@ -88,7 +88,7 @@ def test_a_script_needs_no_main_guard_and_may_exit_in_mid_epoch(tmp_path):
 
 
 STUCK = """
-import ctypes, os, sys, threading, time, dask, dask.bag as db, dask_hybrid as dh
+import ctypes, os, signal, sys, threading, time, dask, dask.bag as db, dask_hybrid as dh
 
 def stuck(number):
     print(os.getpid(), flush=True)
@@ -96,6 +96,7 @@ def stuck(number):
         ctypes.PyDLL(None).sleep(600)  # It keeps the GIL.
     time.sleep(600)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)  # as a shell may leave it
 if sys.argv[1] == "spawned":
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
