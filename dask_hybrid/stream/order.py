@@ -124,7 +124,7 @@ class Progress:
         for span in splits:
             keys[span] = max(key, keys.get(span, key))
         partial = tuple(PartlyConsumed(start, stop, last) for (start, stop), last in keys.items())
-        return replace(self, partial=partial)
+        return Progress(self.cycle, self.finished, partial)
 
 
 def ranges_of(numbers: Iterable[int]) -> Ranges:

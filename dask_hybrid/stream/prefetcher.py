@@ -76,6 +76,7 @@ class Throttle:
     """How much a task holds, and whether another may start. It lasts from epoch to epoch."""
 
     memory_limit: int
+    unmeasured_tasks: int = 2  # that may start before any block's size is known
     parallelism: int = 0  # tasks that may be in flight
     block_bytes: float | None = None
     block_seconds: float | None = None
@@ -116,7 +117,7 @@ class Throttle:
         if running >= self.parallelism or (is_stocked and not for_shuffle):
             return False
         if self.block_bytes is None:
-            return running + finished < 2
+            return running + finished < self.unmeasured_tasks
         return held + self.expected_bytes(blocks) <= self.memory_limit
 
 

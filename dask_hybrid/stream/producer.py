@@ -95,6 +95,7 @@ class BatchProducer:
     ) -> None:
         assert position.sharding
         self._reserved_bytes = 0
+        self._may_warn = not position.epoch
         self._weights, self._options, self._position = weights, options, position
         self._rank = position.sharding.rank
         self._handoff: Handoff[Batch] = Handoff()
@@ -203,6 +204,7 @@ class BatchProducer:
             # A short batch counts in full, since the other ranks' may not be short.
             taken = reader.take(len(own), counted_as=None if self._weights else options.batch_size)
             self._cursors[source] = reader.cursor
+            self._warn_if_memory_is_short(reader.least_bytes * len(self._readers))
             for part in taken:
                 parts.append(part)
                 positions.append(own[: part.length])
@@ -216,6 +218,15 @@ class BatchProducer:
         findings = {source: self._readers[source].findings for source in places}
         blame = self._blame(seconds)
         return Batch(value, count, bytes_of(samples), self._position, blame, findings, gathered)
+
+    def _warn_if_memory_is_short(self, least: int) -> None:
+        if self._may_warn and least > self._options.memory_limit:
+            self._may_warn = False
+            logger.warning(
+                "The stream needs %s to prepare anything ahead, but its memory limit is %s. "
+                "Use smaller partitions, or raise hybrid.stream.memory-limit.",
+                *map(format_bytes, (least, self._options.memory_limit)),
+            )
 
     def _gathered(self) -> tuple[int, bool]:
         sharding, total, options = self._position.sharding, self._totals[0], self._options
@@ -293,6 +304,8 @@ class SampleReader:
         The place after the samples that have been taken.
     latest_costs
         What the latest blocks took, which the consumer's wait for them is put down to.
+    least_bytes
+        The memory that it needs to prepare anything ahead.
     """
 
     def __init__(
@@ -310,6 +323,7 @@ class SampleReader:
         self.costs = Costs()
         self.latest_costs: dict[Activity, float] = {}
         self.findings: Findings | None = None
+        self.least_bytes = 0
         self._pipeline, self._options, self._sharding = pipeline, pipeline.options, sharding
         self._executor, self._handoff, self._start_all_tasks = executor, handoff, start_tasks
         self._pieces = pipeline.pieces(cursor.layout, epoch)
@@ -321,7 +335,7 @@ class SampleReader:
         self._arrived: deque[SampleBlock] = deque()
         self._slabs: deque[Slab] = deque()
         self._arrived_bytes = self._taken_from_slab = self._available = self._cycle = 0
-        self._cycle_is_barren = self._warned_of_memory = False
+        self._cycle_is_barren = False
 
     @property
     def nbytes(self) -> float:
@@ -515,18 +529,10 @@ class SampleReader:
                 raise failure.exception()
             logger.warning("Skipped: %s", failure.message)
             self.costs.counts["skipped_partitions" if failure.sample_id is None else "skipped"] += 1
-        self._warn_if_memory_is_short(block)
+        self.least_bytes = block.nbytes * (
+            FEWEST_PIECES + 1 if self.cursor.layout.has_groups else 2
+        )
         return block
-
-    def _warn_if_memory_is_short(self, block: SampleBlock) -> None:
-        least = block.nbytes * (FEWEST_PIECES + 1 if self.cursor.layout.has_groups else 2)
-        if least > self._options.memory_limit and not (self._warned_of_memory or block.spec.epoch):
-            self._warned_of_memory = True
-            logger.warning(
-                "The stream needs %s to prepare anything ahead, but its memory limit is %s. "
-                "Use smaller partitions, or raise hybrid.stream.memory-limit.",
-                *map(format_bytes, (least, self._options.memory_limit)),
-            )
 
 
 class Stopped(Exception):

@@ -36,6 +36,7 @@ class SourcePipeline:
 
     written: Source
     options: StreamOptions
+    is_mixed: bool = False
     plan: StreamPlan | None = None
     sample_bytes: int | None = None
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -47,7 +48,8 @@ class SourcePipeline:
 
     @cached_property
     def throttle(self) -> Throttle:
-        return Throttle(self.options.memory_limit)
+        # The other sources of a mixture keep the workers busy, and each holds a piece too.
+        return Throttle(self.options.memory_limit, 1 if self.is_mixed else 2)
 
     @cached_property
     def signature(self) -> dict[str, Any]:
@@ -140,7 +142,7 @@ def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
         shuffle_buffer=options.shuffle_buffer // count,
     )
     pipelines = [
-        SourcePipeline(open_source(each, options), replace(part, seed=seed))
+        SourcePipeline(open_source(each, options), replace(part, seed=seed), is_mixed=True)
         for each, seed in zip(data.sources, seeds, strict=True)
     ]
     if empty := [n for n, each in enumerate(pipelines) if each.length == 0]:

@@ -29,6 +29,16 @@ def test_batches_are_prepared_ahead_within_the_memory_limit(limit, most, caplog)
     assert ("Use smaller partitions" in caplog.text) == (limit == "1 kB")
 
 
+def test_a_mixture_that_is_short_of_memory_holds_one_piece_of_each_source(caplog):
+    made = []
+    bag = lazy_bag([range(10)] * 3).map(lambda x: made.append(x) or np.zeros(1000, "u1"))
+    batches = iter(loader := dh.stream(dh.mix([bag] * 5), 5, memory_limit="20 kB"))
+    next(batches)
+    until(lambda: not loader.stats()["running"])
+    assert len(made) == 50
+    assert caplog.text.count("memory limit is 19.53 kiB") == 1
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_memory_limit_holds_when_samples_grow(shuffle):
     made = []
