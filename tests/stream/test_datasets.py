@@ -266,10 +266,15 @@ def test_a_generator_that_is_reseeded_in_place_counts_with_its_new_seed(make, re
 def test_a_lookup_that_draws_or_fails_is_not_made_again(draw, num_workers):
     def counted(asked, n):
         asked.append(n)
-        return len(asked) + (draw() if n == 120 else 0) + 0 // (n - 160)
+        return asked.count(n) + (draw() if n == 120 else 0) + 0 // (n - 160)
 
     with dh.stream(Dataset(counted, []), 10, num_workers=num_workers, on_error="skip") as loader:
-        assert list(map(int, flat(loader))) == [n + 1 for n in range(200) if n != 160]
+        assert list(map(int, flat(loader))) == [1] * 199
+
+
+def test_in_the_calling_thread_lookups_come_in_order():
+    dataset = Dataset(lambda left, _: left.pop(0), list(range(200)))
+    assert flat(dh.stream(dataset, 7, num_workers=0)) == list(range(200))
 
 
 def test_draws_do_not_depend_on_the_number_of_workers():
