@@ -187,8 +187,7 @@ class BatchProducer:
         reserved = max(self._batch_bytes, self._reserved_bytes) / len(self._readers)
         for source in self._active:
             reader = self._readers[source]
-            reader.start_tasks(reserved, needed=reader is needed_by)
-            self._held[source] = reader.nbytes, reader.running
+            self._held[source] = reader.start_tasks(reserved, needed=reader is needed_by)
 
     def _next_batch(self) -> Batch | None:
         options = self._options
@@ -337,15 +336,6 @@ class SampleReader:
         self._arrived_bytes = self._taken_from_slab = self._available = self._cycle = 0
         self._cycle_is_barren = False
 
-    @property
-    def nbytes(self) -> float:
-        """Of all that it holds or expects."""
-        return self._held_bytes() + self._prefetcher.nbytes
-
-    @property
-    def running(self) -> int:
-        return self._prefetcher.running
-
     def begin(self) -> None:
         layout = self.cursor.layout
         shares_state = self._sharding.world_size > 1 and self._order.exact and self._options.ordered
@@ -391,9 +381,14 @@ class SampleReader:
         self.cursor = Cursor(self.cursor.layout, self.cursor.remaining, samples, progress)
         return parts
 
-    def start_tasks(self, batch_bytes: float, *, needed: bool) -> None:
+    def start_tasks(self, batch_bytes: float, *, needed: bool) -> tuple[float, int]:
+        """Returns the bytes that it then holds or expects, and how many tasks are running."""
+        prefetcher, held = self._prefetcher, self._held_bytes()
+        if prefetcher.is_exhausted:
+            return held, 0
         lookahead = self._buffer.lookahead if self._buffer else 1
-        self._prefetcher.start_tasks(self._held_bytes() + batch_bytes, lookahead, needed=needed)
+        prefetcher.start_tasks(held + batch_bytes, lookahead, needed=needed)
+        return held + prefetcher.nbytes, prefetcher.running
 
     def close(self) -> None:
         self._prefetcher.close()
