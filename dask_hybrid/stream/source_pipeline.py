@@ -41,6 +41,7 @@ class SourcePipeline:
 
     written: Source
     options: StreamOptions
+    is_mixed: bool = False
     plan: StreamPlan | None = None
     sample_bytes: int | None = None
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -52,7 +53,8 @@ class SourcePipeline:
 
     @cached_property
     def throttle(self) -> Throttle:
-        return Throttle(self.options.memory_limit)
+        # The other sources of a mixture keep the workers busy, and each holds a piece too.
+        return Throttle(self.options.memory_limit, 1 if self.is_mixed else 2)
 
     @cached_property
     def signature(self) -> dict[str, Any]:
@@ -70,18 +72,18 @@ class SourcePipeline:
     def length(self) -> int | None:
         return None if self.why_no_length else int(sum(self.source.sizes or ()))
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
-        """That of an epoch that begins now. It must not depend on the plan, which is timed."""
+        """That of an epoch that begins now. It must not depend on what the plan has timed."""
         shuffle: Shuffle = "groups"
         if not self.options.shuffle:
             shuffle = "none"
         elif self.source.elements is not None and not self.source.regroups:
             shuffle = "dealt" if planning.may_be_cached(self.source) else "elements"
-        piece_size = piece_size_for(
-            self.options.batch_size, of_dataset=self.source.dataset is not None
-        )
-        return Layout(VERSION, shuffle, piece_size, self.options.shuffle_buffer)
+        version = self.plan.version if self.plan else VERSION
+        of_dataset = self.source.dataset is not None and version > 2
+        piece_size = piece_size_for(self.options.batch_size, of_dataset=of_dataset)
+        return Layout(version, shuffle, piece_size, self.options.shuffle_buffer)
 
     def pieces(self, layout: Layout, epoch: int) -> Pieces:
         return Pieces(self.source, layout, self.options.seed, epoch)
@@ -145,7 +147,7 @@ def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
         shuffle_buffer=options.shuffle_buffer // count,
     )
     pipelines = [
-        SourcePipeline(open_source(each, options), replace(part, seed=seed))
+        SourcePipeline(open_source(each, options), replace(part, seed=seed), is_mixed=True)
         for each, seed in zip(data.sources, seeds, strict=True)
     ]
     if empty := [n for n, each in enumerate(pipelines) if each.length == 0]:
