@@ -218,7 +218,7 @@ def _signature(body: Any, *, skip_first: bool) -> inspect.Signature:
 
 def _check_plain(body: Any) -> None:
     if hasattr(type(body), "__dask_graph__"):
-        raise TypeError("dh.hybrid takes a plain function: write dask.delayed(dh.hybrid(f)).")
+        raise TypeError("dh.hybrid takes no delayed object: write dask.delayed(dh.hybrid(f)).")
     if inspect.iscoroutinefunction(body):
         raise TypeError(f"{funcname(body)} is an async function, which cannot be hybrid.")
 

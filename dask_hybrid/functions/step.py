@@ -252,7 +252,7 @@ def step(
             "@dh.step(movable=True)."
         )
     if hasattr(type(function), "__dask_graph__"):
-        raise TypeError("dh.step takes a plain function: write dask.delayed(dh.step(f)).")
+        raise TypeError("dh.step takes no delayed object: write dask.delayed(dh.step(f)).")
     name = name_of(function)
     if inspect.iscoroutinefunction(function):
         raise TypeError(f"{name} is an async function, which cannot be a step.")
