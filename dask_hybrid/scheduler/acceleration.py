@@ -215,7 +215,7 @@ class Accelerator:
         return is_brief and 0 < ts.get_nbytes_deps() <= LIGHT_BYTES and is_alone
 
     def hints(self, kind: TaskKind) -> dict[str, Any]:
-        """The fields of `devices.metadata.Hints` for a task on its way to a GPU worker."""
+        """The fields of `devices.current.Hints` for a task on its way to a GPU worker."""
         signature, codes = kind.signature, self.policy.state.failing_in(kind)
         if not (is_accelerated(signature) or kind.rearranges) or code_in(signature) in codes:
             return {}

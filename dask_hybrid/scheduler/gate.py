@@ -278,7 +278,7 @@ class Gate:
         record.home = None  # if it comes back, that worker was stuck or has gone
 
     def _hints(self, ts: TaskState, task: Task, movable: dict[TaskKind, bool]) -> dict[str, Any]:
-        """The fields of `devices.metadata.Hints`."""
+        """The fields of `devices.current.Hints`."""
         state, kind, record = self.policy.state, task.kind, self.records[ts.key]
         if kind not in movable:
             may_leave = bool(kind.signature.functions) and kind.pool is None
@@ -366,7 +366,7 @@ class Gate:
 
 
 def add_hints(ts: TaskState, **hints: Any) -> None:
-    """Give a task these fields of `devices.metadata.Hints`."""
+    """Give a task these fields of `devices.current.Hints`."""
     own = ts.annotations or {}
     ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}
 

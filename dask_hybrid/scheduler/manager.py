@@ -501,7 +501,7 @@ def _client_of(ts: TaskState) -> str | None:
 
 
 def report_in(ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
-    """What `devices.metadata.note` collected in this attempt at the task."""
+    """What `devices.current.note` collected in this attempt at the task."""
     report = dict((details.get("metadata") or {}).get(TOPIC) or {})
     return report if report.pop("run", None) == ts.run_id else {}
 

@@ -45,7 +45,7 @@ JOURNAL_LENGTH = 20_000
 
 
 class TaskTimes(NamedTuple):
-    """How a task's time divided up, as `durations.curves.Point` has it, and its result's size."""
+    """How a task's time divided up, as `durations.Point` has it, and its result's size."""
 
     seconds: float
     setup: float = 0.0
@@ -635,7 +635,7 @@ class Totals:
 
     tasks: Counter[str] = field(default_factory=Counter)  # by `TaskSpan.pool`
     seconds: Counter[str] = field(default_factory=Counter)
-    # Also "pinned", "failed" and "out_of_memory", and the totals of `devices.metadata.note`.
+    # Also "pinned", "failed" and "out_of_memory", and the totals of `devices.current.note`.
     counts: Counter[str] = field(default_factory=Counter)
 
 
