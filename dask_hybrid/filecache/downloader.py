@@ -297,7 +297,7 @@ async def confirmed(
             ):
                 return entry._replace(checked=check.at, identity=check.identity)
         except FileNotFoundError:
-            remote.store.add_missing(remote.key, check, budget.request)
+            await _record_missing(remote, check, budget)
             raise
     if entry.kind == FILE:
         freshness.discard_stale(remote, entry)
@@ -322,8 +322,27 @@ async def fetch_start(remote: RemoteFile, budget: SpaceBudget, whole: bool) -> O
     try:
         return await retried(remote, lambda: _first_request(remote, check, budget, whole))
     except FileNotFoundError:
-        remote.store.add_missing(remote.key, check, budget.request)
+        await _record_missing(remote, check, budget)
         raise
+
+
+async def _record_missing(remote: RemoteFile, check: Check, budget: SpaceBudget) -> None:
+    """Or raise, if it is a chunk of a zarr store that only trusted copies still show.
+
+    A mount that has gone says of every file that it is missing, which zarr reads as empty.
+    """
+    is_trusting = remote.settings.check not in ("once", "always")
+    if is_trusting and os.path.basename(remote.path) not in freshness.ZARR_METADATA:
+        was_missing = (entry := freshness.stored_entry(remote)) and entry.kind == MISSING
+        if not was_missing and (path := next(iter(freshness.zarr_metadata_above(remote)), None)):
+            try:
+                await retried(remote, lambda: timed(remote, remote.source.version(path)))
+            except FileNotFoundError:
+                raise OSError(
+                    "This chunk is not cached, and its zarr store is gone from the source. Mount "
+                    'it again. If it was replaced, read it once with check="once".'
+                ) from None
+    remote.store.add_missing(remote.key, check, budget.request)
 
 
 async def _first_request(

@@ -21,6 +21,7 @@ from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.core.storage.vouchers import ANYONE
 from dask_hybrid.filecache.settings import RemoteFile
 
+ZARR_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 #: The jobs that this process is running, each with when it began here, and once for each runner.
 _running: dict[object, tuple[int, float]] = {}
 
@@ -51,6 +52,16 @@ def stored_entry(remote: RemoteFile) -> Entry | None:
         return usable(remote, remote.store.lookup(remote.key))
     except StoreUnavailableError:
         return None
+
+
+def zarr_metadata_above(remote: RemoteFile) -> dict[str, Entry]:
+    """The copies of zarr's metadata in the folders above the object, by path, the nearest first."""
+    paths = [f"{folder}/{each}" for folder in remote.folders for each in ZARR_METADATA]
+    keys = {remote.source.key(path): path for path in paths}
+    with suppress(StoreUnavailableError):
+        found = remote.store.lookup_many(list(keys))
+        return {keys[key]: found[key] for key in keys if key in found and found[key].kind == FILE}
+    return {}
 
 
 def usable(remote: RemoteFile, entry: Entry | None) -> Entry | None:

@@ -29,7 +29,6 @@ Infos = dict[str, dict[str, Any]]  # by name
 
 _SILENCE = 5.0  # seconds after which a source is down; clients retry for minutes by themselves
 _STAYS_DOWN = 60.0  # seconds for which it is then not asked about anything that is remembered
-_ZARR_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 
 
 def is_down(remote: RemoteFile) -> bool:
@@ -69,18 +68,13 @@ def _is_unwritten(remote: RemoteFile) -> bool:
     if not (tree := _tree_above(remote)) or remote.path in tree:
         return False
     folder, _, name = remote.path.rpartition("/")
-    if name in _ZARR_METADATA:
-        return any(f"{folder}/{each}" in tree for each in _ZARR_METADATA)
-    paths = (f"{folder}/{each}" for folder in remote.folders for each in _ZARR_METADATA)
-    keys = {remote.source.key(path): path for path in paths}
-    with suppress(StoreUnavailableError):
-        agreements = [
-            entry.tag and entry.tag == tree.get(keys[key], {}).get("version")
-            for key, entry in remote.store.lookup_many(list(keys)).items()
-            if entry.kind == FILE
-        ]
-        return remote.source.lists_all and bool(agreements) and all(agreements)
-    return False
+    if name in freshness.ZARR_METADATA:
+        return any(f"{folder}/{each}" in tree for each in freshness.ZARR_METADATA)
+    agreements = [
+        entry.tag and entry.tag == tree.get(path, {}).get("version")
+        for path, entry in freshness.zarr_metadata_above(remote).items()
+    ]
+    return remote.source.lists_all and bool(agreements) and all(agreements)
 
 
 def keep_listing(remote: RemoteFile, method: str, infos: Infos) -> None:

@@ -169,3 +169,25 @@ def test_the_error_for_a_source_that_is_down_names_the_remedy(web, cached):
         cached(retries=0).cat_file(url)
     with pytest.raises(aiohttp.ClientError, match="the cache lacks these bytes"):
         cached(**OFFLINE).cat_file(f"{web.url}/b")
+
+
+@pytest.mark.parametrize("check", ["never", "1 hour"])
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+def test_the_unread_chunks_of_a_mount_that_has_gone_are_not_empty(tmp_path, check, scheduler):
+    data = xr.Dataset(dict.fromkeys(("read", "unread"), ("x", VALUES))).chunk(2)
+    data.to_zarr(tmp_path / "mount/grid.zarr")
+
+    def read(name):
+        url = f"ssdcache::file://{tmp_path}/mount/grid.zarr"
+        return xr.open_zarr(url, storage_options={"check": check})[name].compute(
+            scheduler=scheduler
+        )
+
+    np.testing.assert_array_equal(read("read"), VALUES)
+    (tmp_path / "mount").rename(tmp_path / "away")
+    np.testing.assert_array_equal(read("read"), VALUES)
+    for _ in range(2):  # The first failure must not be remembered as a miss.
+        with pytest.raises(OSError, match="gone from the source"):
+            read("unread")
+    (tmp_path / "away").rename(tmp_path / "mount")
+    np.testing.assert_array_equal(read("unread"), VALUES)
