@@ -129,7 +129,7 @@ class Explanation:
         work = f"Work: {duration(written)} as written, {duration(first)} as planned"
         facts = f"Tasks: {self.tasks[0]:,} as written, {self.tasks[1]:,} as planned."
         if self.rewrites_only_arrays:  # They are made without measuring anything.
-            return ["The array rewrites apply, here and under dh.install().", facts, *cached]
+            return ["dh.install() and dh.optimize apply the array rewrites.", facts, *cached]
         if total:
             gain += f" while the cache fills, then {_times(written, later)}"
             work += f", {duration(later)} from the cache"
