@@ -64,7 +64,7 @@ SCRIPT = """
 import asyncio, json, os
 import dask_cuda, dask_cuda.cli, psutil
 import dask_hybrid as dh
-from dask_hybrid.deploy.node import rmm_pool
+from dask_hybrid.deploy import nannies
 from dask_hybrid.deploy.command_line import OPTIONS
 from dask_hybrid.deploy.options import CUDA_OPTIONS, argument_names
 from distributed import Client, Nanny, Worker
