@@ -326,8 +326,9 @@ class Gate:
         """Give every task its own restrictions back, and hand those that are ready to Dask."""
         held, aliases = [], []
         for task in list(self.trials.tasks.values()):
-            if task in self.trials.results:
-                aliases.append(self.scheduler.tasks[task.key])  # type: ignore[index]
+            # Since it was unregistered, the plugin has not heard of keys that were forgotten.
+            if task in self.trials.results and (ts := self.scheduler.tasks.get(task.key)):  # type: ignore[call-overload]
+                aliases.append(ts)
             self.trials.abandon(task)
         for key, record in self.records.items():
             if record.written and (ts := self.scheduler.tasks.get(key)):

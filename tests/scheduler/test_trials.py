@@ -129,7 +129,7 @@ async def test_a_worker_may_die_at_any_point(killed, moment):
         assert await c.client.submit(str, future) == OTHER[killed]
 
 
-@pytest.mark.parametrize("mishap", ["cancel", "death", "unregister"])
+@pytest.mark.parametrize("mishap", ["cancel", "death", "unregister", "unseen release"])
 async def test_the_moment_between_a_win_and_its_key_is_safe(mishap):
     async with racing() as (c, future):
         cpu, ts, unheard = c.cpus[0], c.scheduler.tasks[future.key], []
@@ -141,6 +141,11 @@ async def test_the_moment_between_a_win_and_its_key_is_safe(mishap):
         if mishap == "cancel":
             await future.cancel()
             await until(lambda: "data" not in c.scheduler.tasks)
+            return
+        if mishap == "unseen release":
+            c.scheduler.remove_plugin("hybrid")
+            c.scheduler.client_releases_keys([future.key], c.client.id)
+            await until(lambda: not any("trial" in str(key) for key in c.scheduler.tasks))
             return
         if mishap == "death":
             await cpu.close()
