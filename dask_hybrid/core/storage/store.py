@@ -594,7 +594,7 @@ def store_at(directory: str | os.PathLike[str]) -> Store:
     with _stores_lock:
         if real not in _stores:
             # A process that goes through many temporary folders must not run out of descriptors.
-            connected = [store for store in list(_stores.values()) if store.index.home]
+            connected = [store for store in _stores.values() if store.index.home]
             for old in connected[:-_STORES_KEPT_OPEN]:
                 old.index.close()
             _stores[real] = Store(real)
@@ -609,13 +609,13 @@ def stores_in_use() -> list[Store]:
 def _before_fork() -> None:
     # An SQLite connection must not cross a fork. Each side reconnects when it next needs to.
     _stores_lock.acquire()
-    for store in list(_stores.values()):
+    for store in _stores.values():
         store.index.lock.acquire()
         store.index.disconnect()
 
 
 def _after_fork(*, child: bool) -> None:
-    for store in list(_stores.values()):
+    for store in _stores.values():
         if child:
             store.index._fetched = 0  # The parent records them.
             store.owner.close()
