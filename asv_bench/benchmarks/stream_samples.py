@@ -76,7 +76,24 @@ def sizes():
     return figures
 
 
+def seconds_for_mixture(sources):
+    rows = np.zeros((2000 if QUICK else 1_000_000, 8))
+    loader = dh.stream(dh.mix(np.split(rows, sources)), 64, shuffle=True, num_workers=2)
+    batches = iter(loader)
+    count, began = len(next(batches)), time.perf_counter()
+    if count + sum(map(len, batches)) != len(rows):
+        raise AssertionError("the mixture lost samples")
+    return time.perf_counter() - began
+
+
+def mixture():
+    """An epoch of a million rows, from its first batch on. Target: 1."""
+    few, many = (in_new_process("stream_samples", f"seconds_for_mixture({n})") for n in (10, 1000))
+    return {"1,000 sources over 10": many / few}
+
+
 Sizes = tracked(sizes, FIGURES)
+Mixture = tracked(mixture, ["1,000 sources over 10"])
 
 if __name__ == "__main__":
-    main(Sizes)
+    main(Sizes, Mixture)

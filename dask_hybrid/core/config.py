@@ -237,9 +237,11 @@ def get(key: str, override: Any = None, *, argument: str | None = None) -> Any:
 
 def directory() -> Path:
     """Home of the history and the profiles. It may not exist yet."""
-    import platformdirs
+    if chosen := get("directory"):
+        return chosen
+    import platformdirs  # slow
 
-    return get("directory") or platformdirs.user_cache_path("dask-hybrid")
+    return platformdirs.user_cache_path("dask-hybrid")
 
 
 def cache_directory() -> Path:

@@ -402,7 +402,7 @@ class Position:
     epoch: int = 0
     batches: int = 0
     sharding: Sharding | None = None
-    cursors: tuple[Cursor, ...] = ()  # one for each source
+    cursors: Sequence[Cursor] = ()  # one for each source
 
 
 def ids_for(count: int) -> np.ndarray:

@@ -7,11 +7,13 @@ batches of them, and the consumer takes those from a `Handoff`.
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -65,6 +67,9 @@ logger = logging.getLogger(__name__)
 _AHEAD = 2  # batches that are kept ready; the rest of the buffer is blocks
 _PATIENCE = 0.1  # seconds between looks at a consumer that is waiting
 _REPLAYED_AT_ONCE = 256  # samples
+# A mixture draws for as many batches at once as give the average source this many samples, so that
+# a batch costs the same from any number of sources. That may take this part of the memory limit.
+_DRAWN_FROM_EACH, _DRAWN_MEMORY = 32, 1 / 8
 T = TypeVar("T")
 
 
@@ -75,7 +80,7 @@ class Batch:
     nbytes: int
     position: Position  # once it has been consumed
     seconds: dict[tuple[int, Activity], float]  # what it took to make, by source
-    findings: dict[int, Findings | None]  # of its sources
+    findings: dict[int, Findings]  # by source
     gathered: tuple[int, bool]  # see `Sharding.gathered`
 
 
@@ -94,7 +99,6 @@ class BatchProducer:
         executor: StageExecutor,
     ) -> None:
         assert position.sharding
-        self._reserved_bytes = 0
         self._may_warn = not position.epoch
         self._weights, self._options, self._position = weights, options, position
         self._rank = position.sharding.rank
@@ -110,20 +114,22 @@ class BatchProducer:
                 sharding,
                 executor,
                 self._handoff,
-                self._start_tasks,
+                partial(self._start_tasks, source),
+                partial(self._stir, source),
             )
-            for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
+            for source, (pipeline, cursor) in enumerate(zip(pipelines, position.cursors, strict=True))
         ]
         self._totals = [
             cursor.samples_left(pipeline.length)
             for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
         ]
         self._quotas = [quota(total, position.sharding) for total in self._totals]
-        self._cursors = list(position.cursors)
         self._turns = weights and turns(weights, [cursor.samples for cursor in position.cursors])
-        # Only the sources of the latest batch are looked at, so that others cost it nothing.
-        self._active: Collection[int] = range(len(pipelines))
-        self._batch_bytes, self._held = 0, [(0.0, 0)] * len(pipelines)  # bytes, and running tasks
+        self._drawn: deque[Drawn] = deque()
+        # The sources that may have room for another task. The others cost a batch nothing.
+        self._stirred = deque(range(len(pipelines)))
+        self._made = self._last_bytes = self._batch_bytes = 0
+        self._held = [(0.0, 0)] * len(pipelines)  # bytes, and running tasks
         self.costs = [reader.costs for reader in self._readers]
         threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True).start()
 
@@ -158,6 +164,7 @@ class BatchProducer:
             while self._readers:
                 self._readers.pop().close()
         finally:
+            self._drawn.clear()
             self._batch_bytes, self._held = 0, []
             self._handoff.end(error)
 
@@ -167,12 +174,10 @@ class BatchProducer:
             return
         for reader in self._readers:
             reader.begin()
-        self._cursors = [reader.cursor for reader in self._readers]
         self._start_tasks()
         while batch := self._next_batch():
             self._handoff.put(batch)
-            if self._options.shuffle:  # Batches are then copies, made while their blocks are held.
-                self._reserved_bytes = (_AHEAD + 1) * batch.nbytes
+            self._made, self._last_bytes = self._made + 1, batch.nbytes
             del batch
             if self._position.batches == wanted:
                 return
@@ -181,42 +186,61 @@ class BatchProducer:
                 self._handoff.wait(None)
                 self._start_tasks()
 
-    def _start_tasks(self, needed_by: SampleReader | None = None) -> None:
+    def _stir(self, source: int) -> None:
+        """Called from any thread, when one of its tasks has ended."""
+        self._stirred.append(source)
+        self._handoff.wake()
+
+    def _start_tasks(self, needed_by: int | None = None) -> None:
         self._handoff.check_stopped()
-        self._batch_bytes = sum(batch.nbytes for batch in self._handoff.ready())
-        reserved = max(self._batch_bytes, self._reserved_bytes) / len(self._readers)
-        for source in self._active:
-            reader = self._readers[source]
-            self._held[source] = reader.start_tasks(reserved, needed=reader is needed_by)
+        drawn = len(self._drawn) * self._last_bytes
+        self._batch_bytes = drawn + sum(batch.nbytes for batch in self._handoff.ready())
+        # Shuffled batches are copies, made while their blocks are held.
+        reserved = max(self._batch_bytes, self._options.shuffle * (_AHEAD + 1) * self._last_bytes)
+        stirred = [self._stirred.popleft() for _ in range(len(self._stirred))]
+        for source in dict.fromkeys(stirred if needed_by is None else [*stirred, needed_by]):
+            self._held[source] = self._readers[source].start_tasks(
+                reserved / len(self._readers), needed=source == needed_by
+            )
 
     def _next_batch(self) -> Batch | None:
-        options = self._options
-        places = self._mixed_places(self._turns) if self._turns else self._single_places()
-        count = sum(map(len, places.values()))
-        if not count or (options.drop_last and count < options.batch_size):
+        gathered, places = self._gathered(), {}
+        if not self._drawn:
+            places = self._mixed_places(self._turns) if self._turns else self._single_places()
+        began = perf_counter()
+        self._draw(places)
+        if not self._drawn:
             return None
-        began, gathered = perf_counter(), self._gathered()
-        parts: list[Part] = []
-        positions = []
+        samples, count, cursors = self._drawn.popleft()
+        value = self._finished(samples, count)
+        self.costs[0].spend(COLLATE, seconds := perf_counter() - began)
+        self._position = replace(self._position, batches=self._position.batches + 1, cursors=cursors)
+        findings = {n: found for n in places if (found := self._readers[n].findings)}
+        blame = self._blame(list(places), seconds)
+        return Batch(value, count, bytes_of(samples), self._position, blame, findings, gathered)
+
+    def _draw(self, places: Mapping[int, np.ndarray]) -> None:
+        """Take each source's samples to its `places`, and divide the whole into batches."""
+        size, total = self._options.batch_size, sum(map(len, places.values()))
+        if not (count := total - total % size * self._options.drop_last):
+            return
+        before = tuple(reader.cursor for reader in self._readers)
+        parts, positions, marks = [], [], defaultdict[int, list[Mark]](list)
         for source, own in places.items():
             reader = self._readers[source]
             # A short batch counts in full, since the other ranks' may not be short.
-            taken = reader.take(len(own), counted_as=None if self._weights else options.batch_size)
-            self._cursors[source] = reader.cursor
-            self._warn_if_memory_is_short(reader.least_bytes * len(self._readers))
-            for part in taken:
-                parts.append(part)
+            for part in reader.take(len(own), counted_as=None if self._weights else size):
+                parts.append(part.samples)
                 positions.append(own[: part.length])
+                marks[source].append((positions[-1], part.cursor_after))
                 own = own[part.length :]
-        samples = interleave([part.samples for part in parts], positions)
-        value = self._finished(samples, count)
-        self.costs[0].spend(COLLATE, seconds := perf_counter() - began)
-        self._position = replace(
-            self._position, batches=self._position.batches + 1, cursors=tuple(self._cursors)
-        )
-        findings = {source: self._readers[source].findings for source in places}
-        blame = self._blame(seconds)
-        return Batch(value, count, bytes_of(samples), self._position, blame, findings, gathered)
+            self._warn_if_memory_is_short(reader.least_bytes * len(self._readers))
+        self._stirred.extend(places)
+        samples, after = interleave(parts, positions), tuple(r.cursor for r in self._readers)
+        for start in range(0, count, size):
+            stop = min(start + size, count)
+            cursors = after if stop == total else _CursorsWithin(before, marks, stop)
+            self._drawn.append(Drawn(cut(samples, start, stop), stop - start, cursors))
 
     def _warn_if_memory_is_short(self, least: int) -> None:
         if self._may_warn and least > self._options.memory_limit:
@@ -232,7 +256,7 @@ class BatchProducer:
         assert sharding
         if options.batches_per_epoch or self._weights or not total:
             return 0, self._position.batches + 1 == options.batches_per_epoch
-        kept, is_notable = sharding.gathered(total, self._cursors[0].samples)
+        kept, is_notable = sharding.gathered(total, self._readers[0].cursor.samples)
         return kept * options.ordered, is_notable  # Out of order, the repeats may be anywhere.
 
     def _single_places(self) -> dict[int, np.ndarray]:
@@ -244,11 +268,10 @@ class BatchProducer:
         return {0: np.arange(count)}
 
     def _mixed_places(self, sources: Iterator[int]) -> dict[int, np.ndarray]:
-        """The same, up to the first turn of a source that has run out, which ends the epoch."""
-        end, places = self._options.batch_size, defaultdict(list)
+        """The same for some batches, up to the first turn of a source that has run out."""
+        end, places = self._batches_at_once() * self._options.batch_size, defaultdict(list)
         for place, source in enumerate(islice(sources, end)):
             places[source].append(place)
-        self._active = places
         for source, own in places.items():
             reader = self._readers[source]
             wanted = int(min(len(own), self._quotas[source] - reader.cursor.samples))
@@ -258,6 +281,13 @@ class BatchProducer:
             if found < len(own):
                 end, self._turns = min(end, own[found]), iter(())
         return {source: np.array(own[: bisect_left(own, end)]) for source, own in places.items()}
+
+    def _batches_at_once(self) -> int:
+        options = self._options
+        wanted = math.ceil(_DRAWN_FROM_EACH * len(self._readers) / options.batch_size)
+        fitting = int(_DRAWN_MEMORY * options.memory_limit / max(self._last_bytes, 1))
+        left = (options.batches_per_epoch or math.inf) - self._position.batches
+        return max(1, int(min(wanted, fitting, left, self._made)))  # Few at first, to start soon.
 
     def _finished(self, samples: Any, count: int) -> Any:
         options, position = self._options, self._position
@@ -270,9 +300,9 @@ class BatchProducer:
                 refuse_torch_dtypes(column)
         return batch
 
-    def _blame(self, collating: float) -> dict[tuple[int, Activity], float]:
+    def _blame(self, sources: list[int], collating: float) -> dict[tuple[int, Activity], float]:
         seconds: dict[tuple[int, Activity], float] = {}
-        for source in self._active:
+        for source in sources:
             reader = self._readers[source]
             latest, reader.latest_costs = reader.latest_costs, {}
             seconds |= {(source, activity): each for activity, each in latest.items()}
@@ -281,10 +311,49 @@ class BatchProducer:
 
 
 class Part(NamedTuple):
-    """Consecutive samples for a batch."""
+    """Consecutive samples of one source."""
 
     samples: Any  # columns, or a list
     length: int
+    cursor_after: Callable[[int], Cursor]  # given how many of them have been consumed
+
+
+class Drawn(NamedTuple):
+    """The samples of a batch, and each source's place after it."""
+
+    samples: Any
+    length: int
+    cursors: Sequence[Cursor]
+
+
+#: The places of a `Part` among the samples that were drawn together, and its `cursor_after`.
+Mark = tuple[np.ndarray, Callable[[int], Cursor]]
+
+
+@dataclass
+class _CursorsWithin(Sequence[Cursor]):
+    """Those after some of the samples that were drawn together. Only a state asks for them."""
+
+    before: Sequence[Cursor]
+    marks: Mapping[int, list[Mark]]
+    consumed: int
+
+    def __len__(self) -> int:
+        return len(self.before)
+
+    def __getitem__(self, source: Any) -> Any:
+        for places, cursor_after in reversed(self.marks.get(source, [])):
+            if count := int(places.searchsorted(self.consumed)):
+                return cursor_after(count)
+        return self.before[source]
+
+
+def _cursor_after(
+    cursor: Cursor, progress_after: Callable[[int], Progress], start: int, count: int
+) -> Cursor:
+    """`count` samples after `cursor`, which is `start` samples into a slab."""
+    progress = progress_after(start + count)
+    return Cursor(cursor.layout, cursor.remaining, cursor.samples + count, progress)
 
 
 class SampleReader:
@@ -295,7 +364,9 @@ class SampleReader:
     Parameters
     ----------
     start_tasks
-        Lets every source start tasks. It is given the reader that cannot go on without one.
+        Lets every source start tasks, when this one cannot go on without one.
+    wake
+        Is called, from any thread, when one of its tasks has ended.
 
     Attributes
     ----------
@@ -315,7 +386,8 @@ class SampleReader:
         sharding: Sharding,
         executor: StageExecutor,
         handoff: Handoff[Any],
-        start_tasks: Callable[[SampleReader], None],
+        start_tasks: Callable[[], None],
+        wake: Callable[[], None],
     ) -> None:
         assert pipeline.plan
         self.cursor = cursor
@@ -325,6 +397,7 @@ class SampleReader:
         self.least_bytes = 0
         self._pipeline, self._options, self._sharding = pipeline, pipeline.options, sharding
         self._executor, self._handoff, self._start_all_tasks = executor, handoff, start_tasks
+        self._wake = wake
         self._pieces = pipeline.pieces(cursor.layout, epoch)
         self._order = pipeline.order(self._pieces)
         self._surveys = pipeline.plan.next_order is None
@@ -365,20 +438,20 @@ class SampleReader:
 
     def take(self, count: int, *, counted_as: int | None = None) -> list[Part]:
         """The next `count` samples, which `fill` must have found."""
-        parts, progress = [], self.cursor.progress
-        samples = self.cursor.samples + (counted_as or count)
+        parts, samples = [], self.cursor.samples + (counted_as or count)
         self._available -= count
         while count:
             slab, start = self._slabs[0], self._taken_from_slab
             stop = self._taken_from_slab = min(start + count, slab.length)
-            parts.append(Part(cut(slab.samples, start, stop), stop - start))
+            cursor_after = partial(_cursor_after, self.cursor, slab.progress_after, start)
+            parts.append(Part(cut(slab.samples, start, stop), stop - start, cursor_after))
+            self.cursor = cursor_after(stop - start)
             count -= stop - start
-            if not count:
-                progress = slab.progress_after(stop)
             if stop == slab.length:
                 self._slabs.popleft()
                 self._taken_from_slab = 0
-        self.cursor = Cursor(self.cursor.layout, self.cursor.remaining, samples, progress)
+        if counted_as:
+            self.cursor = replace(self.cursor, samples=samples)
         return parts
 
     def start_tasks(self, batch_bytes: float, *, needed: bool) -> tuple[float, int]:
@@ -404,9 +477,9 @@ class SampleReader:
         return submit, stages.on_consumer
 
     def _new_prefetcher(self, submit: Submit) -> TaskPrefetcher:
-        throttle, ordered, wake = self._pipeline.throttle, self._options.ordered, self._handoff.wake
+        throttle, ordered = self._pipeline.throttle, self._options.ordered
         return TaskPrefetcher(
-            self._pieces, self._executor, submit, throttle, ordered=ordered, wake=wake
+            self._pieces, self._executor, submit, throttle, ordered=ordered, wake=self._wake
         )
 
     def _held_bytes(self) -> int:
@@ -505,7 +578,7 @@ class SampleReader:
         """None at the end of the cycle, or when the buffer should go on without a slow task."""
         prefetcher, handoff = self._prefetcher, self._handoff
         while (payload := prefetcher.take()) is None and not prefetcher.is_exhausted:
-            self._start_all_tasks(self)
+            self._start_all_tasks()
             if not handoff.wait(_PATIENCE) and handoff.consumer_waits:
                 is_filling = self._buffer and self._buffer.is_filling
                 if not self._options.ordered and prefetcher.all_started and is_filling:

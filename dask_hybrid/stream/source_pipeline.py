@@ -126,8 +126,8 @@ class SourcePipeline:
         ):
             self.plan = replace(self.plan, order=self.plan.next_order, near=0)
 
-    def learn_order(self, findings: Findings | None) -> None:
-        if findings and self.plan and self.plan.next_order is None:
+    def learn_order(self, findings: Findings) -> None:
+        if self.plan and self.plan.next_order is None:
             self.plan = planning.with_findings(self.plan, self.source.ops, findings)
 
     def review_places(self, costs: Costs, bandwidth: float) -> None:

@@ -91,6 +91,19 @@ def test_other_ranks_go_on_with_the_weights_and_repeat_nothing():
     assert len(set(np.concatenate(seen))) == len(np.concatenate(seen)) == 160
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_many_sources_take_turns_and_resume_after_any_batch(drop_last):
+    sources = [np.arange(first, 203, 40) for first in range(40)]
+    make = partial(dh.stream, dh.mix(sources), 6, drop_last=drop_last, num_workers=0)
+    saving = make()
+    states = [saved(saving) for _ in saving]
+    for done in range(0, len(states) + 1, 3):
+        resumed = make()
+        if done:
+            resumed.load_state_dict(states[done - 1])
+        assert flat(resumed) == list(range(6 * done, 198 if drop_last else 203))
+
+
 def test_stats_name_the_steps_of_every_source():
     loader = dh.stream(dh.mix([WEB.map(abs), WEB.map(int), WEB.map(lambda x: 1 / 0)], [1, 1, 0]))
     list(loader)
