@@ -177,7 +177,7 @@ def _unstarted_inputs(
         dep
         for ts in hybrid
         for dep in ts.dependencies
-        if dep.state == "queued" and dep not in new and dep.key not in known
+        if dep.state in ("queued", "no-worker") and dep not in new and dep.key not in known
     }
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import count, islice, takewhile
@@ -20,6 +20,7 @@ from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
 from dask_hybrid.core.durations import Durations, Signature
+from dask_hybrid.core.graph.files import is_data
 from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.devices.current import TOPIC
 from dask_hybrid.scheduler.acceleration import Accelerator
@@ -40,6 +41,9 @@ HOLD = {"held-by-dask-hybrid": 1.0}
 # usually free memory, and would otherwise starve behind a queue that is always topped up.
 LAST_GENERATION = 2**31
 CHECKED_A_TICK = 500  # held tasks, for restrictions that have been set since
+# Chunks that are being persisted wait this many seconds for a graph that shows where they will be
+# used. Of more than `MOST_PAUSED` for each slot, most wait in Dask's queue anyway.
+PAUSE, MOST_PAUSED = 0.05, 8
 RECALL = "hybrid-recall-"  # how our requests to give a task up are told from work stealing's
 
 
@@ -68,6 +72,7 @@ class Gate:
         self._wake = wake
         self._sent = count()
         self._unchecked: list[TaskState] = []
+        self._paused: list[TaskState] = []
         self._winners: list[Task] = []  # trials and backups whose real key has yet to follow
 
     def _permits(self, restriction: Hashable, worker: WorkerModel) -> bool:
@@ -124,6 +129,28 @@ class Gate:
             if record.written:
                 _restore(ts, record.saved)
                 record.written = None
+
+    def pause(self, tasks: Iterable[TaskState], workers: Collection[WorkerModel]) -> None:
+        """Keep Dask from spreading new chunks for a moment, since moving one is slow."""
+        wanted = (ts for ts in tasks if ts.who_wants and ts.key not in self.records)
+        chunks = list(filter(_is_unread_chunk, wanted))
+        if len(chunks) < 2 or len({worker.pool for worker in workers}) < 2:
+            return
+        if len(chunks) <= MOST_PAUSED * sum(worker.threads for worker in workers):
+            self._paused += chunks
+            for ts in chunks:
+                ts.resource_restrictions = HOLD
+            asyncio.get_running_loop().call_later(
+                PAUSE, lambda: self.hand_back(iter(self.unpause()))
+            )
+
+    def unpause(self) -> list[TaskState]:
+        """Lift the pause. What the policy does not take must then be handed back."""
+        paused, self._paused = self._paused, []
+        for ts in paused:
+            if ts.resource_restrictions is HOLD:
+                ts.resource_restrictions = None
+        return paused
 
     def drop(self, record: TaskRecord, outcome: str) -> None:
         if record.task is not None:
@@ -324,7 +351,7 @@ class Gate:
 
     def open(self) -> None:
         """Give every task its own restrictions back, and hand those that are ready to Dask."""
-        held, aliases = [], []
+        held, aliases = self.unpause(), []
         for task in list(self.trials.tasks.values()):
             # Since it was unregistered, the plugin has not heard of keys that were forgotten.
             if task in self.trials.results and (ts := self.scheduler.tasks.get(task.key)):  # type: ignore[call-overload]
@@ -346,15 +373,15 @@ class Gate:
                 self.requeue([ts])
             self.trials.advance()
         held.sort(key=lambda ts: ts.priority or ())
-        asyncio.get_running_loop().call_soon(self._hand_back, iter(held))
+        asyncio.get_running_loop().call_soon(self.hand_back, iter(held))
 
-    def _hand_back(self, held: Iterator[TaskState]) -> None:
+    def hand_back(self, held: Iterator[TaskState]) -> None:
         """A few at a time, to keep the event loop turning."""
         if (some := list(islice(held, 250))) and self.scheduler.status is Status.running:
             # A successor may have adopted some meanwhile.
             waiting = [ts for ts in some if ts.state == "no-worker"]
             self.requeue(ts for ts in waiting if ts.resource_restrictions is not HOLD)
-            asyncio.get_running_loop().call_soon(self._hand_back, held)
+            asyncio.get_running_loop().call_soon(self.hand_back, held)
 
     def requeue(self, tasks: Iterable[TaskState]) -> None:
         """Make Dask place ready tasks afresh."""
@@ -370,6 +397,13 @@ def add_hints(ts: TaskState, **hints: Any) -> None:
     """Give a task these fields of `devices.current.Hints`."""
     own = ts.annotations or {}
     ts.annotations = {**own, TOPIC: own.get(TOPIC, {}) | hints}
+
+
+def _is_unread_chunk(ts: TaskState) -> bool:
+    """Whether it reads or makes a collection's chunk, anywhere, and nothing uses that yet."""
+    is_free = not (ts.dependents or ts.actor or ts.loose_restrictions or Restriction.of(ts))
+    is_read = isinstance(ts.key, tuple) and all(is_data(dep.run_spec) for dep in ts.dependencies)
+    return is_free and is_read and ts.state in ("released", "waiting", "no-worker")
 
 
 def _restrictions(ts: TaskState) -> tuple[Any, ...]:

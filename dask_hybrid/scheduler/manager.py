@@ -88,6 +88,12 @@ class Manager:
     def adopt(self, tasks: Iterable[TaskState], client: str, job: Job | None = None) -> None:
         """Manage those of `tasks` that call for it, whatever state they are in."""
         tasks = [ts for ts in tasks if not self._is_ours(ts)]
+        paused = self.gate.unpause()
+        self._adopt(tasks, client, job)
+        self.gate.pause([*paused, *tasks], self.tracker.workers.values())
+        self.gate.hand_back(iter(paused))
+
+    def _adopt(self, tasks: list[TaskState], client: str, job: Job | None) -> None:
         if not self.policy.state.queue.jobs:
             self.tracker.touched.update(self.tracker.workers)  # nobody watched them meanwhile
         # Keys that are submitted again keep their record, but join the new job if they are idle.

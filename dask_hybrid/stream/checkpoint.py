@@ -66,7 +66,7 @@ def to_state(
 ) -> dict[str, Any]:
     position = checkpoint.position
     assert position.sharding
-    cursors = position.cursors or [None] * len(pipelines)
+    cursors: Sequence[Cursor | None] = position.cursors or [None] * len(pipelines)
     sources = list(map(_source_state, pipelines, cursors, checkpoint.plans))
     fixed = {name: getattr(options, name) for name in _FIXED_SETTINGS}
     return {

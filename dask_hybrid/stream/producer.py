@@ -117,7 +117,9 @@ class BatchProducer:
                 partial(self._start_tasks, source),
                 partial(self._stir, source),
             )
-            for source, (pipeline, cursor) in enumerate(zip(pipelines, position.cursors, strict=True))
+            for source, (pipeline, cursor) in enumerate(
+                zip(pipelines, position.cursors, strict=True)
+            )
         ]
         self._totals = [
             cursor.samples_left(pipeline.length)
@@ -214,7 +216,9 @@ class BatchProducer:
         samples, count, cursors = self._drawn.popleft()
         value = self._finished(samples, count)
         self.costs[0].spend(COLLATE, seconds := perf_counter() - began)
-        self._position = replace(self._position, batches=self._position.batches + 1, cursors=cursors)
+        self._position = replace(
+            self._position, batches=self._position.batches + 1, cursors=cursors
+        )
         findings = {n: found for n in places if (found := self._readers[n].findings)}
         blame = self._blame(list(places), seconds)
         return Batch(value, count, bytes_of(samples), self._position, blame, findings, gathered)

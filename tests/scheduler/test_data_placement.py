@@ -2,17 +2,22 @@
 
 import asyncio
 import time
+import uuid
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
-from distributed import get_worker, wait
+import zarr
+from distributed import futures_of, get_worker, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core.durations import Signature
+from dask_hybrid.scheduler import gate
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
 from simulation.simulator import Item, Simulation
 from tests.clusters import cluster, pool_here, until
+from tests.scheduler.tasks import UNRESTRICTED, restrictions, settled
 
 CHUNK = 2**17  # bytes
 SLOW_NETWORK = {"distributed.scheduler.bandwidth": "1 MB"}  # no single task repays a move
@@ -56,6 +61,37 @@ async def test_data_that_is_persisted_again_is_read_where_the_last_had_to_move()
             await c.client.gather(c.client.map(step, chunks, pure=False))
         await wait(again := c.client.map(read, [10, 11, 12]))
         assert holders(c, again) == {c.gpus[0].address}
+
+
+def chunks_from(source, count):
+    """An array whose tasks make their chunks, or read them from something that they share."""
+    if source == "made":
+        return da.random.default_rng().random(count * CHUNK // 8, chunks=CHUNK // 8)
+    stored = zarr.ones(count * CHUNK // 8, chunks=CHUNK // 8)
+    return da.from_array(stored, chunks=stored.chunks, name=f"stored-{uuid.uuid4().hex}")
+
+
+@pytest.mark.parametrize("source", ["made", "stored"])
+async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)  # so that the next graph comes in time on any machine
+    async with cluster(2, 1, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
+        for _ in range(2):  # the first shows how large a chunk is
+            x, other = (c.client.persist(chunks_from(source, 8)) for _ in range(2))
+            await settled(c, futures_of([x, other]), processing=0)
+            await c.client.compute(x.map_blocks(step.on("gpu"), keeps=True, dtype=float).sum())
+        assert holders(c, futures_of(x)) == {c.gpus[0].address}
+
+
+@pytest.mark.parametrize("is_unregistered", [False, True])
+async def test_a_persist_that_nothing_uses_is_left_to_dask(is_unregistered, monkeypatch):
+    async with cluster(2, 1) as c:
+        monkeypatch.setattr(gate, "PAUSE", 60 if is_unregistered else gate.PAUSE)
+        futures = futures_of(c.client.persist(chunks_from("made", 8)))
+        if is_unregistered:
+            await settled(c, futures, processing=0)
+            await c.client.unregister_scheduler_plugin("hybrid")
+        await wait(futures, timeout=30)
+        assert {restrictions(c.scheduler.tasks[f.key]) for f in futures} == {UNRESTRICTED}
 
 
 async def test_state_that_each_round_replaces_moves_too():

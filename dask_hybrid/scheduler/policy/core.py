@@ -539,6 +539,8 @@ class Policy:
             decision.horizon = snapshot.finish(job) - (now - snapshot.at)
         task.loading, task.guessed = choice.loading, not timing.is_measured
         task.expected = timing.slot + (choice.loading or 0.0)
+        if choice.reason is Reason.MOVED and not task.kind.signature.functions:
+            task.expected = 0.0  # a read, which later tasks overtake (speedup 100, 14%)
         task.overlap = worker.overlap if task.guessed else min(timing.overlap, worker.overlap)
         is_doubtful = task.guessed or task in self._prober.running
         # A trial costs a further round trip, which a task that is known to be brief does not repay.

@@ -290,7 +290,8 @@ class Chooser:
     def _runs_ahead(self, task: Task, worker: WorkerModel) -> bool:
         """Whether `task` is a producer that should wait, to spare memory."""
         backpressure, width = self.backpressure, self.state.width
-        if not worker.idle and task.feeds and task.task_set.produced.output is None:
+        is_first = task.feeds and task.task_set.produced.output is None
+        if is_first and task.task_set.sent and worker.running and not worker.idle:
             return True  # none like it has shown how large its result is
         if task.rival or not backpressure.is_full(task, width):
             return False
@@ -360,13 +361,17 @@ class Chooser:
         if not self._may_run(bucket, worker):
             return None
         timing, homes = self._timing(bucket, worker), consumer.task_set.homes
-        if task.feeds and not timing.is_measured and snapshot.is_slower(bucket, timing):
-            holders = (self.state.workers.get(home) for home in homes)
-            if any(other and other.pool == worker.pool for other in holders):
-                return None  # one chunk is enough to measure with
+        holders = (self.state.workers.get(home) for home in homes)
+        # One chunk is enough to measure with.
+        has_enough = not timing.is_measured and any(w and w.pool == worker.pool for w in holders)
+        if has_enough and task.feeds and snapshot.is_slower(bucket, timing):
+            return None
         latest = self.state.durations.latest(consumer.kind.signature)
+        has_gpu = "gpu" in snapshot.estimates(bucket)
         is_state = not consumer.feeds and latest is not None and 2 * latest.output >= bucket.nbytes
-        if snapshot.is_slower(bucket, timing) and not snapshot.fastest(bucket).is_measured:
+        if not (task.feeds or timing.is_measured) and worker.pool == "cpu" and has_gpu:
+            wanted = not has_enough  # speedup 100, 60%
+        elif snapshot.is_slower(bucket, timing) and not snapshot.fastest(bucket).is_measured:
             wanted = False  # the first measurement will soon say (stencil, 17%)
         elif task.feeds and not is_state:
             wanted = self._is_in_time(bucket, consumer.tail, timing, finish + timing.latency)
@@ -381,9 +386,11 @@ class Chooser:
 
     def _quota(self, bucket: SizeBucket, worker: WorkerModel) -> int:
         if bucket not in self._quotas:
+            estimates = self.snapshot.estimates(bucket)
             paces = {
                 address: pace
                 for address, other in self.state.workers.items()
+                if other.pool == "gpu" or estimates.get("cpu") or "gpu" not in estimates
                 if (pace := pace_of(self.state, other, {bucket.kind: 1}, bucket.nbytes))
             }
             self._quotas[bucket] = quotas(paces, bucket.task_set.total)
@@ -476,7 +483,7 @@ class Prober:
             if is_idle or waste <= BUDGET * finish:
                 return Reason.TRIAL
         # A device that has never been faster is checked less often (affinity, 4%).
-        budget = BUDGET if is_unsure or point.seconds * pace > 2 * point.best else BUDGET / 4
+        budget = BUDGET if point.seconds * pace > 2 * point.best else BUDGET / 4
         return Reason.PROBE if waste + delay <= budget * saved_up else None
 
 
