@@ -118,12 +118,12 @@ def _tiled(
     graph: HighLevelGraph, requested: Sequence[Key]
 ) -> tuple[HighLevelGraph, list[PlanReason]]:
     """The one array rewrite that leaves a task for each chunk, as the other passes need."""
-    from dask_hybrid.optimizer.arrays.layers import fuse_chains
+    from dask_hybrid.optimizer.arrays.layers import fuse_formulas
     from dask_hybrid.optimizer.arrays.rewriting import tile_reasons
 
-    chains = fuse_chains(graph, set(map(family, requested)))
+    formulas = fuse_formulas(graph, set(map(family, requested)))
     why = "small tasks and selections stay as they are in a graph that the other passes change"
-    return chains.graph, [*tile_reasons(chains), PlanReason("arrays", False, why)]
+    return formulas.graph, [*tile_reasons(formulas), PlanReason("arrays", False, why)]
 
 
 def _run_array_rewrites(outcome: Outcome, scanner: PurityScanner, places: Sequence[int]) -> None:

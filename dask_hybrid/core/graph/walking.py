@@ -122,7 +122,10 @@ def reachable_from(function: Any) -> list[Any]:
 
 
 def is_users(module: Any) -> bool:
-    """Whether the module of this name may be the user's own."""
+    """Whether the module of this name may hold the user's steps and hybrid functions.
+
+    Unlike `distributions.is_local`, it allows for an installed package, and reads no file.
+    """
     return str(module).partition(".")[0] not in _LIBRARIES
 
 

@@ -78,13 +78,14 @@ _QUERY_VARIABLE = re.compile(r"(?<![\w.])@([A-Za-z_]\w*)")
 #: It is among the attributes of code that has a ``try``.
 HANDLER = "except"
 
-Chain = tuple[str, ...]
+#: A name and the attributes that are taken of it, as in ``np.linalg.norm``.
+Dotted = tuple[str, ...]
 
 
 class Import(NamedTuple):
     module: str
     level: int
-    path: Chain  # from the module to what is bound
+    path: Dotted  # from the module to what is bound
     variable: str
     binds_package: bool  # `import a.b` binds `a`
 
@@ -96,11 +97,11 @@ class _Op(NamedTuple):
 
 @dataclass
 class Analysis:
-    """Of a code object and those nested in it. A chain is a name and the attributes taken of it."""
+    """Of a code object and those nested in it."""
 
     digest: bytes = b""
-    globals: set[Chain] = field(default_factory=set)
-    variables: set[Chain] = field(default_factory=set)
+    globals: set[Dotted] = field(default_factory=set)
+    variables: set[Dotted] = field(default_factory=set)
     imports: list[Import] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
@@ -181,20 +182,20 @@ def _constant(value: Any, analysis: Analysis) -> Any:
     return ["int", hex(value)] if type(value) is int else value
 
 
-def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> None:
+def _find_references(ops: list[_Op], enclosing: tuple[str, ...], analysis: Analysis) -> None:
     for at, (name, value) in enumerate(ops):
         if name in _GLOBAL or name in _VARIABLE:
             end = _skip(ops, at + 1, _ATTRIBUTE)
-            chain = tuple(op.value for op in ops[at:end])
-            (analysis.globals if name in _GLOBAL else analysis.variables).add(chain)
-            if not _ENVIRONMENT.isdisjoint(chain):
-                analysis.environment.add(_variable_read(ops, chain, end))
+            dotted = tuple(op.value for op in ops[at:end])
+            (analysis.globals if name in _GLOBAL else analysis.variables).add(dotted)
+            if not _ENVIRONMENT.isdisjoint(dotted):
+                analysis.environment.add(_variable_read(ops, dotted, end))
             # A local variable is gone after the call, though its attributes need not be.
-            lasting = chain[1:] if name.startswith("LOAD_FAST") else chain
-            is_own = lasting is chain or value in ("self", "cls")
-            if _alters(ops, chain, end):
+            lasting = dotted[1:] if name.startswith("LOAD_FAST") else dotted
+            is_own = lasting is dotted or value in ("self", "cls")
+            if _alters(ops, dotted, end):
                 analysis.assigned.update(lasting)
-            if is_own and (chain[-1] == "get" or _tests(ops, end)):
+            if is_own and (dotted[-1] == "get" or _tests(ops, end)):
                 analysis.tested.update(lasting)
         elif name in _ATTRIBUTE:
             analysis.attributes.add(value)
@@ -211,15 +212,15 @@ def _find_references(ops: list[_Op], enclosing: Chain, analysis: Analysis) -> No
                 analysis.globals.update((found,) for found in _QUERY_VARIABLE.findall(text))
     if {("hasattr",), ("getattr",)} & analysis.globals:
         analysis.tested |= analysis.strings
-    if {"KeyError", "AttributeError", "NameError"} & {chain[0] for chain in analysis.globals}:
+    if {"KeyError", "AttributeError", "NameError"} & {dotted[0] for dotted in analysis.globals}:
         analysis.tested |= analysis.assigned
 
 
-def _variable_read(ops: list[_Op], chain: Chain, end: int) -> str:
+def _variable_read(ops: list[_Op], dotted: Dotted, end: int) -> str:
     """The name in ``os.environ["NAME"]`` or ``os.getenv("NAME", "default")``; otherwise ""."""
     start = _skip(ops, end, ("PUSH_NULL",))
     stop = _skip(ops, start, ("LOAD_CONST",))
-    is_lookup = chain[-1] in ("environ", "get", "getenv") and stop > start
+    is_lookup = dotted[-1] in ("environ", "get", "getenv") and stop > start
     if is_lookup and ops[stop].name in ("BINARY_SUBSCR", "PRECALL", "CALL"):
         return ops[start].value if isinstance(ops[start].value, str) else ""
     return ""
@@ -240,8 +241,8 @@ def _skip(ops: list[_Op], at: int, names: tuple[str, ...]) -> int:
     return at
 
 
-def _alters(ops: list[_Op], chain: Chain, end: int) -> bool:
-    if len(chain) > 1 and chain[-1] in _MUTATORS:
+def _alters(ops: list[_Op], dotted: Dotted, end: int) -> bool:
+    if len(dotted) > 1 and dotted[-1] in _MUTATORS:
         return True
     after = _skip(ops, end, (*_VARIABLE, "LOAD_CONST", "BUILD_TUPLE"))
     return after < len(ops) and ops[after].name in ("STORE_SUBSCR", "STORE_ATTR", "COPY")

@@ -37,6 +37,11 @@ def version(module: str | None) -> str | None:
     return _version(top, location(module or top))
 
 
+def is_local(module: Any) -> bool:
+    """Whether the module of this name is loaded, and is the user's own and no installed library."""
+    return module in sys.modules and version(module) is None
+
+
 def version_of_namespace(namespace: dict[str, Any]) -> str | None:
     """As `version`. Code that was loaded from a path may bear a library's name by chance."""
     name = str(namespace.get("__name__"))

@@ -18,7 +18,7 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Modu
 from typing import Any
 
 from dask_hybrid.core.hashing import distributions
-from dask_hybrid.core.hashing.code import Analysis, Chain, Import, analyse, closed_over
+from dask_hybrid.core.hashing.code import Analysis, Dotted, Import, analyse, closed_over
 from dask_hybrid.core.hashing.errors import UnhashableError
 from dask_hybrid.core.hashing.hasher import Hasher
 
@@ -56,8 +56,8 @@ def add_function(hasher: Hasher, function: FunctionType) -> None:
     hasher.add(function.__kwdefaults__)
     hasher.add(vars(function) or None)
     for name, value in closed_over(function).items():
-        for chain in sorted(chain for chain in analysis.variables if chain[0] == name) or [(name,)]:
-            _add_reference(hasher, function, chain, value)
+        for dotted in sorted(each for each in analysis.variables if each[0] == name) or [(name,)]:
+            _add_reference(hasher, function, dotted, value)
     if library:
         hasher.note("callables", function)
     else:
@@ -67,11 +67,11 @@ def add_function(hasher: Hasher, function: FunctionType) -> None:
 
 def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis) -> None:
     namespace = function.__globals__
-    used = analysis.attributes | {chain[0] for chain in analysis.globals}
+    used = analysis.attributes | {dotted[0] for dotted in analysis.globals}
     used |= {member for each in analysis.imports for member in each.path}
-    builtins = {chain[0] for chain in analysis.globals if chain[0] not in namespace}
+    builtins = {dotted[0] for dotted in analysis.globals if dotted[0] not in namespace}
     dynamic = used & _DYNAMIC | builtins & _DYNAMIC_BUILTINS
-    if dynamic or any(chain[:2] == ("sys", "modules") for chain in analysis.globals):
+    if dynamic or any(dotted[:2] == ("sys", "modules") for dotted in analysis.globals):
         raise UnhashableError(
             f"{function.__qualname__} uses {min(dynamic, default='sys.modules')}, so the code that"
             " it runs cannot be followed; refer to that code by name, or pass it as an argument"
@@ -89,11 +89,11 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
         hasher.add(function.__doc__)
     _add_extensions_of_libraries(hasher, analysis.attributes)
 
-    for chain in sorted(analysis.globals):
-        if chain[0] in namespace:
-            _add_reference(hasher, function, chain, namespace[chain[0]])
-        elif chain[0] in function.__builtins__:  # type: ignore[attr-defined]
-            _add_reference(hasher, function, chain, function.__builtins__[chain[0]])  # type: ignore[attr-defined]
+    for dotted in sorted(analysis.globals):
+        if dotted[0] in namespace:
+            _add_reference(hasher, function, dotted, namespace[dotted[0]])
+        elif dotted[0] in function.__builtins__:  # type: ignore[attr-defined]
+            _add_reference(hasher, function, dotted, function.__builtins__[dotted[0]])  # type: ignore[attr-defined]
     for statement in analysis.imports:
         _add_import(hasher, function, statement, analysis)
 
@@ -107,7 +107,7 @@ def _add_extensions_of_libraries(hasher: Hasher, attributes: set[str]) -> None:
                 member = getattr(members[name], "_accessor", members[name])
                 if isinstance(member, type | FunctionType):
                     home = getattr(member, "__globals__", {}).get("__name__", member.__module__)
-                    if home in sys.modules and not distributions.version(home):
+                    if distributions.is_local(home):
                         hasher.add(member)
 
 
@@ -126,39 +126,39 @@ def _add_import(
         _add_reference(hasher, function, (name, *statement.path, *use), module)
 
 
-def _add_reference(hasher: Hasher, function: FunctionType, chain: Chain, value: Any) -> None:
-    """Add what `chain` leads to, given the value of its first name."""
-    hasher.tag(".".join(chain))
-    if type(value) is list and chain[1:] == ("append",):
+def _add_reference(hasher: Hasher, function: FunctionType, dotted: Dotted, value: Any) -> None:
+    """Add what `dotted` leads to, given the value of its first name."""
+    hasher.tag(".".join(dotted))
+    if type(value) is list and dotted[1:] == ("append",):
         return  # What a log already holds does not reach the result.
-    if chain[0] in hasher.skipped:
+    if dotted[0] in hasher.skipped:
         return
     try:
-        for at, attribute in enumerate(chain[1:], 1):
+        for at, attribute in enumerate(dotted[1:], 1):
             if not isinstance(value, ModuleType):
                 if attribute == "__doc__":
                     hasher.add(value.__doc__)
                 break
             if library := distributions.version_of_namespace(vars(value)):
                 hasher.note("libraries", value.__name__)
-                hasher.note("members", (value.__name__, *chain[at:]))
+                hasher.note("members", (value.__name__, *dotted[at:]))
                 hasher.tag(f"{value.__name__} {library}")
-                hasher.add(_beyond_version(value, chain[at:]))
+                hasher.add(_beyond_version(value, dotted[at:]))
                 return
             if attribute in hasher.skipped:
                 return
             value = getattr(value, attribute, None)
         # The source is covered as code. As a file, it would change with every comment.
-        if chain[-1] == "__file__":
+        if dotted[-1] == "__file__":
             hasher.add_quietly(value)
             hasher.note("homes", os.path.dirname(str(value)))
-        elif chain != ("__name__",):  # "__mp_main__" in a child process
+        elif dotted != ("__name__",):  # "__mp_main__" in a child process
             hasher.add(value)
     except UnhashableError as refusal:
-        raise UnhashableError(f"{function.__qualname__} uses {chain[0]}: {refusal}") from None
+        raise UnhashableError(f"{function.__qualname__} uses {dotted[0]}: {refusal}") from None
 
 
-def _beyond_version(value: Any, attributes: Chain) -> Any:
+def _beyond_version(value: Any, attributes: Dotted) -> Any:
     """What a library's attributes lead to, if it is not the library's: a patch, or `sys.argv`."""
     for name in attributes:
         # Not getattr, which may import a submodule or warn.
@@ -167,7 +167,7 @@ def _beyond_version(value: Any, attributes: Chain) -> Any:
             return value[1:]
     if isinstance(value, FunctionType):
         owner = value.__globals__.get("__name__")
-        return value if owner in sys.modules and not distributions.version(owner) else None
+        return value if distributions.is_local(owner) else None
     return None
 
 
@@ -291,7 +291,7 @@ def absolute(statement: Import, package: str | None) -> str:
     return importlib.util.resolve_name("." * statement.level + statement.module, package)
 
 
-def import_or_add(hasher: Hasher, name: str, members: Chain) -> ModuleType | None:
+def import_or_add(hasher: Hasher, name: str, members: tuple[str, ...]) -> ModuleType | None:
     """Import a module of the user's. Any other is added without being imported."""
     if _add_if_foreign(hasher, name):
         return None
@@ -304,7 +304,7 @@ def import_or_add(hasher: Hasher, name: str, members: Chain) -> ModuleType | Non
 
 
 def add_source(
-    hasher: Hasher, name: str, members: Chain = (), seen: set[str] | None = None
+    hasher: Hasher, name: str, members: tuple[str, ...] = (), seen: set[str] | None = None
 ) -> None:
     """Add all the code of a module, and of those that it imports, without running any."""
     seen = set() if seen is None else seen
@@ -326,7 +326,7 @@ def add_source(
         hasher.raw(analysis.digest)
         for text in analysis.strings:
             hasher.note_string(text)
-        hasher.note("names", analysis.attributes | {chain[0] for chain in analysis.globals})
+        hasher.note("names", analysis.attributes | {dotted[0] for dotted in analysis.globals})
         hasher.note("environment", analysis.environment)
         for statement in analysis.imports:
             add_source(hasher, absolute(statement, spec.parent), statement.path, seen)

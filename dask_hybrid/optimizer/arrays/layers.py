@@ -1,7 +1,7 @@
 """Fusing blockwise layers, before they are expanded into tasks.
 
-Elementwise layers and the reduction after them become one `Chain`. Dask's own fusion does the rest,
-so a user's function runs no more often than it does without us.
+Elementwise layers and the reduction after them become one `Formula`. Dask's own fusion does the
+rest, so a user's function runs no more often than it does without us.
 """
 
 from __future__ import annotations
@@ -24,19 +24,20 @@ from dask_hybrid.optimizer.arrays.operations import (
     is_elementwise,
     reduction_of,
 )
-from dask_hybrid.optimizer.arrays.tiles import Chain, Reduction
+from dask_hybrid.optimizer.arrays.tiles import Formula, Reduction
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 #: Bytes that a rewrite may add to what one thread holds.
 SPARE_BYTES = 2**24
 
 
-class Chains(NamedTuple):
-    """
+class Formulas(NamedTuple):
+    """A graph in which each formula is one layer.
+
     Attributes
     ----------
     members
-        The layers that each chain is made of, by the name of its last.
+        The layers that each formula is made of, by the name of its last.
     shared
         Inputs that several calls read, and that Dask would therefore not fuse with their reader.
     """
@@ -51,25 +52,25 @@ def layer_order(graph: HighLevelGraph) -> list[str]:
     return [name for name in names if name in graph.layers]
 
 
-def fuse_chains(graph: HighLevelGraph, kept: Collection[Any]) -> Chains:
-    """`graph` with its chains as single layers. The layers named in `kept` remain."""
+def fuse_formulas(graph: HighLevelGraph, kept: Collection[Any]) -> Formulas:
+    """`graph` with its formulas as single layers. The layers named in `kept` remain."""
     order, dependents = layer_order(graph), reverse_dict(graph.dependencies)
-    links: dict[str, Any] = {x: graph.layers[x] for x in order if _is_link(x, graph.layers[x])}
-    uses = Counter(source for layer in links.values() for source in _inputs(layer))
+    terms: dict[str, Any] = {x: graph.layers[x] for x in order if _is_term(x, graph.layers[x])}
+    uses = Counter(source for layer in terms.values() for source in _inputs(layer))
     shared = {name for name in uses if uses[name] > 1 or len(dependents.get(name, ())) > 1}
-    made = _made_inside(graph, order, links, shared)
-    users = _users_inside(graph, order, links, shared)
+    made = _made_inside(graph, order, terms, shared)
+    users = _users_inside(graph, order, terms, shared)
     head: dict[str, str] = {}
-    held: dict[str, int] = {}  # the bytes of a chain's inputs that its own task makes
-    for name, layer in reversed(links.items()):
+    held: dict[str, int] = {}  # the bytes of a formula's inputs that its own task makes
+    for name, layer in reversed(terms.items()):
         heads = {head.get(each) for each in dependents[name]}
         joined = heads.pop() if len(heads) == 1 and name not in kept else None
         sizes = [made.get(source, 0) for source in _inputs(layer)]
-        # A chain makes all its inputs first, and a user's function may reuse its result's memory.
-        beside = (x for each in dependents[name] if joined for x in _inputs(links[each]))
+        # A formula makes all its inputs first, and a user's function may reuse its result's memory.
+        beside = (x for each in dependents[name] if joined for x in _inputs(terms[each]))
         if (
             joined
-            and _may_join(layer, links[joined])
+            and _may_join(layer, terms[joined])
             and not any(users[x] & ~users[name] for x in beside)
         ):
             # Dask would free each after its use, and hold two at most.
@@ -80,25 +81,25 @@ def fuse_chains(graph: HighLevelGraph, kept: Collection[Any]) -> Chains:
         head[name], held[name] = name, sum(sizes)
 
     members: dict[str, list[str]] = defaultdict(list)
-    for name in links:
+    for name in terms:
         members[head[name]].append(name)
     members = {
-        name: _in_order(each, links) for name, each in members.items() if _gains(each, links)
+        name: _in_order(each, terms) for name, each in members.items() if _gains(each, terms)
     }
     layers, dependencies = dict(graph.layers), dict(graph.dependencies)
     for name, names in members.items():
-        chain = _chain([links[each] for each in names])
+        formula = _formula([terms[each] for each in names])
         for each in names:
             del layers[each], dependencies[each]
-        layers[name], dependencies[name] = chain, set(_inputs(chain))
-    return Chains(HighLevelGraph(layers, dependencies), members, shared)
+        layers[name], dependencies[name] = formula, set(_inputs(formula))
+    return Formulas(HighLevelGraph(layers, dependencies), members, shared)
 
 
 def _inputs(layer: Blockwise) -> list[Any]:
     return [source for source, index in layer.indices if index is not None]
 
 
-def _is_link(name: str, layer: Any) -> bool:
+def _is_term(name: str, layer: Any) -> bool:
     """Whether this is one call for each chunk, whose inputs line up as in NumPy's broadcasting."""
     if type(layer) is not Blockwise or layer.output != name or layer.output_blocks:
         return False
@@ -132,52 +133,52 @@ def _reduction(layer: Blockwise) -> Reduction | None:
 
 
 def _made_inside(
-    graph: HighLevelGraph, order: Sequence[str], links: Mapping[str, Any], shared: Collection[str]
+    graph: HighLevelGraph, order: Sequence[str], terms: Mapping[str, Any], shared: Collection[str]
 ) -> dict[str, int]:
-    """The chunk size of each layer that would be fused into a chain's task, such as a read."""
+    """The chunk size of each layer that would be fused into a formula's task, such as a read."""
     made: dict[str, int] = {}
     for name in order:
         layer = graph.layers[name]
         is_fused = name not in shared and isinstance(layer, Blockwise)
-        if is_fused and (name not in links or any(each in made for each in _inputs(links[name]))):
+        if is_fused and (name not in terms or any(each in made for each in _inputs(terms[name]))):
             made[name] = chunk_bytes(layer)
     return made
 
 
 def _users_inside(
-    graph: HighLevelGraph, order: Sequence[str], links: Mapping[str, Any], shared: Collection[str]
+    graph: HighLevelGraph, order: Sequence[str], terms: Mapping[str, Any], shared: Collection[str]
 ) -> dict[str, int]:
     """The layers of users' code that would run in one task with each layer, as a set of bits."""
     scanner, users = PurityScanner(), defaultdict[str, int](int)
-    for number, name in enumerate(order if links else ()):
+    for number, name in enumerate(order if terms else ()):
         layer = graph.layers[name]
-        if name in links or (name not in shared and isinstance(layer, Blockwise)):
+        if name in terms or (name not in shared and isinstance(layer, Blockwise)):
             for source in _inputs(layer):  # type: ignore[arg-type]
                 users[name] |= users[source]
-            if name not in links and scanner.has_user_code(*specimens(name, layer)):
+            if name not in terms and scanner.has_user_code(*specimens(name, layer)):
                 users[name] |= 1 << number
     return users
 
 
-def _in_order(names: Sequence[str], links: Mapping[str, Blockwise]) -> list[str]:
+def _in_order(names: Sequence[str], terms: Mapping[str, Blockwise]) -> list[str]:
     """The deepest operand first, so that few results wait for their use."""
     depth: dict[str, int] = {}
     inputs: dict[str, list[str]] = {}
     for name in names:
         inputs[name] = sorted(
-            filter(depth.__contains__, _inputs(links[name])), key=depth.__getitem__
+            filter(depth.__contains__, _inputs(terms[name])), key=depth.__getitem__
         )
         depth[name] = 1 + (depth[inputs[name][-1]] if inputs[name] else 0)
     return toposort(names[-1:], inputs.__getitem__)
 
 
-def _gains(names: Sequence[str], links: Mapping[str, Blockwise]) -> bool:
+def _gains(names: Sequence[str], terms: Mapping[str, Blockwise]) -> bool:
     """Whether these layers make a temporary array that tiles would avoid."""
-    reduction = _reduction(links[names[-1]])
+    reduction = _reduction(terms[names[-1]])
     return len(names) > 1 or bool(reduction and (reduction.skips_nan or reduction.moments == 2))
 
 
-def _chain(layers: Sequence[Blockwise]) -> Blockwise:
+def _formula(layers: Sequence[Blockwise]) -> Blockwise:
     last, inside = layers[-1], {layer.output for layer in layers}
     tasks: list[tuple[str, Task]] = []
     numblocks: dict[str, Sequence[int]] = {}
@@ -189,7 +190,7 @@ def _chain(layers: Sequence[Blockwise]) -> Blockwise:
         tasks.append((layer.output, Task(None, layer.task.func, *arguments, **layer.task.kwargs)))
         numblocks |= {each: layer.numblocks[each] for each in _inputs(layer) if each not in inside}
     out = last.output_indices
-    function = Chain(tasks, list(numblocks), _reduction(last))
+    function = Formula(tasks, list(numblocks), _reduction(last))
     fused = Blockwise(
         last.output,
         out,

@@ -19,7 +19,7 @@ from tlz.functoolz import Compose
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Task
 from dask_hybrid.core.graph.walking import TaskWalker, inner_tasks
-from dask_hybrid.optimizer.arrays.tiles import OPERATORS, Chain, Reduction
+from dask_hybrid.optimizer.arrays.tiles import OPERATORS, Formula, Reduction
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
 
@@ -231,7 +231,7 @@ class Recognizer:
             return USERS
         if id(function) in READING:
             return Operation(Kind.READ)
-        if type(function) is Chain:
+        if type(function) is Formula:
             axes = function.reduction.axes if function.reduction else ()
             return Operation(
                 Kind.REDUCTION if axes else Kind.ELEMENTWISE, axes, len(function.calls)

@@ -17,7 +17,7 @@ from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.display import counted, listing
 from dask_hybrid.core.graph.protocols import family
 from dask_hybrid.optimizer.arrays.expansion import Expansion, IncompleteGraphError, Node
-from dask_hybrid.optimizer.arrays.layers import Chains, fuse_chains
+from dask_hybrid.optimizer.arrays.layers import Formulas, fuse_formulas
 from dask_hybrid.optimizer.arrays.merging import Locator, Units, assemble, merge
 from dask_hybrid.optimizer.arrays.operations import NO_ARRAY, Kind, facts_of
 from dask_hybrid.optimizer.arrays.selections import join_slices, select_first, selected_layers
@@ -43,7 +43,7 @@ class Rewritten:
 
     tasks: dict[Key, GraphNode]
     written: HighLevelGraph
-    chains: Chains
+    formulas: Formulas
     whole: dict[Key, Node]
     units: Units
 
@@ -60,7 +60,12 @@ class Rewritten:
 
     def reasons(self) -> list[PlanReason]:
         """What was done, and what stopped it."""
-        return [*tile_reasons(self.chains), *self._selections(), *self._merges(), *self._refusals()]
+        return [
+            *tile_reasons(self.formulas),
+            *self._selections(),
+            *self._merges(),
+            *self._refusals(),
+        ]
 
     def _selections(self) -> Iterator[PlanReason]:
         nodes = self.units.nodes
@@ -101,8 +106,8 @@ class Rewritten:
             yield PlanReason(topic, False, f"{_names(found)}: {why}")
 
 
-def tile_reasons(chains: Chains) -> Iterator[PlanReason]:
-    for names in dict.fromkeys(map(_names, chains.members.values())):
+def tile_reasons(formulas: Formulas) -> Iterator[PlanReason]:
+    for names in dict.fromkeys(map(_names, formulas.members.values())):
         yield PlanReason("tile", True, f"{names}: one pass over each chunk")
 
 
@@ -130,20 +135,20 @@ def rewrite(
         The names of other keys that must remain.
     """
     kept = {*map(family, keys), *shared}
-    chains = fuse_chains(graph, kept)
+    formulas = fuse_formulas(graph, kept)
     if any(type(layer).__module__.startswith("distributed") for layer in graph.layers.values()):
-        raise LeftToDask(chains.graph)  # A P2P rechunk culls and orders its own tasks.
-    selected = selected_layers(chains.graph, kept)
-    fused = optimize_blockwise(chains.graph, [*kept, *chains.shared, *selected])
+        raise LeftToDask(formulas.graph)  # A P2P rechunk culls and orders its own tasks.
+    selected = selected_layers(formulas.graph, kept)
+    fused = optimize_blockwise(formulas.graph, [*kept, *formulas.shared, *selected])
     try:
-        whole = Expansion(fused, graph, _fusing(fused, selected) - chains.shared).nodes(keys)
+        whole = Expansion(fused, graph, _fusing(fused, selected) - formulas.shared).nodes(keys)
     except IncompleteGraphError:
         raise LeftToDask(graph) from None
     requested = dict.fromkeys([*keys, *(key for key in whole if shared and family(key) in shared)])
     join_slices(whole, requested)
     units = Units(select_first(whole, requested), requested)
     groups = merge(units, requested, locate, separately=separately)
-    return Rewritten(assemble(units, groups), graph, chains, whole, units)
+    return Rewritten(assemble(units, groups), graph, formulas, whole, units)
 
 
 def _fusing(graph: HighLevelGraph, selected: Collection[str]) -> set[str]:

@@ -298,7 +298,7 @@ class Reduction(NamedTuple):
     moments: int = 0
 
 
-class Chain(Program):
+class Formula(Program):
     """A program of elementwise calls. If `reduction` is given, it describes the last call."""
 
     def __init__(
