@@ -15,25 +15,22 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_hybrid.core import config
-from dask_hybrid.core._compat import Expr, GraphNode, Task
+from dask_hybrid.core._compat import GraphNode, Task
 from dask_hybrid.core.display import listing
 from dask_hybrid.core.graph.protocols import Key, family
-from dask_hybrid.core.graph.view import Graph, shared_names, specimens
+from dask_hybrid.core.graph.view import shared_names, specimens
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.planning import GraphPlan, apply_orders, plan_graph
-from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild
+from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild, sort_collections
 from dask_hybrid.optimizer.stages import Stages
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.arrays.rewriting import Rewritten
     from dask_hybrid.optimizer.frames import LoweredFrames
     from dask_hybrid.optimizer.passes.caching import CacheLayout
-
-# The packages whose collections can be rebuilt from new tasks. Any other comes back as it is.
-_KNOWN = ("dask", "dask_cudf", "dask_hybrid", "xarray")
 
 
 @dataclass
@@ -42,6 +39,8 @@ class Outcome:
 
     results: list[Any]
     switches: dict[str, Any]
+    places: list[int]  # of the collections that are graphs of tasks
+    frame_places: list[int]  # and of those that are dataframes
     notes: list[PlanReason] = field(default_factory=list)  # about the graph as a whole
     plan: GraphPlan | None = None
     rewritten: MutableGraph | None = None  # if anything was rewritten
@@ -54,37 +53,31 @@ def run_passes(
 ) -> Outcome:
     """Optimize `collections`. `thorough` also measures graphs that have nothing to gain."""
     on = {name: config.get(f"optimizer.{name}", v, argument=name) for name, v in switches.items()}
-    outcome, scanner = Outcome(list(collections), on), PurityScanner()
-    places, frame_places = sort_collections(collections)
-    arrays = [i for i in places if on["fuse"] and _is_array(collections[i])]
-    _run_step_passes(outcome, scanner, places, frame_places, tiles=bool(arrays), thorough=thorough)
+    outcome, scanner = (
+        Outcome(list(collections), on, *sort_collections(collections)),
+        PurityScanner(),
+    )
+    arrays = [i for i in outcome.places if on["fuse"] and _is_array(collections[i])]
+    _run_step_passes(outcome, scanner, tiles=bool(arrays), thorough=thorough)
     if arrays and not outcome.rewritten:
         _run_array_rewrites(outcome, scanner, arrays)
     return outcome
 
 
 def _run_step_passes(
-    outcome: Outcome,
-    scanner: PurityScanner,
-    places: Sequence[int],
-    frame_places: Sequence[int],
-    *,
-    tiles: bool,
-    thorough: bool,
+    outcome: Outcome, scanner: PurityScanner, *, tiles: bool, thorough: bool
 ) -> None:
-    collections, on = list(outcome.results), outcome.switches
-    graphs = [collections[i].__dask_graph__() for i in places]
-    frames = None
-    if frame_places:
+    ours, on, frames = [outcome.results[i] for i in outcome.places], outcome.switches, None
+    graphs = [each.__dask_graph__() for each in ours]
+    if tables := [outcome.results[i] for i in outcome.frame_places]:
         from dask_hybrid.optimizer.frames import lower_frames
 
-        frames, outcome.notes = lower_frames([collections[i] for i in frame_places], scanner)
+        frames, outcome.notes = lower_frames(tables, scanner)
     graphs = [each for each in (*graphs, frames and frames.graph) if isinstance(each, Mapping)]
     if not graphs:
         return
 
     graph = HighLevelGraph.merge(*{id(each): each for each in graphs}.values())
-    ours = [collections[i] for i in places]
     delayed = {each.key: None for each in ours if isinstance(each, Delayed)}
     if not (thorough or frames or _may_gain(graph, delayed, scanner, on)):
         return
@@ -93,19 +86,14 @@ def _run_step_passes(
     requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
     requested += frames.keys if frames else []
     tiled, notes = _tiled(graph, requested) if tiles else (graph, [])
-    view = Graph(tiled, requested, scanner)
+    stages = Stages(tiled, requested, scanner)
     plan = outcome.plan = plan_graph(
-        Stages(view, scanner),
-        list(delayed),
-        reorder=on["reorder"],
-        cache=on["cache"],
-        thorough=thorough,
+        stages, list(delayed), reorder=on["reorder"], cache=on["cache"], thorough=thorough
     )
     keeps = any(type(each).__module__.startswith("dask") for each in others)
     if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
         outcome.notes += notes
-        rewritten = _rewrite(outcome, plan, requested, graph)
-        _rebuild(outcome, rewritten, view.futures, places, frames, frame_places)
+        _rebuild(outcome, _rewrite(outcome, plan, requested, graph), frames)
 
 
 def _is_array(collection: Any) -> bool:
@@ -157,28 +145,6 @@ def _run_array_rewrites(outcome: Outcome, scanner: PurityScanner, places: Sequen
             outcome.results[i] = rebuild(outcome.results[i], layers, {}, finished=True)
 
 
-def sort_collections(collections: Sequence[Any]) -> tuple[list[int], list[int]]:
-    """The positions of those that are graphs of tasks, and of those that are dataframes."""
-    places, frame_places = [], []
-    for i, collection in enumerate(collections):
-        if isinstance(collection, Delayed):
-            places.append(i)
-        elif not any(cls.__module__.partition(".")[0] in _KNOWN for cls in _kinds(collection)):
-            continue
-        # A dataframe or a dataset would take `.expr` for the name of a column.
-        elif not (hasattr(type(collection), "expr") and isinstance(collection.expr, Expr)):
-            places += [i] if isinstance(collection.__dask_graph__(), Mapping) else []
-        elif not type(collection.expr).__module__.startswith("dask.array"):
-            frame_places.append(i)
-    return places, frame_places
-
-
-def _kinds(collection: Any) -> list[type]:
-    """Its classes that define a collection, which Dask's mixins and protocols do not."""
-    classes = type(collection).__mro__
-    return [c for c in classes if "__dask_keys__" in vars(c) and c.__module__ != "dask.typing"][:1]
-
-
 def _rewrite(
     outcome: Outcome, plan: GraphPlan, requested: Sequence[Key], written: HighLevelGraph
 ) -> MutableGraph:
@@ -187,8 +153,7 @@ def _rewrite(
         # A graph with no cache point is rewritten without the time that this takes to import.
         from dask_hybrid.optimizer.passes import caching
 
-        layout = outcome.cache_layout = caching.points_of(rewritten, points)
-        caching.insert_cache_points(rewritten, layout, plan.device)
+        layout = outcome.cache_layout = caching.insert_cache_points(rewritten, points, plan.device)
         caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.fingerprinter)
     plan.measure_in_the_run(rewritten)
     shared = _shared(rewritten, plan, written)
@@ -208,24 +173,17 @@ def _shared(graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> se
     return {key for key in once if family(key) in names and key not in graph.requested}
 
 
-def _rebuild(
-    outcome: Outcome,
-    rewritten: MutableGraph,
-    futures: Mapping[Key, Any],
-    places: Sequence[int],
-    frames: LoweredFrames | None,
-    frame_places: Sequence[int],
-) -> None:
+def _rebuild(outcome: Outcome, rewritten: MutableGraph, frames: LoweredFrames | None) -> None:
     results, token = outcome.results, uuid.uuid4().hex
     rewritten.changed.update(frames.keys if frames else ())
     renames = rewritten.rename(token)
-    if places:
-        layers = build_layers(rewritten, futures, token)
-        for i in places:
+    if outcome.places:
+        layers = build_layers(rewritten, token)
+        for i in outcome.places:
             results[i] = rebuild(results[i], layers, renames, finished=outcome.switches["fuse"])
     if frames:
-        rebuilt = frames.rebuild({**futures, **rewritten.tasks}, renames)
-        for i, frame in zip(frame_places, rebuilt, strict=True):
+        rebuilt = frames.rebuild(rewritten.futures | rewritten.tasks, renames)
+        for i, frame in zip(outcome.frame_places, rebuilt, strict=True):
             results[i] = frame
 
 

@@ -29,9 +29,9 @@ from dask_hybrid.core._compat import (
 )
 from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.view import Elementwise
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
+from dask_hybrid.optimizer.stages import Elementwise
 
 
 class Optimized(FromGraph):
@@ -70,12 +70,8 @@ class LoweredFrames:
                 continue
             keys = [renames[key] for key in lowered.__dask_keys__()]
             needed = toposort(keys, lambda key: getattr(tasks.get(key), "dependencies", ()))
-            name = keys[0][0]  # type: ignore[index]
             layer = {key: tasks[key] for key in needed if key in tasks}
-            # Dask takes expressions with one token for the same, whatever their names.
-            new[output._name] = Optimized(
-                layer, output._meta, lowered.divisions, keys, name, _determ_token=name
-            )
+            new[output._name] = finished_expr(layer, output._meta, lowered.divisions, keys)
         for expr in _upstream(self.roots):
             if expr._name not in new and any(x._name in new for x in expr.dependencies()):
                 new[expr._name] = _with_inputs(expr, new)
@@ -162,11 +158,10 @@ def _with_inputs(expr: FrameExpr, new: Mapping[str, FrameExpr]) -> FrameExpr:
     return type(expr)(*operands)
 
 
-def frame_from_layer(layer: Mapping[Any, Any], like: FrameExpr, keys: Sequence[Any]) -> Any:
+def finished_expr(layer: Any, meta: Any, divisions: Any, keys: Sequence[Any]) -> Optimized:
     """A dataframe, series or scalar whose partitions are `keys` of `layer`."""
-    name = keys[0][0]
-    expr = Optimized(layer, like._meta, like.divisions, keys, name, _determ_token=name)
-    return new_collection(expr)
+    # Dask takes expressions with one token for the same, whatever their names.
+    return Optimized(layer, meta, divisions, keys, keys[0][0], _determ_token=keys[0][0])
 
 
 def _lowered(outputs: Sequence[FrameExpr]) -> tuple[list[FrameExpr], HighLevelGraph]:

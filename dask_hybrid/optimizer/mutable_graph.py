@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ class MutableGraph:
             found[key] = task
             return task.dependencies
 
-        self.requested = dict.fromkeys(requested)
+        self.requested, self.futures = dict.fromkeys(requested), graph.futures
         self.tasks = {key: found[key] for key in toposort(requested, needs) if key in found}
         self.stage: dict[Key, Stage] = {key: stages.of(key) for key in self.tasks}
         self.annotations: dict[Key, Annotations] = {
@@ -53,13 +52,6 @@ class MutableGraph:
             if stage.annotations and (notes := graph.annotations_of(key))
         }
         self.changed: set[Key] = set()
-
-    def dependents(self) -> dict[Key, list[Key]]:
-        found: dict[Key, list[Key]] = defaultdict(list)
-        for key, task in self.tasks.items():
-            for need in task.dependencies:
-                found[need].append(key)
-        return found
 
     def cull(self) -> None:
         self.tasks = upstream(self.tasks, self.requested)

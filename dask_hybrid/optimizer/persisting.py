@@ -20,22 +20,22 @@ from dask.base import is_dask_collection, unpack_collections
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import key_split
+from tlz import dissoc
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import Task, TaskRef
 from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.reading import rewired
-from dask_hybrid.core.graph.view import PLACEMENT, Graph
+from dask_hybrid.core.graph.view import PLACEMENT
 from dask_hybrid.functions.step import Inputs, Step, checked_inputs
-from dask_hybrid.optimizer.driver import sort_collections
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
 from dask_hybrid.optimizer.passes import caching
 from dask_hybrid.optimizer.passes.caching import facts_of
 from dask_hybrid.optimizer.passes.fusion import Preference
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
-from dask_hybrid.optimizer.rebuilding import ByKey, Layers, rebuild
-from dask_hybrid.optimizer.resultcache.cache import declaration_of, logger, warn_once
+from dask_hybrid.optimizer.rebuilding import ByKey, Layers, rebuild, sort_collections
+from dask_hybrid.optimizer.resultcache.cache import Declaration, declaration_of, logger, warn_once
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 from dask_hybrid.optimizer.resultcache.reach import declared_inputs
 from dask_hybrid.optimizer.stages import Stages
@@ -103,7 +103,9 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
 
 
 def _cached_frames(frames: Sequence[Any], request: _Request, name: str | None) -> Sequence[Any]:
-    from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole
+    from dask.dataframe.dask_expr import new_collection
+
+    from dask_hybrid.optimizer.frames import finished_expr, lower_whole
 
     def compute(*quantiles: Any) -> Sequence[Any]:
         return dask.compute(*_cached_frames(quantiles, request, name))
@@ -115,8 +117,12 @@ def _cached_frames(frames: Sequence[Any], request: _Request, name: str | None) -
         warn_once(layer.obstacle)
         return frames
     tasks = layer if len(frames) == 1 else layer.mapping  # One plan shares what is upstream.
-    new_keys = ([layer.renames[key] for key in each] for each in keys)
-    return list(map(partial(frame_from_layer, tasks), exprs, new_keys))
+    return [
+        new_collection(
+            finished_expr(tasks, expr._meta, expr.divisions, [layer.renames[key] for key in own])
+        )
+        for expr, own in zip(exprs, keys, strict=True)
+    ]
 
 
 def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -171,8 +177,7 @@ class CachedLayer(Layer):
         below[self.name], layers[self.name] = set(layers), MaterializedLayer(ends)
         layers[self.name].annotations = None
         self.written = HighLevelGraph(layers, below)
-        scanner = PurityScanner()
-        self._stages = Stages(Graph(self.written, list(ends), scanner), scanner)
+        self._stages = Stages(self.written, list(ends), PurityScanner())
         stages = (each for each in reversed(self._stages.all) if not each.requested)  # not `keep`
         users = (stage.op.name for stage in stages if stage.callees.has_user_code)
         title = request.name or next(users, None) or key_split(family(keys[0]))
@@ -191,18 +196,20 @@ class CachedLayer(Layer):
 
     def laid_out(self, keys: Collection[Key]) -> tuple[MutableGraph, caching.CacheLayout]:
         """The tasks behind `keys` after the cache pass, as if nothing were stored."""
-        graph, layout = MutableGraph(self._stages, keys), caching.CacheLayout({})
+        graph = MutableGraph(self._stages, keys)
+        points: dict[Key, str] = {}
+        declared: dict[Key, Declaration] = {}
         _rename_shuffles(graph)
         for request in reversed(self.requests):  # The nearest one's inputs= cover a task.
             own = [key for key in request.keys if key in graph.tasks]
-            layout.points.update(dict.fromkeys(own, str(request.name)))
+            points.update(dict.fromkeys(own, str(request.name)))
             if request.inputs is not None:
-                declared = declaration_of(request.inputs)
-                layout.declared.update(dict.fromkeys(upstream(graph.tasks, own), declared))
-            elif layout.declared:  # Its entries would outlive a correction of a later inputs=.
-                for key in upstream(graph.tasks, own):
-                    layout.declared.pop(key, None)
-        return graph, caching.insert_cache_points(graph, layout, Preference().device)
+                declared |= dict.fromkeys(
+                    upstream(graph.tasks, own), declaration_of(request.inputs)
+                )
+            elif declared:  # Its entries would outlive a correction of a later inputs=.
+                declared = dissoc(declared, *upstream(graph.tasks, own))
+        return graph, caching.insert_cache_points(graph, points, Preference().device, declared)
 
     def planned(self, keys: Collection[Key] | None = None) -> MaterializedLayer:
         """The tasks that `keys`, or else all its results, need as things are now."""
@@ -212,7 +219,7 @@ class CachedLayer(Layer):
             for line in facts_of(layout, fingerprinter).lines:
                 logger.info("%s", line)
         caching.skip_upstream_of_hits(graph, layout, fingerprinter)
-        layer = MaterializedLayer({**self._stages.graph.futures, **graph.tasks})
+        layer = MaterializedLayer(graph.futures | graph.tasks)
         layer.annotations = _by_key(graph) or None
         return layer
 

@@ -5,25 +5,30 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import groupby
-from typing import Any
+from functools import cached_property, partial
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph
+from tlz import groupby
 
-from dask_hybrid.core._compat import GraphNode, Task, TaskRef
+from dask_hybrid.core._compat import DataNode, GraphNode, Task, TaskRef
 from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.view import Annotations, Graph, placement_of, spread
+from dask_hybrid.core.graph.view import Annotations, placement_of, spread
+from dask_hybrid.core.graph.walking import start_of
+from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLargeError
 from dask_hybrid.optimizer.passes.fusion import Fusion, Preference
 from dask_hybrid.optimizer.pipeline import measurement
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
-from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
+from dask_hybrid.optimizer.pipeline.ops import Op, order_error, rules_for, without_keys
 from dask_hybrid.optimizer.pipeline.planner import (
     ChainPlan,
     Findings,
@@ -35,7 +40,10 @@ from dask_hybrid.optimizer.pipeline.planner import (
     segments,
 )
 from dask_hybrid.optimizer.pipeline.profiler import Job, ProfiledTask, Profiler, Sample
-from dask_hybrid.optimizer.stages import Lineage, Stage, Stages, check_after
+from dask_hybrid.optimizer.stages import Stage, Stages
+
+if TYPE_CHECKING:
+    from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +51,8 @@ _MOST_TIMED = 64  # stages that measure themselves in one run: those with the mo
 _LONGEST = 256  # steps that are planned together
 _LARGEST_SAMPLE = 1000  # tasks that may be run to get one
 _NOTICEABLE = 0.005  # seconds for a fingerprint, beyond what `Prices` allows for
+_ON_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
+_SCALARS = frozenset({int, float, str})
 
 
 @dataclass
@@ -152,9 +162,9 @@ class GraphPlan:
         # The sample of a reduction is all of its input, which many partitions share.
         share = sum(stage.size for stage in stages) * len(needs) / size / (len(graph.tasks) or 1)
         if points := apply_orders(graph, [each for each in earlier if each.stages[-1] in stages]):
-            from dask_hybrid.optimizer.passes.caching import insert_cache_points, points_of
+            from dask_hybrid.optimizer.passes.caching import insert_cache_points
 
-            insert_cache_points(graph, points_of(graph, points), lambda stage: None)
+            insert_cache_points(graph, points, lambda stage: None)
             share = 0
         placement = placement_of(stage.annotations for stage in (*stages, *steps))
         hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})
@@ -215,8 +225,8 @@ def plan_steps(
     cache: bool | str,
 ) -> ChainDecision:
     """Plan trusted `ops` that follow each of `keys`, which `tasks` make or the cluster holds."""
-    scanner, layers = PurityScanner(), HighLevelGraph({"source": tasks}, {"source": set()})  # type: ignore[dict-item]
-    stages = Stages(Graph(layers, keys, scanner), scanner)
+    layers = HighLevelGraph({"source": tasks}, {"source": set()})  # type: ignore[dict-item]
+    stages = Stages(layers, keys, PurityScanner())
     chain = stages.extend(ops, placement)
     plan = GraphPlan(stages, reorder=reorder, cache=cache)
 
@@ -229,22 +239,22 @@ def plan_steps(
     return decision
 
 
-def apply_orders(graph: MutableGraph, decisions: Iterable[ChainDecision]) -> set[Stage]:
-    """Reorder `graph`, and say which of its stages are cache points."""
-    keys: dict[Stage, list[Key]] = defaultdict(list)
-    for key, stage in graph.stage.items():
-        keys[stage].append(key)
+def apply_orders(graph: MutableGraph, decisions: Iterable[ChainDecision]) -> dict[Key, str]:
+    """Reorder `graph`, and give the keys of its cache points, each with its step's name."""
+    keys = groupby(graph.stage.__getitem__, graph.stage)
     points: set[Stage] = set()
     for decision in decisions:
         if decision.plan.moved:
-            graph.reorder(decision.stages, decision.plan.order, keys[decision.stages[-1]])
+            graph.reorder(decision.stages, decision.plan.order, keys.get(decision.stages[-1], []))
         points.update(decision.points)
-    return points
+    return {key: stage.op.name for key, stage in graph.stage.items() if stage in points}
 
 
 def _chains(run: Sequence[Stage]) -> Iterator[Sequence[Stage]]:
     """The stretches of trusted stages in `run`, each from its first step to its last."""
-    for trusted, group in groupby(run, lambda stage: stage.op.trusted and not stage.rigid):
+    for trusted, group in itertools.groupby(
+        run, lambda stage: stage.op.trusted and not stage.rigid
+    ):
         stages = list(group)
         steps = [i for i, stage in enumerate(stages) if stage.callees.steps and not stage.is_data]
         if trusted and steps:
@@ -325,3 +335,161 @@ def _gather_profiles(plan: GraphPlan) -> None:
     timed = {stage: plan.profiler.store.get(name).profile for stage, name in plan.timed.items()}
     for found in (timed, sampled):
         plan.profiles.update((stage, profile) for stage, profile in found.items() if profile)
+
+
+def check_after(stages: Sequence[Stage]) -> None:
+    """Raise ValueError if a step is upstream of one that it must follow, and downstream of none."""
+    if not any(step.after for stage in stages for step in stage.callees.steps):
+        return
+    functions = [
+        stage.op.function if stage.op.step or not stage.callees.steps else stage.callees.steps[0]
+        for stage in stages
+    ]
+    found: dict[int, set[Stage]] = {}
+    for stage, function in zip(stages, functions, strict=True):
+        for predecessor in (each for step in stage.callees.steps[:1] for each in step.after):
+            if id(predecessor) not in found:
+                found[id(predecessor)] = {stages[i] for i in predecessor.find(functions)}
+            named = found[id(predecessor)]
+            if not named or _nearest(stage.inputs, "inputs", named):
+                continue
+            if late := _nearest([stage], "consumers", named):
+                raise order_error(function, functions[stages.index(late)], functions)
+
+
+def _nearest(start: Iterable[Stage], direction: str, wanted: set[Stage]) -> Stage | None:
+    queue = list(start)
+    seen = set(queue)
+    for stage in queue:
+        if stage in wanted:
+            return stage
+        further = [each for each in getattr(stage, direction) if each not in seen]
+        seen.update(further)
+        queue += further
+    return None
+
+
+class Lineage:
+    """What follows for a stage from all that is upstream, worked out once and only when asked."""
+
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._names: dict[Stage, str] = {}
+        self._obstacles: dict[Stage, str | None] = {}
+        #: Obstacles to caching that only a fingerprint or a sample shows.
+        self.discovered: dict[Stage, str] = {}
+
+    @cached_property
+    def fingerprinter(self) -> Fingerprinter:
+        # A graph with no step is planned without the time that this takes to import.
+        from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
+
+        return Fingerprinter()
+
+    @cached_property
+    def _unrepeatable(self) -> set[Stage]:
+        return self._at_or_behind(lambda stage: not stage.op.trusted or stage.rigid)
+
+    @cached_property
+    def _random(self) -> set[Stage]:
+        return self._at_or_behind(lambda stage: any(step.random for step in stage.callees.steps))
+
+    @cached_property
+    def _before_shuffle(self) -> set[Stage]:
+        fed = (each for stage in self._stages.all if stage.is_shuffle for each in stage.inputs)
+        return set(toposort(fed, lambda stage: stage.inputs))
+
+    def _at_or_behind(self, applies: Callable[[Stage], bool]) -> set[Stage]:
+        found: set[Stage] = set()
+        for stage in self._stages.all:
+            if not found.isdisjoint(stage.inputs) or applies(stage):
+                found.add(stage)
+        return found
+
+    def can_rerun(self, stage: Stage) -> bool:
+        """Whether `stage` and all upstream of it may be run an extra time."""
+        return stage not in self._unrepeatable
+
+    def is_repeatable(self, stage: Stage) -> bool:
+        """Whether such an extra run also gives the same values."""
+        return self.can_rerun(stage) and stage not in self._random
+
+    def feeds_shuffle(self, stage: Stage) -> bool:
+        return stage in self._before_shuffle
+
+    def obstacle(self, stage: Stage) -> str | None:
+        """Why the results of `stage` cannot be cached. Ask once those upstream are planned."""
+        for each in _unknown(stage, self._obstacles):
+            self._obstacles[each] = self.obstacle_above(each) or self.own_obstacle(each)
+        return self._obstacles[stage]
+
+    def obstacle_above(self, stage: Stage) -> str | None:
+        found = next(filter(None, map(self.obstacle, stage.inputs)), None)
+        return found or (_ON_CLUSTER if stage.external else None)
+
+    def own_obstacle(self, stage: Stage) -> str | None:
+        return stage.op.cache_obstacle or self.discovered.get(stage)
+
+    def name(self, stage: Stage) -> str:
+        """The name of the stage's profile. It changes with its code, arguments and input."""
+        for each in _unknown(stage, self._names):
+            inputs = sorted(self._names[above] for above in each.inputs)
+            parts = self._digest(each), inputs
+            self._names[each] = hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+        return self._names[stage]
+
+    def _digest(self, stage: Stage) -> bytes | str:
+        if stage in self._exact:
+            digest, _, refusal = self.fingerprinter.of(without_keys(self._representative(stage)))
+            if digest:
+                return digest
+            self.discovered[stage] = f"{stage.op.name} cannot be fingerprinted: {refusal}"
+        return stage.op.name + code_digest(*stage.callees.unknown, *stage.callees.steps)
+
+    @cached_property
+    def _exact(self) -> set[Stage]:
+        """The steps, and what is trusted on the way to them. Only the code of the rest counts.
+
+        An undeclared function's state may change with every call, and data is slow to hash.
+        """
+        steps = (stage for stage in self._stages.all if stage.callees.steps and stage.op.trusted)
+        return set(toposort(steps, lambda stage: [s for s in stage.inputs if s.op.trusted]))
+
+    def _representative(self, stage: Stage) -> GraphNode:
+        """The same task of the stage in every process, though keys and their order are random."""
+        tasks = self._stages.graph.tasks
+        if len(stage.members) < 2:
+            return stage.task
+        keys: list[Any] = stage.members
+        if all(type(key) is tuple and all(type(i) is int for i in key[1:]) for key in keys):
+            return tasks[min(keys, key=lambda key: key[1:])]
+        return min(map(tasks.__getitem__, keys), key=_sort_key)
+
+
+def _unknown(stage: Stage, known: Container[Stage]) -> list[Stage]:
+    """`stage` and those upstream of it, each after its inputs, as far as they are not `known`."""
+    roots = [] if stage in known else [stage]
+    return toposort(roots, lambda each: [above for above in each.inputs if above not in known])
+
+
+def _sort_key(value: Any, depth: int = 4) -> str:
+    """A quick description of a task's arguments, which mostly tells it from its like."""
+    if type(value) is Task and _SCALARS.issuperset(map(type, value.args)) and not value.kwargs:
+        return repr(value.args)
+    if isinstance(value, str | bytes):
+        return repr(value[:200])
+    if isinstance(value, int | float | PurePath | slice):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return repr((value.shape, value.flat[:: max(1, value.size // 16)].tobytes()))
+    if isinstance(value, Task):
+        value = [*value.args, *value.kwargs.values()]
+    elif isinstance(value, dict):
+        value = start_of(value.values(), 8)
+    elif hasattr(type(value), "iloc"):
+        return repr(np.asarray(value.iloc[:1]).tolist())
+    elif isinstance(value, DataNode):
+        value = [value.value]
+    elif not isinstance(value, list | tuple):
+        value = [] if callable(value) else start_of(getattr(value, "__dict__", {}).values(), 8)
+    return ",".join(_sort_key(part, depth - 1) for part in value[:8]) if depth else ""

@@ -1,9 +1,9 @@
-"""From rewritten tasks back to collections of the kinds that came in, which Dask leaves alone."""
+"""Which collections can be rewritten, and making them anew from tasks that Dask leaves alone."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -13,8 +13,34 @@ from dask.core import flatten
 from dask.delayed import Delayed, DelayedLeaf
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from dask_hybrid.core._compat import Expr
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
+
+# The packages whose collections can be rebuilt from new tasks. Any other comes back as it is.
+_KNOWN = ("dask", "dask_cudf", "dask_hybrid", "xarray")
+
+
+def sort_collections(collections: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """The positions of those that are graphs of tasks, and of those that are dataframes."""
+    places, frame_places = [], []
+    for i, collection in enumerate(collections):
+        if isinstance(collection, Delayed):
+            places.append(i)
+        elif not any(cls.__module__.partition(".")[0] in _KNOWN for cls in _kinds(collection)):
+            continue
+        # A dataframe or a dataset would take `.expr` for the name of a column.
+        elif not (hasattr(type(collection), "expr") and isinstance(collection.expr, Expr)):
+            places += [i] if isinstance(collection.__dask_graph__(), Mapping) else []
+        elif not type(collection.expr).__module__.startswith("dask.array"):
+            frame_places.append(i)
+    return places, frame_places
+
+
+def _kinds(collection: Any) -> list[type]:
+    """Its classes that define a collection, which Dask's mixins and protocols do not."""
+    classes = type(collection).__mro__
+    return [c for c in classes if "__dask_keys__" in vars(c) and c.__module__ != "dask.typing"][:1]
 
 
 class Finished(MaterializedLayer):
@@ -116,10 +142,10 @@ class Layers:
         return self._graphs[name]
 
 
-def build_layers(graph: MutableGraph, futures: Mapping[Key, Any], token: str) -> Layers:
+def build_layers(graph: MutableGraph, token: str) -> Layers:
     built = Layers()
-    if futures:
-        built.add(f"held-{token}", dict(futures), None)
+    if graph.futures:
+        built.add(f"held-{token}", dict(graph.futures), None)
     # A layer has one set of annotations. Levels keep the layers free of cycles.
     groups: dict[tuple[int, str], dict[Key, Any]] = defaultdict(dict)
     place: dict[Key, tuple[int, str]] = {}

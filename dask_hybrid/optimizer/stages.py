@@ -1,37 +1,159 @@
 """Grouping tasks into stages, so that each decision is made once for all partitions.
 
-`Lineage` adds what follows for a stage from all that is upstream of it.
+`dh.cache`, `dh.optimize` and the stream's plan all read a graph through `Stages`.
 """
 
 from __future__ import annotations
 
-import hashlib
 import itertools
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from inspect import iscoroutinefunction
-from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-from dask.blockwise import Blockwise
+from dask.blockwise import Blockwise, optimize_blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from tlz import groupby
 
 from dask_hybrid.core._compat import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask_hybrid.core.graph.fused import toposort
-from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.view import Annotations, Graph
-from dask_hybrid.core.graph.walking import start_of
-from dask_hybrid.core.hashing.code import code_digest
+from dask_hybrid.core.graph.protocols import Key, family
+from dask_hybrid.core.graph.reading import is_fused, unfuse, unwrapped
+from dask_hybrid.core.graph.view import Annotations, as_node, resolve, specimens
+from dask_hybrid.functions.step import step_of
 from dask_hybrid.optimizer.pipeline.callees import NOTHING, Callees, PurityScanner
-from dask_hybrid.optimizer.pipeline.ops import Op, order_error, read_op, without_keys
+from dask_hybrid.optimizer.pipeline.ops import Op, read_op
 
-if TYPE_CHECKING:
-    from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
+#: The origin of tasks from blockwise layers, which Dask fuses also where they have several inputs.
+BLOCKWISE = "blockwise"
 
-_ON_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
-_SCALARS = frozenset({int, float, str})
+
+class Elementwise(MaterializedLayer):
+    """The tasks of a dataframe's blockwise expression."""
+
+
+class Graph:
+    """The tasks behind `requested`, of which those of blockwise layers stay unbuilt.
+
+    Attributes
+    ----------
+    tasks
+        Those that are built. `task` builds a single one of a layer in `unbuilt`.
+    annotations
+        By key, or by name for a blockwise layer.
+    origins
+        For a task taken out of a fused one, the key of that; or else `BLOCKWISE`, or nothing.
+    futures
+        Results that a cluster already holds.
+    """
+
+    def __init__(
+        self, graph: HighLevelGraph, requested: Collection[Key], scanner: PurityScanner
+    ) -> None:
+        self.requested, self._scanner = set(requested), scanner
+        self.tasks: dict[Key, GraphNode] = {}
+        self.unbuilt: dict[str, Blockwise] = {}
+        self.annotations: dict[Key, Annotations] = {}
+        self.origins: dict[Key, Key] = {}
+        self.futures: dict[Key, Any] = {}
+        graph = _fuse_pure_layers(graph, requested, scanner)
+        for layer in graph.layers.values():
+            if _can_wait(layer):
+                self.unbuilt[layer.output] = layer  # type: ignore[attr-defined, assignment]
+            else:
+                for key, task in getattr(layer, "mapping", layer).items():
+                    self._add(key, task, layer, graph)
+
+    def _add(self, key: Key, task: Any, layer: Layer, graph: HighLevelGraph) -> None:
+        if isinstance(task, TaskRef) and task.key == key:
+            self.futures[key] = task
+            return
+        if not isinstance(task, GraphNode):
+            task = as_node(key, task, graph.get_all_external_keys())
+        if isinstance(task, Alias) and task.target == key:
+            return
+        if isinstance(layer, Blockwise | Elementwise):
+            self.origins[key] = BLOCKWISE
+        task = unwrapped(task)
+        parts = [(key, task)]
+        if is_fused(task) and self._scanner.scan(task).has_declared:
+            parts = list(unfuse(key, task))
+        elif _takes_literal(key, task) and (step := step_of(task.func)) and step.movable:
+            parts = _split_input(key, task)
+        if len(parts) > 1:
+            self.origins.update((part, key) for part, _ in parts)
+        self.tasks.update(parts)
+        if layer.annotations:
+            values = resolve(layer.annotations, key)
+            self.annotations.update((part, values) for part, _ in parts)
+
+    def layer_of(self, key: Key) -> Blockwise | None:
+        """The unbuilt layer that makes `key`, if one does."""
+        return self.unbuilt.get(key[0]) if type(key) is tuple and key else None
+
+    def task(self, key: Key, *, build_layer: bool = False) -> GraphNode | None:
+        """The task that makes `key`; None if it is outside the graph."""
+        if (layer := self.layer_of(key)) is None:
+            return self.tasks.get(key)
+        if not build_layer and not layer.is_materialized():
+            layer = layer.cull({key}, ())[0]  # type: ignore[assignment]
+        return layer[key]  # type: ignore[index]
+
+    def origin(self, key: Key) -> Key | None:
+        return BLOCKWISE if self.layer_of(key) is not None else self.origins.get(key)
+
+    def annotations_of(self, key: Key) -> Annotations | None:
+        if (layer := self.layer_of(key)) is None:
+            return self.annotations.get(key)
+        return layer.annotations and resolve(layer.annotations, key)
+
+
+def _takes_literal(key: Key, task: Any) -> bool:
+    """Whether this is ``delayed(function)(data)``."""
+    is_call = type(key) is not tuple and type(task) is Task and not task.dependencies
+    return is_call and bool(task.args) and not isinstance(task.args[0], GraphNode)
+
+
+def _split_input(key: Key, task: Task) -> list[tuple[Key, GraphNode]]:
+    """Give the first argument a key of its own, so that the function can move."""
+    data, *others = task.args
+    name = f"input-{uuid.uuid4().hex}"
+    call = Task(key, task.func, TaskRef(name), *others, **task.kwargs)
+    return [(name, DataNode(name, data)), (key, call)]
+
+
+def _can_wait(layer: Layer) -> bool:
+    return (
+        isinstance(layer, Blockwise)
+        and layer.output_blocks is None
+        and not any(each.produces_keys for each in layer.io_deps.values())
+        and not any(
+            isinstance(value, GraphNode) and value.dependencies for value, _ in layer.indices
+        )
+        and all(isinstance(k, str) and k.startswith("__dask") for k in layer.task.dependencies)
+        and len(layer) > 0
+    )
+
+
+def _fuse_pure_layers(
+    graph: HighLevelGraph, requested: Collection[Key], scanner: PurityScanner
+) -> HighLevelGraph:
+    """Let Dask fuse the blockwise layers that hold nothing of the user's, as it would anyway."""
+    blockwise = {name: it for name, it in graph.layers.items() if isinstance(it, Blockwise)}
+    if len(blockwise) < 2:
+        return graph
+    keep = set(map(family, requested))
+    for name, layer in blockwise.items():
+        if layer.annotations or scanner.has_user_code(*specimens(name, layer)):
+            keep |= {name, *graph.dependencies[name]}
+    fused = optimize_blockwise(graph, keys=list(keep))
+    for name, layer in fused.layers.items():
+        if name in blockwise and layer is not blockwise[name]:
+            layer.annotations = None  # a new layer takes those of an enclosing dask.annotate
+    return fused
 
 
 @dataclass(eq=False)
@@ -94,11 +216,12 @@ class _Unbuilt(NamedTuple):
 class Stages:
     """The stages of a graph, each after its inputs."""
 
-    def __init__(self, graph: Graph, scanner: PurityScanner) -> None:
-        self.graph, self._scanner = graph, scanner
-        self._families: dict[Any, list[Key]] | None = None
+    def __init__(
+        self, layers: HighLevelGraph, requested: Collection[Key], scanner: PurityScanner
+    ) -> None:
+        self.graph, self._scanner = Graph(layers, requested, scanner), scanner
         self._needs: dict[Any, Sequence[Any]] = {}
-        roots = dict.fromkeys(map(self._node, sorted(graph.requested, key=str)))
+        roots = dict.fromkeys(map(self._node, sorted(self.graph.requested, key=str)))
         nodes = toposort([root for root in roots if root is not None], self._find_needs)
         if not self._group(nodes, by_name=True):
             self._group(nodes, by_name=False)
@@ -152,14 +275,13 @@ class Stages:
         return [need for need in needs if need is not None]
 
     def _family(self, name: str) -> Sequence[Any]:
-        if name in self.graph.unbuilt:
-            return [_Unbuilt(name)]
-        if self._families is None:
-            self._families = defaultdict(list)
-            for key in itertools.chain(self.graph.tasks, self.graph.futures):
-                if type(key) is tuple and key:
-                    self._families[key[0]].append(self._node(key))
-        return self._families.get(name) or [None]
+        return [_Unbuilt(name)] if name in self.graph.unbuilt else self._families.get(name, [None])
+
+    @cached_property
+    def _families(self) -> dict[Any, list[Key]]:
+        keys = itertools.chain(self.graph.tasks, self.graph.futures)
+        named = groupby(family, (key for key in keys if type(key) is tuple))
+        return {name: list(map(self._node, each)) for name, each in named.items()}
 
     def _group(self, nodes: list[Any], *, by_name: bool) -> bool:
         """False if the stages would form a cycle."""
@@ -172,12 +294,12 @@ class Stages:
             if type(node) is not _Unbuilt:
                 task = graph.tasks[node]
                 found = callees[node] = self._scanner.scan(task)
-                family = node[0] if type(node) is tuple and node else None
+                name = node[0] if type(node) is tuple and node else None
                 # The partitions of one collection must all get one order, whatever feeds them.
-                whole = by_name and family is not None and found.steps
+                whole = by_name and name is not None and found.steps
                 inputs = None if whole else frozenset(likeness[n] for n in self._needs[node])
                 notes = graph.annotations.get(node)
-                signature = family, inputs, _likeness(task, found), notes and _placement(notes)
+                signature = name, inputs, _likeness(task, found), notes and _placement(notes)
             likeness[node] = numbers.setdefault(signature, len(numbers))
 
         # Delayed chains that start alike and go different ways are separate from the start.
@@ -253,161 +375,3 @@ def _likeness(task: GraphNode, callees: Callees) -> tuple[Any, ...]:
 def _placement(annotations: Annotations) -> str:
     # A priority may differ for each task, and says nothing about what the task is.
     return repr([item for item in annotations.items() if item[0] != "priority"])
-
-
-def check_after(stages: Sequence[Stage]) -> None:
-    """Raise ValueError if a step is upstream of one that it must follow, and downstream of none."""
-    if not any(step.after for stage in stages for step in stage.callees.steps):
-        return
-    functions = [
-        stage.op.function if stage.op.step or not stage.callees.steps else stage.callees.steps[0]
-        for stage in stages
-    ]
-    found: dict[int, set[Stage]] = {}
-    for stage, function in zip(stages, functions, strict=True):
-        for predecessor in (each for step in stage.callees.steps[:1] for each in step.after):
-            if id(predecessor) not in found:
-                found[id(predecessor)] = {stages[i] for i in predecessor.find(functions)}
-            named = found[id(predecessor)]
-            if not named or _nearest(stage.inputs, "inputs", named):
-                continue
-            if late := _nearest([stage], "consumers", named):
-                raise order_error(function, functions[stages.index(late)], functions)
-
-
-def _nearest(start: Iterable[Stage], direction: str, wanted: set[Stage]) -> Stage | None:
-    queue = list(start)
-    seen = set(queue)
-    for stage in queue:
-        if stage in wanted:
-            return stage
-        further = [each for each in getattr(stage, direction) if each not in seen]
-        seen.update(further)
-        queue += further
-    return None
-
-
-class Lineage:
-    """Answers for any stage, each worked out once and only when asked."""
-
-    def __init__(self, stages: Stages) -> None:
-        self._stages = stages
-        self._names: dict[Stage, str] = {}
-        self._obstacles: dict[Stage, str | None] = {}
-        #: Obstacles to caching that only a fingerprint or a sample shows.
-        self.discovered: dict[Stage, str] = {}
-
-    @cached_property
-    def fingerprinter(self) -> Fingerprinter:
-        # A graph with no step is planned without the time that this takes to import.
-        from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
-
-        return Fingerprinter()
-
-    @cached_property
-    def _unrepeatable(self) -> set[Stage]:
-        return self._at_or_behind(lambda stage: not stage.op.trusted or stage.rigid)
-
-    @cached_property
-    def _random(self) -> set[Stage]:
-        return self._at_or_behind(lambda stage: any(step.random for step in stage.callees.steps))
-
-    @cached_property
-    def _before_shuffle(self) -> set[Stage]:
-        fed = (each for stage in self._stages.all if stage.is_shuffle for each in stage.inputs)
-        return set(toposort(fed, lambda stage: stage.inputs))
-
-    def _at_or_behind(self, applies: Callable[[Stage], bool]) -> set[Stage]:
-        found: set[Stage] = set()
-        for stage in self._stages.all:
-            if not found.isdisjoint(stage.inputs) or applies(stage):
-                found.add(stage)
-        return found
-
-    def can_rerun(self, stage: Stage) -> bool:
-        """Whether `stage` and all upstream of it may be run an extra time."""
-        return stage not in self._unrepeatable
-
-    def is_repeatable(self, stage: Stage) -> bool:
-        """Whether such an extra run also gives the same values."""
-        return self.can_rerun(stage) and stage not in self._random
-
-    def feeds_shuffle(self, stage: Stage) -> bool:
-        return stage in self._before_shuffle
-
-    def obstacle(self, stage: Stage) -> str | None:
-        """Why the results of `stage` cannot be cached. Ask once those upstream are planned."""
-        for each in _unknown(stage, self._obstacles):
-            self._obstacles[each] = self.obstacle_above(each) or self.own_obstacle(each)
-        return self._obstacles[stage]
-
-    def obstacle_above(self, stage: Stage) -> str | None:
-        found = next(filter(None, map(self.obstacle, stage.inputs)), None)
-        return found or (_ON_CLUSTER if stage.external else None)
-
-    def own_obstacle(self, stage: Stage) -> str | None:
-        return stage.op.cache_obstacle or self.discovered.get(stage)
-
-    def name(self, stage: Stage) -> str:
-        """The name of the stage's profile. It changes with its code, arguments and input."""
-        for each in _unknown(stage, self._names):
-            inputs = sorted(self._names[above] for above in each.inputs)
-            parts = self._digest(each), inputs
-            self._names[each] = hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
-        return self._names[stage]
-
-    def _digest(self, stage: Stage) -> bytes | str:
-        if stage in self._exact:
-            digest, _, refusal = self.fingerprinter.of(without_keys(self._representative(stage)))
-            if digest:
-                return digest
-            self.discovered[stage] = f"{stage.op.name} cannot be fingerprinted: {refusal}"
-        return stage.op.name + code_digest(*stage.callees.unknown, *stage.callees.steps)
-
-    @cached_property
-    def _exact(self) -> set[Stage]:
-        """The steps, and what is trusted on the way to them. Only the code of the rest counts.
-
-        An undeclared function's state may change with every call, and data is slow to hash.
-        """
-        steps = (stage for stage in self._stages.all if stage.callees.steps and stage.op.trusted)
-        return set(toposort(steps, lambda stage: [s for s in stage.inputs if s.op.trusted]))
-
-    def _representative(self, stage: Stage) -> GraphNode:
-        """The same task of the stage in every process, though keys and their order are random."""
-        tasks = self._stages.graph.tasks
-        if len(stage.members) < 2:
-            return stage.task
-        keys: list[Any] = stage.members
-        if all(type(key) is tuple and all(type(i) is int for i in key[1:]) for key in keys):
-            return tasks[min(keys, key=lambda key: key[1:])]
-        return min(map(tasks.__getitem__, keys), key=_sort_key)
-
-
-def _unknown(stage: Stage, known: Container[Stage]) -> list[Stage]:
-    """`stage` and those upstream of it, each after its inputs, as far as they are not `known`."""
-    roots = [] if stage in known else [stage]
-    return toposort(roots, lambda each: [above for above in each.inputs if above not in known])
-
-
-def _sort_key(value: Any, depth: int = 4) -> str:
-    """A quick description of a task's arguments, which mostly tells it from its like."""
-    if type(value) is Task and _SCALARS.issuperset(map(type, value.args)) and not value.kwargs:
-        return repr(value.args)
-    if isinstance(value, str | bytes):
-        return repr(value[:200])
-    if isinstance(value, int | float | PurePath | slice):
-        return repr(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return repr((value.shape, value.flat[:: max(1, value.size // 16)].tobytes()))
-    if isinstance(value, Task):
-        value = [*value.args, *value.kwargs.values()]
-    elif isinstance(value, dict):
-        value = start_of(value.values(), 8)
-    elif hasattr(type(value), "iloc"):
-        return repr(np.asarray(value.iloc[:1]).tolist())
-    elif isinstance(value, DataNode):
-        value = [value.value]
-    elif not isinstance(value, list | tuple):
-        value = [] if callable(value) else start_of(getattr(value, "__dict__", {}).values(), 8)
-    return ",".join(_sort_key(part, depth - 1) for part in value[:8]) if depth else ""

@@ -7,6 +7,7 @@ first fused task, so it imports little.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -57,6 +58,15 @@ def upstream(tasks: Mapping[Key, GraphNode], keys: Iterable[Key]) -> dict[Key, G
     return {key: tasks[key] for key in order if key in tasks}
 
 
+def dependents(nodes: Mapping[Any, Any], attribute: str = "dependencies") -> dict[Any, list[Any]]:
+    """For any key, those of `nodes` that list it in that attribute, in their order."""
+    found: dict[Any, list[Any]] = defaultdict(list)
+    for key, node in nodes.items():
+        for need in getattr(node, attribute):
+            found[need].append(key)
+    return found
+
+
 def run_tasks(
     tasks: Mapping[Key, Any],
     values: dict[Key, Any],
@@ -92,14 +102,6 @@ def run_tasks(
             if last_use[need] == key and need not in keep:
                 del values[need]
     return values[key]
-
-
-def evaluate(tasks: Mapping[Key, GraphNode], keys: Sequence[Key]) -> list[Any]:
-    """Compute `keys` from a complete graph."""
-    values: dict[Key, Any] = {}
-    if keys:
-        run_tasks(upstream(tasks, keys), values, keep=set(keys))
-    return [values[key] for key in keys]
 
 
 def drained(key: Key, result: Any) -> Any:

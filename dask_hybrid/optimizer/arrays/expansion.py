@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,14 +80,6 @@ class Node:
 
 
 _NOWHERE = Origin("", 1, None)
-
-
-def users_of(nodes: Mapping[Key, Node]) -> dict[Key, list[Key]]:
-    users: dict[Key, list[Key]] = defaultdict(list)
-    for key, node in nodes.items():
-        for need in node.needs:
-            users[need].append(key)
-    return users
 
 
 def sliced_shape(shape: Sequence[int], index: tuple[Any, ...]) -> tuple[int, ...]:

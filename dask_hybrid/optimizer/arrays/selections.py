@@ -20,10 +20,10 @@ from tlz import keyfilter
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
-from dask_hybrid.core.graph.fused import selected, window
+from dask_hybrid.core.graph.fused import dependents, selected, window
 from dask_hybrid.core.graph.view import specimens
 from dask_hybrid.optimizer.arrays import operations
-from dask_hybrid.optimizer.arrays.expansion import Node, sliced_shape, users_of
+from dask_hybrid.optimizer.arrays.expansion import Node, sliced_shape
 from dask_hybrid.optimizer.arrays.layers import layer_order
 from dask_hybrid.optimizer.arrays.operations import Kind, Recognizer
 
@@ -37,12 +37,12 @@ _STORES = ("h5netcdf", "h5py", "netCDF4", "numpy", "xarray", "zarr")
 
 def selected_layers(graph: HighLevelGraph, kept: Collection[Any]) -> set[str]:
     """The blockwise layers that a selection may reach, which Dask must not fuse."""
-    dependents, recognizer = reverse_dict(graph.dependencies), Recognizer()
+    readers, recognizer = reverse_dict(graph.dependencies), Recognizer()
     passing: set[str] = set()
     found: set[str] = set()
     for name in reversed(layer_order(graph)):
         layer = graph.layers[name]
-        is_reached = name not in kept and dependents[name] and dependents[name] <= passing
+        is_reached = name not in kept and readers[name] and readers[name] <= passing
         if not isinstance(layer, Blockwise):
             first = next(iter(specimens(name, layer)), None)
             if is_reached or getattr(first, "func", None) is chunk.getitem:
@@ -63,7 +63,7 @@ def join_slices(nodes: dict[Key, Node], requested: Collection[Key]) -> None:
     getters = {key for key, node in nodes.items() if id(getattr(node.task, "func", 0)) in _GETTERS}
     if not any(need in getters for key in getters for need in nodes[key].needs):
         return
-    users, alone = users_of(nodes), set()
+    users, alone = dependents(nodes, "needs"), set()
     for key in reversed(nodes):
         # Dask's linear fusion goes down from the results, and gives up on a shared task it meets.
         is_shared = len(users[key]) != 1 or key in requested

@@ -17,31 +17,35 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from tlz import groupby
+
 from dask_hybrid.core._compat import DataNode, GraphNode, Task, TaskRef
 from dask_hybrid.core.display import counted, listing
 from dask_hybrid.core.graph.files import reads_of
-from dask_hybrid.core.graph.fused import Subgraph, toposort, upstream
+from dask_hybrid.core.graph.fused import dependents, toposort, upstream
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.view import placement_of
-from dask_hybrid.core.hashing.hasher import Tables, gather
+from dask_hybrid.core.hashing.hasher import Tables
 from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.devices.current import current_client
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, renamed
 from dask_hybrid.optimizer.resultcache.cache import (
     CachedTask,
     Declaration,
+    Part,
     Recipe,
-    Relayed,
     current_records,
     fingerprints_of,
     functions_in,
     look_up,
+    parts_behind,
     trace_of,
+    trace_of_shuffle,
     value_of,
     with_value,
 )
 from dask_hybrid.optimizer.resultcache.entries import Entries, Location
-from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter
+from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter, mentions_of
 from dask_hybrid.optimizer.resultcache.reach import named_files
 from dask_hybrid.optimizer.stages import Stage
 
@@ -58,17 +62,14 @@ class CacheLayout:
     ----------
     points
         The results that are stored, with their names.
-    declared
-        For each task, the ``inputs=`` of the collection that it is a part of, if that has any.
-    subgraphs
+    parts
         All the work at and upstream of those, each part after its inputs.
     tasks
         For the results that still have a task of their own: its key now, and its function.
     """
 
     points: dict[Key, str]
-    declared: dict[Key, Declaration] = field(default_factory=dict)
-    subgraphs: dict[Key, Subgraph] = field(default_factory=dict)
+    parts: dict[Key, Part] = field(default_factory=dict)
     tasks: dict[Key, tuple[Key, CachedTask]] = field(default_factory=dict)
     stages: dict[Key, Stage] = field(default_factory=dict)
     location: Location = field(default_factory=Location)
@@ -77,42 +78,35 @@ class CacheLayout:
         self, keys: Iterable[Key], fingerprinter: Fingerprinter
     ) -> dict[Key, Fingerprint]:
         """Those of `keys` and of all upstream, as this process sees the code and the data now."""
-        parts = self.subgraphs
-        order = toposort(keys, lambda key: filter(parts.__contains__, parts[key].inputs))
-        return fingerprints_of({key: parts[key] for key in order}, {}, fingerprinter)
+        return fingerprints_of(parts_behind(keys, self.parts), {}, fingerprinter)
 
 
-def points_of(graph: MutableGraph, stages: Collection[Stage]) -> CacheLayout:
-    """The start of a layout in which the results of `stages` are stored."""
-    found = ((key, graph.stage[key]) for key in graph.tasks)
-    return CacheLayout({key: stage.op.name for key, stage in found if stage in stages})
+def insert_cache_points(
+    graph: MutableGraph,
+    points: dict[Key, str],
+    device: Device,
+    declared: Mapping[Key, Declaration] = {},
+) -> CacheLayout:
+    """Make `points` go through the cache, under their names. Tasks join only if `device` is equal.
 
-
-def insert_cache_points(graph: MutableGraph, layout: CacheLayout, device: Device) -> CacheLayout:
-    """Make the layout's points go through the cache. Tasks join only if `device` is equal."""
-    region = upstream(graph.tasks, layout.points)
+    `declared` has for a task the ``inputs=`` of the collection that it is a part of.
+    """
+    layout, region = CacheLayout(points), upstream(graph.tasks, points)
     shuffling = tasks_of_shuffles(region)
-    task_of, part_of = _group(graph, region, layout.points, shuffling, device)
-    members: dict[Key, list[Key]] = defaultdict(list)
-    for key in region:
-        members[part_of[key]].append(key)
-    parts: dict[Key, dict[Key, Subgraph]] = defaultdict(dict)
+    task_of, part_of = _group(graph, region, points, shuffling, device)
+    members = groupby(part_of.__getitem__, region)
+    parts: dict[Key, dict[Key, Part]] = defaultdict(dict)
     for key in filter(members.__contains__, region):
-        on_device = device(graph.stage[key]) == "gpu"
-        part = layout.subgraphs[key] = graph.subgraph(members[key], on_device=on_device)
-        if key in shuffling:
-            layout.subgraphs[key] = Relayed(part.tasks, part.inputs, part.names)
-        else:
-            parts[task_of[key]][key] = part
-        layout.stages[key] = graph.stage[key]
+        stage = layout.stages[key] = graph.stage[key]
+        work = graph.subgraph(members[key], on_device=device(stage) == "gpu")
+        layout.parts[key] = Part(work, points.get(key), declared.get(key), key in shuffling)
+        # Shared data stays as it is.
+        if not (key in shuffling or isinstance(region[task_of[key]], DataNode)):
+            parts[task_of[key]][key] = layout.parts[key]
 
-    functions = {
-        key: _cached_task(own, layout)
-        for key, own in parts.items()
-        if not isinstance(region[key], DataNode)  # Shared data stays as it is.
-    }
+    functions = {key: _cached_task(own, layout.location) for key, own in parts.items()}
     token = uuid.uuid4().hex[:8]  # All changed keys get a longer one in the end.
-    users: list[Any] = [*functions.values(), *(layout.subgraphs[key] for key in shuffling)]
+    users: list[Any] = [*functions.values(), *(layout.parts[key] for key in shuffling)]
     traced = {need for each in users for need in each.inputs if need in functions}
     new_keys = {key: renamed(key, token) for key in (*traced, *shuffling)}
     _trace_shuffles(graph, layout, shuffling, new_keys, token)
@@ -122,7 +116,7 @@ def insert_cache_points(graph: MutableGraph, layout: CacheLayout, device: Device
         layout.tasks[key] = new_keys.get(key, key), function
         inputs = [new_keys.get(need, need) for need in function.inputs]
         inputs += [recipes[key]] if key in recipes else []
-        reads = any(t.data_producer for part in parts[key].values() for t in part.tasks.values())
+        reads = any(task.data_producer for task in function.subgraph()[0].values())
         _put_task(graph, key, new_keys.get(key, key), function, inputs, is_reader=reads)
     # Under its old key, a result that was persisted before a file changed would be used again.
     graph.changed.update(functions)
@@ -174,9 +168,9 @@ def _trace_shuffles(
         graph.stage[key] = stage.as_plumbing
 
     for key in shuffling:
-        part, stage = layout.subgraphs[key], graph.stage[key]
+        part, stage = layout.parts[key], graph.stage[key]
         traces = [renamed(need, f"trace-{token}") for need in (key, *part.inputs)]
-        put(traces[0], stage, partial(Relayed.trace, part), *traces[1:])  # type: ignore[arg-type]
+        put(traces[0], stage, partial(trace_of_shuffle, part.work), *traces[1:])
         put(new_keys[key], stage, with_value, traces[0], key)
         for need, trace in zip(part.inputs, traces[1:], strict=True):
             if need not in shuffling:
@@ -193,7 +187,7 @@ def skip_upstream_of_hits(
     candidates = dict.fromkeys([*deep, *map(ends.__getitem__, _prefetching(graph, ends))])
     found = layout.fingerprints(candidates, fingerprinter)
     digests = {key: digest for key in candidates if (digest := found[key].digest)}
-    strings = cache(lambda: gather([each.notes for each in found.values()]).possible_secrets())
+    strings = cache(lambda: mentions_of(found.values()).possible_secrets())
     # A stale entry would have each partition repeat the shared work, so those must be checked.
     wanted = {digest: key in deep for key, digest in digests.items()}
     held = set(current_records(wanted, layout.location.entries(), strings))
@@ -204,10 +198,7 @@ def skip_upstream_of_hits(
     if not hits:
         return
 
-    users: dict[Key, set[Key]] = defaultdict(set)
-    for key, part in layout.subgraphs.items():
-        for need in part.inputs:
-            users[need].add(key)
+    users = dependents(layout.parts, "inputs")
     recipes: dict[Stage, _SharedWork] = defaultdict(_SharedWork)
 
     def needs(key: Key) -> Iterable[Key]:
@@ -231,8 +222,8 @@ def _group(
     shuffling: Collection[Key],
     device: Device,
 ) -> tuple[dict[Key, Key], dict[Key, Key]]:
-    """For each task, the result in whose task it will run, and the one in whose subgraph."""
-    users = graph.dependents()
+    """For each task, the result in whose task it will run, and the one in whose part."""
+    users = dependents(graph.tasks)
     task_of: dict[Key, Key] = {}
     part_of: dict[Key, Key] = {}
 
@@ -269,12 +260,10 @@ def _group(
     return task_of, part_of
 
 
-def _cached_task(parts: dict[Key, Subgraph], layout: CacheLayout) -> CachedTask:
+def _cached_task(parts: dict[Key, Part], location: Location) -> CachedTask:
     inputs = {need: None for part in parts.values() for need in part.inputs if need not in parts}
-    hybrids = {each: None for part in parts.values() for each in part.hybrids}
-    points = {key: layout.points[key] for key in parts if key in layout.points}
-    declared = {key: layout.declared[key] for key in parts if key in layout.declared}
-    return CachedTask(parts, points, tuple(inputs), layout.location, tuple(hybrids), declared)
+    hybrids = {each: None for part in parts.values() for each in part.work.hybrids}
+    return CachedTask(parts, tuple(inputs), location, tuple(hybrids))
 
 
 def _put_task(
@@ -321,15 +310,13 @@ def _expect_hit(
     graph: MutableGraph,
     layout: CacheLayout,
     key: Key,
-    users: dict[Key, set[Key]],
+    users: dict[Key, list[Key]],
     shared: _SharedWork,
 ) -> bool:
     """Make the task of `key` need nothing but the recipe, if one worker can do all of a miss."""
-    parts, recipe = layout.subgraphs, shared.recipe
+    parts, recipe = layout.parts, shared.recipe
     new_key, function = layout.tasks[key]
-    order = toposort(
-        [key], lambda each: [k for k in parts[each].inputs if k not in recipe.subgraphs]
-    )
+    order = toposort([key], lambda each: [k for k in parts[each].inputs if k not in recipe.parts])
     shared.stages.update(layout.stages[each] for each in order)
     stages = toposort(shared.stages, lambda stage: stage.inputs)
     hybrids = (*function.hybrids, *(each for stage in stages for each in stage.callees.hybrids))
@@ -342,13 +329,10 @@ def _expect_hit(
 
     own = {key}
     for each in reversed(order):
-        if users[each] <= own:
+        if own.issuperset(users[each]):
             own.add(each)
-    rest = _cached_task({each: parts[each] for each in order if each not in own}, layout)
-    recipe.subgraphs |= rest.subgraphs
-    recipe.points |= rest.points
-    recipe.declared |= rest.declared
-    hit = _cached_task({each: parts[each] for each in order if each in own}, layout)
+    recipe.parts |= {each: parts[each] for each in order if each not in own}
+    hit = _cached_task({each: parts[each] for each in order if each in own}, layout.location)
     has_recipe = len(graph.tasks[new_key].dependencies) > len(function.inputs)
     inputs = [shared.key] if hit.inputs or has_recipe else []
     hybrids = tuple(dict.fromkeys([*function.hybrids, *pinned]))
@@ -372,7 +356,7 @@ class CacheFacts(NamedTuple):
 
 def facts_of(layout: CacheLayout, fingerprinter: Fingerprinter) -> CacheFacts:
     entries, found = layout.location.entries(), layout.fingerprints(layout.points, fingerprinter)
-    mentions = cache(lambda: gather([each.notes for each in found.values()]))
+    mentions = cache(lambda: mentions_of(found.values()))
     digests = {key: digest for key in layout.points if (digest := found[key].digest)}
     wanted = dict.fromkeys(digests.values(), True)
     records = look_up(wanted, entries, lambda: mentions().possible_secrets())

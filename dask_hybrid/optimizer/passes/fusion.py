@@ -16,13 +16,12 @@ from dask_hybrid.core import config, history
 from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
 from dask_hybrid.core.display import duration
 from dask_hybrid.core.durations import Curve
-from dask_hybrid.core.graph.fused import Subgraph, Unfusable
+from dask_hybrid.core.graph.fused import Subgraph, Unfusable, dependents
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.graph.view import BLOCKWISE, Graph
 from dask_hybrid.functions.hybrid import Hybrid, hybrid
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
-from dask_hybrid.optimizer.stages import Stage
+from dask_hybrid.optimizer.stages import BLOCKWISE, Graph, Stage
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -131,7 +130,7 @@ class Fusion:
 
         With `only_restore`, just put together what Dask had fused before.
         """
-        users = graph.dependents()
+        users = dependents(graph.tasks)
         head: dict[Key, Key] = {}
         members: dict[Key, list[Key]] = defaultdict(list)
         leader: dict[Key, Stage] = {}  # a group's member that is not data, if it has one
@@ -306,7 +305,7 @@ def _skip_the_queue(
     until the end anyway, nothing is lost by lifting that. Without it, the chains of the
     `optimizer_fusion` benchmark take over 1.5 times as long.
     """
-    users = graph.dependents()
+    users = dependents(graph.tasks)
     crowds: dict[tuple[Key | None, str], list[Key]] = defaultdict(list)
     for key, stages in groups.items():
         is_plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)

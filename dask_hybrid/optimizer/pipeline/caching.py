@@ -14,12 +14,16 @@ from typing import Any, NamedTuple
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.hashing.hasher import gather
 from dask_hybrid.core.hashing.objects import settings_digest
 from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.optimizer.resultcache.cache import Incomplete, Segment, Traced, load_or_compute
 from dask_hybrid.optimizer.resultcache.entries import Location
-from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter, rule_for
+from dask_hybrid.optimizer.resultcache.fingerprints import (
+    Fingerprint,
+    Fingerprinter,
+    mentions_of,
+    rule_for,
+)
 
 __all__ = ["ChainCache", "Incomplete", "entries_of_streams"]
 
@@ -107,7 +111,7 @@ class ChainCache:
         subjects, known = [op.subject for op in self.ops], self._known
         if known is None or settings_digest(subjects, known.assigned, rule_for) != known.settings:
             found = list(map(Fingerprinter().of, subjects))
-            assigned: set[str] = set().union(*gather([each.notes for each in found]).assigned)
+            assigned: set[str] = set().union(*mentions_of(found).assigned)
             known = _OpFingerprints(found, assigned, settings_digest(subjects, assigned, rule_for))
             self._known = known
         return known.fingerprints

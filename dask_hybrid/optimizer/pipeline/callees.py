@@ -79,15 +79,8 @@ class PurityScanner(TaskWalker):
             return found._replace(library=())
         return found
 
-    # These three are what `dask_hybrid.core.graph.view.Declarations` asks for.
-    def has_declared(self, *items: Any) -> bool:
-        return self.scan(*items).has_declared
-
     def has_user_code(self, *items: Any) -> bool:
         return self.scan(*items).has_user_code
-
-    def is_movable(self, function: Any) -> bool:
-        return (step := step_of(function)) is not None and step.movable
 
     def visit_task(self, task: Task, depth: int) -> None:
         outer, self._found = self._found, NOTHING

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode, GraphNode, TaskRef
-from dask_hybrid.core.graph.fused import evaluate, upstream
+from dask_hybrid.core.graph.fused import run_tasks, upstream
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, RunsTasks
 from dask_hybrid.core.storage.records import RecordFolder
 from dask_hybrid.devices.current import current_client, current_worker
@@ -196,8 +196,10 @@ class Sample:
     def partitions(self, held: dict[Key, Any]) -> Iterator[Any]:
         graph = {key: DataNode(key, value) for key, value in held.items()} | self.tasks
         for keys in self.needs:
-            values = evaluate({k: self._copied(t) for k, t in upstream(graph, keys).items()}, keys)
-            yield values[0] if len(keys) == 1 else dict(zip(keys, values, strict=True))
+            values: dict[Key, Any] = {}
+            if tasks := {key: self._copied(task) for key, task in upstream(graph, keys).items()}:
+                run_tasks(tasks, values, keep=set(keys))
+            yield values[keys[0]] if len(keys) == 1 else {key: values[key] for key in keys}
 
     def _copied(self, task: GraphNode) -> GraphNode:
         """What a step changes in place must not be the graph's own data."""

@@ -12,7 +12,7 @@ import os
 import sys
 import uuid
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,7 +27,12 @@ from dask_hybrid.devices.current import running
 from dask_hybrid.functions.observing import observer
 from dask_hybrid.optimizer.resultcache.entries import Entries, Label, Location, NotStoredError
 from dask_hybrid.optimizer.resultcache.filesystems import Strings
-from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprint, Fingerprinter, rule_for
+from dask_hybrid.optimizer.resultcache.fingerprints import (
+    Fingerprint,
+    Fingerprinter,
+    mentions_of,
+    rule_for,
+)
 from dask_hybrid.optimizer.resultcache.hooks import recorded
 from dask_hybrid.optimizer.resultcache.input_versions import (
     PATH,
@@ -38,7 +43,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     concurrently,
     current_version,
 )
-from dask_hybrid.optimizer.resultcache.recorder import Recorder
+from dask_hybrid.optimizer.resultcache.recorder import Recorder, observed_by
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +94,7 @@ def load_or_compute(
     output, results = list(segments)[-1], dict(inputs)
 
     def strings() -> set[str]:
-        return gather([each.fingerprint.notes for each in segments.values()]).possible_secrets()
+        return mentions_of(each.fingerprint for each in segments.values()).possible_secrets()
 
     def missing(key: Key) -> Sequence[Key]:
         if key not in results and segments[key].name:
@@ -121,11 +126,8 @@ def load(
     """
     if fingerprint.digest is None:
         return None
-    token = observer.set(None)  # This may be inside another computation's recording.
-    try:
+    with observed_by(None):  # This may be inside another computation's recording.
         found = entries.load(fingerprint.digest, lambda r: not r.first_change(strings, known))
-    finally:
-        observer.reset(token)
     return found and _passed_on(Traced(found[0], fingerprint.digest, found[1]))
 
 
@@ -188,12 +190,16 @@ def _passed_on(result: Traced) -> Traced:
     return result
 
 
-def _compute(segment: Segment, inputs: Sequence[Traced], entries: Entries) -> Traced:
-    values, (digest, notes, refusal) = [each.value for each in inputs], segment.fingerprint
-    record, functions = Record(refusal=refusal), set[str]()
+def _made_from(inputs: Sequence[Traced], refusal: str | None) -> tuple[Record, set[str]]:
+    record = Record(refusal=refusal)
     for each in inputs:
         record.absorb(each.record)
-        functions.update(each.functions)
+    return record, {name for each in inputs for name in each.functions}
+
+
+def _compute(segment: Segment, inputs: Sequence[Traced], entries: Entries) -> Traced:
+    values, (digest, notes, refusal) = [each.value for each in inputs], segment.fingerprint
+    record, functions = _made_from(inputs, refusal)
     if record.refusal is None and all(each.digest for each in inputs):
         mentions = gather(notes)
         value = _record(segment, values, mentions, record)
@@ -236,13 +242,11 @@ def _store(digest: bytes, value: Any, record: Record, label: Label, entries: Ent
         change = Record(record.versions).first_change()
         return change and f"an input changed while it was in use, such as when {change}"
 
-    token = observer.set(None)
     try:
-        entries.store(digest, value, record, label, objection)
+        with observed_by(None):
+            entries.store(digest, value, record, label, objection)
     except NotStoredError as error:
         warn_once(str(error))
-    finally:
-        observer.reset(token)
 
 
 def _replaced(record: Record) -> str | None:
@@ -259,6 +263,19 @@ def _replaced(record: Record) -> str | None:
     return None
 
 
+class Part(NamedTuple):
+    """The tasks of a `Segment` in a graph. It has the same `name` and `declared`."""
+
+    work: Subgraph
+    name: str | None = None
+    declared: Declaration | None = None
+    is_shuffle: bool = False  # one task of a P2P shuffle, which stays as it is
+
+    @property
+    def inputs(self) -> tuple[Key, ...]:
+        return self.work.inputs
+
+
 @dataclass(eq=False)
 class Recipe(HoldsHybrids):
     """What the partitions of one run share: upstream work that was left out of the graph since
@@ -267,37 +284,31 @@ class Recipe(HoldsHybrids):
     It is the function of one task, whose result is a fresh copy with the digests of that moment.
     """
 
-    subgraphs: dict[Key, Subgraph] = field(default_factory=dict)  # each after its inputs
-    points: dict[Key, str] = field(default_factory=dict)
+    parts: dict[Key, Part] = field(default_factory=dict)  # each after its inputs
     digests: dict[Key, Fingerprint] = field(default_factory=dict)
-    declared: dict[Key, Declaration] = field(default_factory=dict)
     checked: Checked = field(default_factory=dict)
     tables: Tables = field(default_factory=dict)
     hybrids: tuple[Any, ...] = ()  # It calls none.
 
     def __call__(self) -> Recipe:
-        found = fingerprints_of(self.subgraphs, {})
+        found = fingerprints_of(self.parts, {})
         digests = {key: each._replace(notes=[]) for key, each in found.items()}
-        return Recipe(self.subgraphs, self.points, digests, self.declared)
+        return Recipe(self.parts, digests)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, (self.subgraphs, self.points, self.digests, self.declared)
+        return Recipe, (self.parts, self.digests)
 
 
 @dataclass(eq=False)
 class CachedTask(RunsTasks, HoldsHybrids):
-    """A function of `inputs` that gives the result of the last of `subgraphs`.
+    """A function of `inputs` that gives the result of the last of `parts`.
 
     Attributes
     ----------
-    subgraphs
+    parts
         By the key of their result, each after its inputs.
-    points
-        The keys of those whose results are stored, with the names to store them under.
     inputs
         The keys of its arguments, which are data or `Traced` values. A `Recipe` may follow them.
-    declared
-        By key, the ``inputs=`` of the collection that a subgraph is a part of.
     is_traced
         It returns a `Traced` value, for another task of this kind.
     expects_hit
@@ -305,40 +316,35 @@ class CachedTask(RunsTasks, HoldsHybrids):
         itself if it misses.
     """
 
-    subgraphs: dict[Key, Subgraph]
-    points: dict[Key, str]
+    parts: dict[Key, Part]
     inputs: tuple[Key, ...]
     location: Location
     hybrids: tuple[Any, ...] = ()
-    declared: dict[Key, Declaration] = field(default_factory=dict)
     is_traced: bool = False
     expects_hit: bool = False
 
     @property
     def output(self) -> Key:
-        return next(reversed(self.subgraphs))
+        return next(reversed(self.parts))
 
     @property
     def __name__(self) -> str:
-        return f"cached-{self.subgraphs[self.output].__name__}"
+        return f"cached-{self.parts[self.output].work.__name__}"
 
     def subgraph(self) -> tuple[Mapping[Key, GraphNode], Sequence[Key]]:
         if self.expects_hit:  # A hit reads no file, so none should be prefetched.
             return {}, ()
-        parts = self.subgraphs.values()
-        return {key: task for part in parts for key, task in part.tasks.items()}, self.inputs
+        return _tasks_of(self.parts), self.inputs
 
     def __call__(self, *arguments: Any) -> Any:
         recipe = arguments[-1] if len(arguments) > len(self.inputs) else Recipe()
         if self.expects_hit:
             result = self._load_or_recompute(recipe)
         else:
-            result = self._run(self.subgraphs, recipe, arguments)
+            result = self._run(self.parts, recipe, arguments)
         return result._replace(record=result.record.as_part()) if self.is_traced else result.value
 
-    def _run(
-        self, subgraphs: Mapping[Key, Subgraph], recipe: Recipe, arguments: Sequence[Any]
-    ) -> Traced:
+    def _run(self, parts: Mapping[Key, Part], recipe: Recipe, arguments: Sequence[Any]) -> Traced:
         fingerprinter = Fingerprinter(recipe.tables)
         inputs: dict[Key, Traced] = {}
         given: dict[Key, Fingerprint] = {}
@@ -348,82 +354,73 @@ class CachedTask(RunsTasks, HoldsHybrids):
             else:
                 given[key] = fingerprinter.of_data(value)
                 inputs[key] = Traced(value, given[key].digest, Record())
-        found = fingerprints_of(subgraphs, given, fingerprinter)
+        found = fingerprints_of(parts, given, fingerprinter)
         segments = {}
-        for key, part in subgraphs.items():
-            notes = [
-                found[key].notes,
-                *(given[need].notes for need in part.inputs if need in given),
-            ]
-            code = [task for task in part.tasks.values() if not isinstance(task, DataNode)]
-            fingerprint = found[key]._replace(notes=notes)
-            name = self.points.get(key) or recipe.points.get(key)
-            declared = self.declared.get(key) or recipe.declared.get(key)
-            segments[key] = Segment(fingerprint, part.inputs, part, code, name, declared)
+        for key, (work, name, declared, _) in parts.items():
+            data = [given[need].notes for need in work.inputs if need in given]
+            fingerprint = found[key]._replace(notes=[found[key].notes, *data])
+            code = [task for task in work.tasks.values() if not isinstance(task, DataNode)]
+            segments[key] = Segment(fingerprint, work.inputs, work, code, name, declared)
         return load_or_compute(segments, inputs, self.location.entries())
 
     def _load_or_recompute(self, recipe: Recipe) -> Traced:
-        parts = ChainMap(self.subgraphs, recipe.subgraphs)
-
-        def all_needed() -> dict[Key, Subgraph]:
-            return {key: parts[key] for key in toposort([self.output], lambda k: parts[k].inputs)}
+        def all_needed() -> dict[Key, Part]:
+            return parts_behind([self.output], ChainMap(self.parts, recipe.parts))
 
         def strings() -> set[str]:
-            found = fingerprints_of(all_needed(), {})
-            return gather([each.notes for each in found.values()]).possible_secrets()
+            return mentions_of(fingerprints_of(all_needed(), {}).values()).possible_secrets()
 
         fingerprinter = Fingerprinter(recipe.tables)
-        fingerprint = fingerprints_of(self.subgraphs, recipe.digests, fingerprinter)[self.output]
-        hit = load(fingerprint, self.location.entries(), strings, recipe.checked)
+        fingerprint = fingerprints_of(self.parts, recipe.digests, fingerprinter)[self.output]
         # The recipe's digests are of another process's code, so they must not name a new entry.
-        if hit:
+        if hit := load(fingerprint, self.location.entries(), strings, recipe.checked):
             return hit
-        if any(isinstance(part, Relayed) for part in all_needed().values()):
-            return self._ask_cluster(all_needed())
+        if any(part.is_shuffle for part in all_needed().values()):
+            return self._ask_cluster(_tasks_of(all_needed()))
         return self._run(all_needed(), recipe, ())
 
-    def _ask_cluster(self, subgraphs: Mapping[Key, Subgraph]) -> Traced:
+    def _ask_cluster(self, tasks: dict[Key, GraphNode]) -> Traced:
         """One task cannot run a P2P shuffle, so it submits the tasks as they were written."""
         from distributed import worker_client
 
-        tasks = {key: task for part in subgraphs.values() for key, task in part.tasks.items()}
         key = f"again-{uuid.uuid4().hex}"  # The output's own key is that of this very task.
         tasks[key] = rewired(tasks.pop(self.output), key, {})
         with worker_client() as client:
-            value = client.get(tasks, key)
-        return Traced(value, None, Record())
+            return Traced(client.get(tasks, key), None, Record())
 
 
-class Relayed(Subgraph):
-    """One task of a P2P shuffle, which stays as it is. `trace` stands beside it."""
+def _tasks_of(parts: Mapping[Key, Part]) -> dict[Key, GraphNode]:
+    return {key: task for part in parts.values() for key, task in part.work.tasks.items()}
 
-    def trace(self, *inputs: Traced) -> Traced:
-        """What the task's result is made from, given the same of its inputs."""
-        given = {
-            key: Fingerprint(each.digest) for key, each in zip(self.inputs, inputs, strict=True)
-        }
-        found = Fingerprinter().of_tasks(self.tasks, given)
-        record = Record(refusal=found.refusal)
-        for each in inputs:
-            record.absorb(each.record)
-        functions = tuple({name for each in inputs for name in each.functions})
-        return Traced(None, found.digest, record.as_part(), functions)
+
+def parts_behind(keys: Iterable[Key], parts: Mapping[Key, Part]) -> dict[Key, Part]:
+    """Those of `parts` that make `keys`, each after its inputs."""
+    order = toposort(keys, lambda key: filter(parts.__contains__, parts[key].inputs))
+    return {key: parts[key] for key in order}
 
 
 def fingerprints_of(
-    subgraphs: Mapping[Key, Subgraph],
+    parts: Mapping[Key, Part],
     inputs: Mapping[Key, Fingerprint],
     fingerprinter: Fingerprinter | None = None,
 ) -> dict[Key, Fingerprint]:
-    """Those of the results of `subgraphs`, which are in order."""
+    """Those of the results of `parts`, which are in order."""
     fingerprinter = fingerprinter or Fingerprinter()
     found: dict[Key, Fingerprint] = {}
     known = ChainMap(found, inputs)  # type: ignore[arg-type]
-    for key, part in subgraphs.items():
+    for key, part in parts.items():
         # A result that the cluster holds counts by its value, which only the task sees.
         found.update((need, Fingerprint(None)) for need in part.inputs if need not in known)
-        found[key] = fingerprinter.of_tasks(part.tasks, known)
+        found[key] = fingerprinter.of_tasks(part.work.tasks, known)
     return found
+
+
+def trace_of_shuffle(work: Subgraph, *inputs: Traced) -> Traced:
+    """The task beside one of a shuffle, which says what that one's result is made from."""
+    given = {key: Fingerprint(each.digest) for key, each in zip(work.inputs, inputs, strict=True)}
+    found = Fingerprinter().of_tasks(work.tasks, given)
+    record, functions = _made_from(inputs, found.refusal)
+    return Traced(None, found.digest, record.as_part(), tuple(functions))
 
 
 def value_of(traced: Traced) -> Any:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
@@ -29,7 +29,17 @@ from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.hashing import distributions, functions, objects
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
-from dask_hybrid.core.hashing.hasher import LONG, Declared, Hasher, Inline, Notes, Rule, Tables
+from dask_hybrid.core.hashing.hasher import (
+    LONG,
+    Declared,
+    Hasher,
+    Inline,
+    Mentions,
+    Notes,
+    Rule,
+    Tables,
+    gather,
+)
 from dask_hybrid.optimizer.resultcache import filesystems
 
 # Raise the number when equal digests stop meaning what they meant.
@@ -46,6 +56,10 @@ class Fingerprint(NamedTuple):
     digest: bytes | None
     notes: Notes = []  # noqa: RUF012
     refusal: str | None = None
+
+
+def mentions_of(fingerprints: Iterable[Fingerprint]) -> Mentions:
+    return gather([each.notes for each in fingerprints])
 
 
 class _ExactHasher(Hasher):

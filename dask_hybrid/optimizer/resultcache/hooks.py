@@ -39,7 +39,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     TREE,
     InputSource,
 )
-from dask_hybrid.optimizer.resultcache.recorder import LEAVES_FILE, Recorder, Shared
+from dask_hybrid.optimizer.resultcache.recorder import LEAVES_FILE, Recorder, Shared, observed_by
 
 #: Takes the recording, the records of the loaders that are running, and the event's arguments.
 Handler = Callable[..., None]
@@ -86,12 +86,11 @@ def recorded(
     """
     recording = Recorder(mentions, root, declared, step)
     recording.safely(recording.start)
-    token = observer.set(recording)
     try:
-        _set_open(add=[recording])
-        yield recording
+        with observed_by(recording):
+            _set_open(add=[recording])
+            yield recording
     finally:
-        observer.reset(token)
         _set_open(remove=[recording])
         recording.safely(recording.finish)
         recording.loaders.release()
@@ -299,19 +298,13 @@ def _intercepting(original: Callable[[Any, str], Any]) -> Any:
 def _intercepted(filesystem: Any, name: str, method: Any) -> Any:
     def blocking(*args: Any, **kwargs: Any) -> Any:
         _send(_on_fsspec, filesystem, name, args, kwargs)
-        token = observer.set(None)
-        try:
+        with observed_by(None):
             return method(*args, **kwargs)
-        finally:
-            observer.reset(token)
 
     async def asynchronous(*args: Any, **kwargs: Any) -> Any:
         await asyncio.to_thread(_send, _on_fsspec, filesystem, name, args, kwargs)
-        token = observer.set(None)
-        try:
+        with observed_by(None):
             return await method(*args, **kwargs)
-        finally:
-            observer.reset(token)
 
     return wraps(method)(asynchronous if inspect.iscoroutinefunction(method) else blocking)
 

@@ -59,6 +59,16 @@ _HELD = "a generator that it holds or was given"
 _MOST_ABSENT = 64  # named files that do not exist; more are not paths but text
 
 
+@contextmanager
+def observed_by(recording: Recorder | None) -> Iterator[None]:
+    """Have the events of this context go to `recording`. With None, nobody gets them."""
+    token = observer.set(recording)
+    try:
+        yield
+    finally:
+        observer.reset(token)
+
+
 class Recorder(Observer):
     """The recording of one computation, which runs in the thread that made this.
 
@@ -388,16 +398,14 @@ class Recorder(Observer):
         return own | (reach.GLOBAL_GENERATORS if is_unknown else self._generators)
 
     def _inputs_of(self, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-        token = observer.set(self)  # It may read a manifest.
         try:
-            return reach.declared_inputs(step.inputs, args, kwargs)
+            with observed_by(self):  # It may read a manifest.
+                return reach.declared_inputs(step.inputs, args, kwargs)
         except Exception as error:
             raise NoVersionError(
                 f"inputs= of {step.__name__} must give paths, globs or URLs, such as for this"
                 f" call, where it failed with {describe_error(error)}"
             ) from None
-        finally:
-            observer.reset(token)
 
 
 @cache
