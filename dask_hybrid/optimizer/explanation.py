@@ -203,7 +203,8 @@ _TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a 
 def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanation:
     off = (name for name, is_on in outcome.switches.items() if not is_on)
     notes = [*(PlanReason(name, False, "switched off") for name in off), *outcome.notes]
-    ours = _facts_of_results(outcome, collections)
+    layouts = [each.laid_out(each.get_output_keys())[1] for each in cached_layers(collections)]
+    ours = facts_of(filter(None, (*layouts, outcome.cache_layout)), Fingerprinter())
     if (plan := outcome.plan) is None:
         files = tuple(sorted(ours.files))
         return Explanation((), tuple(notes), files, planned_entries=ours.entries, hits=ours.lines)
@@ -250,14 +251,6 @@ def _predicted_seconds(plan: GraphPlan, before: int, after: int) -> tuple[float,
         rest + after * _TASK + sum(chain.first_seconds * size for chain, size in chains),
         rest + after * _TASK + sum(chain.later_seconds * size for chain, size in chains),
     )
-
-
-def _facts_of_results(outcome: Outcome, collections: Sequence[Any]) -> CacheFacts:
-    layouts = [each.laid_out(each.get_output_keys())[1] for each in cached_layers(collections)]
-    facts, fingerprinter = CacheFacts(), Fingerprinter()
-    for layout in filter(None, (*layouts, outcome.cache_layout)):
-        facts = facts.joined(facts_of(layout, fingerprinter))
-    return facts
 
 
 def _facts_of_streams(collections: Sequence[Any]) -> CacheFacts:

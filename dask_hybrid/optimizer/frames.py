@@ -71,7 +71,7 @@ class LoweredFrames:
             keys = [renames[key] for key in lowered.__dask_keys__()]
             needed = toposort(keys, lambda key: getattr(tasks.get(key), "dependencies", ()))
             layer = {key: tasks[key] for key in needed if key in tasks}
-            new[output._name] = finished_expr(layer, output._meta, lowered.divisions, keys)
+            new[output._name] = _finished(layer, output._meta, lowered.divisions, keys)
         for expr in _upstream(self.roots):
             if expr._name not in new and any(x._name in new for x in expr.dependencies()):
                 new[expr._name] = _with_inputs(expr, new)
@@ -158,8 +158,12 @@ def _with_inputs(expr: FrameExpr, new: Mapping[str, FrameExpr]) -> FrameExpr:
     return type(expr)(*operands)
 
 
-def finished_expr(layer: Any, meta: Any, divisions: Any, keys: Sequence[Any]) -> Optimized:
+def frame_from_layer(layer: Mapping[Any, Any], like: FrameExpr, keys: Sequence[Any]) -> Any:
     """A dataframe, series or scalar whose partitions are `keys` of `layer`."""
+    return new_collection(_finished(layer, like._meta, like.divisions, keys))
+
+
+def _finished(layer: Any, meta: Any, divisions: Any, keys: Sequence[Any]) -> Optimized:
     # Dask takes expressions with one token for the same, whatever their names.
     return Optimized(layer, meta, divisions, keys, keys[0][0], _determ_token=keys[0][0])
 

@@ -103,9 +103,7 @@ def cache(collection: T, *, inputs: Inputs = None, name: str | None = None) -> T
 
 
 def _cached_frames(frames: Sequence[Any], request: _Request, name: str | None) -> Sequence[Any]:
-    from dask.dataframe.dask_expr import new_collection
-
-    from dask_hybrid.optimizer.frames import finished_expr, lower_whole
+    from dask_hybrid.optimizer.frames import frame_from_layer, lower_whole
 
     def compute(*quantiles: Any) -> Sequence[Any]:
         return dask.compute(*_cached_frames(quantiles, request, name))
@@ -117,12 +115,8 @@ def _cached_frames(frames: Sequence[Any], request: _Request, name: str | None) -
         warn_once(layer.obstacle)
         return frames
     tasks = layer if len(frames) == 1 else layer.mapping  # One plan shares what is upstream.
-    return [
-        new_collection(
-            finished_expr(tasks, expr._meta, expr.divisions, [layer.renames[key] for key in own])
-        )
-        for expr, own in zip(exprs, keys, strict=True)
-    ]
+    new_keys = ([layer.renames[key] for key in each] for each in keys)
+    return list(map(partial(frame_from_layer, tasks), exprs, new_keys))
 
 
 def result_of_step(step: Step, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -216,7 +210,7 @@ class CachedLayer(Layer):
         graph, layout = self.laid_out(self.get_output_keys() if keys is None else keys)
         fingerprinter = Fingerprinter()
         if logger.isEnabledFor(logging.INFO):
-            for line in facts_of(layout, fingerprinter).lines:
+            for line in facts_of([layout], fingerprinter).lines:
                 logger.info("%s", line)
         caching.skip_upstream_of_hits(graph, layout, fingerprinter)
         layer = MaterializedLayer(graph.futures | graph.tasks)

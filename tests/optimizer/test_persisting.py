@@ -1,9 +1,12 @@
 """``dh.cache`` on every kind of collection."""
 
+import dataclasses
 import json
 import logging
 import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -22,6 +25,7 @@ from click.testing import CliRunner
 
 import dask_hybrid as dh
 from dask_hybrid.cli import main
+from tests.optimizer.resultcache.runs import unhashed
 from tests.optimizer.steps import called
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -331,8 +335,58 @@ def test_a_long_table_is_hashed_once_in_a_run_and_an_edit_to_it_is_noticed(kind,
         labels[kind("19.txt")] = value
         calls.clear()
         assert cached.compute()[-1] == value
-        assert calls["hash"] <= 2
+        assert calls["hash"] <= 3  # to plan, to run, and to see that it is unedited
     assert not dh.explain(cached).files
+
+
+@dataclasses.dataclass
+class Row:
+    label: int
+
+
+NAMES = [f"name {n}" for n in range(3000)]
+#: How to make a table, to read an entry far from its start, and to set that.
+TABLES = {
+    "dict": (
+        lambda: dict.fromkeys(NAMES, 0),
+        lambda t: t["name 2500"],
+        lambda t, v: t.update({"name 2500": v}),
+    ),
+    "list": (
+        lambda: ["0"] * 3000,
+        lambda t: int(t[2500]),
+        lambda t, v: t.__setitem__(2500, str(v)),
+    ),
+    "numbers": (lambda: [0] * 3000, lambda t: t[2500], lambda t, v: t.__setitem__(2500, v)),
+    "shorter": (lambda: [0] * 1000, lambda t: t[900], lambda t, v: t.__setitem__(900, v)),
+    "records": (
+        lambda: {name: Row(0) for name in NAMES},
+        lambda t: t["name 2500"].label,
+        lambda t, v: setattr(t["name 2500"], "label", v),
+    ),
+    "arrays": (
+        lambda: {name: np.zeros(2) for name in NAMES},
+        lambda t: t["name 2500"][0],
+        lambda t, v: t["name 2500"].fill(v),
+    ),
+    "frame": (
+        lambda: pd.DataFrame({"name": NAMES, "v": 0}),
+        lambda t: t.iat[2500, 1],
+        lambda t, v: t.iat.__setitem__((2500, 1), v),
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "get", "put"), TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_a_table_that_is_edited_in_mid_run_is_not_stored_as_the_old(make, get, put, is_reduced):
+    table, edits = make(), [None, 1, None]
+    elsewhere = unhashed(act=lambda: edits and (value := edits.pop()) and put(table, value))
+    values = db.range(3, npartitions=3).map(lambda _: elsewhere.act() or get(table))
+    cached = dh.cache(values.sum() if is_reduced else values)
+    assert np.sum(cached.compute()) == 2
+    put(table, 0)
+    assert np.sum(cached.compute()) == 0
 
 
 def test_the_cache_is_linear_in_the_files_that_every_chunk_depends_on():
@@ -490,6 +544,49 @@ def test_explain_and_the_log_say_what_hit_and_why_the_rest_missed(caplog):
     with caplog.at_level(logging.INFO, "dask_hybrid.optimizer.resultcache.cache"):
         assert program().compute() == ["a", "new"]
     assert f"texts: 1 of 2 chunks hit; 1 missed, as {Path('b').absolute()} changed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reduce", "said"), [(abs, "3 of 4 chunks hit"), (np.sum, "0 of 1 chunk hit")]
+)
+def test_explain_names_the_zarr_array_that_was_appended_to(reduce, said):
+    def program():
+        return dh.cache(reduce(doubled(xr.open_zarr("a.zarr").t)))
+
+    days("2000-01-01", 30).to_zarr("a.zarr")
+    program().compute()
+    days("2000-01-31", 10).to_zarr("a.zarr", append_dim="time")
+    assert dh.explain(program()).hits == (
+        f"t: {said}; 1 missed, as the shape of the zarr array t changed",
+    )
+
+
+@pytest.mark.parametrize(
+    ("finish", "said"), [(lambda bag: bag, "1 of 2 chunks"), (db.Bag.sum, "0 of 1 chunk")]
+)
+def test_explain_says_why_a_result_was_not_stored_until_it_is(finish, said):
+    def load(name):
+        if Path("mode").read_text() == name:
+            Path("hush.txt").write_text("left")
+        return 1
+
+    cached = dh.cache(finish(db.from_sequence("ab", npartitions=2).map(load)), name="x")
+    Path("mode").write_text("b")
+    cached.compute()
+    assert dh.explain(cached).hits == (
+        f"x: {said} hit; 1 missed, as the last run stored nothing: the code of load writes a file,"
+        " which a hit would not do; return the data instead",
+    )
+    Path("mode").write_text("neither")
+    cached.compute()
+    assert "missed" not in dh.explain(cached).hits[0]
+
+
+def test_it_does_not_wait_for_the_planning_or_the_profiler_to_be_imported():
+    code = "import sys, dask_hybrid as dh; dh.cache; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    ours = {name.rpartition(".")[2] for name in modules if name.startswith("dask_hybrid.optimizer")}
+    assert "persisting" in ours and ours.isdisjoint({"driver", "planning", "profiler"})
 
 
 def command(*arguments):

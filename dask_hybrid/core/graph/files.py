@@ -164,8 +164,10 @@ class _ReadFinder(TaskWalker):
             args += function.args
             keywords = function.keywords | keywords
         self.walk((*args, *keywords.values()), depth)
-        if len(self.reads) > first and "storage_options" in keywords:
-            self._give_options(first, _literal(keywords["storage_options"]))
+        if len(self.reads) > first and isinstance(
+            options := _literal(keywords.get("storage_options")), dict
+        ):
+            self._amend(first, options=tuple(options.items()))
 
     def visit_slice(self, array: Any, index: Any) -> None:
         fs = getattr(array.store, "fs", None)
@@ -187,8 +189,8 @@ class _ReadFinder(TaskWalker):
             opener = self._opener
             if item.startswith(PREFIX):
                 if "*" not in item:
-                    read = Read(opener.fs, item, options=opener.options) if opener else None
-                    self.reads.append(read or Read(None, item))
+                    fs, options = opener or Opener()
+                    self.reads.append(Read(fs, item, options=options))
             elif opener and opener.fs is not None and _is_path_on(opener.fs, item):
                 self.reads.append(Read(opener.fs, item))
         elif not depth:
@@ -217,7 +219,7 @@ class _ReadFinder(TaskWalker):
             if len(self.reads) > first and any(
                 isinstance(inner.tasks.get(key), Task) for key in node.dependencies
             ):
-                self.reads[first:] = [read._replace(uses=0) for read in self.reads[first:]]
+                self._amend(first, uses=0)
         self._scope = outer
 
     def _known(self, value: Any) -> Any:
@@ -231,10 +233,8 @@ class _ReadFinder(TaskWalker):
             return value.value if type(value) is DataNode else None
         return value.value if kind is DataNode else value
 
-    def _give_options(self, first: int, options: Any) -> None:
-        if isinstance(options, dict):
-            given = tuple(options.items())
-            self.reads[first:] = [read._replace(options=given) for read in self.reads[first:]]
+    def _amend(self, first: int, **fields: Any) -> None:
+        self.reads[first:] = [read._replace(**fields) for read in self.reads[first:]]
 
 
 class _SliceFinder(_ReadFinder):

@@ -20,10 +20,13 @@ from dask_hybrid.core._compat import Task
 from dask_hybrid.core.graph.walking import held_by
 from dask_hybrid.core.hashing.code import closed_over
 
-# ruff: noqa: SIM905
-
 #: Mapped over a bag, these may raise a StopIteration that silently cuts the partition short.
 MAY_STOP = "first last nth second"
+
+
+def _all_in(package: str, modules: str) -> dict[str, str]:
+    return {f"{package}.{name}": "*" for name in modules.split()}
+
 
 #: Python's and Dask's own.
 PURE = {
@@ -54,14 +57,11 @@ PURE = {
     "dask.layers": "concatenate_shaped reshapelist fractional_slice",
     "dask.utils": "apply concrete deepmap Dispatch homogeneous_deepmap itemgetter partial_by_order",
     "dask.bytes.core": "read_block_from_file",
-    **dict.fromkeys(
-        [
-            f"dask.array.{name}"
-            for name in """_reductions_generic _shuffle backends chunk creation dispatch
-            einsumfuncs fft gufunc image linalg ma numpy_compat overlap percentile random
-            rechunk reductions reshape routines slicing stats ufunc utils wrap""".split()
-        ],
-        "*",
+    **_all_in(
+        "dask.array",
+        """_reductions_generic _shuffle backends chunk creation dispatch
+        einsumfuncs fft gufunc image linalg ma numpy_compat overlap percentile random
+        rechunk reductions reshape routines slicing stats ufunc utils wrap""",
     ),
     "dask.array.core": """_concatenate2 _elemwise_handle_where _enforce_dtype _numpy_vindex
         _pass_extra_kwargs _vindex_merge _vindex_slice_and_transpose apply_and_enforce
@@ -74,20 +74,17 @@ PURE = {
         empty_safe_apply finalize finalize_item groupby_tasks map_chunk merge_distinct
         merge_frequencies random_sample reify safe_take split starmap_chunk to_dataframe""",
     "dask.bag.text": "*",
-    **dict.fromkeys(
-        [
-            f"dask.dataframe.{name}"
-            for name in """_pyarrow accessor backends categorical core dispatch groupby
-            hyperloglog indexing methods multi partitionquantiles rolling tseries utils
-            io.demo io.io dask_expr._accessor dask_expr._categorical dask_expr._concat
-            dask_expr._cumulative dask_expr._datetime dask_expr._describe
-            dask_expr._dummies dask_expr._expr dask_expr._groupby dask_expr._indexing
-            dask_expr._merge_asof dask_expr._quantile dask_expr._quantiles
-            dask_expr._reductions dask_expr._repartition dask_expr._rolling
-            dask_expr._str_accessor dask_expr._util dask_expr.datasets dask_expr.io.io
-            dask_expr.io.records""".split()
-        ],
-        "*",
+    **_all_in(
+        "dask.dataframe",
+        """_pyarrow accessor backends categorical core dispatch groupby
+        hyperloglog indexing methods multi partitionquantiles rolling tseries utils
+        io.demo io.io dask_expr._accessor dask_expr._categorical dask_expr._concat
+        dask_expr._cumulative dask_expr._datetime dask_expr._describe
+        dask_expr._dummies dask_expr._expr dask_expr._groupby dask_expr._indexing
+        dask_expr._merge_asof dask_expr._quantile dask_expr._quantiles
+        dask_expr._reductions dask_expr._repartition dask_expr._rolling
+        dask_expr._str_accessor dask_expr._util dask_expr.datasets dask_expr.io.io
+        dask_expr.io.records""",
     ),
     "dask.dataframe.dask_expr._merge": "_split_partition _split_partition_like merge_chunk",
     "dask.dataframe.dask_expr._shuffle": """AssignPartitioningIndex SetIndexBlockwise
@@ -140,29 +137,15 @@ LIBRARY = {
         read_json read_orc read_parquet read_table to_datetime to_numeric to_timedelta""",
     "toolz.itertoolz": MAY_STOP,
     "pyarrow": "array concat_tables read_table table",
-    **dict.fromkeys(
-        [
-            f"scipy.{name}"
-            for name in ("fft", "fftpack", "interpolate", "linalg", "ndimage", "signal", "special")
-        ],
-        "*",
-    ),
+    **_all_in("scipy", "fft fftpack interpolate linalg ndimage signal special"),
     "scipy.sparse": "coo_array coo_matrix csc_array csc_matrix csr_array csr_matrix hstack vstack",
     "sparse": "COO GCXS as_coo concatenate stack tensordot",
-    **dict.fromkeys(
-        [
-            *(
-                f"dask_image.nd{name}"
-                for name in ("filters", "fourier", "interp", "measure", "morph")
-            ),
-            *(f"flox.{name}" for name in ("aggregations", "core", "dask", "factorize", "lib")),
-            *("bottleneck", "flox.scan", "flox.xrutils"),
-            *(f"xarray.{name}" for name in ("coding", "compat", "computation", "conventions")),
-            *(f"xarray.core.{name}" for name in ("accessor_dt", "accessor_str", "duck_array_ops")),
-            *(f"xarray.core.{name}" for name in ("indexing", "missing", "nputils", "parallel")),
-        ],
-        "*",
-    ),
+    "bottleneck": "*",
+    **_all_in("dask_image", "ndfilters ndfourier ndinterp ndmeasure ndmorph"),
+    **_all_in("flox", "aggregations core dask factorize lib scan xrutils"),
+    **_all_in("xarray", "coding compat computation conventions"),
+    **_all_in("xarray.core", "accessor_dt accessor_str duck_array_ops indexing missing nputils"),
+    "xarray.core.parallel": "*",
     "xarray.backends.api": "load_dataarray load_dataset open_dataarray open_dataset",
     "xarray.core": "DataArray Dataset Variable",
 }
@@ -183,8 +166,8 @@ TABLE_METHODS = """add add_prefix add_suffix align all any apply assign between 
     cumcount first kurt kurtosis last size skew"""
 
 _COMPILED = ("_ArrayFunctionDispatcher", "cython_function_or_method")
-_METHODS = frozenset(METHODS.split())
 _TABLE_METHODS = frozenset(TABLE_METHODS.split())
+_LISTED_METHODS = _TABLE_METHODS.union(METHODS.split())
 # Functions of these modules call a method on a chunk or a table, and not on its elements.
 _TABLE_CALLERS = ("dask.array", "dask.dataframe", "dask._task_spec", "dask.utils", "xarray")
 _WRITING_KEYWORDS = ("out", "output", "inplace")
@@ -198,8 +181,7 @@ class Purity(enum.Enum):
 
 def purity_of(function: Any) -> Purity:
     if isinstance(function, methodcaller):
-        is_listed = _method(function) in _METHODS or _method(function) in _TABLE_METHODS
-        return Purity.LIBRARY if is_listed else Purity.UNKNOWN
+        return Purity.LIBRARY if function.method in _LISTED_METHODS else Purity.UNKNOWN
     if isinstance(function, np.ufunc):
         return Purity.UNKNOWN if "vectorized" in function.__name__ else Purity.LIBRARY
     module, name = _identify(function)
@@ -223,13 +205,13 @@ def called_by(function: Any) -> list[Any]:
 
 def misapplied(caller: Any, functions: Sequence[Any]) -> tuple[Any, ...]:
     """Those of `functions` that are not safe on any element, if `caller` may give them one."""
-    methods = [each for each in functions if isinstance(each, methodcaller)]
-    maps = [each for each in methods if _method(each) in ("map", "apply")]
+    methods: list[Any] = [each for each in functions if isinstance(each, methodcaller)]
+    maps = [each for each in methods if each.method in ("map", "apply")]
     while isinstance(caller, partial):
         caller = caller.func
     on_tables = isinstance(caller, methodcaller) or _identify(caller)[0].startswith(_TABLE_CALLERS)
     trusted = (maps or methods) if on_tables else ()
-    risky = [each for each in methods if _method(each) in _TABLE_METHODS and each not in trusted]
+    risky = [each for each in methods if each.method in _TABLE_METHODS and each not in trusted]
     may_stop = (each for each in functions if _identify(each)[0] == "toolz.itertoolz")
     return (*risky, *(each for each in may_stop if each is not caller))
 
@@ -252,18 +234,11 @@ def is_frame_reader(item: Any) -> bool:
     return isinstance(function, FunctionType) and function.__module__ == "dask.dataframe.io.json"
 
 
-def _method(function: Any) -> str:
-    return function.method
-
-
 @cache
 def _listed(module: str, name: str) -> Purity:
     parts = module.split(".")
     homes = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
-    for purity, table in (
-        (Purity.PURE, PURE),
-        (Purity.LIBRARY, LIBRARY),
-    ):
+    for purity, table in ((Purity.PURE, PURE), (Purity.LIBRARY, LIBRARY)):
         # The nearest entry decides, so NumPy's `choose` says nothing about `numpy.random`.
         names = next((table[home] for home in homes if home in table), "").split()
         if name in names or names == ["*"]:
@@ -277,8 +252,7 @@ def _purity_of_method(module: str, owner: str, name: str) -> Purity:
     if module == "builtins" and owner in ("str", "bytes", "int", "float"):
         return Purity.PURE
     is_wholly_pure = _listed(module, "") is not Purity.UNKNOWN
-    is_listed = name in _METHODS or name in _TABLE_METHODS
-    return purity if is_wholly_pure or is_listed else Purity.UNKNOWN
+    return purity if is_wholly_pure or name in _LISTED_METHODS else Purity.UNKNOWN
 
 
 def _identify(function: Any) -> tuple[str, str]:

@@ -113,14 +113,10 @@ class Analysis:
     environment: set[str] = field(default_factory=set)
 
     def absorb(self, inner: Analysis) -> None:
-        self.globals |= inner.globals
-        self.variables |= inner.variables
         self.imports += inner.imports
-        self.attributes |= inner.attributes
-        self.strings |= inner.strings
-        self.assigned |= inner.assigned
-        self.tested |= inner.tested
-        self.environment |= inner.environment
+        for name, found in vars(inner).items():
+            if isinstance(found, set):
+                getattr(self, name).update(found)
 
 
 @lru_cache(maxsize=4096)

@@ -6,15 +6,24 @@ result cache has `gather` sort those only on a miss, so noting one must cost nex
 
 from __future__ import annotations
 
+import datetime
+import gc
 import hashlib
 import marshal
 import sys
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
 from itertools import chain
+from pathlib import PurePath
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
+from dask_hybrid.core.hashing import distributions
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
 
 #: Strings, pairs of a field of `Mentions` and a value for it, and the notes of shared objects.
@@ -73,6 +82,9 @@ class Mentions:
     lazy_loaders: list[CodeType] = field(default_factory=list)
     #: The user's functions, each as its name and the digest of its own code.
     functions: list[tuple[str, bytes]] = field(default_factory=list)
+    #: Stored arrays, each as words for its shape, and that.
+    shapes: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)  # of the code's longest tables
     forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)
@@ -128,10 +140,12 @@ LONGEST_PATH = 4096
 _SMALL, _SHALLOW = 16, 6
 LONG = 64  # items, from which a collection of plain values is hashed in one call
 # Items, from which a table of strings is hashed once in a run. Each task would take 0.3 ms or more.
-_LASTING = 2048
+LASTING = 2048
 _MOST_LASTING = 8  # A worker may unpickle a copy of a table for each task.
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _SEQUENCES = frozenset({tuple, list})
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+_UNCHANGING = (*_PLAIN, PurePath, datetime.date, Enum, type, np.generic)
 
 
 class Inline(NamedTuple):
@@ -152,8 +166,64 @@ class _Summary(NamedTuple):
     subject: Any  # kept alive, so that its id is not used again
 
 
-#: The long tables of strings that code holds, by id, each with its length. Tasks may share one.
-Tables = dict[int, tuple[int, _Summary]]
+class Snapshot:
+    """Tells whether a long table has been edited since it was hashed, which Python does not report.
+
+    The first answer comes from `is_as_hashed`. Later ones compare what the table and its parts
+    refer to, at about 15 ns for each thing, and ask again only if that differs or cannot be seen.
+    """
+
+    def __init__(self, table: Any, is_as_hashed: Callable[[], bool]) -> None:
+        self.length, self.is_outdated = len(table), False
+        self._table, self._is_as_hashed = table, is_as_hashed
+        self._looks_same: Callable[[], bool] = lambda: False
+
+    def is_edited(self) -> bool:
+        try:
+            if not (self.is_outdated or self._looks_same()):
+                looks_same = _comparison(self._table)  # first, as an edit may come at any time
+                self.is_outdated |= not self._is_as_hashed()
+                self._looks_same = looks_same
+        except Exception:  # What was put in may refuse to be compared or hashed.
+            self.is_outdated = True
+        return self.is_outdated
+
+
+def _comparison(table: Any) -> Callable[[], bool]:
+    """A function that is True only while `table` holds what it holds now."""
+    if kind_of(table).startswith("pandas."):
+        return partial(table.equals, table.copy())
+    parts: dict[int, Any] = {}
+    level = [table]
+    while kinds := {cls for cls in set(map(type, level)) if not issubclass(cls, _UNCHANGING)}:
+        if not all(map(_is_transparent, kinds)):
+            return lambda: False
+        new = {id(each): each for each in level if type(each) in kinds and id(each) not in parts}
+        parts |= new
+        level = list(chain.from_iterable(_reader(new.values())()))
+    read = _reader(parts.values())
+    before = read()
+    return lambda: read() == before
+
+
+def _reader(holders: Collection[Any]) -> Callable[[], list[list[Any]]]:
+    """A function that lists what they hold. The collector skips strings as keys, and arrays."""
+    keys = [dict.keys(each) for each in holders if isinstance(each, dict)]
+    arrays = [each for each in holders if type(each) is np.ndarray]
+    return lambda: [
+        gc.get_referents(*holders),
+        list(chain.from_iterable(keys)),
+        *(a.ravel().tolist() if a.dtype.hasobject else [zlib.crc32(a.tobytes())] for a in arrays),
+    ]
+
+
+def _is_transparent(cls: type) -> bool:
+    is_users = all(distributions.is_local(base.__module__) for base in cls.__mro__[:-1])
+    return is_users or issubclass(cls, _CONTAINERS) or cls is np.ndarray
+
+
+#: The long tables of strings that code holds, by id. Tasks may share one.
+Tables = dict[int, tuple[Snapshot, _Summary]]
 
 
 class _Frame:
@@ -328,8 +398,8 @@ class Hasher:
             frame.parts.append(b"^%d;" % (frame.position - position))
             return
         summary = self._done.get(key)
-        if (table := self._tables.get(key)) and table[0] == len(value):
-            summary = table[1]
+        if (table := self._tables.get(key)) and table[0].length == len(value):
+            summary = summary if table[0].is_outdated else table[1]
         if summary is None or (summary.cycle and not self._open.keys().isdisjoint(summary.cycle)):
             summary = self._summarize(value, rule)
         frame.parts.append(summary.digest)
@@ -377,12 +447,19 @@ class Hasher:
             elif id(note) not in seen and note[:1] != ("paths",):
                 seen.add(id(note))
                 (groups if type(note) is list else notes).append(note)
-        summary = summary._replace(notes=notes + [("collections", strings)] * bool(strings))
-        has_strings = any(note[:1] == ("collections",) for note in summary.notes)
-        if has_strings and not summary.cycle and (length := len(summary.subject)) >= _LASTING:
+        notes += [("collections", strings)] * bool(strings)
+        table, has_strings = summary.subject, any(note[:1] == ("collections",) for note in notes)
+        is_table = has_strings or isinstance(table, _CONTAINERS)  # and no model's weights
+        if len(table) < LASTING or summary.cycle or not is_table:
+            return summary._replace(notes=notes)
+        cls, rule_for, digest = type(self), self._rule_for, hashlib.sha256(summary.digest).digest()
+        snapshot = Snapshot(table, lambda: cls(rule_for).hash(table).digest == digest)
+        notes = [note for note in notes if note[:1] != ("snapshots",)]  # It covers its parts.
+        summary = summary._replace(notes=[*notes, ("snapshots", snapshot)])
+        if has_strings:
             if len(self._tables) >= _MOST_LASTING:
                 self._tables.clear()
-            self._tables[id(summary.subject)] = length, summary
+            self._tables[id(table)] = snapshot, summary
         return summary
 
     def _close(self, position: int) -> tuple[int, ...]:
@@ -391,7 +468,7 @@ class Hasher:
 
 def _length(value: Any) -> int:
     """That of a container, an array or a table, and 0 for anything else."""
-    if isinstance(value, list | tuple | dict | set | frozenset):
+    if isinstance(value, _CONTAINERS):
         return len(value)
     is_array = kind_of(value).startswith(("numpy.", "pandas.")) and isinstance(value, Sized)
     return len(value) if is_array and getattr(value, "shape", None) else 0

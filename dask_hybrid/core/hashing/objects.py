@@ -27,9 +27,19 @@ from operator import attrgetter
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from dask_hybrid.core.hashing import distributions, functions
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
-from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Hasher, Inline, Notes, Rule, gather
+from dask_hybrid.core.hashing.hasher import (
+    LASTING,
+    LONGEST_PATH,
+    Hasher,
+    Inline,
+    Notes,
+    Rule,
+    gather,
+)
 
 # A dict with one of these keys is the options of a filesystem.
 _STORAGE_OPTIONS = frozenset({"endpoint_url", "client_kwargs", "account_name", "anon"})
@@ -291,8 +301,6 @@ def _add_library_callable(hasher: Hasher, value: Any) -> bool:
 
 
 def add_ndarray(hasher: Hasher, array: Any) -> None:
-    import numpy as np
-
     hasher.add((type(array), array.dtype))
     is_slice = type(array) is np.ndarray and not array.flags.forc and all(array.strides)
     if hasher.is_exact and is_slice:
@@ -330,8 +338,6 @@ def _add_mapped(hasher: Hasher, array: Any) -> bool:
 
 
 def _add_elements(hasher: Hasher, array: Any) -> None:
-    import numpy as np
-
     dtype = array.dtype
     if dtype.names:
         # Field by field, since the padding between them holds anything.
@@ -350,8 +356,6 @@ def _add_elements(hasher: Hasher, array: Any) -> None:
 
 
 def add_scalar(hasher: Hasher, scalar: Any) -> None:
-    import numpy as np
-
     hasher.add((type(scalar), scalar.dtype))
     _add_elements(hasher, np.asarray(scalar))
 
@@ -367,8 +371,6 @@ def add_dtype(hasher: Hasher, dtype: Any) -> None:
 
 
 def add_random_state(hasher: Hasher, state: Any) -> None:
-    import numpy as np
-
     # Every frozen SciPy distribution holds the global one, which each process seeds anew.
     if state is np.random.mtrand._rand:
         add_kind(hasher, state)
@@ -569,10 +571,11 @@ def settings_digest(
 
 class _SamplingHasher(Hasher):
     def add_at_once(self, items: Collection[Any]) -> bool:
+        if len(items) < LASTING and super().add_at_once(items):  # A longer one has a `Snapshot`.
+            return True
         if len(items) > _SAMPLE:
             self.add(list(islice(chain(items), _SAMPLE)))
-            return True
-        return super().add_at_once(items)
+        return len(items) > _SAMPLE
 
 
 def _add_attributes(hasher: Hasher, value: Any) -> None:

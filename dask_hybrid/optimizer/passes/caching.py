@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from tlz import groupby
@@ -36,12 +37,12 @@ from dask_hybrid.optimizer.resultcache.cache import (
     Recipe,
     current_records,
     fingerprints_of,
-    functions_in,
     look_up,
     parts_behind,
     trace_of,
     trace_of_shuffle,
     value_of,
+    versions_in,
     with_value,
 )
 from dask_hybrid.optimizer.resultcache.entries import Entries, Location
@@ -52,6 +53,7 @@ from dask_hybrid.optimizer.stages import Stage
 Device = Callable[[Stage], str | None]
 
 _MOST_REASONS = 3  # for the misses of one name
+_MOST_LABELS = 256  # of one name, from which to tell what changed
 
 
 @dataclass
@@ -349,45 +351,48 @@ class CacheFacts(NamedTuple):
     files: frozenset[str] = frozenset()
     lines: tuple[str, ...] = ()  # one for each name: its hits, and the reasons for its misses
 
-    def joined(self, other: CacheFacts) -> CacheFacts:
-        entries = self.entries[0] + other.entries[0], self.entries[1] + other.entries[1]
-        return CacheFacts(entries, self.files | other.files, (*self.lines, *other.lines))
 
-
-def facts_of(layout: CacheLayout, fingerprinter: Fingerprinter) -> CacheFacts:
-    entries, found = layout.location.entries(), layout.fingerprints(layout.points, fingerprinter)
-    mentions = cache(lambda: mentions_of(found.values()))
-    digests = {key: digest for key in layout.points if (digest := found[key].digest)}
-    wanted = dict.fromkeys(digests.values(), True)
-    records = look_up(wanted, entries, lambda: mentions().possible_secrets())
-    why_absent = cache(lambda name: _why_absent(name, functions_in(mentions()), entries))
-
-    def why_missed(key: Key) -> str | None:
-        if key not in digests:
-            return found[key].refusal or "its input is on the cluster, so only the run can tell"
-        record = records.get(digests[key])
-        return record.refusal if record else why_absent(layout.points[key])
-
+def facts_of(layouts: Iterable[CacheLayout], fingerprinter: Fingerprinter) -> CacheFacts:
     outcomes: dict[str, Counter[str | None]] = defaultdict(Counter)
-    for key, name in layout.points.items():
-        outcomes[name][why_missed(key)] += 1
+    total, files = 0, set[str]()
+    why: str | None
+    for layout in layouts:
+        entries, found = (
+            layout.location.entries(),
+            layout.fingerprints(layout.points, fingerprinter),
+        )
+        mentions = mentions_of(found.values())
+        digests = {key: digest for key in layout.points if (digest := found[key].digest)}
+        records = look_up(dict.fromkeys(digests.values(), True), entries, mentions.possible_secrets)
+        why_absent = cache(partial(_why_absent, versions_in(mentions), entries))
+        for key, name in layout.points.items():
+            if key not in digests:
+                why = found[key].refusal or "its input is on the cluster, so only the run can tell"
+            else:
+                why = record.refusal if (record := records.get(digests[key])) else why_absent(name)
+            outcomes[name][why] += 1
+        current = [record for record in records.values() if not record.refusal]
+        files.update(file for record in current for file in record.files)
+        files.update(named_files(mentions) if len(current) < len(set(digests.values())) else ())
+        total += len(digests)
     held = sum(each[None] for each in outcomes.values())
-    files = {file for record in records.values() if not record.refusal for file in record.files}
-    files.update(named_files(mentions()) if held < len(digests) else ())
     lines = tuple(_line(name, counts) for name, counts in outcomes.items())
-    return CacheFacts((len(digests), held), frozenset(files), lines)
+    return CacheFacts((total, held), frozenset(files), lines)
 
 
-def _why_absent(name: str, functions: Sequence[str], entries: Entries) -> str:
-    """Judged by the entry of that name that was used last."""
+def _why_absent(versions: set[str], entries: Entries, name: str) -> str:
+    """Judged by the entries of that name that were used last."""
+    stored: list[list[str]] = []
     with suppress(StoreUnavailableError):
-        for _, label in entries.labelled():
-            if label and label.name == name and label.functions is not None:
-                gone = {each.rpartition(" ")[0] for each in set(label.functions) - set(functions)}
-                if edited := sorted(gone & {each.rpartition(" ")[0] for each in functions}):
-                    return f"the code of {listing(edited)} changed"
-                return "the chunk is new, or its code, data, constants or libraries differ"
-    return "nothing is stored under this name"
+        labels = (label for _, label in entries.labelled() if label and label.name == name)
+        stored += islice((x.functions for x in labels if x.functions is not None), _MOST_LABELS)
+    if not stored:
+        return "nothing is stored under this name"
+    known = set[str]().union(*stored)
+    new, old = ({each.rpartition(" ")[0] for each in group} for group in (versions - known, known))
+    if new & old:
+        return f"{listing(sorted(new & old))} changed"
+    return "no run has stored it with this data, these constants and these libraries"
 
 
 def _line(name: str, counts: Counter[str | None]) -> str:

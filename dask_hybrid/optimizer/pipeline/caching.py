@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.protocols import Key
+from dask_hybrid.core.hashing.hasher import Snapshot
 from dask_hybrid.core.hashing.objects import settings_digest
 from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.optimizer.resultcache.cache import Incomplete, Segment, Traced, load_or_compute
@@ -35,6 +36,7 @@ _MOST_LISTS = 256  # of collections whose streams' entries are listed
 class _OpFingerprints(NamedTuple):
     fingerprints: list[Fingerprint]
     assigned: set[str]
+    snapshots: list[Snapshot]
     settings: bytes | None
 
 
@@ -109,15 +111,20 @@ class ChainCache:
     def _fingerprints_of_ops(self) -> list[Fingerprint]:
         """Taken once an epoch, as a step may hold a large model, and again if a setting changes."""
         subjects, known = [op.subject for op in self.ops], self._known
-        if known is None or settings_digest(subjects, known.assigned, rule_for) != known.settings:
+        if (
+            known is None
+            or any(each.is_outdated for each in known.snapshots)
+            or settings_digest(subjects, known.assigned, rule_for) != known.settings
+        ):
             found = list(map(Fingerprinter().of, subjects))
-            assigned: set[str] = set().union(*mentions_of(found).assigned)
-            known = _OpFingerprints(found, assigned, settings_digest(subjects, assigned, rule_for))
-            self._known = known
+            mentions = mentions_of(found)
+            assigned: set[str] = set().union(*mentions.assigned)
+            settings = settings_digest(subjects, assigned, rule_for)
+            known = self._known = _OpFingerprints(found, assigned, mentions.snapshots, settings)
         return known.fingerprints
 
     def _list(self, result: Traced, of_ops: Sequence[Fingerprint]) -> None:
-        if self.name is None or result.digest is None:
+        if self.name is None or result.digest is None or result.record.refusal:
             return
         file = _list_file(self.home, self.name)
         line = " ".join([result.digest.hex(), *_short(of_ops[: self.points[-1]])])

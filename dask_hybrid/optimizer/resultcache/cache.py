@@ -52,7 +52,10 @@ _warned: set[str] = set()
 
 
 class Traced(NamedTuple):
-    """A value, with what it was made from. Without a digest, nothing made from it is stored."""
+    """A value, with what it was made from.
+
+    Nothing made from it is stored if it has no digest, or its record has a refusal.
+    """
 
     value: Any
     digest: bytes | None
@@ -136,7 +139,7 @@ def look_up(
 ) -> dict[bytes, Record]:
     """The records of the entries that exist, for planning.
 
-    Those that `digests` marks True are checked, and one that is stale has why as its refusal.
+    Those that `digests` marks True are checked. One that is stale or has no value has a refusal.
     """
     found = {digest: record for digest in digests if (record := entries.record_of(digest))}
     checked = [record for digest, record in found.items() if digests[digest]]
@@ -170,9 +173,10 @@ def declaration_of(names: Sequence[str]) -> Declaration:
     return Declaration(names, recording.record.as_part(however_short=True))
 
 
-def functions_in(mentions: Mentions) -> list[str]:
-    """The user's functions as a `Label` has them."""
-    return sorted({f"{name} {digest[:4].hex()}" for name, digest in mentions.functions})
+def versions_in(mentions: Mentions) -> set[str]:
+    """The user's functions and the stored arrays, each as words and a version, for a `Label`."""
+    code = (f"the code of {name} {digest[:4].hex()}" for name, digest in mentions.functions)
+    return {*code, *(f"{words} {'x'.join(map(str, shape))}" for words, shape in mentions.shapes)}
 
 
 def warn_once(reason: str) -> None:
@@ -200,21 +204,22 @@ def _made_from(inputs: Sequence[Traced], refusal: str | None) -> tuple[Record, s
 def _compute(segment: Segment, inputs: Sequence[Traced], entries: Entries) -> Traced:
     values, (digest, notes, refusal) = [each.value for each in inputs], segment.fingerprint
     record, functions = _made_from(inputs, refusal)
-    if record.refusal is None and all(each.digest for each in inputs):
+    if not all(each.digest for each in inputs):
+        digest = None
+    if digest and not record.refusal:
         mentions = gather(notes)
         value = _record(segment, values, mentions, record)
-        functions.update(functions_in(mentions))
+        functions.update(versions_in(mentions))
     else:
-        value, digest = segment.compute(*values), None
+        value = segment.compute(*values)
     if isinstance(value, Incomplete):
         return Traced(value.value, None, record)
     if running.resident:  # The entry may be read by a worker that has no GPU.
         value = to_host(value)
-    if segment.name and record.refusal:
-        warn_once(record.refusal)
-    elif segment.name and digest:
-        _store(digest, value, record, Label(segment.name, sorted(functions)), entries)
-    return Traced(value, None if record.refusal else digest, record, tuple(functions))
+    if segment.name:
+        with observed_by(None):
+            _store(digest, value, record, Label(segment.name, sorted(functions)), entries)
+    return Traced(value, digest, record, tuple(functions))
 
 
 def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record: Record) -> Any:
@@ -231,22 +236,29 @@ def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record:
     record.absorb(recording.record)
     record.refuse(_replaced(recording.record))
     record.absorb(segment.declared.record if segment.declared else Record())
-    if settings_digest(code, assigned, rule_for) != before:
+    is_edited = any(table.is_edited() for table in mentions.snapshots)
+    if is_edited or settings_digest(code, assigned, rule_for) != before:
         record.refuse("a constant or an argument was altered while the step ran")
     return value
 
 
-def _store(digest: bytes, value: Any, record: Record, label: Label, entries: Entries) -> None:
+def _store(
+    digest: bytes | None, value: Any, record: Record, label: Label, entries: Entries
+) -> None:
     def objection() -> str | None:
         # A part that has changed costs only a miss later, which is less than checking it here.
         change = Record(record.versions).first_change()
         return change and f"an input changed while it was in use, such as when {change}"
 
     try:
-        with observed_by(None):
+        if record.refusal:
+            raise NotStoredError(record.refusal)
+        if digest:
             entries.store(digest, value, record, label, objection)
     except NotStoredError as error:
         warn_once(str(error))
+        if digest:
+            entries.store_refusal(digest, label.name, str(error))
 
 
 def _replaced(record: Record) -> str | None:

@@ -5,8 +5,9 @@ version and the number of sections, in 4 bytes each; the sections' lengths, in 8
 sections, each from a multiple of 64; and a CRC-32 of the key and all that. The sections are the
 label and the record as JSON, the value's pickle, and that pickle's out-of-band buffers.
 
-A long record that many chunks share is an entry of its own. Entries of versions 1 and 2 are never
-loaded, since their keys cover less.
+A long record that many chunks share is an entry of its own. So is the reason why a result was not
+stored, in that result's place. Entries of versions 1 and 2 are never loaded, since their keys cover
+less.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import logging
 import mmap
 import os
 import pickle
+import re
 import socket
 import struct
 import zlib
@@ -45,6 +47,7 @@ _ALIGNMENT = 64
 # A smaller entry is read: a map holds a file descriptor, and a process gets few of those.
 _MAP_FROM = 1 << 20
 _DAMAGE = OSError, ValueError, TypeError, AttributeError, LookupError, struct.error
+_PARTICULARS = re.compile(r"(, such as| \(\w+: ).*", re.DOTALL)
 _MOST_PARTS = 256
 _HOST = socket.gethostname()
 
@@ -52,10 +55,10 @@ _parts: dict[str, Record] = {}  # those that were last read; a digest always mea
 
 
 class Label(NamedTuple):
-    """What an entry is of, for people: a name, and the user's functions with their code's hash."""
+    """What an entry is of, for people: a name, and what `versions_in` says it was made from."""
 
     name: str
-    functions: list[str] | None  # None for a part of a record, which is no result
+    functions: list[str] | None  # None for a part of a record or a refusal, which is no result
 
 
 class NotStoredError(Exception):
@@ -104,7 +107,8 @@ class Entries:
             with file:
                 contents = _contents(file)
             described, payload, *buffers = (contents[a:b] for a, b in _spans(contents))
-            if not is_current(record := self._record(json.loads(bytes(described)))):
+            record = self._record(json.loads(bytes(described)))
+            if record.refusal or not is_current(record):
                 return None
             if contents[-_CHECKSUM.size :] != _checksum([contents[: -_CHECKSUM.size]], digest):
                 raise ValueError("the checksum does not match")
@@ -161,7 +165,8 @@ class Entries:
             payload = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         except Exception as error:  # Pickling can raise anything.
             raise NotStoredError(f"it cannot be pickled ({describe_error(error)})") from None
-        described = {"label": label, "read": record.encode(), "parts": list(record.parts)}
+        described: Any = {"label": label, "read": record.encode(), "parts": list(record.parts)}
+        described["refusal"] = record.refusal
         sections = [memoryview(json.dumps(described).encode()), memoryview(payload)]
         entry = _entry([*sections, *(each.raw() for each in buffers)], digest)
         # Only now, since a lazy image or a mapped array reads its file as it is pickled and summed.
@@ -175,8 +180,16 @@ class Entries:
                 "it does not fit; see hybrid.cache.max-size and hybrid.cache.min-free"
             )
 
+    def store_refusal(self, digest: bytes, name: str, reason: str) -> None:
+        """Keep `reason` for `explain`, without the names and errors that may hold a secret."""
+        record = Record(refusal=f"the last run stored nothing: {_PARTICULARS.sub('', reason)}")
+        if self.record_of(digest) != record:
+            with suppress(NotStoredError):
+                self.store(digest, None, record, Label(name, None))
+
     def _record(self, described: dict[str, Any]) -> Record:
         record = Record.decode(described["read"])
+        record.refuse(described.get("refusal"))
         for name in described["parts"]:
             if (part := _parts.get(name)) is None:
                 found = self.load(_digest_of_part(name, described["label"][0]), lambda _: True)

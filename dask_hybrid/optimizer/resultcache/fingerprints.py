@@ -28,7 +28,7 @@ from dask_hybrid.core._compat import (
 from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.hashing import distributions, functions, objects
-from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
+from dask_hybrid.core.hashing.errors import UnhashableError, kind_of, redact
 from dask_hybrid.core.hashing.hasher import (
     LONG,
     Declared,
@@ -294,6 +294,9 @@ def _add_zarr_node(hasher: Hasher, node: Any) -> None:
     hasher.add(type(node))
     hasher.add_quietly((node.metadata.to_dict(), getattr(node, "order", None)))
     _add_zarr_store(hasher, node.store_path.store, node.store_path.path)
+    if hasattr(node, "shape"):
+        name = os.path.basename(redact(str(node.store_path)).rstrip("/"))
+        hasher.note("shapes", (f"the shape of the zarr array {name}", node.shape))
 
 
 def _add_unsized_zarr_array(hasher: Hasher, array: Any) -> None:

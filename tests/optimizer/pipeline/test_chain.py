@@ -1,36 +1,33 @@
-from functools import reduce
-
 import dask.array as da
 import dask.bag as db
 import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.optimizer.pipeline.ops import extract
 from tests.optimizer.steps import crop, expensive, smooth, undeclared
 
 pytestmark = pytest.mark.usefixtures("calls")
 DATA = np.arange(1000.0)
 
 
-def replay(chain):
-    return [reduce(lambda x, op: op.apply(x), chain.ops, p.compute()) for p in chain.partitions]
+def streamed(collection):
+    with dh.stream(collection, 2, shuffle=False, collate=list) as stream:
+        return [each for batch in stream for each in batch], stream.state_dict()["data"]["steps"]
 
 
-def test_a_bags_operations_run_on_single_elements():
+def test_a_stream_runs_each_of_a_bags_operations_itself():
     bag = db.range(6, npartitions=2).map(divmod, 4).starmap(lambda a, b, k: {"v": [a, b + k]}, k=1)
     bag = bag.pluck("v").flatten().filter(bool).remove(lambda n: n == 2)
-    chain = extract(bag)
-    assert [op.kind for op in chain.ops] == ["map", "map", "map", "flatten", "filter", "filter"]
-    assert [n for part in replay(chain) for n in part] == bag.compute()
+    values, steps = streamed(bag)
+    assert (values, len(steps)) == (bag.compute(), 6)
 
 
 def test_the_chain_starts_behind_an_operation_that_differs_by_partition():
     x = da.ones((4, 2), chunks=2).map_blocks(lambda x, block_id: x + block_id[0], meta=DATA)
     x = (x * 2).map_blocks(undeclared, meta=DATA)
-    chain = extract(x)
-    assert [(op.name, op.trusted) for op in chain.ops] == [("mul", True), ("undeclared", False)]
-    np.testing.assert_array_equal(np.concatenate(replay(chain)), x.compute())
+    values, steps = streamed(x)
+    assert steps == ["mul", "undeclared"]
+    np.testing.assert_array_equal(values, x.compute())
 
 
 def test_a_stream_caches_nothing_behind_a_source_that_has_no_fingerprint(client, caplog):

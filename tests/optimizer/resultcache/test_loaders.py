@@ -121,3 +121,20 @@ def test_a_stream_notices_a_setting_that_changes_within_an_epoch():
     for gain, expected in ((1, ([3], False)), (1, ([3], True)), (2, ([6], False))):
         settings["gain"] = gain
         assert cache.load_or_compute(tasks, {}, lambda *_: op.apply([3])) == expected
+
+
+def test_a_stream_stores_nothing_under_the_key_of_a_table_that_was_edited_since():
+    table = {f"name {n}": 1 for n in range(3000)}
+    op = Op("look up", "map", dh.step(lambda n: n * table["name 2500"]), trusted=True)
+
+    def piece(cache, n):
+        return cache.load_or_compute(
+            {"piece": DataNode("piece", [n])}, {}, lambda *_: op.apply([n])
+        )
+
+    epoch = ChainCache([op], [1], "test")
+    piece(epoch, 1)
+    table["name 2500"] = 2
+    assert [piece(epoch, 2), piece(epoch, 1)] == [([4], False), ([2], False)]
+    table["name 2500"] = 1
+    assert piece(ChainCache([op], [1], "test"), 2) == ([2], False)
