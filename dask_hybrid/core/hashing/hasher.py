@@ -6,25 +6,17 @@ result cache has `gather` sort those only on a miss, so noting one must cost nex
 
 from __future__ import annotations
 
-import datetime
-import gc
 import hashlib
 import marshal
 import sys
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
-from enum import Enum
-from functools import partial
 from itertools import chain
-from pathlib import PurePath
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
-from dask_hybrid.core.hashing import distributions
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
+from dask_hybrid.core.hashing.snapshots import CONTAINERS, Snapshot
 
 #: Strings, pairs of a field of `Mentions` and a value for it, and the notes of shared objects.
 Notes = list[Any]
@@ -144,8 +136,6 @@ LASTING = 2048
 _MOST_LASTING = 8  # A worker may unpickle a copy of a table for each task.
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _SEQUENCES = frozenset({tuple, list})
-_CONTAINERS = (list, tuple, dict, set, frozenset)
-_UNCHANGING = (*_PLAIN, PurePath, datetime.date, Enum, type, np.generic)
 
 
 class Inline(NamedTuple):
@@ -164,62 +154,6 @@ class _Summary(NamedTuple):
     notes: Notes
     cycle: tuple[int, ...]  # the other objects on a cycle with this one
     subject: Any  # kept alive, so that its id is not used again
-
-
-class Snapshot:
-    """Tells whether a long table has been edited since it was hashed, which Python does not report.
-
-    The first answer comes from `is_as_hashed`. Later ones compare what the table and its parts
-    refer to, at about 15 ns for each thing, and ask again only if that differs or cannot be seen.
-    """
-
-    def __init__(self, table: Any, is_as_hashed: Callable[[], bool]) -> None:
-        self.length, self.is_outdated = len(table), False
-        self._table, self._is_as_hashed = table, is_as_hashed
-        self._looks_same: Callable[[], bool] = lambda: False
-
-    def is_edited(self) -> bool:
-        try:
-            if not (self.is_outdated or self._looks_same()):
-                looks_same = _comparison(self._table)  # first, as an edit may come at any time
-                self.is_outdated |= not self._is_as_hashed()
-                self._looks_same = looks_same
-        except Exception:  # What was put in may refuse to be compared or hashed.
-            self.is_outdated = True
-        return self.is_outdated
-
-
-def _comparison(table: Any) -> Callable[[], bool]:
-    """A function that is True only while `table` holds what it holds now."""
-    if kind_of(table).startswith("pandas."):
-        return partial(table.equals, table.copy())
-    parts: dict[int, Any] = {}
-    level = [table]
-    while kinds := {cls for cls in set(map(type, level)) if not issubclass(cls, _UNCHANGING)}:
-        if not all(map(_is_transparent, kinds)):
-            return lambda: False
-        new = {id(each): each for each in level if type(each) in kinds and id(each) not in parts}
-        parts |= new
-        level = list(chain.from_iterable(_reader(new.values())()))
-    read = _reader(parts.values())
-    before = read()
-    return lambda: read() == before
-
-
-def _reader(holders: Collection[Any]) -> Callable[[], list[list[Any]]]:
-    """A function that lists what they hold. The collector skips strings as keys, and arrays."""
-    keys = [dict.keys(each) for each in holders if isinstance(each, dict)]
-    arrays = [each for each in holders if type(each) is np.ndarray]
-    return lambda: [
-        gc.get_referents(*holders),
-        list(chain.from_iterable(keys)),
-        *(a.ravel().tolist() if a.dtype.hasobject else [zlib.crc32(a.tobytes())] for a in arrays),
-    ]
-
-
-def _is_transparent(cls: type) -> bool:
-    is_users = all(distributions.is_local(base.__module__) for base in cls.__mro__[:-1])
-    return is_users or issubclass(cls, _CONTAINERS) or cls is np.ndarray
 
 
 #: The long tables of strings that code holds, by id. Tasks may share one.
@@ -449,7 +383,7 @@ class Hasher:
                 (groups if type(note) is list else notes).append(note)
         notes += [("collections", strings)] * bool(strings)
         table, has_strings = summary.subject, any(note[:1] == ("collections",) for note in notes)
-        is_table = has_strings or isinstance(table, _CONTAINERS)  # and no model's weights
+        is_table = has_strings or isinstance(table, CONTAINERS)  # and no model's weights
         if len(table) < LASTING or summary.cycle or not is_table:
             return summary._replace(notes=notes)
         cls, rule_for, digest = type(self), self._rule_for, hashlib.sha256(summary.digest).digest()
@@ -468,7 +402,7 @@ class Hasher:
 
 def _length(value: Any) -> int:
     """That of a container, an array or a table, and 0 for anything else."""
-    if isinstance(value, _CONTAINERS):
+    if isinstance(value, CONTAINERS):
         return len(value)
     is_array = kind_of(value).startswith(("numpy.", "pandas.")) and isinstance(value, Sized)
     return len(value) if is_array and getattr(value, "shape", None) else 0

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.hashing.hasher import Snapshot
 from dask_hybrid.core.hashing.objects import settings_digest
+from dask_hybrid.core.hashing.snapshots import Snapshot
 from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.optimizer.resultcache.cache import Incomplete, Segment, Traced, load_or_compute
 from dask_hybrid.optimizer.resultcache.entries import Location

@@ -1,0 +1,105 @@
+"""Telling whether a long table has been edited since it was hashed, which Python does not report.
+
+The hasher hashes such a table once in a run, and the result cache asks before each store. Hashing
+it again each time would make a run quadratic in a table of all its paths.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import datetime
+import gc
+import sys
+import zlib
+from collections.abc import Callable, Collection
+from enum import Enum
+from functools import cache, partial
+from itertools import chain
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from dask_hybrid.core.hashing import distributions
+from dask_hybrid.core.hashing.errors import kind_of
+
+CONTAINERS = (list, tuple, dict, set, frozenset)
+_UNCHANGING = (str, bytes, int, float, type(None), type, PurePath, datetime.date, Enum, np.generic)
+
+
+class Snapshot:
+    """Of one table. It asks `is_as_hashed` the first time, and whenever `_comparison` fails."""
+
+    def __init__(self, table: Any, is_as_hashed: Callable[[], bool]) -> None:
+        self.length, self.is_outdated = len(table), False
+        self._table, self._is_as_hashed = table, is_as_hashed
+        self._looks_same: Callable[[], bool] = lambda: False
+
+    def is_edited(self) -> bool:
+        try:
+            if not (self.is_outdated or self._looks_same()):
+                looks_same = _comparison(self._table)  # first, as an edit may come at any time
+                self.is_outdated |= not self._is_as_hashed()
+                self._looks_same = looks_same
+        except Exception:  # What was put in may refuse to be compared or hashed.
+            self.is_outdated = True
+        return self.is_outdated
+
+
+def _comparison(table: Any) -> Callable[[], bool]:
+    """A function that is True only while `table` holds what it holds now."""
+    if kind_of(table).startswith("pandas."):
+        return partial(table.equals, table.copy())
+    has_same_items = _comparison_of_items(table)
+    parts: dict[int, Any] = {}
+    level = [table]
+    while kinds := {cls for cls in set(map(type, level)) if not issubclass(cls, _UNCHANGING)}:
+        if not all(map(_is_transparent, kinds)):
+            return lambda: False
+        new = {id(each): each for each in level if type(each) in kinds and id(each) not in parts}
+        parts |= new
+        level = list(chain.from_iterable(_reader(new.values())()))
+    read = _reader([each for each in parts.values() if each is not table])
+    before = read()
+    return lambda: has_same_items() and read() == before
+
+
+def _comparison_of_items(table: Any) -> Callable[[], bool]:
+    """As `_comparison`, for what it holds directly. The `table` benchmark needs the first case."""
+    if type(table) is dict and _dicts_have_versions():
+        version = _version(table)
+        return lambda: _version(table) == version
+    read = (lambda: table) if type(table) is list else _reader([table])
+    before = read().copy()
+    return lambda: read() == before
+
+
+def _version(table: dict[Any, Any]) -> int:
+    """The number that CPython raises with each edit (PEP 509). It follows the dict's length."""
+    offset = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+    return ctypes.c_uint64.from_address(id(table) + offset).value
+
+
+@cache
+def _dicts_have_versions() -> bool:
+    if sys.implementation.name != "cpython" or sys.version_info >= (3, 14):
+        return False
+    before = _version(probe := {"": 0})
+    probe[""] = 1
+    return _version(probe) != before
+
+
+def _reader(holders: Collection[Any]) -> Callable[[], list[list[Any]]]:
+    """A function that lists what they hold. The collector skips strings as keys, and arrays."""
+    keys = [dict.keys(each) for each in holders if isinstance(each, dict)]
+    arrays = [each for each in holders if type(each) is np.ndarray]
+    return lambda: [
+        gc.get_referents(*holders),
+        list(chain.from_iterable(keys)),
+        *(a.ravel().tolist() if a.dtype.hasobject else [zlib.crc32(a.tobytes())] for a in arrays),
+    ]
+
+
+def _is_transparent(cls: type) -> bool:
+    is_users = all(distributions.is_local(base.__module__) for base in cls.__mro__[:-1])
+    return is_users or issubclass(cls, CONTAINERS) or cls is np.ndarray
