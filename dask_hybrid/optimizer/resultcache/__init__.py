@@ -5,5 +5,5 @@ of what the run read, which every hit checks (`input_versions`). `cache` is the 
 `entries` has the format on disk.
 
 On a miss, `hooks` passes what Python and fsspec report to a `recorder`. What they cannot report is
-judged from the code's text (`reach`), and `loaders` remembers what code loaded once and kept.
+judged from the code's text (`reach`).
 """
