@@ -358,7 +358,11 @@ TABLES = {
         lambda t, v: t.__setitem__(2500, str(v)),
     ),
     "numbers": (lambda: [0] * 3000, lambda t: t[2500], lambda t, v: t.__setitem__(2500, v)),
-    "shorter": (lambda: [0] * 1000, lambda t: t[900], lambda t, v: t.__setitem__(900, v)),
+    "shorter": (
+        lambda: [[[0]] for _ in range(300)],
+        lambda t: t[250][0][0],
+        lambda t, v: t[250][0].__setitem__(0, v),
+    ),
     "records": (
         lambda: {name: Row(0) for name in NAMES},
         lambda t: t["name 2500"].label,

@@ -76,7 +76,7 @@ class Mentions:
     functions: list[tuple[str, bytes]] = field(default_factory=list)
     #: Stored arrays, each as words for its shape, and that.
     shapes: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
-    snapshots: list[Snapshot] = field(default_factory=list)  # of the code's longest tables
+    snapshots: list[Snapshot] = field(default_factory=list)  # of the code's long tables
     forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)
@@ -131,8 +131,9 @@ LONGEST_PATH = 4096
 # Remembering a small container costs more than hashing it again.
 _SMALL, _SHALLOW = 16, 6
 LONG = 64  # items, from which a collection of plain values is hashed in one call
+SAMPLE = 200  # items that `settings_digest` looks at. A longer table gets a `Snapshot`.
 # Items, from which a table of strings is hashed once in a run. Each task would take 0.3 ms or more.
-LASTING = 2048
+_LASTING = 2048
 _MOST_LASTING = 8  # A worker may unpickle a copy of a table for each task.
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 _SEQUENCES = frozenset({tuple, list})
@@ -384,13 +385,13 @@ class Hasher:
         notes += [("collections", strings)] * bool(strings)
         table, has_strings = summary.subject, any(note[:1] == ("collections",) for note in notes)
         is_table = has_strings or isinstance(table, CONTAINERS)  # and no model's weights
-        if len(table) < LASTING or summary.cycle or not is_table:
+        if len(table) <= SAMPLE or summary.cycle or not is_table:
             return summary._replace(notes=notes)
         cls, rule_for, digest = type(self), self._rule_for, hashlib.sha256(summary.digest).digest()
         snapshot = Snapshot(table, lambda: cls(rule_for).hash(table).digest == digest)
         notes = [note for note in notes if note[:1] != ("snapshots",)]  # It covers its parts.
         summary = summary._replace(notes=[*notes, ("snapshots", snapshot)])
-        if has_strings:
+        if has_strings and len(table) >= _LASTING:
             if len(self._tables) >= _MOST_LASTING:
                 self._tables.clear()
             self._tables[id(table)] = snapshot, summary

@@ -32,8 +32,8 @@ import numpy as np
 from dask_hybrid.core.hashing import distributions, functions
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
 from dask_hybrid.core.hashing.hasher import (
-    LASTING,
     LONGEST_PATH,
+    SAMPLE,
     Hasher,
     Inline,
     Notes,
@@ -549,9 +549,6 @@ def rule_for(cls: type, more: Mapping[str, Rule | Inline] = {}) -> Rule | Inline
     return add_object
 
 
-_SAMPLE = 200  # items of a container or an array
-
-
 def settings_digest(
     values: Iterable[Any], assigned: Collection[str], rule_for: Callable[[type], Rule | Inline]
 ) -> bytes | None:
@@ -571,11 +568,10 @@ def settings_digest(
 
 class _SamplingHasher(Hasher):
     def add_at_once(self, items: Collection[Any]) -> bool:
-        if len(items) < LASTING and super().add_at_once(items):  # A longer one has a `Snapshot`.
+        if len(items) > SAMPLE:
+            self.add(list(islice(chain(items), SAMPLE)))
             return True
-        if len(items) > _SAMPLE:
-            self.add(list(islice(chain(items), _SAMPLE)))
-        return len(items) > _SAMPLE
+        return super().add_at_once(items)
 
 
 def _add_attributes(hasher: Hasher, value: Any) -> None:
@@ -592,11 +588,11 @@ def _add_attributes(hasher: Hasher, value: Any) -> None:
 
 
 def _add_sample_of_array(hasher: Hasher, array: Any) -> None:
-    hasher.add((array.shape, array.flat[:: array.size // _SAMPLE + 1].tolist()))
+    hasher.add((array.shape, array.flat[:: array.size // SAMPLE + 1].tolist()))
 
 
 def _add_short_set(hasher: Hasher, items: Collection[Any]) -> None:
-    add_set(hasher, items if len(items) <= _SAMPLE else {len(items)})
+    add_set(hasher, items if len(items) <= SAMPLE else {len(items)})
 
 
 _QUICKER: dict[Any, Rule] = {
