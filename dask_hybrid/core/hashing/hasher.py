@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any, ClassVar, NamedTuple
 
 from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
+from dask_hybrid.core.hashing.snapshots import CONTAINERS, Snapshot
 
 #: Strings, pairs of a field of `Mentions` and a value for it, and the notes of shared objects.
 Notes = list[Any]
@@ -73,6 +74,9 @@ class Mentions:
     lazy_loaders: list[CodeType] = field(default_factory=list)
     #: The user's functions, each as its name and the digest of its own code.
     functions: list[tuple[str, bytes]] = field(default_factory=list)
+    #: Stored arrays, each as words for its shape, and that.
+    shapes: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)  # of the code's long tables
     forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)
@@ -127,6 +131,7 @@ LONGEST_PATH = 4096
 # Remembering a small container costs more than hashing it again.
 _SMALL, _SHALLOW = 16, 6
 LONG = 64  # items, from which a collection of plain values is hashed in one call
+SAMPLE = 200  # items that `settings_digest` looks at. A longer table gets a `Snapshot`.
 # Items, from which a table of strings is hashed once in a run. Each task would take 0.3 ms or more.
 _LASTING = 2048
 _MOST_LASTING = 8  # A worker may unpickle a copy of a table for each task.
@@ -152,8 +157,8 @@ class _Summary(NamedTuple):
     subject: Any  # kept alive, so that its id is not used again
 
 
-#: The long tables of strings that code holds, by id, each with its length. Tasks may share one.
-Tables = dict[int, tuple[int, _Summary]]
+#: The long tables of strings that code holds, by id. Tasks may share one.
+Tables = dict[int, tuple[Snapshot, _Summary]]
 
 
 class _Frame:
@@ -328,8 +333,8 @@ class Hasher:
             frame.parts.append(b"^%d;" % (frame.position - position))
             return
         summary = self._done.get(key)
-        if (table := self._tables.get(key)) and table[0] == len(value):
-            summary = table[1]
+        if (table := self._tables.get(key)) and table[0].length == len(value):
+            summary = summary if table[0].is_outdated else table[1]
         if summary is None or (summary.cycle and not self._open.keys().isdisjoint(summary.cycle)):
             summary = self._summarize(value, rule)
         frame.parts.append(summary.digest)
@@ -377,12 +382,19 @@ class Hasher:
             elif id(note) not in seen and note[:1] != ("paths",):
                 seen.add(id(note))
                 (groups if type(note) is list else notes).append(note)
-        summary = summary._replace(notes=notes + [("collections", strings)] * bool(strings))
-        has_strings = any(note[:1] == ("collections",) for note in summary.notes)
-        if has_strings and not summary.cycle and (length := len(summary.subject)) >= _LASTING:
+        notes += [("collections", strings)] * bool(strings)
+        table, has_strings = summary.subject, any(note[:1] == ("collections",) for note in notes)
+        is_table = has_strings or isinstance(table, CONTAINERS)  # and no model's weights
+        if len(table) <= SAMPLE or summary.cycle or not is_table:
+            return summary._replace(notes=notes)
+        cls, rule_for, digest = type(self), self._rule_for, hashlib.sha256(summary.digest).digest()
+        snapshot = Snapshot(table, lambda: cls(rule_for).hash(table).digest == digest)
+        notes = [note for note in notes if note[:1] != ("snapshots",)]  # It covers its parts.
+        summary = summary._replace(notes=[*notes, ("snapshots", snapshot)])
+        if has_strings and len(table) >= _LASTING:
             if len(self._tables) >= _MOST_LASTING:
                 self._tables.clear()
-            self._tables[id(summary.subject)] = length, summary
+            self._tables[id(table)] = snapshot, summary
         return summary
 
     def _close(self, position: int) -> tuple[int, ...]:
@@ -391,7 +403,7 @@ class Hasher:
 
 def _length(value: Any) -> int:
     """That of a container, an array or a table, and 0 for anything else."""
-    if isinstance(value, list | tuple | dict | set | frozenset):
+    if isinstance(value, CONTAINERS):
         return len(value)
     is_array = kind_of(value).startswith(("numpy.", "pandas.")) and isinstance(value, Sized)
     return len(value) if is_array and getattr(value, "shape", None) else 0

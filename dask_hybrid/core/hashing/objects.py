@@ -27,9 +27,19 @@ from operator import attrgetter
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from dask_hybrid.core.hashing import distributions, functions
 from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
-from dask_hybrid.core.hashing.hasher import LONGEST_PATH, Hasher, Inline, Notes, Rule, gather
+from dask_hybrid.core.hashing.hasher import (
+    LONGEST_PATH,
+    SAMPLE,
+    Hasher,
+    Inline,
+    Notes,
+    Rule,
+    gather,
+)
 
 # A dict with one of these keys is the options of a filesystem.
 _STORAGE_OPTIONS = frozenset({"endpoint_url", "client_kwargs", "account_name", "anon"})
@@ -291,8 +301,6 @@ def _add_library_callable(hasher: Hasher, value: Any) -> bool:
 
 
 def add_ndarray(hasher: Hasher, array: Any) -> None:
-    import numpy as np
-
     hasher.add((type(array), array.dtype))
     is_slice = type(array) is np.ndarray and not array.flags.forc and all(array.strides)
     if hasher.is_exact and is_slice:
@@ -330,8 +338,6 @@ def _add_mapped(hasher: Hasher, array: Any) -> bool:
 
 
 def _add_elements(hasher: Hasher, array: Any) -> None:
-    import numpy as np
-
     dtype = array.dtype
     if dtype.names:
         # Field by field, since the padding between them holds anything.
@@ -350,8 +356,6 @@ def _add_elements(hasher: Hasher, array: Any) -> None:
 
 
 def add_scalar(hasher: Hasher, scalar: Any) -> None:
-    import numpy as np
-
     hasher.add((type(scalar), scalar.dtype))
     _add_elements(hasher, np.asarray(scalar))
 
@@ -367,8 +371,6 @@ def add_dtype(hasher: Hasher, dtype: Any) -> None:
 
 
 def add_random_state(hasher: Hasher, state: Any) -> None:
-    import numpy as np
-
     # Every frozen SciPy distribution holds the global one, which each process seeds anew.
     if state is np.random.mtrand._rand:
         add_kind(hasher, state)
@@ -547,9 +549,6 @@ def rule_for(cls: type, more: Mapping[str, Rule | Inline] = {}) -> Rule | Inline
     return add_object
 
 
-_SAMPLE = 200  # items of a container or an array
-
-
 def settings_digest(
     values: Iterable[Any], assigned: Collection[str], rule_for: Callable[[type], Rule | Inline]
 ) -> bytes | None:
@@ -569,8 +568,8 @@ def settings_digest(
 
 class _SamplingHasher(Hasher):
     def add_at_once(self, items: Collection[Any]) -> bool:
-        if len(items) > _SAMPLE:
-            self.add(list(islice(chain(items), _SAMPLE)))
+        if len(items) > SAMPLE:
+            self.add(list(islice(chain(items), SAMPLE)))
             return True
         return super().add_at_once(items)
 
@@ -589,11 +588,11 @@ def _add_attributes(hasher: Hasher, value: Any) -> None:
 
 
 def _add_sample_of_array(hasher: Hasher, array: Any) -> None:
-    hasher.add((array.shape, array.flat[:: array.size // _SAMPLE + 1].tolist()))
+    hasher.add((array.shape, array.flat[:: array.size // SAMPLE + 1].tolist()))
 
 
 def _add_short_set(hasher: Hasher, items: Collection[Any]) -> None:
-    add_set(hasher, items if len(items) <= _SAMPLE else {len(items)})
+    add_set(hasher, items if len(items) <= SAMPLE else {len(items)})
 
 
 _QUICKER: dict[Any, Rule] = {

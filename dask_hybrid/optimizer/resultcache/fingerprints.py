@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
@@ -28,8 +28,18 @@ from dask_hybrid.core._compat import (
 from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.hashing import distributions, functions, objects
-from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
-from dask_hybrid.core.hashing.hasher import LONG, Declared, Hasher, Inline, Notes, Rule, Tables
+from dask_hybrid.core.hashing.errors import UnhashableError, kind_of, redact
+from dask_hybrid.core.hashing.hasher import (
+    LONG,
+    Declared,
+    Hasher,
+    Inline,
+    Mentions,
+    Notes,
+    Rule,
+    Tables,
+    gather,
+)
 from dask_hybrid.optimizer.resultcache import filesystems
 
 # Raise the number when equal digests stop meaning what they meant.
@@ -46,6 +56,10 @@ class Fingerprint(NamedTuple):
     digest: bytes | None
     notes: Notes = []  # noqa: RUF012
     refusal: str | None = None
+
+
+def mentions_of(fingerprints: Iterable[Fingerprint]) -> Mentions:
+    return gather([each.notes for each in fingerprints])
 
 
 class _ExactHasher(Hasher):
@@ -280,6 +294,9 @@ def _add_zarr_node(hasher: Hasher, node: Any) -> None:
     hasher.add(type(node))
     hasher.add_quietly((node.metadata.to_dict(), getattr(node, "order", None)))
     _add_zarr_store(hasher, node.store_path.store, node.store_path.path)
+    if hasattr(node, "shape"):
+        name = os.path.basename(redact(str(node.store_path)).rstrip("/"))
+        hasher.note("shapes", (f"the shape of the zarr array {name}", node.shape))
 
 
 def _add_unsized_zarr_array(hasher: Hasher, array: Any) -> None:
