@@ -21,11 +21,12 @@ from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
+from dask_hybrid.core.display import warn_once
 from dask_hybrid.core.storage import (
     CacheFullError,
     CorruptEntryError,
     StoreUnavailableError,
-    warn_once,
+    logger,
 )
 from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, Copy, Entry
 from dask_hybrid.core.storage.index import CONSUMED, HIT, MISS
@@ -430,8 +431,7 @@ def local_file(reader: Reader) -> LocalFile:
         return LocalFile(store.pin(entry, name), partial(store.unpin, entry))
     except CacheFullError:
         warn_once(
-            store.directory,
-            "local paths",
+            logger,
             f"The cache in {store.directory} is full of files that are in use, so further local "
             f"paths are copies in {tempfile.gettempdir()}. A path from open_local stays until its "
             "process exits. To release each sooner, use `with fs.local_path(url) as path`; to hold "

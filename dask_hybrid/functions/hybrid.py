@@ -12,7 +12,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import BuiltinFunctionType, FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, overload
 from weakref import WeakSet
@@ -23,6 +23,7 @@ from dask.tokenize import tokenize
 from dask.utils import funcname
 
 from dask_hybrid.core import config
+from dask_hybrid.core.display import warn_once
 from dask_hybrid.core.graph.protocols import (
     HasNoSideEffects,
     HoldsHybrids,
@@ -353,7 +354,7 @@ def _object_to_cpu(function: Hybrid, worker: Worker | None) -> None:
         )
     if not function.has_cpu_body:
         raise RuntimeError(f"{trouble} Or give it a CPU body with cpu=.")
-    _warn_once(f"{trouble} Its CPU body runs instead.")
+    warn_once(logger, f"{trouble} Its CPU body runs instead.")
 
 
 def _infer(function: Hybrid, arguments: Arguments, inferrer: FrameType) -> Any:
@@ -414,9 +415,10 @@ def _after_error(function: Hybrid, call: BodyCall, error: Exception, worker: Wor
         raise error
     if gpu.emulated and _lacks_gpu_package(error):
         _require_repeatable(function, call, error)
-        _warn_once(
+        warn_once(
+            logger,
             f"An emulated GPU cannot import what the GPU body of {function.__name__} needs, "
-            "so it runs the CPU body."
+            "so it runs the CPU body.",
         )
         return _run(function, "cpu", "cpu", call.arguments())
     # An emulated GPU has just run the CPU body, unless there is another.
@@ -507,11 +509,6 @@ def _inferrer() -> FrameType | None:
             if package in ("dask", "xarray"):
                 return frame
     return None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
 
 
 def hybrids_in(task: Any) -> tuple[Hybrid, ...]:

@@ -15,13 +15,11 @@ from dask.tokenize import tokenize
 
 import dask_hybrid as dh
 from dask_hybrid.devices.current import Device
-from dask_hybrid.functions.hybrid import _warn_once
 
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
     monkeypatch.setattr("dask_hybrid.functions.hybrid.local_gpu", lambda: Device("cpu", "any"))
-    _warn_once.cache_clear()
 
 
 @dh.hybrid

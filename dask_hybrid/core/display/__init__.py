@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import logging
+
     import jinja2
 
 NOTHING = "-"
 EMULATED = "GPUs are emulated: no figure here was measured on a real one."
+
+_MOST_WARNINGS = 256  # from one logger
+_warned: dict[str, set[Hashable]] = defaultdict(set)
+
+
+def warn_once(logger: logging.Logger, message: str, topic: Hashable = None) -> None:
+    """Log `message`, unless this process has warned `logger` of it, or of its `topic`, before."""
+    topics, topic = _warned[logger.name], topic or message
+    if topic not in topics and len(topics) < _MOST_WARNINGS:
+        topics.add(topic)
+        logger.warning("%s", message)
 
 
 def duration(seconds: float | None) -> str:

@@ -9,15 +9,6 @@ import logging
 
 logger = logging.getLogger("dask_hybrid.filecache")
 
-_warned: set[tuple[str, str]] = set()
-
-
-def warn_once(directory: str, topic: str, message: str) -> None:
-    """Log `message`, unless this process has warned of `topic` for `directory` before."""
-    if (directory, topic) not in _warned:
-        _warned.add((directory, topic))
-        logger.warning(message)
-
 
 class StoreUnavailableError(Exception):
     """The disk store cannot serve this request, so the caller goes without it."""

@@ -33,7 +33,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from sqlite3 import Connection
 
-from dask_hybrid.core.storage import StoreUnavailableError, eviction, mounts, warn_once
+from dask_hybrid.core.display import warn_once
+from dask_hybrid.core.storage import StoreUnavailableError, eviction, logger, mounts
 from dask_hybrid.core.storage.copies import COMPLETE, DISK_BLOCK, DOOMED, WRITING, seal
 from dask_hybrid.core.storage.locks import Claims, SharedDescriptor
 from dask_hybrid.core.storage.sql import for_rows
@@ -146,24 +147,23 @@ class Index:
             try:
                 yield self._connected()
             except (OSError, sqlite3.Error) as error:
-                raise self._failure(error) from error
+                if _is_damage(error):
+                    with suppress(OSError):  # The next connection then starts a new generation.
+                        os.unlink(os.path.join(self.home, "index"))
+                raise StoreUnavailableError(str(error)) from error
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
         """Exclusive access, with every process's reads applied."""
-        with self.lock:
+        with self.connection() as db:
+            db.execute("BEGIN IMMEDIATE")
             try:
-                db = self._connected()
-                db.execute("BEGIN IMMEDIATE")
-                try:
-                    self._apply_journal(db)
-                    yield db
-                    db.execute("COMMIT")
-                finally:
-                    if db.in_transaction:
-                        db.execute("ROLLBACK")
-            except (OSError, sqlite3.Error) as error:
-                raise self._failure(error) from error
+                self._apply_journal(db)
+                yield db
+                db.execute("COMMIT")
+            finally:
+                if db.in_transaction:
+                    db.execute("ROLLBACK")
 
     def record_read(self, key: bytes, flags: int) -> None:
         """Append to the journal. It takes no lock, so a finalizer may call it."""
@@ -231,12 +231,6 @@ class Index:
                 self.home = home
         return db
 
-    def _failure(self, error: Exception) -> StoreUnavailableError:
-        if _is_damage(error):
-            with suppress(OSError):  # The next connection then starts a new generation.
-                os.unlink(os.path.join(self.home, "index"))
-        return StoreUnavailableError(str(error))
-
     def _apply_journal(self, db: Connection) -> None:
         if self._fetched:
             fetched, self._fetched = self._fetched, 0
@@ -291,8 +285,7 @@ def _root_of_this_node(shared: str) -> str:
         return shared
     directory = os.path.dirname(shared)
     warn_once(
-        directory,
-        "network",
+        logger,
         f"The cache folder {directory} is on a network filesystem ({mounts.filesystem(shared)}), "
         "where it is slow, and each node keeps copies of its own. Set hybrid.cache.directory to a "
         "local disk.",

@@ -20,13 +20,14 @@ from sqlite3 import Connection
 from typing import BinaryIO, NamedTuple
 
 from dask_hybrid.core import config
+from dask_hybrid.core.display import warn_once
 from dask_hybrid.core.storage import (
     CacheFullError,
     CorruptEntryError,
     StoreUnavailableError,
     copies,
     eviction,
-    warn_once,
+    logger,
 )
 from dask_hybrid.core.storage.copies import (
     ABSENT,
@@ -401,10 +402,10 @@ class Store:
         """Say, once, that the cache is being bypassed, unless the problem mends itself."""
         if not isinstance(problem, CacheFullError | CorruptEntryError):
             warn_once(
-                self.directory,
-                "bypass",
+                logger,
                 f"The cache in {self.directory} is being bypassed: {problem}. Results are still "
                 "right, but slower. See hybrid.cache.directory, max-size and min-free.",
+                topic=(self.directory, "bypass"),
             )
 
     def _sweep_once(self) -> None:
