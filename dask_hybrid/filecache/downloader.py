@@ -11,8 +11,8 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import Coroutine, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import IO, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -40,6 +40,7 @@ from dask_hybrid.filecache.transfer import (
     Body,
     Priority,
     PrioritySemaphore,
+    ask,
     fetch_range,
     retried,
     timed,
@@ -149,12 +150,8 @@ class Downloader:
 
     async def version(self, remote: RemoteFile) -> Version:
         """Ask the source afresh."""
-        semaphore = self.semaphore(remote)
-        await semaphore.acquire(Priority(READ), remote.connections)
-        try:
-            return await retried(remote, lambda: timed(remote, remote.source.version(remote.path)))
-        finally:
-            semaphore.release()
+        async with self.connection(remote, Priority(READ)):
+            return await ask(remote, remote.source.version, remote.path)
 
     async def open(self, remote: RemoteFile, since: float, whole: bool) -> OpenObject:
         """Open a version that is fresh enough for a read that began at `since`.
@@ -162,7 +159,7 @@ class Downloader:
         With `whole`, nothing is fetched in ranges, so that all of the object is here afterwards.
         """
         store, budget = remote.store, remote.settings.budget
-        with await self.turn(remote, Priority(READ)) as turn:
+        with await self.turn(remote, Priority(READ)):
             entry = freshness.stored_entry(remote)
             # A prefetch may have come first.
             if copy := freshness.trusted_copy(remote) if entry and not whole else None:
@@ -171,7 +168,6 @@ class Downloader:
                 freshness.record_own_check(remote, copy.entry)
                 return OpenObject.of(copy)
             found = await fetch_start(remote, budget, whole)
-            turn.hand_back_connection()
             try:
                 return found if found.copy or found.spooled else store_head(remote, found, budget)
             except StoreUnavailableError as problem:
@@ -191,17 +187,13 @@ class Downloader:
         start, stop = span
         data = memoryview(bytearray(stop - start))
         step = stop - start if remote.source.sent_whole else _request_size(remote, span)
-        semaphore = self.semaphore(remote)
 
         async def sink(offset: int, piece: memoryview) -> None:
             data[offset - start : offset - start + len(piece)] = piece
 
         async def fetch_part(at: int) -> None:
-            await semaphore.acquire(Priority(READ), remote.connections)
-            try:
+            async with self.connection(remote, Priority(READ)):
                 await fetch_range(remote, version, Span(at, min(at + step, stop)), sink)
-            finally:
-                semaphore.release()
 
         parts = [self.spawn(fetch_part(at)) for at in range(start, stop, step)]
         try:
@@ -252,6 +244,15 @@ class Downloader:
                 index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
                 announced = True
 
+    @asynccontextmanager
+    async def connection(self, remote: RemoteFile, priority: Priority) -> AsyncIterator[None]:
+        """Wait for leave to make requests, one at a time, for the length of the block."""
+        await (semaphore := self.semaphore(remote)).acquire(priority, remote.connections)
+        try:
+            yield
+        finally:
+            semaphore.release()
+
     def semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
         if remote.source.shares_connections:
             return self._shared_semaphore
@@ -292,9 +293,7 @@ async def confirmed(
     if version.tag is not None:
         check = Check(time.time(), source.identity)
         try:
-            if await retried(
-                remote, lambda: timed(remote, source.is_current(remote.path, version))
-            ):
+            if await ask(remote, source.is_current, remote.path, version):
                 return entry._replace(checked=check.at, identity=check.identity)
         except FileNotFoundError:
             await _record_missing(remote, check, budget)
@@ -336,7 +335,7 @@ async def _record_missing(remote: RemoteFile, check: Check, budget: SpaceBudget)
         was_missing = (entry := freshness.stored_entry(remote)) and entry.kind == MISSING
         if not was_missing and (path := next(iter(freshness.zarr_metadata_above(remote)), None)):
             try:
-                await retried(remote, lambda: timed(remote, remote.source.version(path)))
+                await ask(remote, remote.source.version, path)
             except FileNotFoundError:
                 raise OSError(
                     "This chunk is not cached, and its zarr store is gone from the source. Mount "

@@ -395,12 +395,8 @@ class Prefetcher:
         if not (entry and copies.is_intact(entry) and (entry := freshness.usable(remote, entry))):
             return False
         if not freshness.is_current(remote, entry, request.asked):
-            semaphore = self._downloader.semaphore(remote)
-            await semaphore.acquire(Priority(PREFETCH, request.rank), remote.connections)
-            try:
+            async with self._downloader.connection(remote, Priority(PREFETCH, request.rank)):
                 entry = await downloader.confirmed(remote, entry, request.asked, budget)
-            finally:
-                semaphore.release()
         if not entry or entry.kind == MISSING:
             return False
         try:  # It may have been evicted meanwhile. Being open keeps it until it is recorded.
@@ -503,11 +499,8 @@ class Prefetcher:
         return [entries.get(key) for key in keys]
 
     async def _fill(self, item: _Item, copy: Copy) -> None:
-        remote, rank, blocks = (
-            item.remote,
-            item.request.rank,
-            range(copies.blocks_in(copy.entry.size)),
-        )
+        remote, rank = item.remote, item.request.rank
+        blocks = range(copies.blocks_in(copy.entry.size))
         with self._downloader.copier(remote, copy.entry) as copier:
             reserve = _unless_read(partial(self._store.reserve, copier.copy, blocks))
             await self._admission.admit(item.budget, copy.entry.size, reserve)
@@ -743,9 +736,8 @@ def announce(
         try:
             fs, share = _filesystem_of(run[0]), extent
             if run[0].fs is None and extent == Extent.START:
-                share = (
-                    Extent.STORED
-                )  # Its task may open the URL with other options, or not at all.
+                # Its task may open the URL with other options, or not at all.
+                share = Extent.STORED
             # A table's files are of a size, so one of them speaks for the rest.
             elif extent == Extent.ALL and run[0].is_partial:
                 share = Extent.START if fs.size(run[0].path) > _WHOLE_FOR_COLUMNS else extent

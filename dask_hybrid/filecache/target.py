@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,6 +36,14 @@ _MOST_LOCATED = 100_000
 _PLANNERS = "dask_hybrid.filecache.", "fsspec.", "pyarrow.", "dask.bytes.", "dask.dataframe."
 # The questions that an object's type answers, each with the types for which it is yes.
 _TYPES = {"exists": ("file", "directory"), "isfile": ("file",), "isdir": ("directory",)}
+# By the name of the filesystem's class, the sources that need nothing but the filesystem.
+_SOURCES = {
+    "AzureBlobFileSystem": "clouds:AzureSource",
+    "GCSFileSystem": "clouds:GCSSource",
+    "HfFileSystem": "clouds:HuggingFaceSource",
+    "HTTPFileSystem": "http:HTTPSource",
+    "LocalFileSystem": "generic:MountSource",
+}
 
 # By process and filesystem, since all who read one must take turns at the same source.
 _generic_sources: WeakValueDictionary[tuple[int, int], FileSource] = WeakValueDictionary()
@@ -133,6 +142,9 @@ class Target:
             and offline.is_down(remote)
         ):
             return _answer(method, info)
+        is_plain = method in _TYPES and not kwargs
+        if is_plain and (answer := remote.source.quick_answer(method, remote.path)) is not None:
+            return answer
         asked, answer = time.time(), self.call(method, without_prefix(path), **kwargs)
         if method == "info":
             self._observe([{**answer, "name": remote.path}], asked)
@@ -252,22 +264,12 @@ def source_for(fs: AbstractFileSystem, connections: int = 10) -> FileSource:
     """The source that reads `fs`, which must be usable in this process: see `reconnected`."""
     # By name, and imported late, so that no client library is loaded for another's sake.
     names = class_names(fs)
-    if "HTTPFileSystem" in names:
-        from dask_hybrid.filecache.sources.http import HTTPSource
-
-        return HTTPSource(fs)
     if "S3FileSystem" in names:
         from dask_hybrid.filecache.sources.s3 import S3Source
 
         return S3Source(fs, connections)
-    if not names.isdisjoint(("GCSFileSystem", "AzureBlobFileSystem", "HfFileSystem")):
-        from dask_hybrid.filecache.sources import clouds
-
-        if "GCSFileSystem" in names:
-            return clouds.GCSSource(fs)
-        return clouds.HuggingFaceSource(fs) if "HfFileSystem" in names else clouds.AzureSource(fs)
-    if "LocalFileSystem" in names:
-        return generic.MountSource(fs)
+    for kind in names & _SOURCES.keys():
+        return resolve_name(f"dask_hybrid.filecache.sources.{_SOURCES[kind]}")(fs)
     name = os.getpid(), id(fs)
     return _generic_sources.get(name) or _generic_sources.setdefault(name, _generic(fs))
 

@@ -56,10 +56,21 @@ class StagedFile(io.BufferedWriter):
         os.unlink(self._staged_at)
 
 
+def _delegated(name: str) -> Any:
+    def method(self: WriteThroughFile, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return getattr(self._file, name)(*args, **kwargs)
+
+    return method
+
+
 class WriteThroughFile(io.BufferedIOBase):
     """The target's own file, open for writing. Closing it drops the copy."""
 
     _file: Any = None
+    readable, writable, seekable = map(_delegated, ("readable", "writable", "seekable"))
+    read, write, seek, tell = map(_delegated, ("read", "write", "seek", "tell"))
+    truncate = _delegated("truncate")
 
     def __init__(self, target: Target, path: str, mode: str, options: dict[str, Any]) -> None:
         self._target, self._path, self._lock = target, path, target.source.lock
@@ -67,31 +78,6 @@ class WriteThroughFile(io.BufferedIOBase):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
-
-    def readable(self) -> bool:
-        return self._file.readable()
-
-    def writable(self) -> bool:
-        return self._file.writable()
-
-    def seekable(self) -> bool:
-        return self._file.seekable()
-
-    def read(self, size: int | None = -1) -> bytes:
-        return self._file.read(size)
-
-    def write(self, data: Any) -> int:
-        with self._lock:
-            return self._file.write(data)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._file.tell()
-
-    def truncate(self, size: int | None = None) -> int:
-        return self._file.truncate(size)
 
     def flush(self) -> None:
         if not self._file.closed:

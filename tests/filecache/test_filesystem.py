@@ -264,6 +264,27 @@ def test_the_sizes_that_a_web_page_lacks_are_asked_for_together(web):
     assert list(map(len, blocks)) == list(range(1, 9)) and not everyone.broken
 
 
+@pytest.mark.parametrize("reader", [dd, pd])
+def test_a_cached_table_on_the_web_is_not_sent_again(web, reader):
+    url = f"ssdcache::{web.put('a.parquet', TABLE.to_parquet())}"
+    for _ in ("cold", "warm"):
+        before = web.sent
+        table = reader.read_parquet(url)
+        assert dask.compute(table.x.sum(), scheduler="sync") == (499500,)
+    assert web.sent - before < 10
+
+
+@pytest.mark.parametrize("name", ["d/a", "d/empty", "d", "d/", "missing", "forbidden"])
+def test_a_web_server_gets_fsspecs_answers_about_what_is_there(web, cached, name):
+    web.objects = {"d/a": b"data", "d/empty": b""}
+    web.route = lambda handler, name: (
+        handler.answer(403, {"Content-Length": 0}) if name == "forbidden" else name
+    )
+    for method in ("exists", "isfile", *["isdir"] * (name != "forbidden")):
+        ours, theirs = (getattr(fs, method) for fs in (cached(), fsspec.filesystem("http")))
+        assert ours(f"{web.url}/{name}") is theirs(f"{web.url}/{name}")
+
+
 def test_many_copies_from_s3_are_checked_by_one_listing(
     cached, bucket, s3_options, s3_calls, monkeypatch
 ):

@@ -14,13 +14,19 @@ from pathlib import Path
 import fsspec
 import psutil
 import pytest
+from click.testing import CliRunner
 
+from dask_hybrid.cli import main
 from dask_hybrid.core.storage import mounts
 from dask_hybrid.core.storage.copies import BLOCK
 from dask_hybrid.core.storage.store import Blobs
 from tests.servers import until
 
 MB = 1 << 20
+
+
+def clear(folder):
+    assert not CliRunner().invoke(main, ["cache", "clear", "--directory", str(folder)]).exit_code
 
 
 def warnings_in(caplog):
@@ -99,7 +105,7 @@ def test_a_local_path_stays_until_its_process_exits(web, cached, noise, fork, tm
     )
     path = Path(paths.get())
     fs.cat_file(second)
-    fs._target.settings.store.clear()
+    clear(tmp_path / "cache")
     assert (path.name, path.read_bytes()) == ("a.nc", noise(MB))
     holder.kill()
     fs.cat_file(second)
@@ -204,7 +210,7 @@ def test_the_folder_is_private_has_no_secrets_and_spares_other_files(web, cached
     # In a child, since closing the index's file would drop this process's locks on it.
     stored = fork(lambda: [bytes(p) + p.read_bytes() for p in root.rglob("*") if p.is_file()])
     assert b"hunter2" not in b"".join(stored.result())
-    fs._target.settings.store.clear()
+    clear(tmp_path / "cache")
     assert (tmp_path / "cache" / "mine").read_text() == "keep"
 
 

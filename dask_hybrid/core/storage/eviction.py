@@ -102,7 +102,7 @@ def consume(db: Connection, reads: Mapping[bytes, float]) -> None:
         return
     requests: dict[tuple[bytes, int], list[tuple[int, int]]] = defaultdict(list)
     sql = "SELECT key, owner, rank, ready FROM wants WHERE key IN"
-    for key, owner, rank, ready in sorted(for_keys(db, sql, list(reads))):
+    for key, owner, rank, ready in sorted(for_keys(db, sql, reads)):
         requests[key, owner].append((rank, ready))
     for owner in {owner for _, owner in requests}:
         row = db.execute("SELECT overtaken FROM owners WHERE id = ?", (owner,)).fetchone()

@@ -6,7 +6,7 @@ that compute, getting it back takes longer than SQLite does, so ``executemany`` 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from sqlite3 import Connection
 from typing import Any
@@ -19,17 +19,13 @@ def for_rows(db: Connection, sql: str, rows: Sequence[Sequence[Any]], names: str
     width = names.count(",") + 1
     row = f"({','.join('?' * width)})"
     found: list[Any] = []
-    for some in _groups(rows, _MOST_VALUES // width):
+    for at in range(0, len(rows), most := _MOST_VALUES // width):
+        some = rows[at : at + most]
         values = ",".join([row] * len(some))
         found += db.execute(f"WITH given ({names}) AS (VALUES {values}) {sql}", [*chain(*some)])
     return found
 
 
-def for_keys(db: Connection, sql: str, keys: Sequence[bytes]) -> Iterator[Any]:
+def for_keys(db: Connection, sql: str, keys: Iterable[bytes]) -> list[Any]:
     """The rows of a query that ends in ``key IN``, for these `keys`."""
-    for some in _groups(keys, _MOST_VALUES):
-        yield from db.execute(f"{sql} ({','.join('?' * len(some))})", some).fetchall()
-
-
-def _groups(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
-    return (items[at : at + size] for at in range(0, len(items), size))
+    return for_rows(db, f"{sql} given", [(key,) for key in keys], "key")

@@ -127,6 +127,8 @@ class FileSource(ABC):
     shares_connections = True
     #: False where its paths are this node's own, so that asking is quick and needs no client.
     is_remote = True
+    #: What shows that a copy has the `info_tag` which version 0.1 gave those from this source.
+    former_tag: str | None = None
     #: Held during every blocking call to `fs`.
     lock: AbstractContextManager[Any] = nullcontext()
 
@@ -160,6 +162,10 @@ class FileSource(ABC):
 
     async def is_current(self, path: str, version: Version) -> bool:
         """Whether the object still has this version of a stored copy."""
+        if self.former_tag and self.former_tag in str(version.tag):
+            self.forget_listings()
+            info = await in_thread(self.fs.info, path)
+            return version.matches(Version(info_tag(info), info.get("size")))
         return version.matches(await self.version(path))
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
@@ -168,6 +174,10 @@ class FileSource(ABC):
 
     def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:
         """What the filesystem's own ``checksum`` or ``ukey`` would give, if `info` tells."""
+        return None
+
+    def quick_answer(self, method: str, path: str) -> bool | None:
+        """What ``exists``, ``isfile`` or ``isdir`` would give, if there is a cheaper way to it."""
         return None
 
     def versions(self, paths: Sequence[str]) -> AsyncIterator[Mapping[str, Version]]:

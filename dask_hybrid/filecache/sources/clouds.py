@@ -23,7 +23,6 @@ from dask_hybrid.filecache.sources.base import (
     Span,
     http_retry_after,
     in_thread,
-    info_tag,
     namespace_of,
     parse_content_range,
 )
@@ -34,6 +33,7 @@ class GCSSource(AiohttpSource):
     """An object's version is its generation."""
 
     lists_all = True
+    former_tag = "generation="
 
     def __init__(self, fs: AbstractFileSystem) -> None:
         super().__init__(fs, namespace_of(fs, credential="token"))
@@ -60,11 +60,6 @@ class GCSSource(AiohttpSource):
             return await self.fs._cat_file(path, start, at, generation=version.tag)
 
         return Reply(version, span and Span(at, stop), read, _pass)
-
-    async def is_current(self, path: str, version: Version) -> bool:
-        if "generation=" in str(version.tag):
-            return await _matches_info(self, path, version)
-        return await super().is_current(path, version)
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
         generation = info.get("generation")
@@ -108,15 +103,12 @@ class HuggingFaceSource(AiohttpSource):
     The hub's filesystem lists a file's folder, and follows the hub's redirect, for every range.
     """
 
+    former_tag = "blob_id="
+
     def __init__(self, fs: AbstractFileSystem) -> None:
         super().__init__(fs, fs)
         has_proxy = not {"http", "https"}.isdisjoint(urllib.request.getproxies())
         self._http = fsspec.filesystem("http", client_kwargs={"trust_env": has_proxy})
-
-    async def is_current(self, path: str, version: Version) -> bool:
-        if str(version.tag).startswith("blob_id="):
-            return await _matches_info(self, path, version)
-        return await super().is_current(path, version)
 
     def forget_listings(self) -> None:
         self.fs.dircache.clear()  # `invalidate_cache` would also forget that repositories exist.
@@ -162,6 +154,7 @@ class AzureSource(FileSource):
 
     interruptible = False
     lists_all = True
+    former_tag = "etag="
 
     def __init__(self, fs: AbstractFileSystem) -> None:
         super().__init__(fs, namespace_of(fs, credential="credential"))
@@ -170,11 +163,6 @@ class AzureSource(FileSource):
         with self._blob(path) as (blob, options):
             properties = await blob.get_blob_properties(**options)
         return _blob_version(path, properties, properties.size)
-
-    async def is_current(self, path: str, version: Version) -> bool:
-        if str(version.tag).startswith("etag="):
-            return await _matches_info(self, path, version)
-        return await super().is_current(path, version)
 
     async def get(self, path: str, span: Span | None) -> Reply:
         from azure.core.exceptions import DecodeError, HttpResponseError
@@ -226,13 +214,3 @@ def _blob_version(path: str, properties: Any, size: int | None) -> Version:
 
 def _pass() -> None:
     """The client reads each reply to its end, so there is nothing to close."""
-
-
-async def _matches_info(source: FileSource, path: str, version: Version) -> bool:
-    """Whether an object still has a version whose tag is an `info_tag`.
-
-    Version 0.1 tagged its copies from GCS, Azure and the Hugging Face hub that way.
-    """
-    source.forget_listings()
-    info = await in_thread(source.fs.info, path)
-    return version.matches(Version(info_tag(info), info.get("size")))

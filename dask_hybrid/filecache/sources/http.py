@@ -10,10 +10,12 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
 from fsspec import AbstractFileSystem
+from fsspec.asyn import get_loop, sync
 
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache.sources.base import (
@@ -39,6 +41,7 @@ _TRANSPORT = frozenset(
 _NO_DEADLINE = aiohttp.ClientTimeout(total=None)
 _READ_BUFFER = 1 << 20
 _REDIRECTS_KEPT = 1024
+_QUICK = 10.0  # seconds after which a short cut is given up
 # What S3, GCS, Azure and the CDNs add to sign a URL. Any other parameter may choose the object.
 _SIGNING = re.compile(
     r"x-(amz|goog|xet)-.*|response-.*|rsc[cdelt]|s(e|t|p|pr|r|v)|sk(oid|tid|t|e|s|v)"
@@ -170,6 +173,22 @@ class HTTPSource(AiohttpSource):
 
     def listed_digest(self, method: str, info: Mapping[str, Any]) -> Any:
         return self.fs.ukey(info["name"]) if method == "ukey" else None  # It makes no request.
+
+    def quick_answer(self, method: str, path: str) -> bool | None:
+        """fsspec starts to download the whole object to answer these. Its first byte will do."""
+        if type(self.fs).__name__ != "HTTPFileSystem" or path.endswith("/"):
+            return None
+
+        async def answer() -> bool | None:
+            async with await _send("GET", await self._request_for(path), Span(0, 1)) as response:
+                is_page = response.headers.get("Content-Type", "text/html").startswith("text/html")
+                if response.ok and not (method == "isdir" and is_page):
+                    return method != "isdir"
+                return False if response.status == 404 else None
+
+        with suppress(Exception):  # fsspec then meets it, and decides what it means.
+            return sync(get_loop(), answer, timeout=_QUICK)
+        return None
 
     async def _request_for(self, path: str) -> Request:
         session = await self.fs.set_session()
