@@ -17,6 +17,8 @@ from typing import Any
 import click
 import dask.config
 from dask.utils import parse_timedelta
+from distributed import Nanny, Worker
+from distributed.cli.dask_worker import main as dask_worker
 from distributed.comm import get_address_host_port
 from distributed.utils import parse_ports
 
@@ -27,6 +29,7 @@ from dask_hybrid.deploy.options import (
     CUDA_SWITCHES,
     RMM_USERS,
     PoolOptions,
+    argument_names,
     parse_size,
 )
 from dask_hybrid.deploy.pools import LocalPool, plan_pools
@@ -35,28 +38,8 @@ from dask_hybrid.devices.current import is_gpu_resource
 
 _DRY_RUN = object()  # the `obj` of a dry run's context
 
-# The options that every nanny takes under the same name.
-_FOR_NANNIES = (
-    "contact_address",
-    "dashboard",
-    "dashboard_address",
-    "death_timeout",
-    "host",
-    "interface",
-    "lifetime",
-    "lifetime_restart",
-    "lifetime_stagger",
-    "local_directory",
-    "port",
-    "preload",
-    "preload_nanny",
-    "protocol",
-    "scheduler_file",
-    "scheduler_sni",
-    "security",
-    "worker_class",
-    "worker_port",
-)
+# An option with one of these names goes to every nanny as it is.
+_FOR_NANNIES = argument_names(Nanny, Worker) - {"listen_address", "name", "nanny", "resources"}
 
 # What `dask worker` or `dask cuda worker` takes and this command does not, with the reason.
 _UNSUPPORTED = {
@@ -164,22 +147,21 @@ OPTIONS = [
     # As for `dask worker`.
     _option("--lifetime", **_DURATION),
     _option("--lifetime-stagger", **_DURATION),
-    _option("--lifetime-restart/--no-lifetime-restart", default=None),
-    _option("--worker-port"),
     _option("--nanny-port", "port"),
     _option("--listen-address"),
-    _option("--contact-address"),
-    _option("--dashboard/--no-dashboard", default=None),
-    _option("--dashboard-address"),
-    _option("--worker-class"),
-    _option("--preload-nanny", multiple=True),
-    _option("--scheduler-sni"),
     _option("--nanny", is_flag=True, expose_value=False),
     *_dask_cudas_options(),
     *(
         _option(flag, is_flag=flag == "--no-nanny", callback=_refuse, expose_value=False)
         for flag in _UNSUPPORTED
     ),
+]
+_DECLARED = {flag for option in OPTIONS for flag in option.opts}
+# The rest of `dask worker`'s, without its defaults.
+OPTIONS += [
+    _option("/".join(each.opts + each.secondary_opts), multiple=each.multiple, default=None)
+    for each in dask_worker.params
+    if each.name in _FOR_NANNIES and each.opts[0].startswith("--") and each.opts[0] not in _DECLARED
 ]
 
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
@@ -101,6 +101,23 @@ class JobOptions:
             return self.get(_FORMER_NAMES[name]) or value
         return value
 
+    @property
+    def directives(self) -> Any:
+        """A list, or for HTCondor a mapping."""
+        return self.get("job_extra_directives") or ()
+
+    def option_values(self, *flags: str) -> list[str]:
+        """What the job's directives give those flags, in the order of its script."""
+        prefix, resources = _PREFIXES.get(self.system, "#"), self.get("resource_spec")
+        # The prologue follows the directives, so it can hold more of them.
+        prologue = filter(None, self.get("job_script_prologue") or ())
+        lines = [
+            *([f"-l {resources}"] if resources else []),
+            *self.directives,
+            *(line.removeprefix(prefix) for line in prologue if line.startswith(prefix)),
+        ]
+        return [value for line in lines for value in _option_values(line, flags)]
+
 
 @dataclass(frozen=True)
 class JobPool:
@@ -181,19 +198,16 @@ def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str,
     processes = options.pop_number("processes", minimum=0 if is_gpu else 1)
     cache, handover = options.pop("cache_directory"), options.pop("handover")
     cuda_options = {key: options.pop(key) for key in sorted(CUDA_OPTIONS) if is_gpu}
-    job = _job_options(job_class, options, shared)
-    description = _describe(job, name)
-    cores, memory = description.cores, description.memory
+    job = _job_options(name, job_class, options, shared)
+    cores, memory = job.given["cores"], job.given["memory"]
 
     expected_gpus = 0
     if is_gpu:
-        gpus, expected_gpus = _ask_for_gpus(job, description, gpus)
+        gpus, expected_gpus = _ask_for_gpus(job, gpus)
     elif processes is None:
         processes = job.get("processes")
     if job.system == "slurm":
-        replaced = [
-            line for flag, line in _SLURM_REPLACES.items() if description.option_values(flag)
-        ]
+        replaced = [line for flag, line in _SLURM_REPLACES.items() if job.option_values(flag)]
         job.given["job_directives_skip"] = [*(job.get("job_directives_skip") or ()), *replaced]
 
     flags = {"--gpu": gpus, "--cpu": processes, **_time_limits(job, handover)}
@@ -202,8 +216,6 @@ def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str,
     words += [f"--set={k}={_literal(v)}" for k, v in _settings_for_nodes(cache).items()]
     node = Machine(cores, memory, gpus=tuple(map(str, range(expected_gpus))))
     job.given |= {
-        "cores": cores,
-        "memory": memory,
         "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
         "worker_command": "dask_hybrid worker",
         "worker_extra_args": _worker_arguments(job, words, node),
@@ -214,7 +226,9 @@ def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str,
     return pool
 
 
-def _job_options(job_class: Any, options: PoolOptions, shared: dict[str, Any]) -> JobOptions:
+def _job_options(
+    pool: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]
+) -> JobOptions:
     """The pool's remaining options, which are dask-jobqueue's."""
     bases = [base for base in job_class.__mro__ if base is not object]
     options.reject_unknown(argument_names(*bases) - _SET_BY_US)
@@ -223,49 +237,40 @@ def _job_options(job_class: Any, options: PoolOptions, shared: dict[str, Any]) -
     for key in _LISTS:
         if isinstance(text := job.get(key), str):  # it would be read letter by letter
             raise ValueError(f"{job.source}.{key} is {text!r}; it must be a list.")
-    return job
-
-
-def _describe(job: JobOptions, pool: str) -> JobDescription:
     for key in ("cores", "memory"):
         if job.get(key) is None:
             raise ValueError(
                 f"{job.source} must say what one job has, as in "
                 f'{pool}={{"cores": 16, "memory": "64 GB"}}; {key} is missing.'
             )
-    return JobDescription(
-        job.system,
-        cores=whole_number(f"{job.source}.cores", job.get("cores"), minimum=1),
-        memory=parse_size(f"{job.source}.memory", job.get("memory")),
-        resource_spec=job.get("resource_spec"),
-        directives=job.get("job_extra_directives") or (),
-        prologue=[line for line in job.get("job_script_prologue") or () if line],
-    )
+    job.given["cores"] = whole_number(f"{job.source}.cores", job.get("cores"), minimum=1)
+    job.given["memory"] = parse_size(f"{job.source}.memory", job.get("memory"))
+    return job
 
 
-def _ask_for_gpus(
-    job: JobOptions, description: JobDescription, gpus: int | None
-) -> tuple[int | None, int]:
+def _ask_for_gpus(job: JobOptions, gpus: int | None) -> tuple[int | None, int]:
     """Add a request to `job`, unless the user wrote one.
 
     Returns the GPU workers to start, with None for as many as the job gets, and how many to expect.
     """
-    if request := find_request(description):
-        if request.gpus is not None and request.gpus < (gpus or 1):
+    find_requests, add_request = _GPU_SYNTAX.get(job.system, (_site_specific_counts, None))
+    if requests := list(find_requests(job)):
+        if (asked := requests[-1]) is not None and asked < (gpus or 1):
             raise ValueError(
                 f"{job.source} has gpus={gpus or 1}, but its own directives ask the batch system "
-                f"for {request.gpus}. Make them agree, or leave one of them out."
+                f"for {asked}. Make them agree, or leave one of them out."
             )
-        return gpus, gpus or request.gpus or 1
+        return gpus, gpus or asked or 1
     gpus = gpus or 1
-    if (added := add_request(description, gpus)) is not None:
+    added = add_request(job, gpus) if add_request else {}
+    if added or job.system == "local":
         job.given |= added
         return gpus, gpus
     remedy = (
         "Add your site's request to resource_spec or job_extra_directives, such as "
         '"-l gpu=1" or "ngpus=1".'
     )
-    if job.system == "pbs" or not (description.directives or description.resource_spec):
+    if job.system == "pbs" or not (job.directives or job.get("resource_spec")):
         raise ValueError(f"{job.source} does not ask the batch system for GPUs. {remedy}")
     # At some sites a queue or a property brings them.
     logger.warning("%s does not seem to ask the batch system for GPUs. %s", job.source, remedy)
@@ -380,58 +385,6 @@ def _check_security(security: Any) -> None:
         )
 
 
-class JobDescription(NamedTuple):
-    """The options of a dask-jobqueue job that can ask for GPUs."""
-
-    system: str
-    cores: int
-    memory: int
-    resource_spec: str | None
-    directives: Any  # job_extra_directives: a list, or for HTCondor a mapping
-    prologue: Sequence[str]
-
-    def option_values(self, *flags: str) -> list[str]:
-        """What the job's directives give those flags, in the order of its script."""
-        prefix = _PREFIXES.get(self.system, "#")
-        lines = [
-            *([f"-l {self.resource_spec}"] if self.resource_spec else []),
-            *self.directives,
-            # The prologue follows the directives, so it can hold more of them.
-            *(line.removeprefix(prefix) for line in self.prologue if line.startswith(prefix)),
-        ]
-        return [value for line in lines for value in _option_values(line, flags)]
-
-
-class GpuRequest(NamedTuple):
-    gpus: int | None  # None where it depends on the node, or on the site's configuration
-
-
-def find_request(job: JobDescription) -> GpuRequest | None:
-    """The request that the user wrote, if any."""
-    find = {
-        "slurm": _slurm_counts,
-        "pbs": _pbs_counts,
-        "moab": _pbs_counts,
-        "lsf": _lsf_counts,
-        "htcondor": _htcondor_counts,
-    }.get(job.system, _site_specific_counts)
-    counts = list(find(job))
-    return GpuRequest(counts[-1]) if counts else None
-
-
-def add_request(job: JobDescription, gpus: int) -> dict[str, Any] | None:
-    """The job options with which it asks for `gpus`. None if we cannot write that request."""
-    if job.system == "slurm":
-        return {"job_extra_directives": _slurm_with_gpus(job.directives, gpus)}
-    if job.system == "pbs":
-        return _pbs_with_gpus(job, gpus)
-    if job.system == "lsf":
-        return {"job_extra_directives": _lsf_with_gpus(job.directives, gpus)}
-    if job.system == "htcondor":
-        return {"job_extra_directives": {**dict(job.directives), "request_gpus": gpus}}
-    return {} if job.system == "local" else None
-
-
 def _option_values(line: str, flags: Sequence[str]) -> Iterator[str]:
     """The values in ``--flag=value``, ``--flag value``, ``-f value`` and ``-fvalue``."""
     try:
@@ -454,7 +407,7 @@ def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _slurm_counts(job: JobDescription) -> Iterator[int | None]:
+def _slurm_counts(job: JobOptions) -> Iterator[int | None]:
     # Of several --gres, sbatch reads only the last.
     for listing in (*job.option_values("--gres")[-1:], *job.option_values("--tres-per-task")):
         counts = []
@@ -471,20 +424,20 @@ def _slurm_counts(job: JobDescription) -> Iterator[int | None]:
         yield None
 
 
-def _slurm_with_gpus(directives: Sequence[str], gpus: int) -> list[str]:
+def _slurm_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
     """A second ``--gres`` would replace the user's, so the GPUs join that one's list."""
-    lines = list(directives)
+    lines = list(job.directives)
     for index in reversed(range(len(lines))):
         if any(_option_values(lines[index], ["--gres"])):
             pattern = r"""(--gres[=\s]+["']?)(none\b)?"""
             lines[index] = re.sub(
                 pattern, lambda m: f"{m[1]}gpu:{gpus}{'' if m[2] else ','}", lines[index]
             )
-            return lines
-    return [*lines, f"--gres=gpu:{gpus}"]
+            return {"job_extra_directives": lines}
+    return {"job_extra_directives": [*lines, f"--gres=gpu:{gpus}"]}
 
 
-def _pbs_counts(job: JobDescription) -> Iterator[int | None]:
+def _pbs_counts(job: JobOptions) -> Iterator[int | None]:
     """PBS Professional has ``ngpus=2``. Torque and Moab have ``gpus=2``, or a generic resource."""
     for resources in job.option_values("-l", "-W"):
         if counts := re.findall(r"(?:^|[:,+])n?gpus=(\w+)", resources):
@@ -493,7 +446,7 @@ def _pbs_counts(job: JobDescription) -> Iterator[int | None]:
             yield None
 
 
-def _pbs_with_gpus(job: JobDescription, gpus: int) -> dict[str, Any] | None:
+def _pbs_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
     """Adds them to the job's one chunk, wherever the user wrote that."""
 
     def extended(text: str) -> str:
@@ -501,16 +454,16 @@ def _pbs_with_gpus(job: JobDescription, gpus: int) -> dict[str, Any] | None:
         return re.sub(r"""\b(nodes=[^\s,"']+)""", rf"\1:gpus={gpus}", text)
 
     if any("+" in resources for resources in job.option_values("-l")):
-        return None  # several chunks, of which we cannot tell the one that runs the workers
+        return {}  # several chunks, of which we cannot tell the one that runs the workers
     if (directives := list(map(extended, job.directives))) != list(job.directives):
         return {"job_extra_directives": directives}
-    megabytes = math.ceil(job.memory / 2**20)
-    spec = job.resource_spec or f"select=1:ncpus={job.cores}:mem={megabytes}MB"
+    cores, megabytes = job.get("cores"), math.ceil(job.get("memory") / 2**20)
+    spec = job.get("resource_spec") or f"select=1:ncpus={cores}:mem={megabytes}MB"
     # Without a chunk, the resources are those of the whole job.
     return {"resource_spec": extended(spec) if extended(spec) != spec else f"{spec},ngpus={gpus}"}
 
 
-def _lsf_counts(job: JobDescription) -> Iterator[int | None]:
+def _lsf_counts(job: JobOptions) -> Iterator[int | None]:
     for requirement in job.option_values("-R"):
         if re.search(r"rusage\[[^\]]*\bngpus\w*=", requirement):
             yield None  # for each slot or each host, as the site has it
@@ -521,21 +474,36 @@ def _lsf_counts(job: JobDescription) -> Iterator[int | None]:
             yield None
 
 
-def _lsf_with_gpus(directives: Sequence[str], gpus: int) -> list[str]:
+def _lsf_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
     """A ``-gpu`` that gives only a mode or a model gets the number too."""
-    lines = [re.sub(r"""(?<!\S)(-gpu\s+["']?)""", rf"\1num={gpus}:", line) for line in directives]
-    return lines if lines != list(directives) else [*lines, f'-gpu "num={gpus}"']
+    given = list(job.directives)
+    lines = [re.sub(r"""(?<!\S)(-gpu\s+["']?)""", rf"\1num={gpus}:", line) for line in given]
+    return {"job_extra_directives": lines if lines != given else [*lines, f'-gpu "num={gpus}"']}
 
 
-def _htcondor_counts(job: JobDescription) -> Iterator[int | None]:
-    directives: Mapping[str, Any] = dict(job.directives)
-    for name, value in directives.items():
+def _htcondor_counts(job: JobOptions) -> Iterator[int | None]:
+    for name, value in dict(job.directives).items():
         if re.fullmatch(r"(\+|my\.)?request_?gpus", name.strip(), re.IGNORECASE):
             yield _number(value)
 
 
-def _site_specific_counts(job: JobDescription) -> Iterator[int | None]:
+def _htcondor_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
+    return {"job_extra_directives": {**dict(job.directives), "request_gpus": gpus}}
+
+
+def _site_specific_counts(job: JobOptions) -> Iterator[int | None]:
     """SGE and OAR leave the resource's name to the site, and may count it for each slot."""
     for resources in job.option_values("-l", "--resource"):
         if re.search(r"(gpu|cuda)\w*(=(\d+|true|all|best)\b|,|$)", resources, re.IGNORECASE):
             yield None
+
+
+# For each system, what finds the counts in the user's requests, with None for one that depends on
+# the node or the site, and what gives the job's options with a request of ours, if it can.
+_GPU_SYNTAX = {
+    "slurm": (_slurm_counts, _slurm_with_gpus),
+    "pbs": (_pbs_counts, _pbs_with_gpus),
+    "moab": (_pbs_counts, None),
+    "lsf": (_lsf_counts, _lsf_with_gpus),
+    "htcondor": (_htcondor_counts, _htcondor_with_gpus),
+}

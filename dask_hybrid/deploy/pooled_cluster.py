@@ -293,7 +293,7 @@ class PooledCluster(SpecCluster):
 
 
 class _JobEventsPlugin(SchedulerPlugin, GpuProvisioner):
-    """Replaces a job that says its time is nearly up, and tells whether GPUs are on their way."""
+    """Replaces a job that says its time is nearly up, and tells which workers are to come."""
 
     name = TOPIC
 
@@ -304,9 +304,15 @@ class _JobEventsPlugin(SchedulerPlugin, GpuProvisioner):
         if topic == TOPIC:
             self.cluster._replace(msg["job"])
 
+    def expects_cpu(self) -> bool:
+        return self._expects("cpu")
+
     def expects_gpu(self) -> bool:
-        """Whether a GPU worker is on its way, or would be sent for."""
+        return self._expects("gpu")
+
+    def _expects(self, pool: str) -> bool:
+        """Whether a worker of that pool is on its way, or would be sent for."""
         adaptive, members = self.cluster._adaptive, self.cluster.members()
-        if adaptive and adaptive.state != "stopped" and adaptive.ranges.get("gpu", (0, 0))[1]:
+        if adaptive and adaptive.state != "stopped" and adaptive.ranges.get(pool, (0, 0))[1]:
             return True
-        return any(not members[name] for name in self.cluster.units("gpu"))
+        return any(not members[name] for name in self.cluster.units(pool))

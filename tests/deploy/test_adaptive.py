@@ -72,7 +72,7 @@ async def test_the_plan_decides_which_pool_grows(speedup, grown):
 
 async def test_an_idle_gpu_is_given_back_once_its_results_have_a_new_home():
     async with adapting(cpu=(0, 2), gpu=(0, 2)) as (cluster, client, adaptive):
-        assert cluster.scheduler.plugins["hybrid-jobs"].expects_gpu()
+        assert (await dh.status(client)).to_dict()["expects_gpu"]
         future = client.submit(dh.hybrid(cpu=None, gpu=worker_name))
         await submitted(cluster, [future])
         await adaptive.adapt()
@@ -141,6 +141,14 @@ async def test_a_pool_that_fails_to_start_is_not_asked_again_at_once(monkeypatch
             await adaptive.adapt()
         assert await settle(adaptive) == (0, 0)
         assert len(attempts) == 1 and not cluster.worker_spec
+
+
+@pytest.mark.parametrize(("limits", "advises"), [({"cpu": 2}, False), ({"gpu": 1}, True)])
+async def test_the_status_advises_cpu_workers_only_if_none_would_come(limits, advises):
+    async with adapting(0, 1, **limits) as (cluster, client, _):
+        await until(lambda: active_plugin(cluster.scheduler).manager.tracker.workers)
+        cause, *_ = (await dh.status(client)).to_dict()["causes"]
+        assert (cause["cause"], "`dask worker`" in cause["message"]) == ("no-cpu-pool", advises)
 
 
 async def test_a_change_of_mind_restarts_no_worker():

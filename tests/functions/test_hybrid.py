@@ -3,6 +3,7 @@ import inspect
 import pickle
 import pickletools
 import subprocess
+import uuid
 
 import dask
 import dask.array as da
@@ -66,7 +67,9 @@ def test_on_leaves_the_original_free_and_takes_any_spelling():
 
 
 def test_kept_to_an_absent_gpu_it_runs_the_cpu_body_with_one_warning(caplog):
-    assert [which.on("gpu")(1), which.on("gpu")(1)] == ["cpu", "cpu"]
+    function = which.on("gpu")
+    function.__name__ = uuid.uuid4().hex  # A process warns once of each name.
+    assert [function(1), function(1)] == ["cpu", "cpu"]
     assert caplog.text.count("Its CPU body runs instead") == 1
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import logging
@@ -73,6 +75,45 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_colum
         ).rstrip()
         for line in lines
     )
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+    text_columns: int = 1  # the first columns, which hold no figures
+
+    def __str__(self) -> str:
+        return table(self.header, self.rows, text_columns=self.text_columns)
+
+
+class Remarks(NamedTuple):
+    heading: str
+    lines: list[str]
+
+    def __str__(self) -> str:
+        wrapper = textwrap.TextWrapper(96, initial_indent="- ", subsequent_indent="  ")
+        items = (wrapper.fill(printable(line)) for line in self.lines)
+        return "\n".join([f"{printable(self.heading)}:", *items])
+
+
+class Summary:
+    """Data that prints as text and shows as HTML, both from the same blocks."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, as data that ``json.dumps`` accepts. Times are in seconds."""
+        return copy.deepcopy(self._data)
+
+    def _blocks(self) -> Iterable[str | Table | Remarks]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self._blocks()))
+
+    def _repr_html_(self) -> str:
+        return render("summary.html", blocks=self._blocks())
 
 
 def label(prefix: str, functions: Sequence[str]) -> str:

@@ -9,10 +9,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import pickle
 import re
 import sys
-from collections import defaultdict
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -25,11 +23,12 @@ from dask_hybrid.scheduler.diagnostics import snapshot
 from dask_hybrid.scheduler.diagnostics.report import (
     assign_colours,
     build_timeline,
-    render_report,
+    report_page,
     slots_chart,
 )
 from dask_hybrid.scheduler.diagnostics.snapshot import Recording
 from dask_hybrid.scheduler.diagnostics.status import alarms, data_tables, read_status
+from dask_hybrid.scheduler.workers import run_on
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker
@@ -43,7 +42,6 @@ SHOWN_TASKS = 1000
 # For the statistics of each node's cache, which are gathered while somebody watches.
 OPERATION = "dask_hybrid_caches"
 REFRESH_SECONDS = 2.0
-TIMEOUT_SECONDS = 5.0
 
 
 def install(scheduler: Scheduler) -> None:
@@ -102,24 +100,17 @@ class DashboardPage:
     async def live(self) -> str:
         """The part of the page that changes."""
         async with self._lock:
+            try:
+                snapshot.manager_of(self.scheduler)
+            except snapshot.PluginUnavailableError as error:
+                return render("live.html", error=str(error))
             if monotonic() >= self._stale_at:
-                try:
-                    state = await read_status(self.scheduler)
-                except snapshot.PluginUnavailableError as error:
-                    return render("live.html", error=str(error))
+                state = await read_status(self.scheduler)
                 recording = snapshot.recording(self.scheduler, SHOWN_TASKS)
                 caches = self._cache_stats.latest()
                 self._content = await asyncio.to_thread(self._render, state, recording, caches)
                 self._stale_at = monotonic() + CACHE_SECONDS
             return self._content
-
-    async def report(self) -> str:
-        """The page that `dh.report` would write now."""
-        try:
-            state = await read_status(self.scheduler)
-        except snapshot.PluginUnavailableError as error:
-            return render("live.html", error=str(error))
-        return await asyncio.to_thread(render_report, state, snapshot.recording(self.scheduler))
 
     def _render(self, state: dict[str, Any], recording: Recording, caches: list[Any]) -> str:
         run = build_timeline(recording)
@@ -139,11 +130,14 @@ class DashboardPage:
 
 class _PageHandler(RequestHandler):
     def initialize(self, page: DashboardPage) -> None:
-        self._parts = {None: page.whole, "live": page.live, "report": page.report}
+        self._page = page
 
     async def get(self, part: str | None) -> None:
-        html = await self._parts[part]()
         self.set_header("Cache-Control", "no-store")
+        if part == "report":
+            with suppress(snapshot.PluginUnavailableError):  # The live part says so.
+                return self.write(await report_page(self._page.scheduler))
+        html = await (self._page.live() if part else self._page.whole())
         self.write(html.encode(errors="backslashreplace"))
 
 
@@ -152,60 +146,39 @@ class CacheStatsCollector:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self._reported: dict[str, list[dict[str, Any]]] = {}  # by worker, the latest last
-        self._refreshing: asyncio.Task[None] | None = None
-        self._refresh_at = 0.0
+        self._caches: dict[tuple[str, str], dict[str, Any]] = {}  # by host and folder
+        self._introduced: set[str] = set()
+        self._asking: dict[str, asyncio.Task[None]] = {}  # by host
+        self._round, self._round_at = 0, 0.0
 
     def latest(self) -> list[dict[str, Any]]:
         """What is known now. It starts the next round, but never waits for a worker."""
-        if monotonic() >= self._refresh_at and (
-            self._refreshing is None or self._refreshing.done()
-        ):
-            self._refresh_at = monotonic() + REFRESH_SECONDS
-            self._refreshing = asyncio.create_task(self._refresh())
-        workers = self.scheduler.workers
-        self._reported = {a: found for a, found in self._reported.items() if a in workers}
-        caches = {
-            (workers[address].host, cache["directory"]): cache
-            for address, found in self._reported.items()
-            for cache in found
-        }
-        return [{"host": host, **caches[host, directory]} for host, directory in sorted(caches)]
+        nodes = {host: info["addresses"] for host, info in self.scheduler.host_info.items()}
+        if monotonic() >= self._round_at:
+            self._round, self._round_at = self._round + 1, monotonic() + REFRESH_SECONDS
+            for host, addresses in nodes.items():
+                address = sorted(addresses)[self._round % len(addresses)]
+                self._asking[host] = asyncio.create_task(self._ask(host, address))
+        return [cache for (host, _), cache in sorted(self._caches.items()) if host in nodes]
 
-    async def _refresh(self) -> None:
-        order = {address: turn for turn, address in enumerate(self._reported)}
-        nodes = defaultdict(list)
-        for address, worker in self.scheduler.workers.items():
-            nodes[worker.host].append(address)
-        asked: set[str] = set()
-        for addresses in nodes.values():
-            addresses.sort(key=lambda address: order.get(address, -1))
-            cache_users = [address for address in addresses if self._reported.get(address)]
-            # The one asked longest ago, and one that is known to use a cache.
-            asked.update(addresses[:1], cache_users[:1])
-        await asyncio.gather(*map(self._ask, asked))
-
-    async def _ask(self, address: str) -> None:
+    async def _ask(self, host: str, address: str) -> None:
         # A worker that is leaving or stuck has nothing to show, and Dask reports that itself.
         with suppress(Exception):
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                if address not in self._reported:
-                    await self._send(address, op="run", function=pickle.dumps(_add_handler))
-                found = await self._send(address, op=OPERATION)
-                self._reported.pop(address, None)
-                self._reported[address] = list(found)
-
-    async def _send(self, address: str, **message: Any) -> Any:
-        return (await self.scheduler.broadcast(msg=message, workers=[address]))[address]
+            async with asyncio.timeout(REFRESH_SECONDS):
+                if address not in self._introduced:
+                    await run_on(self.scheduler, address, _add_handler)
+                    self._introduced.add(address)
+                for cache in await getattr(self.scheduler.rpc(address), OPERATION)():
+                    self._caches[host, cache["directory"]] = {"host": host, **cache}
 
 
 def _add_handler(dask_worker: Worker) -> None:
     """Give the worker an operation of ours, as each ``run`` would add a line to its log."""
-    dask_worker.handlers[OPERATION] = _handle
 
+    async def handle() -> list[dict[str, Any]]:
+        return await asyncio.to_thread(_read_stats)
 
-async def _handle() -> list[dict[str, Any]]:
-    return await asyncio.to_thread(_read_stats)
+    dask_worker.handlers[OPERATION] = handle
 
 
 def _read_stats() -> list[dict[str, Any]]:

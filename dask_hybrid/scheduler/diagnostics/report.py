@@ -6,6 +6,7 @@ that out in pixels, and templates draw them as SVG.
 
 from __future__ import annotations
 
+import asyncio
 import math
 import os
 import re
@@ -23,20 +24,13 @@ from dask.utils import parse_timedelta
 from dask_hybrid.core.display import label, render
 from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler.diagnostics import snapshot
-from dask_hybrid.scheduler.diagnostics.snapshot import (
-    Recording,
-    WorkerSlots,
-    ask_scheduler,
-    pack,
-    unpack,
-)
+from dask_hybrid.scheduler.diagnostics.snapshot import Recording, WorkerSlots, ask_scheduler
 from dask_hybrid.scheduler.diagnostics.status import alarms, data_tables, read_fresh_status
 from dask_hybrid.scheduler.policy.core import TaskSpan
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
 
-BATCH_SIZE = 1000  # tasks sent in one turn of the scheduler's event loop
 MIN_PAUSE = 2.0  # seconds with no task on any worker that separate two computations
 POOLS = ("gpu", "cpu")
 LANE_GROUPS = (*POOLS, "host")  # the values of `TaskSpan.pool`, in the order drawn
@@ -90,14 +84,12 @@ def report(
 
     seconds = None if last is None else _parse_last(last)
 
-    def write(reply: bytes) -> Path:
-        state, recording, *spans = unpack(reply)
-        page = render_report(state, recording._replace(spans=spans), seconds)
+    def write(page: bytes) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(page, encoding="utf-8", errors="backslashreplace")
+        target.write_bytes(page)
         return target
 
-    return ask_scheduler(client, _read_report, then=write)
+    return ask_scheduler(client, report_page, seconds, then=write)
 
 
 def _parse_last(last: str | float | timedelta) -> float:
@@ -109,13 +101,14 @@ def _parse_last(last: str | float | timedelta) -> float:
     raise ValueError(f'last is {last!r}; it must be a duration such as "5 minutes".')
 
 
-async def _read_report(scheduler: Scheduler) -> bytes:
+async def report_page(scheduler: Scheduler, last: float | None = None) -> bytes:
+    """The page for the tasks of the `last` seconds. It is drawn off the scheduler's event loop."""
     state, recording = await read_fresh_status(scheduler), snapshot.recording(scheduler)
-    return await pack([state, recording._replace(spans=()), *recording.spans], BATCH_SIZE)
+    page = await asyncio.to_thread(_render, state, recording, last)
+    return page.encode(errors="backslashreplace")
 
 
-def render_report(state: dict[str, Any], recording: Recording, last: float | None = None) -> str:
-    """The page for a status from `read_status`, and the tasks of the `last` seconds."""
+def _render(state: dict[str, Any], recording: Recording, last: float | None) -> str:
     run = build_timeline(recording, last)
     colours = assign_colours(run.tasks if run else ())
     learned = {label(row["prefix"], row["functions"]): row for row in reversed(state["prefixes"])}
@@ -145,10 +138,13 @@ class MeasuredWork(NamedTuple):
 
 
 class TaskInterval(NamedTuple):
+    """One task or, in a chart, several neighbours that are too short to tell apart."""
+
     start: float
     stop: float
     prefix: str
     is_critical: bool = False  # whether it is on the longest chain of dependent tasks
+    tasks: int = 1
 
 
 class Pause(NamedTuple):
@@ -341,9 +337,8 @@ def _critical_path(
     spans: list[TaskSpan], speedups: Mapping[Signature, float | None]
 ) -> tuple[float, set[TaskSpan]]:
     """The longest chain of dependent tasks, with each on its faster device, and its seconds."""
-    ends: dict[
-        TaskSpan, tuple[float, TaskSpan | None]
-    ] = {}  # the longest chain to each, and by which input
+    # The longest chain to each, and by which input.
+    ends: dict[TaskSpan, tuple[float, TaskSpan | None]] = {}
     made_by: dict[int, TaskSpan] = {}
     for span in sorted(spans, key=lambda span: span.stop):
         took, speedup = span.stop - span.start, speedups.get(span.signature) or 1.0
@@ -417,22 +412,11 @@ class TimeAxis:
         return round(self.left + PLOT_WIDTH * min(seconds / self.seconds, 1.0), 1)
 
 
-@dataclass
-class Bar:
-    """One task, or several neighbours that are too short to tell apart."""
-
-    start: float
-    stop: float
-    prefix: str
-    is_critical: bool
-    tasks: int = 1
-
-
 class SlotRow(NamedTuple):
     name: str
     y: int
     idle: float  # as a fraction of the run
-    bars: list[Bar]
+    bars: list[TaskInterval]
 
 
 class SlotsChart(NamedTuple):
@@ -443,7 +427,7 @@ class SlotsChart(NamedTuple):
     bar_height: int
     has_labels: bool
 
-    def bar_width(self, bar: Bar) -> float:
+    def bar_width(self, bar: TaskInterval) -> float:
         width = PLOT_WIDTH * (bar.stop - bar.start) / self.axis.seconds
         gap = 0.8 if width > 4 else 0.0
         return round(max(0.6, width - gap), 1)
@@ -490,10 +474,10 @@ def slots_chart(run: Timeline) -> SlotsChart:
     )
 
 
-def _bars(lane: Lane, pixel: float) -> list[Bar]:
+def _bars(lane: Lane, pixel: float) -> list[TaskInterval]:
     """The lane's tasks, with the shortest merged. `pixel` is the seconds that one stands for."""
     thin = MIN_BAR_WIDTH * pixel
-    bars: list[Bar] = []
+    bars: list[TaskInterval] = []
     for task in lane.tasks:
         if bars and task.stop - task.start < thin:
             last = bars[-1]
@@ -501,11 +485,12 @@ def _bars(lane: Lane, pixel: float) -> list[Bar]:
             continues_it = last.prefix == task.prefix and task.start - last.stop < thin / 3
             shares_its_pixel = task.stop - last.start < pixel / 2
             if holds_thin_tasks and (continues_it or shares_its_pixel):
-                last.stop = task.stop
-                last.tasks += 1
-                last.is_critical |= task.is_critical
+                is_critical = last.is_critical or task.is_critical
+                bars[-1] = last._replace(
+                    stop=task.stop, is_critical=is_critical, tasks=last.tasks + 1
+                )
                 continue
-        bars.append(Bar(*task))
+        bars.append(task)
     return bars
 
 

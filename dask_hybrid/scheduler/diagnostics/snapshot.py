@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import math
-import pickle
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, product
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -86,6 +85,7 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
         "gpu_share": gpu_share,
         "emulated": _is_emulated(manager),
         "pools": {pool: _pool(manager, pool, snapshot, now) for pool in POOLS},
+        "expects_cpu": any(getattr(p, "expects_cpu", bool)() for p in scheduler.plugins.values()),
         "expects_gpu": is_gpu_expected(scheduler),
         "prefixes": _prefixes(manager, snapshot),
         "queue": {
@@ -195,19 +195,16 @@ def _tasks_in_pool(manager: Manager, worker: WorkerModel) -> int:
 
 def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[str, Any]]:
     journal = manager.policy.journal
-    left: dict[Signature, list[int]] = defaultdict(lambda: [0, 0, 0])
+    left: dict[Signature, Counter[str]] = defaultdict(Counter)
     for job in manager.policy.state.queue.jobs:
-        for task_set in job.task_sets.values():
-            counts = left[task_set.kind.signature]
-            counts[0] += task_set.left
-            counts[1] += task_set.sent
-            counts[2] += task_set.waiting + task_set.parked
+        for each in job.task_sets.values():
+            waiting = each.waiting + each.parked
+            held = each.left - each.sent - waiting
+            left[each.kind.signature].update(sent=each.sent, held=held, waiting=waiting)
     planned: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
-    for bucket in (
-        (bucket for buckets in snapshot.buckets.values() for bucket in buckets) if snapshot else ()
-    ):
-        for pool in POOLS:
-            planned[bucket.kind.signature][pool] += max(0.0, snapshot.overall.share(bucket, pool))  # type: ignore[union-attr]
+    if snapshot:
+        for bucket, pool in product(chain(*snapshot.buckets.values()), POOLS):
+            planned[bucket.kind.signature][pool] += max(0.0, snapshot.overall.share(bucket, pool))
     offered: dict[Signature, set[str]] = defaultdict(set)
     for entry in islice(reversed(journal.decisions), RECENT):
         offered[entry.signature].update(entry.estimates)
@@ -216,10 +213,7 @@ def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[
     )
     rows = []
     for signature in signatures[:MOST_PREFIXES]:
-        totals, (unfinished, sent, waiting) = (
-            journal.totals.get(signature) or Totals(),
-            left[signature],
-        )
+        totals = journal.totals.get(signature) or Totals()
         rows.append(
             {
                 **_learned(manager, signature),
@@ -227,9 +221,7 @@ def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[
                 "failed": totals.counts["failed"],
                 "busy_seconds": _by_processor(totals.seconds),
                 "planned": {pool: round(tasks) for pool, tasks in planned[signature].items()},
-                "sent": sent,
-                "held": unfinished - sent - waiting,
-                "waiting": waiting,
+                **{stage: left[signature][stage] for stage in ("sent", "held", "waiting")},
                 "fails_on_gpu": bool(manager.policy.state.failing_in(TaskKind(signature))),
                 "offered": sorted(offered[signature]),
                 "counts": dict(totals.counts),
@@ -308,7 +300,6 @@ class Recording(NamedTuple):
     projections: list[tuple[float, dict[str, float]]]  # when, and each pool's projected finish
     workers: dict[str, WorkerSlots]  # by address; only those that are still there
     speedups: dict[Signature, float | None]
-    emulated: bool
 
 
 def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
@@ -317,7 +308,6 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
     journal, workers = manager.policy.journal, manager.tracker.workers
     spans = list(islice(reversed(journal.spans), most))
     signatures = [signature for signature in reversed(journal.totals) if signature.functions]
-    signatures += [signature for signature in reversed(journal.totals) if not signature.functions]
     return Recording(
         now=monotonic(),
         spans=spans,
@@ -329,7 +319,6 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
             if address in scheduler.workers
         },
         speedups={m: _learned(manager, m)["kernel_speedup"] for m in signatures[:MOST_PREFIXES]},
-        emulated=_is_emulated(manager),
     )
 
 
@@ -472,17 +461,3 @@ async def _reply(
         return await question(dask_scheduler, *args)
     except PluginUnavailableError as error:
         return error  # raising it would put a traceback in the scheduler's log
-
-
-async def pack(items: Iterable[Any], batch_size: int) -> bytes:
-    """Pickle a long reply in batches, where Dask would block its event loop for all of it."""
-    batches, rest = [], iter(items)
-    while batch := list(islice(rest, batch_size)):
-        batches.append(pickle.dumps(batch))
-        await asyncio.sleep(0)
-    return pickle.dumps(batches)
-
-
-def unpack(reply: bytes) -> list[Any]:
-    """The items that were given to `pack`."""
-    return [item for batch in pickle.loads(reply) for item in pickle.loads(batch)]

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from dask.utils import format_bytes
 
 from dask_hybrid.core.display import (
     EMULATED,
+    Remarks,
+    Summary,
+    Table,
     counted,
     duration,
     label,
-    printable,
     ratio,
-    render,
-    table,
 )
 from dask_hybrid.scheduler.acceleration import ARRAY_OPERATIONS
 from dask_hybrid.scheduler.diagnostics import snapshot
@@ -73,55 +72,35 @@ async def read_fresh_status(scheduler: Scheduler) -> dict[str, Any]:
     return await read_status(scheduler)
 
 
-class StatusTable(NamedTuple):
-    header: list[str]
-    rows: list[list[Any]]
-    text_columns: int = 1  # the first columns, which hold no figures
-
-
-class Status:
+class Status(Summary):
     """The plugin's state at one moment."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
-        self._state = state
-
-    def to_dict(self) -> dict[str, Any]:
-        """All of it, as data that ``json.dumps`` accepts. Times are in seconds."""
-        return copy.deepcopy(self._state)
-
-    def __repr__(self) -> str:
-        state = self._state
-        parts = [f"{self._share()}\n{EMULATED}" if state["emulated"] else self._share()]
-        parts += [table(t.header, t.rows, text_columns=t.text_columns) for t in self._tables()]
-        for heading, lines in self._remarks().items():
-            items = (
-                textwrap.fill(printable(line), 96, initial_indent="- ", subsequent_indent="  ")
-                for line in lines
-            )
-            parts.append("\n".join([f"{heading}:", *items]))
-        return "\n\n".join(parts)
-
-    def _repr_html_(self) -> str:
-        return render(
-            "status.html",
-            share=self._share(),
-            emulated=self._state["emulated"],
-            tables=self._tables(),
-            remarks=self._remarks(),
-        )
+    def _blocks(self) -> Iterator[str | Table | Remarks]:
+        state = self._data
+        yield self._share()
+        if state["emulated"]:
+            yield EMULATED
+        yield from self._tables()
+        if lines := alarms(state):
+            yield Remarks("Needs attention", lines)
+        if (held := state["queue"]["held"]) and not state["stranded"]:
+            line = f"{counted(held, 'task')}, which Dask shows as no-worker, wait for a slot."
+            yield Remarks("Held", [line])
+        if state["causes"]:
+            yield Remarks("What limits the gain", [cause["message"] for cause in state["causes"]])
 
     def _share(self) -> str:
-        rows = self._state["prefixes"]
-        tasks = (self._state["acceleration"] or {}).get("tasks") or {
+        rows = self._data["prefixes"]
+        tasks = (self._data["acceleration"] or {}).get("tasks") or {
             pool: sum(row["tasks"][pool] for row in rows) for pool in ("cpu", "gpu")
         }
         return (
-            f"{self._state['gpu_share']:.0%} of the work ran on a GPU, in {tasks['gpu']:,} of "
+            f"{self._data['gpu_share']:.0%} of the work ran on a GPU, in {tasks['gpu']:,} of "
             f"{counted(tasks['cpu'] + tasks['gpu'], 'task')}."
         )
 
-    def _tables(self) -> list[StatusTable]:
-        state = self._state
+    def _tables(self) -> list[Table]:
+        state = self._data
         pools = [
             [
                 name.upper(),
@@ -167,33 +146,21 @@ class Status:
         split = ["Done CPU / GPU", "Planned CPU / GPU"]
         speeds = ["On CPU", "On GPU", "Speedup", "Kernel's"]
         tables = [
-            StatusTable(
+            Table(
                 ["Pool", "Device", "Workers", "Slots", "Busy", "Done", "Finishes in"],
                 pools,
                 text_columns=2,
             ),
-            StatusTable(["Prefix", *speeds, *split, "Held", "Failed"], prefixes),
+            Table(["Prefix", *speeds, *split, "Held", "Failed"], prefixes),
             *data_tables(state),
-            StatusTable(["On the host", "Why", "Time"], on_host, text_columns=2),
-            StatusTable(["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
-            StatusTable(["Cache of", "Files copied", "Size"], copies),
+            Table(["On the host", "Why", "Time"], on_host, text_columns=2),
+            Table(["Job", "Tasks left", "Held", "Age", "Work left"], jobs),
+            Table(["Cache of", "Files copied", "Size"], copies),
         ]
         return [each for each in tables if each.rows]
 
-    def _remarks(self) -> dict[str, list[str]]:
-        state = self._state
-        held = state["queue"]["held"]
-        remarks = {
-            "Needs attention": alarms(state),
-            "Held": [f"{counted(held, 'task')}, which Dask shows as no-worker, wait for a slot."]
-            if held and not state["stranded"]
-            else [],
-            "What limits the gain": [cause["message"] for cause in state["causes"]],
-        }
-        return {heading: lines for heading, lines in remarks.items() if lines}
 
-
-def data_tables(state: dict[str, Any]) -> list[StatusTable]:
+def data_tables(state: dict[str, Any]) -> list[Table]:
     """The copies made so far, and what each GPU holds."""
     moved = [
         [MOVES[way], format_bytes(int(total["bytes"])), duration(total["seconds"])]
@@ -210,8 +177,8 @@ def data_tables(state: dict[str, Any]) -> list[StatusTable]:
         for gpu in state["device_memory"][:MAX_ROWS]
     ]
     tables = [
-        StatusTable(["Copied", "Size", "Time"], moved),
-        StatusTable(["Device memory of", "Resident", "Budget", "Evictions"], memory),
+        Table(["Copied", "Size", "Time"], moved),
+        Table(["Device memory of", "Resident", "Budget", "Evictions"], memory),
     ]
     return [each for each in tables if each.rows]
 
@@ -242,6 +209,12 @@ def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
     cpu, gpu = (overview["pools"][pool]["workers"] for pool in ("cpu", "gpu"))
     if not cpu and not gpu:
         yield "no-workers", "The cluster has no workers, or none has yet said what device it has."
+    elif not cpu and overview["expects_cpu"]:
+        yield (
+            "no-cpu-pool",
+            "There is no CPU pool yet. The cluster has asked for a CPU worker, or will when one "
+            "would shorten the work.",
+        )
     elif not cpu:
         yield (
             "no-cpu-pool",

@@ -1,13 +1,12 @@
 """`dh.story`: why a task ran where it did, is still held, or was left to Dask.
 
-`snapshot` gathers the facts on the scheduler, and the client puts them into sentences here.
+`snapshot` gathers the facts, and they are put into sentences here.
 """
 
 from __future__ import annotations
 
 import ast
-import copy
-import textwrap
+import asyncio
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,9 +15,15 @@ from dask.base import collections_to_expr, is_dask_collection
 from dask.core import flatten
 
 from dask_hybrid.core._compat import FinalizeCompute
-from dask_hybrid.core.display import EMULATED, counted, duration, printable, render
+from dask_hybrid.core.display import (
+    EMULATED,
+    Remarks,
+    Summary,
+    counted,
+    duration,
+)
 from dask_hybrid.scheduler.diagnostics import snapshot
-from dask_hybrid.scheduler.diagnostics.snapshot import ask_scheduler, pack, unpack
+from dask_hybrid.scheduler.diagnostics.snapshot import ask_scheduler
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler
@@ -71,7 +76,7 @@ def story(client: Client | None, key: Any, *more: Any) -> Any:
     >>> print(dh.story(client, future))
     """
     subjects = list(_subjects([key, *more]))
-    return ask_scheduler(client, _read_story, subjects, then=lambda reply: Story(unpack(reply)))
+    return ask_scheduler(client, _read_story, subjects, then=Story)
 
 
 class Subject(NamedTuple):
@@ -108,7 +113,7 @@ def _is_tuple_key(given: Any) -> bool:
     return isinstance(given, tuple) and bool(given) and isinstance(given[0], str | bytes | int)
 
 
-async def _read_story(scheduler: Scheduler, subjects: list[Subject]) -> bytes:
+async def _read_story(scheduler: Scheduler, subjects: list[Subject]) -> dict[str, Any]:
     placed = snapshot.placed_keys(scheduler)
     keys: dict[Hashable, None] = {}
     for asked, instead in subjects:
@@ -116,42 +121,26 @@ async def _read_story(scheduler: Scheduler, subjects: list[Subject]) -> bytes:
         is_telling = states - {"memory", "released"} or not placed.isdisjoint(asked)
         graph = [] if is_telling else [key for key in instead if key in placed]
         keys.update(dict.fromkeys(graph or asked))
-    found = snapshot.attempts(scheduler, keys)
-    return await pack((snapshot.facts(scheduler, *task) for task in found.items()), BATCH_SIZE)
+    tasks = []
+    for key, attempts in snapshot.attempts(scheduler, keys).items():
+        facts = snapshot.facts(scheduler, key, attempts)
+        tasks.append(facts | {"explanation": list(_explain(facts))})
+        if not len(tasks) % BATCH_SIZE:
+            await asyncio.sleep(0)
+    return {"version": VERSION, "tasks": tasks}
 
 
-class Story:
+class Story(Summary):
     """What happened to some tasks, and why."""
 
-    def __init__(self, tasks: list[dict[str, Any]]) -> None:
-        self._tasks: list[dict[str, Any]] = [
-            task | {"explanation": list(_explain(task))} for task in tasks
-        ]
-        self._emulated = any(task["emulated"] for task in tasks)
-
-    def to_dict(self) -> dict[str, Any]:
-        """All of it, as data that ``json.dumps`` accepts. Times are in seconds."""
-        return {"version": VERSION, "tasks": copy.deepcopy(self._tasks)}
-
-    def __repr__(self) -> str:
-        parts = []
-        for task in self._tasks[:MAX_SHOWN]:
-            lines = (
-                textwrap.fill(printable(line), 96, initial_indent="  ", subsequent_indent="  ")
-                for line in task["explanation"]
-            )
-            parts.append("\n".join([printable(task["key"]), *lines]))
-        if more := len(self._tasks[MAX_SHOWN:]):
-            parts.append(f"And {more:,} more in to_dict().")
-        return "\n\n".join([*parts, EMULATED] if self._emulated else parts) or "No tasks."
-
-    def _repr_html_(self) -> str:
-        return render(
-            "story.html",
-            emulated=self._emulated,
-            tasks=self._tasks[:MAX_SHOWN],
-            more=len(self._tasks[MAX_SHOWN:]),
-        )
+    def _blocks(self) -> Iterator[str | Remarks]:
+        if not (tasks := self._data["tasks"]):
+            yield "No tasks."
+        yield from (Remarks(task["key"], task["explanation"]) for task in tasks[:MAX_SHOWN])
+        if more := len(tasks[MAX_SHOWN:]):
+            yield f"And {more:,} more in to_dict()."
+        if any(task["emulated"] for task in tasks):
+            yield EMULATED
 
 
 def _explain(task: dict[str, Any]) -> Iterator[str]:

@@ -19,7 +19,7 @@ WORKERS = {"c": WorkerSlots("c", "cpu", 2), "g": WorkerSlots("g", "gpu", 1)}
 def run_of(*bars, last=None, projections=(), speedup=4.0):
     spans = [TaskSpan(w, "gpu" if w == "g" else "cpu", 1, BLUR, *rest) for w, *rest in bars]
     now = max((span.stop for span in spans), default=0)
-    recording = Recording(now, spans, True, projections, WORKERS, {BLUR: speedup}, True)
+    recording = Recording(now, spans, True, projections, WORKERS, {BLUR: speedup})
     return build_timeline(recording, last)
 
 
@@ -57,7 +57,7 @@ def test_the_bound_counts_the_longest_chain_with_each_task_on_its_faster_device(
 
 def test_host_work_on_a_gpu_worker_leaves_the_gpu_idle():
     spans = [TaskSpan("g", "gpu", 1, BLUR, 0, 1), TaskSpan("g", "host", 1, Signature("read"), 0, 4)]
-    run = build_timeline(Recording(4, spans, True, [], WORKERS, {}, True))
+    run = build_timeline(Recording(4, spans, True, [], WORKERS, {}))
     assert (run.pools()["gpu"].idle, run.pools()["gpu"].tasks) == (0.75, 1)
     assert run.tasks["read"] == {"cpu": 1}
 
