@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import click
 
+from dask_hybrid.core.storage import StoreUnavailableError
+
 # Each is defined in the module of its name.
 _COMMANDS = "cache", "demo", "doctor", "history", "worker"
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End the command with the message of a user's mistake, and without a traceback."""
+    try:
+        yield
+    except StoreUnavailableError as problem:
+        raise click.ClickException(f"The cache cannot be used: {problem}") from None
+    except (ValueError, TypeError, ImportError, OSError) as error:
+        raise click.ClickException(str(error)) from None
 
 
 class _LazyGroup(click.Group):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,9 +13,9 @@ import fsspec
 from dask.utils import format_bytes
 from tqdm import tqdm
 
+from dask_hybrid.cli import plain_errors
 from dask_hybrid.core import config
 from dask_hybrid.core.display import printable, table
-from dask_hybrid.core.storage import StoreUnavailableError
 from dask_hybrid.core.storage.store import Blobs, store_at
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.prefetch import Prefetch
@@ -53,7 +52,7 @@ def fetch(
     urls: tuple[str, ...], directory: str | None, max_size: str | None, options: tuple[str, ...]
 ) -> None:
     """Copy files, folders or quoted globs into the cache."""
-    with _plain_errors():
+    with plain_errors():
         given = dict(map(_option, options))
         config.get("cache.max-size", max_size, argument="--max-size")
         arguments = {
@@ -90,7 +89,7 @@ def fetch(
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 def stats(directory: str | None, as_json: bool) -> None:
     """Show what the cache holds, and how often it has been hit."""
-    with _plain_errors():
+    with plain_errors():
         figures = SSDCacheFileSystem(
             "file", cache_storage=cache_folder(directory, "--directory")
         ).stats()
@@ -117,7 +116,7 @@ def stats(directory: str | None, as_json: bool) -> None:
 def results(directory: str | None, as_json: bool) -> None:
     """List the stored results by name, the last used first."""
     rows: dict[str, dict[str, Any]] = {}
-    with _plain_errors():
+    with plain_errors():
         for blob, label in _entries(directory).labelled():
             name = label.name if label else _UNNAMED
             row = rows.setdefault(name, {"name": name, "chunks": 0, "bytes": 0, "used": blob.used})
@@ -143,7 +142,7 @@ def results(directory: str | None, as_json: bool) -> None:
 @_directory
 def clear(names: tuple[str, ...], only_results: bool, directory: str | None) -> None:
     """Delete the results of these names. With none, delete all cached files and results."""
-    with _plain_errors():
+    with plain_errors():
         if names or only_results:
             freed, in_use = _clear_results(_entries(directory), names), 0
         else:
@@ -201,13 +200,3 @@ def _option(text: str) -> tuple[str, Any]:
     with suppress(ValueError):
         return name, json.loads(value.lower() if value in ("True", "False") else value)
     return name, value
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except StoreUnavailableError as problem:
-        raise click.ClickException(f"The cache cannot be used: {problem}") from None
-    except (ValueError, TypeError, ImportError, OSError) as error:
-        raise click.ClickException(str(error)) from None

@@ -9,17 +9,10 @@ from typing import Any
 import click
 from dask.utils import format_bytes
 
+from dask_hybrid.cli import plain_errors
 from dask_hybrid.core import config
 from dask_hybrid.core import history as stored
-from dask_hybrid.core.display import (
-    NOTHING,
-    counted,
-    duration,
-    label,
-    printable,
-    ratio,
-    table,
-)
+from dask_hybrid.core.display import NOTHING, counted, duration, label, printable, ratio, table
 from dask_hybrid.core.durations import size_class
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
@@ -68,10 +61,8 @@ def clear() -> None:
 
 
 def _folder() -> Path:
-    try:
+    with plain_errors():
         config.check()
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
     return stored.folder()
 
 

@@ -174,7 +174,7 @@ class DeviceMemory:
                 if isinstance(leaf, DeviceArray):
                     self._add(residency, position, leaf)
 
-    def keep_copy(self, residency: Residency, position: Position, array: DeviceArray) -> bool:
+    def keep_copy(self, residency: Residency, position: Position, array: DeviceArray) -> None:
         """Keep an upload if there is room, or if it displaces only data that has gone stale.
 
         Repeated passes over data that is larger than the device would evict each chunk just
@@ -190,12 +190,11 @@ class DeviceMemory:
                     stale.append(other)
                     excess -= other.nbytes
             if excess > 0 or residency.released:
-                return False
+                return
             for other in stale:
                 self._drop(other)
             self.evictions += len(stale)
             self._add(residency, position, array)
-            return True
 
     def stored_on_host(self, residency: Residency) -> None:
         """Dask's store has its result now. Its arrays stay as copies."""

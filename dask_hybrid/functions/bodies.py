@@ -104,9 +104,7 @@ class _Home:
     def of(cls, body: Any, role: str) -> _Home | None:
         """Its home, if it is to go by reference as any importable function does."""
         name, qualname = getattr(body, "__module__", None), getattr(body, "__qualname__", None)
-        if role == "setup" or not (name and qualname and is_importable(name)):
-            return None
-        if any(f"{name}.".startswith(f"{p}.") for p in cloudpickle.list_registry_pickle_by_value()):
+        if role == "setup" or not (name and qualname and goes_by_reference(name)):
             return None
         try:
             return cls(name, qualname, role) if _fetch(name, qualname, role) is body else None
@@ -158,6 +156,12 @@ def dumps_without_gpu_packages(value: Any) -> bytes | None:
 def is_importable(module: str) -> bool:
     spec = getattr(sys.modules.get(module), "__spec__", None)
     return spec is not None and module not in ("__main__", "__mp_main__")
+
+
+def goes_by_reference(module: str) -> bool:
+    """Whether cloudpickle would send the functions of `module` by their names."""
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return is_importable(module) and not any(f"{module}.".startswith(f"{p}.") for p in by_value)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -23,6 +23,7 @@ from dask_hybrid.devices.compare_results import differences
 from dask_hybrid.devices.containers import convert
 from dask_hybrid.devices.current import Device, local_gpu, worker_device
 from dask_hybrid.functions.hybrid import Hybrid
+from dask_hybrid.functions.step import wrappers
 
 if TYPE_CHECKING:
     from distributed import Client, Worker
@@ -128,14 +129,10 @@ def check(
 
 
 def _hybrid_in(function: Any) -> Hybrid:
-    inner = function
-    while isinstance(inner, partial):
-        inner = inner.func
-    if hasattr(type(inner), "on") and not isinstance(inner, Hybrid):  # a step
-        inner = getattr(inner, "__wrapped__", None)
-    if not isinstance(inner, Hybrid):
-        raise TypeError(f"dh.check takes a function made by dh.hybrid, not {function!r}.")
-    return inner
+    for inner in wrappers(function):
+        if isinstance(inner, Hybrid):
+            return inner
+    raise TypeError(f"dh.check takes a function made by dh.hybrid, not {function!r}.")
 
 
 def _kept_to(function: Any, pool: str) -> Callable[..., Any]:

@@ -192,11 +192,6 @@ class Hybrid(TakesDeviceArrays):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else partial(self, instance)
 
-    def __copy__(self) -> Hybrid:
-        twin = Hybrid.__new__(Hybrid)
-        vars(twin).update(vars(self))
-        return twin
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Hybrid:
         return self  # as for any function; a copy would run its setup again
 

@@ -12,12 +12,12 @@ from functools import partial
 from types import MethodType
 from typing import Any, overload
 
-import cloudpickle
 import numpy as np
 from dask.base import is_dask_collection
 from dask.tokenize import normalize_token
 
 from dask_hybrid.core.graph.protocols import HasNoSideEffects, TakesDeviceArrays
+from dask_hybrid.functions.bodies import goes_by_reference
 from dask_hybrid.functions.hybrid import Hybrid
 from dask_hybrid.functions.observing import in_other_threads, observer
 
@@ -113,14 +113,9 @@ class Step(TakesDeviceArrays, HasNoSideEffects):
 
     def _is_importable(self) -> bool:
         found = sys.modules.get(self.__module__)
-        by_value = ("__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value())
-        if getattr(found, "__spec__", None) is None or any(
-            f"{self.__module__}.".startswith(f"{package}.") for package in by_value
-        ):
-            return False
         for part in self.__qualname__.split("."):
             found = getattr(found, part, None)
-        return found is self
+        return found is self and goes_by_reference(self.__module__)
 
     def __repr__(self) -> str:
         return f"<step {self.__name__}>"

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import click
 
+from dask_hybrid.cli import plain_errors
+from dask_hybrid.core import config
+
+FORMATS = "Give a .npy file, a CSV of numbers, or a photograph such as a .jpg or .png file."
 _PATH = click.Path(path_type=Path, readable=False)  # the demo has its own messages
 
 
-class DemoError(Exception):
+class DemoError(click.ClickException):
     """A file, an option or a result that ends the demo. The text names the cause and the remedy."""
 
 
@@ -33,22 +37,9 @@ def demo(
     FILE is your own data: a .npy file, a CSV of numbers, or a photograph, whose colours are
     clustered. Without a GPU the result is still real, and the devices' durations are emulated.
     """
-    from dask_hybrid.core import config
-
-    try:
+    with plain_errors():
         config.check()
-    except ValueError as error:
-        raise click.ClickException(str(error)) from None
     from dask_hybrid.cli.demo.run import run_demo  # slow to import, which --help need not wait for
 
-    try:
-        run_demo(
-            file and file.expanduser(),
-            output.expanduser(),
-            clusters=clusters,
-            iterations=iterations,
-            pools={pool: count for pool, count in (("cpu", cpu), ("gpu", gpu)) if count},
-            say=click.echo,
-        )
-    except DemoError as error:
-        raise click.ClickException(str(error)) from None
+    pools = {pool: count for pool, count in (("cpu", cpu), ("gpu", gpu)) if count}
+    run_demo(file and file.expanduser(), output.expanduser(), clusters, iterations, pools)

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import dask
 import dask.config
 import numpy as np
+from click import echo
 from distributed import Client, Future, Worker, as_completed
 from tqdm import tqdm
 
@@ -38,8 +39,6 @@ from dask_hybrid.scheduler.plugin import HybridScheduler
 
 PINNED, STOCK, PLUGIN = "pinned to the GPUs", "stock Dask, both pools", "dask-hybrid"
 _PROGRESS = "{desc:<23} {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt} tasks, {elapsed_s:.1f} s"
-
-Say = Callable[[str], None]
 
 CHUNKS_PER_SLOT = 6
 EMULATED_POOLS = {"cpu": 6, "gpu": 2}
@@ -140,32 +139,26 @@ def _run(client: Client, workload: Workload, name: str, pinned_to: list[str]) ->
 
 
 def run_demo(
-    file: Path | None,
-    output: Path,
-    *,
-    clusters: int,
-    iterations: int,
-    pools: dict[str, int],
-    say: Say,
+    file: Path | None, output: Path, clusters: int, iterations: int, pools: dict[str, int]
 ) -> None:
     """Raises `DemoError` for a file that cannot be read or written, before any worker starts."""
     data = read_points(file) if file else None
     _check_writable(output)
     emulated = config.get("emulate-gpu") or not _cupy_has_gpu()
     rng = np.random.default_rng(0)
-    points = _points_to_fit(data, clusters, BUDGET["emulated" if emulated else "real"], rng, say)
+    points = _points_to_fit(data, clusters, BUDGET["emulated" if emulated else "real"], rng)
     centres = kmeans.first_centres(_sample(points, SEED_SAMPLE, rng), clusters, rng)
     if len(centres) < clusters:
-        say(f"There are only {counted(len(centres), 'distinct point')}, so as many clusters.")
+        echo(f"There are only {counted(len(centres), 'distinct point')}, so as many clusters.")
     if emulated:
         cpu, gpu = map(duration, kmeans.EMULATED_SECONDS.values())
         why = "hybrid.emulate-gpu is set" if config.get("emulate-gpu") else "CuPy finds no GPU here"
-        say(
+        echo(
             f"{why}, so the devices are EMULATED: the result is real, but each task is\n"
             f"drawn out to {cpu} on a CPU worker and {gpu} on a GPU worker, where copies run at "
             f"{kmeans.EMULATED_BANDWIDTH}."
         )
-    say("Starting worker processes...")
+    echo("Starting worker processes...")
     with (
         tempfile.TemporaryDirectory(prefix="dask-hybrid-") as scratch,
         _cluster(emulated, EMULATED_POOLS | pools if emulated else pools) as client,
@@ -178,7 +171,7 @@ def run_demo(
         gpus = [address for address, device in devices.items() if "cupy" in device.libraries]
         if not gpus:
             raise DemoError("No worker can use a GPU. Run `dask-hybrid doctor` to find out why.")
-        say(
+        echo(
             f"{counted(iterations, 'iteration')} of {counted(count, 'task')}, on "
             f"{len(devices) - len(gpus)} CPU and {len(gpus)} GPU workers "
             f"({devices[gpus[0]].model}):\n"
@@ -187,13 +180,13 @@ def run_demo(
         results = compare_schedulers(client, workload, gpus)
         learned = status(client).to_dict()
         written = [report(client, output / "report.html")]
-    say(summary(results, learned, emulated))
+    echo(summary(results, learned, emulated))
     check(results, points, centres)
-    say("\nThe centres of all three ways match plain NumPy.")
+    echo("\nThe centres of all three ways match plain NumPy.")
     if data:
-        written += _write(data, results[-1].iterations[-1].centres, points, output, say)
+        written += _write(data, results[-1].iterations[-1].centres, points, output)
     for path in written:
-        say(f"Wrote {printable(str(path))}")
+        echo(f"Wrote {printable(str(path))}")
 
 
 def _cupy_has_gpu() -> bool:
@@ -220,17 +213,17 @@ def _check_writable(output: Path) -> None:
 
 
 def _points_to_fit(
-    data: InputPoints | None, clusters: int, budget: int, rng: np.random.Generator, say: Say
+    data: InputPoints | None, clusters: int, budget: int, rng: np.random.Generator
 ) -> np.ndarray:
     columns = data.points.shape[1] if data else 16
     most = max(budget // (columns * clusters), 4 * clusters)
     points = _sample(data.points, most, rng) if data else kmeans.blobs(most, columns, clusters, rng)
     what = data.description if data else f"{most:,} random points with {columns} coordinates"
-    say(f"K-means with {counted(clusters, 'cluster')} on {printable(what)}.")
+    echo(f"K-means with {counted(clusters, 'cluster')} on {printable(what)}.")
     for note in data.notes if data else ():
-        say(printable(note))
+        echo(printable(note))
     if data and len(points) < len(data.points):
-        say(f"The centres are fitted to {most:,} of them, drawn at random; all get a label.")
+        echo(f"The centres are fitted to {most:,} of them, drawn at random; all get a label.")
     return points
 
 
@@ -312,12 +305,10 @@ def check(results: list[RunResult], points: np.ndarray, first_centres: np.ndarra
             )
 
 
-def _write(
-    data: InputPoints, centres: np.ndarray, fitted: np.ndarray, output: Path, say: Say
-) -> list[Path]:
+def _write(data: InputPoints, centres: np.ndarray, fitted: np.ndarray, output: Path) -> list[Path]:
     further = kmeans.plain_kmeans(fitted, centres, 1)
     if np.abs(further - centres).max() > 0.01 * np.ptp(fitted, axis=0).max():
-        say("They have not settled yet; more --iterations would refine them.")
+        echo("They have not settled yet; more --iterations would refine them.")
     try:
         return data.write(output, centres, kmeans.nearest(data.points, centres))
     except OSError as error:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import starmap
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -76,7 +77,6 @@ def callee(func: Any, args: Sequence[Any]) -> Any:
             func, args = func.func, (*func.args, *args)
         elif args and qualified_name(func) in _compat.CALLS_FIRST_ARGUMENT:
             func, args = args[0], ()
-            func = func.value if isinstance(func, DataNode) else func
         else:
             return func
 
@@ -107,21 +107,10 @@ def is_container(task: Task) -> bool:
     )
 
 
-def only_rearranges(node: Any, given: dict[Any, Any] | None = None) -> bool:
-    """Whether a task does nothing but slice and join. `given` are a fused task's arguments."""
-    if not isinstance(node, Task):
-        return isinstance(node, Alias) or given is not None
-    node, given = as_dask_fuses(node), given or {}
-    if node.func is _compat._execute_subgraph:
-        inner, _, names, *arguments = node.args
-        return all(only_rearranges(part, given) for part in arguments) and all(
-            only_rearranges(part, dict(zip(names, arguments, strict=True)))
-            for part in inner.values()
-        )
-    args = [given.get(arg.key, arg) if isinstance(arg, TaskRef) else arg for arg in node.args]
-    return (is_container(node) or is_rearranging(callee(node.func, args))) and all(
-        only_rearranges(arg, given) for arg in node.args if isinstance(arg, GraphNode)
-    )
+def only_rearranges(node: Any) -> bool:
+    """Whether a task does nothing but slice and join."""
+    calls = _calls(node, {})
+    return isinstance(node, Task | Alias) and all(is_rearranging(callee(*c[:2])) for c in calls)
 
 
 def qualified_name(function: Any) -> str | None:
@@ -220,7 +209,7 @@ def operations_of(task: Any) -> TaskOperations:
     """What a task does besides slicing and joining."""
     movable: set[str] = set()
     kept = None
-    for functions in _calls(task, {}):
+    for functions in starmap(functions_in, _calls(task, {})):
         if (host_call := why_on_host(functions)) is None:
             movable.update(funcname(f) for f in functions if not is_rearranging(f))
         elif kept is None or host_call.reason == USERS_OWN:  # that is the one a user can act on
@@ -228,8 +217,8 @@ def operations_of(task: Any) -> TaskOperations:
     return TaskOperations(frozenset(movable), kept)
 
 
-def _calls(node: Any, given: Mapping[Any, Any]) -> Iterator[list[Any]]:
-    """`functions_in` each call of a task. `given` are the arguments of a fused one."""
+def _calls(node: Any, given: Mapping[Any, Any]) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
+    """Each function in a task, with its arguments. `given` are those of a fused task."""
     if not isinstance(node, Task):
         return
     if (node := as_dask_fuses(node)).func is _compat._execute_subgraph:
@@ -245,7 +234,7 @@ def _calls(node: Any, given: Mapping[Any, Any]) -> Iterator[list[Any]]:
     if not is_container(node):
         args = [_literal(arg, given) for arg in node.args]
         kwargs = {name: _literal(arg, given) for name, arg in node.kwargs.items()}
-        yield functions_in(node.func, args, kwargs)
+        yield node.func, args, kwargs
 
 
 def _literal(arg: Any, given: Mapping[Any, Any]) -> Any:
