@@ -13,6 +13,7 @@ import click
 import dask.config
 from distributed import Client
 
+from dask_hybrid.core.display import listing
 from dask_hybrid.deploy.doctor import (
     NOTE,
     OK,
@@ -24,7 +25,6 @@ from dask_hybrid.deploy.doctor import (
 )
 
 _COLOURS = {PROBLEM: "red", NOTE: "yellow", OK: "green"}
-_MAX_NAMES = 3  # workers listed for one finding
 
 
 @click.command()
@@ -107,8 +107,7 @@ def _show(title: str, findings: Findings) -> None:
     margin, width = " " * 11, min(shutil.get_terminal_size((100, 0)).columns, 100)
     for finding in sorted(findings, key=lambda finding: -list(_COLOURS).index(finding.level)):
         names = sorted(findings[finding]) if finding.level != OK else []
-        more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-        who = f"{', '.join(names[:_MAX_NAMES])}{more}: " if names else ""
+        who = f"{listing(names)}: " if names else ""
         lines = [
             line
             for text in (who + finding.text, finding.remedy)

@@ -135,7 +135,10 @@ async def run_node(
         if serving.done():
             serving.result()
         else:
-            await _leave_at_once(nannies)
+            for nanny in (running := _running(nannies)):
+                nanny.close_gracefully()  # the signal may have reached the workers too
+            with suppress(TimeoutError):
+                await asyncio.wait_for(_retire(running), GRACE)
     finally:
         for task in (serving, stopping, handing_over):
             task.cancel()
@@ -160,11 +163,7 @@ async def _hand_over_in_time(
     await asyncio.sleep(end - handover / 2 - time())
     # Workers with results that nobody can take yet go on working, and try again.
     while True:
-        if running := _running(nannies):
-            with suppress(OSError):
-                async with _connect(nannies[0]) as scheduler:
-                    timeout = end - handover / 8 - time()
-                    await retire(scheduler, _addresses(running), timeout=timeout)
+        await _retire(_running(nannies), timeout=end - handover / 8 - time())
         await asyncio.sleep(RETRY * max(handover / 100, 1))
 
 
@@ -175,13 +174,11 @@ def _end_of_job(started: float, walltime: float | None) -> float:
     return min(end, started + (walltime or math.inf))
 
 
-async def _leave_at_once(nannies: list[Nanny]) -> None:
-    if running := _running(nannies):
-        for nanny in running:
-            nanny.close_gracefully()  # the signal may have reached the workers too
+async def _retire(nannies: list[Nanny], timeout: float = 0.0) -> None:
+    if addresses := [nanny.worker_address for nanny in nannies]:
         with suppress(OSError):
-            async with asyncio.timeout(GRACE), _connect(nannies[0]) as scheduler:
-                await retire(scheduler, _addresses(running))
+            async with _connect(nannies[0]) as scheduler:
+                await retire(scheduler, addresses, timeout=timeout)
 
 
 def _connect(nanny: Nanny) -> rpc:
@@ -191,7 +188,3 @@ def _connect(nanny: Nanny) -> rpc:
 
 def _running(nannies: list[Nanny]) -> list[Nanny]:
     return [nanny for nanny in nannies if nanny.status == Status.running and nanny.worker_address]
-
-
-def _addresses(nannies: list[Nanny]) -> list[str]:
-    return [nanny.worker_address for nanny in nannies]

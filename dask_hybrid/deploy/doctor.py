@@ -12,7 +12,7 @@ import platform
 import re
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -23,6 +23,7 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from dask_hybrid.core import config
+from dask_hybrid.core.display import counted
 from dask_hybrid.core.storage import mounts
 from dask_hybrid.deploy import allocator, machine, nannies
 from dask_hybrid.deploy.machine import VISIBLE, find_gpus
@@ -82,14 +83,6 @@ def _examine_worker(worker: Worker) -> dict[str, Any]:
             "gpus": [] if device.emulated else list(find_gpus()),
         }
     return report | {"findings": list(map(tuple, findings))}
-
-
-def unused_gpus(count: int) -> Finding:
-    return Finding(
-        PROBLEM,
-        f"It sees {count} GPU{'s' * (count != 1)}, but no worker there counts as a GPU worker.",
-        f"Start the workers of that machine with {_GPU_WORKERS}.",
-    )
 
 
 def _settings() -> Iterator[Finding]:
@@ -221,8 +214,8 @@ async def examine_cluster(client: Client, timeout: float) -> dict[str, Findings]
         return (await client.run(examine_worker, workers=[address]))[address]
 
     scheduler, *replies = await asyncio.gather(
-        _report_or_failure(lambda: client.run_on_scheduler(examine_scheduler), timeout),
-        *(_report_or_failure(lambda address=address: ask(address), timeout) for address in names),  # type: ignore[misc]
+        _report_or_failure(client.run_on_scheduler(examine_scheduler), timeout),
+        *(_report_or_failure(ask(address), timeout) for address in names),
     )
     reports = dict(zip(names.values(), replies, strict=True))
     workers: Findings = defaultdict(list)
@@ -238,9 +231,9 @@ async def examine_cluster(client: Client, timeout: float) -> dict[str, Findings]
     }
 
 
-async def _report_or_failure(question: Callable[[], Any], timeout: float) -> dict[str, Any]:
+async def _report_or_failure(answer: Awaitable[Any], timeout: float) -> dict[str, Any]:
     try:
-        return await asyncio.wait_for(question(), timeout)
+        return await asyncio.wait_for(answer, timeout)
     except TimeoutError:
         text = f"It did not answer within {timeout:g} s."
         finding = Finding(PROBLEM, text, "Look at its log, or try a longer --timeout.")
@@ -283,7 +276,10 @@ def _across_workers(reports: Reports) -> Iterator[tuple[Finding, list[str]]]:
         seen = {gpu for report in here.values() for gpu in report["gpus"]}
         drivers = {n: r for n, r in here.items() if r["pool"] == "gpu" or r["broken"]}
         if seen and not drivers:
-            yield unused_gpus(len(seen)), [name for name in here if here[name]["gpus"]]
+            gpus = counted(len(seen), "GPU")
+            text = f"It sees {gpus}, but no worker there counts as a GPU worker."
+            remedy = f"Start the workers of that machine with {_GPU_WORKERS}."
+            yield Finding(PROBLEM, text, remedy), [name for name in here if here[name]["gpus"]]
         used = [report["gpus"][0] for report in drivers.values() if report["gpus"]]
         if len(set(used)) < min(len(used), len(seen)):
             text = "They share a GPU while another on their machine is unused."

@@ -11,8 +11,8 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import Awaitable, Coroutine, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -150,7 +150,7 @@ class Downloader:
 
     async def version(self, remote: RemoteFile) -> Version:
         """Ask the source afresh."""
-        async with self.connection(remote, Priority(READ)):
+        with await self.connection(remote, Priority(READ)):
             return await ask(remote, remote.source.version, remote.path)
 
     async def open(self, remote: RemoteFile, since: float, whole: bool) -> OpenObject:
@@ -192,7 +192,7 @@ class Downloader:
             data[offset - start : offset - start + len(piece)] = piece
 
         async def fetch_part(at: int) -> None:
-            async with self.connection(remote, Priority(READ)):
+            with await self.connection(remote, Priority(READ)):
                 await fetch_range(remote, version, Span(at, min(at + step, stop)), sink)
 
         parts = [self.spawn(fetch_part(at)) for at in range(start, stop, step)]
@@ -244,14 +244,8 @@ class Downloader:
                 index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
                 announced = True
 
-    @asynccontextmanager
-    async def connection(self, remote: RemoteFile, priority: Priority) -> AsyncIterator[None]:
-        """Wait for leave to make requests, one at a time, for the length of the block."""
-        await (semaphore := self.semaphore(remote)).acquire(priority, remote.connections)
-        try:
-            yield
-        finally:
-            semaphore.release()
+    def connection(self, remote: RemoteFile, priority: Priority) -> Awaitable[PrioritySemaphore]:
+        return self.semaphore(remote).acquire(priority, remote.connections)
 
     def semaphore(self, remote: RemoteFile) -> PrioritySemaphore:
         if remote.source.shares_connections:

@@ -395,7 +395,7 @@ class Prefetcher:
         if not (entry and copies.is_intact(entry) and (entry := freshness.usable(remote, entry))):
             return False
         if not freshness.is_current(remote, entry, request.asked):
-            async with self._downloader.connection(remote, Priority(PREFETCH, request.rank)):
+            with await self._downloader.connection(remote, Priority(PREFETCH, request.rank)):
                 entry = await downloader.confirmed(remote, entry, request.asked, budget)
         if not entry or entry.kind == MISSING:
             return False

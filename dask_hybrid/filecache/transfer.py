@@ -8,10 +8,12 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
+import math
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from typing import Any, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, Self, TypeVar
 
 from dask_hybrid.core.storage import logger
 from dask_hybrid.core.storage.versions import Version
@@ -59,12 +61,15 @@ class PrioritySemaphore:
         self._arrivals = itertools.count()
         self._granting = False
 
-    async def acquire(self, priority: Priority, connections: int) -> None:
-        """Wait for a place, of `connections` for a read, or of the background's share of them."""
+    async def acquire(self, priority: Priority, connections: int) -> Self:
+        """Wait for a place, of `connections` for a read, or of the background's share of them.
+
+        Give it up with `release`, or by leaving a ``with`` block on the result.
+        """
         limit = connections if priority.purpose == READ else background_share(connections)
         if not self._waiting and self._active < limit:
             self._active += 1
-            return
+            return self
         turn = asyncio.get_running_loop().create_future()
         heapq.heappush(self._waiting, _Waiter(priority, next(self._arrivals), limit, turn))
         self._schedule()
@@ -74,10 +79,16 @@ class PrioritySemaphore:
             if turn.done() and not turn.cancelled():
                 self.release()
             raise
+        return self
 
-    def release(self) -> None:
+    def release(self, *exception: object) -> None:
         self._active -= 1
         self._schedule()
+
+    def __enter__(self) -> None:
+        pass
+
+    __exit__ = release
 
     def _schedule(self) -> None:
         if self._waiting and not self._granting:
@@ -100,18 +111,57 @@ def background_share(connections: int) -> int:
     return max(1, connections * 3 // 4)
 
 
+class _Watchdog:
+    """Cancels the tasks that have waited past their deadlines.
+
+    One timer serves them all, since an `asyncio.timeout` for each piece of each body would take a
+    tenth of the time of a small download.
+    """
+
+    def __init__(self) -> None:
+        self.deadlines: dict[asyncio.Task[Any], float] = {}
+        self._loop = asyncio.get_running_loop()
+        self._next_check = math.inf
+
+    def watch(self, task: asyncio.Task[Any], timeout: float) -> None:
+        self.deadlines[task] = deadline = self._loop.time() + timeout
+        self._check_by(deadline)
+
+    def _check_by(self, deadline: float) -> None:
+        if deadline < self._next_check:
+            self._next_check = deadline
+            self._loop.call_at(deadline, self._check)
+
+    def _check(self) -> None:
+        now, self._next_check = self._loop.time(), math.inf
+        for task in [task for task, deadline in self.deadlines.items() if deadline <= now]:
+            del self.deadlines[task]
+            task.cancel()
+        self._check_by(min(self.deadlines.values(), default=math.inf))
+
+
+@cache
+def _watchdog(loop: asyncio.AbstractEventLoop) -> _Watchdog:
+    return _Watchdog()
+
+
 async def timed(remote: RemoteFile, step: Awaitable[T]) -> T:
     """Await `step`, unless the source stays silent for too long."""
-    timeout = remote.settings.timeout if remote.source.interruptible else 0
+    timeout, task = remote.settings.timeout, asyncio.current_task()
+    if not (timeout and task and remote.source.interruptible):
+        return await step
+    watchdog = _watchdog(task.get_loop())
+    watchdog.watch(task, timeout)
     try:
-        async with asyncio.timeout(timeout or None) as limit:
-            return await step
-    except TimeoutError:
-        if not limit.expired():
+        return await step
+    except asyncio.CancelledError:
+        if task in watchdog.deadlines or task.uncancel():  # Somebody else has cancelled it.
             raise
         raise TimeoutError(
             f"The source was silent for {timeout:g} s; hybrid.cache.timeout sets this limit."
         ) from None
+    finally:
+        watchdog.deadlines.pop(task, None)
 
 
 async def ask(remote: RemoteFile, question: Callable[..., Awaitable[T]], *args: Any) -> T:

@@ -159,11 +159,13 @@ def test_a_body_that_ends_with_its_connection_is_not_kept_if_that_was_cut(web, c
     assert fs.cat_file(f"{web.url}/a") == b"whole file" and web.count("GET") == gets
 
 
-def test_retry_after_is_seconds_or_a_date_by_the_servers_clock():
+def test_retry_after_is_seconds_or_a_date_by_the_servers_clock(monkeypatch):
     then = {"date": formatdate(1e9, usegmt=True)}
     assert http_retry_after(429, {"retry-after": formatdate(1e9 + 90, usegmt=True), **then}) == 90
     assert http_retry_after(503, {"retry-after": formatdate(1e9 - 90, usegmt=True), **then}) == 0
-    assert 50 < http_retry_after(503, {"retry-after": formatdate(time.time() + 90)}) <= 90
+    with monkeypatch.context() as patch:  # Without the server's date, this node's clock counts.
+        patch.setattr(time, "time", lambda: 1e9)
+        assert http_retry_after(503, {"retry-after": formatdate(1e9 + 90)}) == 90
     assert [http_retry_after(503, {"retry-after": each}) for each in ("7", "soon")] == [7, 0]
     assert http_retry_after(403, {"retry-after": "7"}) is None
     limits = ('"resolvers";r=0;t=42', '"api";r=9;t=42')

@@ -79,9 +79,11 @@ def test_a_setup_that_reads_other_values_loads_anew():
     first = travelled(function)()
     assert travelled(function)() is first
     settings["path"] = "b"
-    assert travelled(function)() == ["b"]
+    assert (second := travelled(function)()) == ["b"]
     function.release()
-    assert not any(shelf.values for shelf in setups._shelves.values())
+    assert travelled(function)() is not second
+    settings["path"] = "a"
+    assert travelled(function)() is not first
 
 
 class Restless:

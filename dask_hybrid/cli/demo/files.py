@@ -65,7 +65,7 @@ def read_points(path: Path) -> InputPoints:
 
 def _read_array(path: Path) -> InputPoints:
     try:
-        array = np.lib.format.open_memmap(path, "r")
+        array: np.ndarray = np.lib.format.open_memmap(path, "r")
     except Exception as error:  # NumPy's parser of the header raises many kinds
         raise DemoError(
             f"NumPy cannot read numbers from it ({error}). Write them with numpy.save."

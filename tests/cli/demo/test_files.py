@@ -67,7 +67,7 @@ def test_a_table_is_written_back_whole_with_a_cluster_column(load, tmp_path):
     _, table = clustered(data, [[0], [10]], tmp_path)
     assert table.read_text().split() == ["name;x;cluster", "ann;0,5;0", "bob;;-1", "cy;9;1"]
     assert "line 3" in data.notes[-1]
-    assert load("like a bitmap.txt", b"BMI,age\n21,30\n").points.tolist() == [[21, 30]]
+    assert load("any other name.txt", b"BMI,age\n21,30\n").points.tolist() == [[21, 30]]
 
 
 @pytest.mark.parametrize(("suffix", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress)])
