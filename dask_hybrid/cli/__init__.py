@@ -8,8 +8,6 @@ from importlib import import_module
 
 import click
 
-from dask_hybrid.core.storage import StoreUnavailableError
-
 # Each is defined in the module of its name.
 _COMMANDS = "cache", "demo", "doctor", "history", "worker"
 
@@ -17,6 +15,8 @@ _COMMANDS = "cache", "demo", "doctor", "history", "worker"
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End the command with the message of a user's mistake, and without a traceback."""
+    from dask_hybrid.core.storage import StoreUnavailableError
+
     try:
         yield
     except StoreUnavailableError as problem:

@@ -6,9 +6,6 @@ from pathlib import Path
 
 import click
 
-from dask_hybrid.cli import plain_errors
-from dask_hybrid.core import config
-
 FORMATS = "Give a .npy file, a CSV of numbers, or a photograph such as a .jpg or .png file."
 _PATH = click.Path(path_type=Path, readable=False)  # the demo has its own messages
 
@@ -37,6 +34,9 @@ def demo(
     FILE is your own data: a .npy file, a CSV of numbers, or a photograph, whose colours are
     clustered. Without a GPU the result is still real, and the devices' durations are emulated.
     """
+    from dask_hybrid.cli import plain_errors
+    from dask_hybrid.core import config
+
     with plain_errors():
         config.check()
     from dask_hybrid.cli.demo.run import run_demo  # slow to import, which --help need not wait for
