@@ -13,7 +13,7 @@ import random
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from dask_hybrid.core.storage import logger
 from dask_hybrid.core.storage.versions import Version
@@ -61,12 +61,15 @@ class PrioritySemaphore:
         self._arrivals = itertools.count()
         self._granting = False
 
-    async def acquire(self, priority: Priority, connections: int) -> None:
-        """Wait for a place, of `connections` for a read, or of the background's share of them."""
+    async def acquire(self, priority: Priority, connections: int) -> Self:
+        """Wait for a place, of `connections` for a read, or of the background's share of them.
+
+        Give it up with `release`, or by leaving a ``with`` block on the result.
+        """
         limit = connections if priority.purpose == READ else background_share(connections)
         if not self._waiting and self._active < limit:
             self._active += 1
-            return
+            return self
         turn = asyncio.get_running_loop().create_future()
         heapq.heappush(self._waiting, _Waiter(priority, next(self._arrivals), limit, turn))
         self._schedule()
@@ -76,10 +79,16 @@ class PrioritySemaphore:
             if turn.done() and not turn.cancelled():
                 self.release()
             raise
+        return self
 
-    def release(self) -> None:
+    def release(self, *exception: object) -> None:
         self._active -= 1
         self._schedule()
+
+    def __enter__(self) -> None:
+        pass
+
+    __exit__ = release
 
     def _schedule(self) -> None:
         if self._waiting and not self._granting:
@@ -153,6 +162,11 @@ async def timed(remote: RemoteFile, step: Awaitable[T]) -> T:
         ) from None
     finally:
         watchdog.deadlines.pop(task, None)
+
+
+async def ask(remote: RemoteFile, question: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """The source's answer to ``question(*args)``, which is `timed` and `retried`."""
+    return await retried(remote, lambda: timed(remote, question(*args)))
 
 
 async def retried(

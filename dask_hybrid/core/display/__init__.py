@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import copy
+import textwrap
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    import logging
+
     import jinja2
 
 NOTHING = "-"
 EMULATED = "GPUs are emulated: no figure here was measured on a real one."
+
+_MOST_WARNINGS = 256  # from one logger
+_warned: dict[str, set[Hashable]] = defaultdict(set)
+
+
+def warn_once(logger: logging.Logger, message: str, topic: Hashable = None) -> None:
+    """Log `message`, unless this process has warned `logger` of it, or of its `topic`, before."""
+    topics, topic = _warned[logger.name], topic or message
+    if topic not in topics and len(topics) < _MOST_WARNINGS:
+        topics.add(topic)
+        logger.warning("%s", message)
 
 
 def duration(seconds: float | None) -> str:
@@ -59,6 +75,45 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text_colum
         ).rstrip()
         for line in lines
     )
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+    text_columns: int = 1  # the first columns, which hold no figures
+
+    def __str__(self) -> str:
+        return table(self.header, self.rows, text_columns=self.text_columns)
+
+
+class Remarks(NamedTuple):
+    heading: str
+    lines: list[str]
+
+    def __str__(self) -> str:
+        wrapper = textwrap.TextWrapper(96, initial_indent="- ", subsequent_indent="  ")
+        items = (wrapper.fill(printable(line)) for line in self.lines)
+        return "\n".join([f"{printable(self.heading)}:", *items])
+
+
+class Summary:
+    """Data that prints as text and shows as HTML, both from the same blocks."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._data = data
+
+    def to_dict(self) -> dict[str, Any]:
+        """All of it, as data that ``json.dumps`` accepts. Times are in seconds."""
+        return copy.deepcopy(self._data)
+
+    def _blocks(self) -> Iterable[str | Table | Remarks]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self._blocks()))
+
+    def _repr_html_(self) -> str:
+        return render("summary.html", blocks=self._blocks())
 
 
 def label(prefix: str, functions: Sequence[str]) -> str:
