@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from distributed import Scheduler, Worker
 
-from dask_hybrid.core import config
-from dask_hybrid.deploy import allocator
+from dask_hybrid.core import allocator, config
 from dask_hybrid.deploy.machine import place_cache
 from dask_hybrid.scheduler.plugin import HybridScheduler
 

@@ -8,8 +8,7 @@ import pytest
 from distributed import Client, Scheduler, Worker
 
 import dask_hybrid as dh
-from dask_hybrid.core import config
-from dask_hybrid.deploy import allocator
+from dask_hybrid.core import allocator, config
 from dask_hybrid.scheduler.plugin import active_plugin
 from tests.clusters import LOCAL
 from tests.deploy.processes import ROOT, by_name, facts, running, worker_name

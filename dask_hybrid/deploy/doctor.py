@@ -22,10 +22,10 @@ import dask.config
 from dask.utils import format_bytes
 from distributed import Client
 
-from dask_hybrid.core import config
+from dask_hybrid.core import allocator, config
 from dask_hybrid.core.display import counted
 from dask_hybrid.core.storage import mounts
-from dask_hybrid.deploy import allocator, machine, nannies
+from dask_hybrid.deploy import machine, nannies
 from dask_hybrid.deploy.machine import VISIBLE, find_gpus
 from dask_hybrid.devices.current import local_gpu, worker_device
 from dask_hybrid.scheduler.plugin import active_plugin

@@ -19,7 +19,7 @@ import dask.config
 from distributed import Nanny, Worker, WorkerPlugin
 from distributed.core import Status
 
-from dask_hybrid.deploy import allocator
+from dask_hybrid.core import allocator
 from dask_hybrid.deploy.machine import VISIBLE
 from dask_hybrid.deploy.options import CUDA_OPTIONS, RMM_USERS
 

@@ -103,7 +103,7 @@ def _compute(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTa
 
 
 def _run_program(program: Program, args: list[Any], task: RunningTask) -> Any:
-    """A chain runs as one kernel, or in tiles on the host. Anything else runs call by call."""
+    """A formula runs as one kernel, or in tiles on the host. Anything else runs call by call."""
     if program.elementwise and not task.hints.accelerate:
         return _call_on_host(program, args, {}, task)
     try:

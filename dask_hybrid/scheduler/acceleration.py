@@ -1,8 +1,9 @@
 """Decides which of Dask's own array tasks the policy places as if they were hybrid.
 
-Tasks that may move and feed one another form a chain, which is judged as a whole: a cheap operation
-is worth a GPU if its input is there already, and not otherwise. A chain that has been seen to gain
-nothing is left to Dask, and so costs nothing. Within the others the policy places each task.
+Tasks that may move and feed one another form a region, which is judged as a whole: a cheap
+operation is worth a GPU if its input is there already, and not otherwise. A region that has been
+seen to gain nothing is left to Dask, and so costs nothing. Within the others the policy places each
+task.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 ARRAY_OPERATIONS = "array operations"
 MIN_GAIN = 1.1
 PLACING = 0.001  # seconds that a task costs more when the policy places it
-OUTGROWN = 2  # a declined chain is taken up once its tasks have taken this many times as long,
+OUTGROWN = 2  # a declined region is taken up once its tasks have taken this many times as long,
 JITTER = 1.0  # and these seconds more, which a busy machine would not explain
 LIGHT_BYTES, LIGHT_SECONDS = 2**16, 0.005  # of input, and of work
 
@@ -44,7 +45,7 @@ NO_GPU = "no GPU worker can use CuPy"
 
 
 @dataclass(eq=False, slots=True)
-class Chain:
+class Region:
     """Connected tasks that may move.
 
     `declined` says why they are left to Dask, if they are. `overrun` is how many seconds they have
@@ -67,7 +68,7 @@ class Batch:
     signature: Signature | None
     sample: TaskState | None
     keys: list[Key] = field(default_factory=list)
-    chain: Chain | None = None
+    region: Region | None = None
     cpu_seconds: float = 0.0
 
     @property
@@ -101,25 +102,25 @@ class Accelerator:
         self.batches: dict[Key, Batch] = {}
         self.host_only: dict[str, str] = {}
         self.on_host: Counter[HostCall] = Counter()
-        self._due: set[Chain] = set()  # declined, on grounds that no longer hold
-        self._awaits_gpu = False  # whether a chain may have been declined for lack of one
+        self._due: set[Region] = set()  # declined, on grounds that no longer hold
+        self._awaits_gpu = False  # whether a region may have been declined for lack of one
         self._sent: Counter[Signature] = Counter()
 
     def select(self, tasks: Iterable[TaskState], hybrid: Container[TaskState]) -> dict[Any, str]:
         """The tasks for the policy to place, each with its entry for `Signature.functions`."""
         tasks = list(tasks)
         batches = self._classify(ts for ts in tasks if ts.key not in self.batches)
-        for chain in _chains(batches):
-            if not (self.always or any(_touches(batch, hybrid) for batch in chain.batches)):
-                chain.declined = self._judge(chain)
-            self._awaits_gpu |= chain.declined == NO_GPU
+        for region in _regions(batches):
+            if not (self.always or any(_touches(batch, hybrid) for batch in region.batches)):
+                region.declined = self._judge(region)
+            self._awaits_gpu |= region.declined == NO_GPU
         for batch in batches:
             batch.sample = None
         return {
             ts: batch.signature.functions[0]
             for ts in tasks
             if (batch := self.batches[ts.key]).signature
-            and not (batch.chain and batch.chain.declined)
+            and not (batch.region and batch.region.declined)
         }
 
     def _classify(self, tasks: Iterable[TaskState]) -> list[Batch]:
@@ -138,13 +139,13 @@ class Accelerator:
             self.batches[ts.key] = batch
         return list(found.values())
 
-    def _judge(self, chain: Chain) -> str | None:
-        """Why to leave `chain` to Dask. One that is mostly unmeasured is tried."""
+    def _judge(self, region: Region) -> str | None:
+        """Why to leave `region` to Dask. One that is mostly unmeasured is tried."""
         if not (gpus := self._gpus()):
             return NO_GPU if self.tracker.is_settled else None
         cpus = {w.hardware for w in self.tracker.workers.values() if w.pool == "cpu"}
         on_cpu = on_gpu = unknown = 0.0
-        for batch in chain.batches:
+        for batch in region.batches:
             if batch.signature is None:
                 continue
             cpu, gpu = self._fastest(batch.signature, cpus), self._fastest(batch.signature, gpus)
@@ -178,7 +179,7 @@ class Accelerator:
         assert batch.sample is not None
 
         def is_outside(ts: TaskState) -> bool:
-            return getattr(self.batches.get(ts.key), "chain", None) is not batch.chain
+            return getattr(self.batches.get(ts.key), "region", None) is not batch.region
 
         enters = any(is_outside(ts) and not ts.who_wants for ts in batch.sample.dependencies)
         leaves = any(map(is_outside, batch.sample.dependents))
@@ -186,15 +187,15 @@ class Accelerator:
         return point.delay + nbytes / self.policy.state.link_rate
 
     def reconsidered(self) -> list[Key]:
-        """The keys of chains that were declined, and should be placed by the policy after all."""
+        """The keys of regions that were declined, and should be placed by the policy after all."""
         if self._awaits_gpu and self._gpus():
             self._awaits_gpu = False
-            chains = (batch.chain for batch in self.batches.values())
-            self._due.update(chain for chain in chains if chain and chain.declined == NO_GPU)
+            regions = (batch.region for batch in self.batches.values())
+            self._due.update(region for region in regions if region and region.declined == NO_GPU)
         due, self._due = self._due, set()
-        for chain in due:
-            chain.declined = None
-        return [key for chain in due for batch in chain.batches for key in batch.keys]
+        for region in due:
+            region.declined = None
+        return [key for region in due for batch in region.batches for key in batch.keys]
 
     def _gpus(self) -> set[Hardware]:
         workers = self.tracker.workers.values()
@@ -239,11 +240,11 @@ class Accelerator:
         if functions := [name.rpartition(":")[0] for name in kind.signature.functions]:
             names = (batch.name if name == ARRAY_OPERATIONS else name for name in functions)
             self.ran_on_host(", ".join(names), SHARED, seconds)
-        elif batch.signature and batch.chain:
-            self.ran_on_host(batch.name, batch.chain.declined or SHARED, seconds)
-            batch.chain.overrun += seconds - OUTGROWN * batch.cpu_seconds
-            if batch.chain.declined == NO_GAIN and batch.chain.overrun > JITTER:
-                self._due.add(batch.chain)
+        elif batch.signature and batch.region:
+            self.ran_on_host(batch.name, batch.region.declined or SHARED, seconds)
+            batch.region.overrun += seconds - OUTGROWN * batch.cpu_seconds
+            if batch.region.declined == NO_GAIN and batch.region.overrun > JITTER:
+                self._due.add(batch.region)
         elif batch.operations.kept:
             self.ran_on_host(*batch.operations.kept, seconds)
 
@@ -293,7 +294,7 @@ def _touches(batch: Batch, hybrid: Container[TaskState]) -> bool:
     return any(other in hybrid for other in (ts, *ts.dependencies, *ts.dependents))
 
 
-def _chains(batches: list[Batch]) -> list[Chain]:
+def _regions(batches: list[Batch]) -> list[Region]:
     """The connected parts of the new `batches` that move, or that only slice and join."""
     by_group: dict[Any, list[Batch]] = defaultdict(list)
     for batch in batches:
@@ -306,15 +307,15 @@ def _chains(batches: list[Batch]) -> list[Chain]:
         for other in group.dependencies & by_group.keys():
             neighbours[group].add(other)
             neighbours[other].add(group)
-    chains = []
+    regions = []
     while by_group:
-        chain, reached = Chain(), [next(iter(by_group))]
+        region, reached = Region(), [next(iter(by_group))]
         while reached:
             if members := by_group.pop(group := reached.pop(), None):
-                chain.batches += members
+                region.batches += members
                 reached += neighbours[group]
-        for batch in chain.batches:
-            batch.chain = chain
-        if any(batch.signature for batch in chain.batches):
-            chains.append(chain)
-    return chains
+        for batch in region.batches:
+            batch.region = region
+        if any(batch.signature for batch in region.batches):
+            regions.append(region)
+    return regions

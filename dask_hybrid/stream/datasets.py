@@ -186,9 +186,9 @@ def _set_default_dtype(name: str) -> None:
 
 def _is_users(module: Any) -> bool:
     path = str(getattr(module, "__dict__", {}).get("__file__"))
-    # The look at the path only spares `version` from reading a library's list of files.
+    # The look at the path only spares `is_local` from reading a library's list of files.
     is_source = path.endswith(".py") and "site-packages" not in path
-    return is_source and distributions.version(module.__name__) is None
+    return is_source and distributions.is_local(module.__name__)
 
 
 class _DatasetPickler(cloudpickle.Pickler):

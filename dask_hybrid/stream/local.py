@@ -40,6 +40,7 @@ import psutil
 from dask.delayed import Delayed
 from threadpoolctl import ThreadpoolController
 
+from dask_hybrid.core import allocator
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.stream.datasets import Copies, dump_with
@@ -53,11 +54,6 @@ _EXIT_GRACE = 1.0  # seconds
 _futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 _ATTEMPTS = 4  # as many as a Dask cluster gives a task whose worker dies
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# glibc must not hand every image's memory back to the system, only to fault it in for the next.
-_MALLOC_OPTIONS = {
-    "MALLOC_TRIM_THRESHOLD_": (-1, 256 << 20),
-    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
-}
 _LARGE_ARRAY = 64 << 10  # bytes from which a result's array is not copied out of its file
 _ALIGNMENT = 64
 _PARENT_CHECK = 0.2  # seconds
@@ -422,11 +418,7 @@ def _set_up_worker(
     dask.config.update(dask.config.config, settings)
     # loky would take a model that a step loads for a leak, and restart the worker.
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for name, option in _MALLOC_OPTIONS.items():
-            # A nanny leaves this value in the process that started it.
-            if os.environ.get(name, "65536") == "65536":
-                mallopt(*option)
+    allocator.keep_freed()
     if libraries:  # It was forked.
         gc.freeze()  # A collection would copy every page of the parent's objects.
         os.environ.update(environment)

@@ -11,9 +11,9 @@ from distributed import SchedulerPlugin
 
 import dask_hybrid as dh
 from dask_hybrid.cli import main
-from dask_hybrid.core import config
+from dask_hybrid.core import allocator, config
 from dask_hybrid.core.storage import mounts
-from dask_hybrid.deploy import allocator, doctor
+from dask_hybrid.deploy import doctor
 from dask_hybrid.devices import current
 from tests.clusters import cluster, until
 from tests.deploy.processes import running

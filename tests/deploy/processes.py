@@ -56,8 +56,7 @@ def worker_name(*args):
 
 
 def facts(dask_worker):
-    from dask_hybrid.core import config
-    from dask_hybrid.deploy import allocator
+    from dask_hybrid.core import allocator, config
 
     return {
         "name": dask_worker.name,

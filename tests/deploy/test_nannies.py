@@ -140,7 +140,7 @@ async def test_without_dask_cuda_a_plain_worker_sees_only_its_gpu(monkeypatch):
         nanny = nannies.gpu_nanny("tcp://127.0.0.1:1", devices=("5", "4"), emulated=False)
     await nanny.close()
     assert (nanny.env["CUDA_VISIBLE_DEVICES"], nanny.resources) == ("5", {"GPU": 1})
-    assert nanny.preload == ["site_a", "site_b", "dask_hybrid.deploy.allocator"]
+    assert nanny.preload == ["site_a", "site_b", "dask_hybrid.core.allocator"]
     assert nanny.preload_argv == [["-a"], ["-b"], []]
 
 

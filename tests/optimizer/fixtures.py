@@ -6,8 +6,8 @@ import dask
 import pytest
 from distributed import Client, LocalCluster
 
+from dask_hybrid.core import display
 from dask_hybrid.optimizer.pipeline import measurement
-from dask_hybrid.optimizer.resultcache import cache
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def calls(monkeypatch):
 
     It also makes Dask run in this thread, and has profiles go by the costs that steps report.
     """
-    cache._warned.clear()
+    display._warned.clear()
     counts, clock = Counter(), threading.local()
 
     def now():

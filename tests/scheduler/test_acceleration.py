@@ -61,7 +61,7 @@ async def test_it_is_off_by_default_and_the_status_points_to_it():
         assert "accelerate=True" in repr(status)
 
 
-async def test_a_chain_with_one_costly_step_moves_as_a_whole():
+async def test_a_region_with_one_costly_step_moves_as_a_whole():
     async with accelerating() as c:
         await c.client.compute(centred(rows()))
         chain = placed(c)
@@ -72,7 +72,7 @@ async def test_a_chain_with_one_costly_step_moves_as_a_whole():
         assert placed(c) == chain and len(chain) > 2
 
 
-async def test_a_chain_that_gains_nothing_is_left_to_dask():
+async def test_a_region_that_gains_nothing_is_left_to_dask():
     async with accelerating() as c:
         await c.client.compute(centred(rows()))
         assert placed(c)
@@ -84,7 +84,7 @@ async def test_a_chain_that_gains_nothing_is_left_to_dask():
 
 
 @pytest.mark.parametrize(("persisted", "moves"), [(False, False), (True, True)])
-async def test_an_upload_counts_against_a_chain_unless_its_input_is_persisted(persisted, moves):
+async def test_an_upload_counts_against_a_region_unless_its_input_is_persisted(persisted, moves):
     async with accelerating() as c:
         x = rows().map_blocks(lambda block: block)
         x = c.client.persist(x) if persisted else x
@@ -146,7 +146,7 @@ async def test_a_gpu_that_joins_later_takes_part_in_the_running_job():
         assert placed(c)
 
 
-async def test_a_chain_that_was_left_to_dask_is_taken_up_when_its_tasks_grow():
+async def test_a_region_that_was_left_to_dask_is_taken_up_when_its_tasks_grow():
     async with accelerating() as c:
         await c.client.compute(centred(rows()))
         await teach(c, lambda signature: (0.001, 0.001))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-FORMATS = "Give a .npy file, a CSV of numbers, or a photograph such as a .jpg or .png file."
 _PATH = click.Path(path_type=Path, readable=False)  # the demo has its own messages
 
 

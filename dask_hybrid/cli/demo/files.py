@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import bz2
 import csv
-import stat
+import gzip
+import lzma
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dask_hybrid.cli.demo import FORMATS, DemoError
+from dask_hybrid.cli.demo import DemoError
 from dask_hybrid.cli.demo.tables import read_table
 from dask_hybrid.core.display import abridged, counted
 
 MAX_VALUE = 1e140  # sums of squares beyond this overflow
+FORMATS = "Give a .npy file, a CSV of numbers, or a photograph."
+_COMPRESSED: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
+}
+_PHOTOGRAPHS = b"\x89PNG", b"\xff\xd8"
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a zip archive, such as .npz or .xlsx. Save an array as .npy, or a sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"PAR1": "a Parquet file. Save its numbers as CSV or .npy",
+    b"\x89HDF": "an HDF5 or netCDF file. Save one array as .npy",
+    b"%PDF": "a PDF document. Export its table as CSV, or a page as PNG",
+}
 
 
 @dataclass
@@ -44,12 +59,9 @@ class InputPoints:
 
 
 def read_points(path: Path) -> InputPoints:
-    """A file is a CSV unless its name ends as that of an array or an image does."""
-    readers = dict.fromkeys(Image.registered_extensions(), _read_photograph) | {".npy": _read_array}
+    """The kind of file is told from its content, not from its name."""
     try:
-        if stat.S_ISDIR(path.stat().st_mode):
-            raise DemoError(f"it is a folder. {FORMATS}")
-        data = readers.get(path.suffix.lower(), _read_csv)(path)
+        data = _read(path)
         if not len(data.points):
             raise DemoError("it has no complete row of numbers.")
         if max(abs(float(data.points.min())), abs(float(data.points.max()))) > MAX_VALUE:
@@ -58,18 +70,49 @@ def read_points(path: Path) -> InputPoints:
             )
     except FileNotFoundError:
         raise DemoError(f"Cannot read {path}: there is no such file.") from None
+    except IsADirectoryError:
+        raise DemoError(f"Cannot read {path}: it is a folder. {FORMATS}") from None
     except (DemoError, OSError) as error:
         raise DemoError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
     return data
 
 
+def _read(path: Path) -> InputPoints:
+    if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe can be read only once
+        return _read_csv(path, path.read_bytes())
+    with path.open("rb") as file:
+        start = file.read(16)
+    if not start:
+        raise DemoError("it is empty.")
+    if start.startswith(b"\x93NUMPY"):
+        return _read_array(path)
+    for magic, what in _UNSUPPORTED.items():
+        if start.startswith(magic):
+            raise DemoError(f"it is {what}.")
+    if start[4:8] == b"ftyp" and start[8:12] in (b"heic", b"heix", b"hevc"):
+        raise DemoError("it is a HEIC photograph, which Pillow cannot open. Export it as JPEG.")
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        raise DemoError("despite its name it is not a .npy file. Write it with numpy.save.")
+    # Some image formats are told by their first two letters, which a table's header may share.
+    if suffix not in (".csv", ".tsv") or start.startswith(_PHOTOGRAPHS):
+        try:
+            return _read_photograph(path)
+        except DemoError:
+            if suffix in Image.registered_extensions() or start.startswith(_PHOTOGRAPHS):
+                raise
+    return _read_csv(path, path.read_bytes())
+
+
 def _read_array(path: Path) -> InputPoints:
     try:
-        array: np.ndarray = np.lib.format.open_memmap(path, "r")
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
     except Exception as error:  # NumPy's parser of the header raises many kinds
-        raise DemoError(
-            f"NumPy cannot read numbers from it ({error}). Write them with numpy.save."
-        ) from None
+        if "Python objects" in str(error):
+            raise DemoError(
+                "it holds Python objects, not numbers. Save it with dtype=float."
+            ) from None
+        raise DemoError(f"it is damaged or cut short ({error}). Save it again.") from None
     if not array.size or not array.ndim:
         raise DemoError(f"its array has the shape {array.shape}, so there are no points.")
     notes: list[str] = []
@@ -116,10 +159,12 @@ def _read_photograph(path: Path) -> InputPoints:
                 image = _scaled_to_8_bits(image)
                 notes.append("Its range of greys is scaled to 8 bits.")
             pixels = np.asarray(image.convert("RGBA"))
+    except UnidentifiedImageError:
+        raise DemoError(f"it is not an image that Pillow can open. {FORMATS}") from None
     except Image.DecompressionBombError:
         raise DemoError("the image has too many pixels. Scale it down.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise DemoError(f"Pillow cannot read it as an image ({error}). {FORMATS}") from None
+        raise DemoError(f"the image is damaged or cut short ({error}). Save it again.") from None
     visible = pixels[..., 3] > 0
     if not visible.any():
         raise DemoError("the image is wholly transparent.")
@@ -145,14 +190,14 @@ def _scaled_to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((grey * (255 / (grey.max() or 1))).round().astype(np.uint8))
 
 
-def _read_csv(path: Path) -> InputPoints:
-    compression = infer_compression(path.name)
-    stem = Path(path.stem).stem if compression else path.stem
-    with path.open("rb") as file:
-        try:
-            content = compr[compression](file, mode="rb").read()
-        except Exception as error:  # Each format has errors of its own.
-            raise DemoError(f"it is damaged or cut short ({error}).") from None
+def _read_csv(path: Path, content: bytes) -> InputPoints:
+    stem = path.stem
+    for magic, decompress in _COMPRESSED.items():
+        if content.startswith(magic):
+            try:
+                content, stem = decompress(content), Path(stem).stem
+            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+                raise DemoError(f"it is compressed, and damaged or cut short ({error}).") from None
     table = read_table(content)
     kept = np.isfinite(table.numbers).all(axis=1)
     if not kept.all():

@@ -12,16 +12,17 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 from charset_normalizer import from_bytes
 
-from dask_hybrid.cli.demo import FORMATS, DemoError
+from dask_hybrid.cli.demo import DemoError
 from dask_hybrid.core.display import abridged
 
 DELIMITERS = "\t;|, "  # the likelier meaning comes first: a comma may also be a decimal mark
@@ -64,17 +65,18 @@ class CsvTable:
 
 def read_table(content: bytes) -> CsvTable:
     text = _decode(content)
-    delimiter = _delimiter(text)
+    if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's hint
+        text, delimiter = text[declared.end() - 1 :], declared[1]
+    else:
+        delimiter = max(DELIMITERS, key=lambda delimiter: _delimiter_score(text, delimiter))
     notes: list[str] = []
     header, body = _header_and_body(_split_rows(text, delimiter), notes)
     lines, rows = [line for line, _ in body], [cells for _, cells in body]
     names = [name or f"column {i}" for i, name in enumerate(header, 1)]
     columns = dict(enumerate(zip(*rows, strict=True)))
     used = {i: cells for i, cells in columns.items() if not all(map(is_missing, cells))}
-    numeric = [i for i, cells in used.items() if _is_numeric(cells)]
-    if not numeric:
-        raise DemoError("none of its columns is made of numbers.")
-    values = dict(zip(numeric, _numbers(body, numeric, names).T, strict=True))
+    numeric = {i: cells for i, cells in used.items() if _is_numeric(cells)}
+    values = read_columns(numeric, names, lines, comma_delimited=delimiter == ",")
     if blank := [header[i] for i in columns if i not in used and header[i]]:
         notes.append(f"Left out, as they are empty: {abridged(blank)}.")
     if words := [names[i] for i in used if i not in numeric]:
@@ -83,6 +85,8 @@ def read_table(content: bytes) -> CsvTable:
         if len(values) > 1 and _is_identifier(header[i], values[i], is_first=i == min(used)):
             notes.append(f"Left out, as it only identifies the rows: {names[i]}.")
             del values[i]
+    if not values:
+        raise DemoError("none of its columns is made of numbers.")
     numbers = np.column_stack(list(values.values()))
     written = "," if delimiter == " " else delimiter
     return CsvTable(written, header, rows, lines, [names[i] for i in values], numbers, notes)
@@ -90,14 +94,12 @@ def read_table(content: bytes) -> CsvTable:
 
 def _decode(content: bytes) -> str:
     # Numbers are not prose, so it must go by what decodes, and not by how a sample of it reads.
-    matches = from_bytes(
-        content, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf
-    )
+    matches = from_bytes(content, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=inf)
     text = str(matches.best())
     # Padding at the end, and what UTF-16 without a byte-order mark has between its characters.
     text = re.sub(r"(?<!\0)\0(?!\0)", "", text.rstrip("\0\x1a"))
     if len(re.findall(r"[\0-\x08\x0e-\x1a]", text[:4096])) > 2:
-        raise DemoError(f"it is not text. {FORMATS}")
+        raise DemoError("it is not text. Give a .npy file, a CSV of numbers, or a photograph.")
     if re.match(r'\s*(\[\s*[\[{]|\{\s*"|<[!?a-z]+[\s>])', text, re.I):
         raise DemoError("it is JSON, XML or HTML. Save its numbers as CSV or .npy.")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
@@ -116,20 +118,29 @@ def _split_rows(text: str, delimiter: str, most: int | None = None) -> list[CsvR
         raise DemoError(f"line {reader.line_num} is not CSV ({error}). Check its quotes.") from None
 
 
-def _delimiter(text: str) -> str:
-    """The first of the `DELIMITERS` that cuts most of the rows of numbers into several cells.
+def _delimiter_score(text: str, delimiter: str) -> tuple[float, bool]:
+    """How well `delimiter` cuts the first rows into equally many numbers, and whether into several.
 
     `csv.Sniffer` knows nothing of numbers: it cuts at decimal commas, and gives up on titles.
     """
-    widths: dict[str, list[int]] = {}
-    for delimiter in DELIMITERS:
-        with suppress(DemoError):
-            rows = [cells for _, cells in _split_rows(text[:200_000], delimiter, SAMPLE_ROWS)]
-            if delimiter == " ":  # prose has spaces too
-                rows = list(filter(_is_numeric, rows))
-            widths[delimiter] = [len(cells) for cells in rows if any(map(is_number, cells))]
-    most = max(map(len, widths.values()), default=0)
-    return next((d for d, found in widths.items() if 2 * (len(found) - found.count(1)) > most), ",")
+    try:
+        rows = [cells for _, cells in _split_rows(text[:200_000], delimiter, SAMPLE_ROWS)]
+    except DemoError:
+        return -1.0, False
+    numeric = [cells for cells in rows if any(map(is_number, cells))]
+    if delimiter == " ":  # prose has spaces too
+        numeric = [cells for cells in numeric if _is_numeric(cells)]
+    if not numeric:
+        return 0.0, False
+    ((width, alike),) = Counter(map(len, numeric)).most_common(1)
+    if width == 1:
+        # One column. Commas in it are more often delimiters than decimal marks.
+        return 0.9 * alike / len(rows), False
+    # Cut at decimal commas, "1,5;2,5" leaves a piece with the true delimiter in it.
+    cuts_numbers = any(
+        re.fullmatch(r"\d+[;|\t ]+[-+]?\d+", cell) for row in numeric for cell in row
+    )
+    return (0.5 if cuts_numbers and delimiter == "," else 1) * alike / len(rows), True
 
 
 def _header_and_body(rows: list[CsvRow], notes: list[str]) -> tuple[list[str], list[CsvRow]]:
@@ -273,40 +284,68 @@ def _parse(cell: str, mark: str) -> float | None:
     return float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", ".")) / divisor
 
 
-def _numbers(rows: list[CsvRow], columns: list[int], names: list[str]) -> np.ndarray:
-    """The values in these columns, which all keep to one decimal mark. NaN is a missing one."""
-    cells = [row.cells[i] for row in rows for i in columns]
+def read_columns(
+    columns: Mapping[int, Sequence[str]],
+    names: Sequence[str],
+    lines: Sequence[int],
+    *,
+    comma_delimited: bool,
+) -> dict[int, np.ndarray]:
+    """Each column's values, with NaN for those that are missing.
 
-    def cell_at(index: int) -> str:
-        row, column = divmod(index, len(columns))
-        return f"{cells[index][:40]!r} on line {rows[row].line} ({names[columns[column]]})"
+    A column keeps to one decimal mark. If its own values do not show which, the others' may.
+    """
+    values, readings = {}, {}
+    shown = set()  # the decimal marks that some column is certain to use
+    for i, cells in columns.items():
+        # Nearly every column is plain, and reading it at once is many times faster.
+        with suppress(ValueError):
+            if comma_delimited and "_" not in "".join(cells):
+                values[i] = np.array(cells, dtype=np.float64)
+                if np.any(np.modf(values[i])[0] != 0, where=np.isfinite(values[i])):
+                    shown.add(".")
+                continue
+        readings[i] = _readings(cells, names[i], lines)
+        if len(readings[i]) == 1:
+            shown |= set(readings[i])
+    for i, options in readings.items():
+        alternatives = list(options.values())
+        first, last = alternatives[0], alternatives[-1]
+        differing = np.flatnonzero((first != last) & ~np.isnan(first))
+        if not len(differing):
+            values[i] = first
+        elif len(shown) == 1:
+            values[i] = options[next(iter(shown))]
+        elif "," not in "".join(columns[i]) and not shown:
+            values[i] = options["."]  # with no comma anywhere, 1.234 is what it seems
+        else:
+            row = differing[0]
+            raise DemoError(
+                f"{columns[i][row]!r} on line {lines[row]} ({names[i]}) may mean {first[row]:g} "
+                f"or {last[row]:g}. Save it with a decimal point and no thousands separator."
+            )
+    return dict(sorted(values.items()))
 
-    values = _read_while_possible(cells, ".")
-    # With no comma anywhere, 1.234 is what it seems.
-    if len(values) < len(cells) or "," in "".join(cells):
-        others = _read_while_possible(cells, ",")
-        if len(others) > len(values):
-            values = others
-        elif len(others) == len(cells):
-            for at in np.flatnonzero((values != others) & np.isfinite(values))[:1]:
-                raise DemoError(
-                    f"{cell_at(at)} may mean {values[at]:g} or {others[at]:g}. Save it with a "
-                    "decimal point and no thousands separator."
-                )
-    if (at := len(values)) < len(cells):
-        is_mixed = is_number(cells[at])
-        fault = "has another decimal mark than those before it" if is_mixed else "is not a number"
-        raise DemoError(f"{cell_at(at)} {fault}. Correct it, or leave the cell empty.")
-    return values.reshape(len(rows), len(columns))
 
-
-def _read_while_possible(cells: list[str], mark: str) -> np.ndarray:
-    values = (_value(cell, mark) for cell in cells)
-    return np.array(list(takewhile(lambda value: value is not None, values)))
-
-
-def _value(cell: str, mark: str) -> float | None:
-    if mark == "." and "_" not in cell:
-        with suppress(ValueError):  # Nearly every cell is plain, and this is many times faster.
-            return float(cell)
-    return math.nan if is_missing(cell) else _parse(cell, mark)
+def _readings(cells: Sequence[str], name: str, lines: Sequence[int]) -> dict[str, np.ndarray]:
+    """The column under each decimal mark that suits all of it."""
+    found, reached = {}, 0
+    for mark in _PATTERNS:
+        values = []
+        for cell in cells:
+            if (value := math.nan if is_missing(cell) else _parse(cell, mark)) is None:
+                break
+            values.append(value)
+        else:
+            found[mark] = np.array(values)
+        reached = max(reached, len(values))
+    if not found:
+        cell = cells[reached]
+        fault = (
+            "has another decimal mark than those above" if is_number(cell) else "is not a number"
+        )
+        raise DemoError(
+            f"{cell[:40]!r} on line {lines[reached]} ({name}) {fault}. "
+            "Correct it, or leave the cell empty."
+        )
+    return found

@@ -1,19 +1,17 @@
 """Telling whether a long table has been edited since it was hashed, which Python does not report.
 
 The hasher hashes such a table once in a run, and the result cache asks before each store. Hashing
-it again each time would make a run quadratic in a table of all its paths.
+a table of all the run's paths again each time would take far longer than comparing its objects.
 """
 
 from __future__ import annotations
 
-import ctypes
 import datetime
 import gc
-import sys
 import zlib
 from collections.abc import Callable, Collection
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import PurePath
 from typing import Any
@@ -50,7 +48,6 @@ def _comparison(table: Any) -> Callable[[], bool]:
     """A function that is True only while `table` holds what it holds now."""
     if kind_of(table).startswith("pandas."):
         return partial(table.equals, table.copy())
-    has_same_items = _comparison_of_items(table)
     parts: dict[int, Any] = {}
     level = [table]
     while kinds := {cls for cls in set(map(type, level)) if not issubclass(cls, _UNCHANGING)}:
@@ -59,34 +56,9 @@ def _comparison(table: Any) -> Callable[[], bool]:
         new = {id(each): each for each in level if type(each) in kinds and id(each) not in parts}
         parts |= new
         level = list(chain.from_iterable(_reader(new.values())()))
-    read = _reader([each for each in parts.values() if each is not table])
+    read = _reader(list(parts.values()))
     before = read()
-    return lambda: has_same_items() and read() == before
-
-
-def _comparison_of_items(table: Any) -> Callable[[], bool]:
-    """As `_comparison`, for what it holds directly. The `table` benchmark needs the first case."""
-    if type(table) is dict and _dicts_have_versions():
-        version = _version(table)
-        return lambda: _version(table) == version
-    read = (lambda: table) if type(table) is list else _reader([table])
-    before = read().copy()
     return lambda: read() == before
-
-
-def _version(table: dict[Any, Any]) -> int:
-    """The number that CPython raises with each edit (PEP 509). It follows the dict's length."""
-    offset = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
-    return ctypes.c_uint64.from_address(id(table) + offset).value
-
-
-@cache
-def _dicts_have_versions() -> bool:
-    if sys.implementation.name != "cpython" or sys.version_info >= (3, 14):
-        return False
-    before = _version(probe := {"": 0})
-    probe[""] = 1
-    return _version(probe) != before
 
 
 def _reader(holders: Collection[Any]) -> Callable[[], list[list[Any]]]:

@@ -1,6 +1,6 @@
-"""A chain of elementwise calls as one CUDA kernel, which reads each input once.
+"""A formula of elementwise calls as one CUDA kernel, which reads each input once.
 
-`execution` asks for one for each chain that the array rewrites made. The calls are made on
+`execution` asks for one for each formula that the array rewrites made. The calls are made on
 `_Term`s, which write down C in place of computing. NumPy itself chooses every dtype.
 """
 
@@ -28,7 +28,7 @@ _TYPES = {"b1": "bool", "f4": "float", "f8": "double"} | {
 }
 
 # The C of each function, by the kind of dtype that NumPy computes in. Whatever needs a rule that
-# looks at the values is left out, and its chain is run call by call.
+# looks at the values is left out, and its formula is run call by call.
 _ANY = {
     "equal": "{0} == {1}",
     "not_equal": "{0} != {1}",

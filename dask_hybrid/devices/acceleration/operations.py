@@ -228,7 +228,7 @@ for _name in BY_NAME:
 
 
 def operation_of(function: Any) -> Operation | None:
-    """The entry for a function of NumPy or SciPy, or for a chain of them. It imports nothing."""
+    """The entry for a function of NumPy or SciPy, or for a formula of them. It imports nothing."""
     if type(function) is Kernel:
         return Operation("a chain of calls", (), "copies", function.launch)
     name = getattr(function, "__name__", None)

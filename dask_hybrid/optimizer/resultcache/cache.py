@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dask_hybrid.core import display
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.fused import Subgraph, toposort
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, RunsTasks
@@ -46,9 +47,6 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
 from dask_hybrid.optimizer.resultcache.recorder import Recorder, observed_by
 
 logger = logging.getLogger(__name__)
-
-_MOST_WARNINGS = 256
-_warned: set[str] = set()
 
 
 class Traced(NamedTuple):
@@ -181,10 +179,8 @@ def versions_in(mentions: Mentions) -> set[str]:
 
 def warn_once(reason: str) -> None:
     """Say why something is not cached, once however many partitions it concerns."""
-    topic = reason.partition(", such as")[0]
-    if topic not in _warned and len(_warned) < _MOST_WARNINGS:
-        _warned.add(topic)
-        logger.warning("A result is computed but not cached: %s", reason)
+    message = f"A result is computed but not cached: {reason}"
+    display.warn_once(logger, message, topic=reason.partition(", such as")[0])
 
 
 def _passed_on(result: Traced) -> Traced:

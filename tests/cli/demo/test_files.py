@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def clustered(data, centres, folder):
     ],
 )
 def test_any_array_of_real_numbers_gives_its_rows(array, load):
-    assert load("a.NPY", saved(array)).points.tolist() == GRID.tolist()
+    assert load("named wrongly.csv", saved(array)).points.tolist() == GRID.tolist()
 
 
 def test_labels_keep_the_arrays_shape_and_mark_the_rows_left_out(load, tmp_path):
@@ -67,12 +68,12 @@ def test_a_table_is_written_back_whole_with_a_cluster_column(load, tmp_path):
     _, table = clustered(data, [[0], [10]], tmp_path)
     assert table.read_text().split() == ["name;x;cluster", "ann;0,5;0", "bob;;-1", "cy;9;1"]
     assert "line 3" in data.notes[-1]
-    assert load("any other name.txt", b"BMI,age\n21,30\n").points.tolist() == [[21, 30]]
+    assert load("like a bitmap.txt", b"BMI,age\n21,30\n").points.tolist() == [[21, 30]]
 
 
-@pytest.mark.parametrize(("suffix", "compress"), [("bz2", bz2.compress), ("xz", lzma.compress)])
-def test_a_table_may_be_compressed(suffix, compress, load):
-    assert load(f"t.csv.{suffix}", compress(b"1,2\n3,4\n")).points.tolist() == [[1, 2], [3, 4]]
+@pytest.mark.parametrize("compress", [partial(bz2.compress, compresslevel=1), lzma.compress])
+def test_a_table_may_be_compressed(compress, load):
+    assert load("t.csv.z", compress(b"1,2\n3,4\n")).points.tolist() == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_a_table_may_be_compressed(suffix, compress, load):
 )
 def test_a_photograph_in_any_mode_gives_its_colours(mode, format, load):
     image = Image.new("RGB", (8, 6), "white").convert(mode)
-    points = load(f"photo.{format}", encoded(image, format)).points
+    points = load("photo", encoded(image, format)).points
     assert points.shape == (48, 3) and points.min() >= 250
 
 
@@ -103,9 +104,9 @@ def test_a_photograph_stays_upright_and_transparent(load, tmp_path):
 
 BAD = {
     "empty.csv": (b"", "it is empty"),
-    "cut.npy": (saved(GRID)[:-8], "NumPy cannot read"),
-    "header.npy": (saved(GRID)[:20], "NumPy cannot read"),
-    "text.npy": (b"1,2\n", "numpy.save"),
+    "cut.npy": (saved(GRID)[:-8], "cut short"),
+    "header.npy": (saved(GRID)[:20], "cut short"),
+    "text.npy": (b"1,2\n", "not a .npy file"),
     "objects.npy": (saved(np.array([{}, 1])), "Python objects"),
     "complex.npy": (saved(GRID * 1j), "complex128, not real numbers"),
     "words.npy": (saved(["a"]), "not real numbers"),
@@ -113,11 +114,11 @@ BAD = {
     "scalar.npy": (saved(1.0), "no points"),
     "nan.npy": (saved([np.nan]), "no complete row"),
     "huge.npy": (saved([1e200]), "overflow"),
-    "many.npz": (saved(GRID, np.savez), "not text"),
-    "cut.jpg": (encoded(Image.fromarray(NOISE), "JPEG")[:900], "truncated"),
-    "cut.png": (encoded(Image.fromarray(NOISE), "PNG")[:900], "truncated"),
-    "page.jpg": (b"<html>404</html>", "cannot read it as an image"),
-    "phone.heic": (b"\0\0\0\x18ftypheic\0\0\0\0mif1", "such as a .jpg"),
+    "many.npz": (saved(GRID, np.savez), "zip archive"),
+    "cut.jpg": (encoded(Image.fromarray(NOISE), "JPEG")[:900], "cut short"),
+    "cut.png": (encoded(Image.fromarray(NOISE), "PNG")[:900], "cut short"),
+    "page.jpg": (b"<html>404</html>", "not an image"),
+    "phone.heic": (b"\0\0\0\x18ftypheic", "HEIC"),
     "clear.png": (encoded(Image.new("RGBA", (2, 2)), "PNG"), "wholly transparent"),
     "cut.csv.gz": (gzip.compress(b"1,2\n")[:-9], "cut short"),
 }
