@@ -586,6 +586,20 @@ def test_explain_says_why_a_result_was_not_stored_until_it_is(finish, said):
     assert "missed" not in dh.explain(cached).hits[0]
 
 
+def test_a_run_that_stores_nothing_leaves_the_stored_result(monkeypatch, calls):
+    def load():
+        if os.environ.get("DUMP"):
+            Path("dump.txt").write_text("left")
+        return called("load")
+
+    cached = dh.cache(dask.delayed(load)())
+    for dump in ("", "yes", ""):
+        monkeypatch.setenv("DUMP", dump)
+        cached.compute()
+        Path("dump.txt").unlink(missing_ok=True)
+    assert calls["load"] == 2
+
+
 def test_it_does_not_wait_for_the_planning_or_the_profiler_to_be_imported():
     code = "import sys, dask_hybrid as dh; dh.cache; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()

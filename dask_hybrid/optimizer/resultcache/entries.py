@@ -181,9 +181,12 @@ class Entries:
             )
 
     def store_refusal(self, digest: bytes, name: str, reason: str) -> None:
-        """Keep `reason` for `explain`, without the names and errors that may hold a secret."""
+        """Keep `reason` for `explain`, without the names and errors that may hold a secret.
+
+        A stored value stays: it is a hit again once its inputs are back as they were.
+        """
         record = Record(refusal=f"the last run stored nothing: {_PARTICULARS.sub('', reason)}")
-        if self.record_of(digest) != record:
+        if (old := self.record_of(digest)) is None or (old.refusal and old != record):
             with suppress(NotStoredError):
                 self.store(digest, None, record, Label(name, None))
 
