@@ -393,6 +393,21 @@ def test_a_table_that_is_edited_in_mid_run_is_not_stored_as_the_old(make, get, p
     assert np.sum(cached.compute()) == 0
 
 
+def test_a_long_table_that_the_code_fills_itself_is_no_edit():
+    class Stemmer:
+        def __init__(self):
+            self.memo = dict.fromkeys(NAMES, "name")
+
+        def __call__(self, word):
+            return self.memo.setdefault(word, word[:3])
+
+    def program():
+        return dh.cache(db.from_sequence(["running"]).map(Stemmer()))
+
+    assert program().compute() == ["run"]
+    assert dh.explain(program()).entries == (1, 1)
+
+
 def test_the_cache_is_linear_in_the_files_that_every_chunk_depends_on():
     stored = zarr.create_array("a.zarr", data=np.arange(1, 61), chunks=(1,))
     x = da.from_zarr("a.zarr")

@@ -40,6 +40,7 @@ from dask_hybrid.core.hashing.hasher import (
     Rule,
     gather,
 )
+from dask_hybrid.core.hashing.snapshots import Snapshot
 
 # A dict with one of these keys is the options of a filesystem.
 _STORAGE_OPTIONS = frozenset({"endpoint_url", "client_kwargs", "account_name", "anon"})
@@ -558,15 +559,39 @@ def settings_digest(
     counts its calls or fills a table of its own, and may take long. This one leaves out the insides
     of libraries' objects too, and samples long containers. So it must never name a result.
     """
-    hasher = _SamplingHasher(lambda cls: _QUICKER.get(rule := rule_for(cls), rule))
-    hasher.skipped = assigned
     try:
-        return hasher.hash(*values).digest
+        return _SamplingHasher(assigned, rule_for).hash(*values).digest
     except UnhashableError:
         return None
 
 
+def settings_among(
+    snapshots: list[Snapshot],
+    values: Iterable[Any],
+    assigned: Collection[str],
+    rule_for: Callable[[type], Rule | Inline],
+) -> list[Snapshot]:
+    """Those whose tables `settings_digest` samples. The rest, such as a memo, are no settings."""
+    if not snapshots:
+        return []
+    hasher = _SamplingHasher(assigned, rule_for)
+    try:
+        hasher.hash(*values)
+    except UnhashableError:
+        return snapshots
+    return [each for each in snapshots if hasher.has_seen(each.table)]
+
+
 class _SamplingHasher(Hasher):
+    def __init__(
+        self, assigned: Collection[str], rule_for: Callable[[type], Rule | Inline]
+    ) -> None:
+        super().__init__(lambda cls: _QUICKER.get(rule := rule_for(cls), rule))
+        self.skipped = assigned
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._done
+
     def add_at_once(self, items: Collection[Any]) -> bool:
         if len(items) > SAMPLE:
             self.add(list(islice(chain(items), SAMPLE)))

@@ -30,13 +30,13 @@ class Snapshot:
 
     def __init__(self, table: Any, is_as_hashed: Callable[[], bool]) -> None:
         self.length, self.is_outdated = len(table), False
-        self._table, self._is_as_hashed = table, is_as_hashed
+        self.table, self._is_as_hashed = table, is_as_hashed
         self._looks_same: Callable[[], bool] = lambda: False
 
     def is_edited(self) -> bool:
         try:
             if not (self.is_outdated or self._looks_same()):
-                looks_same = _comparison(self._table)  # first, as an edit may come at any time
+                looks_same = _comparison(self.table)  # first, as an edit may come at any time
                 self.is_outdated |= not self._is_as_hashed()
                 self._looks_same = looks_same
         except Exception:  # What was put in may refuse to be compared or hashed.

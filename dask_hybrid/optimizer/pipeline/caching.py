@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dask_hybrid.core import config
-from dask_hybrid.core._compat import DataNode, GraphNode
+from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.hashing.objects import settings_digest
+from dask_hybrid.core.hashing.objects import settings_among, settings_digest
 from dask_hybrid.core.hashing.snapshots import Snapshot
 from dask_hybrid.optimizer.pipeline.ops import Op
 from dask_hybrid.optimizer.resultcache.cache import Incomplete, Segment, Traced, load_or_compute
@@ -85,7 +85,7 @@ class ChainCache:
         given = {key: fingerprinter.of_data(value) for key, value in inputs.items()}
         before = fingerprinter.of_tasks(tasks, given)
         notes = [before.notes, *(each.notes for each in given.values())]
-        code: list[Any] = [task for task in tasks.values() if not isinstance(task, DataNode)]
+        code: list[Any] = list(tasks.values())
         computed = []
 
         def run(start: int, stop: int, value: Any = None) -> Any:
@@ -120,7 +120,8 @@ class ChainCache:
             mentions = mentions_of(found)
             assigned: set[str] = set().union(*mentions.assigned)
             settings = settings_digest(subjects, assigned, rule_for)
-            known = self._known = _OpFingerprints(found, assigned, mentions.snapshots, settings)
+            tables = settings_among(mentions.snapshots, subjects, assigned, rule_for)
+            known = self._known = _OpFingerprints(found, assigned, tables, settings)
         return known.fingerprints
 
     def _list(self, result: Traced, of_ops: Sequence[Fingerprint]) -> None:

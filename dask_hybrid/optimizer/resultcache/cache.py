@@ -22,7 +22,7 @@ from dask_hybrid.core.graph.fused import Subgraph, toposort
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key, RunsTasks
 from dask_hybrid.core.graph.reading import rewired
 from dask_hybrid.core.hashing.hasher import Mentions, Tables, gather
-from dask_hybrid.core.hashing.objects import settings_digest
+from dask_hybrid.core.hashing.objects import settings_among, settings_digest
 from dask_hybrid.devices.calls import to_host
 from dask_hybrid.devices.current import running
 from dask_hybrid.functions.observing import observer
@@ -223,7 +223,8 @@ def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record:
     for why in mentions.forbidding:  # The graph does not show a step that a function calls.
         record.refuse(f"{why}; cache what comes before it")
     assigned: set[str] = set().union(*mentions.assigned)
-    code = segment.code if mentions.functions else ()  # Only the user's code has settings.
+    # Only the user's code has settings, and it may alter its data.
+    code = [each for each in segment.code if mentions.functions and not isinstance(each, DataNode)]
     before = settings_digest(code, assigned, rule_for)
     names = segment.declared and segment.declared.names
     with recorded(mentions, root=sys._getframe(), declared=names) as recording:
@@ -232,8 +233,9 @@ def _record(segment: Segment, values: Sequence[Any], mentions: Mentions, record:
     record.absorb(recording.record)
     record.refuse(_replaced(recording.record))
     record.absorb(segment.declared.record if segment.declared else Record())
-    is_edited = any(table.is_edited() for table in mentions.snapshots)
-    if is_edited or settings_digest(code, assigned, rule_for) != before:
+    edited = [table for table in mentions.snapshots if table.is_edited()]
+    edited = settings_among(edited, [*segment.code, *values], assigned, rule_for)
+    if edited or settings_digest(code, assigned, rule_for) != before:
         record.refuse("a constant or an argument was altered while the step ran")
     return value
 
@@ -367,7 +369,7 @@ class CachedTask(RunsTasks, HoldsHybrids):
         for key, (work, name, declared, _) in parts.items():
             data = [given[need].notes for need in work.inputs if need in given]
             fingerprint = found[key]._replace(notes=[found[key].notes, *data])
-            code = [task for task in work.tasks.values() if not isinstance(task, DataNode)]
+            code = list(work.tasks.values())
             segments[key] = Segment(fingerprint, work.inputs, work, code, name, declared)
         return load_or_compute(segments, inputs, self.location.entries())
 

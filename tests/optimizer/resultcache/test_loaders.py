@@ -138,3 +138,17 @@ def test_a_stream_stores_nothing_under_the_key_of_a_table_that_was_edited_since(
     assert [piece(epoch, 2), piece(epoch, 1)] == [([4], False), ([2], False)]
     table["name 2500"] = 1
     assert piece(ChainCache([op], [1], "test"), 2) == ([2], False)
+
+
+def test_a_stream_keeps_one_key_for_a_step_that_fills_a_long_table_itself():
+    def epoch():
+        memo = {f"name {n}": "name" for n in range(300)}
+        op = Op("stem", "map", dh.step(lambda word: memo.setdefault(word, word[:3])), trusted=True)
+        cache = ChainCache([op], [1], "test")
+        return [
+            cache.load_or_compute({"piece": DataNode("piece", x)}, {}, lambda *_, x=x: op.apply(x))
+            for x in (["running"], ["sitting"])
+        ]
+
+    assert epoch() == [(["run"], False), (["sit"], False)]
+    assert epoch() == [(["run"], True), (["sit"], True)]
