@@ -344,6 +344,11 @@ class Row:
     label: int
 
 
+@dataclasses.dataclass
+class Alike:
+    label: int = dataclasses.field(compare=False)
+
+
 NAMES = [f"name {n}" for n in range(3000)]
 #: How to make a table, to read an entry far from its start, and to set that.
 TABLES = {
@@ -367,6 +372,11 @@ TABLES = {
         lambda: {name: Row(0) for name in NAMES},
         lambda t: t["name 2500"].label,
         lambda t, v: setattr(t["name 2500"], "label", v),
+    ),
+    "equal records": (
+        lambda: {name: Alike(0) for name in NAMES},
+        lambda t: t["name 2500"].label,
+        lambda t, v: t.update({"name 2500": Alike(v)}),
     ),
     "arrays": (
         lambda: {name: np.zeros(2) for name in NAMES},

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import datetime
 import gc
+import operator
 import zlib
 from collections.abc import Callable, Collection
 from enum import Enum
@@ -55,21 +56,28 @@ def _comparison(table: Any) -> Callable[[], bool]:
             return lambda: False
         new = {id(each): each for each in level if type(each) in kinds and id(each) not in parts}
         parts |= new
-        level = list(chain.from_iterable(_reader(new.values())()))
+        level = _reader(new.values())()
     read = _reader(list(parts.values()))
-    before = read()
-    return lambda: read() == before
+    arrays = [each for each in parts.values() if type(each) is np.ndarray]
+    before, checksums = read(), _checksums(arrays)
+
+    def looks_same() -> bool:
+        # Not by ==, for which 1 is 1.0, and a class may leave out any of its fields.
+        is_same = len(now := read()) == len(before) and all(map(operator.is_, now, before))
+        return is_same and _checksums(arrays) == checksums
+
+    return looks_same
 
 
-def _reader(holders: Collection[Any]) -> Callable[[], list[list[Any]]]:
+def _reader(holders: Collection[Any]) -> Callable[[], list[Any]]:
     """A function that lists what they hold. The collector skips strings as keys, and arrays."""
     keys = [dict.keys(each) for each in holders if isinstance(each, dict)]
-    arrays = [each for each in holders if type(each) is np.ndarray]
-    return lambda: [
-        gc.get_referents(*holders),
-        list(chain.from_iterable(keys)),
-        *(a.ravel().tolist() if a.dtype.hasobject else [zlib.crc32(a.tobytes())] for a in arrays),
-    ]
+    arrays = [each for each in holders if type(each) is np.ndarray and each.dtype.hasobject]
+    return lambda: gc.get_referents(*holders) + list(chain(*keys, *(a.flat for a in arrays)))
+
+
+def _checksums(arrays: list[np.ndarray]) -> list[int]:
+    return [zlib.crc32(each.tobytes()) for each in arrays]
 
 
 def _is_transparent(cls: type) -> bool:
