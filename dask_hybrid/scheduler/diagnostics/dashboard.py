@@ -147,7 +147,7 @@ class CacheStatsCollector:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._caches: dict[tuple[str, str], dict[str, Any]] = {}  # by host and folder
-        self._introduced: set[str] = set()
+        self._introduced: set[str] = set()  # by id, as a restarted worker may keep its address
         self._asking: dict[str, asyncio.Task[None]] = {}  # by host
         self._round, self._round_at = 0, 0.0
 
@@ -165,9 +165,9 @@ class CacheStatsCollector:
         # A worker that is leaving or stuck has nothing to show, and Dask reports that itself.
         with suppress(Exception):
             async with asyncio.timeout(REFRESH_SECONDS):
-                if address not in self._introduced:
+                if (worker := self.scheduler.workers[address].server_id) not in self._introduced:
                     await run_on(self.scheduler, address, _add_handler)
-                    self._introduced.add(address)
+                    self._introduced.add(worker)
                 for cache in await getattr(self.scheduler.rpc(address), OPERATION)():
                     self._caches[host, cache["directory"]] = {"host": host, **cache}
 

@@ -1,6 +1,8 @@
 """The report and the dashboard's page, over HTTP and in a real browser."""
 
+import asyncio
 import io
+import itertools
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
@@ -11,7 +13,7 @@ from distributed import Event, Scheduler
 from PIL import Image
 
 import dask_hybrid as dh
-from dask_hybrid.scheduler.diagnostics import report
+from dask_hybrid.scheduler.diagnostics import dashboard, report
 from tests.clusters import LOCAL, Cluster, cluster, until
 from tests.scheduler.diagnostics import browser
 from tests.scheduler.diagnostics.work import SCRIPT, backlog, timed
@@ -132,6 +134,20 @@ async def test_without_bokeh_the_page_still_shows_the_copies_or_why_it_is_empty(
         await made.client.unregister_scheduler_plugin("hybrid")
         assert "was unregistered" in (await get(made, "/hybrid/report"))[1]
         assert (await get(made, "/sitemap.json"))[0] == 200
+
+
+async def test_a_worker_that_restarts_on_its_port_is_asked_about_its_caches_again(monkeypatch):
+    clock = itertools.count(step=dashboard.REFRESH_SECONDS)
+    monkeypatch.setattr(dashboard, "monotonic", lambda: next(clock))
+    async with cluster(1, 0) as made:
+        port = 0
+        for _ in range(2):
+            await made.cpus[-1].close()
+            worker = await made.add("cpu", port=port)
+            port = worker.port
+            async with asyncio.timeout(10):
+                while dashboard.OPERATION not in worker.handlers:
+                    await get(made, "/hybrid/live")
 
 
 async def test_a_report_of_nothing_says_so_and_bad_arguments_are_named(tmp_path):
