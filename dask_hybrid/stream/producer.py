@@ -128,6 +128,7 @@ class BatchProducer:
         self._quotas = [quota(total, position.sharding) for total in self._totals]
         self._turns = weights and turns(weights, [cursor.samples for cursor in position.cursors])
         self._drawn: deque[Drawn] = deque()
+        self._failure: Exception | None = None  # to raise after those
         # The sources that may have room for another task. The others cost a batch nothing.
         self._stirred = deque(range(len(pipelines)))
         self._made = self._last_bytes = self._batch_bytes = 0
@@ -273,18 +274,37 @@ class BatchProducer:
 
     def _mixed_places(self, sources: Iterator[int]) -> dict[int, np.ndarray]:
         """The same for some batches, up to the first turn of a source that has run out."""
-        end, places = self._batches_at_once() * self._options.batch_size, defaultdict(list)
+        if self._failure:
+            raise self._failure
+        size, places = self._options.batch_size, defaultdict(list)
+        end = self._batches_at_once() * size
         for place, source in enumerate(islice(sources, end)):
             places[source].append(place)
         for source, own in places.items():
-            reader = self._readers[source]
-            wanted = int(min(len(own), self._quotas[source] - reader.cursor.samples))
-            found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
-            if not (found or reader.cursor.samples or reader.cursor.remaining is not None):
-                raise empty_source(source, f" on rank {self._rank}")
-            if found < len(own):
-                end, self._turns = min(end, own[found]), iter(())
+            try:
+                if (found := self._fill(source, len(own))) < len(own):
+                    self._turns = iter(())
+                    if own[found] < end:
+                        end, self._failure = own[found], None
+            except Stopped:
+                raise
+            except Exception as error:
+                # The batches before the one that it spoils come first, and the epoch may end there.
+                spoiled = own[self._readers[source].available] // size * size
+                if not spoiled:
+                    raise
+                if spoiled <= end:
+                    end, self._failure = spoiled, error
         return {source: np.array(own[: bisect_left(own, end)]) for source, own in places.items()}
+
+    def _fill(self, source: int, count: int) -> int:
+        """Wait for `count` samples of one source of a mixture, and say how many there are."""
+        reader = self._readers[source]
+        wanted = int(min(count, self._quotas[source] - reader.cursor.samples))
+        found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
+        if not (found or reader.cursor.samples or reader.cursor.remaining is not None):
+            raise empty_source(source, f" on rank {self._rank}")
+        return found
 
     def _batches_at_once(self) -> int:
         options = self._options
@@ -376,6 +396,8 @@ class SampleReader:
     ----------
     cursor
         The place after the samples that have been taken.
+    available
+        How many samples `fill` has found beyond those.
     latest_costs
         What the latest blocks took, which the consumer's wait for them is put down to.
     least_bytes
@@ -410,7 +432,7 @@ class SampleReader:
         self._buffer: ShuffleBuffer | RoundsBuffer | None = None
         self._arrived: deque[SampleBlock] = deque()
         self._slabs: deque[Slab] = deque()
-        self._arrived_bytes = self._taken_from_slab = self._available = self._cycle = 0
+        self._arrived_bytes = self._taken_from_slab = self.available = self._cycle = 0
         self._cycle_is_barren = False
 
     def begin(self) -> None:
@@ -429,21 +451,21 @@ class SampleReader:
         When they run out, a reader that `repeats` starts over, unless it has some and
         `may_fall_short`.
         """
-        while self._available < count:
+        while self.available < count:
             if (slab := self._next_slab()) is not None:
                 self._slabs.append(slab)
-                self._available += slab.length
+                self.available += slab.length
                 self._cycle_is_barren = False
-            elif not repeats or (may_fall_short and self._available):
+            elif not repeats or (may_fall_short and self.available):
                 break
             else:
                 self._start_over()
-        return min(self._available, count)
+        return min(self.available, count)
 
     def take(self, count: int, *, counted_as: int | None = None) -> list[Part]:
         """The next `count` samples, which `fill` must have found."""
         parts, samples = [], self.cursor.samples + (counted_as or count)
-        self._available -= count
+        self.available -= count
         while count:
             slab, start = self._slabs[0], self._taken_from_slab
             stop = self._taken_from_slab = min(start + count, slab.length)
@@ -533,7 +555,7 @@ class SampleReader:
                 "Check the filters and the data."
             )
         if not self._cycle and self._sharding.batches_per_epoch:
-            own = self.cursor.samples + self._available
+            own = self.cursor.samples + self.available
             wanted = self._sharding.batches_per_epoch * self._sharding.batch_size
             if self._sharding.world_size > 1 and not self._order.exact:
                 logger.warning(

@@ -104,6 +104,24 @@ def test_many_sources_take_turns_and_resume_after_any_batch(drop_last):
         assert flat(resumed) == list(range(6 * done, 198 if drop_last else 203))
 
 
+def fails_at_50(number):
+    return {}[number] if number == 50 else number
+
+
+def test_a_failure_comes_after_the_batches_before_it():
+    mixture = dh.mix([db.range(100, 100).map(fails_at_50), np.arange(100)])
+    batches = iter(dh.stream(mixture, 2, num_workers=0, optimize=False))
+    assert [batch.tolist() for batch in islice(batches, 50)] == [[n, n] for n in range(50)]
+    with pytest.raises(KeyError):
+        next(batches)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_failure_beyond_the_end_of_the_epoch_is_never_seen(order):
+    mixture = dh.mix([db.range(100, 100).map(fails_at_50), np.arange(49)][::order])
+    assert max(flat(dh.stream(mixture, 2, num_workers=0, optimize=False))) <= 49
+
+
 def test_stats_name_the_steps_of_every_source():
     loader = dh.stream(dh.mix([WEB.map(abs), WEB.map(int), WEB.map(lambda x: 1 / 0)], [1, 1, 0]))
     list(loader)
