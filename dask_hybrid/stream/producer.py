@@ -241,11 +241,11 @@ class BatchProducer:
                 own = own[part.length :]
             self._warn_if_memory_is_short(reader.least_bytes * len(self._readers))
         self._stirred.extend(places)
-        samples, after = interleave(parts, positions), tuple(r.cursor for r in self._readers)
+        between, after = _slicer(parts, positions), tuple(r.cursor for r in self._readers)
         for start in range(0, count, size):
             stop = min(start + size, count)
             cursors = after if stop == total else _CursorsWithin(before, marks, stop)
-            self._drawn.append(Drawn(cut(samples, start, stop), stop - start, cursors))
+            self._drawn.append(Drawn(between(start, stop), stop - start, cursors))
 
     def _warn_if_memory_is_short(self, least: int) -> None:
         if self._may_warn and least > self._options.memory_limit:
@@ -332,6 +332,23 @@ class BatchProducer:
             seconds |= {(source, activity): each for activity, each in latest.items()}
         seconds[0, COLLATE] = seconds.get((0, COLLATE), 0.0) + collating
         return seconds
+
+
+def _slicer(parts: Sequence[Any], places: Sequence[np.ndarray]) -> Callable[[int, int], Any]:
+    """Gives a span of the interleaved `parts`, with types that depend on its own parts alone."""
+    whole = interleave(parts, places)
+    if len({tuple(map(type, leaves_of(each))) for each in (whole, *parts)}) == 1:
+        return partial(cut, whole)
+    owners = interleave([np.full(len(own), n) for n, own in enumerate(places)], places)
+
+    def between(start: int, stop: int) -> Any:
+        spans = {n: places[n].searchsorted((start, stop)) for n in np.unique(owners[start:stop])}
+        return interleave(
+            [cut(parts[n], *span) for n, span in spans.items()],
+            [places[n][slice(*span)] - start for n, span in spans.items()],
+        )
+
+    return between
 
 
 class Part(NamedTuple):

@@ -122,6 +122,14 @@ def test_a_failure_beyond_the_end_of_the_epoch_is_never_seen(order):
     assert max(flat(dh.stream(mixture, 2, num_workers=0, optimize=False))) <= 49
 
 
+def test_a_batch_has_the_types_of_its_own_samples():
+    words = dh.mix([np.array(["a"] * 40), np.array(["bbb"] * 40)])
+    assert [batch.dtype for batch in dh.stream(words, 1, num_workers=0)] == ["U1", "U3"] * 40
+    numbers = dh.mix([da.arange(40), da.ma.masked_equal(da.arange(40), 7)])
+    masked = map(np.ma.isMaskedArray, dh.stream(numbers, 1, num_workers=0))
+    assert list(masked) == [False, True] * 40
+
+
 def test_stats_name_the_steps_of_every_source():
     loader = dh.stream(dh.mix([WEB.map(abs), WEB.map(int), WEB.map(lambda x: 1 / 0)], [1, 1, 0]))
     list(loader)
