@@ -68,8 +68,9 @@ _AHEAD = 2  # batches that are kept ready; the rest of the buffer is blocks
 _PATIENCE = 0.1  # seconds between looks at a consumer that is waiting
 _REPLAYED_AT_ONCE = 256  # samples
 # A mixture draws for as many batches at once as give the average source this many samples, so that
-# a batch costs the same from any number of sources. That may take this part of the memory limit.
-_DRAWN_FROM_EACH, _DRAWN_MEMORY = 32, 1 / 8
+# a batch costs the same from any number of sources. That may take this part of the memory limit,
+# and be what the consumer uses in this many seconds: it waits for all of a draw (slow steps, 54%).
+_DRAWN_FROM_EACH, _DRAWN_MEMORY, _DRAWN_SECONDS = 32, 1 / 8, 0.1
 T = TypeVar("T")
 
 
@@ -131,7 +132,8 @@ class BatchProducer:
         self._failure: Exception | None = None  # to raise after those
         # The sources that may have room for another task. The others cost a batch nothing.
         self._stirred = deque(range(len(pipelines)))
-        self._made = self._last_bytes = self._batch_bytes = 0
+        self._made = self._last_bytes = self._most_bytes = self._batch_bytes = 0
+        self._last_draw = perf_counter(), 0  # when, and after how many batches
         self._held = [(0.0, 0)] * len(pipelines)  # bytes, and running tasks
         self.costs = [reader.costs for reader in self._readers]
         threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True).start()
@@ -181,6 +183,7 @@ class BatchProducer:
         while batch := self._next_batch():
             self._handoff.put(batch)
             self._made, self._last_bytes = self._made + 1, batch.nbytes
+            self._most_bytes = max(self._most_bytes, batch.nbytes)
             del batch
             if self._position.batches == wanted:
                 return
@@ -309,9 +312,12 @@ class BatchProducer:
     def _batches_at_once(self) -> int:
         options = self._options
         wanted = math.ceil(_DRAWN_FROM_EACH * len(self._readers) / options.batch_size)
-        fitting = int(_DRAWN_MEMORY * options.memory_limit / max(self._last_bytes, 1))
+        fitting = _DRAWN_MEMORY * options.memory_limit / max(self._most_bytes, 1)
         left = (options.batches_per_epoch or math.inf) - self._position.batches
-        return max(1, int(min(wanted, fitting, left, self._made)))  # Few at first, to start soon.
+        (began, made), now = self._last_draw, perf_counter()
+        self._last_draw = now, self._made
+        timely = (self._made - made) * _DRAWN_SECONDS / max(now - began, _DRAWN_SECONDS / 2)
+        return max(1, int(min(wanted, fitting, left, timely, self._made)))
 
     def _finished(self, samples: Any, count: int) -> Any:
         options, position = self._options, self._position

@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 from itertools import islice
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_hybrid as dh
+from dask_hybrid.stream import producer
 from tests.stream.pipelines import collection, epoch, flat, lazy_bag, saved
 
 WEB, BOOKS = db.range(300, 5), da.arange(1000, 1040, chunks=8)
@@ -128,6 +130,22 @@ def test_a_batch_has_the_types_of_its_own_samples():
     numbers = dh.mix([da.arange(40), da.ma.masked_equal(da.arange(40), 7)])
     masked = map(np.ma.isMaskedArray, dh.stream(numbers, 1, num_workers=0))
     assert list(masked) == [False, True] * 40
+
+
+@pytest.mark.parametrize("limit", ["memory", "time"])
+def test_large_or_slow_samples_are_not_drawn_far_ahead(limit, monkeypatch):
+    made = []
+
+    def large(number):
+        made.append(number)
+        return np.ones(2**18 if limit == "memory" else 1, "u1")
+
+    if limit == "time":  # a second passes whenever it looks
+        monkeypatch.setattr(producer, "perf_counter", itertools.count().__next__)
+    sources = [db.range(70, 70).map(each) for each in (large, lambda _: np.ones(1, "u1"))]
+    options = {"num_workers": 0, "optimize": False, "memory_limit": 2**21}
+    ahead = [len(made) - n // 2 for n, _ in enumerate(dh.stream(dh.mix(sources), 1, **options))]
+    assert len(made) == 70 and max(ahead) < 24
 
 
 def test_stats_name_the_steps_of_every_source():
