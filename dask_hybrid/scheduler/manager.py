@@ -89,9 +89,11 @@ class Manager:
         """Manage those of `tasks` that call for it, whatever state they are in."""
         tasks = [ts for ts in tasks if not self._is_ours(ts)]
         paused = self.gate.unpause()
-        self._adopt(tasks, client, job)
-        self.gate.pause([*paused, *tasks], self.tracker.workers.values())
-        self.gate.hand_back(iter(paused))
+        try:
+            self._adopt(tasks, client, job)
+            self.gate.pause([*paused, *tasks], self.tracker.workers.values())
+        finally:  # The gate has forgotten them, and so would not open for them.
+            self.gate.hand_back(iter(paused))
 
     def _adopt(self, tasks: list[TaskState], client: str, job: Job | None) -> None:
         if not self.policy.state.queue.jobs:

@@ -13,7 +13,7 @@ from distributed import futures_of, get_worker, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core.durations import Signature
-from dask_hybrid.scheduler import gate
+from dask_hybrid.scheduler import gate, manager
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
 from simulation.simulator import Item, Simulation
 from tests.clusters import cluster, pool_here, until
@@ -92,6 +92,18 @@ async def test_a_persist_that_nothing_uses_is_left_to_dask(is_unregistered, monk
             await c.client.unregister_scheduler_plugin("hybrid")
         await wait(futures, timeout=30)
         assert {restrictions(c.scheduler.tasks[f.key]) for f in futures} == {UNRESTRICTED}
+
+
+@pytest.mark.filterwarnings("ignore:HybridScheduler failed")
+async def test_a_paused_persist_survives_the_plugins_failure(monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    async with cluster(2, 1) as c:
+        futures = futures_of(c.client.persist(chunks_from("made", 8)))
+        await settled(c, futures, processing=0)
+        monkeypatch.setattr(manager, "analyze_graph", None)
+        await wait([*futures, c.client.submit(abs, 1)], timeout=30)
+        assert isinstance(c.plugin.failure, TypeError)
+        await c.client.unregister_scheduler_plugin("hybrid")
 
 
 async def test_state_that_each_round_replaces_moves_too():
