@@ -131,9 +131,13 @@ class Gate:
                 record.written = None
 
     def pause(self, tasks: Iterable[TaskState], workers: Collection[WorkerModel]) -> None:
-        """Keep Dask from spreading new chunks for a moment, since moving one is slow."""
-        wanted = (ts for ts in tasks if ts.who_wants and ts.key not in self.records)
-        chunks = list(filter(_is_unread_chunk, wanted))
+        """Keep Dask from spreading new chunks for a moment, since moving one is slow.
+
+        Not if anything else is wanted, which would take the workers whatever its priority.
+        """
+        chunks = [ts for ts in tasks if ts.who_wants]
+        if any(ts.key in self.records or not _is_unread_chunk(ts) for ts in chunks):
+            return
         if len(chunks) < 2 or len({worker.pool for worker in workers}) < 2:
             return
         if len(chunks) <= MOST_PAUSED * sum(worker.threads for worker in workers):

@@ -106,6 +106,16 @@ async def test_a_paused_persist_survives_the_plugins_failure(monkeypatch):
         await c.client.unregister_scheduler_plugin("hybrid")
 
 
+async def test_later_work_does_not_overtake_a_paused_persist(monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    async with cluster(1, 1) as c:
+        futures = futures_of(c.client.persist(chunks_from("made", 2), priority=1))
+        await settled(c, futures, processing=0)
+        await wait(c.client.map(abs, range(8)))
+        sent = [t.key for t in c.scheduler.transition_log if t.finish == "processing"]
+        assert set(sent[:2]) == {future.key for future in futures}
+
+
 async def test_state_that_each_round_replaces_moves_too():
     async with cluster(1, 1, config=SLOW_NETWORK) as c, asyncio.timeout(60):
         chunks, rounds = await scattered(c, on_cpu=2), 0
