@@ -93,8 +93,14 @@ def test_other_ranks_go_on_with_the_weights_and_repeat_nothing():
     assert len(set(np.concatenate(seen))) == len(np.concatenate(seen)) == 160
 
 
+@pytest.fixture
+def far_draws(monkeypatch):
+    """Many batches are drawn at once, however slow the machine."""
+    monkeypatch.setattr(producer, "_DRAWN_SECONDS", 1e6)
+
+
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_many_sources_take_turns_and_resume_after_any_batch(drop_last):
+def test_many_sources_take_turns_and_resume_after_any_batch(drop_last, far_draws):
     sources = [np.arange(first, 203, 40) for first in range(40)]
     make = partial(dh.stream, dh.mix(sources), 6, drop_last=drop_last, num_workers=0)
     saving = make()
@@ -110,7 +116,7 @@ def fails_at_50(number):
     return {}[number] if number == 50 else number
 
 
-def test_a_failure_comes_after_the_batches_before_it():
+def test_a_failure_comes_after_the_batches_before_it(far_draws):
     mixture = dh.mix([db.range(100, 100).map(fails_at_50), np.arange(100)])
     batches = iter(dh.stream(mixture, 2, num_workers=0, optimize=False))
     assert [batch.tolist() for batch in islice(batches, 50)] == [[n, n] for n in range(50)]
@@ -119,12 +125,12 @@ def test_a_failure_comes_after_the_batches_before_it():
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_failure_beyond_the_end_of_the_epoch_is_never_seen(order):
+def test_a_failure_beyond_the_end_of_the_epoch_is_never_seen(order, far_draws):
     mixture = dh.mix([db.range(100, 100).map(fails_at_50), np.arange(49)][::order])
     assert max(flat(dh.stream(mixture, 2, num_workers=0, optimize=False))) <= 49
 
 
-def test_a_batch_has_the_types_of_its_own_samples():
+def test_a_batch_has_the_types_of_its_own_samples(far_draws):
     words = dh.mix([np.array(["a"] * 40), np.array(["bbb"] * 40)])
     assert [batch.dtype for batch in dh.stream(words, 1, num_workers=0)] == ["U1", "U3"] * 40
     numbers = dh.mix([da.arange(40), da.ma.masked_equal(da.arange(40), 7)])
@@ -132,20 +138,19 @@ def test_a_batch_has_the_types_of_its_own_samples():
     assert list(masked) == [False, True] * 40
 
 
-@pytest.mark.parametrize("limit", ["memory", "time"])
-def test_large_or_slow_samples_are_not_drawn_far_ahead(limit, monkeypatch):
-    made = []
+@pytest.mark.parametrize(("nbytes", "tick"), [(2**18, 1e-6), (1, 1.0)], ids=["large", "slow"])
+def test_large_or_slow_samples_are_not_drawn_ahead(nbytes, tick, monkeypatch):
+    drawn, slicer = [], producer._slicer
 
-    def large(number):
-        made.append(number)
-        return np.ones(2**18 if limit == "memory" else 1, "u1")
+    def counting(parts, places):
+        drawn.append(sum(map(len, places)))
+        return slicer(parts, places)
 
-    if limit == "time":  # a second passes whenever it looks
-        monkeypatch.setattr(producer, "perf_counter", itertools.count().__next__)
-    sources = [db.range(70, 70).map(each) for each in (large, lambda _: np.ones(1, "u1"))]
-    options = {"num_workers": 0, "optimize": False, "memory_limit": 2**21}
-    ahead = [len(made) - n // 2 for n, _ in enumerate(dh.stream(dh.mix(sources), 1, **options))]
-    assert len(made) == 70 and max(ahead) < 24
+    monkeypatch.setattr(producer, "_slicer", counting)
+    monkeypatch.setattr(producer, "perf_counter", itertools.count(step=tick).__next__)
+    mixture = dh.mix([da.ones((20, size), dtype="u1", chunks=(1, -1)) for size in (nbytes, 1)])
+    list(dh.stream(mixture, 1, num_workers=0, memory_limit=2**21))
+    assert drawn == [1] * 40
 
 
 def test_stats_name_the_steps_of_every_source():
