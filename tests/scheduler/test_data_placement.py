@@ -82,6 +82,20 @@ async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, monk
         assert holders(c, futures_of(x)) == {c.gpus[0].address}
 
 
+async def test_a_first_persist_is_not_read_into_a_gpu_worker_that_lacks_the_memory(monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    async with cluster(2, 0, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
+        small = await c.add("gpu", memory_limit=8 * CHUNK)
+        await until(lambda: c.plugin.manager.tracker.pool("gpu"))
+        for pool in ("gpu", None):  # the first shows how large a chunk is
+            x = c.client.persist(chunks_from("made", 24))
+            await settled(c, futures_of(x), processing=0)
+            function = step.on(pool) if pool else step
+            await c.client.compute(x.map_blocks(function, keeps=True, dtype=float).sum())
+        keys = {future.key for future in futures_of(x)}
+        assert sum(key in keys and what == "compute-task" for key, what, *_ in small.state.log) <= 8
+
+
 @pytest.mark.parametrize("is_unregistered", [False, True])
 async def test_a_persist_that_nothing_uses_is_left_to_dask(is_unregistered, monkeypatch):
     async with cluster(2, 1) as c:

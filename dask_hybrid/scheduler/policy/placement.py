@@ -370,7 +370,8 @@ class Chooser:
         has_gpu = "gpu" in snapshot.estimates(bucket)
         is_state = not consumer.feeds and latest is not None and 2 * latest.output >= bucket.nbytes
         if not (task.feeds or timing.is_measured) and worker.pool == "cpu" and has_gpu:
-            wanted = not has_enough  # speedup 100, 60%
+            is_needed = homes[worker.address] < self._quota(bucket, worker)
+            wanted = is_needed or not has_enough  # speedup 100, 60%
         elif snapshot.is_slower(bucket, timing) and not snapshot.fastest(bucket).is_measured:
             wanted = False  # the first measurement will soon say (stencil, 17%)
         elif task.feeds and not is_state:
@@ -386,14 +387,17 @@ class Chooser:
 
     def _quota(self, bucket: SizeBucket, worker: WorkerModel) -> int:
         if bucket not in self._quotas:
-            estimates = self.snapshot.estimates(bucket)
+            workers, total = self.state.workers, bucket.task_set.total
             paces = {
                 address: pace
-                for address, other in self.state.workers.items()
-                if other.pool == "gpu" or estimates.get("cpu") or "gpu" not in estimates
+                for address, other in workers.items()
                 if (pace := pace_of(self.state, other, {bucket.kind: 1}, bucket.nbytes))
             }
-            self._quotas[bucket] = quotas(paces, bucket.task_set.total)
+            gpus = {at: pace for at, pace in paces.items() if workers[at].pool == "gpu"}
+            # Cores that are not measured get a share only if the GPU workers lack the memory.
+            have_room = sum(pace.most for pace in gpus.values()) >= total
+            is_guess = not self.snapshot.estimates(bucket).get("cpu")
+            self._quotas[bucket] = quotas(gpus if is_guess and have_room else paces, total)
         return self._quotas[bucket].get(worker.address, 0)
 
 
