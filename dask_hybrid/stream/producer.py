@@ -68,8 +68,9 @@ _AHEAD = 2  # batches that are kept ready; the rest of the buffer is blocks
 _PATIENCE = 0.1  # seconds between looks at a consumer that is waiting
 _REPLAYED_AT_ONCE = 256  # samples
 # A mixture draws for as many batches at once as give the average source this many samples, so that
-# a batch costs the same from any number of sources. That may take this part of the memory limit.
-_DRAWN_FROM_EACH, _DRAWN_MEMORY = 32, 1 / 8
+# a batch costs the same from any number of sources. That may take this part of the memory limit,
+# and be what the consumer uses in this many seconds: it waits for all of a draw (slow steps, 54%).
+_DRAWN_FROM_EACH, _DRAWN_MEMORY, _DRAWN_SECONDS = 32, 1 / 8, 0.1
 T = TypeVar("T")
 
 
@@ -128,9 +129,11 @@ class BatchProducer:
         self._quotas = [quota(total, position.sharding) for total in self._totals]
         self._turns = weights and turns(weights, [cursor.samples for cursor in position.cursors])
         self._drawn: deque[Drawn] = deque()
+        self._failure: Exception | None = None  # to raise after those
         # The sources that may have room for another task. The others cost a batch nothing.
         self._stirred = deque(range(len(pipelines)))
-        self._made = self._last_bytes = self._batch_bytes = 0
+        self._made = self._last_bytes = self._most_bytes = self._batch_bytes = 0
+        self._last_draw = perf_counter(), 0  # when, and after how many batches
         self._held = [(0.0, 0)] * len(pipelines)  # bytes, and running tasks
         self.costs = [reader.costs for reader in self._readers]
         threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True).start()
@@ -180,6 +183,7 @@ class BatchProducer:
         while batch := self._next_batch():
             self._handoff.put(batch)
             self._made, self._last_bytes = self._made + 1, batch.nbytes
+            self._most_bytes = max(self._most_bytes, batch.nbytes)
             del batch
             if self._position.batches == wanted:
                 return
@@ -240,11 +244,11 @@ class BatchProducer:
                 own = own[part.length :]
             self._warn_if_memory_is_short(reader.least_bytes * len(self._readers))
         self._stirred.extend(places)
-        samples, after = interleave(parts, positions), tuple(r.cursor for r in self._readers)
+        between, after = _slicer(parts, positions), tuple(r.cursor for r in self._readers)
         for start in range(0, count, size):
             stop = min(start + size, count)
             cursors = after if stop == total else _CursorsWithin(before, marks, stop)
-            self._drawn.append(Drawn(cut(samples, start, stop), stop - start, cursors))
+            self._drawn.append(Drawn(between(start, stop), stop - start, cursors))
 
     def _warn_if_memory_is_short(self, least: int) -> None:
         if self._may_warn and least > self._options.memory_limit:
@@ -273,25 +277,47 @@ class BatchProducer:
 
     def _mixed_places(self, sources: Iterator[int]) -> dict[int, np.ndarray]:
         """The same for some batches, up to the first turn of a source that has run out."""
-        end, places = self._batches_at_once() * self._options.batch_size, defaultdict(list)
+        if self._failure:
+            raise self._failure
+        size, places = self._options.batch_size, defaultdict(list)
+        end = self._batches_at_once() * size
         for place, source in enumerate(islice(sources, end)):
             places[source].append(place)
         for source, own in places.items():
-            reader = self._readers[source]
-            wanted = int(min(len(own), self._quotas[source] - reader.cursor.samples))
-            found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
-            if not (found or reader.cursor.samples or reader.cursor.remaining is not None):
-                raise empty_source(source, f" on rank {self._rank}")
-            if found < len(own):
-                end, self._turns = min(end, own[found]), iter(())
+            try:
+                if (found := self._fill(source, len(own))) < len(own):
+                    self._turns = iter(())
+                    if own[found] < end:
+                        end, self._failure = own[found], None
+            except Stopped:
+                raise
+            except Exception as error:
+                # The batches before the one that it spoils come first, and the epoch may end there.
+                spoiled = own[self._readers[source].available] // size * size
+                if not spoiled:
+                    raise
+                if spoiled <= end:
+                    end, self._failure = spoiled, error
         return {source: np.array(own[: bisect_left(own, end)]) for source, own in places.items()}
+
+    def _fill(self, source: int, count: int) -> int:
+        """Wait for `count` samples of one source of a mixture, and say how many there are."""
+        reader = self._readers[source]
+        wanted = int(min(count, self._quotas[source] - reader.cursor.samples))
+        found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
+        if not (found or reader.cursor.samples or reader.cursor.remaining is not None):
+            raise empty_source(source, f" on rank {self._rank}")
+        return found
 
     def _batches_at_once(self) -> int:
         options = self._options
         wanted = math.ceil(_DRAWN_FROM_EACH * len(self._readers) / options.batch_size)
-        fitting = int(_DRAWN_MEMORY * options.memory_limit / max(self._last_bytes, 1))
+        fitting = _DRAWN_MEMORY * options.memory_limit / max(self._most_bytes, 1)
         left = (options.batches_per_epoch or math.inf) - self._position.batches
-        return max(1, int(min(wanted, fitting, left, self._made)))  # Few at first, to start soon.
+        (began, made), now = self._last_draw, perf_counter()
+        self._last_draw = now, self._made
+        timely = (self._made - made) * _DRAWN_SECONDS / max(now - began, _DRAWN_SECONDS / 2)
+        return max(1, int(min(wanted, fitting, left, timely, self._made)))
 
     def _finished(self, samples: Any, count: int) -> Any:
         options, position = self._options, self._position
@@ -312,6 +338,23 @@ class BatchProducer:
             seconds |= {(source, activity): each for activity, each in latest.items()}
         seconds[0, COLLATE] = seconds.get((0, COLLATE), 0.0) + collating
         return seconds
+
+
+def _slicer(parts: Sequence[Any], places: Sequence[np.ndarray]) -> Callable[[int, int], Any]:
+    """Gives a span of the interleaved `parts`, with types that depend on its own parts alone."""
+    whole = interleave(parts, places)
+    if len({tuple(map(type, leaves_of(each))) for each in (whole, *parts)}) == 1:
+        return partial(cut, whole)
+    owners = interleave([np.full(len(own), n) for n, own in enumerate(places)], places)
+
+    def between(start: int, stop: int) -> Any:
+        spans = {n: places[n].searchsorted((start, stop)) for n in np.unique(owners[start:stop])}
+        return interleave(
+            [cut(parts[n], *span) for n, span in spans.items()],
+            [places[n][slice(*span)] - start for n, span in spans.items()],
+        )
+
+    return between
 
 
 class Part(NamedTuple):
@@ -376,6 +419,8 @@ class SampleReader:
     ----------
     cursor
         The place after the samples that have been taken.
+    available
+        How many samples `fill` has found beyond those.
     latest_costs
         What the latest blocks took, which the consumer's wait for them is put down to.
     least_bytes
@@ -410,7 +455,7 @@ class SampleReader:
         self._buffer: ShuffleBuffer | RoundsBuffer | None = None
         self._arrived: deque[SampleBlock] = deque()
         self._slabs: deque[Slab] = deque()
-        self._arrived_bytes = self._taken_from_slab = self._available = self._cycle = 0
+        self._arrived_bytes = self._taken_from_slab = self.available = self._cycle = 0
         self._cycle_is_barren = False
 
     def begin(self) -> None:
@@ -429,21 +474,21 @@ class SampleReader:
         When they run out, a reader that `repeats` starts over, unless it has some and
         `may_fall_short`.
         """
-        while self._available < count:
+        while self.available < count:
             if (slab := self._next_slab()) is not None:
                 self._slabs.append(slab)
-                self._available += slab.length
+                self.available += slab.length
                 self._cycle_is_barren = False
-            elif not repeats or (may_fall_short and self._available):
+            elif not repeats or (may_fall_short and self.available):
                 break
             else:
                 self._start_over()
-        return min(self._available, count)
+        return min(self.available, count)
 
     def take(self, count: int, *, counted_as: int | None = None) -> list[Part]:
         """The next `count` samples, which `fill` must have found."""
         parts, samples = [], self.cursor.samples + (counted_as or count)
-        self._available -= count
+        self.available -= count
         while count:
             slab, start = self._slabs[0], self._taken_from_slab
             stop = self._taken_from_slab = min(start + count, slab.length)
@@ -533,7 +578,7 @@ class SampleReader:
                 "Check the filters and the data."
             )
         if not self._cycle and self._sharding.batches_per_epoch:
-            own = self.cursor.samples + self._available
+            own = self.cursor.samples + self.available
             wanted = self._sharding.batches_per_epoch * self._sharding.batch_size
             if self._sharding.world_size > 1 and not self._order.exact:
                 logger.warning(

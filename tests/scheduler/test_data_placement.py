@@ -13,7 +13,7 @@ from distributed import futures_of, get_worker, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core.durations import Signature
-from dask_hybrid.scheduler import gate
+from dask_hybrid.scheduler import gate, manager
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
 from simulation.simulator import Item, Simulation
 from tests.clusters import cluster, pool_here, until
@@ -82,6 +82,20 @@ async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, monk
         assert holders(c, futures_of(x)) == {c.gpus[0].address}
 
 
+async def test_a_first_persist_is_not_read_into_a_gpu_worker_that_lacks_the_memory(monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    async with cluster(2, 0, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
+        small = await c.add("gpu", memory_limit=8 * CHUNK)
+        await until(lambda: c.plugin.manager.tracker.pool("gpu"))
+        for pool in ("gpu", None):  # the first shows how large a chunk is
+            x = c.client.persist(chunks_from("made", 24))
+            await settled(c, futures_of(x), processing=0)
+            function = step.on(pool) if pool else step
+            await c.client.compute(x.map_blocks(function, keeps=True, dtype=float).sum())
+        keys = {future.key for future in futures_of(x)}
+        assert sum(key in keys and what == "compute-task" for key, what, *_ in small.state.log) <= 8
+
+
 @pytest.mark.parametrize("is_unregistered", [False, True])
 async def test_a_persist_that_nothing_uses_is_left_to_dask(is_unregistered, monkeypatch):
     async with cluster(2, 1) as c:
@@ -92,6 +106,28 @@ async def test_a_persist_that_nothing_uses_is_left_to_dask(is_unregistered, monk
             await c.client.unregister_scheduler_plugin("hybrid")
         await wait(futures, timeout=30)
         assert {restrictions(c.scheduler.tasks[f.key]) for f in futures} == {UNRESTRICTED}
+
+
+@pytest.mark.filterwarnings("ignore:HybridScheduler failed")
+async def test_a_paused_persist_survives_the_plugins_failure(monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    async with cluster(2, 1) as c:
+        futures = futures_of(c.client.persist(chunks_from("made", 8)))
+        await settled(c, futures, processing=0)
+        monkeypatch.setattr(manager, "analyze_graph", None)
+        await wait([*futures, c.client.submit(abs, 1)], timeout=30)
+        assert isinstance(c.plugin.failure, TypeError)
+        await c.client.unregister_scheduler_plugin("hybrid")
+
+
+async def test_later_work_does_not_overtake_a_paused_persist(monkeypatch):
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    async with cluster(1, 1) as c:
+        futures = futures_of(c.client.persist(chunks_from("made", 2), priority=1))
+        await settled(c, futures, processing=0)
+        await wait(c.client.map(abs, range(8)))
+        sent = [t.key for t in c.scheduler.transition_log if t.finish == "processing"]
+        assert set(sent[:2]) == {future.key for future in futures}
 
 
 async def test_state_that_each_round_replaces_moves_too():
