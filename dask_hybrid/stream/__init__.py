@@ -2,8 +2,8 @@
 
 `sources` cuts the data into pieces, and `order` says which a rank takes and when. `planning` groups
 the steps by where they run, and each group is a `stage`. The `prefetcher` has a `local` pool or a
-`cluster` run them on the pieces, and the `producer` makes batches of the results, in a thread.
-`core` has the object that the user holds.
+`cluster` run them on the pieces. In a thread, a `reader` puts the results in order and the
+`producer` makes batches of them. `core` has the object that the user holds.
 
 The package imports this module at once, so it must import little.
 """

@@ -23,7 +23,7 @@ from distributed.comm import get_address_host
 from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import rewired
-from dask_hybrid.core.hashing.errors import describe_error
+from dask_hybrid.core.hashing import describe_error
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.functions.hybrid import hybrids_in
 from dask_hybrid.stream.datasets import Copies, dump_with

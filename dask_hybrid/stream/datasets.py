@@ -28,8 +28,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from dask_hybrid.core.hashing import distributions
-from dask_hybrid.core.hashing.errors import describe_error, kind_of
+from dask_hybrid.core.hashing import describe_error, distributions, kind_of
 from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}

@@ -23,8 +23,7 @@ from dask_hybrid.core._compat import Alias, GraphNode, Task, TaskRef
 from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import Block, Bound, Rejects, is_fused
-from dask_hybrid.core.hashing import distributions
-from dask_hybrid.core.hashing.errors import UnhashableError, redact
+from dask_hybrid.core.hashing import UnhashableError, distributions, redact
 from dask_hybrid.core.hashing.hasher import Hasher
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.fingerprints import rule_for

@@ -16,7 +16,7 @@ from dask.delayed import Delayed
 
 from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.hashing.errors import describe_error
+from dask_hybrid.core.hashing import describe_error
 from dask_hybrid.stream.datasets import Copies
 from dask_hybrid.stream.order import BlockSpec
 from dask_hybrid.stream.sources.source import Pieces, Reads, SharedDependencies, reads_by_piece

@@ -19,9 +19,8 @@ from dask_hybrid.core.graph.files import zarr_slices
 from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key
 from dask_hybrid.core.graph.reading import Block, Bound, Rejects
-from dask_hybrid.core.hashing import objects
+from dask_hybrid.core.hashing import UnhashableError, objects, redact
 from dask_hybrid.core.hashing.code import closed_over, code_digest
-from dask_hybrid.core.hashing.errors import UnhashableError, redact
 from dask_hybrid.core.hashing.hasher import Hasher, Inline, Rule, gather
 from dask_hybrid.functions.step import name_of, wrappers
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner

@@ -29,7 +29,7 @@ from dask.utils import key_split
 from dask_hybrid.core._compat import DataNode, GraphNode
 from dask_hybrid.core.graph.fused import run_tasks
 from dask_hybrid.core.graph.protocols import HoldsHybrids, Key
-from dask_hybrid.core.hashing.errors import redact
+from dask_hybrid.core.hashing import redact
 from dask_hybrid.devices.calls import keep_on_device, to_host
 from dask_hybrid.functions.step import Seeded
 from dask_hybrid.optimizer.pipeline.measurement import size_of

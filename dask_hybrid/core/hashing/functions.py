@@ -17,9 +17,8 @@ from contextlib import suppress
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from dask_hybrid.core.hashing import distributions
+from dask_hybrid.core.hashing import UnhashableError, distributions
 from dask_hybrid.core.hashing.code import Analysis, Dotted, Import, analyse, closed_over
-from dask_hybrid.core.hashing.errors import UnhashableError
 from dask_hybrid.core.hashing.hasher import Hasher
 
 _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")

@@ -15,7 +15,7 @@ from itertools import chain
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple
 
-from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, kind_of
+from dask_hybrid.core.hashing import UnhashableError, describe_error, kind_of
 from dask_hybrid.core.hashing.snapshots import CONTAINERS, Snapshot
 
 #: Strings, pairs of a field of `Mentions` and a value for it, and the notes of shared objects.

@@ -29,8 +29,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_hybrid.core.hashing import distributions, functions
-from dask_hybrid.core.hashing.errors import UnhashableError, kind_of
+from dask_hybrid.core.hashing import UnhashableError, distributions, functions, kind_of
 from dask_hybrid.core.hashing.hasher import (
     LONGEST_PATH,
     SAMPLE,

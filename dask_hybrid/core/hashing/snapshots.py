@@ -19,8 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_hybrid.core.hashing import distributions
-from dask_hybrid.core.hashing.errors import kind_of
+from dask_hybrid.core.hashing import distributions, kind_of
 
 CONTAINERS = (list, tuple, dict, set, frozenset)
 _UNCHANGING = (str, bytes, int, float, type(None), type, PurePath, datetime.date, Enum, np.generic)

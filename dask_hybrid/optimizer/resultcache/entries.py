@@ -32,7 +32,7 @@ import cloudpickle
 import numpy as np
 
 from dask_hybrid.core import config
-from dask_hybrid.core.hashing.errors import describe_error
+from dask_hybrid.core.hashing import describe_error
 from dask_hybrid.core.storage.store import Blob, Blobs
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.optimizer.resultcache.input_versions import Record

@@ -21,7 +21,7 @@ from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 
-from dask_hybrid.core.hashing.errors import UnhashableError, kind_of, redact
+from dask_hybrid.core.hashing import UnhashableError, kind_of, redact
 
 #: Gives the strings among which to look for a credential.
 Strings = Callable[[], Iterable[str]]

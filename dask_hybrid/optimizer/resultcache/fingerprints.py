@@ -27,8 +27,14 @@ from dask_hybrid.core._compat import (
 )
 from dask_hybrid.core.graph.fused import upstream
 from dask_hybrid.core.graph.protocols import Key
-from dask_hybrid.core.hashing import distributions, functions, objects
-from dask_hybrid.core.hashing.errors import UnhashableError, kind_of, redact
+from dask_hybrid.core.hashing import (
+    UnhashableError,
+    distributions,
+    functions,
+    kind_of,
+    objects,
+    redact,
+)
 from dask_hybrid.core.hashing.hasher import (
     LONG,
     Declared,

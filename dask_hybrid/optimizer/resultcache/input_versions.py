@@ -18,7 +18,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from dask_hybrid.core import config
-from dask_hybrid.core.hashing.errors import describe_error
+from dask_hybrid.core.hashing import describe_error
 from dask_hybrid.core.storage.versions import SpecialFileError, path_version
 from dask_hybrid.optimizer.resultcache import filesystems
 

@@ -20,7 +20,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from dask_hybrid.core.display import abridged
-from dask_hybrid.core.hashing.errors import UnhashableError, describe_error, redact
+from dask_hybrid.core.hashing import UnhashableError, describe_error, redact
 from dask_hybrid.core.hashing.hasher import Mentions, Reach, strings_in
 from dask_hybrid.core.hashing.objects import settings_digest
 from dask_hybrid.functions.observing import Observer, loaded_unobserved, observer

@@ -15,7 +15,7 @@ from dask._task_spec import DataNode, Dict, List, Task, TaskRef
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_hybrid.core.hashing.errors import UnhashableError
+from dask_hybrid.core.hashing import UnhashableError
 from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 from tests.project import digest
 
