@@ -166,6 +166,8 @@ class RunningTask:
         See `current.note`.
     overlaps, has_thread
         Whether it lives on a helper thread, and whether it is now on one of the worker's own.
+    is_brief
+        Whether the last tasks like it took next to no time.
     origins
         By id, the host arrays among its inputs that still equal any copy on the device.
     called
@@ -180,6 +182,7 @@ class RunningTask:
     report: dict[str, Any] = field(default_factory=dict)
     overlaps: bool = False
     has_thread: bool = True
+    is_brief: bool = False
     has_seceded: bool = False
     has_launched: bool = False
     origins: dict[int, Origin] = field(default_factory=dict)

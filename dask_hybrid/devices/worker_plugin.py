@@ -158,7 +158,7 @@ class GPUWorkerPlugin(WorkerPlugin):
             event = await self._evaluate(ts, task, stimulus_id)
         finally:
             del self.running[key]
-            if task.overlaps:
+            if task.overlaps or task.is_brief:
                 self._set_threads()
         self._leave_if_lost()
         if isinstance(event, ExecuteSuccessEvent):
@@ -178,12 +178,14 @@ class GPUWorkerPlugin(WorkerPlugin):
         residencies = {key: self.data.residency_of(key) for key in inputs if key in self.data.host}
         spec = ts.run_spec
         wrapper = ts.run_spec = _Evaluation(spec, task, residencies)  # type: ignore[assignment]
-        if task.hints.overlap and self._overlap and ts.prefix not in self._brief:
+        task.is_brief = ts.prefix in self._brief
+        if task.hints.overlap and self._overlap and not task.is_brief:
             ts.annotations = {**(ts.annotations or {}), "executor": TOPIC}
             task.overlaps, task.has_thread = True, False
-            self._admit_more()
         elif ts.annotations and ts.annotations.get("executor") == TOPIC:  # from an earlier attempt
             del ts.annotations["executor"]
+        if task.overlaps or task.is_brief:
+            self._admit_more()
         try:
             self.data.lend(inputs)  # Dask reads them before it first yields to the loop
             return await self._execute(ts.key, stimulus_id=stimulus_id)
@@ -207,8 +209,10 @@ class GPUWorkerPlugin(WorkerPlugin):
         """Tasks that overlap do not count against the worker's threads, so others are as before."""
         tasks = self.running.values()
         wishes = [task.hints.overlap for task in tasks if task.overlaps]
-        extra = min(len(wishes), max(wishes, default=0), self._overlap)
-        self.worker.state.nthreads = self.gpu.threads + extra
+        extra = min(len(wishes), max(wishes, default=0))
+        if wishes:  # A brief task that waits for a body's thread must not keep the next body out.
+            extra += sum(task.is_brief for task in tasks)
+        self.worker.state.nthreads = self.gpu.threads + min(extra, self._overlap)
         # A task that has seceded keeps its helper thread.
         helpers = self.gpu.threads + self._overlap + sum(task.has_seceded for task in tasks)
         self.worker.executors[TOPIC]._max_workers = helpers  # type: ignore[attr-defined]

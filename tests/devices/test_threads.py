@@ -113,6 +113,23 @@ async def test_reads_of_zarr_and_uploads_go_on_while_a_body_has_the_thread(
         np.testing.assert_array_equal(await result, values + 1)
 
 
+async def test_brief_tasks_that_wait_for_the_thread_keep_no_upload_waiting(
+    emulate, all_at_once, monkeypatch
+):
+    chunks = np.arange(16.0).reshape(2, 8)
+    async with cluster(cpus=0, emulate=emulate) as c:
+        monkeypatch.setattr(worker_plugin, "BRIEF", 60)
+        await c.client.submit(abs, -1)
+        body, totals = dh.hybrid(hold_the_thread), gpu_in(c.gpus[0]).link.totals
+        futures = [c.client.submit(body, chunks[0], **all_at_once)]
+        await until(ENTERED.is_set)
+        futures += c.client.map(abs, range(2), priority=1, **all_at_once)
+        futures += [c.client.submit(body, chunks[1], **all_at_once)]
+        await until(lambda: totals["upload_bytes"] == chunks.nbytes)
+        MAY_GO_ON.set()
+        assert (await c.client.gather(futures))[1:3] == [0, 1]
+
+
 async def test_a_running_body_shows_in_the_workers_call_stack(emulate):
     async with cluster(cpus=0, emulate=emulate) as c:
         future = c.client.submit(dh.hybrid(hold_the_thread), np.ones(1))

@@ -15,6 +15,7 @@ import dask_hybrid as dh
 from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler import gate, manager
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
+from simulation import programs
 from simulation.simulator import Item, Simulation
 from tests.clusters import cluster, pool_here, until
 from tests.scheduler.tasks import UNRESTRICTED, restrictions, settled
@@ -148,6 +149,17 @@ def test_a_move_is_sent_although_its_job_is_too_far_back_to_be_planned():
     tasks = [policy.add(Item("long", 1, 1), kind, job, (0, i)) for i in range(100)]
     policy.ready(tasks[0], Inputs(destination=gpu.address))
     assert (tasks[0], gpu) in policy.dispatch(0)
+
+
+def test_a_gpus_trial_leaves_the_chunk_that_was_read_for_a_cpus():
+    reads = [
+        Item("read", 0.02, 0.03, nbytes=programs.CHUNK, plain=True, persisted=True)
+        for _ in range(64)
+    ]
+    kernels = [Item("kernel", 0.25, 0.01, [read], 8) for read in reads]
+    programs.node().run([item for pair in zip(reads, kernels, strict=True) for item in pair])
+    first = min(reads, key=lambda read: read.stop)
+    assert first.worker.pool == "cpu" and first.dependents[0].worker is first.worker
 
 
 async def test_a_chunk_is_read_on_the_worker_that_will_use_it():
