@@ -357,6 +357,11 @@ TABLES = {
         lambda t: t["name 2500"],
         lambda t, v: t.update({"name 2500": v}),
     ),
+    "renamed": (
+        lambda: dict.fromkeys([*NAMES, "0"]),
+        lambda t: int(next(reversed(t))),
+        lambda t, v: t.popitem() and t.setdefault(str(v)),
+    ),
     "list": (
         lambda: ["0"] * 3000,
         lambda t: int(t[2500]),

@@ -58,21 +58,21 @@ def _comparison(table: Any) -> Callable[[], bool]:
         level = _reader(new.values())()
     read = _reader(list(parts.values()))
     arrays = [each for each in parts.values() if type(each) is np.ndarray]
-    before, checksums = read(), _checksums(arrays)
+    names = [dict.keys(each) for each in parts.values() if isinstance(each, dict)]
+    before, keys, checksums = read(), list(chain(*names)), _checksums(arrays)
 
     def looks_same() -> bool:
         # Not by ==, for which 1 is 1.0, and a class may leave out any of its fields.
         is_same = len(now := read()) == len(before) and all(map(operator.is_, now, before))
-        return is_same and _checksums(arrays) == checksums
+        return is_same and list(chain(*names)) == keys and _checksums(arrays) == checksums
 
     return looks_same
 
 
 def _reader(holders: Collection[Any]) -> Callable[[], list[Any]]:
-    """A function that lists what they hold. The collector skips strings as keys, and arrays."""
-    keys = [dict.keys(each) for each in holders if isinstance(each, dict)]
+    """A function that lists what they hold, but for keys that are strings."""
     arrays = [each for each in holders if type(each) is np.ndarray and each.dtype.hasobject]
-    return lambda: gc.get_referents(*holders) + list(chain(*keys, *(a.flat for a in arrays)))
+    return lambda: gc.get_referents(*holders) + list(chain(*(a.flat for a in arrays)))
 
 
 def _checksums(arrays: list[np.ndarray]) -> list[int]:
