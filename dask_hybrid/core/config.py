@@ -8,7 +8,9 @@ import re
 import site
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,10 +37,17 @@ def _number(value: Any, low: float = 0.0, high: float = math.inf) -> float:
     return float(value)
 
 
-def _whole(value: Any, low: int) -> int:
-    if not _number(value, low).is_integer():
-        raise ValueError
-    return int(float(value))
+def whole_number(value: Any, name: str, least: int = 0) -> int:
+    """Of a setting or an argument, which may be written as ``4``, ``4.0`` or ``"4"``."""
+    with suppress(TypeError, ValueError, ArithmeticError):
+        number = Decimal(value) if isinstance(value, str) else value
+        if not isinstance(value, bool) and int(number) == number >= least:
+            return int(number)
+    raise ValueError(f"{name} is {value!r}; it must be a whole number from {least}.")
+
+
+def _whole(least: int) -> tuple[Parser, str]:
+    return lambda value: whole_number(value, "it", least), f"a whole number from {least}"
 
 
 def _with_digit(value: str) -> str:
@@ -99,7 +108,7 @@ def _freshness(value: Any) -> str | float:
 
 
 def _pool(value: Any) -> int | dict[str, Any]:
-    return dict(value) if isinstance(value, Mapping) else _whole(value, 0)
+    return dict(value) if isinstance(value, Mapping) else whole_number(value, "it")
 
 
 def _optional(parser: Parser) -> Parser:
@@ -116,7 +125,7 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "history": _FLAG,
     "emulate-gpu": _FLAG,
     "gpu.memory-limit": (_share_or_size, 'a share from 0 to 1, or a size such as "10 GB"'),
-    "gpu.overlap": (lambda value: _whole(value, 0), "a whole number from 0"),
+    "gpu.overlap": _whole(0),
     "gpu.on-error": _word("cpu", "raise"),
     "gpu.emulated-bandwidth": (_rate, 'bytes a second, such as "10 GB/s"'),
     "scheduler.queue": _word("tqdp", "fifo"),
@@ -128,8 +137,8 @@ _SETTINGS: dict[str, tuple[Parser, str]] = {
     "cache.max-size": (_optional(_size), _SIZE[1]),
     "cache.min-free": _SIZE,
     "cache.check": (_freshness, 'once, always, never or a duration such as "5 minutes"'),
-    "cache.connections": (lambda value: _whole(value, 1), "a whole number from 1"),
-    "cache.retries": (lambda value: _whole(value, 0), "a whole number from 0"),
+    "cache.connections": _whole(1),
+    "cache.retries": _whole(0),
     "cache.timeout": _DURATION,
     "optimizer.reorder": _FLAG,
     "optimizer.cache": (_flag_or_auto, 'true, false or "auto"'),

@@ -18,7 +18,8 @@ from distributed import Adaptive
 from distributed.core import Status
 
 from dask_hybrid.core import config
-from dask_hybrid.deploy.options import PoolOptions, whole_number
+from dask_hybrid.core.config import whole_number
+from dask_hybrid.deploy.options import PoolOptions
 from dask_hybrid.deploy.pooled_cluster import PooledCluster, unit_load
 from dask_hybrid.devices.current import is_gpu_resource
 from dask_hybrid.scheduler.plugin import active_plugin
@@ -229,8 +230,8 @@ def _range(name: str, value: Any) -> tuple[int, float]:
     try:
         low, high = value if isinstance(value, tuple | list) else (0, value)
         low, high = (
-            whole_number(name, low),
-            math.inf if high in (None, math.inf) else whole_number(name, high),
+            whole_number(low, name),
+            math.inf if high in (None, math.inf) else whole_number(high, name),
         )
         if low <= high:
             return low, high

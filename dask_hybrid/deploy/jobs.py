@@ -25,6 +25,7 @@ from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
+from dask_hybrid.core.config import whole_number
 from dask_hybrid.deploy.command_line import dry_run
 from dask_hybrid.deploy.machine import LOOPBACK, Machine
 from dask_hybrid.deploy.options import (
@@ -32,7 +33,6 @@ from dask_hybrid.deploy.options import (
     PoolOptions,
     argument_names,
     parse_size,
-    whole_number,
 )
 from dask_hybrid.deploy.retirement import parse_walltime
 
@@ -243,7 +243,7 @@ def _job_options(
                 f"{job.source} must say what one job has, as in "
                 f'{pool}={{"cores": 16, "memory": "64 GB"}}; {key} is missing.'
             )
-    job.given["cores"] = whole_number(f"{job.source}.cores", job.get("cores"), minimum=1)
+    job.given["cores"] = whole_number(job.get("cores"), f"{job.source}.cores", 1)
     job.given["memory"] = parse_size(f"{job.source}.memory", job.get("memory"))
     return job
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
+from dask_hybrid.core.config import whole_number
+
 RMM_USERS = "rmm_allocator_external_lib_list"
 # What dask-cuda's worker takes beyond Dask's. A login node need not have dask-cuda to know them.
 CUDA_SWITCHES = frozenset(
@@ -58,7 +60,7 @@ class PoolOptions:
     def pop_number(self, *spellings: str, minimum: int = 0) -> int | None:
         value = self.pop(*spellings)
         return (
-            None if value is None else whole_number(f"{self.source}.{spellings[0]}", value, minimum)
+            None if value is None else whole_number(value, f"{self.source}.{spellings[0]}", minimum)
         )
 
     def pop_size(self, *spellings: str) -> int | None:
@@ -84,15 +86,6 @@ def _rmm_users(name: str, value: Any) -> list[str]:
         if set(names) <= {"cupy", "torch"}:
             return names
     raise ValueError(f'{name} is {value!r}; it must be "cupy", "torch" or "cupy,torch".')
-
-
-def whole_number(name: str, value: Any, minimum: int = 0) -> int:
-    try:
-        if not isinstance(value, bool) and float(value).is_integer() and float(value) >= minimum:
-            return int(float(value))
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{name} is {value!r}; it must be a whole number from {minimum}.")
 
 
 def parse_size(name: str, value: Any) -> int:

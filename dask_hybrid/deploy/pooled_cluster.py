@@ -21,9 +21,10 @@ from distributed.core import Status
 from distributed.deploy.cluster import Cluster
 from distributed.utils import NoOpAwaitable
 
+from dask_hybrid.core.config import whole_number
 from dask_hybrid.core.display import render
 from dask_hybrid.deploy.jobs import JobPool
-from dask_hybrid.deploy.options import parse_size, whole_number
+from dask_hybrid.deploy.options import parse_size
 from dask_hybrid.deploy.pools import LocalPool, too_few_gpus
 from dask_hybrid.deploy.retirement import POLL, TOPIC, retire
 from dask_hybrid.scheduler.workers import GpuProvisioner
@@ -111,18 +112,18 @@ class PooledCluster(SpecCluster):
     def _sizes(self, n: Any, memory: Any, cores: Any, cpu: Any, gpu: Any) -> dict[str, int]:
         given = {"cpu": cpu, "gpu": gpu}
         sizes = {
-            pool: whole_number(pool, value) for pool, value in given.items() if value is not None
+            pool: whole_number(value, pool) for pool, value in given.items() if value is not None
         }
         main = self.pools.get("cpu") or self.pools["gpu"]
         if any(value is not None for value in (n, memory, cores)) == bool(sizes):
             raise TypeError("scale() takes the pools' sizes, cpu= and gpu=, or else a total.")
         if not sizes:
-            total = whole_number("n", n or 0)
+            total = whole_number(n or 0, "n")
             if n is not None and main.name == "cpu" and "gpu" in self.pools:
                 sizes["gpu"] = min(len(self.units("gpu")), total)
             sizes[main.name] = max(
                 total - sizes.get("gpu", 0),
-                math.ceil(whole_number("cores", cores or 0) / sum(main.slots.values())),
+                math.ceil(whole_number(cores or 0, "cores") / sum(main.slots.values())),
                 math.ceil(parse_size("memory", memory or 0) / (main.memory or math.inf)),
             )
         for pool, wanted in sizes.items():

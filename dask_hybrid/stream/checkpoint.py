@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from dask_hybrid.core.config import whole_number
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.optimizer.pipeline.planner import segments
-from dask_hybrid.stream.options import StreamOptions, whole_number
+from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.order import (
     VERSION,
     Cursor,

@@ -15,11 +15,12 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from dask_hybrid.core.config import whole_number
 from dask_hybrid.core.graph.protocols import ReadsCollection
 from dask_hybrid.stream import Mixture, checkpoint, seeding
 from dask_hybrid.stream.checkpoint import Checkpoint, resharded
 from dask_hybrid.stream.executors import ExecutorSelector
-from dask_hybrid.stream.options import StreamOptions, whole_number
+from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.order import Cursor, Position, Sharding, mixed_batches, mixed_sharding
 from dask_hybrid.stream.planning import CONSUMER, POOL, StreamPlan, as_written, places_of
 from dask_hybrid.stream.producer import Batch, BatchProducer

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dask_hybrid.core import config
+from dask_hybrid.core.config import whole_number
 
 
 @dataclass(frozen=True)
@@ -69,17 +69,6 @@ def checked_options(**given: Any) -> StreamOptions:
     # By default, the next group is prepared in one half while the other is consumed.
     buffer = limit // 2 if buffer is None else min(buffer, limit)
     return StreamOptions(**given, memory_limit=limit, shuffle_buffer=buffer)
-
-
-def whole_number(value: Any, name: str, least: int) -> int:
-    problem = f"{name} must be a whole number from {least}, not {value!r}."
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(problem)
-    if value < least:
-        raise ValueError(problem)
-    return operator.index(value)
 
 
 def _word(value: Any, name: str, one: str, other: str) -> str:

@@ -12,15 +12,16 @@ BAG = db.range(8, 2)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 0}, "batch_size must be a whole number from 1, not 0"),
-        ({"batch_size": 2.5}, "batch_size must be"),
-        ({"batch_size": True}, "batch_size must be"),
-        ({"seed": None}, "seed must be"),
+        ({"batch_size": 0}, "batch_size is 0; it must be a whole number from 1"),
+        ({"batch_size": 2.5}, "batch_size is 2.5"),
+        ({"batch_size": True}, "batch_size is True"),
+        ({"batch_size": "inf"}, "batch_size is 'inf'"),
+        ({"seed": None}, "seed is None"),
         ({"shuffle": "no"}, "shuffle= must be True or False"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"world_size": 2}, "Give both"),
         ({"rank": 1}, "Give both"),
-        ({"batches_per_epoch": 0}, "batches_per_epoch must be"),
+        ({"batches_per_epoch": 0}, "batches_per_epoch is 0"),
         ({"collate": "list"}, "collate= takes a function"),
         ({"on_error": "ignore"}, '"raise" or "skip"'),
         ({"pad": False, "batches_per_epoch": 2}, "only one of the two"),
@@ -30,7 +31,7 @@ BAG = db.range(8, 2)
         ({"dim": ["time"]}, "one dimension"),
         ({"dim": "time", "window": {"x": 2}}, "not both"),
         ({"window": 2}, "sizes by dimension"),
-        ({"window": {"x": 0}}, r"window\['x'\] must be a whole number"),
+        ({"window": {"x": 0}}, r"window\['x'\] is 0"),
         ({"stride": {"x": 1}}, "needs window="),
         ({"window": {"x": 2}, "stride": {"y": 1}}, "'y', which window= lacks"),
         ({"memory_limit": "lots"}, "memory_limit is 'lots'"),
@@ -61,3 +62,4 @@ def test_ordinary_spellings_work():
     loader = dh.stream(BAG, np.int64(4), seed=np.uint8(1), shuffle=0, memory_limit="10 MB")
     assert flat(loader) == list(range(8))
     assert type(loader.state_dict()["settings"]["seed"]) is int
+    assert dh.stream(BAG, 4.0, seed=str(2**60 + 1)).state_dict()["settings"]["seed"] == 2**60 + 1
