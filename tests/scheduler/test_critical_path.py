@@ -59,6 +59,14 @@ def test_a_kind_that_is_only_ever_ready_alone_finds_its_faster_pool():
     assert cold < 1.35 * heft(graph) and warm < 1.1 * heft(graph)
 
 
+def test_a_chain_is_tried_on_the_worker_that_had_its_first_input():
+    read = Item("read", 0.02, 0.02, nbytes=2**21, pool="cpu", plain=True)
+    links = chain(60, cpu=0.05, gpu=0.5, nbytes=2**21)
+    links[0].after.append(read)
+    Simulation(1, 1).run([read, *links])
+    assert [link.worker.pool for link in links].count("gpu") < 5
+
+
 def test_a_kind_whose_first_task_happens_to_be_alone_is_not_tried_on_the_critical_path():
     graph, rng = cholesky(8), random.Random(0)
     simulation = Simulation(graph.cpus, graph.gpus)

@@ -458,7 +458,8 @@ class Prober:
         if reason is None or not worker.may_queue(task):
             return None
         choice = chooser.price(task, worker, reason)
-        if choice.source and not timing.is_measured and task.task_set.homes[worker.address]:
+        is_new = not any(snapshot.estimates(bucket).values())
+        if choice.source and is_new and task.task_set.homes[worker.address]:
             return None  # a chunk is being read there, and this one serves its own worker's trial
         is_near = choice.transfer <= max(PATIENCE, snapshot.finish(task.job) / 2)
         is_able = chooser.state.allows(task.kind, worker) and not choice.loading
