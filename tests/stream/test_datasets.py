@@ -90,6 +90,11 @@ def in_tar(folder):
     return Dataset(lambda held, n: line(held.extractfile("lines"), n), held)
 
 
+def in_npz(folder):
+    np.savez(folder / "lines.npz", lines=LINES)
+    return Dataset(lambda held, n: str(held["lines"][n]), np.load(folder / "lines.npz"))
+
+
 def in_hdf5(folder):
     import h5py
 
@@ -130,6 +135,7 @@ WAYS = {
     "gzip": in_gzip,
     "zip": in_zip,
     "tar": in_tar,
+    "npz": in_npz,
     "hdf5": in_hdf5,
     "sqlite": in_sqlite,
     "socket": behind_a_socket,
