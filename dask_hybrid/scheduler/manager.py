@@ -427,12 +427,12 @@ class Manager:
         for kind, ts in list(self.gate.unplaced.items()):
             if ts.state != "no-worker":
                 del self.gate.unplaced[kind]
-            elif reason := self._why_unplaced(ts):
+            elif reason := self._why_unsupplied(ts.resource_restrictions or {}):
                 yield kind, _client_of(ts), reason
 
-    def _why_unplaced(self, ts: TaskState) -> str | None:
-        """For a task that is left to Dask. While there is no worker at all, that is no surprise."""
-        needs, workers = ts.resource_restrictions or {}, self.scheduler.workers.values()
+    def _why_unsupplied(self, needs: dict[str, float]) -> str | None:
+        """If no worker has these resources. While there is none at all, that is no surprise."""
+        workers = self.scheduler.workers.values()
         if not workers or any(
             all(worker.resources.get(name, -1) >= needs[name] for name in needs)
             for worker in workers
@@ -463,7 +463,9 @@ class Manager:
                 "`dask cuda worker` or `dask worker --resources GPU=1`; they will then run."
             )
         if state.workers and (kind.restriction is not None or kind.cpu_copies is not None):
-            return "no worker that can run them meets their workers=, resources= or cpu_copies=."
+            return self._why_unsupplied(dict(getattr(kind.restriction, "resources", ()))) or (
+                "no worker that can run them meets their workers=, resources= or cpu_copies=."
+            )
         return None  # no worker is running, which is Dask's to report
 
     def warn(self, message: str, client: str | None = None) -> None:

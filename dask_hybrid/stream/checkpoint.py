@@ -8,6 +8,7 @@ that tells which samples each has consumed. docs/training.md describes the keys.
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, get_args
@@ -95,13 +96,25 @@ def from_state(
             f"The state has version {state['version']!r}, and this dask-hybrid reads only up to "
             f"{VERSION}. Load it with the release that saved it."
         )
+    state = _Followed(state)
     try:
         return _checkpoint(state, pipelines, weights, options)
     except _Mismatch as mismatch:
         raise refusal(f"{mismatch}. Build the stream as it was", state["epoch"]) from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        what = f"it lacks {error}" if isinstance(error, KeyError) else error
+        what = f"{str(error).rstrip('.')} (on reading its {state.last_read!r})"
+        what = f"it lacks {error}" if isinstance(error, KeyError) else what
         raise ValueError(f"This is not a stream's state, or it is damaged: {what}") from None
+
+
+class _Followed(UserDict[str, Any]):
+    """A state that remembers which entry was read last, so that an error can name it."""
+
+    last_read = "version"
+
+    def __getitem__(self, name: str) -> Any:
+        self.last_read = name
+        return super().__getitem__(name)
 
 
 def refusal(reason: object, epoch: int) -> ValueError:

@@ -13,7 +13,9 @@ import linecache
 import mmap
 import os
 import pickle
+import pickletools
 import re
+import stat
 import sys
 import threading
 from collections import defaultdict
@@ -33,6 +35,7 @@ from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
+_DESCRIPTOR_CALLS = frozenset({"dup", "fdopen", "lseek", "pread", "preadv"})
 _PLAIN_TYPES = (bool, int, float, type(None))
 _SHORTEST_SECRET = 8  # characters; shorter values turn up in other text by chance
 _registering = threading.Lock()
@@ -117,8 +120,19 @@ def _copy_of(lookup: Callable[[int], Any], for_cluster: bool) -> DatasetCopy:
             pickler.dump(lookup)
     except Exception as error:
         return DatasetCopy(Reach.CALLING_THREAD, f"it cannot be copied ({describe_error(error)})")
+    if pickler.named & _DESCRIPTOR_CALLS and _holds_descriptor(file.getvalue()):
+        return DatasetCopy(Reach.CALLING_THREAD, "it may hold a file descriptor")
     reach = (Reach.MACHINE, "it holds a memory map") if pickler.maps else (Reach.ANYWHERE, "")
     return DatasetCopy(*reach, file.getvalue(), tuple(pickler.buffers), tuple(pickler.modules))
+
+
+def _holds_descriptor(pickled: bytes) -> bool:
+    """Whether a number in it is that of an open file. In a worker it would mean another file."""
+    for number in {each for _, each, _ in pickletools.genops(pickled) if type(each) is int}:
+        with suppress(OSError, OverflowError):
+            if number > 2 and stat.S_ISREG(os.fstat(number).st_mode):
+                return True
+    return False
 
 
 def dump_with(copies: Copies, stage: Any, file: IO[bytes]) -> None:

@@ -220,7 +220,7 @@ class _GeneratorFinder(TaskWalker):
 def _seeds_in(attributes: Mapping[Any, Any], depth: int = 1) -> Iterator[int]:
     """The numbers that are named so, and the start of a ``Subset``'s indices."""
     for name in start_of(attributes):
-        value = attributes.get(name)
+        value: Any = attributes.get(name)
         if "seed" in str(name) and issubclass(type(value), Integral):  # `__class__` may raise
             yield int(value)
         elif name == "indices" and isinstance(value, list | range | np.ndarray):

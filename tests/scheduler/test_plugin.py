@@ -129,6 +129,15 @@ async def test_a_task_that_is_pinned_to_a_resource_that_nobody_has_is_reported_o
         await until(lambda: not c.plugin.manager.stranded)
 
 
+async def test_a_held_tasks_warning_names_the_resource_that_nobody_has():
+    async with cluster(1, 1) as c:
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always")
+            future = c.client.submit(where, resources={"TPU": 1})
+            await until(lambda: any("--resources TPU=1" in str(w.message) for w in told))
+        assert not future.done()
+
+
 class Provisioner(SchedulerPlugin):
     def expects_gpu(self):
         return True

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import threading
+import weakref
 import zipfile
 from functools import cache
 
@@ -95,6 +96,15 @@ def in_npz(folder):
     return Dataset(lambda held, n: str(held["lines"][n]), np.load(folder / "lines.npz"))
 
 
+def by_descriptor(folder):
+    def lookup(held, n):
+        return os.pread(held, OFFSETS[n + 1] - OFFSETS[n] - 1, OFFSETS[n]).decode()
+
+    dataset = Dataset(lookup, os.open(written(folder), os.O_RDONLY))
+    weakref.finalize(dataset, os.close, dataset.held)
+    return dataset
+
+
 def in_hdf5(folder):
     import h5py
 
@@ -132,6 +142,7 @@ WAYS = {
     "writable file": lambda folder: Dataset(line, written(folder).open("r+b", buffering=0)),
     "file opened late": lambda folder: OpensLate(written(folder)),
     "cache of files": in_a_cache_of_files,
+    "descriptor": by_descriptor,
     "gzip": in_gzip,
     "zip": in_zip,
     "tar": in_tar,
