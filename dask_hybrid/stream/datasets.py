@@ -31,11 +31,13 @@ import cloudpickle
 import numpy as np
 
 from dask_hybrid.core.hashing import describe_error, distributions, kind_of
+from dask_hybrid.core.hashing.code import analyse
 from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
 _DESCRIPTOR_CALLS = frozenset({"dup", "fdopen", "lseek", "pread", "preadv"})
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 _PLAIN_TYPES = (bool, int, float, type(None))
 _SHORTEST_SECRET = 8  # characters; shorter values turn up in other text by chance
 _registering = threading.Lock()
@@ -243,12 +245,18 @@ class _DatasetPickler(cloudpickle.Pickler):
                 return self._without_secrets(value)
         elif isinstance(value, CodeType):
             self.named.update(value.co_names, value.co_consts)
+            if names := _builtins_of_this_process(value):
+                raise TypeError(
+                    f"{value.co_qualname} uses {min(names)}(), which differs between processes"
+                )
         elif value is os.environ:  # The worker has its own.
             return getattr, (os, "environ")
         elif type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
         elif _is_bound_to_process(value):
             raise TypeError(f"it holds a {kind_of(value)}")
+        elif _cleans_up(type(value)):
+            raise TypeError(f"a copy of its {kind_of(value)} would run __del__ too")
         elif isinstance(value, np.ndarray) and (mapped := _map_behind(value)) is not None:
             self.maps = True
             start = mapped.offset + value.ctypes.data - mapped.ctypes.data
@@ -286,6 +294,20 @@ def _is_bound_to_process(value: Any) -> bool:
         return True
     is_file = isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO)
     return is_file and value is not sys.stdout and value is not sys.stderr
+
+
+def _builtins_of_this_process(code: CodeType) -> set[str]:
+    """Those that it uses. ``hash(word) % size`` would be another number in each worker."""
+    names = {"hash", "id"}.intersection(code.co_names) if code.co_name != "__hash__" else set()
+    return {name for name in names if (name,) in analyse(code).globals}
+
+
+def _cleans_up(cls: type) -> bool:
+    """Whether its end may delete the original's files. A library that pickles it knows better."""
+    if not isinstance(finalizer := getattr(cls, "__del__", None), FunctionType):
+        return False
+    has_own_pickle = any(getattr(cls, name) is not getattr(object, name) for name in _PICKLING)
+    return not has_own_pickle or distributions.is_local(finalizer.__module__)
 
 
 def _map_behind(array: np.ndarray) -> np.memmap[Any, Any] | None:

@@ -53,7 +53,8 @@ logger = logging.getLogger(__name__)
 _EXIT_GRACE = 1.0  # seconds
 _futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 _ATTEMPTS = 4  # as many as a Dask cluster gives a task whose worker dies
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# With one hash seed, new interpreters agree on the order of a set, as Dask's workers do.
+_SET_TO_ONE = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED")
 _LARGE_ARRAY = 64 << 10  # bytes from which a result's array is not copied out of its file
 _ALIGNMENT = 64
 _PARENT_CHECK = 0.2  # seconds
@@ -335,7 +336,7 @@ class ProcessPool:
         return result
 
     def _start(self) -> Any:
-        environment = {name: "1" for name in _THREAD_COUNTS if name not in os.environ}
+        environment = {name: "1" for name in _SET_TO_ONE if name not in os.environ}
         libraries = _libraries_if_safe_to_fork()
         on_main_thread = threading.current_thread() is threading.main_thread()
         executor = loky.ProcessPoolExecutor(

@@ -105,6 +105,19 @@ def by_descriptor(folder):
     return dataset
 
 
+class CleansUp(Dataset):
+    def __del__(self):
+        self.held.unlink(missing_ok=True)
+
+
+def with_a_cleanup(folder):
+    return CleansUp(lambda held, n: held.read_text("utf-8").splitlines()[n], written(folder))
+
+
+def by_hash(_):
+    return Dataset(lambda held, n: held[hash(str(n))], {hash(str(n)): LINES[n] for n in range(200)})
+
+
 def in_hdf5(folder):
     import h5py
 
@@ -143,6 +156,7 @@ WAYS = {
     "file opened late": lambda folder: OpensLate(written(folder)),
     "cache of files": in_a_cache_of_files,
     "descriptor": by_descriptor,
+    "hash": by_hash,
     "gzip": in_gzip,
     "zip": in_zip,
     "tar": in_tar,
@@ -185,6 +199,22 @@ def test_what_needs_one_thread_says_why_and_a_lock_needs_none(tmp_path, caplog):
         assert os.getpid() not in flat(loader) and not caplog.text
     flat(dh.stream(in_sqlite(tmp_path)))
     assert "calling thread alone" in caplog.text and "sqlite3.Connection" in caplog.text
+
+
+def test_a_workers_copy_never_deletes_the_originals_files(tmp_path):
+    with dh.stream(with_a_cleanup(tmp_path), 200) as loader:
+        assert [flat(loader) for _ in range(3)] == [LINES] * 3
+
+
+def test_new_workers_agree_on_the_order_of_a_set(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    dataset = Dataset(lambda held, n: list(held)[n], set(LINES))
+    with (
+        open(__file__),  # so that they are not forked
+        dh.stream(dataset, 200) as one,
+        dh.stream(dataset, 200) as other,
+    ):
+        assert flat(one) == flat(other)
 
 
 def test_a_memory_map_stays_one_in_processes_on_this_machine(cluster, tmp_path):
