@@ -37,7 +37,9 @@ from dask_hybrid.devices.libraries import is_instance
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
 _DESCRIPTOR_CALLS = frozenset({"dup", "fdopen", "lseek", "pread", "preadv"})
-_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+# These use `hash` and `id` harmlessly. The last is in every dataclass.
+_BOOKKEEPING = re.compile("__hash__|__repr__|__deepcopy__|recursive_repr")
+_PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 _PLAIN_TYPES = (bool, int, float, type(None))
 _SHORTEST_SECRET = 8  # characters; shorter values turn up in other text by chance
 _registering = threading.Lock()
@@ -298,7 +300,7 @@ def _is_bound_to_process(value: Any) -> bool:
 
 def _builtins_of_this_process(code: CodeType) -> set[str]:
     """Those that it uses. ``hash(word) % size`` would be another number in each worker."""
-    names = {"hash", "id"}.intersection(code.co_names) if code.co_name != "__hash__" else set()
+    names = set() if _BOOKKEEPING.search(code.co_qualname) else {"hash", "id"} & {*code.co_names}
     return {name for name in names if (name,) in analyse(code).globals}
 
 
@@ -306,8 +308,8 @@ def _cleans_up(cls: type) -> bool:
     """Whether its end may delete the original's files. A library that pickles it knows better."""
     if not isinstance(finalizer := getattr(cls, "__del__", None), FunctionType):
         return False
-    has_own_pickle = any(getattr(cls, name) is not getattr(object, name) for name in _PICKLING)
-    return not has_own_pickle or distributions.is_local(finalizer.__module__)
+    pickles = any(getattr(cls, name, None) is not vars(object).get(name) for name in _PICKLING)
+    return not pickles or distributions.is_local(finalizer.__module__)
 
 
 def _map_behind(array: np.ndarray) -> np.memmap[Any, Any] | None:

@@ -89,7 +89,8 @@ class ExecutorSelector:
         if reason and not self._has_warned and (client or reach is Reach.CALLING_THREAD):
             self._has_warned = True
             logger.warning(
-                "The Dataset runs %s, since %s. To run it anywhere, open that in __getitem__.",
+                "The Dataset runs %s, since %s. To run it anywhere, do without that or open it "
+                "in __getitem__.",
                 "on this machine" if is_parallel else "in the calling thread alone",
                 reason,
             )

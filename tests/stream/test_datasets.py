@@ -5,6 +5,7 @@ Each worker imports this module, so it imports what is slow only where that is n
 
 import gzip
 import importlib
+import inspect
 import os
 import random
 import socket
@@ -15,6 +16,7 @@ import tarfile
 import threading
 import weakref
 import zipfile
+from dataclasses import dataclass
 from functools import cache
 
 import dask
@@ -199,6 +201,26 @@ def test_what_needs_one_thread_says_why_and_a_lock_needs_none(tmp_path, caplog):
         assert os.getpid() not in flat(loader) and not caplog.text
     flat(dh.stream(in_sqlite(tmp_path)))
     assert "calling thread alone" in caplog.text and "sqlite3.Connection" in caplog.text
+
+
+@dataclass
+class Settings:
+    size: int = 3
+
+
+class WithALibrarysCleanup:
+    """As a Hugging Face Dataset, which has no ``__getstate__``."""
+
+    __del__ = inspect.isclass  # any harmless function that is not the user's
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("make", [Settings, WithALibrarysCleanup])
+def test_a_harmless_id_or_cleanup_keeps_its_workers(make):
+    with dh.stream(Dataset(lambda *_: os.getpid(), make()), num_workers=1) as loader:
+        assert os.getpid() not in flat(loader)
 
 
 def test_a_workers_copy_never_deletes_the_originals_files(tmp_path):
