@@ -36,7 +36,8 @@ from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
-_DESCRIPTOR_CALLS = frozenset({"dup", "fdopen", "lseek", "pread", "preadv"})
+# Code that makes or uses a file descriptor has one of these names.
+_OF_DESCRIPTORS = {"O_RDONLY", "O_RDWR", "mkstemp", "dup", "fdopen", "lseek", "pread", "preadv"}
 # These use `hash` and `id` harmlessly. The last is in every dataclass.
 _BOOKKEEPING = re.compile("__hash__|__repr__|__deepcopy__|recursive_repr")
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
@@ -124,7 +125,7 @@ def _copy_of(lookup: Callable[[int], Any], for_cluster: bool) -> DatasetCopy:
             pickler.dump(lookup)
     except Exception as error:
         return DatasetCopy(Reach.CALLING_THREAD, f"it cannot be copied ({describe_error(error)})")
-    if pickler.named & _DESCRIPTOR_CALLS and _holds_descriptor(file.getvalue()):
+    if pickler.named & _OF_DESCRIPTORS and _holds_descriptor(file.getvalue()):
         return DatasetCopy(Reach.CALLING_THREAD, "it may hold a file descriptor")
     reach = (Reach.MACHINE, "it holds a memory map") if pickler.maps else (Reach.ANYWHERE, "")
     return DatasetCopy(*reach, file.getvalue(), tuple(pickler.buffers), tuple(pickler.modules))

@@ -11,9 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from dask_hybrid.optimizer.pipeline.planner import Findings
-from dask_hybrid.stream.collation import (
-    cut,
-)
+from dask_hybrid.stream.collation import cut
 from dask_hybrid.stream.order import (
     FEWEST_PIECES,
     BlockSpec,

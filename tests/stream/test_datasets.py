@@ -6,6 +6,7 @@ Each worker imports this module, so it imports what is slow only where that is n
 import gzip
 import importlib
 import inspect
+import mmap
 import os
 import random
 import socket
@@ -107,6 +108,17 @@ def by_descriptor(folder):
     return dataset
 
 
+class MapsADescriptor(Dataset):
+    def __init__(self, folder):
+        super().__init__(self.line, os.open(written(folder), os.O_RDONLY))
+        weakref.finalize(self, os.close, self.held)
+
+    @staticmethod
+    def line(held, n):
+        with mmap.mmap(held, 0, prot=mmap.PROT_READ) as mapped:
+            return mapped[OFFSETS[n] : OFFSETS[n + 1] - 1].decode()
+
+
 class CleansUp(Dataset):
     def __del__(self):
         self.held.unlink(missing_ok=True)
@@ -158,6 +170,7 @@ WAYS = {
     "file opened late": lambda folder: OpensLate(written(folder)),
     "cache of files": in_a_cache_of_files,
     "descriptor": by_descriptor,
+    "mapped descriptor": MapsADescriptor,
     "hash": by_hash,
     "gzip": in_gzip,
     "zip": in_zip,
