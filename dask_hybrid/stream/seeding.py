@@ -42,6 +42,7 @@ from dask_hybrid.optimizer.pipeline.ops import Op
 _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")  # of Datasets and transforms
+_TILING = "dask_hybrid.stream.sources.aligned"
 _borrowing = threading.RLock()
 
 
@@ -111,8 +112,16 @@ def tasks_seeded(tasks: Sequence[Any], path: tuple[int, ...], *, isolated: bool)
 
 
 def drawing_functions_in(tasks: Sequence[Any]) -> list[Any]:
-    callees = PurityScanner().scan(*tasks)
+    callees = _DrawScanner().scan(*tasks)
     return [*callees.unknown, *(step for step in callees.steps if step.random)]
+
+
+class _DrawScanner(PurityScanner):
+    """Skips our functions that make tiles, whose search would cost more than a small tile."""
+
+    def visit(self, item: Any, depth: int) -> None:
+        if not (type(item) is FunctionType and item.__globals__.get("__name__") == _TILING):
+            super().visit(item, depth)
 
 
 def may_draw(op: Op) -> bool:

@@ -205,7 +205,9 @@ class Payload:
     def copied(self) -> Payload:
         """A copy to work on, since Dask may run a task again on the same arguments."""
         blocks = [replace(block, failures=list(block.failures)) for block in self.blocks]
-        return replace(self, blocks=blocks, costs=copy.deepcopy(self.costs))
+        copied = replace(self, blocks=blocks, costs=Costs())
+        copied.costs.add(self.costs)
+        return copied
 
 
 def bytes_of(value: Any) -> int:

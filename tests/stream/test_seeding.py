@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
+from dask_hybrid.stream import seeding
 from tests.stream.pipelines import flat, saved
 
 MODULE_GENERATOR = np.random.default_rng(0)
@@ -87,6 +88,22 @@ def test_generators_that_functions_hold_repeat_no_draw_in_any_worker_or_epoch():
     assert len(set(draws)) == 216
     with dask.config.set(scheduler="sync"):
         assert flat(dh.stream(mixture, 108)) == draws[:108]
+
+
+def test_under_a_tile_the_users_functions_are_seeded_and_ours_are_not_searched(monkeypatch):
+    noise = da.zeros(4, chunks=2).map_blocks(lambda x: x + from_module(x), meta=np.empty(0))
+    searched, search = set(), seeding.generators_held_by
+
+    def recording(functions):
+        searched.update(function.__module__ for function in functions)
+        return search(functions)
+
+    def draws():
+        return [x for batch, _ in dh.stream((noise, np.arange(4)), 2, num_workers=0) for x in batch]
+
+    monkeypatch.setattr(seeding, "generators_held_by", recording)
+    assert draws() == draws()
+    assert searched == {__name__}
 
 
 def test_a_generator_that_the_first_call_makes_is_seeded_from_the_second():
