@@ -36,20 +36,30 @@ def uploads(c):
     return gpu_in(c.gpus[0]).link.totals.pop("upload_bytes", 0) // CHUNK
 
 
+async def overfill(c, budget):
+    """The futures of 60 results, of which the device must keep half of `budget` to all of it."""
+    inputs, kept = chunks(60), c.gpus[0].data.device_only
+    await wait(results := c.client.map(plus, inputs[:50], k=1))
+    assert len(kept) <= budget
+    # Calls that overlap reserve room together, so what a burst leaves depends on timing.
+    for chunk in inputs[50:]:
+        results += c.client.map(plus, [chunk], k=1)
+        await wait(results[-1])
+    assert budget / 2 <= len(kept) <= budget
+    return results
+
+
 @pytest.mark.parametrize("budget", [20, 0])
 async def test_results_beyond_the_budget_are_evicted_and_stay_right(gpu_cluster, budget):
     async with gpu_cluster(budget and f"{budget * CHUNK} B") as c:
-        results = c.client.map(plus, chunks(60), k=1)
-        await wait(results)
-        assert budget / 2 <= len(c.gpus[0].data.device_only) <= budget
+        results = await overfill(c, budget)
         assert [x[0] for x in await c.client.gather(results)] == list(range(1, 61))
 
 
 async def test_a_share_is_of_what_the_device_has_free(cupy):
     async with cluster(cpus=0, emulate=False, config={"hybrid.gpu.memory-limit": "50%"}) as c:
         with memory_limit(cupy, 40 * CHUNK):
-            await wait(results := c.client.map(plus, chunks(60), k=1))
-            assert 10 <= len(c.gpus[0].data.device_only) <= 20
+            results = await overfill(c, 20)
         assert [x[0] for x in await c.client.gather(results)] == list(range(1, 61))
 
 
