@@ -41,23 +41,24 @@ def test_a_mixture_that_is_short_of_memory_holds_one_piece_of_each_source(caplog
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_memory_limit_holds_when_samples_grow(shuffle):
+    """Of 25 MB in all. The half on top is for a shuffle's copies, of about 1 MB at a time."""
     made = []
 
     def grow(number):
         made.append(number)
-        return np.full(10 if len(made) <= 100 else 10**6, number, "u1")
+        return np.full(10 if len(made) <= 100 else 50_000, number, "u2")
 
     loader = dh.stream(
-        lazy_bag([[n] for n in range(130)]).map(grow), 1, shuffle=shuffle, memory_limit="8 MB"
+        lazy_bag([[n] for n in range(350)]).map(grow), 1, shuffle=shuffle, memory_limit="8 MB"
     )
     seen, large = [], 0
     for batch in loader:
         seen.append(int(batch[0, 0]))
         large += batch.size > 10
         until(lambda: not loader.stats()["running"])
-        assert len(made) - 100 - large <= 10
-        assert loader.stats()["buffered"] <= 12.1e6
-    assert (sorted(seen) if shuffle else seen) == list(range(130))
+        assert len(made) - 100 - large <= 100
+        assert loader.stats()["buffered"] <= 12e6
+    assert (sorted(seen) if shuffle else seen) == list(range(350))
 
 
 def test_a_large_partition_of_small_elements_is_not_made_all_at_once():
