@@ -103,9 +103,10 @@ def fused(source: Source) -> Source:
 
 def first_plan(pieces: Pieces, bandwidth: float, cache: bool | str) -> StreamPlan:
     """From profiles. `bandwidth` is the bytes a second at which results reach the consumer."""
-    source, reorder = pieces.source, config.get("optimizer.reorder")
-    if not len(pieces):
+    source = pieces.source
+    if not (source.ops and len(pieces)):
         return as_written(source)
+    reorder = config.get("optimizer.reorder")
     plan, measured = StreamPlan(as_written(source).order), 0
     trusted = list(_trusted_start(source.ops))
     if any(op.step for op in trusted):

@@ -55,6 +55,7 @@ _AHEAD = 2  # batches that are kept ready; the rest of the buffer is blocks
 # a batch costs the same from any number of sources. That may take this part of the memory limit,
 # and be what the consumer uses in this many seconds: it waits for all of a draw (slow steps, 54%).
 _DRAWN_FROM_EACH, _DRAWN_MEMORY, _DRAWN_SECONDS = 32, 1 / 8, 0.1
+_DRAWN_GROWTH = 8  # from one draw to the next, as the first few batches say little of the pace
 
 
 @dataclass
@@ -299,8 +300,8 @@ class BatchProducer:
         left = (options.batches_per_epoch or math.inf) - self._position.batches
         (began, made), now = self._last_draw, perf_counter()
         self._last_draw = now, self._made
-        timely = (self._made - made) * _DRAWN_SECONDS / max(now - began, _DRAWN_SECONDS / 2)
-        return max(1, int(min(wanted, fitting, left, timely, self._made)))
+        growth = min(_DRAWN_SECONDS / max(now - began, 1e-9), _DRAWN_GROWTH)
+        return max(1, int(min(wanted, fitting, left, (self._made - made) * growth)))
 
     def _finished(self, samples: Any, count: int) -> Any:
         options, position = self._options, self._position

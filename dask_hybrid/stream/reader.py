@@ -318,7 +318,9 @@ class Handoff(Generic[T]):
         self.consumer_waits = False
         self._ready: deque[T] = deque()
         self._calls: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition()
+        # Two, so that the end of each task does not wake the consumer for nothing.
+        lock = threading.RLock()
+        self._changed, self._news = threading.Condition(lock), threading.Condition(lock)
         self._has_news = self._stopped = self._ended = False
         self._error: BaseException | None = None
 
@@ -351,6 +353,7 @@ class Handoff(Generic[T]):
         with self._changed:
             self._stopped = True
             self._ready.clear()
+            self._changed.notify_all()
             self.wake()
 
     def ready(self) -> list[T]:
@@ -371,12 +374,12 @@ class Handoff(Generic[T]):
     def wake(self) -> None:
         with self._changed:
             self._has_news = True
-            self._changed.notify_all()
+            self._news.notify()
 
     def wait(self, timeout: float | None) -> bool:
         """For the producer: wait for `wake`, and say whether it came."""
         with self._changed:
-            woken = self._changed.wait_for(lambda: self._has_news, timeout)
+            woken = self._news.wait_for(lambda: self._has_news, timeout)
             self._has_news = False
         self.check_stopped()
         return woken

@@ -43,11 +43,12 @@ _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")  # of Datasets and transforms
 _TILING = "dask_hybrid.stream.sources.aligned"
+_HOST = socket.gethostname()
 _borrowing = threading.RLock()
 
 
 def process_id() -> tuple[str, int]:
-    return socket.gethostname(), os.getpid()
+    return _HOST, os.getpid()
 
 
 @contextmanager
