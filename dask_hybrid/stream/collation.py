@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -72,6 +72,32 @@ class Windows:
         if not shape:
             return np.full(len(numbers[0]), self.array)
         return sliding_window_view(self.array, tuple(shape))[tuple(starts)]
+
+
+class Items(tuple[Any, ...]):
+    """A Dataset's list, of which each item gets a batch of its own, as under ``DataLoader``."""
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> Items:
+        return cls(items)
+
+
+def with_items_apart(sample: Any) -> Any:
+    """`sample`, with `Items` for its lists. A list of numbers, such as tokens, stays one array."""
+    if isinstance(sample, tuple):
+        return _like(sample, map(with_items_apart, sample))
+    if isinstance(sample, list):
+        return sample if _holds_numbers(sample) else Items(map(with_items_apart, sample))
+    if isinstance(sample, Mapping):
+        return {key: with_items_apart(each) for key, each in sample.items()}
+    return sample
+
+
+def _holds_numbers(items: list[Any]) -> bool:
+    kinds = set(map(type, items))
+    if kinds == {list}:
+        return all(map(_holds_numbers, items))
+    return all(issubclass(kind, _NUMBERS) for kind in kinds)
 
 
 def stack(samples: Sequence[Any], *, strict: bool = False, where: str = "") -> Any:
@@ -432,5 +458,7 @@ def _map_nested(function: Callable[[Any], Any], value: Any, *, whole: bool = Fal
         return mapped
     if isinstance(value, list | tuple) and not (whole and hasattr(value, "pin_memory")):
         parts = list(map(inner, value))
+        if isinstance(value, Items):
+            return parts
         return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
     return function(value)

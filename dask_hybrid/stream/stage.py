@@ -35,7 +35,7 @@ from dask_hybrid.functions.step import Seeded
 from dask_hybrid.optimizer.pipeline.measurement import size_of
 from dask_hybrid.optimizer.pipeline.ops import Op, rules_for
 from dask_hybrid.stream import seeding
-from dask_hybrid.stream.collation import count_rows, stack_if_alike, take_rows
+from dask_hybrid.stream.collation import count_rows, stack_if_alike, take_rows, with_items_apart
 from dask_hybrid.stream.datasets import batched_lookup_of
 from dask_hybrid.stream.order import ITEM_BITS, ITEM_MASK, BlockSpec, ids_for
 
@@ -238,6 +238,7 @@ class StageOptions:
     own_seed: int = 0
     has_dataset: bool = False
     batched_lookups: bool = False  # the Dataset is asked for a whole piece, by `__getitems__`
+    items_apart: bool = False  # see `collation.Items`
     consumer: tuple[str, int] = field(default_factory=seeding.process_id)
 
 
@@ -595,6 +596,8 @@ class StageRunner:
         else:
             places, block.keys = block.spec.select(np.array(block.ids, np.uint64))
             samples = [block.values[place] for place in places.tolist()]
+            if self._options.items_apart:
+                samples = list(map(with_items_apart, samples))
             block.values = stack_if_alike(samples) if stacked else samples
         block.ids = []
         if self._options.skip_failures and block.spec.split.piece_size is not None:

@@ -78,6 +78,40 @@ def test_pytorchs_datasets_stream():
     assert (x.tolist(), y.tolist()) == ([7, 1, 4], [14, 2, 8])
 
 
+class Samples:
+    def __init__(self, make):
+        self.make = make
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: ([torch.full((3,), n), torch.full((3,), -n)], n),
+        lambda n: [n, np.full((2, 2), n / 2)],
+        lambda n: {"crops": [[np.full(2, n)], [np.full(5, n)]], "boxes": [{"area": n}, (n, 0.5)]},
+    ],
+    ids=["two views", "label and picture", "nested"],
+)
+def test_a_datasets_list_is_batched_item_by_item_as_under_dataloader(make):
+    expected = list(torch.utils.data.DataLoader(Samples(make), 3))
+    batches = list(dh.stream(Samples(make), 3, output="torch"))
+    torch.testing.assert_close(batches, expected, rtol=0, atol=0)
+
+
+def test_only_a_list_of_numbers_stays_one_tensor_and_collate_gets_lists_as_they_are():
+    dataset = Samples(lambda n: {"tokens": [n, 1], "grid": [[n], [2]], "captions": [str(n), "b"]})
+    batch = next(iter(dh.stream(dataset, 3, output="torch")))
+    assert (batch["tokens"].shape, batch["grid"].shape) == ((3, 2), (3, 2, 1))
+    assert batch["captions"] == [["0", "1", "2"], ["b"] * 3]
+    assert next(iter(dh.stream(dataset, 1, output="torch", collate=list))) == [dataset[0]]
+
+
 @pytest.mark.parametrize(("device", "message"), [("gpu0", "one of PyTorch's"), ("cuda:99", "sees")])
 def test_a_device_that_is_not_there_is_refused_at_once(device, message):
     with pytest.raises(ValueError, match=message):
