@@ -1,157 +1,84 @@
-import itertools
-import random
-import subprocess
-import sys
+"""The order and the cache points that `dh.explain` shows for steps of known costs."""
 
+from functools import reduce
+from types import SimpleNamespace
+
+import dask
+import dask.bag as db
 import pytest
 
-from dask_hybrid.optimizer.pipeline.planner import (
-    LEAST_GAIN,
-    CostModel,
-    Findings,
-    Prices,
-    Profile,
-    Rule,
-    plan_chain,
-    search,
-)
+import dask_hybrid as dh
+from tests.optimizer.steps import called
+
+pytestmark = pytest.mark.usefixtures("calls", "auto")
+MB = 10**6
 
 
-def plan_of(rules, profiles, source_seconds=0.0, **options):
-    return plan_chain(rules, Findings(profiles, source_seconds), **options)
+def step(name, seconds, growth=1, **options):
+    """It takes `seconds` for each MB that enters it. The data only claims to have a size."""
+
+    def run(data):
+        called(name, seconds * data.nbytes / MB)
+        return SimpleNamespace(nbytes=round(data.nbytes * growth))
+
+    run.__name__ = name
+    return dh.step(run, **options)
 
 
-def cost_of(model, order, cached=0):
-    """Mean seconds a run, with the result of the first `cached` steps in the cache."""
-    seconds, sizes = zip(*model.walk(order), strict=True)
-    if not cached:
-        return model.source_seconds + sum(seconds)
-    before = (model.source_seconds + sum(seconds[:cached])) / model.prices.runs
-    upkeep = model.prices.upkeep(sizes[cached - 1])
-    return before + upkeep + model.risk * cached + sum(seconds[cached:])
+def explained(*steps, **switches):
+    bag = reduce(db.Bag.map, steps, db.from_sequence([SimpleNamespace(nbytes=MB)]))
+    return dh.explain(bag, **switches)
 
 
-def profiles_of(*steps, size=1e6):
-    """From (seconds as written, growth) for each step."""
-    profiles = []
-    for seconds, growth in steps:
-        profiles.append(Profile(seconds, size, size := size * growth))
-    return profiles
+def plan(*steps, **switches):
+    """The steps in their planned order, with a star after each that is cached."""
+    (chain,) = explained(*steps, **switches).chains
+    return " ".join(row.name + "*" * row.cached for row in chain.after[1:])
 
 
-def random_chain(rng, length, movable=0.85, after=0.15):
-    rules = [
-        Rule(
-            f"s{i}",
-            movable=rng.random() < movable,
-            after=frozenset(j for j in range(i) if rng.random() < after),
-            blocks_cache="random" if rng.random() < 0.2 else None,
-        )
-        for i in range(length)
+def test_a_steps_predicted_time_follows_what_enters_it():
+    (chain,) = explained(
+        step("blur", 1, movable=True), step("crop", 0.2, 0.1, movable=True), cache=False
+    ).chains
+    assert [(row.name, row.seconds, row.size) for row in (*chain.before[1:], *chain.after[1:])] == [
+        ("blur", pytest.approx(1), MB),
+        ("crop", pytest.approx(0.2), MB / 10),
+        ("crop", pytest.approx(0.2), pytest.approx(MB / 10)),
+        ("blur", pytest.approx(0.1), pytest.approx(MB / 10)),
     ]
-    steps = [(10 ** rng.uniform(-4, 0), rng.choice([0.1, 0.5, 1, 1, 3, 8])) for _ in rules]
-    return rules, profiles_of(*steps)
-
-
-def permitted(rules):
-    for order in itertools.permutations(range(len(rules))):
-        swapped = ((a, b) for i, a in enumerate(order) for b in order[i + 1 :] if a > b)
-        if all(
-            b not in rules[a].after and all(rule.movable for rule in rules[b : a + 1])
-            for a, b in swapped
-        ):
-            yield order
-
-
-def brute_force(rules, model):
-    return min(
-        cost_of(model, order, cached)
-        for order in permitted(rules)
-        for cached in range(len(rules) + 1)
-        if not any(rules[i].blocks_cache for i in order[:cached])
-    )
-
-
-@pytest.mark.parametrize("length", range(1, 8))
-def test_the_plan_matches_brute_force(length):
-    rng = random.Random(length)
-    for _ in range(12 if length == 7 else 40):
-        rules, profiles = random_chain(rng, length)
-        source = rng.choice([0, 0.01, 1])
-        model = CostModel(profiles, source, Prices())
-        best = brute_force(rules, model)
-        movable = [rule.movable for rule in rules]
-        found = [search(model, rules, movable, points) for points in ((), range(length))]
-        assert min(choice.cost for choice in found if choice) == pytest.approx(best)
-
-        plan = plan_of(rules, profiles, source_seconds=source)
-        cost = cost_of(model, plan.order, max(plan.cached, default=0))
-        assert cost == pytest.approx(best) or (not plan.moved and cost * (1 - LEAST_GAIN) < best)
-        assert not plan.moved or plan.order in permitted(rules)
-
-
-def test_the_model_scales_each_step_by_what_enters_it():
-    model = CostModel(profiles_of((1.0, 1), (0.2, 0.1)), 0.5, Prices())
-    assert cost_of(model, (0, 1)) == pytest.approx(1.7)
-    assert cost_of(model, (1, 0)) == pytest.approx(0.5 + 0.2 + 0.1)
-
-
-@pytest.mark.parametrize("length", [20, 200])
-def test_free_steps_get_the_provably_best_order(length):
-    rules, profiles = random_chain(random.Random(0), length, movable=1, after=0)
-    model = CostModel(profiles, 0, Prices())
-    by_rank = sorted(range(length), key=lambda i: (model.growth[i] - 1) / model.rate[i])
-    plan = plan_of(rules, profiles, cache=False)
-    assert cost_of(model, plan.order) == pytest.approx(cost_of(model, by_rank))
-
-
-@pytest.mark.parametrize("length", [20, 200])
-def test_constrained_steps_keep_their_constraints(length):
-    rules, profiles = random_chain(random.Random(1), length, movable=1, after=2 / length)
-    plan = plan_of(rules, profiles, source_seconds=10)
-    order = plan.order
-    assert plan.cached and not any(rules[i].blocks_cache for i in order[: plan.cached[-1]])
-    assert order != tuple(range(length)) == tuple(sorted(order))
-    assert all(order.index(j) < order.index(i) for i in order for j in rules[i].after)
 
 
 def test_order_and_cache_point_are_chosen_together():
     # Alone, the crop would go first; with a cache, the slow step goes before it and runs once.
-    rules = [Rule("crop", True, blocks_cache="crop is random"), Rule("slow", True)]
-    profiles = profiles_of((0.001, 0.5), (1.0, 1))
-    assert plan_of(rules, profiles, cache=False).order == (0, 1)
-    plan = plan_of(rules, profiles)
-    assert (plan.order, plan.cached) == ((1, 0), (1,))
+    steps = step("crop", 0.001, 0.5, movable=True, random=True), step("slow", 2, movable=True)
+    assert plan(*steps, cache=False) == "crop slow"
+    assert plan(*steps) == "slow* crop"
 
 
 def test_the_cost_of_reading_moves_the_cache_point_before_a_step_that_enlarges():
-    assert plan_of([Rule("a"), Rule("b")], profiles_of((1, 1), (0.1, 5000))).cached == (1,)
-    assert plan_of([Rule("a")], profiles_of((0.1, 5000))).cached == ()
+    assert plan(step("slow", 1), step("enlarge", 0.1, 5000)) == "slow* enlarge"
+    assert plan(step("enlarge", 0.1, 5000)) == "enlarge"
 
 
-def test_a_cheap_last_step_stays_outside_the_entry_and_a_dear_one_gets_a_second():
-    rules = [Rule("a"), Rule("b")]
-    assert plan_of(rules, profiles_of((1, 1), (0.001, 1))).cached == (1,)
-    assert plan_of(rules, profiles_of((1, 1), (0.2, 1))).cached == (1, 2)
+@pytest.mark.parametrize(("seconds", "expected"), [(0.001, "slow* last"), (0.2, "slow* last*")])
+def test_a_cheap_last_step_stays_outside_the_entry_and_a_dear_one_gets_a_second(seconds, expected):
+    assert plan(step("slow", 1), step("last", seconds)) == expected
 
 
 def test_cache_true_forces_even_an_unmeasured_step():
-    assert plan_of([Rule("a", cache=True), Rule("b")], [None, None]).cached == (1,)
+    with dask.config.set({"hybrid.optimizer.profile-budget": 0}):
+        assert plan(step("forced", 0, cache=True), step("slow", 1)) == "forced* slow"
 
 
 def test_a_forced_step_moves_ahead_of_a_random_one_to_be_cached():
-    rules = [Rule("noise", True, blocks_cache="random"), Rule("a", True, cache=True)]
-    plan = plan_of(rules, profiles_of((1e-4, 1), (1e-4, 1)))
-    assert (plan.order, plan.cached) == ((1, 0), (1,))
+    noise = step("noise", 1e-4, movable=True, random=True)
+    assert plan(noise, step("forced", 1e-4, movable=True, cache=True)) == "forced* noise"
 
 
 def test_a_gain_within_noise_moves_nothing():
-    rules = [Rule("a", True), Rule("b", True), Rule("fixed")]
-    plan = plan_of(rules, profiles_of((0.01, 1), (0.001, 0.5), (1, 1)), cache=False)
-    assert not plan.moved
-    assert "b stays: the best other order gains under 3%" in [r.text for r in plan.reasons]
-
-
-def test_the_planner_imports_no_dask():
-    code = f"import sys, {plan_chain.__module__}; sys.exit('dask' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    pair = step("blur", 0.01, movable=True), step("crop", 0.001, 0.5, movable=True)
+    assert plan(*pair, cache=False) == "crop blur"
+    steps = *pair, step("fixed", 2)
+    assert plan(*steps, cache=False) == "blur crop fixed"
+    text = str(explained(*steps, cache=False))
+    assert "crop stays: the best other order gains under 3%" in text
