@@ -1,7 +1,10 @@
 import dask.config
 import pytest
 
+from dask_hybrid.optimizer.pipeline import measurement
+from dask_hybrid.stream import stage
 from dask_hybrid.stream.ranks import _LAUNCHERS
+from tests.optimizer.fixtures import calls  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +18,9 @@ def alone(monkeypatch):
         {"hybrid.optimizer.profile-budget": 60}, scheduler="threads", num_workers=2
     ):
         yield
+
+
+@pytest.fixture
+def reported_costs(calls, monkeypatch):  # noqa: F811
+    """A stream's tasks take the time that their steps report with `called`, as its profiles do."""
+    monkeypatch.setattr(stage, "perf_counter", measurement.clock)

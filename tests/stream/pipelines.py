@@ -1,7 +1,6 @@
 """Small collections whose samples say which they are."""
 
 import json
-import time
 from itertools import islice
 
 import dask
@@ -74,8 +73,3 @@ def flat(loader):
 
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
-
-
-def busy(seconds):
-    """For a step's profile, not for ordering events."""
-    time.sleep(seconds)

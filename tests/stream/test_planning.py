@@ -8,10 +8,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.stream.planning import StreamPlan, placed
-from dask_hybrid.stream.sources.collections import bag_source
-from dask_hybrid.stream.stage import Costs
-from tests.optimizer.fixtures import calls  # noqa: F401
+from tests.clusters import cluster
 from tests.optimizer.steps import called
 from tests.stream.pipelines import flat, saved
 
@@ -30,11 +27,6 @@ def costly(image):
 @dh.step(movable=True, random=True)
 def crop(image):
     return image[:4] + dh.rng().integers(100, dtype="u1")
-
-
-@dh.step
-def widen(image):
-    return image.astype(float)
 
 
 @dh.step(cache=True)
@@ -119,16 +111,29 @@ def test_chunks_are_cached_by_their_contents_and_arguments():
         assert (flat(loader), loader.stats()["cache_hits"]) == ([x * by for x in data], hits)
 
 
+@pytest.mark.usefixtures("reported_costs")
 @pytest.mark.parametrize(
-    ("last", "seconds", "size", "near"),
-    [(widen, 0.001, 8e6, 1), (widen, 0.1, 8e6, 0), (widen, 0.0, 1e6, 0), (lambda x: x, 0, 8e6, 0)],
+    ("declare", "seconds", "dtype", "place"),
+    [
+        (dh.step, 1e-6, float, "consumer"),
+        (dh.step, 0.1, float, "cpu"),
+        (dh.step, 1e-6, "u1", "cpu"),
+        (lambda function: function, 1e-6, float, "cpu"),
+    ],
+    ids=["cheap", "dear", "no larger", "undeclared"],
 )
-def test_only_a_cheap_declared_step_that_enlarges_the_data_goes_next_to_the_consumer(
-    last, seconds, size, near
+async def test_only_a_cheap_declared_step_that_enlarges_the_data_goes_next_to_the_consumer(
+    declare, seconds, dtype, place
 ):
-    bag = db.range(2, 1).map(load).map(last)
-    costs = Costs({0: 0.5, 1: seconds}, {0: 8, 1: 1e6}, {0: 1e6, 1: size})
-    assert placed(StreamPlan((0, 1)), bag_source(bag), costs, 1e9).near == near
+    def widen(image):
+        called("widen", seconds)
+        return image.astype(dtype)
+
+    with dask.config.set(scheduler=None):
+        async with cluster(cpus=1, gpus=0, plugin=False):
+            loader = dh.stream(db.range(2, 1).map(load).map(costly).map(declare(widen)))
+            assert [len(batch) async for batch in loader] == [2]
+    assert loader.stats()["steps"]["widen"]["place"] == place
 
 
 def test_a_step_gives_the_same_next_to_the_consumer_and_is_moved_only_between_epochs():

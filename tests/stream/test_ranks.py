@@ -1,4 +1,5 @@
 import dask.bag as db
+import dask.config
 import pytest
 
 import dask_hybrid as dh
@@ -40,12 +41,18 @@ def test_the_rank_is_found_when_a_pass_begins(monkeypatch):
 
 
 def test_ranks_on_one_node_divide_its_cores(monkeypatch):
+    def workers(world_size):
+        with dask.config.set(num_workers=None):
+            list(loader := dh.stream(db.range(128, 1), rank=0, world_size=world_size))
+        loader.close()
+        return loader.stats()["parallelism"] - 1  # One more task waits for the first free worker.
+
     monkeypatch.setattr(ranks, "CPU_COUNT", 64)
-    assert (ranks.own_cores(1), ranks.own_cores(4), ranks.own_cores(128)) == (64, 16, 1)
+    assert (workers(1), workers(4), workers(128)) == (64, 16, 1)
     monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "4(x2),3")
-    assert ranks.own_cores(11) == 16
+    assert workers(11) == 16
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert ranks.own_cores(32) == 8
+    assert workers(32) == 8
 
 
 def test_a_dataloader_may_wrap_a_stream_but_not_in_worker_processes():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
+from tests.optimizer.steps import called
 from tests.servers import until
 from tests.stream.pipelines import collection, epoch, flat, lazy_bag
 
@@ -85,18 +86,19 @@ def test_a_group_that_is_copied_in_several_steps_resumes_in_any_of_them():
         assert flat(resumed) == [number for batch in batches[done:] for number in batch]
 
 
+@pytest.mark.usefixtures("reported_costs")
 def test_a_larger_group_is_prepared_while_the_one_before_is_consumed():
     prepared = []
 
     @dh.step(cache=False)
     def note(number):
+        called("note", 1)  # so that each piece is a task
         prepared.append(number)
         return number
 
     # Groups of 4, 8, 16 and 32 pieces, each of one batch.
     bag = db.from_sequence(range(60 * 32), 32).map(dh.step(abs)).map(note)
-    with dh.stream(bag, 32, shuffle=True, optimize=False) as loader:
-        loader._pipelines[0].throttle.blocks_per_task = lambda left, started: 1
+    with dh.stream(bag, 32, shuffle=True, optimize=False, num_workers=2) as loader:
         batches = iter(loader)
         for _ in range(4 + 8 + 1):
             next(batches)

@@ -9,10 +9,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
-from dask_hybrid.core._compat import DataNode
-from dask_hybrid.optimizer.pipeline.caching import ChainCache
-from dask_hybrid.optimizer.pipeline.ops import Op
-from tests.optimizer.resultcache.runs import hits, run, write
+from tests.optimizer.resultcache.runs import hits, run, unhashed, write
 
 HEAD = """
 import functools, pathlib, dask_hybrid as dh
@@ -114,41 +111,42 @@ def test_state_that_the_code_keeps_for_itself_does_not_stop_it_being_stored(proj
     assert [run(project.load().step, 2) for _ in range(2)] == [(4, False), (4, True)]
 
 
+def epoch(function, values, after_each=()):
+    """The results and the hits of a stream with a piece for each value.
+
+    One of `after_each` is called when a piece has passed the cache, and before the next begins.
+    """
+    outside = unhashed(edits=iter(after_each))
+
+    def edit(value):
+        next(outside.edits, int)()
+        return value
+
+    bag = db.from_sequence(values, partition_size=1).map(dh.step(function, cache=True)).map(edit)
+    (batch,) = loader = dh.stream(bag, collate=list, num_workers=0)
+    return batch, loader.stats()["cache_hits"]
+
+
 def test_a_stream_notices_a_setting_that_changes_within_an_epoch():
     settings = {"gain": 1}
-    op = Op("scale", "map", dh.step(lambda n: n * settings["gain"]), trusted=True)
-    cache, tasks = ChainCache([op], [1], "test"), {"piece": DataNode("piece", [3])}
-    for gain, expected in ((1, ([3], False)), (1, ([3], True)), (2, ([6], False))):
-        settings["gain"] = gain
-        assert cache.load_or_compute(tasks, {}, lambda *_: op.apply([3])) == expected
+    edits = [int, lambda: settings.update(gain=2)]
+    assert epoch(lambda n: n * settings["gain"], [3, 3, 3], edits) == ([3, 3, 6], 1)
 
 
 def test_a_stream_stores_nothing_under_the_key_of_a_table_that_was_edited_since():
     table = {f"name {n}": 1 for n in range(3000)}
-    op = Op("look up", "map", dh.step(lambda n: n * table["name 2500"]), trusted=True)
 
-    def piece(cache, n):
-        return cache.load_or_compute(
-            {"piece": DataNode("piece", [n])}, {}, lambda *_: op.apply([n])
-        )
+    def look_up(n):
+        return n * table["name 2500"]
 
-    epoch = ChainCache([op], [1], "test")
-    piece(epoch, 1)
-    table["name 2500"] = 2
-    assert [piece(epoch, 2), piece(epoch, 1)] == [([4], False), ([2], False)]
+    assert epoch(look_up, [1, 2, 1], [lambda: table.update({"name 2500": 2})]) == ([1, 4, 2], 0)
     table["name 2500"] = 1
-    assert piece(ChainCache([op], [1], "test"), 2) == ([2], False)
+    assert epoch(look_up, [1, 2, 1]) == ([1, 2, 1], 2)
 
 
 def test_a_stream_keeps_one_key_for_a_step_that_fills_a_long_table_itself():
-    def epoch():
+    def stems():
         memo = {f"name {n}": "name" for n in range(300)}
-        op = Op("stem", "map", dh.step(lambda word: memo.setdefault(word, word[:3])), trusted=True)
-        cache = ChainCache([op], [1], "test")
-        return [
-            cache.load_or_compute({"piece": DataNode("piece", x)}, {}, lambda *_, x=x: op.apply(x))
-            for x in (["running"], ["sitting"])
-        ]
+        return epoch(lambda word: memo.setdefault(word, word[:3]), ["running", "sitting"])
 
-    assert epoch() == [(["run"], False), (["sit"], False)]
-    assert epoch() == [(["run"], True), (["sit"], True)]
+    assert [stems(), stems()] == [(["run", "sit"], 0), (["run", "sit"], 2)]

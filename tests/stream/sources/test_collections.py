@@ -32,12 +32,13 @@ def test_a_list_is_its_samples():
 
 
 def test_a_dataset_is_asked_only_for_what_a_rank_has_yet_to_consume():
-    first, second = (dh.stream(Squares(), 5, shuffle=True, rank=1, world_size=2) for _ in range(2))
+    datasets = Squares(), Squares()
+    first, second = (dh.stream(each, 5, shuffle=True, rank=1, world_size=2) for each in datasets)
     next(running := iter(first))
     second.load_state_dict(saved(first))
     rest = flat(second)
     assert (len(second), rest) == (7, flat(running))
-    assert sorted(index**2 for index in second._data.asked) == sorted(rest)
+    assert sorted(index**2 for index in datasets[1].asked) == sorted(rest)
 
 
 def test_a_datasets_failure_names_the_index():

@@ -1,6 +1,5 @@
 import io
 import threading
-import time
 
 import dask.bag as db
 import dask.config
@@ -12,6 +11,7 @@ import pytest
 import dask_hybrid as dh
 from dask_hybrid.stream.sources.source import reads_by_piece
 from tests.clusters import cluster
+from tests.optimizer.steps import called
 from tests.servers import until, web_store
 from tests.stream.pipelines import flat
 
@@ -45,14 +45,13 @@ def test_a_ranks_files_are_copied_ahead_of_the_steps_and_once(store):
     assert sorted(fetched(store)) == sorted(seen)
 
 
-def test_what_only_reads_through_ssdcache_is_not_cached_a_second_time(store):
-    @dh.step
-    def slow_read(url):
-        time.sleep(0.02)
-        return read(url)
-
-    loader = dh.stream(db.from_sequence(urls_in(store, 8), 8).map(slow_read))
-    assert loader.state_dict()["plan"]["cached"] == []
+@pytest.mark.usefixtures("calls")
+@pytest.mark.parametrize(("prefix", "cached"), [("ssdcache::", []), ("", [1])])
+def test_what_only_reads_through_ssdcache_is_not_cached_a_second_time(store, prefix, cached):
+    slow_read = dh.step(lambda url: called("read", 1) or read(url))
+    urls = [prefix + url.removeprefix("ssdcache::") for url in urls_in(store, 8)]
+    loader = dh.stream(db.from_sequence(urls, 8).map(slow_read), cache="auto")
+    assert loader.state_dict()["plan"]["cached"] == cached
 
 
 def test_files_are_copied_in_the_epochs_order(store):
