@@ -472,7 +472,15 @@ def test_only_a_steps_empty_inputs_stand_for_its_arguments(is_step, calls):
     assert calls["read"] == (2 if is_step else 4)
 
 
+def test_a_misspelt_input_leaves_no_stale_result(caplog):
+    for value in (1, 2):
+        write_hdf5(value)
+        assert dh.cache(dask.delayed(read_hdf5)("a"), inputs="*.hdf5").compute() == value
+    assert "*.hdf5" in caplog.text
+
+
 def test_correcting_inputs_leaves_no_stale_result_upstream():
+    Path("wrong.h5").touch()
     inner = dh.cache(db.from_sequence(["a"]).map(read_hdf5))
     for value, inputs in enumerate(["wrong.h5", "a.h5"]):
         write_hdf5(value)

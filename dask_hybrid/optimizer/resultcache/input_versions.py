@@ -242,6 +242,8 @@ def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
             entries = list(origin.find(path, detail=True).values())
     except FileNotFoundError:
         return None
+    if kind == TREE and not entries:
+        return None
     _check_count(entries)
     files = [entry for entry in entries if entry["type"] != "directory"]
     versions = {entry["name"]: listed_version(origin, entry) for entry in files}

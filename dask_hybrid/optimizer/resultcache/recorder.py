@@ -262,19 +262,31 @@ class Recorder(Observer):
             for path in paths:
                 self.read(path, kind, shared)
             return
+        sources = [self._source(filesystem, path, kind) for path in paths]
+        concurrently(lambda source: self.add(source, shared), sources)
+
+    def _source(self, filesystem: Any, path: str, kind: str) -> InputSource:
+        if filesystem is None:
+            return InputSource(kind, path)
         if id(filesystem) not in self._descriptions:
             self._descriptions[id(filesystem)] = filesystem, filesystems.describe(filesystem)
         description = self._descriptions[id(filesystem)][1]
-        sources = [InputSource(kind, filesystems.conceal_url(path), description) for path in paths]
-        concurrently(lambda source: self.add(source, shared), sources)
+        return InputSource(kind, filesystems.conceal_url(path), description)
 
-    def read_input(self, name: str) -> None:
+    def read_input(self, name: str, *, may_be_absent: bool = False) -> None:
         """Record a path, a glob or a URL that ``inputs=`` gave."""
         filesystem, path = reach.locate(os.path.expanduser(name), self._mentions)
         is_file = filesystem is None and os.path.isfile(path)
         is_web_file = name.rpartition("::")[2].startswith("http") and "*" not in name
-        self.read_on(filesystem, [path], PATH if is_file or is_web_file else TREE)
+        source = self._source(filesystem, path, PATH if is_file or is_web_file else TREE)
+        self.read_on(filesystem, [path], source.kind)
         self._has_inputs = True
+        # A misspelt name would vouch for a native reader, whose files would then go unwatched.
+        if self.record.versions.get(source, "") is None and not may_be_absent:
+            raise NoVersionError(
+                "inputs= names what does not exist (correct it, or list its folder), such as"
+                f" {source.label}"
+            )
 
     def read_unseen(self, shared: Shared) -> None:
         """A thread that may be working for it uses fsspec, and is left undisturbed."""
@@ -395,7 +407,8 @@ class Recorder(Observer):
         found.walk(values)
         self._name_files(found.strings, words=[each for each in values if isinstance(each, str)])
         for name in () if step.inputs is None else self._inputs_of(step, args, kwargs):
-            self.read_input(name)
+            # A function may name a file that only some samples have.
+            self.read_input(name, may_be_absent=name not in map(str, step.inputs))
         if len(self.record.versions) > before and self.loaders.are_in_use:
             self.loaders.check_named(dict(islice(self.record.versions.items(), before, None)))
         held = (*self._mentions.generators, *found.generators)

@@ -181,7 +181,7 @@ def test_a_pool_of_processes_that_is_kept_may_have_started_them_earlier(caplog):
         Path("masks"),
         "masks/*.png",
         "**/a.png",
-        ["absent", lambda: None, lambda: (name for name in ["masks/a.png"])],
+        [lambda: "absent", lambda: None, lambda: (name for name in ["masks/a.png"])],
         lambda **kwargs: Path("manifest").read_text().split(),
     ],
 )
@@ -190,11 +190,23 @@ def test_inputs_are_paths_folders_globs_lists_or_functions(inputs):
     assert_notices(lambda: rewrite("masks/a.png"), abs, 1, inputs=inputs)
 
 
+@pytest.mark.parametrize("inputs", ["mask/*.png", "mask", ["masks", Path("a.png")], "memory://a"])
+def test_a_misspelt_input_stores_nothing(inputs, caplog):
+    write("masks/a.png")
+    assert_never_stored(caplog, "inputs= names what does not exist", abs, 1, inputs=inputs)
+
+
+def test_a_file_that_only_some_samples_have_is_noticed_when_it_appears():
+    assert_notices(lambda: write("1.mask"), abs, 1, inputs=lambda n: f"{n}.mask")
+
+
 def test_a_file_that_comes_to_match_a_declared_glob_is_noticed():
+    write("masks/a.png")
     assert_notices(lambda: write("masks/b.png"), abs, 1, inputs="masks/*.png")
 
 
 def test_declaring_other_inputs_does_not_find_the_old_entry():
+    write("a")
     run(abs, 1, inputs=[])
     assert not hits(abs, 1, inputs=["a"])
 

@@ -91,7 +91,7 @@ def test_a_filesystem_that_is_made_during_a_miss_is_like_any_other():
     assert run(own_methods)[0] == own_methods()
 
 
-@pytest.mark.parametrize("inputs", [None, "web"])
+@pytest.mark.parametrize("inputs", [None, __file__], ids=["undeclared", "declared"])
 def test_another_thread_sends_no_request_for_the_cache(web, inputs, caplog):
     url, http = web.put("a", b"one"), fsspec.filesystem("http")
 
