@@ -86,6 +86,7 @@ class PooledCluster(SpecCluster):
         """Set the size of each pool: in jobs on a batch system, otherwise in worker processes.
 
         A pool that is not named keeps its size. Workers that leave hand their results over first.
+        It returns once any new batch jobs are submitted, and raises if one is refused.
 
         Parameters
         ----------
@@ -99,12 +100,18 @@ class PooledCluster(SpecCluster):
         --------
         >>> cluster.scale(cpu=4, gpu=1)
         """
+        submits = False
         if self.status in (Status.closing, Status.closed):
             self._drop(*self.worker_spec)
         else:
             for pool, wanted in self._sizes(n, memory, cores, cpu, gpu).items():
+                submits |= isinstance(self.pools[pool], JobPool) and wanted > len(self.units(pool))
                 self.resize(pool, wanted)
-        self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
+        try:
+            if submits and not self.asynchronous:  # Or the program would wait for a refused job.
+                self.sync(self._start_and_stop)
+        finally:
+            self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
         return NoOpAwaitable() if self.asynchronous else None
 
     scale_up = scale  # type: ignore[assignment]

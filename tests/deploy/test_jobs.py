@@ -117,3 +117,13 @@ async def test_a_refused_job_is_an_error_and_leaves_nothing_behind(monkeypatch, 
         async with cluster:
             pass
     assert cluster.status == cluster.scheduler.status == Status.closed
+
+
+def test_scale_raises_what_the_batch_system_refuses(monkeypatch, tmp_path):
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho invalid partition >&2\nexit 1\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with dh.HybridCluster(JOB, system="slurm", host="127.0.0.1", dashboard_address=None) as cluster:
+        with pytest.raises(RuntimeError, match="invalid partition"):
+            cluster.scale(cpu=2)
+        assert not cluster.worker_spec
