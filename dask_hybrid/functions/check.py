@@ -59,7 +59,8 @@ class Agreement:
             lines.append(f"  CPU {cpu}, GPU {gpu}: speedup {self.speedup:.3g}")
         if self.emulated:
             lines.append(
-                "  The GPU is emulated: its body ran on the host, with the host's rounding."
+                "  The GPU is emulated: its body ran on the host, so this shows neither the GPU's "
+                "rounding nor that its library takes the calls."
             )
         return "\n".join(lines)
 
