@@ -190,11 +190,11 @@ def test_a_call_on_a_whole_collection_warns_the_caller_and_still_works(make):
     values = np.arange(3.0)
     with pytest.warns(UserWarning, match="whole Dask collection.*accelerate=True") as caught:
         result = dh.hybrid(lambda x: x + 1)(make(values))
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
     np.testing.assert_array_equal(result.compute(), values + 1)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_call_on_chunks_or_on_loaded_data_does_not_warn():
     assert which(xr.DataArray(np.ones(2))) == "cpu"
     assert da.ones(2).map_blocks(dh.hybrid(np.exp)).compute().shape == (2,)

@@ -48,6 +48,11 @@ def chain(value, *functions):
     return value
 
 
+def logged(caplog):
+    """The product's messages. asyncio logs other tests' garbage whenever that is collected."""
+    return [each.message for each in caplog.records if each.name.startswith("dask_hybrid")]
+
+
 def tasks_of(*collections):
     """The tasks that a scheduler would be given."""
     return dict(collections_to_expr(collections).optimize().__dask_graph__())

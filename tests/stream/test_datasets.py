@@ -25,6 +25,7 @@ import numpy as np
 import pytest
 
 import dask_hybrid as dh
+from tests.optimizer.steps import logged
 
 LINES = [f"{n} Grüße aus Köln" for n in range(200)]
 TEXT = "".join(f"{line}\n" for line in LINES).encode()
@@ -211,7 +212,7 @@ def test_every_sample_is_the_right_one(way, where, tmp_path, request):
 
 def test_what_needs_one_thread_says_why_and_a_lock_needs_none(tmp_path, caplog):
     with dh.stream(Dataset(lambda *_: os.getpid(), threading.Lock()), num_workers=1) as loader:
-        assert os.getpid() not in flat(loader) and not caplog.text
+        assert os.getpid() not in flat(loader) and not logged(caplog)
     flat(dh.stream(in_sqlite(tmp_path)))
     assert "calling thread alone" in caplog.text and "sqlite3.Connection" in caplog.text
 

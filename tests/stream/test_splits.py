@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_hybrid as dh
+from tests.optimizer.steps import logged
 from tests.stream.pipelines import collection, epoch, flat, lazy_bag, numbers
 
 SIZES = st.lists(st.integers(1, 12), min_size=1, max_size=6)
@@ -83,7 +84,7 @@ def test_without_padding_each_sample_comes_once(kind, shuffle):
 def test_a_rank_that_repeats_its_samples_warns_with_the_counts(caplog):
     make = partial(dh.stream, lazy_bag([range(10), range(10, 100)]), 5, batches_per_epoch=10)
     list(make(rank=1, world_size=2))
-    assert not caplog.text
+    assert not logged(caplog)
     list(make(rank=0, world_size=2))
     assert (
         "Rank 0 has 10 samples, but batches_per_epoch=10 asks for 50, so it repeats 40"

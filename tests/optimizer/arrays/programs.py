@@ -189,6 +189,7 @@ def outcome(arrays, *, persist=False, scheduler="sync"):
     seen.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # of other tests' garbage, at any time
         try:
             if persist:
                 arrays = dask.persist(*arrays, scheduler=scheduler)

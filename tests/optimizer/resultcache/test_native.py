@@ -30,6 +30,7 @@ from tests.optimizer.resultcache.runs import (
     run,
     write,
 )
+from tests.optimizer.steps import logged
 
 cv2 = pytest.importorskip("cv2")
 
@@ -146,7 +147,7 @@ def test_the_profile_sees_it_so_explain_gives_the_advice_and_it_works(caplog):
         assert explain().entries == (0, 0)
         assert "load reaches cv2.imread" in str(explain())
         assert explain(inputs=mask_of).entries == (1, 0)
-    assert not caplog.text
+    assert not logged(caplog)
 
 
 def test_a_file_beside_the_code_counts(project):

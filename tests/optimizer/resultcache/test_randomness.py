@@ -13,7 +13,7 @@ import scipy.stats
 
 import dask_hybrid as dh
 from tests.optimizer.resultcache.runs import assert_never_stored, hits, run, unhashed
-from tests.optimizer.steps import called, chain, expensive
+from tests.optimizer.steps import called, chain, expensive, logged
 
 HELD = np.random.default_rng(0)
 
@@ -145,7 +145,8 @@ def test_what_precedes_it_is_cached_and_its_draws_stay_fresh(streamed, calls, ca
             calls.clear()
             draws.update(*(dh.stream(bag) if streamed else dask.compute(*dh.optimize(bag))))
     assert (len(draws), calls["expensive"]) == (8, 0)
-    assert caplog.text.count("WARNING") == caplog.text.count("NumPy's global generator") == 1
+    (warning,) = logged(caplog)
+    assert "NumPy's global generator" in warning
 
 
 UNSEEDED = {
@@ -180,4 +181,4 @@ def test_a_step_that_is_declared_random_gets_no_warning(caplog, auto):
     augment = dh.step(lambda n: np.random.rand(), random=True)
     with dask.config.set({"hybrid.optimizer.profile-budget": "30s"}):
         dh.optimize(db.range(2, npartitions=1).map(expensive).map(augment))[0].compute()
-    assert "WARNING" not in caplog.text
+    assert not logged(caplog)
