@@ -388,7 +388,11 @@ def test_a_new_process_hits_until_a_helper_is_edited(tmp_path):
     def outcome(scheduler, edit, comment=""):
         (tmp_path / "helper.py").write_text(comment + helper.format(edit))
         (tmp_path / "main.py").write_text(comment + textwrap.dedent(SCRIPT))
-        environment = os.environ | {"PYTHONHASHSEED": str(len(comment))}
+        environment = os.environ | {
+            "PYTHONHASHSEED": str(len(comment)),
+            # What a loaded machine left unmeasured, the next process would run as a sample.
+            "DASK_HYBRID__OPTIMIZER__PROFILE_BUDGET": "60s",
+        }
         command = [sys.executable, "-B", "main.py", scheduler]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True

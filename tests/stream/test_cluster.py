@@ -78,11 +78,15 @@ async def test_annotations_keep_the_steps_to_their_workers():
 
 async def test_large_steps_are_sent_once_and_run_on_every_worker():
     table = np.arange(100_000)
-    async with cluster(gpus=0, plugin=False) as made:
+    # A worker that is still fetching the steps could have all its tasks stolen.
+    settings = {"distributed.scheduler.work-stealing": False}
+    async with cluster(gpus=0, plugin=False, config=settings) as made:
         bag = db.range(8, 8).map(lambda x: (table[x], get_worker().address))
         ((numbers, addresses),) = await collect(dh.stream(bag))
         assert numbers.tolist() == list(range(8))
         assert set(addresses) == {worker.address for worker in made.cpus}
+        keys = {entry.key for entry in made.scheduler.transition_log}
+        assert sum(key.startswith("stream_steps") for key in keys) == 1
         await until(lambda: not made.scheduler.tasks)
 
 
@@ -111,8 +115,9 @@ def test_a_cluster_gives_the_batches_that_a_local_pool_does(client):
         with dask.config.set(scheduler="sync"):
             expected = two_epochs(source)
         assert two_epochs(source) == expected
-    batch = next(iter(dh.stream(da.ones((4, 10**5), chunks=(2, -1)), 2)))
-    assert batch.flags.writeable
+    # To its end: a task that is left running has the generators that the next test looks at.
+    batches = list(dh.stream(da.ones((4, 10**5), chunks=(2, -1)), 2))
+    assert [batch.flags.writeable for batch in batches] == [True, True]
 
 
 def test_workers_with_one_thread_seed_the_global_generators_and_put_them_back(client):

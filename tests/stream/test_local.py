@@ -13,6 +13,7 @@ import pytest
 
 import dask_hybrid as dh
 from dask_hybrid.stream import local
+from tests.servers import until
 from tests.stream.pipelines import flat
 
 
@@ -40,14 +41,15 @@ def test_a_bag_runs_in_processes_that_are_replaced_when_killed(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_batches_stay_as_they_were_however_many_the_loop_keeps_and_in_a_forked_child():
+    def mappings():
+        return sum("memfd:dask-hybrid" in each.path for each in psutil.Process().memory_maps(False))
+
+    earlier = mappings()  # of other tests' batches, until the garbage collector comes to them
     bag = db.range(60, 60).map(lambda x: np.full(100_000, x, "u1"))
     with dh.stream(bag, 1, memory_limit="1 MB") as loader:
         kept = [batch[:, 5:] for batch in loader if batch[0, 0] % 2]
         assert [np.unique(batch).item() for batch in kept] == list(range(1, 60, 2))
-        assert (
-            sum("memfd:dask-hybrid" in each.path for each in psutil.Process().memory_maps(False))
-            < 20
-        )
+        assert mappings() - earlier < 20
         del kept
         batch, (gate, opener) = next(batches := iter(loader)), os.pipe()
         if not (child := os.fork()):
@@ -116,6 +118,8 @@ def test_a_signal_ends_the_loop_and_its_workers_in_the_middle_of_a_step(pool, st
         try:
             worker = psutil.Process(int(loop.stdout.readline()))
             assert (worker.cmdline() == command) == (pool != "spawned")
+            # Python overlooks a signal that comes just as a thread begins to wait for a lock.
+            until(lambda: loop.status() == psutil.STATUS_SLEEPING)
             loop.send_signal(stop)
             # The pipes close only when every process that has them is gone.
             _, errors = loop.communicate(timeout=60)
