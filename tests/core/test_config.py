@@ -55,13 +55,13 @@ def test_ordinary_spellings_work(key, spelling, value):
 def test_a_bad_value_is_named_with_what_it_should_be(key, value):
     message = f"hybrid.{key} is .*; it must be"
     with dask.config.set({f"hybrid.{key}": value}), pytest.raises(ValueError, match=message):
-        config.check()
+        dh.HybridScheduler()
 
 
 def test_a_misspelt_key_is_named_with_the_nearest_one():
     message = "hybrid.cache.maxsize is not a setting. Did you mean hybrid.cache.max-size"
     with dask.config.set({"hybrid.cache.maxsize": 1}), pytest.raises(ValueError, match=message):
-        config.check()
+        dh.HybridScheduler()
 
 
 @pytest.mark.parametrize(

@@ -19,12 +19,14 @@ from tests.clusters import cluster, pool_here, until
 from tests.devices.gpus import real_cupy
 
 LOADS = []
+MODELS = weakref.WeakSet()
 MAY_FINISH = threading.Event()
 
 
 class Model:
     def __init__(self, device):
         self.device = device
+        MODELS.add(self)
 
 
 def load(device):
@@ -41,6 +43,7 @@ def predict(model, x):
 @pytest.fixture(autouse=True)
 def nothing_loaded():
     LOADS.clear()
+    MODELS.clear()
     MAY_FINISH.set()
     setups._shelves.clear()
 
@@ -200,8 +203,9 @@ async def test_a_model_leaves_with_a_client_whose_tasks_came_before_the_plugin()
         await (kept := (other := await c.connect()).submit(function, 1))
         await other.register_plugin(dh.HybridScheduler())
         await other.submit(function, kept)
+        assert len(MODELS) == 1
         await other.close()
-        await until(lambda: not setups._shelves[function.setup.token].values)
+        await until(lambda: not MODELS)
 
 
 async def test_loading_is_learned_apart_from_the_duration():

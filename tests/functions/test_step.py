@@ -5,12 +5,13 @@ from functools import partial, wraps
 import cloudpickle
 import dask
 import dask.array as da
+import dask.bag as db
 import numpy as np
 import pytest
 
 import dask_hybrid as dh
 from dask_hybrid.functions.hybrid import hybrids_in
-from dask_hybrid.functions.step import Seeded, name_of, step_of
+from dask_hybrid.functions.step import Seeded
 
 
 @dh.step(movable=True)
@@ -29,6 +30,13 @@ def step_outside(x):
 @dh.step(random=True)
 def hybrid_outside(x):
     return x + 1
+
+
+def as_explained(function):
+    """The name and the declarations that the optimizer finds in a call of it."""
+    with dask.config.set({"hybrid.optimizer.profile-budget": 0}):
+        (chain,) = dh.explain(dask.delayed(function)(1)).chains
+    return chain.before[-1].name, chain.before[-1].label
 
 
 def test_a_step_is_an_ordinary_function():
@@ -52,7 +60,7 @@ def test_a_method_can_be_a_step():
             return x * self.by
 
     assert Scale().apply(2) == 6
-    assert step_of(Scale().apply).movable
+    assert as_explained(Scale().apply) == ("apply", "movable")
 
 
 def test_an_importable_step_pickles_by_reference_and_a_local_one_by_value():
@@ -70,7 +78,7 @@ def test_an_importable_step_pickles_by_reference_and_a_local_one_by_value():
 def test_step_and_hybrid_stack_in_either_order(function):
     kept = cloudpickle.loads(cloudpickle.dumps(function.on("cpu")))
     assert kept(1) == 2
-    assert step_of(kept).random
+    assert as_explained(kept)[1] == "random"
     assert [each.pool for each in hybrids_in(kept)] == ["cpu"]
 
 
@@ -87,9 +95,9 @@ def test_following_a_hybrid_step_does_not_make_a_step_hybrid():
 
 def test_a_users_decorator_is_not_covered_by_the_promise():
     logged = wraps(double)(lambda x: double(x))
-    assert step_of(logged) is None
-    assert step_of(partial(double, by=3)) is double
-    assert name_of(dh.step(partial(double, by=3))) == "double"
+    assert as_explained(logged) == ("double", "undeclared")
+    assert as_explained(partial(double, by=3)) == ("double", "movable")
+    assert as_explained(dh.step(partial(double, by=3)))[0] == "double"
 
 
 def test_declaring_a_step_again_lifts_no_restriction():
@@ -127,6 +135,9 @@ def test_a_seeded_generator_depends_on_each_part_of_its_path_and_nothing_else():
 
 
 def test_outside_a_stream_randomness_is_fresh():
-    draws(0)
+    def draw_after_a_stream():
+        list(dh.stream(db.range(1, 1).map(lambda _: dh.rng().random()), num_workers=0))
+        return dh.rng().random()
+
     assert isinstance(dh.rng(), np.random.Generator)
-    assert dh.rng().random() != dh.rng().random()
+    assert draw_after_a_stream() != draw_after_a_stream()

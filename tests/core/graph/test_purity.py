@@ -6,6 +6,7 @@ from pathlib import Path
 
 import dask.array as da
 import dask.bag as db
+import dask.config
 import dask.dataframe as dd
 import flox
 import numpy as np
@@ -16,8 +17,7 @@ import tlz
 import xarray as xr
 from dask.utils import M
 
-from dask_hybrid.core.graph.view import tasks_of
-from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+import dask_hybrid as dh
 
 BAG = db.from_sequence([Path("a")])
 ARRAY = da.ones((4, 4), chunks=2)
@@ -26,10 +26,12 @@ FIELD = xr.DataArray(ARRAY, {"x": range(4)}, dims=["x", "y"])
 
 
 def unknown_in(collection):
-    if hasattr(type(collection), "expr"):
-        collection = collection.optimize(fuse=False)
-    tasks = tasks_of(collection.__dask_graph__())
-    return PurityScanner().scan(*tasks.values()).unknown
+    """The operations that the optimizer would not run an extra time."""
+    if hasattr(type(collection), "expr"):  # A table without a step is left to Dask.
+        collection = collection.map_partitions(dh.step(tlz.identity), meta=collection._meta)
+    with dask.config.set({"hybrid.optimizer.profile-budget": 0}):  # Nor may it if this fails.
+        reasons = dh.explain(collection).reasons
+    return [each.text for each in reasons if "never sampled, moved or cached" in each.text]
 
 
 @pytest.mark.parametrize(
@@ -83,8 +85,11 @@ def test_a_users_own_aggregation_for_flox_may_have_side_effects(part):
     def logged(*args, **kwargs):
         os.write(1, b"called")
 
-    parts = {"numpy": "sum", "chunk": "sum", "combine": "sum", part: logged}
-    plan = flox.Aggregation("logged", fill_value=0, **parts)
-    method = "blockwise" if part == "numpy" else "map-reduce"
-    result, _ = flox.groupby_reduce(ARRAY, np.array([0, 0, 1, 1]), func=plan, method=method)
-    assert logged in unknown_in(result)
+    def reduced(function):
+        parts = {"numpy": "sum", "chunk": "sum", "combine": "sum", part: function}
+        plan = flox.Aggregation("logged", fill_value=0, **parts)
+        method = "blockwise" if part == "numpy" else "map-reduce"
+        return flox.groupby_reduce(ARRAY, np.array([0, 0, 1, 1]), func=plan, method=method)[0]
+
+    assert unknown_in(reduced(logged))
+    assert not unknown_in(reduced(np.copy))
