@@ -81,9 +81,9 @@ def test_merged_tasks_do_not_pile_up_chunks():
 def test_large_chunks_do_not_wait_for_merged_tasks_of_other_chunks(make):
     x = da.ones((48, 2**20), chunks=(1, 2**19)).map_blocks(np.copy)  # 400 MB
     result = make(x).max()
-    before = peak_bytes(result)
+    before = peak_bytes(result, warm=False)
     with dh.install():
-        assert peak_bytes(result) < before + 2**26
+        assert peak_bytes(result, warm=False) < before + 2**26
 
 
 def test_slow_special_functions_keep_a_task_for_each_chunk():

@@ -26,9 +26,10 @@ def compare(collection):
     return before, after
 
 
-def peak_bytes(collection):
-    """The most that computing it allocates, once the thread has its buffers."""
-    run(collection)
+def peak_bytes(collection, *, warm=True):
+    """The most that computing it allocates; if `warm`, once the thread has its buffers."""
+    if warm:
+        run(collection)
     tracemalloc.start()
     try:
         run(collection)

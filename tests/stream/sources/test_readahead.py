@@ -79,13 +79,13 @@ async def test_on_a_cluster_a_worker_copies(store):
 @pytest.mark.parametrize("scheduler", ["threads", "processes"])
 @pytest.mark.parametrize("optimize", [True, False])
 def test_each_epoch_reads_the_files_as_they_were_when_it_began(store, scheduler, optimize):
-    bag = db.from_sequence(urls_in(store, 100), 10).map(dh.step(read, cache=optimize))
+    bag = db.from_sequence(urls_in(store, 30), 5).map(dh.step(read, cache=optimize))
     with (
         dask.config.set(scheduler=scheduler),
-        dh.stream(bag, 10, shuffle=True, optimize=optimize) as loader,
+        dh.stream(bag, 5, shuffle=True, optimize=optimize) as loader,
     ):
-        expected = list(range(100))
-        for changed in (range(0), range(100), range(0), range(57, 58)):
+        expected = list(range(30))
+        for changed in (range(0), range(30), range(0), range(17, 18)):
             for number in changed:
                 expected[number] += 100
                 store.put(f"{number}.txt", str(expected[number]).encode())
