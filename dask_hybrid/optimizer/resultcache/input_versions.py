@@ -166,7 +166,7 @@ def _local_tree(pattern: str) -> str | None:
             entered.add(real)
             found += _entries(path)
             _check_count(found)
-    return _digest(found) if found else None
+    return _digest(found) if any(version for _, version in found) else None
 
 
 def _local_name(hashed: str) -> str | None:
@@ -242,7 +242,7 @@ def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
             entries = list(origin.find(path, detail=True).values())
     except FileNotFoundError:
         return None
-    if kind == TREE and not entries:
+    if kind == TREE and not entries and (glob.has_magic(path) or not origin.isdir(path)):
         return None
     _check_count(entries)
     files = [entry for entry in entries if entry["type"] != "directory"]

@@ -273,7 +273,7 @@ class Recorder(Observer):
         description = self._descriptions[id(filesystem)][1]
         return InputSource(kind, filesystems.conceal_url(path), description)
 
-    def read_input(self, name: str, *, may_be_absent: bool = False) -> None:
+    def read_input(self, name: str) -> None:
         """Record a path, a glob or a URL that ``inputs=`` gave."""
         filesystem, path = reach.locate(os.path.expanduser(name), self._mentions)
         is_file = filesystem is None and os.path.isfile(path)
@@ -282,8 +282,8 @@ class Recorder(Observer):
         self.read_on(filesystem, [path], source.kind)
         self._has_inputs = True
         # A misspelt name would vouch for a native reader, whose files would then go unwatched.
-        if self.record.versions.get(source, "") is None and not may_be_absent:
-            raise NoVersionError(
+        if self.record.versions.get(source, "") is None:
+            self.record.refuse(
                 "inputs= names what does not exist (correct it, or list its folder), such as"
                 f" {source.label}"
             )
@@ -407,8 +407,7 @@ class Recorder(Observer):
         found.walk(values)
         self._name_files(found.strings, words=[each for each in values if isinstance(each, str)])
         for name in () if step.inputs is None else self._inputs_of(step, args, kwargs):
-            # A function may name a file that only some samples have.
-            self.read_input(name, may_be_absent=name not in map(str, step.inputs))
+            self.read_input(name)
         if len(self.record.versions) > before and self.loaders.are_in_use:
             self.loaders.check_named(dict(islice(self.record.versions.items(), before, None)))
         held = (*self._mentions.generators, *found.generators)

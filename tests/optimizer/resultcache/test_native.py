@@ -182,7 +182,7 @@ def test_a_pool_of_processes_that_is_kept_may_have_started_them_earlier(caplog):
         Path("masks"),
         "masks/*.png",
         "**/a.png",
-        [lambda: "absent", lambda: None, lambda: (name for name in ["masks/a.png"])],
+        [lambda: None, lambda: (name for name in ["masks/a.png"])],
         lambda **kwargs: Path("manifest").read_text().split(),
     ],
 )
@@ -191,14 +191,33 @@ def test_inputs_are_paths_folders_globs_lists_or_functions(inputs):
     assert_notices(lambda: rewrite("masks/a.png"), abs, 1, inputs=inputs)
 
 
-@pytest.mark.parametrize("inputs", ["mask/*.png", "mask", ["masks", Path("a.png")], "memory://a"])
+@pytest.mark.parametrize(
+    "inputs",
+    ["mask/*.png", "mask/**", "mask", ["masks", Path("a.png")], "memory://a", lambda n: f"{n}.png"],
+)
 def test_a_misspelt_input_stores_nothing(inputs, caplog):
     write("masks/a.png")
     assert_never_stored(caplog, "inputs= names what does not exist", abs, 1, inputs=inputs)
 
 
-def test_a_file_that_only_some_samples_have_is_noticed_when_it_appears():
-    assert_notices(lambda: write("1.mask"), abs, 1, inputs=lambda n: f"{n}.mask")
+def test_a_loader_is_renewed_also_while_an_input_is_missing():
+    def rewritten(value):
+        with h5py.File("models/a.h5", "w") as file:
+            file["x"] = value
+        return run(lambda name: model(name), "a", inputs=["models", "overrides/*"])
+
+    @cache
+    def model(name):
+        with h5py.File(f"models/{name}.h5") as file:
+            return int(file["x"][()])
+
+    Path("models").mkdir()
+    assert [rewritten(1), rewritten(2)] == [(1, False), (2, False)]
+
+
+def test_a_file_that_only_some_samples_have_is_noticed_through_a_glob():
+    write("1.png")
+    assert_notices(lambda: write("1.mask"), abs, 1, inputs=lambda n: f"{n}.*")
 
 
 def test_a_file_that_comes_to_match_a_declared_glob_is_noticed():
