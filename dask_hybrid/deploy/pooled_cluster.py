@@ -61,6 +61,7 @@ class PooledCluster(SpecCluster):
     def __init__(self, pools: Mapping[str, Pool], **options: Any) -> None:
         self.pools = dict(pools)
         self.failed_at: dict[str, float] = {}  # when a unit of each pool last failed to start
+        self._failure: Exception | None = None  # the latest of those, since `scale`
         self._units: dict[str, Unit] = {}
         self._leaving: set[str] = set()
         self._surplus: set[str] = set()  # leaving, once the units that scale() added have started
@@ -86,7 +87,7 @@ class PooledCluster(SpecCluster):
         """Set the size of each pool: in jobs on a batch system, otherwise in worker processes.
 
         A pool that is not named keeps its size. Workers that leave hand their results over first.
-        It returns once any new batch jobs are submitted, and raises if one is refused.
+        A synchronous cluster waits until new batch jobs are submitted, and raises a refusal.
 
         Parameters
         ----------
@@ -100,7 +101,7 @@ class PooledCluster(SpecCluster):
         --------
         >>> cluster.scale(cpu=4, gpu=1)
         """
-        submits = False
+        submits, self._failure = False, None
         if self.status in (Status.closing, Status.closed):
             self._drop(*self.worker_spec)
         else:
@@ -109,12 +110,18 @@ class PooledCluster(SpecCluster):
                 self.resize(pool, wanted)
         try:
             if submits and not self.asynchronous:  # Or the program would wait for a refused job.
-                self.sync(self._start_and_stop)
+                self.sync(self._submit)
         finally:
             self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
         return NoOpAwaitable() if self.asynchronous else None
 
     scale_up = scale  # type: ignore[assignment]
+
+    async def _submit(self) -> None:
+        # Ctrl-C must not lose the ids of jobs that are being submitted.
+        await asyncio.shield(self._start_and_stop())
+        if self._failure:  # A correction in the background came first.
+            raise self._failure
 
     def _sizes(self, n: Any, memory: Any, cores: Any, cpu: Any, gpu: Any) -> dict[str, int]:
         given = {"cpu": cpu, "gpu": gpu}
@@ -215,7 +222,8 @@ class PooledCluster(SpecCluster):
     async def _start_and_stop(self) -> None:
         try:
             await super()._correct_state_internal()
-        except Exception:
+        except Exception as error:
+            self._failure = error
             for name, worker in list(self.workers.items()):
                 if worker.status != Status.running and name in self._units:
                     self.failed_at[self._units[name].pool] = monotonic()

@@ -124,6 +124,7 @@ def test_scale_raises_what_the_batch_system_refuses(monkeypatch, tmp_path):
     (tmp_path / "sbatch").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with dh.HybridCluster(JOB, system="slurm", host="127.0.0.1", dashboard_address=None) as cluster:
-        with pytest.raises(RuntimeError, match="invalid partition"):
-            cluster.scale(cpu=2)
-        assert not cluster.worker_spec
+        for _ in range(3):  # Each leaves a correction running, which may come before the next.
+            with pytest.raises(RuntimeError, match="invalid partition"):
+                cluster.scale(cpu=1)
+            assert not cluster.worker_spec
