@@ -83,14 +83,18 @@ class Items(tuple[Any, ...]):
 
 
 def with_items_apart(sample: Any) -> Any:
-    """`sample`, with `Items` for its lists. A list of numbers, such as tokens, stays one array."""
-    if isinstance(sample, tuple):
-        return _like(sample, map(with_items_apart, sample))
-    if isinstance(sample, list):
-        return sample if _holds_numbers(sample) else Items(map(with_items_apart, sample))
-    if isinstance(sample, Mapping):
-        return {key: with_items_apart(each) for key, each in sample.items()}
-    return sample
+    """`sample`, with `Items` for its lists. Inside it, one of numbers, such as tokens, stays."""
+    return _items_apart(Items(sample) if isinstance(sample, list) else sample)
+
+
+def _items_apart(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return _like(value, map(_items_apart, value))
+    if isinstance(value, list):
+        return value if _holds_numbers(value) else Items(map(_items_apart, value))
+    if isinstance(value, Mapping):
+        return {key: _items_apart(each) for key, each in value.items()}
+    return value
 
 
 def _holds_numbers(items: list[Any]) -> bool:

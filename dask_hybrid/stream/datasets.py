@@ -36,8 +36,9 @@ from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
-# Code that makes or uses a file descriptor has one of these names.
-_OF_DESCRIPTORS = {"O_RDONLY", "O_RDWR", "mkstemp", "dup", "fdopen", "lseek", "pread", "preadv"}
+# Code that makes a file descriptor, or that uses one, has one of these names.
+_MAKES_DESCRIPTOR = {"O_RDONLY", "O_RDWR", "mkstemp", "dup"}
+_OF_DESCRIPTORS = _MAKES_DESCRIPTOR | {"fdopen", "closefd", "lseek", "pread", "preadv", "mmap"}
 # These use `hash` and `id` harmlessly. The last is in every dataclass.
 _BOOKKEEPING = re.compile("__hash__|__repr__|__deepcopy__|recursive_repr")
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
@@ -248,6 +249,8 @@ class _DatasetPickler(cloudpickle.Pickler):
                 return self._without_secrets(value)
         elif isinstance(value, CodeType):
             self.named.update(value.co_names, value.co_consts)
+            keywords = (each for each in value.co_consts if type(each) is tuple)
+            self.named.update(*map(_OF_DESCRIPTORS.intersection, keywords))
             if names := _builtins_of_this_process(value):
                 raise TypeError(
                     f"{value.co_qualname} uses {min(names)}(), which differs between processes"

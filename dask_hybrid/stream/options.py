@@ -35,6 +35,7 @@ class StreamOptions:
     cache: bool | str
     memory_limit: int
     shuffle_buffer: int
+    items_apart: bool = False  # see `collation.Items`; it depends on the sources too
 
 
 def checked_options(**given: Any) -> StreamOptions:

@@ -172,16 +172,15 @@ def stages_for(
 
     # Only single lookups tell which sample to skip.
     may_batch = plan.version > 2 and options.on_error == "raise"
-    has_dataset = source.dataset is not None
     common = StageOptions(
         by_rows=source.by_rows,
         stacked=options.collate is None,
         skip_failures=options.on_error == "skip",
         retries=source.graph.retries,
         own_seed=int(plan.own_seed, 16),
-        has_dataset=has_dataset,
+        has_dataset=source.dataset is not None,
         batched_lookups=may_batch and has_batched_lookup(source.dataset),
-        items_apart=has_dataset and options.output == "torch" and not options.collate,
+        items_apart=options.items_apart,
     )
     regrouped = [n + 1 for n, op in enumerate(ops) if op.kind in ("flatten", "block")]
     select_at = None if source.by_rows else max([cached, *regrouped])

@@ -136,9 +136,13 @@ class SourcePipeline:
 
 
 def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
-    if not isinstance(data, Mixture):
-        return [SourcePipeline(open_source(data, options), options)]
-    count = len(data.sources)
+    is_mixed = isinstance(data, Mixture)
+    sources = [open_source(each, options) for each in (data.sources if is_mixed else [data])]
+    if options.output == "torch" and not options.collate:
+        options = replace(options, items_apart=all(each.dataset is not None for each in sources))
+    if not is_mixed:
+        return [SourcePipeline(sources[0], options)]
+    count = len(sources)
     # With one seed, the sources would get the same order and the same draws.
     seeds = np.random.SeedSequence(options.seed).generate_state(count, np.uint64).tolist()
     part = replace(
@@ -147,8 +151,8 @@ def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
         shuffle_buffer=options.shuffle_buffer // count,
     )
     pipelines = [
-        SourcePipeline(open_source(each, options), replace(part, seed=seed), is_mixed=True)
-        for each, seed in zip(data.sources, seeds, strict=True)
+        SourcePipeline(each, replace(part, seed=seed), is_mixed=True)
+        for each, seed in zip(sources, seeds, strict=True)
     ]
     if empty := [n for n, each in enumerate(pipelines) if each.length == 0]:
         raise empty_source(empty[0], "")

@@ -18,7 +18,7 @@ import threading
 import weakref
 import zipfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import dask
 import numpy as np
@@ -100,24 +100,24 @@ def in_npz(folder):
     return Dataset(lambda held, n: str(held["lines"][n]), np.load(folder / "lines.npz"))
 
 
-def by_descriptor(folder):
-    def lookup(held, n):
-        return os.pread(held, OFFSETS[n + 1] - OFFSETS[n] - 1, OFFSETS[n]).decode()
+def read_at(descriptor, n):
+    return os.pread(descriptor, OFFSETS[n + 1] - OFFSETS[n] - 1, OFFSETS[n]).decode()
 
+
+def reopened(descriptor, n):
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:
+        return line(file, n)
+
+
+def mapped(descriptor, n):
+    with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as whole:
+        return whole[OFFSETS[n] : OFFSETS[n + 1] - 1].decode()
+
+
+def by_descriptor(lookup, folder):
     dataset = Dataset(lookup, os.open(written(folder), os.O_RDONLY))
     weakref.finalize(dataset, os.close, dataset.held)
     return dataset
-
-
-class MapsADescriptor(Dataset):
-    def __init__(self, folder):
-        super().__init__(self.line, os.open(written(folder), os.O_RDONLY))
-        weakref.finalize(self, os.close, self.held)
-
-    @staticmethod
-    def line(held, n):
-        with mmap.mmap(held, 0, prot=mmap.PROT_READ) as mapped:
-            return mapped[OFFSETS[n] : OFFSETS[n + 1] - 1].decode()
 
 
 class CleansUp(Dataset):
@@ -170,8 +170,9 @@ WAYS = {
     "writable file": lambda folder: Dataset(line, written(folder).open("r+b", buffering=0)),
     "file opened late": lambda folder: OpensLate(written(folder)),
     "cache of files": in_a_cache_of_files,
-    "descriptor": by_descriptor,
-    "mapped descriptor": MapsADescriptor,
+    "descriptor": partial(by_descriptor, read_at),
+    "reopened descriptor": partial(by_descriptor, reopened),
+    "mapped descriptor": partial(by_descriptor, mapped),
     "hash": by_hash,
     "gzip": in_gzip,
     "zip": in_zip,

@@ -94,9 +94,10 @@ class Samples:
     [
         lambda n: ([torch.full((3,), n), torch.full((3,), -n)], n),
         lambda n: [n, np.full((2, 2), n / 2)],
+        lambda n: [n / 2, n],
         lambda n: {"crops": [[np.full(2, n)], [np.full(5, n)]], "boxes": [{"area": n}, (n, 0.5)]},
     ],
-    ids=["two views", "label and picture", "nested"],
+    ids=["two views", "label and picture", "two numbers", "nested"],
 )
 def test_a_datasets_list_is_batched_item_by_item_as_under_dataloader(make):
     expected = list(torch.utils.data.DataLoader(Samples(make), 3))
@@ -110,6 +111,12 @@ def test_only_a_list_of_numbers_stays_one_tensor_and_collate_gets_lists_as_they_
     assert (batch["tokens"].shape, batch["grid"].shape) == ((3, 2), (3, 2, 1))
     assert batch["captions"] == [["0", "1", "2"], ["b"] * 3]
     assert next(iter(dh.stream(dataset, 1, output="torch", collate=list))) == [dataset[0]]
+
+
+def test_a_dataset_that_is_mixed_with_a_list_has_its_lists_stacked_too():
+    dataset = Samples(lambda n: [np.full(3, n)] * 2)
+    batch = next(iter(dh.stream(dh.mix([dataset, [dataset[0]] * 7]), 4, output="torch")))
+    assert batch.shape == (4, 2, 3)
 
 
 @pytest.mark.parametrize(("device", "message"), [("gpu0", "one of PyTorch's"), ("cuda:99", "sees")])
