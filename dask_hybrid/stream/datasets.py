@@ -35,7 +35,7 @@ from dask_hybrid.core.hashing.code import analyse
 from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
-_ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+) *[-+*|]?=(?!=)")
+_ASSIGNMENT = re.compile(r"\b(\w+)\.(?!__)(\w+) *[-+*|]?=(?!=)")
 # Code that makes a file descriptor, or that uses one, has one of these names.
 _MAKES_DESCRIPTOR = {"O_RDONLY", "O_RDWR", "mkstemp", "dup"}
 _OF_DESCRIPTORS = _MAKES_DESCRIPTOR | {"fdopen", "closefd", "lseek", "pread", "preadv", "mmap"}

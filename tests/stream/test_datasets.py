@@ -254,6 +254,16 @@ def test_new_workers_agree_on_the_order_of_a_set(monkeypatch):
         assert flat(one) == flat(other)
 
 
+def test_naming_a_function_is_no_option_for_which_workers_import_a_library():
+    def function(*_):
+        return "pandas" in sys.modules
+
+    function.__name__ = "lookup"
+    importlib.import_module("pandas.compat.numpy.function")
+    with open(__file__), dh.stream(Dataset(function), 200) as loader:  # a file, so as not to fork
+        assert not any(flat(loader))
+
+
 def test_a_memory_map_stays_one_in_processes_on_this_machine(cluster, tmp_path):
     def lookup(held, n):
         return held[n], held.flags.writeable, os.getppid()
