@@ -14,6 +14,7 @@ from distributed import futures_of, get_worker, wait
 import dask_hybrid as dh
 from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler import gate, manager
+from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
 from simulation import programs
 from simulation.simulator import Item, Simulation
@@ -32,6 +33,13 @@ def read(i):
 def step(chunk, keeps=False):
     time.sleep(0.05 if pool_here() == "cpu" else 0)
     return chunk + 1 if keeps else float(chunk[0])
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """On any machine the next graph comes in time, and no stall has a read sent a second time."""
+    monkeypatch.setattr(gate, "PAUSE", 60)
+    monkeypatch.setattr(Policy, "recalls", lambda *args: ())
 
 
 async def scattered(c, on_cpu):
@@ -73,8 +81,7 @@ def chunks_from(source, count):
 
 
 @pytest.mark.parametrize("source", ["made", "stored"])
-async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, monkeypatch):
-    monkeypatch.setattr(gate, "PAUSE", 60)  # so that the next graph comes in time on any machine
+async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, unhurried):
     async with cluster(2, 1, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
         for _ in range(2):  # the first shows how large a chunk is
             x, other = (c.client.persist(chunks_from(source, 8)) for _ in range(2))
@@ -83,8 +90,7 @@ async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, monk
         assert holders(c, futures_of(x)) == {c.gpus[0].address}
 
 
-async def test_a_first_persist_is_not_read_into_a_gpu_worker_that_lacks_the_memory(monkeypatch):
-    monkeypatch.setattr(gate, "PAUSE", 60)
+async def test_a_first_persist_is_not_read_into_a_gpu_worker_that_lacks_the_memory(unhurried):
     async with cluster(2, 0, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
         small = await c.add("gpu", memory_limit=8 * CHUNK)
         await until(lambda: c.plugin.manager.tracker.pool("gpu"))
@@ -110,8 +116,7 @@ async def test_a_persist_that_nothing_uses_is_left_to_dask(is_unregistered, monk
 
 
 @pytest.mark.filterwarnings("ignore:HybridScheduler failed")
-async def test_a_paused_persist_survives_the_plugins_failure(monkeypatch):
-    monkeypatch.setattr(gate, "PAUSE", 60)
+async def test_a_paused_persist_survives_the_plugins_failure(unhurried, monkeypatch):
     async with cluster(2, 1) as c:
         futures = futures_of(c.client.persist(chunks_from("made", 8)))
         await settled(c, futures, processing=0)
@@ -121,8 +126,7 @@ async def test_a_paused_persist_survives_the_plugins_failure(monkeypatch):
         await c.client.unregister_scheduler_plugin("hybrid")
 
 
-async def test_later_work_does_not_overtake_a_paused_persist(monkeypatch):
-    monkeypatch.setattr(gate, "PAUSE", 60)
+async def test_later_work_does_not_overtake_a_paused_persist(unhurried):
     async with cluster(1, 1) as c:
         futures = futures_of(c.client.persist(chunks_from("made", 2), priority=1))
         await settled(c, futures, processing=0)
@@ -162,7 +166,7 @@ def test_a_gpus_trial_leaves_the_chunk_that_was_read_for_a_cpus():
     assert first.worker.pool == "cpu" and first.dependents[0].worker is first.worker
 
 
-async def test_a_chunk_is_read_on_the_worker_that_will_use_it():
+async def test_a_chunk_is_read_on_the_worker_that_will_use_it(unhurried):
     def read_here(i):
         return read(i), get_worker().address
 

@@ -13,7 +13,6 @@ import dask_hybrid as dh
 from tests.clusters import cluster, pool_here, until
 from tests.scheduler.tasks import (
     UNRESTRICTED,
-    address,
     blocked,
     restrictions,
     settled,
@@ -107,12 +106,17 @@ async def test_a_replacement_takes_over_the_held_tasks_and_what_was_learned():
 
 @pytest.mark.filterwarnings("ignore:.*tasks are waiting")
 async def test_the_no_workers_timeout_fails_only_tasks_that_nobody_can_run():
-    async with cluster(1, 0, config={"distributed.scheduler.no-workers-timeout": "600ms"}) as c:
+    async with cluster(1, 0, config={"distributed.scheduler.no-workers-timeout": "1 hour"}) as c:
         futures = c.client.map(blocked, ["go"] * 3, range(3))
         await settled(c, futures, processing=1)
         # This one came later, so the others have waited longer when it fails.
+        await settled(c, [stranded := c.client.submit(timed(cpu=None))], processing=0)
+        for _ in range(2):  # Each time, three quarters of an hour pass.
+            c.plugin.manager.tick()
+            for ts in c.scheduler.unrunnable:
+                c.scheduler.unrunnable[ts] -= 45 * 60
         with pytest.raises(NoValidWorkerError):
-            await c.client.submit(timed(cpu=None))
+            await stranded
         await Event("go").set()
         assert await c.client.gather(futures) == ["cpu"] * 3
 
@@ -252,11 +256,14 @@ async def test_tasks_queued_behind_a_straggler_are_taken_back_and_run_once():
 
 async def test_hybrid_tasks_get_turns_beside_a_flood_of_queued_plain_ones():
     async with cluster(1, 0) as c:
-        flood = c.client.map(address, range(400))
+        flood = c.client.map(wait_for, ["go"] * 30, range(30))
         await until(lambda: c.scheduler.queued)
-        await c.client.submit(timed())
-        assert c.scheduler.queued
-        await wait(flood)
+        hybrid = c.client.submit(timed())
+        await until(lambda: hybrid.key in c.scheduler.tasks)
+        await Event("go").set()
+        await wait([*flood, hybrid])
+        ended = [each.key for each in c.scheduler.transition_log if each.finish == "memory"]
+    assert ended.index(hybrid.key) < 10
 
 
 @pytest.mark.parametrize("broken", ["dispatch", "finished"])

@@ -24,6 +24,11 @@ def learned(c, prefix):
     return {hardware.pool: curve.predict(0) for hardware, curve in curves.items()}
 
 
+def order_sent(c):
+    """Each key once, although a stall may have had it taken back and sent again."""
+    return list(dict.fromkeys(entry.key for entry in c.plugin.manager.policy.journal.decisions))
+
+
 async def test_each_kind_goes_to_the_pool_where_it_gains_most():
     seconds = {"convolve": {"cpu": 1000, "gpu": 10}, "parse": {"cpu": 100, "gpu": 600}}
     async with cluster(3, 1) as c:
@@ -177,6 +182,7 @@ async def test_a_restart_forgets_the_tasks_and_keeps_what_was_learned():
             await settled(c, futures, processing=0)
             await c.client.restart(wait_for_workers=False)
         assert not c.plugin.manager.records
+        await until(futures[0].cancelled)  # That message would cancel later futures too.
         await c.add("gpu")
         assert await c.client.submit(timed()) == "gpu"
         assert "cpu" in learned(c, "earlier")
@@ -216,7 +222,7 @@ async def test_the_users_priority_comes_before_the_length_of_a_job():
         await settled(c, short + long, processing=0)
         await Event("go").set()
         await wait(short)
-        order = [entry.key for entry in c.plugin.manager.policy.journal.decisions]
+        order = order_sent(c)
     assert set(order[-2:]) == {future.key for future in short}
 
 
@@ -265,7 +271,7 @@ async def test_a_short_job_overtakes_another_clients_loop_of_submits(queue, over
         await Event("go").set()
         await wait(long)
         await short
-        order = [entry.key for entry in c.plugin.manager.policy.journal.decisions]
+        order = order_sent(c)
     assert (order.index(short.key) < max(map(order.index, behind))) == overtakes
 
 

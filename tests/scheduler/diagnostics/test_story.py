@@ -20,6 +20,11 @@ async def tasks_of(client, *keys):
     return state["tasks"]
 
 
+def runs(task):
+    """Its attempts, but for those that were taken back from a stalled worker before they began."""
+    return [attempt for attempt in task["attempts"] if attempt["outcome"] != "released"]
+
+
 async def told(client, key):
     (task,) = await tasks_of(client, key)
     return " ".join(task["explanation"])
@@ -33,10 +38,10 @@ async def test_a_story_names_the_worker_that_ran_the_task_and_why():
         tasks = await tasks_of(made.client, futures)
         assert [task["key"] for task in tasks] == [future.key for future in futures]
         for task in tasks:
-            (attempt,) = task["attempts"]
+            (attempt,) = runs(task)
             assert [attempt["worker"]] == list(holders[task["key"]])
             assert (attempt["pool"] == "gpu") == (attempt["worker"] == made.gpus[0].address)
-            assert attempt["seconds"] >= 0.01 and "It took" in task["explanation"][0]
+            assert attempt["seconds"] >= 0.01 and "It took" in task["explanation"][-1]
         text = str(await dh.story(made.client, *futures))
         assert str(Reason.TRIAL) in " ".join(text.split()) and "emulated" in text
 
@@ -89,7 +94,7 @@ async def test_tasks_can_be_named_in_every_ordinary_way_even_once_forgotten():
         await until(lambda: "lazy" not in made.scheduler.tasks)
         for name, count in [(array, 8), (key, 1), (str(key), 1), ([key, lazy], 2), ("blur", 5)]:
             tasks = await tasks_of(client, name)
-            assert [len(task["attempts"]) for task in tasks] == [1] * count, name
+            assert [len(runs(task)) for task in tasks] == [1] * count, name
         assert str(await dh.story(client, [])) == "No tasks."
         with pytest.raises(TypeError, match="Expected a key, a future"):
             dh.story(client, None)
@@ -107,4 +112,4 @@ def test_a_collection_that_was_just_computed_has_a_story(kind):
     with shared_cluster(cpus=1, emulate=True) as client:
         collection.compute()
         tasks = dh.story(client, collection).to_dict()["tasks"]
-    assert sum(attempt["hybrid"] for task in tasks for attempt in task["attempts"]) == 4
+    assert sum(attempt["hybrid"] for task in tasks for attempt in runs(task)) == 4
