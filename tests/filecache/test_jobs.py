@@ -24,13 +24,14 @@ WEB = []  # the server, for tasks, which all run in this process
 
 @pytest.fixture(scope="module")
 def cluster():
+    """One worker, since several in this process would honour the jobs that any of them runs."""
     options = {
         "dashboard_address": "127.0.0.1:0",
         "host": "127.0.0.1",
         "protocol": "tcp",
         "set_as_default": False,
     }
-    with Client(n_workers=2, threads_per_worker=1, processes=False, **options) as client:
+    with Client(n_workers=1, threads_per_worker=2, processes=False, **options) as client:
         yield client
 
 
