@@ -14,7 +14,6 @@ from distributed import futures_of, get_worker, wait
 import dask_hybrid as dh
 from dask_hybrid.core.durations import Signature
 from dask_hybrid.scheduler import gate, manager
-from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.work import Inputs, TaskKind
 from simulation import programs
 from simulation.simulator import Item, Simulation
@@ -36,10 +35,9 @@ def step(chunk, keeps=False):
 
 
 @pytest.fixture
-def unhurried(monkeypatch):
-    """On any machine the next graph comes in time, and no stall has a read sent a second time."""
+def unhurried(monkeypatch, no_recalls):
+    """On any machine, the next graph comes in time and reads stay where they were sent."""
     monkeypatch.setattr(gate, "PAUSE", 60)
-    monkeypatch.setattr(Policy, "recalls", lambda *args: ())
 
 
 async def scattered(c, on_cpu):

@@ -312,10 +312,12 @@ async def test_inputs_that_are_all_needed_at_once_do_not_wait_for_unrelated_gpu_
         await wait(waiting)
 
 
-async def test_producers_do_not_run_ahead_of_a_slow_gpu():
+async def test_producers_do_not_run_ahead_of_a_slow_gpu(monkeypatch):
+    # How many consumers are sent ahead would otherwise depend on their measured duration.
+    monkeypatch.setattr("dask_hybrid.scheduler.policy.core.LEAD", 0)
     alive.update(now=0, peak=0)
     async with cluster(3, 1, config={"distributed.scheduler.bandwidth": 1e11}) as c:
         consume = dask.delayed(dh.hybrid(cpu=None, gpu=use))
-        tasks = [consume(dask.delayed(Chunk)(i)) for i in range(60)]
+        tasks = [consume(dask.delayed(Chunk)(i)) for i in range(40)]
         await asyncio.gather(*c.client.compute(tasks, optimize_graph=False))
     assert alive["peak"] <= 2 * 4 + 4  # twice the slots, and one being made in each

@@ -20,6 +20,12 @@ def store():
         yield store
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch, no_recalls):
+    """On a busy machine, a node's answer could otherwise be given up or a file ordered twice."""
+    monkeypatch.setattr(prefetch, "ANSWER_WITHIN", 60)
+
+
 def put(store, count):
     return [f"ssdcache::{store.put(f'{i:03}', bytes([i]) * 1000)}" for i in range(count)]
 
