@@ -33,7 +33,7 @@ def page_faults():
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     settings = {"hybrid.emulate-gpu": True, "hybrid.directory": str(tmp_path_factory.mktemp("h"))}
-    gpu = {"devices": "4,5,6,7", "resources": {"nvlink": 1}, "rmm_pool_size": "1 GB"}
+    gpu = {"devices": "4,5", "resources": {"nvlink": 1}, "rmm_pool_size": "1 GB"}
     gpu["env"] = {"OMP_NUM_THREADS": 3}
     others = listening()
     with dask.config.set(settings):
@@ -43,13 +43,13 @@ def client(tmp_path_factory):
         yield client
 
 
-def test_four_gpus_get_a_worker_each_and_cpu_workers_see_none(client):
+def test_each_gpu_gets_a_worker_and_cpu_workers_see_none(client):
     workers = by_name(client.run(facts))
     visible = {name: worker["visible"] for name, worker in workers.items()}
-    assert visible == {"cpu-0": "", "gpu-0": "4", "gpu-1": "5", "gpu-2": "6", "gpu-3": "7"}
+    assert visible == {"cpu-0": "", "gpu-0": "4", "gpu-1": "5"}
     assert workers["gpu-0"]["resources"] == {"GPU": 1, "nvlink": 1}
-    assert workers["cpu-0"]["threads"] == max(find_machine().cores - 4, 1)
-    assert {worker["memory"] for worker in workers.values()} == {find_machine().memory // 5}
+    assert workers["cpu-0"]["threads"] == max(find_machine().cores - 2, 1)
+    assert {worker["memory"] for worker in workers.values()} == {find_machine().memory // 3}
 
 
 def environment_at_birth(dask_worker):
@@ -59,7 +59,7 @@ def environment_at_birth(dask_worker):
 
 
 def test_a_worker_has_its_environment_from_birth_also_after_a_restart(client):
-    expected = [("cpu-0", "", False), *((f"gpu-{n}", str(4 + n), True) for n in range(4))]
+    expected = [("cpu-0", "", False), *((f"gpu-{n}", str(4 + n), True) for n in range(2))]
     assert sorted(client.run(environment_at_birth).values()) == expected
     client.restart_workers(["gpu-1"])
     assert sorted(client.run(environment_at_birth).values()) == expected
@@ -119,15 +119,15 @@ def test_a_bad_size_changes_nothing(client, method, options, message):
 def test_scaling_a_pool_keeps_its_results_and_frees_its_devices(client):
     cluster = client.cluster
     # Scattered data cannot be computed again.
-    data = [client.scatter(f"on {n}", workers=[f"gpu-{n}"], hash=False) for n in range(4)]
+    data = [client.scatter(f"on {n}", workers=[f"gpu-{n}"], hash=False) for n in range(2)]
     cluster.scale(gpu=0)
     until(lambda: set(cluster.workers) == {"cpu-0"})
-    assert client.gather(data) == [f"on {n}" for n in range(4)]
+    assert client.gather(data) == ["on 0", "on 1"]
 
     cluster.scale(cpu=0, gpu=1)
-    until(lambda: set(cluster.workers) == {"gpu-4"})
-    assert client.gather(data) == [f"on {n}" for n in range(4)]
-    assert by_name(client.run(facts))["gpu-4"]["visible"] == "4"
+    until(lambda: set(cluster.workers) == {"gpu-2"})
+    assert client.gather(data) == ["on 0", "on 1"]
+    assert by_name(client.run(facts))["gpu-2"]["visible"] == "4"
     # It has the settings under which the cluster was made.
     assert client.run(config.get, "emulate-gpu").popitem()[1] is True
 

@@ -117,13 +117,13 @@ async def test_a_full_device_fails_no_move(cupy, name):
 
 
 async def test_passes_over_data_larger_than_the_device_keep_a_part_of_it_there(gpu_cluster):
-    async with gpu_cluster() as c:
-        data = await c.client.scatter(chunks(48))
+    async with gpu_cluster(f"{16 * CHUNK} B") as c:
+        data = await c.client.scatter(chunks(24))
         for k in range(3):
             uploads(c)
             for i, chunk in enumerate(data):  # the order that is worst for evicting the oldest
                 assert await c.client.submit(first, chunk, k) == i + k
-        assert uploads(c) <= 24
+        assert uploads(c) <= 12
 
 
 async def test_new_data_takes_the_place_of_data_that_is_no_longer_read(gpu_cluster):

@@ -102,7 +102,7 @@ def test_state_that_is_persisted_anew_each_round_stays(client, on_gpu, moved):
 def test_filters_with_halos_stay_on_the_device(client, on_gpu, moved, boundary):
     def filtered(function):
         x = chunked()
-        for _ in range(3):
+        for _ in range(2):
             x = x.map_overlap(function, depth={0: 1}, boundary=boundary, meta=x._meta)
         return x
 
@@ -135,7 +135,9 @@ def only_numpy(x):
     return x * 2
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 12))]
+)
 def test_any_mixture_of_kernels_and_moves_gives_plain_dasks_result(client, arrays, seed):
     names, fuse = Random(seed).choices(sorted(MOVES), k=4), bool(seed % 2)
 

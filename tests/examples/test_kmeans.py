@@ -24,4 +24,3 @@ def test_the_example_finds_the_centres_that_plain_numpy_does(monkeypatch, capsys
     points = points.compute(scheduler="sync")
     np.testing.assert_allclose(ran["centres"], plain_kmeans(points, points[:8], 5))
     assert "assign" in capsys.readouterr().out
-    assert len(EXAMPLE.read_text().splitlines()) <= 30

@@ -361,8 +361,9 @@ ORIGINS = {
     "huggingface": huggingface,
 }
 CLOUDS = ("gcs", "azure", "huggingface")  # Their clients are large, and slow to import.
+SLOW = (*CLOUDS, "sftp")  # Both ends of SSH run in Python.
 
 
 def cases(*names):
     """Parameters for the `origin` fixture."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in CLOUDS)) for name in names]
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]

@@ -231,9 +231,9 @@ def test_credentials_that_are_objects_share_their_copies(origin):
 class OneAtATime(fsspec.AbstractFileSystem):
     """A filesystem that the cache knows nothing of, which can have one file open at a time."""
 
-    def __init__(self, objects):
+    def __init__(self):
         super().__init__()
-        self.objects, self.busy = objects, threading.Lock()
+        self.objects, self.busy = {}, threading.Lock()
 
     def info(self, path, **kwargs):
         return {"name": path, "type": "file", "size": len(self.objects[path]), "sha": "1"}
@@ -252,7 +252,9 @@ class OneAtATime(fsspec.AbstractFileSystem):
 def test_an_unknown_filesystem_is_read_one_stream_at_a_time(noise, monkeypatch):
     monkeypatch.setattr(generic, "_IN_ONE_CALL", 0)
     objects = {str(number): noise(3 * MB, number) for number in range(4)}
-    fs = fsspec.filesystem("ssdcache", fs=OneAtATime(objects))
+    source = OneAtATime()
+    source.objects = objects  # As an argument, fsspec would take seconds to tokenize them.
+    fs = fsspec.filesystem("ssdcache", fs=source)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(fs.cat_file, objects)) == list(objects.values())
 

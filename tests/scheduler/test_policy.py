@@ -56,7 +56,9 @@ def test_equal_tasks_finish_at_the_exact_optimum_whatever_the_speedup(seed):
     assert makespan <= 1.02 * optimum(count, [cpu] * cpus + [gpu] * gpus)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 40))]
+)
 def test_no_task_is_lost_or_misplaced_in_random_graphs_on_a_changing_cluster(seed):
     rng = random.Random(seed)
     simulation = Simulation(

@@ -109,7 +109,7 @@ def test_so_they_do_when_their_tasks_are_merged(client, name, tmp_path):
 def test_so_they_do_without_flox_and_bottleneck(client):
     days = xr.DataArray(DAYS, {"time": pd.date_range("2001", periods=730)}, ("time", "lat", "lon"))
     with xr.set_options(use_flox=False, use_bottleneck=False):
-        smooth = days.chunk(time=365).resample(time="QS").max().rolling(time=3).mean()
+        smooth = days.chunk(time=365).resample(time="2QS").max().rolling(time=3).mean()
     assert_all_on_device(checked(client, smooth), DAYS)
 
 

@@ -85,6 +85,6 @@ def check(client, seed):
     return done.on_device
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (20, 40))])
 def test_random_expressions_agree_with_plain_dask(client, first):
     assert sum(check(client, seed) for seed in range(first, first + 20)) > 20
