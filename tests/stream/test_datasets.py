@@ -255,12 +255,12 @@ def test_new_workers_agree_on_the_order_of_a_set(monkeypatch):
 
 
 def test_naming_a_function_is_no_option_for_which_workers_import_a_library():
-    def function(*_):
-        return "pandas" in sys.modules
+    def parallel(*_):
+        return "toolz.sandbox" in sys.modules
 
-    function.__name__ = "lookup"
-    importlib.import_module("pandas.compat.numpy.function")
-    with open(__file__), dh.stream(Dataset(function), 200) as loader:  # a file, so as not to fork
+    parallel.__name__ = "lookup"
+    importlib.import_module("toolz.sandbox.parallel")
+    with open(__file__), dh.stream(Dataset(parallel), 200) as loader:  # a file, so as not to fork
         assert not any(flat(loader))
 
 
