@@ -255,12 +255,12 @@ def test_new_workers_agree_on_the_order_of_a_set(monkeypatch):
 
 
 def test_naming_a_function_is_no_option_for_which_workers_import_a_library():
-    def parallel(*_):
-        return "toolz.sandbox" in sys.modules
+    def legendre(*_):
+        return "numpy.polynomial" in sys.modules
 
-    parallel.__name__ = "lookup"
-    importlib.import_module("toolz.sandbox.parallel")
-    with open(__file__), dh.stream(Dataset(parallel), 200) as loader:  # a file, so as not to fork
+    legendre.__name__ = "lookup"
+    importlib.import_module("numpy.polynomial.legendre")
+    with open(__file__), dh.stream(Dataset(legendre), 200) as loader:  # a file, so as not to fork
         assert not any(flat(loader))
 
 
