@@ -139,6 +139,7 @@ async def _add_handler(dask_worker: Worker) -> None:
 
     def follow(job: int, order: bytes | None = None) -> None:
         if order is None:
+            freshness.end(job)
             return jobs.pop(job, ExitStack()).close()
         stack = jobs[job] = ExitStack()
         stack.enter_context(freshness.running(job))

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -24,6 +25,8 @@ from dask_hybrid.filecache.settings import RemoteFile
 ZARR_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 #: The jobs that this process is running, each with when it began here, and once for each runner.
 _running: dict[object, tuple[int, float]] = {}
+#: The latest jobs that `end` was told of. Another worker in this process may hear of it later.
+_ended: deque[int] = deque(maxlen=1024)
 
 
 def new_job() -> int:
@@ -33,11 +36,21 @@ def new_job() -> int:
 @contextmanager
 def running(job: int) -> Iterator[None]:
     """Honour the vouchers of `job` in this process, for the length of the block."""
-    _running[runner := object()] = job, time.time()
+    runner = object()
+    if job not in _ended:
+        _running[runner] = job, time.time()
     try:
         yield
     finally:
         _running.pop(runner, None)
+
+
+def end(job: int) -> None:
+    """Honour the vouchers of `job` no longer, whoever in this process still runs it."""
+    _ended.append(job)
+    for runner, (each, _) in list(_running.items()):
+        if each == job:
+            _running.pop(runner, None)
 
 
 def distrust_prefetches() -> None:

@@ -24,14 +24,13 @@ WEB = []  # the server, for tasks, which all run in this process
 
 @pytest.fixture(scope="module")
 def cluster():
-    """One worker, since several in this process would honour the jobs that any of them runs."""
     options = {
         "dashboard_address": "127.0.0.1:0",
         "host": "127.0.0.1",
         "protocol": "tcp",
         "set_as_default": False,
     }
-    with Client(n_workers=1, threads_per_worker=2, processes=False, **options) as client:
+    with Client(n_workers=2, threads_per_worker=1, processes=False, **options) as client:
         yield client
 
 
@@ -135,6 +134,22 @@ def test_a_job_is_not_given_the_older_check_of_one_that_is_still_running(web, sc
         finally:
             WEB[1].set()
         first.result()
+
+
+def test_a_job_ends_for_all_workers_of_a_process_when_one_hears_of_it(web, cluster, monkeypatch):
+    other, checker = sorted(cluster.cluster.workers.values(), key=lambda worker: worker.address)
+    read(url := f"ssdcache::{web.put('a', b'old')}")
+    WEB[:] = web, threading.Event()
+    first = cluster.compute(dask.delayed(wait_for_release)(url), workers=[checker.address])
+    try:
+        until(vouchers)
+        monkeypatch.setitem(checker.stream_handlers, "ssdcache", lambda **still_on_its_way: None)
+        web.put("a", b"new")
+        second = cluster.compute(dask.delayed(read)(url), workers=[other.address])
+        assert second.result() == b"new"
+    finally:
+        WEB[1].set()
+    first.result()
 
 
 def fail(url):
