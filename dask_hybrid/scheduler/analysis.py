@@ -85,6 +85,7 @@ class TaskRecord:
     library: str | None = None  # that of its hybrid function, or of the one that it slices for
     home: str | None = None  # the worker where its persisted result will probably be used
     may_repeat: bool = True  # until a trial of it has failed
+    was_ready: bool = False  # in an earlier attempt
     job: Job | None = None
     task: Task | None = None  # the attempt under way
     written: tuple[Any, ...] | None = None  # its restrictions, while they are ours

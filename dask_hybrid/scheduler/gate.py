@@ -244,14 +244,16 @@ class Gate:
 
     def _ready(self, ts: TaskState, task: Task, homes: tuple[str, ...] = ()) -> None:
         """`homes` are the nodes that have its files, if it reads any."""
-        inputs = self.locations.inputs_of(ts, task.kind)
+        record = self.records[ts.key]
+        inputs = self.locations.inputs_of(ts, task.kind, again=record.was_ready)
+        record.was_ready = True
         if homes:
             inputs = inputs._replace(homes=homes, place=None)
         elif self.accelerator and self.accelerator.is_light(ts, task.kind):
             holders = max(ts.dependencies, key=type(ts).get_nbytes).who_has or ()
             inputs = inputs._replace(homes=tuple(w.address for w in holders), is_light=True)
-        elif (home := self.records[ts.key].home) and not inputs.homes:
-            inputs = inputs._replace(destination=home)
+        elif record.home and not inputs.homes:
+            inputs = inputs._replace(destination=record.home)
         consumes = self.policy.backpressure.consumed_by(dep.key for dep in ts.dependencies)
         self.policy.ready(task, inputs._replace(consumes=consumes) if consumes else inputs)
 

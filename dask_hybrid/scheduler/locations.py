@@ -46,8 +46,8 @@ class DataLocations:
     def __bool__(self) -> bool:
         return bool(self.resident or self.migrator)
 
-    def inputs_of(self, ts: TaskState, kind: TaskKind) -> Inputs:
-        """Call it once, as the task becomes ready."""
+    def inputs_of(self, ts: TaskState, kind: TaskKind, *, again: bool) -> Inputs:
+        """Call it as the task becomes ready. To do so `again` is no second use of its data."""
         if not ts.dependencies:
             return NO_INPUTS
         nbytes = ts.get_nbytes_deps()
@@ -70,7 +70,7 @@ class DataLocations:
         if not self.resident.get(main.key, set()).isdisjoint(homes):
             place = "device"
         destination = None
-        if kind.signature.functions and self._is_kept(main):
+        if kind.signature.functions and self._is_kept(main) and not again:
             others = [dep for dep in ts.dependencies if dep is not main and self._is_kept(dep)]
             destination = self.migrator.read([main, *others], kind)
         return Inputs(nbytes, own_bytes, homes, place, destination=destination)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from functools import partial
 
 import dask
 import dask.array as da
@@ -151,6 +152,37 @@ def test_a_move_is_sent_although_its_job_is_too_far_back_to_be_planned():
     tasks = [policy.add(Item("long", 1, 1), kind, job, (0, i)) for i in range(100)]
     policy.ready(tasks[0], Inputs(destination=gpu.address))
     assert (tasks[0], gpu) in policy.dispatch(0)
+
+
+def test_a_read_that_is_taken_back_is_sent_again_at_once():
+    def program():
+        read = partial(Item, "read", 0.002, 0.002, nbytes=CHUNK, plain=True, persisted=True)
+        reads = [read() for _ in range(8)]
+        return [i for each in reads for i in (each, Item("step", 0.05, 0.002, [each], pool="gpu"))]
+
+    def give_the_last_back(task, worker):  # as `Gate.recall` has it done
+        if task.key is not items[-2]:
+            return arrive(task, worker)
+        simulation._arrive = arrive
+        policy.remove(task, simulation.now)
+        again = policy.add(task.key, task.kind, task.job, task.priority, node=task.node)
+        simulation._tasks[task.key] = again
+        simulation._ready(task.key)
+
+    simulation, items = Simulation(1, 1, bandwidth=1e3), program()
+    simulation.run(program())  # shows how large a chunk is
+    policy, arrive, simulation._arrive = simulation.policy, simulation._arrive, give_the_last_back
+    assert simulation.run(items) < 1
+
+
+async def test_a_task_that_is_taken_back_has_not_used_its_chunk_twice():
+    async with cluster(1, 1) as c:
+        chunk, *_ = await scattered(c, on_cpu=1)
+        future = c.client.submit(dh.hybrid(cpu=None, gpu=len), chunk, resources={"absent": 1})
+        await settled(c, [future], processing=0)
+        c.scheduler.transitions({future.key: "released"}, "test")
+        await settled(c, [future], processing=0)
+        assert c.plugin.manager.locations.migrator._chunks[chunk.key].reads == 1
 
 
 def test_a_gpus_trial_leaves_the_chunk_that_was_read_for_a_cpus():

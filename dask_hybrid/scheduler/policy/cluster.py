@@ -292,7 +292,7 @@ class PolicyState:
         """Keep a task that has become ready until it is sent."""
         bucket.push(task)
         task.task_set.is_serial &= bucket.ready + task.task_set.sent == 1
-        if task.inputs.place and not task.has_home:
+        if task.inputs.place and not task.home:
             task.task_set.homes.update(task.inputs.homes[:1])
         task.job.ready += 1
         if bucket.ready == 1:

@@ -299,6 +299,10 @@ class Policy:
             if task.worker and task.loading is not None and outcome == "failed":
                 self.unloaded(task.worker, task.kind.setups)
             task_set.sent -= 1
+            if (consumer := task.read_for) and outcome != "finished":
+                # Otherwise its place stays taken, and no worker would have room to read it again.
+                consumer.task_set.homes -= Counter([consumer.home])
+                consumer.home = ""
             decision = self._decisions.pop(task)
             decision.outcome, decision.seconds = outcome, seconds
             if not task.has_lost:
@@ -559,8 +563,8 @@ class Policy:
         worker.add(task, now, choice.transfer)
         if choice.source:
             worker.use_link(choice.source, task.inputs.own_bytes / state.bandwidth, now)
-        if (consumer := choice.consumer) and not consumer.has_home:
-            consumer.has_home = True
+        if (consumer := choice.consumer) and not consumer.home:
+            consumer.home, task.read_for = worker.address, consumer
             consumer.task_set.homes[worker.address] += 1
         snapshot.record(bucket, snapshot.speeds[worker])
         if choice.loading is not None:

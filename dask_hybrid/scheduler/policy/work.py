@@ -113,7 +113,8 @@ class Task:
     repeatable: bool | None = None
     node: Node | None = None  # if other tasks come before or after it
     tail: float = 0.0  # seconds on the longest path after it
-    has_home: bool = False  # whether a worker has read its input in order to run it
+    home: str = ""  # the worker that reads its input in order to run it
+    read_for: Task | None = None  # the task that got its home when this one was sent
     inputs: Inputs = NO_INPUTS
     bucket: SizeBucket | None = None
     held: bool = False  # ready, and not yet sent
