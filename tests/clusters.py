@@ -30,7 +30,10 @@ class Cluster:
             self.scheduler.address, nthreads=nthreads, resources=resources, **LOCAL, **options
         )
         (self.gpus if pool == "gpu" else self.cpus).append(worker)
-        return await self.stack.enter_async_context(worker)
+        await self.stack.enter_async_context(worker)
+        # It says that it runs in a message of its own, and gets no task until that has come.
+        await until(lambda: any(ws.address == worker.address for ws in self.scheduler.running))
+        return worker
 
     async def connect(self):
         # A running task's Event would pick up a new default client before it has connected.
