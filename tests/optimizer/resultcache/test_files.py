@@ -235,7 +235,8 @@ PROBES = {
 def test_code_that_only_examines_files_needs_inputs(probe, caplog):
     load, image = lambda image: probe(mask_of(image)), "data/images/a1.txt"
     assert_never_stored(caplog, "list them in inputs=", load, image)
-    assert_notices(lambda: write(MASK, "1"), load, image, inputs=mask_of)
+    os.makedirs(folder := os.path.dirname(MASK))
+    assert_notices(lambda: write(MASK, "1"), load, image, inputs=folder)
 
 
 def under_another_name(name):
