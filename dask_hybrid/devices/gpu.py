@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 USUAL_HOST_MEMORY = 8 * 2**30  # for a worker without a memory limit
+CLOSING_CHECK = 0.2  # seconds between a waiting helper thread's looks at whether its worker closes
 LATELY = 0.25  # seconds; without it, a stencil of `scheduling_movement` takes 2% longer
 MOST_PEAKS = 10_000
 UNKNOWN_PEAK = 3  # a call that has not run yet is expected to need this many times its arguments
@@ -260,7 +261,13 @@ class RunningTask:
                     del worker.active_threads[threading.get_ident()]
                 running.task, running.resident, self.has_thread = None, False, False
 
-        return worker.executors["default"].submit(contextvars.copy_context().run, visit).result()
+        pool: Any = worker.executors["default"]
+        future = pool.submit(contextvars.copy_context().run, visit)
+        # A worker that closes drops its queued calls without a word, and then waits for us.
+        while not future.done() and not (pool._shutdown and future.cancel()):
+            with suppress(TimeoutError):
+                future.exception(CLOSING_CHECK)
+        return future.result()
 
     def _occupy(self, call: Callable[[], T]) -> T:
         started = self.clock(_IDLE)

@@ -113,6 +113,20 @@ async def test_reads_of_zarr_and_uploads_go_on_while_a_body_has_the_thread(
         np.testing.assert_array_equal(await result, values + 1)
 
 
+async def test_a_worker_that_closes_leaves_no_task_waiting_for_its_thread(emulate, all_at_once):
+    async with cluster(cpus=0, emulate=emulate) as c:
+        (worker,), body = c.gpus, dh.hybrid(hold_the_thread)
+        own, helpers = worker.executors["default"], worker.executors[worker_plugin.TOPIC]
+        futures = c.client.map(body, [np.zeros(2), np.ones(2)], **all_at_once)
+        await until(lambda: ENTERED.is_set() and own._work_queue.qsize())
+        closing = asyncio.create_task(worker.close(timeout=5))
+        await until(lambda: own._shutdown)
+        MAY_GO_ON.set()
+        await closing
+        await until(lambda: not any(thread.is_alive() for thread in helpers._threads))
+        del futures
+
+
 async def test_brief_tasks_that_wait_for_the_thread_keep_no_upload_waiting(
     emulate, all_at_once, monkeypatch
 ):
