@@ -163,6 +163,7 @@ with Client(sys.argv[1]) as client:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", [True, False])
 async def test_a_script_that_is_run_again_loads_its_model_again(plugin, tmp_path, monkeypatch):
     """Workers import `process`, and with it a setup that the script has never sent."""

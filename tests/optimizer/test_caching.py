@@ -382,6 +382,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_hits_until_a_helper_is_edited(tmp_path):
     helper = "def noted(x):\n    print('ran', flush=True)\n    return x{}\n"
 

@@ -26,6 +26,7 @@ def cold_and_warm(graph):
     return cold, simulation.run(items_of_graph(graph))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in GRAPHS if name != "cholesky-16"])
 def test_a_warm_run_is_near_heft_and_a_cold_one_no_slower_than_the_gpus_alone(name):
     graph = GRAPHS[name]

@@ -95,6 +95,7 @@ async def test_readers_that_wait_for_a_node_are_not_left_behind(store, ending, m
             assert len(await c.client.gather(futures)) == 20
 
 
+@pytest.mark.slow
 async def test_a_second_pass_goes_to_the_nodes_that_hold_the_files(store, tmp_path, monkeypatch):
     # Were a fetch cheap, a loaded machine's jitter would decide who takes the last tasks.
     monkeypatch.setattr(prefetch, "FETCH", 60)

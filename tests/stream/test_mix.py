@@ -50,6 +50,7 @@ def test_one_source_twice_gets_two_orders_and_its_own_draws():
     assert len({draw for _, draw in batch}) == 40
 
 
+@pytest.mark.slow
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(["bag", "lazy"]), st.lists(st.floats(0.1, 3), min_size=3, max_size=3), st.data()

@@ -46,6 +46,7 @@ def test_each_sample_comes_once_however_often_ranks_and_batches_change(
     assert sorted(seen) == list(range(sum(sizes)))
 
 
+@pytest.mark.slow
 @quick
 @given(st.sampled_from(["bag", "cacheable", "array", "lazy", "filtered"]), SIZES, MEMORY, st.data())
 def test_one_ranks_state_gives_every_rank_the_very_same_batches(kind, sizes, memory_limit, data):

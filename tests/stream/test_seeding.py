@@ -81,6 +81,7 @@ def in_processes():
     return dask.config.set(scheduler="processes", num_workers=2)
 
 
+@pytest.mark.slow
 def test_generators_that_functions_hold_repeat_no_draw_in_any_worker_or_epoch():
     mixture = dh.mix(held_generators())
     with in_processes(), dh.stream(mixture, 108) as loader:

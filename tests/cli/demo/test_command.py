@@ -11,6 +11,7 @@ from dask_hybrid.cli import main
 from tests.deploy.processes import python_path
 
 
+@pytest.mark.slow
 def test_the_demo_clusters_a_file_three_ways_and_leaves_the_history_alone(
     tmp_path, hybrid_directory
 ):

@@ -52,6 +52,7 @@ async def get(made, path):
         return reply.status, await reply.text()
 
 
+@pytest.mark.slow
 async def test_the_report_draws_every_slot_from_one_file(devtools, tmp_path):
     async with cluster(2, 1, nthreads=2) as made:
         futures = made.client.map(timed("blur", 0.06, 0.02), range(24))
@@ -74,6 +75,7 @@ async def test_the_report_draws_every_slot_from_one_file(devtools, tmp_path):
         assert [u for u in tab.requests if not u.startswith("data:")] == [path.as_uri()]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Scheduler already contains a plugin")
 async def test_the_dashboard_page_follows_a_job_without_reloading(devtools, tmp_path):
     (source := tmp_path / "shared.bin").write_bytes(bytes(1000))

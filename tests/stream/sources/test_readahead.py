@@ -76,6 +76,7 @@ async def test_on_a_cluster_a_worker_copies(store):
             assert [batch.tolist() async for batch in loader] == [list(range(20))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["threads", "processes"])
 @pytest.mark.parametrize("optimize", [True, False])
 def test_each_epoch_reads_the_files_as_they_were_when_it_began(store, scheduler, optimize):
