@@ -54,8 +54,6 @@ async def closed_doors():
     async with cluster(
         1, 1, config={"distributed.scheduler.active-memory-manager.start": False}
     ) as c:
-        # A task that is sent before both workers have said that they run is no trial.
-        await until(lambda: len(c.scheduler.running) == 2)
         try:
             yield c
         finally:
