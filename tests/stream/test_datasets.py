@@ -6,6 +6,7 @@ Each worker imports this module, so it imports what is slow only where that is n
 import gzip
 import importlib
 import inspect
+import io
 import mmap
 import os
 import random
@@ -120,6 +121,19 @@ def by_descriptor(lookup, folder):
     return dataset
 
 
+class OpensADescriptor(Dataset):
+    """Only its making shows the descriptor: its use has none of the usual names."""
+
+    def __init__(self, folder):
+        super().__init__(self.line, os.open(written(folder), os.O_RDONLY))
+        weakref.finalize(self, os.close, self.held)
+
+    @staticmethod
+    def line(held, n):
+        with io.FileIO(held, "r", False) as file:
+            return line(file, n)
+
+
 class CleansUp(Dataset):
     def __del__(self):
         self.held.unlink(missing_ok=True)
@@ -173,6 +187,7 @@ WAYS = {
     "descriptor": partial(by_descriptor, read_at),
     "reopened descriptor": partial(by_descriptor, reopened),
     "mapped descriptor": partial(by_descriptor, mapped),
+    "own descriptor": OpensADescriptor,
     "hash": by_hash,
     "gzip": in_gzip,
     "zip": in_zip,
