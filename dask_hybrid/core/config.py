@@ -271,29 +271,17 @@ def _check_keys(section: str) -> None:
     for name in list(dask.config.config):  # Other threads set and unset theirs.
         if name != "hybrid" and _MISSPELT_ROOT.match(str(name)):
             raise ValueError(f"{name} is not read. Nest each setting under `hybrid:`.")
-    root = _section("", dask.config.config.get("hybrid"))
-    if section:
-        _section(section, root.get(section))
-
-
-def _section(name: str, stated: Any) -> Mapping[str, Any]:
-    """What is `stated` for ``hybrid.<name>``, once it is seen to hold nothing but settings."""
-    known = _names_in(name)
-    if not isinstance(stated, Mapping | None):
-        where = f"hybrid.{name}".rstrip(".")
-        raise ValueError(f"{where} is {stated!r}; it is a section, of: {', '.join(known)}.")
-    for key in (stated or {}).keys() - known.keys():
-        if str(key).replace("_", "-") not in known:
-            raise ValueError(_not_a_setting(f"{name}.{key}".lstrip(".")))
-    return stated or {}
-
-
-@cache
-def _names_in(section: str) -> dict[str, None]:
-    """The names of the settings and sections directly under ``hybrid.<section>``, in order."""
-    prefix = f"{section}.".lstrip(".")
-    below = (key.removeprefix(prefix) for key in _SETTINGS if key.startswith(prefix))
-    return dict.fromkeys(name.partition(".")[0] for name in below)
+    stated: Any = dask.config.config
+    known, where = _defaults(), ""
+    for name in filter(None, ("hybrid", section)):
+        stated, known, where = stated.get(name), known[name], f"{where}.{name}".lstrip(".")
+        if stated is None:
+            return
+        if not isinstance(stated, Mapping):
+            raise ValueError(f"{where} is {stated!r}; it is a section, of: {', '.join(known)}.")
+        for key in stated.keys() - known.keys():
+            if str(key).replace("_", "-") not in known:
+                raise ValueError(_not_a_setting(f"{where}.{key}".removeprefix("hybrid.")))
 
 
 def _not_a_setting(key: str) -> str:
