@@ -258,6 +258,20 @@ def cache_directory() -> Path:
     return get("cache.directory") or directory() / "cache"
 
 
+def changed() -> dict[str, Any]:
+    """The checked settings that differ from their defaults, for another machine to adopt.
+
+    A folder stays as it was written, since its variables are that machine's to expand.
+    """
+    import dask.config
+
+    return {
+        key: _stated(key) if kind is _FOLDER else get(key)
+        for key, kind in _SETTINGS.items()
+        if _stated(key) != dask.config.get(f"hybrid.{key}", config=_defaults())
+    }
+
+
 def check() -> None:
     """Raise ValueError for a misspelt ``hybrid.*`` key or a bad value."""
     for key in _SETTINGS:

@@ -25,6 +25,7 @@ from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
+from dask_hybrid.core import config
 from dask_hybrid.core.config import whole_number
 from dask_hybrid.deploy.command_line import dry_run
 from dask_hybrid.deploy.machine import LOOPBACK, Machine
@@ -213,7 +214,10 @@ def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str,
     flags = {"--gpu": gpus, "--cpu": processes, **_time_limits(job, handover)}
     words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
     words += [f"--gpu-option={k}={_literal(v)}" for k, v in cuda_options.items() if v is not None]
-    words += [f"--set={k}={_literal(v)}" for k, v in _settings_for_nodes(cache).items()]
+    settings = {k: v for k, v in config.changed().items() if not k.startswith("cluster.")}
+    if cache is not None:
+        settings["cache.directory"] = cache
+    words += [f"--set=hybrid.{k}={_literal(v)}" for k, v in settings.items()]
     node = Machine(cores, memory, gpus=tuple(map(str, range(expected_gpus))))
     job.given |= {
         "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
@@ -348,31 +352,10 @@ class BatchJob(ProcessInterface):
         await super().close()
 
 
-def _settings_for_nodes(cache: Any) -> dict[str, Any]:
-    """The ``hybrid.*`` settings that differ from the defaults, as they were written."""
-    defaults = dict(_flatten(dask.config.merge(*dask.config.defaults).get("hybrid", {})))
-    settings = dict(_flatten(dask.config.get("hybrid", {})))
-    if cache is not None:
-        settings["hybrid.cache.directory"] = cache
-    return {
-        key: value
-        for key, value in settings.items()
-        if value != defaults.get(key) and not key.startswith("hybrid.cluster.")
-    }
-
-
-def _flatten(tree: Mapping[str, Any], above: str = "hybrid") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = f"{above}.{name.replace('_', '-')}"
-        yield from _flatten(value, key) if isinstance(value, Mapping) else [(key, value)]
-
-
 def _literal(value: Any) -> str:
     """`value` as the worker's command line reads it back."""
     if isinstance(value, str | os.PathLike):
         return re.sub(r"^([\d.]+) (\w+)$", r"\1\2", os.fspath(value))  # "10 GB" needs no quotes
-    if hasattr(value, "total_seconds"):
-        return str(value.total_seconds())
     return json.dumps(value, separators=(",", ":"))
 
 

@@ -1,6 +1,9 @@
 """Job scripts. No job is submitted here."""
 
+from datetime import timedelta
+
 import dask.config
+import numpy as np
 import pytest
 import yaml
 from dask_jobqueue import PBSCluster
@@ -8,6 +11,7 @@ from distributed import Security
 from distributed.core import Status
 
 import dask_hybrid as dh
+from dask_hybrid.core import config
 from tests.deploy.processes import ROOT
 from tests.deploy.scripts import JOB, parsed, unstarted
 
@@ -49,6 +53,27 @@ async def test_the_whole_job_and_its_settings_reach_the_worker_as_text():
     }
     assert given["settings"]["hybrid.cache.directory"] == cache
     assert given["settings"]["hybrid.history"] is False
+
+
+@pytest.mark.parametrize("system", ["slurm", "local"])
+@pytest.mark.parametrize(
+    ("key", "spelling", "value"),
+    [
+        ("optimizer.profile-budget", float("inf"), 1e9),
+        ("cache.timeout", timedelta(minutes=2), 120),
+        ("cache.check", "5 minutes", 300),
+        ("cache.max-size", np.int64(10**10), 10**10),
+        ("gpu.emulated-bandwidth", "5 GB/s", 5e9),
+        ("gpu.memory-limit", "50 %", 0.5),
+        ("gpu.memory-limit", "10 GB", 10**10),
+        ("optimizer.cache", "Auto", "auto"),
+    ],
+)
+async def test_any_spelling_of_a_setting_reaches_the_worker(system, key, spelling, value):
+    with dask.config.set({f"hybrid.{key}": spelling}):
+        given = parsed(unstarted(JOB, system=system).job_script("cpu"))
+    with dask.config.set(given["settings"]):
+        assert config.get(key) == value
 
 
 async def test_what_is_not_given_comes_from_jobqueues_settings():
