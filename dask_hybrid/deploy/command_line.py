@@ -73,17 +73,13 @@ def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> f
     raise click.BadParameter(f'{text!r} is not a duration such as "90s", "2h" or "02:00:00".')
 
 
-def _python_value(text: str) -> Any:
-    return {"true": True, "false": False}.get(text, dask.config.interpret_value(text))
-
-
 def _pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
     pairs = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not (name and equals):
             raise click.BadParameter(f"{text!r} is not NAME=VALUE.")
-        pairs[name] = _python_value(value)
+        pairs[name] = dask.config.interpret_value(value)
     return pairs
 
 
@@ -107,7 +103,7 @@ def _dask_cudas_options() -> Iterator[click.Option]:
         elif name == RMM_USERS:
             yield _option("--set-rmm-allocator-for-libs", name)
         else:
-            yield _option(f"--{flag}", type=_python_value)
+            yield _option(f"--{flag}", type=dask.config.interpret_value)
 
 
 _PAIR: dict[str, Any] = {"metavar": "NAME=VALUE", "multiple": True, "callback": _pairs}
