@@ -252,15 +252,7 @@ class PoolAdaptive(Adaptive):
         super().__init__(cluster, **options)
 
     async def adapt(self) -> None:
-        if self._adapting:
-            return
-        self._adapting = True
-        try:
-            await self._adapt()
-        finally:
-            self._adapting = False
-
-    async def _adapt(self) -> None:
+        """One check. The timer waits for it to end before it begins the next."""
         cluster = self.cluster
         work = backlog(cluster.scheduler, self._emulated)
         pools = {}
