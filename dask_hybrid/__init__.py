@@ -6,40 +6,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 # Not lazily: importing the subpackage later would bind its name here, and hide the function.
-from dask_hybrid.stream import mix, stream
+from dask_hybrid.stream import mix as mix
+from dask_hybrid.stream import stream as stream
 
 if TYPE_CHECKING:
-    from dask_hybrid.deploy.cluster import HybridCluster
-    from dask_hybrid.devices.current import device
-    from dask_hybrid.functions.check import check
-    from dask_hybrid.functions.hybrid import hybrid
-    from dask_hybrid.functions.step import rng, step
-    from dask_hybrid.optimizer import explain, optimize
-    from dask_hybrid.optimizer.installation import install
-    from dask_hybrid.optimizer.persisting import cache
-    from dask_hybrid.scheduler.diagnostics.report import report
-    from dask_hybrid.scheduler.diagnostics.status import status
-    from dask_hybrid.scheduler.diagnostics.story import story
-    from dask_hybrid.scheduler.plugin import HybridScheduler
-
-__all__ = [
-    "HybridCluster",
-    "HybridScheduler",
-    "cache",
-    "check",
-    "device",
-    "explain",
-    "hybrid",
-    "install",
-    "mix",
-    "optimize",
-    "report",
-    "rng",
-    "status",
-    "step",
-    "story",
-    "stream",
-]
+    from dask_hybrid.deploy.cluster import HybridCluster as HybridCluster
+    from dask_hybrid.devices.current import device as device
+    from dask_hybrid.functions.check import check as check
+    from dask_hybrid.functions.hybrid import hybrid as hybrid
+    from dask_hybrid.functions.step import rng as rng
+    from dask_hybrid.functions.step import step as step
+    from dask_hybrid.optimizer import explain as explain
+    from dask_hybrid.optimizer import optimize as optimize
+    from dask_hybrid.optimizer.installation import install as install
+    from dask_hybrid.optimizer.persisting import cache as cache
+    from dask_hybrid.scheduler.diagnostics.report import report as report
+    from dask_hybrid.scheduler.diagnostics.status import status as status
+    from dask_hybrid.scheduler.diagnostics.story import story as story
+    from dask_hybrid.scheduler.plugin import HybridScheduler as HybridScheduler
 
 # Names load on first use, so that `ssdcache::` never imports `distributed`.
 _HOMES = {
@@ -58,6 +42,7 @@ _HOMES = {
     "step": "functions.step",
     "story": "scheduler.diagnostics.story",
 }
+__all__ = sorted([*_HOMES, "mix", "stream"])
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,8 @@ When a release moves one, this is the file to change. Importing it imports Dask,
 cache does not.
 """
 
+# ruff: noqa: F401 (the imports are for other modules)
+
 from __future__ import annotations
 
 import inspect
@@ -30,26 +32,6 @@ from dask._task_spec import (
     convert_legacy_task,
     parse_input,
 )
-
-__all__ = [
-    "Alias",
-    "DataNode",
-    "Dict",
-    "Expr",
-    "FinalizeCompute",
-    "GraphNode",
-    "List",
-    "NestedContainer",
-    "Task",
-    "TaskRef",
-    "Tuple",
-    "_ExprSequence",
-    "_execute_subgraph",
-    "_identity_cast",
-    "convert_legacy_task",
-    "optimize_until",
-    "parse_input",
-]
 
 # These load on first use, as their packages are optional or slow to import.
 _LAZY = {
