@@ -9,10 +9,11 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Coroutine, Mapping
+from collections.abc import Collection, Coroutine, Mapping
+from dataclasses import dataclass
 from itertools import count
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import dask.config
 from dask.utils import parse_timedelta
@@ -35,13 +36,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Pool = LocalPool | JobPool
+# A surplus unit begins to leave once those that scale() added have started.
+State = Literal["wanted", "surplus", "leaving"]
 
 _CLOSING = 5.0  # seconds for the workers of batch jobs to close, before the jobs are cancelled
 
 
-class Unit(NamedTuple):
+@dataclass
+class Unit:
     pool: str
     device_index: int  # the lowest that was free in its pool; on one machine it chooses the GPU
+    state: State = "wanted"
 
 
 def unit_load(workers: list[WorkerState]) -> tuple[bool, int, int]:
@@ -60,20 +65,20 @@ class PooledCluster(SpecCluster):
 
     def __init__(self, pools: Mapping[str, Pool], **options: Any) -> None:
         self.pools = dict(pools)
+        self.has_jobs = any(isinstance(pool, JobPool) for pool in pools.values())  # then all are
         self.failed_at: dict[str, float] = {}  # when a unit of each pool last failed to start
         self._failure: Exception | None = None  # the latest of those, since `scale`
         self._units: dict[str, Unit] = {}
-        self._leaving: set[str] = set()
-        self._surplus: set[str] = set()  # leaving, once the units that scale() added have started
         self._correcting = asyncio.Lock()
         self._background_tasks: set[asyncio.Future[None]] = set()
         self._numbers: dict[str, count[int]] = defaultdict(count)
-        workers = dict(
-            self._new_unit(name) for name, pool in pools.items() for _ in range(pool.count)
-        )
+        self.worker_spec = {}
+        for name, pool in pools.items():
+            for _ in range(pool.count):
+                self._add(name)
         scheduler = options["scheduler"]["options"]
         scheduler["plugins"] = [*scheduler.get("plugins", ()), _JobEventsPlugin(self)]
-        super().__init__(workers=workers, **options)
+        super().__init__(workers=self.worker_spec, **options)
 
     def scale(  # type: ignore[override]
         self,
@@ -106,7 +111,7 @@ class PooledCluster(SpecCluster):
             self._drop(*self.worker_spec)
         else:
             for pool, wanted in self._sizes(n, memory, cores, cpu, gpu).items():
-                submits |= isinstance(self.pools[pool], JobPool) and wanted > len(self.units(pool))
+                submits |= self.has_jobs and wanted > len(self.units(pool))
                 self.resize(pool, wanted)
         try:
             if submits and not self.asynchronous:  # Or the program would wait for a refused job.
@@ -150,10 +155,10 @@ class PooledCluster(SpecCluster):
         if wanted and wanted > self.pools[pool].limit:
             raise too_few_gpus(wanted, self.pools[pool].limit)
 
-    def units(self, pool: str) -> list[str]:
-        """The pool's units that are not leaving, oldest first."""
+    def units(self, pool: str, state: State = "wanted") -> list[str]:
+        """The pool's units that are in that state, oldest first."""
         units = list(self._units.items())
-        return [name for name, unit in units if unit.pool == pool and name not in self._leaving]
+        return [name for name, unit in units if (unit.pool, unit.state) == (pool, state)]
 
     def free_units(self, pool: str) -> float:
         """How many more units fit beside those that the pool has, leaving or not."""
@@ -180,42 +185,38 @@ class PooledCluster(SpecCluster):
 
     def resize(self, pool: str, wanted: int) -> None:
         """Change the plan; awaiting the cluster carries it out."""
-        for name in [name for name in list(self._surplus) if self._units[name].pool == pool]:
-            self._surplus.discard(name)  # they have not begun to leave, so choose again
-            self._leaving.discard(name)
+        self._mark(self.units(pool, "surplus"), "wanted")  # none has begun to leave: choose again
         units, members = self.units(pool), self.members()
         for _ in range(wanted - len(units)):
-            self.worker_spec.update([self._new_unit(pool)])
+            self._add(pool)
         busiest_first = sorted(units, key=lambda name: unit_load(members[name]), reverse=True)
-        for name in busiest_first[wanted:]:
-            self._leaving.add(name)
-            self._surplus.add(name)
+        self._mark(busiest_first[wanted:], "surplus")
 
-    def _new_unit(self, pool: str) -> tuple[str, dict[str, Any]]:
+    def _add(self, pool: str) -> None:
         taken = {unit.device_index for unit in list(self._units.values()) if unit.pool == pool}
         if len(taken) >= self.pools[pool].limit:  # it follows one that is leaving
             taken = {self._units[name].device_index for name in self.units(pool)}
         index = next(index for index in count() if index not in taken)
-        kind = "-job" if isinstance(self.pools[pool], JobPool) else ""
-        name = f"{pool}{kind}-{next(self._numbers[pool])}"
+        name = f"{pool}{'-job' if self.has_jobs else ''}-{next(self._numbers[pool])}"
         self._units[name] = Unit(pool, index)
-        return name, self.pools[pool].spec(index)
+        self.worker_spec[name] = self.pools[pool].spec(index)
+
+    def _mark(self, names: Collection[str], state: State) -> None:
+        for unit in filter(None, map(self._units.get, names)):
+            unit.state = state
 
     def _drop(self, *names: str) -> None:
         for name in names:
-            self._surplus.discard(name)
             self._units.pop(name, None)
             self.worker_spec.pop(name, None)
-            self._leaving.discard(name)
 
     async def _correct_state_internal(self) -> None:
         async with self._correcting:
             await self._start_and_stop()
-            surplus, self._surplus = self._surplus, set()
-            # SpecCluster would close them with their results.
-            if surplus and self.status == Status.running:
-                await retire(self.scheduler, self._addresses(surplus))
-            if surplus:
+            if surplus := [name for pool in self.pools for name in self.units(pool, "surplus")]:
+                self._mark(surplus, "leaving")
+                if self.status == Status.running:  # SpecCluster would close them with their results
+                    await retire(self.scheduler, self._addresses(surplus))
                 self._drop(*surplus)
                 await self._start_and_stop()
 
@@ -231,14 +232,12 @@ class PooledCluster(SpecCluster):
                     await self.workers.pop(name).close()
             raise
 
-    def _addresses(self, units: set[str]) -> list[str]:
+    def _addresses(self, units: Collection[str]) -> list[str]:
         return [w.address for name, found in self.members().items() if name in units for w in found]
 
     async def scale_down(self, workers: Any) -> None:
         """Give back the units of those workers, by name."""
-        names = {self._unit_of(name) for name in workers} & self._units.keys()
-        self._leaving |= names
-        self._surplus |= names
+        self._mark([self._unit_of(name) for name in workers], "surplus")
         await self._correct_state()
 
     def release(self, names: set[str]) -> None:
@@ -250,31 +249,32 @@ class PooledCluster(SpecCluster):
                 await asyncio.sleep(POLL)
             await self._remove(*names)
 
-        self._leaving |= names
+        self._mark(names, "leaving")
         self._run_in_background(leave())
 
     def _replace(self, name: str) -> None:
         """Ask for a job's successor. The job itself stays until its workers have gone."""
-        if name in self._units and name not in self._leaving and self.status == Status.running:
+        unit = self._units.get(name)
+        if unit and unit.state == "wanted" and self.status == Status.running:
             logger.info("Submitting a job to replace %s", name)
-            self._leaving.add(name)
-            self.worker_spec.update([self._new_unit(self._units[name].pool)])
+            unit.state = "leaving"
+            self._add(unit.pool)
             self.loop.add_callback(self._correct_state)  # type: ignore[union-attr]
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         if op == "remove":
             name = self._unit_of(self.scheduler_info["workers"][msg]["name"])
-            if name in self._units:
-                self._run_in_background(self._watch_lost(name))
+            if unit := self._units.get(name):
+                self._run_in_background(self._watch_lost(name, unit))
         Cluster._update_worker_status(self, op, msg)
 
-    async def _watch_lost(self, name: str) -> None:
-        if name not in self._leaving:  # its nanny may be restarting it
+    async def _watch_lost(self, name: str, unit: Unit) -> None:
+        if unit.state == "wanted":  # its nanny may be restarting it
             timeout = dask.config.get("distributed.deploy.lost-worker-timeout")
             await asyncio.sleep(parse_timedelta(timeout))
         if name not in self._units or self._addresses({name}):
             return
-        if isinstance(self.pools[self._units[name].pool], JobPool):
+        if self.has_jobs:
             self._replace(name)
         elif getattr(self.workers.get(name), "status", None) == Status.running:
             return
@@ -291,9 +291,7 @@ class PooledCluster(SpecCluster):
 
     async def _close(self) -> None:
         # A job that is cancelled would first hand its results over, to a scheduler that is closing.
-        jobs = {
-            name for name, unit in self._units.items() if isinstance(self.pools[unit.pool], JobPool)
-        }
+        jobs = set(self._units if self.has_jobs else ())
         for address in self._addresses(jobs):
             self.scheduler.close_worker(address)
         deadline = monotonic() + _CLOSING
