@@ -13,12 +13,11 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.config
 from dask.utils import parse_timedelta
@@ -29,26 +28,11 @@ from dask_hybrid.core import config
 from dask_hybrid.core.config import whole_number
 from dask_hybrid.deploy.command_line import dry_run
 from dask_hybrid.deploy.machine import LOOPBACK, Machine
-from dask_hybrid.deploy.options import (
-    CUDA_OPTIONS,
-    PoolOptions,
-    argument_names,
-    parse_size,
-)
+from dask_hybrid.deploy.options import CUDA_OPTIONS, PoolOptions, argument_names, parse_size
 from dask_hybrid.deploy.retirement import parse_walltime
 
 logger = logging.getLogger(__name__)
 
-SYSTEMS = {
-    "slurm": "SLURMJob",
-    "pbs": "PBSJob",
-    "lsf": "LSFJob",
-    "sge": "SGEJob",
-    "htcondor": "HTCondorJob",
-    "oar": "OARJob",
-    "moab": "MoabJob",
-    "local": "LocalJob",  # dask-jobqueue's subprocesses, for trying things out
-}
 _LISTS = "job_extra_directives", "job_script_prologue", "worker_extra_args"
 _SET_BY_US = {"scheduler", "name", "worker_command", "nanny"}
 # dask-jobqueue still reads these former names, but only while the present one is empty.
@@ -67,33 +51,63 @@ _SLURM_REPLACES = {
 # In worker_extra_args these are meant for each worker, as `dask worker` reads them.
 _PER_WORKER_FLAGS = {"--nthreads": "--threads-per-worker", "--memory-limit": "--memory-per-worker"}
 
-_PREFIXES = {
-    "slurm": "#SBATCH",
-    "pbs": "#PBS",
-    "moab": "#PBS",
-    "lsf": "#BSUB",
-    "sge": "#$",
-    "oar": "#OAR",
-}
 _SLURM_GRES = re.compile(r"(?:gres[/:])?(gpu|shard|mps)(?![\w-])(.*)")
 
 
-@dataclass
-class JobOptions:
-    """The arguments of a dask-jobqueue job. What is not given comes from its settings."""
+class JobPool:
+    """The jobs of one pool. Making it checks the options, and works out the jobs' script."""
 
-    job_class: Any
-    given: dict[str, Any]
-    source: str  # what errors call the pool
+    limit = default_maximum = math.inf
 
-    @property
-    def system(self) -> str:
-        """The key of `SYSTEMS`, also for a site's subclass; empty for any other class."""
-        systems = {class_name: system for system, class_name in SYSTEMS.items()}
-        names = (base.__name__ for base in self.job_class.__mro__)
-        return next((systems[name] for name in names if name in systems), "")
+    def __init__(
+        self, name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]
+    ) -> None:
+        self.name, self.job_class, self.source = name, job_class, options.source
+        # The key of `SYSTEMS`, also for a site's subclass; empty for any other class.
+        systems = {system.job_class: key for key, system in SYSTEMS.items()}
+        bases = job_class.__mro__[:-1]
+        self.system = next((systems[b.__name__] for b in bases if b.__name__ in systems), "")
+        self.syntax = SYSTEMS.get(self.system, BatchSystem(job_class.__name__))
+
+        if isinstance(options.given, int):
+            options.remaining = {"jobs": options.given}
+        is_gpu = name == "gpu"
+        self.count = options.pop_number("jobs") or 0  # at the start
+        gpus = options.pop_number("gpus", minimum=1) if is_gpu else 0
+        processes = options.pop_number("processes", minimum=0 if is_gpu else 1)
+        cache, handover = options.pop("cache_directory"), options.pop("handover")
+        cuda_options = {key: options.pop(key) for key in sorted(CUDA_OPTIONS) if is_gpu}
+
+        options.reject_unknown(argument_names(*bases) - _SET_BY_US)
+        self.given: dict[str, Any] = shared | options.remaining  # the arguments of `job_class`
+        _check_arguments(self)
+        cores = whole_number(self.get("cores"), f"{self.source}.cores", 1)
+        self.memory = parse_size(f"{self.source}.memory", self.get("memory"))  # of each job
+        self.given |= {"cores": cores, "memory": self.memory}
+
+        expected_gpus = 0
+        if is_gpu:
+            gpus, expected_gpus = _ask_for_gpus(self, gpus)
+        elif processes is None:
+            processes = self.get("processes")
+        if self.system == "slurm":
+            skipped = [line for flag, line in _SLURM_REPLACES.items() if self.option_values(flag)]
+            self.given["job_directives_skip"] = [*(self.get("job_directives_skip") or ()), *skipped]
+        spare_cores = 0 if processes == 0 else max(cores - expected_gpus, 0)
+        self.slots = {"gpu": expected_gpus, "cpu": spare_cores}  # what one more job adds
+
+        flags = {"--gpu": gpus, "--cpu": processes, **_time_limits(self, handover)}
+        words = _words(flags, cuda_options, cache)
+        node = Machine(cores, self.memory, gpus=tuple(map(str, range(expected_gpus))))
+        self.given |= {
+            "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
+            "worker_command": "dask_hybrid worker",
+            "worker_extra_args": _worker_arguments(self, words, node),
+        }
+        self.script("tcp://SCHEDULER:8786")  # so that dask-jobqueue's own errors show now too
 
     def get(self, name: str) -> Any:
+        """An argument of the job. What is not given comes from dask-jobqueue's settings."""
         value = self.given.get(name)
         if value is None:
             section = self.given.get("config_name") or self.job_class.default_config_name()
@@ -109,7 +123,7 @@ class JobOptions:
 
     def option_values(self, *flags: str) -> list[str]:
         """What the job's directives give those flags, in the order of its script."""
-        prefix, resources = _PREFIXES.get(self.system, "#"), self.get("resource_spec")
+        prefix, resources = self.syntax.prefix, self.get("resource_spec")
         # The prologue follows the directives, so it can hold more of them.
         prologue = filter(None, self.get("job_script_prologue") or ())
         lines = [
@@ -119,39 +133,24 @@ class JobOptions:
         ]
         return [value for line in lines for value in _option_values(line, flags)]
 
-
-@dataclass(frozen=True)
-class JobPool:
-    """The jobs of one pool."""
-
-    name: str
-    count: int  # at the start
-    memory: int  # of each job
-    slots: dict[str, int]  # what one more job adds to each pool
-    options: JobOptions
-
-    limit = default_maximum = math.inf
-
     def spec(self, index: int) -> dict[str, Any]:
         """A job, as `SpecCluster` takes it."""
-        options = {"job_class": self.options.job_class, **self.options.given}
-        return {"cls": BatchJob, "options": options}
+        return {"cls": BatchJob, "options": {"job_class": self.job_class, **self.given}}
 
     def script(self, address: str) -> str:
-        job = self.options.job_class(address, name=f"{self.name}-job-0", **self.options.given)
-        return job.job_script()
+        return self.job_class(address, name=f"{self.name}-job-0", **self.given).job_script()
 
     def scheduler_options(self, place: Mapping[str, Any]) -> dict[str, Any]:
         """What the system's settings say of the scheduler. `place` overrides where it listens."""
-        configured = self.options.get("scheduler_options") or {}
+        configured = self.get("scheduler_options") or {}
         options = {key.replace("-", "_"): value for key, value in configured.items()}
         if place:
             return {k: v for k, v in options.items() if k not in ("host", "interface")}
         if options.keys() & {"host", "interface"}:
             return options
-        if self.options.system == "local":
+        if self.system == "local":
             return {"host": LOOPBACK, **options}
-        return {"interface": self.options.get("interface"), **options}
+        return {"interface": self.get("interface"), **options}
 
 
 def job_pools(
@@ -165,7 +164,7 @@ def job_pools(
     if cpu.given is None and gpu.given is None:
         given = {"cpu": PoolOptions("cpu", {})}  # as jobqueue.yaml describes it
     pools = {
-        name: _job_pool(name, _job_class(own[name] or system), options, shared)
+        name: JobPool(name, _job_class(own[name] or system), options, shared)
         for name, options in given.items()
         if options.given not in (None, 0)
     }
@@ -180,7 +179,7 @@ def _job_class(system: Any) -> Any:
     except ImportError as error:
         raise ImportError("Batch systems need dask-jobqueue: pip install dask-jobqueue") from error
     if (name := str(system).strip().lower()) in SYSTEMS:
-        return getattr(import_module(f"dask_jobqueue.{name}"), SYSTEMS[name])
+        return getattr(import_module(f"dask_jobqueue.{name}"), SYSTEMS[name].job_class)
     found = getattr(system, "job_cls", system)
     if isinstance(found, type) and issubclass(found, Job):
         return found
@@ -189,55 +188,15 @@ def _job_class(system: Any) -> Any:
     )
 
 
-def _job_pool(name: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]) -> JobPool:
-    """Check one pool's options, and work out its job's directives and command."""
-    if isinstance(options.given, int):
-        options.remaining = {"jobs": options.given}
-    is_gpu = name == "gpu"
-    count = options.pop_number("jobs") or 0
-    gpus = options.pop_number("gpus", minimum=1) if is_gpu else 0
-    processes = options.pop_number("processes", minimum=0 if is_gpu else 1)
-    cache, handover = options.pop("cache_directory"), options.pop("handover")
-    cuda_options = {key: options.pop(key) for key in sorted(CUDA_OPTIONS) if is_gpu}
-    job = _job_options(name, job_class, options, shared)
-    cores, memory = job.given["cores"], job.given["memory"]
-
-    expected_gpus = 0
-    if is_gpu:
-        gpus, expected_gpus = _ask_for_gpus(job, gpus)
-    elif processes is None:
-        processes = job.get("processes")
-    if job.system == "slurm":
-        replaced = [line for flag, line in _SLURM_REPLACES.items() if job.option_values(flag)]
-        job.given["job_directives_skip"] = [*(job.get("job_directives_skip") or ()), *replaced]
-
-    flags = {"--gpu": gpus, "--cpu": processes, **_time_limits(job, handover)}
-    words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
-    words += [f"--gpu-option={k}={_literal(v)}" for k, v in cuda_options.items() if v is not None]
-    settings = {k: v for k, v in config.changed().items() if not k.startswith("cluster.")}
-    if cache is not None:
-        settings["cache.directory"] = cache
-    words += [f"--set=hybrid.{k}={_literal(v)}" for k, v in settings.items()]
-    node = Machine(cores, memory, gpus=tuple(map(str, range(expected_gpus))))
-    job.given |= {
-        "processes": 1,  # so that --nthreads and --memory-limit describe the whole job
-        "worker_command": "dask_hybrid worker",
-        "worker_extra_args": _worker_arguments(job, words, node),
-    }
-    slots = {"gpu": expected_gpus, "cpu": 0 if processes == 0 else max(cores - expected_gpus, 0)}
-    pool = JobPool(name, count, memory, slots, job)
-    pool.script("tcp://SCHEDULER:8786")  # so that dask-jobqueue's own errors show now too
-    return pool
-
-
-def _job_options(
-    pool: str, job_class: Any, options: PoolOptions, shared: dict[str, Any]
-) -> JobOptions:
-    """The pool's remaining options, which are dask-jobqueue's."""
-    bases = [base for base in job_class.__mro__ if base is not object]
-    options.reject_unknown(argument_names(*bases) - _SET_BY_US)
-    job = JobOptions(job_class, shared | options.remaining, options.source)
-    _check_security(job.given.get("security"))
+def _check_arguments(job: JobPool) -> None:
+    """Raise for what dask-jobqueue would misread, or refuse without naming the pool."""
+    security = job.given.get("security")
+    keys = security.get_tls_config_for_role("worker").values() if security else ()
+    if any("\n" in (key or "") for key in keys):
+        raise ValueError(
+            "Jobs cannot be handed keys that exist only in memory. Give security= a Security "
+            "whose certificates are files that the nodes can read."
+        )
     for key in _LISTS:
         if isinstance(text := job.get(key), str):  # it would be read letter by letter
             raise ValueError(f"{job.source}.{key} is {text!r}; it must be a list.")
@@ -245,20 +204,16 @@ def _job_options(
         if job.get(key) is None:
             raise ValueError(
                 f"{job.source} must say what one job has, as in "
-                f'{pool}={{"cores": 16, "memory": "64 GB"}}; {key} is missing.'
+                f'{job.name}={{"cores": 16, "memory": "64 GB"}}; {key} is missing.'
             )
-    job.given["cores"] = whole_number(job.get("cores"), f"{job.source}.cores", 1)
-    job.given["memory"] = parse_size(f"{job.source}.memory", job.get("memory"))
-    return job
 
 
-def _ask_for_gpus(job: JobOptions, gpus: int | None) -> tuple[int | None, int]:
+def _ask_for_gpus(job: JobPool, gpus: int | None) -> tuple[int | None, int]:
     """Add a request to `job`, unless the user wrote one.
 
     Returns the GPU workers to start, with None for as many as the job gets, and how many to expect.
     """
-    find_requests, add_request = _GPU_SYNTAX.get(job.system, (_site_specific_counts, None))
-    if requests := list(find_requests(job)):
+    if requests := list(job.syntax.find_requests(job)):
         if (asked := requests[-1]) is not None and asked < (gpus or 1):
             raise ValueError(
                 f"{job.source} has gpus={gpus or 1}, but its own directives ask the batch system "
@@ -266,7 +221,7 @@ def _ask_for_gpus(job: JobOptions, gpus: int | None) -> tuple[int | None, int]:
             )
         return gpus, gpus or asked or 1
     gpus = gpus or 1
-    added = add_request(job, gpus) if add_request else {}
+    added = job.syntax.add_request(job, gpus)
     if added or job.system == "local":
         job.given |= added
         return gpus, gpus
@@ -281,7 +236,7 @@ def _ask_for_gpus(job: JobOptions, gpus: int | None) -> tuple[int | None, int]:
     return gpus, gpus
 
 
-def _time_limits(job: JobOptions, handover: Any) -> dict[str, str]:
+def _time_limits(job: JobPool, handover: Any) -> dict[str, str]:
     """The worker command's flags for the job's wall time."""
     try:
         seconds = parse_walltime(job.system, job.get("walltime"))
@@ -299,7 +254,7 @@ def _time_limits(job: JobOptions, handover: Any) -> dict[str, str]:
     )
 
 
-def _worker_arguments(job: JobOptions, words: list[str], node: Machine) -> list[str]:
+def _worker_arguments(job: JobPool, words: list[str], node: Machine) -> list[str]:
     """Our `words`, quoted, and then the user's, which are the shell's to read. All are checked."""
     extra = " ".join(map(str, job.get("worker_extra_args") or ()))
     for flag, ours in _PER_WORKER_FLAGS.items():
@@ -352,20 +307,23 @@ class BatchJob(ProcessInterface):
         await super().close()
 
 
+def _words(flags: dict[str, Any], cuda_options: dict[str, Any], cache: Any) -> list[str]:
+    """Those of the worker's command that come from the pool's options and from the settings."""
+    settings = {k: v for k, v in config.changed().items() if not k.startswith("cluster.")}
+    if cache is not None:
+        settings["cache.directory"] = cache
+    return [
+        *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
+        *(f"--gpu-option={k}={_literal(v)}" for k, v in cuda_options.items() if v is not None),
+        *(f"--set=hybrid.{k}={_literal(v)}" for k, v in settings.items()),
+    ]
+
+
 def _literal(value: Any) -> str:
     """`value` as the worker's command line reads it back."""
     if isinstance(value, str | os.PathLike):
         return re.sub(r"^([\d.]+) (\w+)$", r"\1\2", os.fspath(value))  # "10 GB" needs no quotes
     return json.dumps(value, separators=(",", ":"))
-
-
-def _check_security(security: Any) -> None:
-    keys = security.get_tls_config_for_role("worker").values() if security else ()
-    if any("\n" in (key or "") for key in keys):
-        raise ValueError(
-            "Jobs cannot be handed keys that exist only in memory. Give security= a Security "
-            "whose certificates are files that the nodes can read."
-        )
 
 
 def _option_values(line: str, flags: Sequence[str]) -> Iterator[str]:
@@ -390,7 +348,7 @@ def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _slurm_counts(job: JobOptions) -> Iterator[int | None]:
+def _slurm_counts(job: JobPool) -> Iterator[int | None]:
     # Of several --gres, sbatch reads only the last.
     for listing in (*job.option_values("--gres")[-1:], *job.option_values("--tres-per-task")):
         counts = []
@@ -407,7 +365,7 @@ def _slurm_counts(job: JobOptions) -> Iterator[int | None]:
         yield None
 
 
-def _slurm_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
+def _slurm_with_gpus(job: JobPool, gpus: int) -> dict[str, Any]:
     """A second ``--gres`` would replace the user's, so the GPUs join that one's list."""
     lines = list(job.directives)
     for index in reversed(range(len(lines))):
@@ -420,7 +378,7 @@ def _slurm_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
     return {"job_extra_directives": [*lines, f"--gres=gpu:{gpus}"]}
 
 
-def _pbs_counts(job: JobOptions) -> Iterator[int | None]:
+def _pbs_counts(job: JobPool) -> Iterator[int | None]:
     """PBS Professional has ``ngpus=2``. Torque and Moab have ``gpus=2``, or a generic resource."""
     for resources in job.option_values("-l", "-W"):
         if counts := re.findall(r"(?:^|[:,+])n?gpus=(\w+)", resources):
@@ -429,7 +387,7 @@ def _pbs_counts(job: JobOptions) -> Iterator[int | None]:
             yield None
 
 
-def _pbs_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
+def _pbs_with_gpus(job: JobPool, gpus: int) -> dict[str, Any]:
     """Adds them to the job's one chunk, wherever the user wrote that."""
 
     def extended(text: str) -> str:
@@ -446,7 +404,7 @@ def _pbs_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
     return {"resource_spec": extended(spec) if extended(spec) != spec else f"{spec},ngpus={gpus}"}
 
 
-def _lsf_counts(job: JobOptions) -> Iterator[int | None]:
+def _lsf_counts(job: JobPool) -> Iterator[int | None]:
     for requirement in job.option_values("-R"):
         if re.search(r"rusage\[[^\]]*\bngpus\w*=", requirement):
             yield None  # for each slot or each host, as the site has it
@@ -457,36 +415,46 @@ def _lsf_counts(job: JobOptions) -> Iterator[int | None]:
             yield None
 
 
-def _lsf_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
+def _lsf_with_gpus(job: JobPool, gpus: int) -> dict[str, Any]:
     """A ``-gpu`` that gives only a mode or a model gets the number too."""
     given = list(job.directives)
     lines = [re.sub(r"""(?<!\S)(-gpu\s+["']?)""", rf"\1num={gpus}:", line) for line in given]
     return {"job_extra_directives": lines if lines != given else [*lines, f'-gpu "num={gpus}"']}
 
 
-def _htcondor_counts(job: JobOptions) -> Iterator[int | None]:
+def _htcondor_counts(job: JobPool) -> Iterator[int | None]:
     for name, value in dict(job.directives).items():
         if re.fullmatch(r"(\+|my\.)?request_?gpus", name.strip(), re.IGNORECASE):
             yield _number(value)
 
 
-def _htcondor_with_gpus(job: JobOptions, gpus: int) -> dict[str, Any]:
+def _htcondor_with_gpus(job: JobPool, gpus: int) -> dict[str, Any]:
     return {"job_extra_directives": {**dict(job.directives), "request_gpus": gpus}}
 
 
-def _site_specific_counts(job: JobOptions) -> Iterator[int | None]:
+def _site_specific_counts(job: JobPool) -> Iterator[int | None]:
     """SGE and OAR leave the resource's name to the site, and may count it for each slot."""
     for resources in job.option_values("-l", "--resource"):
         if re.search(r"(gpu|cuda)\w*(=(\d+|true|all|best)\b|,|$)", resources, re.IGNORECASE):
             yield None
 
 
-# For each system, what finds the counts in the user's requests, with None for one that depends on
-# the node or the site, and what gives the job's options with a request of ours, if it can.
-_GPU_SYNTAX = {
-    "slurm": (_slurm_counts, _slurm_with_gpus),
-    "pbs": (_pbs_counts, _pbs_with_gpus),
-    "moab": (_pbs_counts, None),
-    "lsf": (_lsf_counts, _lsf_with_gpus),
-    "htcondor": (_htcondor_counts, _htcondor_with_gpus),
+class BatchSystem(NamedTuple):
+    job_class: str  # its name in dask-jobqueue
+    prefix: str = "#"  # of a directive
+    # The counts in the user's requests for GPUs, with None for one that depends on node or site.
+    find_requests: Callable[[JobPool], Iterator[int | None]] = _site_specific_counts
+    # The job's options with a request of ours; none if it cannot write one.
+    add_request: Callable[[JobPool, int], dict[str, Any]] = lambda job, gpus: {}
+
+
+SYSTEMS = {
+    "slurm": BatchSystem("SLURMJob", "#SBATCH", _slurm_counts, _slurm_with_gpus),
+    "pbs": BatchSystem("PBSJob", "#PBS", _pbs_counts, _pbs_with_gpus),
+    "lsf": BatchSystem("LSFJob", "#BSUB", _lsf_counts, _lsf_with_gpus),
+    "sge": BatchSystem("SGEJob", "#$"),
+    "htcondor": BatchSystem("HTCondorJob", "#", _htcondor_counts, _htcondor_with_gpus),
+    "oar": BatchSystem("OARJob", "#OAR"),
+    "moab": BatchSystem("MoabJob", "#PBS", _pbs_counts),
+    "local": BatchSystem("LocalJob"),  # dask-jobqueue's subprocesses, for trying things out
 }
