@@ -83,13 +83,14 @@ def _rate(value: Any) -> float:
     return _number(_size(value.removesuffix("/s") if isinstance(value, str) else value), 1)
 
 
-def _seconds(value: Any) -> float:
+def seconds(value: Any) -> float:
+    """Of a setting or an option, such as ``30``, ``"5 minutes"`` or a timedelta."""
     if isinstance(value, str):
         from dask.utils import parse_timedelta
 
         value = parse_timedelta(_with_digit(value))
-    seconds = _number(value.total_seconds() if isinstance(value, timedelta) else value)
-    return min(seconds, 1e9)  # Thirty years will do for ever, and a lock can wait that long.
+    number = _number(value.total_seconds() if isinstance(value, timedelta) else value)
+    return min(number, 1e9)  # Thirty years will do for ever, and a lock can wait that long.
 
 
 def _folder(value: Any) -> Path:
@@ -104,7 +105,7 @@ def _word(*words: str) -> tuple[Parser, str]:
 
 def _freshness(value: Any) -> str | float:
     word = str(value).strip().lower()
-    return word if word in ("once", "always", "never") else _seconds(value)
+    return word if word in ("once", "always", "never") else seconds(value)
 
 
 def _pool(value: Any) -> int | dict[str, Any]:
@@ -117,7 +118,7 @@ def _optional(parser: Parser) -> Parser:
 
 _FLAG = _flag, "true or false"
 _SIZE = _size, 'a size such as "10 GB"'
-_DURATION = _seconds, 'a duration such as "30s"'
+_DURATION = seconds, 'a duration such as "30s"'
 _FOLDER = _optional(_folder), "the path of a folder"
 _POOL = _optional(_pool), "a number of workers, or a mapping of options"
 _SETTINGS: dict[str, tuple[Parser, str]] = {

@@ -16,7 +16,6 @@ from typing import Any
 
 import click
 import dask.config
-from dask.utils import parse_timedelta
 from distributed import Nanny, Worker
 from distributed.cli.dask_worker import main as dask_worker
 from distributed.comm import get_address_host_port
@@ -67,8 +66,8 @@ def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> f
     if text is None:
         return None
     with suppress(ValueError, KeyError, IndexError):
-        seconds = parse_walltime("slurm", text) if ":" in text else parse_timedelta(text)
-        if seconds is not None and seconds >= 0 and any(map(str.isdigit, text)):
+        seconds = parse_walltime("slurm", text) if ":" in text else config.seconds(text)
+        if seconds is not None:
             return seconds
     raise click.BadParameter(f'{text!r} is not a duration such as "90s", "2h" or "02:00:00".')
 

@@ -20,7 +20,6 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import dask.config
-from dask.utils import parse_timedelta
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
@@ -238,15 +237,12 @@ def _ask_for_gpus(job: JobPool, gpus: int | None) -> tuple[int | None, int]:
 
 def _time_limits(job: JobPool, handover: Any) -> dict[str, str]:
     """The worker command's flags for the job's wall time."""
-    try:
-        seconds = parse_walltime(job.system, job.get("walltime"))
-    except ValueError as error:
-        raise ValueError(f"{job.source}.{error}") from None
+    seconds = parse_walltime(job.system, job.get("walltime"), f"{job.source}.walltime")
     limits = {"--walltime": f"{seconds}s"} if seconds else {}
     if handover is None:
         return limits
     with suppress(ValueError, KeyError, TypeError, IndexError):
-        if 0 < (notice := parse_timedelta(handover)) < (seconds or math.inf):
+        if 0 < (notice := config.seconds(handover)) < (seconds or math.inf):
             return limits | {"--handover": f"{notice:g}s"}
     raise ValueError(
         f'{job.source}.handover is {handover!r}; it must be a duration such as "5 minutes", '

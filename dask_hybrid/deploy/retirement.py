@@ -43,13 +43,13 @@ async def _is_computing(scheduler: Any, workers: list[str]) -> bool:
     return any(stacks.values())
 
 
-def parse_walltime(system: str, walltime: object) -> int | None:
+def parse_walltime(system: str, walltime: object, name: str = "walltime") -> int | None:
     """Seconds, or None for no limit. "30" is minutes to SLURM and seconds to PBS."""
     text = str(walltime).strip()
     if walltime is None or text.lower() in ("infinite", "unlimited", "-1"):
         return None
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
-        raise ValueError(f'walltime is {walltime!r}; it must be a time such as "02:00:00".')
+        raise ValueError(f'{name} is {walltime!r}; it must be a time such as "02:00:00".')
     days, fields = match[1], [int(field) for field in match[2].split(":")]
     last = (3600, 60, 1) if days else _LAST_FIELD.get(system, (1, 1, 1))
     value = sum(field * 60**place for place, field in enumerate(reversed(fields)))
