@@ -61,9 +61,16 @@ class RunResult(NamedTuple):
     name: str
     seconds: float
     iterations: list[Iteration]
-    tasks: dict[str, int]  # by pool
-    finish: dict[str, float]  # seconds from the start, by pool
-    overruns: int  # tasks whose real work took longer than the emulated device would
+    tasks: list[ChunkResult]
+    started: float  # by the clock of the tasks' `ended`
+
+    def row(self) -> list[Any]:
+        """Its name and time, then each pool's number of tasks and when the last one ended."""
+        cells: list[Any] = [self.name, duration(self.seconds)]
+        for pool in ("cpu", "gpu"):
+            ends = [task.ended - self.started for task in self.tasks if task.pool == pool]
+            cells += len(ends), duration(max(ends, default=None))
+        return cells
 
 
 def compare_schedulers(client: Client, workload: Workload, gpus: list[str]) -> list[RunResult]:
@@ -126,16 +133,7 @@ def _run(client: Client, workload: Workload, name: str, pinned_to: list[str]) ->
             iterations.append(kmeans.combine(centres, results))
             centres = iterations[-1].centres
             done += results
-        seconds = time.time() - started
-    ends = {pool: [c.ended - started for c in done if c.pool == pool] for pool in ("cpu", "gpu")}
-    return RunResult(
-        name,
-        seconds,
-        iterations,
-        tasks={pool: len(times) for pool, times in ends.items()},
-        finish={pool: max(times) for pool, times in ends.items() if times},
-        overruns=sum(chunk.overran for chunk in done),
-    )
+        return RunResult(name, time.time() - started, iterations, done, started)
 
 
 def run_demo(
@@ -259,20 +257,8 @@ def summary(results: list[RunResult], learned: dict[str, Any], emulated: bool) -
     """The table of the three ways, the speedup in the status `learned`, and the plugin's gains."""
     *others, ours = results
     note = " (emulated)" * emulated
-    rows = [
-        [
-            result.name,
-            duration(result.seconds),
-            *(
-                cell
-                for pool in ("cpu", "gpu")
-                for cell in (result.tasks[pool], duration(result.finish.get(pool)))
-            ),
-        ]
-        for result in results
-    ]
     header = [f"Scheduling{note}", "Time", "CPU tasks", "done at", "GPU tasks", "done at"]
-    lines = ["", table(header, rows), ""]
+    lines = ["", table(header, map(RunResult.row, results)), ""]
     row = next(row for row in learned["prefixes"] if row["functions"])
     if row["speedup"]:
         cpu, gpu = map(duration, row["seconds"].values())
@@ -288,7 +274,7 @@ def summary(results: list[RunResult], learned: dict[str, Any], emulated: bool) -
         if gain <= 1.03:
             verdict = ", which is no gain" if gain > 0.97 else ", which is a loss"
         lines.append(f"Gain over {other.name}{note}: {ratio(gain)}{verdict}.")
-    if any(10 * result.overruns > sum(result.tasks.values()) for result in results):
+    if any(np.mean([task.overran for task in result.tasks]) > 0.1 for result in results):
         lines.append(
             "This machine was too busy to keep the emulated durations; the times are rough."
         )

@@ -78,7 +78,8 @@ def test_there_are_no_more_centres_than_distinct_points():
 
 def result(name, seconds, centres=NEXT, overruns=0):
     iterations = [kmeans.Iteration(np.array(centres), np.array([2, 2, 0]))]
-    return RunResult(name, seconds, iterations, {"cpu": 5, "gpu": 5}, {"gpu": seconds}, overruns)
+    tasks = [kmeans.ChunkResult(None, None, "gpu", seconds, i < overruns) for i in range(10)]
+    return RunResult(name, seconds, iterations, tasks, started=0)
 
 
 def test_wrong_centres_fail_the_demo():
