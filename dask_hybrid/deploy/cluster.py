@@ -151,10 +151,11 @@ class HybridCluster(PooledCluster):
         jobs = {name: found for name, found in self.pools.items() if isinstance(found, JobPool)}
         if not jobs:
             raise ValueError('This cluster submits no jobs. Give it system="slurm" or the like.')
-        address = self.scheduler_contact or "tcp://SCHEDULER:8786"
+        address = self.scheduler and (self.scheduler.contact_address or self.scheduler.address)
         if pool is None:
-            scripts = (f"# {n.upper()} pool\n{job.script(address)}" for n, job in jobs.items())
-            return "\n".join(scripts)
+            return "\n".join(
+                f"# {n.upper()} pool\n{job.script(address)}" for n, job in jobs.items()
+            )
         if str(pool).lower() not in jobs:
             raise ValueError(f"pool is {pool!r}; it must be {' or '.join(map(repr, jobs))}.")
         return jobs[pool.lower()].script(address)

@@ -103,7 +103,7 @@ class JobPool:
             "worker_command": "dask_hybrid worker",
             "worker_extra_args": _worker_arguments(self, words, node),
         }
-        self.script("tcp://SCHEDULER:8786")  # so that dask-jobqueue's own errors show now too
+        self.script()  # so that dask-jobqueue's own errors show now too
 
     def get(self, name: str) -> Any:
         """An argument of the job. What is not given comes from dask-jobqueue's settings."""
@@ -136,7 +136,8 @@ class JobPool:
         """A job, as `SpecCluster` takes it."""
         return {"cls": BatchJob, "options": {"job_class": self.job_class, **self.given}}
 
-    def script(self, address: str) -> str:
+    def script(self, address: str | None = None) -> str:
+        address = address or "tcp://SCHEDULER:8786"  # while there is none yet
         return self.job_class(address, name=f"{self.name}-job-0", **self.given).job_script()
 
     def scheduler_options(self, place: Mapping[str, Any]) -> dict[str, Any]:

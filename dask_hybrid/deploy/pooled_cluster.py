@@ -172,10 +172,6 @@ class PooledCluster(SpecCluster):
         return found
 
     @property
-    def scheduler_contact(self) -> str | None:
-        return self.scheduler and (self.scheduler.contact_address or self.scheduler.address)
-
-    @property
     def observed(self) -> set[str]:
         return {self._unit_of(name) for name in super().observed}
 
