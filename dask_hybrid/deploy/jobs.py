@@ -319,7 +319,9 @@ def _words(flags: dict[str, Any], cuda_options: dict[str, Any], cache: Any) -> l
 def _literal(value: Any) -> str:
     """`value` as the worker's command line reads it back."""
     if isinstance(value, str | os.PathLike):
-        return re.sub(r"^([\d.]+) (\w+)$", r"\1\2", os.fspath(value))  # "10 GB" needs no quotes
+        text = os.fspath(value)
+        text = re.sub(r"(?i)^([\d.]+) ([kmgt]?i?b)$", r"\1\2", text)  # "10 GB" needs no quotes
+        return text if dask.config.interpret_value(text) == text else repr(text)
     return json.dumps(value, separators=(",", ":"))
 
 

@@ -76,6 +76,13 @@ async def test_any_spelling_of_a_setting_reaches_the_worker(system, key, spellin
         assert config.get(key) == value
 
 
+@pytest.mark.parametrize("folder", ["2024", "2024 data"])
+async def test_a_folder_that_looks_like_a_number_or_a_size_stays_as_written(folder):
+    with dask.config.set({"hybrid.directory": folder}):
+        script = unstarted(JOB, system="slurm").job_script("cpu")
+    assert parsed(script)["settings"]["hybrid.directory"] == folder
+
+
 async def test_what_is_not_given_comes_from_jobqueues_settings():
     site = {"cores": 12, "memory": "2 GB", "queue": "long", "interface": "lo"}
     site |= {"worker-extra-args": ["--resources", "disk=1"]}
