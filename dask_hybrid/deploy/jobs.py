@@ -311,18 +311,21 @@ def _words(flags: dict[str, Any], cuda_options: dict[str, Any], cache: Any) -> l
         settings["cache.directory"] = cache
     return [
         *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
-        *(f"--gpu-option={k}={_literal(v)}" for k, v in cuda_options.items() if v is not None),
-        *(f"--set=hybrid.{k}={_literal(v)}" for k, v in settings.items()),
+        *(f"--gpu-option={_pair(k, v)}" for k, v in cuda_options.items() if v is not None),
+        *(f"--set=hybrid.{_pair(k, v)}" for k, v in settings.items()),
     ]
 
 
-def _literal(value: Any) -> str:
-    """`value` as the worker's command line reads it back."""
-    if isinstance(value, str | os.PathLike):
-        text = os.fspath(value)
-        text = re.sub(r"(?i)^([\d.]+) ([kmgt]?i?b)$", r"\1\2", text)  # "10 GB" needs no quotes
-        return text if dask.config.interpret_value(text) == text else repr(text)
-    return json.dumps(value, separators=(",", ":"))
+def _pair(name: str, value: Any) -> str:
+    """``NAME=VALUE``, as the worker's command line reads it back."""
+    if not isinstance(value, str | os.PathLike):
+        return f"{name}={json.dumps(value, separators=(',', ':'))}"
+    text = os.fspath(value)
+    if not name.endswith("directory"):
+        text = re.sub(r"^([\d.]+) (\w+)$", r"\1\2", text)  # "10 GB" needs no quotes
+    elif dask.config.interpret_value(text) != text:  # a folder such as 2024
+        text = repr(text)
+    return f"{name}={text}"
 
 
 def _option_values(line: str, flags: Sequence[str]) -> Iterator[str]:

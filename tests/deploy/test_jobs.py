@@ -76,11 +76,17 @@ async def test_any_spelling_of_a_setting_reaches_the_worker(system, key, spellin
         assert config.get(key) == value
 
 
-@pytest.mark.parametrize("folder", ["2024", "2024 data"])
+@pytest.mark.parametrize("folder", ["2024", "2024 data", "10 GB"])
 async def test_a_folder_that_looks_like_a_number_or_a_size_stays_as_written(folder):
     with dask.config.set({"hybrid.directory": folder}):
         script = unstarted(JOB, system="slurm").job_script("cpu")
     assert parsed(script)["settings"]["hybrid.directory"] == folder
+
+
+async def test_a_gpu_option_in_quotes_is_read_as_on_the_command_line():
+    gpu = JOB | {"rmm_async": "false", "device_memory_limit": "0.5"}
+    given = parsed(unstarted(gpu=gpu, system="slurm").job_script("gpu"))
+    assert given["gpu_option"] == {"rmm_async": False, "device_memory_limit": 0.5}
 
 
 async def test_what_is_not_given_comes_from_jobqueues_settings():
