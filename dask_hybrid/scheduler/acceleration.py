@@ -256,11 +256,7 @@ class Accelerator:
     def forget(self, key: Key) -> None:
         self.batches.pop(key, None)
         if not self.batches:
-            self.clear()
-
-    def clear(self) -> None:
-        self.batches.clear()
-        self._due.clear()
+            self._due.clear()
 
 
 def is_accelerated(signature: Signature) -> bool:

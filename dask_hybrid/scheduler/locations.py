@@ -110,10 +110,6 @@ class DataLocations:
         self.resident.pop(key, None)
         self.migrator.forget(key)
 
-    def clear(self) -> None:
-        self.resident.clear()
-        self.migrator.clear()
-
 
 def _own_bytes(ts: TaskState) -> float:
     """An input that many tasks share crosses once for all of them."""
@@ -219,10 +215,6 @@ class Migrator:
             if not chunk.dataset.chunks:
                 del self._datasets[chunk.dataset.name]
                 self._reread.discard(chunk.dataset)
-
-    def clear(self) -> None:
-        for table in (self._chunks, self._datasets, self._reread, self._under_way):
-            table.clear()
 
     def tick(self) -> None:
         now = monotonic()

@@ -164,18 +164,6 @@ class Manager:
         watched = self.records or self.on_device or self.gate.nodes or self.locations
         return bool(watched or self.accelerator)
 
-    def forget_tasks(self) -> None:
-        """A restart empties the scheduler without a transition for every task."""
-        for record in self.records.values():
-            self.gate.drop(record, "released")
-        for node in self.gate.nodes.values():
-            self.policy.paths.finished(node)
-        tables = self.records, self.on_device, self._confined, self.gate.nodes, self.locations
-        for table in (*tables, self.policy.backpressure.pieces):
-            table.clear()
-        if self.accelerator:
-            self.accelerator.clear()
-
     def _leave_to_dask(self, ts: TaskState, record: TaskRecord) -> None:
         if self.accelerator and code_in(record.kind.signature):
             add_hints(ts, **self.accelerator.hints(record.kind))

@@ -227,10 +227,6 @@ class HybridScheduler(SchedulerPlugin):
             self.manager.tracker.touched.add(topic)
             self._guarded(self.manager.workers_changed)
 
-    def restart(self, scheduler: Scheduler) -> None:
-        if self.manager:
-            self._guarded(self.manager.forget_tasks)
-
     async def before_close(self) -> None:
         self._stop()
         if self._saving:
