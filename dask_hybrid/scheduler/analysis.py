@@ -83,7 +83,7 @@ class TaskRecord:
     barrier: Key | None = None
     reads: list[Read] | None = None
     library: str | None = None  # that of its hybrid function, or of the one that it slices for
-    home: str | None = None  # the worker where its persisted result will probably be used
+    destination: str | None = None  # the worker where its persisted result will probably be used
     may_repeat: bool = True  # until a trial of it has failed
     was_ready: bool = False  # in an earlier attempt
     job: Job | None = None
@@ -105,13 +105,13 @@ def analyze_graph(
     on_device: Container[Key],
     known: Mapping[Key, TaskRecord],
     live: int,
-    homes: Mapping[TaskState, str],
+    destinations: Mapping[TaskState, str],
     accelerator: Accelerator | None,
 ) -> GraphAnalysis:
     """Hybrid tasks, what feeds and slices them, readers of cached files, and tasks kept to a pool.
 
     `known` are the records of earlier graphs, and `live` is how many kinds the policy has now.
-    `homes` says where to run tasks that persist data for hybrid work to come.
+    `destinations` says where to run tasks that persist data for hybrid work to come.
     The tasks that the `accelerator` selects count as hybrid.
     """
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
@@ -127,7 +127,7 @@ def analyze_graph(
         pools |= {ts: "gpu" for ts in tasks if any(dep.key in on_device for dep in ts.dependencies)}
     reads = _reads(tasks, scheduler)
     continues = known and any(dep.key in known for ts in tasks for dep in ts.dependencies)
-    if not (found or pools or reads or homes or continues):
+    if not (found or pools or reads or destinations or continues):
         return GraphAnalysis({}, [])
     tasks = _in_order([*tasks, *_unstarted_inputs(found, set(tasks), known)])
     barriers = _barriers(tasks)
@@ -140,7 +140,7 @@ def analyze_graph(
         saved = Restriction.of(ts)
         if ts not in found:
             is_producer = ts in feeding and (not ts.dependencies or scheduler.is_rootish(ts))
-            wanted = is_producer or ts in reads or ts in libraries or ts in homes
+            wanted = is_producer or ts in reads or ts in libraries or ts in destinations
             if saved or not ((wanted and not is_unmanageable(ts)) or ts in pools):
                 continue
         prefix, functions = ts.prefix.name, found.get(ts, ())
@@ -156,9 +156,9 @@ def analyze_graph(
             kinds[key] = kind_of(*key)
         managed = not (is_unmanageable(ts) or (saved and saved.pins))
         barrier = barriers[ts].key if ts in barriers else None
-        home = None if ts in found or ts in feeding else homes.get(ts)
+        destination = None if ts in found or ts in feeding else destinations.get(ts)
         records[ts] = TaskRecord(
-            kinds[key], saved, managed, barrier, reads.get(ts), libraries.get(ts), home
+            kinds[key], saved, managed, barrier, reads.get(ts), libraries.get(ts), destination
         )
     return GraphAnalysis(records, tasks)
 

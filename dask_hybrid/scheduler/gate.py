@@ -252,8 +252,8 @@ class Gate:
         elif self.accelerator and self.accelerator.is_light(ts, task.kind):
             holders = max(ts.dependencies, key=type(ts).get_nbytes).who_has or ()
             inputs = inputs._replace(homes=tuple(w.address for w in holders), is_light=True)
-        elif record.home and not inputs.homes:
-            inputs = inputs._replace(destination=record.home)
+        elif record.destination and not inputs.homes:
+            inputs = inputs._replace(destination=record.destination)
         consumes = self.policy.backpressure.consumed_by(dep.key for dep in ts.dependencies)
         self.policy.ready(task, inputs._replace(consumes=consumes) if consumes else inputs)
 
@@ -304,11 +304,11 @@ class Gate:
             borrowed.callback(setattr, ts, "annotations", ts.annotations)
         # Slices and aliases go first, and reads that nothing waits for yet go last.
         is_brief = task in self.trials.results or task in task.worker.passing
-        generation = LAST_GENERATION - is_brief + bool(record.home)
+        generation = LAST_GENERATION - is_brief + bool(record.destination)
         ts.priority = task.priority[0], generation, next(self._sent)
         if any(hints.values()):
             add_hints(ts, **hints)
-        record.home = None  # if it comes back, that worker was stuck or has gone
+        record.destination = None  # if it comes back, that worker was stuck or has gone
 
     def _hints(self, ts: TaskState, task: Task, movable: dict[TaskKind, bool]) -> dict[str, Any]:
         """The fields of `devices.current.Hints`."""
@@ -320,7 +320,7 @@ class Gate:
         is_ours = (
             kind.signature.functions
             or kind.rearranges
-            or record.home
+            or record.destination
             or (ts.key in self.nodes and self.nodes[ts.key].consumer)
         )
         accelerating = self.accelerator.hints(kind) if self.accelerator else {}

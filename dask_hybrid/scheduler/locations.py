@@ -263,21 +263,21 @@ class Migrator:
             and all(learned(state, k, nbytes, worker.hardware).is_measured for k in kinds)
         }
 
-    def homes_for(self, tasks: list[TaskState]) -> dict[TaskState, str]:
+    def destinations_for(self, tasks: list[TaskState]) -> dict[TaskState, str]:
         """Where to read those of `tasks` that persist data like some that had to be moved."""
         reads = defaultdict(list)
         for ts in tasks if self._uses else ():
             is_read = ts.who_wants and len(ts.dependencies) <= 1 and ts.state != "memory"
             if is_read and ts.prefix.name in self._uses:
                 reads[ts.prefix.name].append(ts)
-        homes: dict[TaskState, str] = {}
+        destinations: dict[TaskState, str] = {}
         for name, chunks in reads.items():
             use, seconds = self._uses[name], chunks[0].prefix.duration_average
             # Slow reads are better done on every core, and moved afterwards.
             if 0 <= seconds < use.nbytes / self.state.bandwidth and (paces := self._paces(use)):
                 places = Counter(quotas(paces, len(chunks))).elements()
-                homes.update(zip(chunks, places, strict=False))
-        return homes
+                destinations.update(zip(chunks, places, strict=False))
+        return destinations
 
     @staticmethod
     def _recent_kinds(dataset: Dataset) -> dict[TaskKind, float]:

@@ -102,7 +102,7 @@ class Manager:
         idle = [r for ts in tasks if (r := self.records.get(ts.key)) and r.task is None]
         new = [ts for ts in tasks if ts.key not in self.records] if self.records else tasks
         live = sum(len(job.task_sets) for job in islice(self.policy.state.queue.jobs, MANY_KINDS))
-        homes = self.locations.migrator.homes_for(new)
+        destinations = self.locations.migrator.destinations_for(new)
         analysis = analyze_graph(
             new,
             self.scheduler,
@@ -110,7 +110,7 @@ class Manager:
             self.on_device,
             self.records,
             live,
-            homes,
+            destinations,
             self.accelerator,
         )
         self._add_paths(analysis)

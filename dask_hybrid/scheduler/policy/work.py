@@ -113,7 +113,7 @@ class Task:
     repeatable: bool | None = None
     node: Node | None = None  # if other tasks come before or after it
     tail: float = 0.0  # seconds on the longest path after it
-    home: str = ""  # the worker that reads its input in order to run it
+    home: str = ""  # the worker that will have its input, as that is being read there
     read_for: Task | None = None  # the task that got its home when this one was sent
     inputs: Inputs = NO_INPUTS
     bucket: SizeBucket | None = None
