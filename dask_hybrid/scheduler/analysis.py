@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dask.typing import Key
 
@@ -31,10 +31,10 @@ NEAR = 3  # a task with more inputs than this gathers unrelated work
 class Restriction(NamedTuple):
     """A user's ``workers=``, ``resources=`` and ``allow_other_workers=``."""
 
-    workers: frozenset[str]
-    hosts: frozenset[str]
-    resources: tuple[tuple[str, float], ...]
-    loose: bool
+    workers: frozenset[str] = frozenset()
+    hosts: frozenset[str] = frozenset()
+    resources: tuple[tuple[str, float], ...] = ()
+    loose: bool = False
 
     @classmethod
     def of(cls, ts: TaskState) -> Restriction | None:
@@ -46,6 +46,12 @@ class Restriction(NamedTuple):
             tuple((ts.resource_restrictions or {}).items()),
             bool(ts.loose_restrictions),
         )
+
+    def apply(self, ts: TaskState) -> None:
+        ts.worker_restrictions = set(self.workers) or None
+        ts.host_restrictions = set(self.hosts) or None
+        ts.resource_restrictions = dict(self.resources) or None
+        ts.loose_restrictions = self.loose
 
     @property
     def pins(self) -> bool:
@@ -73,12 +79,14 @@ class Restriction(NamedTuple):
         return strict if strict or not self.loose else frozenset(scheduler.workers)
 
 
+_UNRESTRICTED = Restriction()
+
+
 @dataclass(eq=False, slots=True)
 class TaskRecord:
     """A task of interest, for as long as the scheduler knows its key."""
 
     kind: TaskKind
-    saved: Restriction | None
     managed: bool = True
     barrier: Key | None = None
     reads: list[Read] | None = None
@@ -89,6 +97,11 @@ class TaskRecord:
     job: Job | None = None
     task: Task | None = None  # the attempt under way
     written: tuple[Any, ...] | None = None  # its restrictions, while they are ours
+
+    @property
+    def saved(self) -> Restriction:
+        """The user's own restrictions."""
+        return cast(Restriction, self.kind.restriction or _UNRESTRICTED)
 
 
 class GraphAnalysis(NamedTuple):
@@ -158,7 +171,7 @@ def analyze_graph(
         barrier = barriers[ts].key if ts in barriers else None
         destination = None if ts in found or ts in feeding else destinations.get(ts)
         records[ts] = TaskRecord(
-            kinds[key], saved, managed, barrier, reads.get(ts), libraries.get(ts), destination
+            kinds[key], managed, barrier, reads.get(ts), libraries.get(ts), destination
         )
     return GraphAnalysis(records, tasks)
 

@@ -127,7 +127,7 @@ class Gate:
         else:
             self.drop(record, {"erred": "failed", "memory": "finished"}.get(state, "released"))
             if record.written:
-                _restore(ts, record.saved)
+                record.saved.apply(ts)
                 record.written = None
 
     def pause(self, tasks: Iterable[TaskState], workers: Collection[WorkerModel]) -> None:
@@ -199,8 +199,15 @@ class Gate:
         """Note restrictions that somebody set while the task had ours; whether there were any."""
         if record.written is None or all(map(operator.is_, _restrictions(ts), record.written)):
             return False
-        record.saved = _with_changes(ts, record.written, record.saved)
-        record.kind = record.kind._replace(restriction=record.saved)
+        (workers, hosts, resources), new = _restrictions(ts), record.saved
+        if workers is not record.written[0] or hosts is not record.written[1]:
+            own = () if workers is record.written[0] else workers
+            new = new._replace(workers=frozenset(own or ()), hosts=frozenset(hosts or ()))
+        if resources is not record.written[2]:
+            new = new._replace(resources=tuple((resources or {}).items()))
+        new = new._replace(loose=new.loose or bool(ts.loose_restrictions))
+        is_restricted = new.workers or new.hosts or new.resources
+        record.kind = record.kind._replace(restriction=new if is_restricted else None)
         record.written = _restrictions(ts)
         return True
 
@@ -294,9 +301,8 @@ class Gate:
         """Let `ts` go to one worker only. Its priority and annotations are `borrowed` for that."""
         record = self.records[task.key]  # type: ignore[index]
         # Only allow_other_workers= leads to a worker that lacks the resources.
-        saved = record.saved
-        supplied = saved and saved.is_supplied_by(self.scheduler.workers[address])
-        ts.resource_restrictions = dict(saved.resources) or None if saved and supplied else None
+        supplied = record.saved.is_supplied_by(self.scheduler.workers[address])
+        ts.resource_restrictions = dict(record.saved.resources) or None if supplied else None
         ts.worker_restrictions = {address}
         if ts.key == task.key:
             record.written = _restrictions(ts)
@@ -367,7 +373,7 @@ class Gate:
             if record.written and (ts := self.scheduler.tasks.get(key)):
                 self._take_new_restrictions(ts, record)
                 resources = ts.resource_restrictions
-                _restore(ts, record.saved)
+                record.saved.apply(ts)
                 if ts.state == "processing":
                     ts.resource_restrictions = resources
                 elif ts.state == "no-worker":
@@ -415,28 +421,6 @@ def _is_unread_chunk(ts: TaskState) -> bool:
 def _restrictions(ts: TaskState) -> tuple[Any, ...]:
     """A task's restrictions as objects, whose identity shows whether anybody has set them since."""
     return ts.worker_restrictions, ts.host_restrictions, ts.resource_restrictions
-
-
-def _with_changes(
-    ts: TaskState, written: tuple[Any, ...], saved: Restriction | None
-) -> Restriction | None:
-    """`saved`, with whatever somebody has set on `ts` since the gate wrote its own."""
-    workers, hosts, resources = _restrictions(ts)
-    new = saved or Restriction(frozenset(), frozenset(), (), False)
-    if workers is not written[0] or hosts is not written[1]:
-        own = () if workers is written[0] else workers
-        new = new._replace(workers=frozenset(own or ()), hosts=frozenset(hosts or ()))
-    if resources is not written[2]:
-        new = new._replace(resources=tuple((resources or {}).items()))
-    new = new._replace(loose=new.loose or bool(ts.loose_restrictions))
-    return new if new.workers or new.hosts or new.resources else None
-
-
-def _restore(ts: TaskState, saved: Restriction | None) -> None:
-    ts.worker_restrictions = set(saved.workers) or None if saved else None
-    ts.host_restrictions = set(saved.hosts) or None if saved else None
-    ts.resource_restrictions = dict(saved.resources) or None if saved else None
-    ts.loose_restrictions = bool(saved and saved.loose)
 
 
 class _Answers:

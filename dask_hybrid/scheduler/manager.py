@@ -167,7 +167,7 @@ class Manager:
     def _leave_to_dask(self, ts: TaskState, record: TaskRecord) -> None:
         if self.accelerator and code_in(record.kind.signature):
             add_hints(ts, **self.accelerator.hints(record.kind))
-        if record.saved:
+        if record.kind.restriction:
             self.policy.journal.totals_of(record.kind.signature).counts["pinned"] += 1
         elif record.kind.pool:
             # A shuffle's outputs go to the workers that its barrier allows.
