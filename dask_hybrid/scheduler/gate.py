@@ -73,7 +73,6 @@ class Gate:
         self._sent = count()
         self._unchecked: list[TaskState] = []
         self._paused: list[TaskState] = []
-        self._winners: list[Task] = []  # trials and backups whose real key has yet to follow
 
     def _permits(self, restriction: Hashable, worker: WorkerModel) -> bool:
         if restriction not in self.allowed:
@@ -83,11 +82,11 @@ class Gate:
 
     def _transfer(self, task: Task, worker: WorkerModel) -> float:
         scheduler = self.scheduler
-        ts, state = scheduler.tasks[task.key], scheduler.workers[worker.address]  # type: ignore[index]
+        ts, state = scheduler.tasks[task.key], scheduler.workers[worker.address]
         return self.prefetcher.transfer(task, worker) + scheduler.get_comm_cost(ts, state)
 
     def _is_pure(self, task: Task) -> bool:
-        ts = self.scheduler.tasks[task.key]  # type: ignore[index]
+        ts = self.scheduler.tasks[task.key]
         return self.records[ts.key].may_repeat and is_pure(ts)
 
     def _awaits(self, key: Hashable, task_set: TaskSet) -> bool:
@@ -164,23 +163,20 @@ class Gate:
             self.trials.abandon(task.rival)
             self.policy.remove(task, monotonic(), outcome)
 
+    def hold_anew(self, ts: TaskState, record: TaskRecord, outcome: str = "released") -> None:
+        """End a task's attempt, and begin the next."""
+        self.drop(record, outcome)
+        self.follow(ts, record, ts.state)
+        self._wake()
+
     def trial_won(self, task: Task, details: dict[str, Any], report: dict[str, Any]) -> None:
         """Its result will be the key's. `details` and `report` are what its worker said of it."""
         if rival := task.rival:
             self.prefetcher.remove(rival)
             self.trials.abandon(rival)
         self.policy.won(task, monotonic())
-        self.records[task.key].task = task  # type: ignore[index]
+        self.records[task.key].task = task
         self.trials.results[task] = details, report
-        self._winners.append(task)
-
-    def trial_failed(self, task: Task, outcome: str) -> None:
-        """The key runs as itself, so that errors, retries and blame are all Dask's own."""
-        ts = self.scheduler.tasks[task.key]  # type: ignore[index]
-        record = self.records[ts.key]
-        record.may_repeat = False
-        self.drop(record, outcome)
-        self.follow(ts, record, ts.state)
 
     def recall(self, task: Task) -> None:
         """Ask for a task back. If its worker agrees, it is released, and so held again.
@@ -215,9 +211,7 @@ class Gate:
         record = self.records.get(ts.key)
         if record is None or not self._take_new_restrictions(ts, record):
             return False
-        self.drop(record, "released")
-        self.follow(ts, record, ts.state)
-        self._wake()
+        self.hold_anew(ts, record)
         return True
 
     def check_restrictions(self) -> None:
@@ -270,17 +264,16 @@ class Gate:
         self.prefetcher.advance()
         sent: dict[TaskState, Any] = {}  # each with the state to move it to
         with ExitStack() as borrowed:
-            while self._winners:
-                if (task := self._winners.pop()) in self.trials.results:
-                    ts = scheduler.tasks[task.key]  # type: ignore[index]
-                    if not self._hold_anew_if_restricted(ts):
-                        address, alias = self.trials.attach(ts, task)
-                        borrowed.callback(setattr, ts, "run_spec", ts.run_spec)
-                        ts.run_spec, sent[ts] = alias, "processing"
-                        self._direct(ts, task, address, {"overlap": task.overlap}, borrowed)
+            for task in list(self.trials.results):  # the winners, which their real keys follow
+                ts = scheduler.tasks[task.key]
+                if ts.state != "processing" and not self._hold_anew_if_restricted(ts):
+                    address, alias = self.trials.attach(ts, task)
+                    borrowed.callback(setattr, ts, "run_spec", ts.run_spec)
+                    ts.run_spec, sent[ts] = alias, "processing"
+                    self._direct(ts, task, address, {"overlap": task.overlap}, borrowed)
             movable: dict[TaskKind, bool] = {}
             for task, worker in self.policy.dispatch(monotonic()):
-                ts = scheduler.tasks[task.key]  # type: ignore[index]
+                ts = scheduler.tasks[task.key]
                 if self._hold_anew_if_restricted(ts):
                     if task.has_lost:  # a backup that was never sent
                         self.policy.loser_ended(task, None, monotonic())
@@ -292,14 +285,13 @@ class Gate:
             self._transition(sent)
         for ts in sent:
             if ts.state == "no-worker" and (record := self.records.get(ts.key)):
-                self.drop(record, "released")  # its worker stopped running a moment ago
-                self.follow(ts, record, ts.state)
+                self.hold_anew(ts, record)  # its worker stopped running a moment ago
 
     def _direct(
         self, ts: TaskState, task: Task, address: str, hints: dict[str, Any], borrowed: ExitStack
     ) -> None:
         """Let `ts` go to one worker only. Its priority and annotations are `borrowed` for that."""
-        record = self.records[task.key]  # type: ignore[index]
+        record = self.records[task.key]
         # Only allow_other_workers= leads to a worker that lacks the resources.
         supplied = record.saved.is_supplied_by(self.scheduler.workers[address])
         ts.resource_restrictions = dict(record.saved.resources) or None if supplied else None
@@ -366,7 +358,7 @@ class Gate:
         held, aliases = self.unpause(), []
         for task in list(self.trials.tasks.values()):
             # Since it was unregistered, the plugin has not heard of keys that were forgotten.
-            if task in self.trials.results and (ts := self.scheduler.tasks.get(task.key)):  # type: ignore[call-overload]
+            if task in self.trials.results and (ts := self.scheduler.tasks.get(task.key)):
                 aliases.append(ts)
             self.trials.abandon(task)
         for key, record in self.records.items():

@@ -214,9 +214,11 @@ class Manager:
             self.locations.update(details["worker"], report.pop("resident", ()))
             self.gate.trial_won(trial, details, report)
         elif state not in ("waiting", "processing"):
-            if ts := self.scheduler.tasks.get(self.real_key(twin.key)):
-                ts.suspicious += twin.suspicious  # a worker's death counts against the real task
-            self.gate.trial_failed(trial, "failed" if state == "erred" else "released")
+            # The key runs as itself, so that errors, retries and blame are all Dask's own.
+            ts, record = self.scheduler.tasks[trial.key], self.records[trial.key]
+            ts.suspicious += twin.suspicious  # a worker's death counts against the real task
+            record.may_repeat = False
+            self.gate.hold_anew(ts, record, "failed" if state == "erred" else "released")
         self._wake()
 
     def _stored(
@@ -351,8 +353,7 @@ class Manager:
             if (record := self.records.get(ts.key)) and record.kind.pool != "gpu":
                 record.kind = record.kind._replace(pool="gpu")
                 if record.managed and ts.state in ("waiting", "no-worker"):
-                    self.gate.drop(record, "released")
-                    self.gate.follow(ts, record, ts.state)
+                    self.gate.hold_anew(ts, record)
         if record := self.records.get(source.key):
             job = record.job
         self.adopt([ts for ts in source.dependents if ts.key not in self.records], "", job)

@@ -97,7 +97,7 @@ class Trials:
         """The task that Dask has on a worker for this attempt."""
         if task in self._stand_ins and task not in self.results:
             return self._stand_ins[task]
-        return self.scheduler.tasks.get(task.key)  # type: ignore[call-overload]
+        return self.scheduler.tasks.get(task.key)
 
     def owns(self, ts: TaskState) -> bool:
         """Whether `ts` is a trial, a backup or a placeholder, even one that has been abandoned."""

@@ -104,7 +104,7 @@ class Task:
         Whether its result is no longer wanted. It keeps its slot until it ends.
     """
 
-    key: Hashable
+    key: Any  # which only the policy's callers read
     priority: Priority
     task_set: TaskSet
     feeds: bool = False  # whether its result is an intermediate
