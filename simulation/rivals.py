@@ -15,7 +15,7 @@ class Rival:
     wake_at = None
 
     def __init__(self, queue=None, **callbacks):
-        self.backpressure = Backpressure()
+        self.backpressure = Backpressure(lambda key, task_set: False)
         self.state = SimpleNamespace()
         self.paths = CriticalPath(lambda kind: 0.0)
         self.free = {"cpu": deque(), "gpu": deque()}

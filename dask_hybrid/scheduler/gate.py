@@ -19,7 +19,7 @@ from dask.typing import Key
 from distributed import Status
 from distributed.metrics import monotonic as dask_monotonic
 
-from dask_hybrid.core.durations import Durations, Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.core.graph.files import is_data
 from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.devices.current import TOPIC
@@ -28,7 +28,7 @@ from dask_hybrid.scheduler.analysis import Restriction, TaskRecord
 from dask_hybrid.scheduler.locations import DataLocations
 from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy
-from dask_hybrid.scheduler.policy.work import Backpressure, JobQueue, Node, Task, TaskKind, TaskSet
+from dask_hybrid.scheduler.policy.work import JobQueue, Node, Task, TaskKind, TaskSet
 from dask_hybrid.scheduler.prefetch import FilePrefetcher
 from dask_hybrid.scheduler.trials import Trials, is_pure
 
@@ -48,17 +48,14 @@ RECALL = "hybrid-recall-"  # how our requests to give a task up are told from wo
 
 
 class Gate:
-    def __init__(
-        self, scheduler: Scheduler, queue: JobQueue, durations: Durations, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, queue: JobQueue, wake: Callable[[], None]) -> None:
         self.scheduler = scheduler
         self.policy = Policy(
             queue,
-            durations,
             permits=self._permits,
             transfer=self._transfer,
             is_pure=self._is_pure,
-            backpressure=Backpressure(self._awaits),
+            awaits=self._awaits,
         )
         self.prefetcher = FilePrefetcher(scheduler, self.policy.state, wake)
         self.locations = DataLocations(scheduler, self.policy.state)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 from distributed.metrics import time
 
-from dask_hybrid.core.durations import Durations, Signature
+from dask_hybrid.core.durations import Signature
 from dask_hybrid.devices.current import TOPIC, is_gpu_resource
 from dask_hybrid.functions.check import check_body
 from dask_hybrid.functions.setups import release_on_worker
@@ -50,16 +50,11 @@ class Manager:
     """Everything that a started plugin keeps. `wake` asks for `dispatch` to be called soon."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        queue: JobQueue,
-        durations: Durations,
-        plain: str,
-        wake: Callable[[], None],
+        self, scheduler: Scheduler, queue: JobQueue, plain: str, wake: Callable[[], None]
     ) -> None:
         self.scheduler = scheduler
         self.plain = plain
-        self.gate = Gate(scheduler, queue, durations, wake)
+        self.gate = Gate(scheduler, queue, wake)
         self.policy = self.gate.policy
         self.prefetcher = self.gate.prefetcher
         self.locations = self.gate.locations

@@ -109,8 +109,7 @@ class HybridScheduler(SchedulerPlugin):
         self._keeps_history = self._keeps_history and config.get("history")
         self._history = history.folder()
         self._loop = asyncio.get_running_loop()
-        queue = JobQueue(self.queue, self.ageing)
-        manager = Manager(scheduler, queue, Durations(), self.plain, self._wake)
+        manager = Manager(scheduler, JobQueue(self.queue, self.ageing), self.plain, self._wake)
         if self.accelerate:
             manager.accelerate(self.verify)
         for address in scheduler.workers:

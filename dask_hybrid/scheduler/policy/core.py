@@ -73,17 +73,14 @@ class Policy:
     def __init__(
         self,
         queue: JobQueue | None = None,
-        durations: Durations | None = None,
         *,
         permits: Callable[[Hashable, WorkerModel], bool] = lambda restriction, worker: True,
         transfer: Callable[[Task, WorkerModel], float] = lambda task, worker: 0.0,
         is_pure: Callable[[Task], bool] = lambda task: False,
-        backpressure: Backpressure | None = None,
+        awaits: Callable[[Hashable, TaskSet], bool] = lambda key, task_set: False,
     ) -> None:
-        self.state = PolicyState(
-            queue or JobQueue(), durations or Durations(), permits, transfer, is_pure
-        )
-        self.backpressure = backpressure or Backpressure()
+        self.state = PolicyState(queue or JobQueue(), Durations(), permits, transfer, is_pure)
+        self.backpressure = Backpressure(awaits)
         self.paths = CriticalPath(partial(fastest_seconds, self.state))
         self.journal = Journal()
         self.snapshot: PlanningSnapshot | None = None

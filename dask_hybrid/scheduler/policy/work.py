@@ -482,9 +482,7 @@ class Backpressure:
     `awaits` says whether a result cannot be used up before more of a task set has run.
     """
 
-    def __init__(
-        self, awaits: Callable[[Hashable, TaskSet], bool] = lambda key, task_set: False
-    ) -> None:
+    def __init__(self, awaits: Callable[[Hashable, TaskSet], bool]) -> None:
         self._awaits = awaits
         self.pieces: dict[Hashable, tuple[Intermediates, float]] = {}
 
