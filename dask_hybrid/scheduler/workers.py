@@ -66,10 +66,6 @@ class GpuProvisioner(Protocol):
         """Whether a GPU worker has been asked for, or would be if tasks needed one."""
 
 
-def _host_room(state: WorkerState) -> float:
-    return HOST_SHARE * (state.memory_limit or sys.maxsize)
-
-
 def is_gpu_expected(scheduler: Scheduler) -> bool:
     """Whether any of the scheduler's plugins expects a GPU worker."""
     return any(
@@ -140,7 +136,7 @@ class WorkerTracker:
         self.workers[address] = WorkerModel(
             address, hardware, state.nthreads, node, process, device["overlap"]
         )
-        self.workers[address].host_room = _host_room(state)
+        self.workers[address].host_room = HOST_SHARE * (state.memory_limit or sys.maxsize)
         self.touched.add(address)
         self._changed()
 
@@ -207,10 +203,9 @@ class WorkerTracker:
                 self.policy.attend(worker)
 
     def read_memory(self) -> None:
-        """Read from the heartbeats how much data each worker, and its device, could keep."""
+        """Read from the heartbeats how much data each worker's device could keep."""
         for address, worker in self.workers.items():
             if state := self.scheduler.workers.get(address):
-                worker.host_room = _host_room(state)
                 budget = state.metrics.get(TOPIC, {}).get("budget_bytes", sys.maxsize)
                 worker.device_room = DEVICE_SHARE * budget
 
