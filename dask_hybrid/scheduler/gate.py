@@ -164,7 +164,6 @@ class Gate:
         """End a task's attempt, and begin the next."""
         self.drop(record, outcome)
         self.follow(ts, record, ts.state)
-        self._wake()
 
     def trial_won(self, task: Task, details: dict[str, Any], report: dict[str, Any]) -> None:
         """Its result will be the key's. `details` and `report` are what its worker said of it."""
@@ -209,6 +208,7 @@ class Gate:
         if record is None or not self._take_new_restrictions(ts, record):
             return False
         self.hold_anew(ts, record)
+        self._wake()
         return True
 
     def check_restrictions(self) -> None:
