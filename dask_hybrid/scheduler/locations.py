@@ -314,7 +314,8 @@ class Migrator:
         workers = self.scheduler.workers
         source, target = workers.get(chunk.source or ""), workers.get(chunk.destination or "")
         assert chunk.sent_at is not None
-        if source and target and now - chunk.sent_at < GIVE_UP:
+        # A retiring worker counts on the old copy, and would take the only other one with it.
+        if source and target in self.scheduler.running and now - chunk.sent_at < GIVE_UP:
             if not all(target in (part.who_has or ()) for part in chunk.parts):
                 return
             waiters = (waiter for part in chunk.parts for waiter in part.waiters or ())

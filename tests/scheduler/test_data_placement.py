@@ -71,6 +71,25 @@ async def test_data_that_is_persisted_again_is_read_where_the_last_had_to_move()
         assert holders(c, again) == {c.gpus[0].address}
 
 
+async def test_data_that_reaches_a_worker_after_it_has_retired_keeps_its_old_copy():
+    unmanaged = {"distributed.scheduler.active-memory-manager.start": False}
+    async with cluster(1, 1, config=SLOW_NETWORK | unmanaged) as c, asyncio.timeout(60):
+        (cpu,), (gpu,), migrator = c.cpus, c.gpus, c.plugin.manager.locations.migrator
+        chunks = await c.client.scatter([read(i) for i in range(3)], workers=cpu.address)
+        (measured,) = await scattered(c, on_cpu=0)
+        tick, migrator.tick = migrator.tick, lambda: None  # so that the copies come between ticks
+        while not migrator._under_way:
+            await wait(c.client.map(step, [*chunks, measured], pure=False))
+            tick()
+        moving = {chunk.parts[0].key for chunk in migrator._under_way}
+        await until(lambda: all(len(c.scheduler.tasks[key].who_has) == 2 for key in moving))
+        await c.scheduler.retire_workers([gpu.address], close_workers=False, remove=False)
+        c.scheduler.add_keys(gpu.address, moving)  # as a transfer that ends only now would
+        tick()
+        await gpu.close()
+        assert [x[0] for x in await c.client.gather(chunks)] == [0, 1, 2]
+
+
 def chunks_from(source, count):
     """An array whose tasks make their chunks, or read them from something that they share."""
     if source == "made":
