@@ -121,11 +121,12 @@ class WorkerTracker:
         return {address for address, worker in self.workers.items() if worker.pool == name}
 
     async def _probe(self, address: str) -> None:
-        while (device := await self._ask(address)) is None:
+        # The plugin is not told of a worker that leaves while it starts.
+        while (device := await self._ask(address)) is None and address in self.scheduler.workers:
             await asyncio.sleep(RETRY)
         del self.probes[address]
         self.problems.pop(address, None)
-        if (state := self.scheduler.workers.get(address)) is None:
+        if device is None or (state := self.scheduler.workers.get(address)) is None:
             return
         if device["problem"]:
             self._report(address, device["problem"])

@@ -328,6 +328,23 @@ async def test_a_worker_that_cannot_describe_itself_is_named_and_gets_no_hybrid_
         assert set(places) == {c.cpus[0].address}
 
 
+async def test_a_worker_that_leaves_during_registration_does_not_silence_warnings(monkeypatch):
+    async def leave_unasked(*args):
+        monkeypatch.undo()
+        await c.gpus[0].close()
+        await until(lambda: not c.scheduler.workers)
+        raise OSError
+
+    async with cluster(0, 1, plugin=False) as c:
+        monkeypatch.setattr("dask_hybrid.scheduler.workers.run_on", leave_unasked)
+        await c.client.register_plugin(dh.HybridScheduler())
+        with pytest.warns(UserWarning, match="need a GPU worker"):
+            future = c.client.submit(timed(cpu=None))
+            await until(lambda: c.plugin.manager.stranded)
+            await c.add("gpu")
+            assert await future == "gpu"
+
+
 async def test_registering_on_a_dask_that_lacks_an_internal_says_so(monkeypatch):
     async with cluster(1, 0, plugin=False) as c:
         monkeypatch.delattr(Scheduler.__mro__[1], "get_comm_cost")
