@@ -23,7 +23,7 @@ from dask_hybrid.scheduler.analysis import is_unmanageable
 from dask_hybrid.scheduler.manager import uses_gpu
 from dask_hybrid.scheduler.policy.core import TaskSpan, Totals
 from dask_hybrid.scheduler.policy.plan import POOLS
-from dask_hybrid.scheduler.policy.work import Task, TaskKind
+from dask_hybrid.scheduler.policy.work import SizeBucket, Task, TaskKind
 from dask_hybrid.scheduler.workers import TRANSFERS, is_gpu_expected, run_on
 
 if TYPE_CHECKING:
@@ -204,7 +204,7 @@ def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[
     planned: dict[Signature, dict[str, float]] = defaultdict(lambda: dict.fromkeys(POOLS, 0.0))
     if snapshot:
         for bucket, pool in product(chain(*snapshot.buckets.values()), POOLS):
-            planned[bucket.kind.signature][pool] += max(0.0, snapshot.overall.share(bucket, pool))
+            planned[bucket.kind.signature][pool] += _planned(snapshot, bucket, pool)
     offered: dict[Signature, set[str]] = defaultdict(set)
     for entry in islice(reversed(journal.decisions), RECENT):
         offered[entry.signature].update(entry.estimates)
@@ -228,6 +228,10 @@ def _prefixes(manager: Manager, snapshot: PlanningSnapshot | None) -> list[dict[
             }
         )
     return rows
+
+
+def _planned(snapshot: PlanningSnapshot, bucket: SizeBucket, pool: str) -> float:
+    return max(0.0, snapshot.unsent(snapshot.overall, bucket, pool))
 
 
 def _by_processor(amounts: Counter[str]) -> dict[str, float]:
@@ -411,7 +415,7 @@ def _hold(manager: Manager, task: Task) -> dict[str, Any]:
         "jobs_ahead": snapshot.jobs.index(job) if job in snapshot.buckets else len(snapshot.jobs),
         "alike": bucket.ready,
         "estimates": snapshot.estimates(bucket),
-        "planned": {pool: round(max(0.0, snapshot.overall.share(bucket, pool))) for pool in POOLS},
+        "planned": {pool: round(_planned(snapshot, bucket, pool)) for pool in POOLS},
     }
 
 

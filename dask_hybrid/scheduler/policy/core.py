@@ -352,7 +352,7 @@ class Policy:
             if snapshot.is_partial:
                 life *= 4
             elif not self._outdated:
-                life = max(life, snapshot.overall.split.horizon / 50)
+                life = max(life, snapshot.overall.horizon / 50)
             if now - snapshot.at < life:
                 return snapshot
         snapshot = self.snapshot = PlanningSnapshot(self.state, now)
@@ -463,7 +463,7 @@ class Policy:
                 return now  # what was left out of the plan may have work
             # What they turned down looks different once a running task is overdue.
             if self._rested_at <= now:
-                pause = 0.0 if self._outdated else min(snapshot.overall.split.horizon / 100, 1.0)
+                pause = 0.0 if self._outdated else min(snapshot.overall.horizon / 100, 1.0)
                 self._rested_at = now + max(SECOND_LOOK, pause)
             wake_at = min(wake_at, self._rested_at)
         return wake_at

@@ -194,7 +194,11 @@ class Chooser:
             return not state.slots["gpu"] or state.cpu_copies(bucket.kind) < max(4, cpus // 8)
         plan = snapshot.plan(bucket.task_set.job)
         loaded = {group.pool for group in snapshot.groups(bucket, loaded=True)}
-        if worker.pool == "cpu" and "gpu" not in loaded and plan.share(bucket, "gpu") >= 1:
+        if (
+            worker.pool == "cpu"
+            and "gpu" not in loaded
+            and snapshot.unsent(plan, bucket, "gpu") >= 1
+        ):
             return False  # until a GPU has it, every CPU would seem to be needed
         return snapshot.is_in_time(bucket, 0.0, self.age + finish + (setup or 0.0) / 2, math.inf)
 
@@ -234,16 +238,16 @@ class Chooser:
             return Reason.BACKUP if self._may_overtake(task.rival, finish) else None
         if task.tail and self._only_here_in_time(task, timing):
             return Reason.CRITICAL  # long-chain, 66%
-        if plan.share(bucket, pool) > 0:
+        if self.snapshot.unsent(plan, bucket, pool) > 0:
             if not timing.is_measured:
                 return Reason.GUESSED
             other = "cpu" if pool == "gpu" else "gpu"
-            return Reason.SHARED if (bucket, other) in plan.split.share else Reason.PLANNED
+            return Reason.SHARED if (bucket, other) in plan.share else Reason.PLANNED
         # Work meant for this pool may be about to become ready (chain, 27%). Waiting as long as
         # this task would take at most doubles the loss, whichever was right.
         waited = min(self.now - worker.planned_until, self._age_of(task.job))
         expects_work = any(
-            other.task_set.waiting and plan.share(other, pool) >= 1
+            other.task_set.waiting and self.snapshot.unsent(plan, other, pool) >= 1
             for other in self.snapshot.buckets[task.job]
             if other.task_set is not task.task_set
         )
@@ -486,7 +490,7 @@ class Prober:
         # spent without knowing, which at most doubles the loss, whichever was true.
         is_unsure = worker.pool == "gpu" and not point.warm
         if is_unsure and delay <= saved_up:
-            is_idle = 2 * snapshot.overall.split.load["gpu"] < slots * finish
+            is_idle = 2 * snapshot.overall.load["gpu"] < slots * finish
             if is_idle or waste <= BUDGET * finish:
                 return Reason.TRIAL
         # A device that has never been faster is checked less often (affinity, 4%).

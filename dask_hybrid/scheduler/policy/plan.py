@@ -11,9 +11,9 @@ import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask_hybrid.core.durations import Hardware
 from dask_hybrid.scheduler.policy.cluster import (
@@ -83,18 +83,22 @@ class Demand(NamedTuple):
 
 
 @dataclass
-class PoolSplit:
+class Plan:
+    """How some work divides between the pools."""
+
     horizon: float  # seconds until all is done
+    demands: Mapping[Any, Demand]  # by name
     share: dict[tuple[Hashable, str], float]  # tasks, by demand and pool
     load: dict[str, float]  # slot-seconds, by pool
 
 
-def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> PoolSplit:
+def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> Plan:
     """The earliest finish. GPUs take the work with the highest speedup first.
 
     A pool takes no work of which it could not finish even one task by then.
     """
     ordered = sorted(demands, key=lambda d: d.cost.get("gpu", 1) / d.cost.get("cpu", 1))
+    by_name = {demand.name: demand for demand in demands}
     # Tasks are whole, so a pool ends about half of one later than divisible work would (mixed, 3%).
     ragged = dict.fromkeys(POOLS, 0.0)
     for pool, favourites in (("gpu", ordered), ("cpu", reversed(ordered))):
@@ -102,9 +106,9 @@ def solve(demands: Sequence[Demand], pools: Mapping[str, FreeSlots]) -> PoolSpli
             used = min(pools[pool].slots, max(favourite.tasks, 1))
             ragged[pool] = favourite.cost[pool] * (used - 1) / pools[pool].slots / 2
 
-    def split(horizon: float) -> PoolSplit | None:
+    def split(horizon: float) -> Plan | None:
         room = {pool: pools[pool].room(horizon - ragged[pool]) for pool in POOLS}
-        result = PoolSplit(horizon, {}, dict.fromkeys(POOLS, 0.0))
+        result = Plan(horizon, by_name, {}, dict.fromkeys(POOLS, 0.0))
 
         def give(demand: Demand, pool: str, tasks: float) -> None:
             if tasks > 0:
@@ -163,18 +167,6 @@ class WorkerGroup:
         return self.speed.hardware.pool
 
 
-@dataclass
-class Plan:
-    """A `PoolSplit`, and what has been sent since it was made."""
-
-    split: PoolSplit
-    demands: dict[SizeBucket, Demand]
-    sent: Counter[tuple[SizeBucket, str]] = field(default_factory=Counter)
-
-    def share(self, bucket: SizeBucket, pool: str) -> float:
-        return self.split.share.get((bucket, pool), 0.0) - self.sent[bucket, pool]
-
-
 class PlanningSnapshot:
     """Its times are seconds after `at`.
 
@@ -207,7 +199,7 @@ class PlanningSnapshot:
         self.demands: dict[SizeBucket, Demand] = {}
         self.is_partial = False
         self._choose_work()
-        self.overall = self._plan(self.demands)
+        self.overall = solve(list(self.demands.values()), self.pools)
         kinds = {bucket.kind for bucket in self.demands}
         # The kinds that tell a group's workers apart.
         self.choosy = [kind for kind in kinds if kind.restriction is not None or kind.setups]
@@ -355,19 +347,17 @@ class PlanningSnapshot:
 
     # The plan
 
-    def _plan(self, demands: dict[SizeBucket, Demand]) -> Plan:
-        return Plan(solve(list(demands.values()), self.pools), demands)
-
     def plan(self, job: Job) -> Plan:
         """The plan that finishes `job`, and those ahead of it, soonest."""
         if job not in self._plans:
             rank = self.jobs.index(job)
             plan = self.overall
             if rank < min(OWN_PLANS, len(self.jobs) - 1):
-                buckets = [b for ahead in self.jobs[: rank + 1] for b in self.buckets[ahead]]
-                alone = self._plan({bucket: self.demands[bucket] for bucket in buckets})
-                plan = self._plan({b: self._where_it_gains(self.demands[b]) for b in buckets})
-                if plan.split.horizon > YIELD * alone.split.horizon:
+                jobs = self.jobs[: rank + 1]
+                demands = [self.demands[bucket] for each in jobs for bucket in self.buckets[each]]
+                alone = solve(demands, self.pools)
+                plan = solve(list(map(self._where_it_gains, demands)), self.pools)
+                if plan.horizon > YIELD * alone.horizon:
                     plan = alone
             self._plans[job] = plan
         return self._plans[job]
@@ -379,10 +369,10 @@ class PlanningSnapshot:
         speedup = demand.cost["cpu"] / demand.cost["gpu"]
         kept = dict(demand.cost)
         for pool, sign in (("gpu", 1), ("cpu", -1)):
-            if (demand.name, pool) not in self.overall.split.share and not any(
+            if (demand.name, pool) not in self.overall.share and not any(
                 sign * math.log(other.cost["cpu"] / other.cost["gpu"] / speedup) < 0.2
                 for other in self.demands.values()
-                if len(other.cost) == 2 and (other.name, pool) in self.overall.split.share
+                if len(other.cost) == 2 and (other.name, pool) in self.overall.share
             ):
                 del kept[pool]
         return demand._replace(cost=kept, soonest={pool: demand.soonest[pool] for pool in kept})
@@ -390,8 +380,11 @@ class PlanningSnapshot:
     def record(self, bucket: SizeBucket, speed: SpeedClass) -> None:
         """Count a task that was sent after `at`."""
         self._sent[bucket][speed] += 1
-        for plan in {id(plan): plan for plan in (self.overall, *self._plans.values())}.values():
-            plan.sent[bucket, speed.hardware.pool] += 1
+
+    def unsent(self, plan: Plan, bucket: SizeBucket, pool: str) -> float:
+        """How many more tasks of `bucket` the plan gives to `pool`."""
+        sent = sum(n for speed, n in self._sent[bucket].items() if speed.hardware.pool == pool)
+        return plan.share.get((bucket, pool), 0.0) - sent
 
     def fastest(self, bucket: SizeBucket) -> Timing:
         if bucket not in self._fastest:
@@ -418,11 +411,11 @@ class PlanningSnapshot:
 
     def finish(self, job: Job) -> float:
         """When its work could be done, or its longest chain of tasks if that is later."""
-        return max(self.plan(job).split.horizon, self._paths.get(job, 0.0))
+        return max(self.plan(job).horizon, self._paths.get(job, 0.0))
 
     def finishes(self) -> dict[str, float]:
         """When each pool that has workers will be done."""
-        load = self.overall.split.load
+        load = self.overall.load
         finishes = {
             pool: max(slots.time_for(load[pool]), slots.free_in[-1])
             for pool, slots in self.pools.items()
@@ -450,7 +443,7 @@ class PlanningSnapshot:
             pool, theirs = group.pool, self.timings.of(bucket, group.speed)
             if theirs.interval >= FASTER * interval or pool not in demand.cost:
                 continue
-            own = plan.split.share.get((bucket, pool), 0.0) * demand.cost[pool] * part
+            own = plan.share.get((bucket, pool), 0.0) * demand.cost[pool] * part
             others = (self._load_ahead(plan, tail)[pool] - own) / self.pools[pool].slots
             start = max(others, theirs.latency - theirs.interval)  # its input comes meanwhile
             done = group.capacity.whole_tasks(end - start, theirs.interval)
@@ -466,13 +459,13 @@ class PlanningSnapshot:
     def _load_ahead(self, plan: Plan, tail: float) -> dict[str, float]:
         """The slot-seconds that `plan` gives each pool before such a successor."""
         if not tail:
-            return plan.split.load
+            return plan.load
         if (id(plan), tail) not in self._loads:
             load = self._loads[id(plan), tail] = dict.fromkeys(POOLS, 0.0)
             for bucket, demand in plan.demands.items():
                 part = self._part_ahead(bucket, tail)
                 for pool, cost in demand.cost.items():
-                    load[pool] += part * cost * plan.split.share.get((bucket, pool), 0.0)
+                    load[pool] += part * cost * plan.share.get((bucket, pool), 0.0)
         return self._loads[id(plan), tail]
 
 
