@@ -174,7 +174,7 @@ class FilePrefetcher:
         state, kind = self.state, task_set.kind
         room = {}
         for node, workers in nodes.items():
-            able = [w for w in workers if state.suits(kind, w.hardware) and state.allows(kind, w)]
+            able = [w for w in workers if state.can_run_on(kind, w)]
             if able:
                 room[node] = AHEAD + AHEAD_A_SLOT * sum(worker.threads for worker in able)
         # Wait for a fair gap, so that orders are few and large.

@@ -345,14 +345,13 @@ class PolicyState:
             return True
         return self.cpu_copies(kind) < kind.cpu_copies
 
+    def can_run_on(self, kind: TaskKind, worker: WorkerModel) -> bool:
+        return self.suits(kind, worker.hardware) and self.allows(kind, worker)
+
     def can_run(self, kind: TaskKind, pool: str | None = None) -> bool:
         """Whether any worker, or any in `pool`, may run `kind`."""
-        return any(
-            pool in (None, worker.pool)
-            and self.suits(kind, worker.hardware)
-            and self.allows(kind, worker)
-            for worker in self.workers.values()
-        )
+        workers = self.workers.values()
+        return any(pool in (None, w.pool) and self.can_run_on(kind, w) for w in workers)
 
     def has_loaded(self, kind: TaskKind, worker: WorkerModel) -> bool:
         return all((worker.process, worker.pool) in self.loaded.get(s, ()) for s in kind.setups)

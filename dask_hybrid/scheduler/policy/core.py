@@ -509,13 +509,8 @@ class Policy:
         for _ in range(min(len(self._following), ROUND)):
             task = self._following.popleft()
             destination = task.inputs.destination
-            holders = [
-                worker
-                for home in ([destination] if destination else task.inputs.homes)
-                if (worker := state.workers.get(home))
-                and state.suits(task.kind, worker.hardware)
-                and state.allows(task.kind, worker)
-            ]
+            near = map(state.workers.get, [destination] if destination else task.inputs.homes)
+            holders = [worker for worker in near if worker and state.can_run_on(task.kind, worker)]
             if not (task.held and holders) or task.suspect:
                 self.outdate()
                 continue

@@ -498,7 +498,7 @@ def pace_of(
     state: PolicyState, worker: WorkerModel, kinds: Mapping[TaskKind, float], nbytes: float
 ) -> ChunkRate | None:
     """None if `worker` cannot run all of `kinds`, which are weighted by how often each reads."""
-    if not all(state.suits(k, worker.hardware) and state.allows(k, worker) for k in kinds):
+    if not all(state.can_run_on(kind, worker) for kind in kinds):
         return None
     total = 0.0
     for kind, weight in kinds.items():
