@@ -99,7 +99,7 @@ def overview(scheduler: Scheduler) -> dict[str, Any]:
             for kind, reason in islice(manager.stranded.items(), MOST_PREFIXES)
         ],
         "problems": dict(manager.tracker.problems),
-        "copies": {node: dict(done) for node, done in manager.prefetcher.progress().items()},
+        "copies": manager.prefetcher.progress(),
         "moved": _moved(scheduler),
         "device_memory": _device_memory(scheduler),
         "acceleration": _acceleration(manager, gpu_share),
@@ -316,7 +316,7 @@ def recording(scheduler: Scheduler, most: int | None = None) -> Recording:
         now=monotonic(),
         spans=spans,
         is_whole=len(spans) < (most or journal.spans.maxlen or 0),
-        projections=[(at, dict(finish)) for at, finish in journal.projections],
+        projections=list(journal.projections),
         workers={
             address: WorkerSlots(str(scheduler.workers[address].name), worker.pool, worker.threads)
             for address, worker in workers.items()

@@ -162,8 +162,7 @@ class Policy:
         """A task that waits for its inputs. The plan leaves it out until `barrier` has `passed`."""
         state = self.state
         state.has_priorities = bool(priority[0] or (state.has_priorities and state.queue.jobs))
-        if not job.left:
-            state.queue.enter(job)
+        state.queue.jobs[job] = None
         task_set = job.task_sets.get(kind) or job.task_sets.setdefault(kind, TaskSet(job, kind))
         for counts in (task_set, job):
             counts.total += 1
@@ -622,11 +621,6 @@ class TaskSpan(NamedTuple):
     inputs: tuple[int, ...] = ()
 
 
-class Projection(NamedTuple):
-    at: float
-    finish: dict[str, float]  # by pool
-
-
 @dataclass
 class Totals:
     """Totals for one signature."""
@@ -643,7 +637,8 @@ class Journal:
     def __init__(self) -> None:
         self.decisions: deque[Decision] = deque(maxlen=JOURNAL_LENGTH)
         self.spans: deque[TaskSpan] = deque(maxlen=JOURNAL_LENGTH)
-        self.projections: deque[Projection] = deque(maxlen=600)
+        # When each was made, and when each pool was then to finish.
+        self.projections: deque[tuple[float, dict[str, float]]] = deque(maxlen=600)
         self.totals: OrderedDict[Signature, Totals] = OrderedDict()
 
     def totals_of(self, signature: Signature) -> Totals:
@@ -663,8 +658,6 @@ class Journal:
 
     def project(self, now: float, finish: dict[str, float]) -> None:
         """Keep about a hundred projections for each job, however long it is."""
-        if self.projections:
-            last = self.projections[-1]
-            if now - last.at < max(0.05, (max(finish.values(), default=now) - now) / 50):
-                return
-        self.projections.append(Projection(now, finish))
+        gap = max(0.05, (max(finish.values(), default=now) - now) / 50)
+        if not self.projections or now - self.projections[-1][0] >= gap:
+            self.projections.append((now, finish))

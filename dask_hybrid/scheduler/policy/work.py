@@ -323,9 +323,6 @@ class JobQueue:
         job.extended = now
         return job
 
-    def enter(self, job: Job) -> None:
-        self.jobs[job] = None
-
     def leave(self, job: Job) -> None:
         del self.jobs[job]
         if self._latest.get(job.client) is job:
@@ -362,18 +359,16 @@ def urgency(buckets: Iterable[SizeBucket]) -> float:
     return min((bucket.first().priority[0] for bucket in buckets), default=0)
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class Node:
     """A task's place in its graph, whether the policy manages the task or not."""
 
-    __slots__ = ("consumer", "done", "kind", "successors", "tail", "task")
-
-    def __init__(self, kind: TaskKind) -> None:
-        self.kind = kind
-        self.successors: list[Node] = []
-        self.tail = 0.0
-        self.task: Task | None = None
-        self.consumer: Node | None = None  # the hybrid task that gets its result
-        self.done = False
+    kind: TaskKind
+    successors: list[Node] = field(default_factory=list)
+    tail: float = 0.0
+    task: Task | None = None
+    consumer: Node | None = None  # the hybrid task that gets its result
+    done: bool = False
 
     def attach(self, task: Task) -> None:
         task.node, self.task = self, task
