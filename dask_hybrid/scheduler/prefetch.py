@@ -11,7 +11,8 @@ from __future__ import annotations
 import asyncio
 import heapq
 import logging
-from collections import Counter
+import uuid
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -43,8 +44,8 @@ _totals: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # of each w
 class NodePrefetch:
     """Files that one node was told to copy together."""
 
-    name: str
     node: str
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
     readers: int = 0  # unfinished
     unposted: list[ReadingTask] = field(default_factory=list)
 
@@ -74,7 +75,7 @@ class FilePrefetcher:
         self.readers: dict[Task, ReadingTask] = {}
         self._wake = wake
         self._unlocated: list[tuple[Priority, int, ReadingTask]] = []
-        self._lines: dict[TaskSet, ReaderQueue] = {}
+        self._lines: dict[TaskSet, ReaderQueue] = defaultdict(ReaderQueue)
         self._mail: dict[str, tuple[list[NodePrefetch], list[str]]] = {}  # new and ended orders
         self._calls: dict[str | None, asyncio.Task[None]] = {}  # one a node, and one to locate
         self._progress: dict[str, dict[str, int]] = {}
@@ -109,9 +110,7 @@ class FilePrefetcher:
         nodes: dict[str, list[WorkerModel]] = {}
         for worker in self.state.workers.values():
             nodes.setdefault(worker.node, []).append(worker)
-        if len(nodes) == 1:
-            self._line_up([(reader, ()) for reader in self._next_unlocated()])
-        elif nodes and self._unlocated and None not in self._calls:
+        if nodes and self._unlocated and None not in self._calls:
             self._calls[None] = asyncio.create_task(self._locate(nodes))
         for task_set, line in list(self._lines.items()):
             if not task_set.left:
@@ -121,8 +120,6 @@ class FilePrefetcher:
         for node in self._mail.keys() - self._calls.keys():
             post = self._post(node, nodes.get(node, []), *self._mail.pop(node))
             self._calls[node] = asyncio.create_task(post)
-        if len(nodes) == 1 and self._unlocated:
-            self._wake()
 
     def close(self) -> None:
         """Withdraw all orders. The readers are the gate's to release."""
@@ -133,40 +130,27 @@ class FilePrefetcher:
         self._wake = self.advance
         self.advance()
 
-    def _next_unlocated(self) -> list[ReadingTask]:
+    async def _locate(self, nodes: dict[str, list[WorkerModel]]) -> None:
+        """Find the homes of the next readers, and line them up to be dealt."""
         readers, files = [], 0
         while self._unlocated and files < ASKED_AT_ONCE:
-            reader = heapq.heappop(self._unlocated)[2]
-            files += len(reader.reads)
-            readers.append(reader)
-        return readers
-
-    async def _locate(self, nodes: dict[str, list[WorkerModel]]) -> None:
-        readers = self._next_unlocated()
+            readers.append(heapq.heappop(self._unlocated)[2])
+            files += len(readers[-1].reads)
         # A task's first file stands for all of them.
         firsts = [reader.reads[0] for reader in readers]
         held: dict[str, Any] = {}
         try:
-            answers = await asyncio.gather(
-                *(self._call(nodes[node], _holds, firsts) for node in nodes)
-            )
-            held = {node: answer for node, answer in zip(nodes, answers, strict=True) if answer}
+            if len(nodes) > 1:
+                questions = (self._call(workers, _holds, firsts) for workers in nodes.values())
+                held = dict(zip(nodes, await asyncio.gather(*questions), strict=True))
         finally:
             del self._calls[None]
-            self._line_up(
-                [(r, tuple(node for node in held if held[node][i])) for i, r in enumerate(readers)]
-            )
+            for i, reader in enumerate(readers):
+                if (task := reader.task) in self.readers:
+                    reader.homes = tuple(node for node, has in held.items() if has and has[i])
+                    waiting = self._lines[task.task_set].waiting
+                    heapq.heappush(waiting, (task.priority, next(self._numbers), reader))
             self._wake()
-
-    def _line_up(self, located: list[tuple[ReadingTask, tuple[str, ...]]]) -> None:
-        for reader, homes in located:
-            if self.readers.get(task := reader.task) is not reader:
-                continue
-            reader.homes = homes
-            line = self._lines.get(task.task_set) or self._lines.setdefault(
-                task.task_set, ReaderQueue()
-            )
-            heapq.heappush(line.waiting, (task.priority, next(self._numbers), reader))
 
     def _deal(
         self, task_set: TaskSet, line: ReaderQueue, nodes: dict[str, list[WorkerModel]]
@@ -186,7 +170,7 @@ class FilePrefetcher:
             if emptiest is not None and line.dealt[emptiest] >= room[emptiest]:
                 return
             reader = heapq.heappop(line.waiting)[2]
-            if self.readers.get(reader.task) is not reader:
+            if reader.task not in self.readers:
                 continue
             if emptiest is None:
                 reader.ready(())  # nobody can run it, which the policy will report
@@ -197,9 +181,7 @@ class FilePrefetcher:
             node = min(holders, key=line.dealt.__getitem__, default=emptiest)  # type: ignore[arg-type]
             assert node is not None
             if node not in orders:
-                orders[node] = NodePrefetch(
-                    f"{self.scheduler.id}-{id(self)}-{next(self._numbers)}", node
-                )
+                orders[node] = NodePrefetch(node)
                 self._mail.setdefault(node, ([], []))[0].append(orders[node])
             self._assign(reader, orders[node], line, alone=len(nodes) == 1)
         if line.waiting:
@@ -229,7 +211,7 @@ class FilePrefetcher:
             del self._calls[node]
             for order in new:
                 for reader in order.unposted:
-                    if self.readers.get(reader.task) is reader:
+                    if reader.task in self.readers:
                         reader.ready(reader.homes)
                 order.unposted.clear()
             if new or node in self._mail:
