@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from dask.typing import Key
 
@@ -44,7 +44,7 @@ class DataLocations:
         self.resident: dict[Key, set[str]] = {}  # the workers whose device has each key
 
     def __bool__(self) -> bool:
-        return bool(self.resident or self.migrator)
+        return bool(self.resident or self.migrator.chunks)
 
     def inputs_of(self, ts: TaskState, kind: TaskKind, *, again: bool) -> Inputs:
         """Call it as the task becomes ready. To do so `again` is no second use of its data."""
@@ -78,10 +78,10 @@ class DataLocations:
     def _is_kept(self, ts: TaskState) -> bool:
         """Whether a large result is persisted, or was when the task that reads it was submitted."""
         is_own = ts.get_nbytes() > PORTABLE and len(ts.waiters or ()) <= 4
-        return is_own and (bool(ts.who_wants) or self.migrator.knows(ts.key))
+        return is_own and (bool(ts.who_wants) or ts.key in self.migrator.chunks)
 
     def finished(self, ts: TaskState, task: Task, worker: WorkerModel) -> None:
-        if task.inputs.place is None or not self.migrator:
+        if task.inputs.place is None or not self.migrator.chunks:
             return
         main = max(ts.dependencies, key=type(ts).get_nbytes)
         if ts.who_wants and 2 * ts.get_nbytes() >= task.inputs.own_bytes:
@@ -127,7 +127,6 @@ class Chunk:
     key_reads: int = 0  # of those, since it was last replaced
     is_replaced: bool = False  # whether each read makes its successor
     destination: str | None = None
-    sent_at: float | None = None  # when its destination was asked to fetch it
     source: str | None = None
 
     @property
@@ -143,42 +142,36 @@ class Dataset:
     origin: str  # the prefix of the tasks that read it in
     chunks: dict[Chunk, None] = field(default_factory=dict)
     kinds: dict[TaskKind, float] = field(default_factory=lambda: defaultdict(float))
+    nbytes: float = 0.0  # of a chunk, when it was last planned
     period: float = 0.0  # seconds between two reads of a chunk
     planned_at: float = 0.0
     is_moving: bool = False
 
-
-class Use(NamedTuple):
-    """How the last collection of some prefix was read."""
-
-    kinds: dict[TaskKind, float]
-    nbytes: float  # of a chunk
+    def age_kinds(self) -> None:
+        """Their weights are halved with every round, so that a kind that has stopped drops out."""
+        if (total := sum(self.kinds.values())) > 2 * len(self.chunks):
+            recent = {kind: n / 2 for kind, n in self.kinds.items() if n > total / 20}
+            self.kinds = defaultdict(float, recent or self.kinds)
 
 
 class Migrator:
     def __init__(self, scheduler: Scheduler, state: PolicyState) -> None:
         self.scheduler = scheduler
         self.state = state
-        self._chunks: dict[Key, Chunk] = {}  # by the key of the largest part
+        self.chunks: dict[Key, Chunk] = {}  # by the key of the largest part
         self._datasets: dict[str, Dataset] = {}
         self._reread: set[Dataset] = set()
-        self._under_way: set[Chunk] = set()
-        self._uses: OrderedDict[str, Use] = OrderedDict()  # by prefix; they outlast their data
-
-    def __bool__(self) -> bool:
-        return bool(self._chunks)
-
-    def knows(self, key: Key) -> bool:
-        return key in self._chunks
+        self._under_way: dict[Chunk, float] = {}  # and since when
+        self._by_origin: OrderedDict[str, Dataset] = OrderedDict()  # they outlast their chunks
 
     def read(self, parts: list[TaskState], kind: TaskKind) -> str | None:
         """Note that a task is about to read persisted data; where to send it, if anywhere."""
         now, main = monotonic(), parts[0]
-        if (chunk := self._chunks.get(main.key)) is None:
+        if (chunk := self.chunks.get(main.key)) is None:
             name = main.prefix.name
             if (dataset := self._datasets.get(name)) is None:
                 dataset = self._datasets[name] = Dataset(name, _origin(main).prefix.name)
-            chunk = self._chunks[main.key] = Chunk(parts, dataset, now)
+            chunk = self.chunks[main.key] = Chunk(parts, dataset, now)
             dataset.chunks[chunk] = None
         else:
             dataset = chunk.dataset
@@ -195,23 +188,28 @@ class Migrator:
 
     def fetched(self, key: Key, source: str, target: str) -> None:
         """A task has fetched a chunk. Dask will drop one copy, which should be the old one."""
-        manager, chunk = self.scheduler.extensions.get("amm"), self._chunks.get(key)
+        manager, chunk = self.scheduler.extensions.get("amm"), self.chunks.get(key)
         if chunk and chunk.destination is None and manager and manager.running:
-            chunk.source, chunk.destination, chunk.sent_at = source, target, monotonic()
-            self._under_way.add(chunk)
+            chunk.source, chunk.destination = source, target
+            self._under_way[chunk] = monotonic()
 
     def replaced(self, old: TaskState, new: TaskState) -> None:
         """A task has made persisted data like its input, which it was the first to read."""
-        chunk = self._chunks.get(old.key)
-        if chunk is None or chunk.key_reads > 1 or chunk in self._under_way or self.knows(new.key):
+        chunk = self.chunks.get(old.key)
+        if (
+            chunk is None
+            or chunk.key_reads > 1
+            or chunk in self._under_way
+            or new.key in self.chunks
+        ):
             return
-        self._chunks[new.key] = self._chunks.pop(old.key)
+        self.chunks[new.key] = self.chunks.pop(old.key)
         chunk.parts, chunk.key_reads, chunk.is_replaced = [new], 0, True
 
     def forget(self, key: Key) -> None:
-        if chunk := self._chunks.pop(key, None):
+        if chunk := self.chunks.pop(key, None):
             del chunk.dataset.chunks[chunk]
-            self._under_way.discard(chunk)
+            self._under_way.pop(chunk, None)
             if not chunk.dataset.chunks:
                 del self._datasets[chunk.dataset.name]
                 self._reread.discard(chunk.dataset)
@@ -235,11 +233,12 @@ class Migrator:
         if not any(chunk.reads > 1 for chunk in live) or not at:
             self._reread.discard(dataset)
             return
-        nbytes = sum(chunk.nbytes for chunk in live) / len(live)
-        use = self._uses[dataset.origin] = Use(self._recent_kinds(dataset), nbytes)
-        if len(self._uses) > MOST_REMEMBERED:
-            self._uses.popitem(last=False)
-        paces = self._paces(use)
+        dataset.nbytes = sum(chunk.nbytes for chunk in live) / len(live)
+        dataset.age_kinds()
+        self._by_origin[dataset.origin] = dataset
+        if len(self._by_origin) > MOST_REMEMBERED:
+            self._by_origin.popitem(last=False)
+        paces = self._paces(dataset)
         # A worker that cannot be judged yet keeps what it has.
         held = {address: len(chunks) for address, chunks in at.items() if address in paces}
         gain = GAIN_TO_GO_ON if dataset.is_moving else GAIN_TO_BEGIN
@@ -254,8 +253,8 @@ class Migrator:
                 at[source].remove(moved)
                 self._start(moved, source, target, now)
 
-    def _paces(self, use: Use) -> dict[str, ChunkRate]:
-        state, (kinds, nbytes) = self.state, use
+    def _paces(self, dataset: Dataset) -> dict[str, ChunkRate]:
+        state, kinds, nbytes = self.state, dataset.kinds, dataset.nbytes
         return {
             address: pace
             for address, worker in state.workers.items()
@@ -266,26 +265,18 @@ class Migrator:
     def destinations_for(self, tasks: list[TaskState]) -> dict[TaskState, str]:
         """Where to read those of `tasks` that persist data like some that had to be moved."""
         reads = defaultdict(list)
-        for ts in tasks if self._uses else ():
+        for ts in tasks if self._by_origin else ():
             is_read = ts.who_wants and len(ts.dependencies) <= 1 and ts.state != "memory"
-            if is_read and ts.prefix.name in self._uses:
+            if is_read and ts.prefix.name in self._by_origin:
                 reads[ts.prefix.name].append(ts)
         destinations: dict[TaskState, str] = {}
         for name, chunks in reads.items():
-            use, seconds = self._uses[name], chunks[0].prefix.duration_average
+            last, seconds = self._by_origin[name], chunks[0].prefix.duration_average
             # Slow reads are better done on every core, and moved afterwards.
-            if 0 <= seconds < use.nbytes / self.state.bandwidth and (paces := self._paces(use)):
+            if 0 <= seconds < last.nbytes / self.state.bandwidth and (paces := self._paces(last)):
                 places = Counter(quotas(paces, len(chunks))).elements()
                 destinations.update(zip(chunks, places, strict=False))
         return destinations
-
-    @staticmethod
-    def _recent_kinds(dataset: Dataset) -> dict[TaskKind, float]:
-        """Their weights are halved with every round, so that a kind that has stopped drops out."""
-        if (total := sum(dataset.kinds.values())) > 2 * len(dataset.chunks):
-            recent = {kind: n / 2 for kind, n in dataset.kinds.items() if n > total / 20}
-            dataset.kinds = defaultdict(float, recent or dataset.kinds)
-        return dataset.kinds
 
     def _home(self, chunk: Chunk) -> str | None:
         """Where a chunk is, or is going. Of several copies, that on a GPU worker counts."""
@@ -302,8 +293,7 @@ class Migrator:
     def _start(self, chunk: Chunk, source: str, target: str, now: float) -> None:
         chunk.source, chunk.destination = source, target
         if not chunk.is_replaced:
-            chunk.sent_at = now
-            self._under_way.add(chunk)
+            self._under_way[chunk] = now
             self.state.workers[target].use_link(source, chunk.nbytes / self.state.bandwidth, now)
             receiver = self.scheduler.workers[target]
             if keys := [part.key for part in chunk.parts if receiver not in (part.who_has or ())]:
@@ -313,9 +303,9 @@ class Migrator:
         """Once a chunk has arrived, drop its old copy. Dask might otherwise drop the new one."""
         workers = self.scheduler.workers
         source, target = workers.get(chunk.source or ""), workers.get(chunk.destination or "")
-        assert chunk.sent_at is not None
+        is_recent = now - self._under_way[chunk] < GIVE_UP
         # A retiring worker counts on the old copy, and would take the only other one with it.
-        if source and target in self.scheduler.running and now - chunk.sent_at < GIVE_UP:
+        if source and target in self.scheduler.running and is_recent:
             if not all(target in (part.who_has or ()) for part in chunk.parts):
                 return
             waiters = (waiter for part in chunk.parts for waiter in part.waiters or ())
@@ -325,8 +315,8 @@ class Migrator:
                 self.scheduler.request_remove_replicas(
                     source.address, keys, stimulus_id="hybrid-migrate"
                 )
-        self._under_way.remove(chunk)
-        chunk.source = chunk.destination = chunk.sent_at = None
+        del self._under_way[chunk]
+        chunk.source = chunk.destination = None
 
 
 def _origin(ts: TaskState) -> TaskState:

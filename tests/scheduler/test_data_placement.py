@@ -201,7 +201,7 @@ async def test_a_task_that_is_taken_back_has_not_used_its_chunk_twice():
         await settled(c, [future], processing=0)
         c.scheduler.transitions({future.key: "released"}, "test")
         await settled(c, [future], processing=0)
-        assert c.plugin.manager.locations.migrator._chunks[chunk.key].reads == 1
+        assert c.plugin.manager.locations.migrator.chunks[chunk.key].reads == 1
 
 
 def test_a_gpus_trial_leaves_the_chunk_that_was_read_for_a_cpus():
