@@ -192,13 +192,9 @@ class Chooser:
             # Its cost is unknown, so risk it on a few workers only.
             cpus = sum(len(group.workers) for group in snapshot.everyone if group.pool == "cpu")
             return not state.slots["gpu"] or state.cpu_copies(bucket.kind) < max(4, cpus // 8)
-        plan = snapshot.plan(bucket.task_set.job)
+        for_gpus = snapshot.unsent(snapshot.plan(bucket.task_set.job), bucket, "gpu")
         loaded = {group.pool for group in snapshot.groups(bucket, loaded=True)}
-        if (
-            worker.pool == "cpu"
-            and "gpu" not in loaded
-            and snapshot.unsent(plan, bucket, "gpu") >= 1
-        ):
+        if worker.pool == "cpu" and "gpu" not in loaded and for_gpus >= 1:
             return False  # until a GPU has it, every CPU would seem to be needed
         return snapshot.is_in_time(bucket, 0.0, self.age + finish + (setup or 0.0) / 2, math.inf)
 
