@@ -12,7 +12,7 @@ import os
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -127,14 +127,6 @@ def _render(state: dict[str, Any], recording: Recording, last: float | None) -> 
 
 
 # The timeline
-
-
-class MeasuredWork(NamedTuple):
-    """Slot-seconds that some tasks took in each pool."""
-
-    cpu: float
-    gpu: float
-    speedup: float | None  # None: they stay in their pool
 
 
 class TaskInterval(NamedTuple):
@@ -356,28 +348,20 @@ def _critical_path(
 def _divided_work(
     spans: list[TaskSpan], speedups: Mapping[Signature, float | None], slots: Counter[str]
 ) -> float:
-    """The time that the pools' work would take if it were split evenly."""
-    seconds: dict[Signature, Counter[str]] = defaultdict(Counter)
+    """The shortest time for the work, were it divisible at will and free of dependencies."""
+    cpus, gpus = slots["cpu"] + slots["host"], slots["gpu"]
+    cpu = gpu = 0.0  # slot-seconds
+    movable: dict[float, float] = defaultdict(float)  # seconds on a CPU, by speedup
     for span in spans:
-        seconds[span.signature][span.pool] += span.stop - span.start  # type: ignore[assignment]
-    work = [
-        MeasuredWork(took["cpu"] + took["host"], took["gpu"], speedups.get(signature))
-        for signature, took in seconds.items()
-    ]
-    return lower_bound(work, slots["cpu"] + slots["host"], slots["gpu"])
-
-
-def lower_bound(work: Iterable[MeasuredWork], cpus: int, gpus: int) -> float:
-    """The shortest time for `work`, were it divisible at will and free of dependencies."""
-    cpu = gpu = 0.0
-    movable = []  # as its speedup, and its seconds on a CPU
-    for part in work:
-        if part.speedup is None or not (cpus and gpus):
-            cpu, gpu = cpu + part.cpu, gpu + part.gpu
+        took, speedup = span.stop - span.start, speedups.get(span.signature)
+        if speedup and cpus and gpus:
+            movable[speedup] += took * speedup if span.pool == "gpu" else took
+        elif span.pool == "gpu":
+            gpu += took
         else:
-            movable.append((part.speedup, part.cpu + part.gpu * part.speedup))
-    cpu += sum(seconds for _, seconds in movable)
-    for speedup, seconds in sorted(movable, reverse=True):
+            cpu += took
+    cpu += sum(movable.values())
+    for speedup, seconds in sorted(movable.items(), reverse=True):
         to_balance = (cpu / cpus - gpu / gpus) / (1 / cpus + 1 / (speedup * gpus))
         moved = min(seconds, max(0.0, to_balance))
         cpu, gpu = cpu - moved, gpu + moved / speedup
