@@ -41,6 +41,8 @@ RIGHT_MARGIN = 58  # for its idle time
 PLOT_WIDTH = WIDTH - LEFT_MARGIN - RIGHT_MARGIN
 POOL_HEADING_HEIGHT = 22
 MIN_BAR_WIDTH = 1.5  # below it, neighbouring tasks are drawn as one bar
+# An axis that is shorter than the first figure counts in units of the second.
+UNITS = ((1, 0.001, "ms"), (300, 1, "s"), (18_000, 60, "min"), (math.inf, 3600, "h"))
 # Without green and blue, which stand for the pools.
 PALETTE = ("#e8913a", "#8268b8", "#3aa6b9", "#d4587a", "#c9b037", "#8c6552", "#53627c", "#e6a3c8")
 GREY = "#a9b0ba"
@@ -121,7 +123,7 @@ def _render(state: dict[str, Any], recording: Recording, last: float | None) -> 
         colours=colours,
         learned=learned,
         slots=run and slots_chart(run),
-        projections=run and projections_chart(run),
+        finishes=run and _finish_axis(run),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
 
@@ -371,29 +373,24 @@ def _divided_work(
 # The charts
 
 
-class Tick(NamedTuple):
-    seconds: float
-    text: str
-
-
-@dataclass(frozen=True)
-class TimeAxis:
-    """The horizontal axis, which both charts share."""
+class Axis(NamedTuple):
+    """Lays the times from zero to `seconds` out between two pixels."""
 
     seconds: float
-    pauses: list[Pause]
-    y: int
+    start: int
+    end: int
 
-    width = WIDTH
-    left = LEFT_MARGIN
-    right = LEFT_MARGIN + PLOT_WIDTH
+    def at(self, seconds: float) -> float:
+        return round(self.start + (self.end - self.start) * min(seconds / self.seconds, 1.0), 1)
 
-    @property
-    def ticks(self) -> list[Tick]:
-        return _ticks(self.seconds, most=10)
-
-    def x(self, seconds: float) -> float:
-        return round(self.left + PLOT_WIDTH * min(seconds / self.seconds, 1.0), 1)
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """The pixels and labels of round times, in about `most` steps."""
+        unit, name = next((unit, name) for below, unit, name in UNITS if self.seconds < below)
+        rough = self.seconds / unit / most
+        power = 10 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        count = int(self.seconds / unit / step) + 1
+        return [(self.at(i * step * unit), f"{i * step:g} {name}") for i in range(count)]
 
 
 class SlotRow(NamedTuple):
@@ -406,30 +403,17 @@ class SlotRow(NamedTuple):
 class SlotsChart(NamedTuple):
     """A row for each slot, with a bar for each task."""
 
-    axis: TimeAxis
+    axis: Axis
+    bottom: int
     rows: dict[str, list[SlotRow]]  # by pool
     bar_height: int
     has_labels: bool
+    width: int = WIDTH
 
     def bar_width(self, bar: TaskInterval) -> float:
         width = PLOT_WIDTH * (bar.stop - bar.start) / self.axis.seconds
         gap = 0.8 if width > 4 else 0.0
         return round(max(0.6, width - gap), 1)
-
-
-class ProjectionsChart(NamedTuple):
-    """Each pool's projected finish, against the time at which it was projected."""
-
-    axis: TimeAxis
-    top: int
-    ceiling: float  # the seconds at the top
-
-    @property
-    def ticks(self) -> list[Tick]:
-        return _ticks(self.ceiling, most=4)
-
-    def y(self, seconds: float) -> float:
-        return round(self.axis.y - (self.axis.y - self.top) * min(seconds / self.ceiling, 1.0), 1)
 
 
 def assign_colours(prefixes: Collection[str], previous: Mapping[str, str] = {}) -> dict[str, str]:
@@ -451,7 +435,8 @@ def slots_chart(run: Timeline) -> SlotsChart:
         rows[lane.pool].append(SlotRow(lane.name, y, idle, _bars(lane, run.length / PLOT_WIDTH)))
         y += row_height
     return SlotsChart(
-        axis=TimeAxis(run.length, run.pauses, y + 4),
+        axis=Axis(run.length, LEFT_MARGIN, LEFT_MARGIN + PLOT_WIDTH),
+        bottom=y + 4,
         rows=rows,
         bar_height=row_height - (3 if row_height > 12 else 1),
         has_labels=row_height >= 11,
@@ -478,25 +463,8 @@ def _bars(lane: Lane, pixel: float) -> list[TaskInterval]:
     return bars
 
 
-def projections_chart(run: Timeline) -> ProjectionsChart:
+def _finish_axis(run: Timeline) -> Axis:
+    """The vertical axis of the chart of projected finishes. It shares the slots' horizontal one."""
     latest = max((p.finish for line in run.projections.values() for p in line), default=0.0)
     # An early guess may be wild, and must not flatten the rest.
-    ceiling = 1.08 * max(run.length, min(latest, 2 * run.length))
-    return ProjectionsChart(TimeAxis(run.length, run.pauses, y=200), top=10, ceiling=ceiling)
-
-
-def _ticks(end: float, most: int) -> list[Tick]:
-    """Round times from zero to `end` seconds, in about `most` steps."""
-    if end < 1:
-        unit, name = 0.001, "ms"
-    elif end < 300:
-        unit, name = 1, "s"
-    elif end < 18_000:
-        unit, name = 60, "min"
-    else:
-        unit, name = 3600, "h"
-    rough = end / unit / most
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    count = int(end / unit / step) + 1
-    return [Tick(i * step * unit, f"{i * step:g} {name}") for i in range(count)]
+    return Axis(1.08 * max(run.length, min(latest, 2 * run.length)), start=200, end=10)
