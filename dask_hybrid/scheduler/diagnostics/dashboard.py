@@ -20,14 +20,9 @@ from tornado.web import RequestHandler
 from dask_hybrid.core.display import render
 from dask_hybrid.core.storage.store import stores_in_use
 from dask_hybrid.scheduler.diagnostics import snapshot
-from dask_hybrid.scheduler.diagnostics.report import (
-    assign_colours,
-    build_timeline,
-    report_page,
-    slots_chart,
-)
+from dask_hybrid.scheduler.diagnostics.report import build_timeline, page_values, report_page
 from dask_hybrid.scheduler.diagnostics.snapshot import Recording
-from dask_hybrid.scheduler.diagnostics.status import alarms, data_tables, read_status
+from dask_hybrid.scheduler.diagnostics.status import read_status
 from dask_hybrid.scheduler.workers import run_on
 
 if TYPE_CHECKING:
@@ -113,19 +108,9 @@ class DashboardPage:
             return self._content
 
     def _render(self, state: dict[str, Any], recording: Recording, caches: list[Any]) -> str:
-        run = build_timeline(recording)
-        # A prefix keeps its colour for as long as it is in the picture.
-        self._colours = assign_colours(run.tasks if run else (), previous=self._colours)
-        return render(
-            "live.html",
-            state=state,
-            alarms=alarms(state),
-            data_tables=data_tables(state),
-            run=run,
-            colours=self._colours,
-            slots=run and slots_chart(run),
-            caches=caches,
-        )
+        values = page_values(state, build_timeline(recording), self._colours)
+        self._colours = values["colours"]  # a prefix keeps its own while it is in the picture
+        return render("live.html", **values, caches=caches)
 
 
 class _PageHandler(RequestHandler):

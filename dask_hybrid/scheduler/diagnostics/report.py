@@ -112,20 +112,28 @@ async def report_page(scheduler: Scheduler, last: float | None = None) -> bytes:
 
 def _render(state: dict[str, Any], recording: Recording, last: float | None) -> str:
     run = build_timeline(recording, last)
-    colours = assign_colours(run.tasks if run else ())
     learned = {label(row["prefix"], row["functions"]): row for row in reversed(state["prefixes"])}
     return render(
         "report.html",
-        state=state,
-        alarms=alarms(state),
-        data_tables=data_tables(state),
-        run=run,
-        colours=colours,
+        **page_values(state, run),
         learned=learned,
-        slots=run and slots_chart(run),
         finishes=run and _finish_axis(run),
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
+
+
+def page_values(
+    state: dict[str, Any], run: Timeline | None, colours: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """What the report and the dashboard both show. A prefix keeps its colour in `colours`."""
+    return {
+        "state": state,
+        "alarms": alarms(state),
+        "data_tables": data_tables(state),
+        "run": run,
+        "colours": _assign_colours(run.tasks if run else (), colours),
+        "slots": run and _slots_chart(run),
+    }
 
 
 # The timeline
@@ -416,14 +424,14 @@ class SlotsChart(NamedTuple):
         return round(max(0.6, width - gap), 1)
 
 
-def assign_colours(prefixes: Collection[str], previous: Mapping[str, str] = {}) -> dict[str, str]:
+def _assign_colours(prefixes: Collection[str], previous: Mapping[str, str]) -> dict[str, str]:
     """A colour each for the first prefixes, and grey for the rest. They keep a `previous` one."""
     kept = {name: previous[name] for name in prefixes if previous.get(name, GREY) != GREY}
     free = (colour for colour in PALETTE if colour not in kept.values())
     return {name: kept.get(name) or next(free, GREY) for name in prefixes}
 
 
-def slots_chart(run: Timeline) -> SlotsChart:
+def _slots_chart(run: Timeline) -> SlotsChart:
     row_height = max(2, min(24, 640 // len(run.lanes)))
     rows: dict[str, list[SlotRow]] = {}
     y = 0
