@@ -34,6 +34,20 @@ MANY_CALLS = 20  # in one task
 SHORT_SECONDS = 0.005  # below it, launching and copying, or Dask's overhead, outweigh the work
 MIN_SPEEDUP = 1.1  # anything less counts as no speedup
 
+# What to say of a pool without workers.
+_MISSING = {
+    "cpu": "There is no CPU pool, so nothing shares the GPUs' work. Start workers on the spare "
+    "cores with `dask worker`, or use dh.HybridCluster().",
+    "gpu": "There is no GPU pool. Start workers with `dask cuda worker` or "
+    "`dask worker --resources GPU=1`.",
+}
+_EXPECTED = {
+    "cpu": "There is no CPU pool yet. The cluster has asked for a CPU worker, or will when one "
+    "would shorten the work.",
+    "gpu": "There is no GPU pool yet. The cluster has asked for a GPU worker, or will when tasks "
+    "need one.",
+}
+
 
 def status(client: Client | None = None) -> Any:
     """The GPUs' share, each prefix's speedup, each pool's finish, and what limits the gain.
@@ -206,33 +220,12 @@ def find_causes(overview: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _cluster_causes(overview: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    cpu, gpu = (overview["pools"][pool]["workers"] for pool in ("cpu", "gpu"))
-    if not cpu and not gpu:
+    missing = [name for name, pool in overview["pools"].items() if not pool["workers"]]
+    if len(missing) == 2:
         yield "no-workers", "The cluster has no workers, or none has yet said what device it has."
-    elif not cpu and overview["expects_cpu"]:
-        yield (
-            "no-cpu-pool",
-            "There is no CPU pool yet. The cluster has asked for a CPU worker, or will when one "
-            "would shorten the work.",
-        )
-    elif not cpu:
-        yield (
-            "no-cpu-pool",
-            "There is no CPU pool, so nothing shares the GPUs' work. Start workers on the spare "
-            "cores with `dask worker`, or use dh.HybridCluster().",
-        )
-    elif not gpu and overview["expects_gpu"]:
-        yield (
-            "no-gpu-pool",
-            "There is no GPU pool yet. The cluster has asked for a GPU worker, or will when tasks "
-            "need one.",
-        )
-    elif not gpu:
-        yield (
-            "no-gpu-pool",
-            "There is no GPU pool. Start workers with `dask cuda worker` or "
-            "`dask worker --resources GPU=1`.",
-        )
+    elif missing:
+        (pool,) = missing
+        yield f"no-{pool}-pool", (_EXPECTED if overview[f"expects_{pool}"] else _MISSING)[pool]
     if not (any(row["functions"] for row in overview["prefixes"]) or overview["acceleration"]):
         yield (
             "no-hybrid-tasks",
