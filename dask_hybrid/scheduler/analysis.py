@@ -104,13 +104,6 @@ class TaskRecord:
         return cast(Restriction, self.kind.restriction or _UNRESTRICTED)
 
 
-class GraphAnalysis(NamedTuple):
-    """The tasks of interest in a graph, and all of its tasks, each after its inputs."""
-
-    records: dict[TaskState, TaskRecord]
-    ordered: list[TaskState]
-
-
 def analyze_graph(
     tasks: Iterable[TaskState],
     scheduler: Scheduler,
@@ -120,12 +113,13 @@ def analyze_graph(
     live: int,
     destinations: Mapping[TaskState, str],
     accelerator: Accelerator | None,
-) -> GraphAnalysis:
+) -> tuple[dict[TaskState, TaskRecord], list[TaskState]]:
     """Hybrid tasks, what feeds and slices them, readers of cached files, and tasks kept to a pool.
 
     `known` are the records of earlier graphs, and `live` is how many kinds the policy has now.
     `destinations` says where to run tasks that persist data for hybrid work to come.
     The tasks that the `accelerator` selects count as hybrid.
+    Besides their records, it returns all of the graph's tasks, each after its inputs.
     """
     tasks = [ts for ts in tasks if ts.run_spec is not None and ts.priority]
     finder = Finder()
@@ -141,7 +135,7 @@ def analyze_graph(
     reads = _reads(tasks, scheduler)
     continues = known and any(dep.key in known for ts in tasks for dep in ts.dependencies)
     if not (found or pools or reads or destinations or continues):
-        return GraphAnalysis({}, [])
+        return {}, []
     tasks = _in_order([*tasks, *_unstarted_inputs(found, set(tasks), known)])
     barriers = _barriers(tasks)
     feeding = _feeding(tasks, found)
@@ -173,7 +167,7 @@ def analyze_graph(
         records[ts] = TaskRecord(
             kinds[key], managed, barrier, reads.get(ts), libraries.get(ts), destination
         )
-    return GraphAnalysis(records, tasks)
+    return records, tasks
 
 
 def _in_order(tasks: list[TaskState]) -> list[TaskState]:

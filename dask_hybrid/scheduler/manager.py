@@ -20,13 +20,7 @@ from dask_hybrid.devices.current import TOPIC, is_gpu_resource
 from dask_hybrid.functions.check import check_body
 from dask_hybrid.functions.setups import release_on_worker
 from dask_hybrid.scheduler.acceleration import Accelerator, code_in, is_accelerated
-from dask_hybrid.scheduler.analysis import (
-    MANY_KINDS,
-    GraphAnalysis,
-    TaskRecord,
-    analyze_graph,
-    shuffle_barriers,
-)
+from dask_hybrid.scheduler.analysis import MANY_KINDS, TaskRecord, analyze_graph, shuffle_barriers
 from dask_hybrid.scheduler.gate import Gate, add_hints
 from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import TaskSpan, TaskTimes
@@ -98,7 +92,7 @@ class Manager:
         new = [ts for ts in tasks if ts.key not in self.records] if self.records else tasks
         live = sum(len(job.task_sets) for job in islice(self.policy.state.queue.jobs, MANY_KINDS))
         destinations = self.locations.migrator.destinations_for(new)
-        analysis = analyze_graph(
+        found, ordered = analyze_graph(
             new,
             self.scheduler,
             self.plain,
@@ -108,8 +102,7 @@ class Manager:
             destinations,
             self.accelerator,
         )
-        self._add_paths(analysis)
-        found = analysis.records
+        self._add_paths(ordered, found)
         if not (found or idle):
             return
         job = job or self.policy.job_for(client, monotonic())
@@ -130,11 +123,11 @@ class Manager:
         job.extended = monotonic()
         self._wake()
 
-    def _add_paths(self, analysis: GraphAnalysis) -> None:
+    def _add_paths(self, ordered: list[TaskState], found: dict[TaskState, TaskRecord]) -> None:
         """Give the policy the tasks that lie on a path from a task of interest."""
         paths, nodes, extends = self.policy.paths, self.gate.nodes, False
         new: set[Key] = set()
-        for ts in analysis.ordered:
+        for ts in ordered:
             if ts.key in nodes or ts.state not in _UNFINISHED:
                 continue
             inputs = [dep for dep in ts.dependencies if dep.state in _UNFINISHED]
@@ -146,7 +139,7 @@ class Manager:
                         nodes[dep.key].attach(earlier.task)
                 extends |= dep.key in nodes and dep.key not in new
             before = [nodes[dep.key] for dep in inputs if dep.key in nodes]
-            record = analysis.records.get(ts)
+            record = found.get(ts)
             if before or (record and ts.dependents):
                 kind = record.kind if record else TaskKind(Signature(ts.prefix.name))
                 nodes[ts.key] = paths.add(kind, before)
