@@ -15,9 +15,10 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+
+from distributed import Status
 
 from dask_hybrid.core.graph.files import Read
 from dask_hybrid.filecache.prefetch import Prefetch, announce, are_cached
@@ -26,7 +27,7 @@ from dask_hybrid.scheduler.policy.work import Priority, Task, TaskSet
 from dask_hybrid.scheduler.workers import WorkerError, run_on
 
 if TYPE_CHECKING:
-    from distributed import Scheduler
+    from distributed import Scheduler, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +35,18 @@ AHEAD, AHEAD_A_SLOT = 48, 4  # readers of one kind that a node copies for
 ASKED_AT_ONCE = 512  # files in one question to the nodes
 ANSWER_WITHIN = 2.0  # seconds, after which tasks go ahead without a node's answer
 FETCH = 0.05  # seconds that a task is thought to lose on a node that lacks its files
-
-# On each node's agent, which is one of its workers:
-_orders: dict[str, list[Prefetch]] = {}
-_totals: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # of each worker's past orders
+AGENT = "hybrid-prefetch"  # the name of `_Agent` among a worker's plugins
 
 
 @dataclass(eq=False)
 class NodePrefetch:
-    """Files that one node was told to copy together."""
+    """Files that one node was told to copy together.
 
-    node: str
+    It vouches for their checks until it ends. So its `agent`, the node's worker that took it, must
+    hear of that end, even if it has been paused since.
+    """
+
+    agent: WorkerModel
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     readers: int = 0  # unfinished
     unposted: list[ReadingTask] = field(default_factory=list)
@@ -76,8 +78,9 @@ class FilePrefetcher:
         self._wake = wake
         self._unlocated: list[tuple[Priority, int, ReadingTask]] = []
         self._lines: dict[TaskSet, ReaderQueue] = defaultdict(ReaderQueue)
-        self._mail: dict[str, tuple[list[NodePrefetch], list[str]]] = {}  # new and ended orders
-        self._calls: dict[str | None, asyncio.Task[None]] = {}  # one a node, and one to locate
+        # Each agent's new and ended orders.
+        self._mail: dict[WorkerModel, tuple[list[NodePrefetch], list[str]]] = {}
+        self._calls: dict[WorkerModel | None, asyncio.Task[None]] = {}  # None's is to locate
         self._progress: dict[str, dict[str, int]] = {}
         self._numbers = count()
 
@@ -94,10 +97,10 @@ class FilePrefetcher:
         if reader is None or (order := reader.order) is None:
             return
         if line := self._lines.get(task.task_set):
-            line.dealt[order.node] -= 1
+            line.dealt[order.agent.node] -= 1
         order.readers -= 1
         if not order.readers:
-            self._mail.setdefault(order.node, ([], []))[1].append(order.name)
+            self._mail.setdefault(order.agent, ([], []))[1].append(order.name)
 
     def transfer(self, task: Task, worker: WorkerModel) -> float:
         reader = self.readers.get(task)
@@ -117,9 +120,8 @@ class FilePrefetcher:
                 del self._lines[task_set]
             elif line.waiting:
                 self._deal(task_set, line, nodes)
-        for node in self._mail.keys() - self._calls.keys():
-            post = self._post(node, nodes.get(node, []), *self._mail.pop(node))
-            self._calls[node] = asyncio.create_task(post)
+        for agent in self._mail.keys() - self._calls.keys():
+            self._calls[agent] = asyncio.create_task(self._post(agent, *self._mail.pop(agent)))
 
     def close(self) -> None:
         """Withdraw all orders. The readers are the gate's to release."""
@@ -141,7 +143,7 @@ class FilePrefetcher:
         held: dict[str, Any] = {}
         try:
             if len(nodes) > 1:
-                questions = (self._call(workers, _holds, firsts) for workers in nodes.values())
+                questions = (self._call(workers[0], _holds, firsts) for workers in nodes.values())
                 held = dict(zip(nodes, await asyncio.gather(*questions), strict=True))
         finally:
             del self._calls[None]
@@ -181,8 +183,8 @@ class FilePrefetcher:
             node = min(holders, key=line.dealt.__getitem__, default=emptiest)  # type: ignore[arg-type]
             assert node is not None
             if node not in orders:
-                orders[node] = NodePrefetch(node)
-                self._mail.setdefault(node, ([], []))[0].append(orders[node])
+                orders[node] = NodePrefetch(nodes[node][0])
+                self._mail.setdefault(orders[node].agent, ([], []))[0].append(orders[node])
             self._assign(reader, orders[node], line, alone=len(nodes) == 1)
         if line.waiting:
             self._wake()
@@ -192,38 +194,37 @@ class FilePrefetcher:
     ) -> None:
         reader.order = order
         order.readers += 1
-        line.dealt[order.node] += 1
+        line.dealt[order.agent.node] += 1
         if len(line.nodes) > 10 * ASKED_AT_ONCE:
             line.nodes.clear()
-        line.nodes[reader.reads[0].name] = order.node
+        line.nodes[reader.reads[0].name] = order.agent.node
         # Files that the node has are ordered too: that checks them ahead, and keeps them.
         order.unposted.append(reader)
-        reader.homes = () if alone else tuple({order.node, *reader.homes})
+        reader.homes = () if alone else tuple({order.agent.node, *reader.homes})
 
-    async def _post(
-        self, node: str, workers: list[WorkerModel], new: list[NodePrefetch], ended: list[str]
-    ) -> None:
+    async def _post(self, agent: WorkerModel, new: list[NodePrefetch], ended: list[str]) -> None:
         orders = {o.name: [read for reader in o.unposted for read in reader.reads] for o in new}
         try:
-            if workers and (progress := await self._call(workers, _copy, orders, ended)):
-                self._progress = self.progress() | {node: progress}
+            if progress := await self._call(agent, _copy, orders, ended):
+                self._progress = self.progress() | {agent.node: progress}
         finally:
-            del self._calls[node]
+            del self._calls[agent]
             for order in new:
                 for reader in order.unposted:
                     if reader.task in self.readers:
                         reader.ready(reader.homes)
                 order.unposted.clear()
-            if new or node in self._mail:
+            if new or agent in self._mail:
                 self._wake()
 
-    async def _call(self, workers: list[WorkerModel], function: Any, *args: Any) -> Any:
-        """Run on the node's agent; None if that fails, as tasks read their files regardless."""
-        # The longest-serving worker stays the agent, and so hears of the end of its orders.
-        address = workers[0].address
+    async def _call(self, worker: WorkerModel, function: Any, *args: Any) -> Any:
+        """Run on `worker`; None if that fails, as tasks read their files regardless."""
+        if (address := worker.address) not in self.scheduler.workers:
+            return None
         try:
             async with asyncio.timeout(ANSWER_WITHIN):
-                return await run_on(self.scheduler, address, function, *args)
+                # The call goes on, as a busy worker too must hear of the end of its orders.
+                return await asyncio.shield(run_on(self.scheduler, address, function, *args))
         except (OSError, WorkerError) as error:
             logger.info("Worker %s did not answer about its cache: %r", address, error)
             return None
@@ -233,24 +234,42 @@ async def _holds(reads: list[Read]) -> list[bool]:
     return await asyncio.to_thread(are_cached, reads)
 
 
+@dataclass
+class _Agent:
+    """A worker's orders. As its plugin, it ends them when the worker closes."""
+
+    orders: dict[str, list[Prefetch]] = field(default_factory=dict)
+    past: Counter[str] = field(default_factory=Counter)  # the totals of those that have ended
+
+    def end(self, name: str) -> None:
+        for handle in self.orders.pop(name, ()):
+            _, total, copied, _ = handle.progress()
+            self.past.update(files_done=total, files=total, bytes_done=copied)
+            handle.cancel()
+
+    def teardown(self, worker: Worker) -> None:
+        for name in list(self.orders):
+            self.end(name)
+
+
 async def _copy(
     orders: dict[str, list[Read]], ended: list[str], dask_worker: Any
-) -> dict[str, int]:
+) -> dict[str, int] | None:
     """Start `orders`, give up the `ended` ones, and tell how far all have come."""
+    if dask_worker.status in (Status.closing, Status.closed):
+        return None
+    agent = dask_worker.plugins.setdefault(AGENT, _Agent())
+    agent.orders |= {name: [] for name in orders}
     for name, reads in orders.items():
-        # If it is slow, the order may have been given up meanwhile.
-        _orders[name] = handles = []
-        handles += await asyncio.to_thread(announce, reads)
-        for handle in () if name in _orders else handles:
-            handle.cancel()
-    past = _totals.setdefault(dask_worker, Counter())
+        for handle in await asyncio.to_thread(announce, reads):
+            if name in agent.orders:
+                agent.orders[name].append(handle)
+            else:  # it was slow, and has been given up meanwhile
+                handle.cancel()
     for name in ended:
-        for handle in _orders.pop(name, ()):
-            _, total, copied, _ = handle.progress()
-            past.update(files_done=total, files=total, bytes_done=copied)
-            handle.cancel()
-    totals = past.copy()
-    for handle in [handle for handles in _orders.values() for handle in handles]:
+        agent.end(name)
+    totals = agent.past.copy()
+    for handle in chain.from_iterable(agent.orders.values()):
         done, total, copied, _ = handle.progress()
         totals.update(files_done=done, files=total, bytes_done=copied)
     return {name: totals[name] for name in ("files_done", "files", "bytes_done")}

@@ -6,10 +6,11 @@ from collections import Counter
 import dask
 import fsspec
 import pytest
-from distributed import Event, Nanny, get_worker, wait
+from distributed import Event, Nanny, Status, get_worker, wait
 
 import dask_hybrid as dh
 from dask_hybrid.scheduler import prefetch
+from dask_hybrid.scheduler.prefetch import AGENT
 from tests.clusters import LOCAL, cluster, until
 from tests.servers import web_store
 
@@ -35,6 +36,11 @@ def read(url, event=None):
         Event(event).wait()
     with fsspec.open(url) as file:
         return file.read()[0], get_worker().address
+
+
+def contents(url):
+    with fsspec.open(url) as file:
+        return file.read()
 
 
 def fetched(store):
@@ -89,10 +95,31 @@ async def test_readers_that_wait_for_a_node_are_not_left_behind(store, ending, m
             await c.client.cancel(futures)
         else:
             await c.client.unregister_scheduler_plugin("hybrid")
-        await until(lambda: not manager.prefetcher.readers and not prefetch._orders)
+        await until(lambda: not manager.prefetcher.readers and not c.cpus[0].plugins[AGENT].orders)
         await Event("go").set()
         if ending == "unregister":
             assert len(await c.client.gather(futures)) == 20
+
+
+@pytest.mark.parametrize("fate", [Status.paused, Status.closed], ids=["pauses", "closes"])
+async def test_a_cancelled_job_vouches_for_no_file_whatever_became_of_its_worker(store, fate):
+    async with cluster(1, 0) as c:
+        (worker,), prefetcher, urls = c.cpus, c.plugin.manager.prefetcher, put(store, 5)
+        futures = c.client.map(read, urls, event="go")
+        await until(lambda: [p["files"] for p in prefetcher.progress().values()] == [5])
+        await until(lambda: len(fetched(store)) == 5)
+        await asyncio.sleep(0.2)  # for the checks to be recorded
+        if fate is Status.closed:
+            await worker.close(executor_wait=False)
+        else:
+            worker.status = fate
+        await until(lambda: not c.plugin.manager.policy.state.workers)
+        await c.client.cancel(futures)
+        await until(lambda: not (prefetcher.readers or prefetcher._mail or prefetcher._calls))
+        store.put("004", b"changed")
+        found = await asyncio.to_thread(contents, urls[4])
+        await Event("go", c.client).set()
+        assert found == b"changed"
 
 
 @pytest.mark.slow
