@@ -198,9 +198,7 @@ class Manager:
         self, twin: TaskState, trial: Task, state: str, details: dict[str, Any]
     ) -> None:
         if state == "memory":
-            report = report_in(twin, details)
-            self.locations.update(details["worker"], report.pop("resident", ()))
-            self.gate.trial_won(trial, details, report)
+            self.gate.trial_won(trial, details, self._read_report(twin, details))
         elif state not in ("waiting", "processing"):
             # The key runs as itself, so that errors, retries and blame are all Dask's own.
             ts, record = self.scheduler.tasks[trial.key], self.records[trial.key]
@@ -214,9 +212,7 @@ class Manager:
     ) -> None:
         policy, task = self.policy, record and record.task
         policy.passed(ts.key)
-        report = report_in(ts, details) if details else {}
-        if details:
-            self.locations.update(details["worker"], report.pop("resident", ()))
+        report = self._read_report(ts, details) if details else {}
         if task and task in self.trials.results:  # `ts` only took over its result
             details, report = self.trials.results[task]
             self.trials.abandon(task)
@@ -229,6 +225,14 @@ class Manager:
             self.tracker.touched.add(worker.address)
             if not self._is_ours(ts):
                 self._learn(ts, record, worker, details, report)
+
+    def _read_report(self, ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
+        """What `devices.current.note` collected in this attempt, less the device's changes."""
+        report = dict((details.get("metadata") or {}).get(TOPIC) or {})
+        if report.pop("run", None) != ts.run_id:
+            return {}
+        self.locations.update(details["worker"], report.pop("resident", ()))
+        return report
 
     def _is_ours(self, ts: TaskState) -> bool:
         """Whether it is no work of the user's, but a stand-in or a part of `dh.check`."""
@@ -485,12 +489,6 @@ def _client_of(ts: TaskState) -> str | None:
     while not ts.who_wants and ts.waiters:
         ts = next(iter(ts.waiters))
     return next((client.client_key for client in ts.who_wants or ()), None)
-
-
-def report_in(ts: TaskState, details: Mapping[str, Any]) -> dict[str, Any]:
-    """What `devices.current.note` collected in this attempt at the task."""
-    report = dict((details.get("metadata") or {}).get(TOPIC) or {})
-    return report if report.pop("run", None) == ts.run_id else {}
 
 
 def measurement(ts: TaskState, duration: float, report: Mapping[str, float]) -> TaskTimes:
