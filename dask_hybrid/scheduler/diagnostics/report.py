@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -19,7 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dask.utils import parse_timedelta
+from dask.utils import natural_sort_key, parse_timedelta
 
 from dask_hybrid.core.display import label, render
 from dask_hybrid.core.durations import Signature
@@ -294,10 +293,8 @@ def _empty_lanes(
             name = present[span.worker].name if span.worker in present else span.worker
             workers[span.worker, span.pool] = WorkerSlots(name, span.pool, span.threads)
 
-    def order(place: tuple[str, str]) -> tuple[int, str]:
-        worker = workers[place]
-        padded = re.sub(r"\d+", lambda number: number[0].zfill(9), worker.name)  # 9 before 10
-        return LANE_GROUPS.index(worker.pool), padded
+    def order(place: tuple[str, str]) -> tuple[int, list[str | int]]:
+        return LANE_GROUPS.index(workers[place].pool), natural_sort_key(workers[place].name)
 
     lanes = {}
     for place in sorted(workers, key=order):
