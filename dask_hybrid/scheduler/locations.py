@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from dask.typing import Key
 
 from dask_hybrid.scheduler.policy.cluster import PolicyState, WorkerModel, learned
-from dask_hybrid.scheduler.policy.plan import ChunkRate, pace_of, quotas
+from dask_hybrid.scheduler.policy.plan import ChunkRate, chunk_rates, quotas
 from dask_hybrid.scheduler.policy.work import NO_INPUTS, Inputs, Task, TaskKind
 
 if TYPE_CHECKING:
@@ -238,11 +238,11 @@ class Migrator:
         self._by_origin[dataset.origin] = dataset
         if len(self._by_origin) > MOST_REMEMBERED:
             self._by_origin.popitem(last=False)
-        paces = self._paces(dataset)
+        rates = self._rates(dataset)
         # A worker that cannot be judged yet keeps what it has.
-        held = {address: len(chunks) for address, chunks in at.items() if address in paces}
+        held = {address: len(chunks) for address, chunks in at.items() if address in rates}
         gain = GAIN_TO_GO_ON if dataset.is_moving else GAIN_TO_BEGIN
-        moves = plan_moves(paces, held, gain) if held else []
+        moves = plan_moves(rates, held, gain) if held else []
         dataset.is_moving = bool(moves)
         for source, target in moves:
             moved = next(filter(self._can_move, reversed(at[source])), None)
@@ -253,13 +253,12 @@ class Migrator:
                 at[source].remove(moved)
                 self._start(moved, source, target, now)
 
-    def _paces(self, dataset: Dataset) -> dict[str, ChunkRate]:
+    def _rates(self, dataset: Dataset) -> dict[str, ChunkRate]:
         state, kinds, nbytes = self.state, dataset.kinds, dataset.nbytes
         return {
-            address: pace
-            for address, worker in state.workers.items()
-            if (pace := pace_of(state, worker, kinds, nbytes))
-            and all(learned(state, k, nbytes, worker.hardware).is_measured for k in kinds)
+            at: rate
+            for at, rate in chunk_rates(state, kinds, nbytes).items()
+            if all(learned(state, k, nbytes, state.workers[at].hardware).is_measured for k in kinds)
         }
 
     def destinations_for(self, tasks: list[TaskState]) -> dict[TaskState, str]:
@@ -273,8 +272,8 @@ class Migrator:
         for name, chunks in reads.items():
             last, seconds = self._by_origin[name], chunks[0].prefix.duration_average
             # Slow reads are better done on every core, and moved afterwards.
-            if 0 <= seconds < last.nbytes / self.state.bandwidth and (paces := self._paces(last)):
-                places = Counter(quotas(paces, len(chunks))).elements()
+            if 0 <= seconds < last.nbytes / self.state.bandwidth and (rates := self._rates(last)):
+                places = Counter(quotas(rates, len(chunks))).elements()
                 destinations.update(zip(chunks, places, strict=False))
         return destinations
 
@@ -326,16 +325,16 @@ def _origin(ts: TaskState) -> TaskState:
 
 
 def plan_moves(
-    paces: Mapping[str, ChunkRate], held: Mapping[str, int], least_gain: float
+    rates: Mapping[str, ChunkRate], held: Mapping[str, int], least_gain: float
 ) -> list[tuple[str, str]]:
     """From where to where single chunks should go, if that shortens a round by `least_gain` of it.
 
-    `held` counts each worker's chunks. One without a pace should keep none.
+    `held` counts each worker's chunks. One without a rate should keep none.
     """
-    allowed = quotas(paces, sum(held.values()))
-    if all(address in paces for address in held):
-        now = max(paces[address].time_for(chunks) for address, chunks in held.items())
-        best = max(paces[address].time_for(chunks) for address, chunks in allowed.items())
+    allowed = quotas(rates, sum(held.values()))
+    if all(address in rates for address in held):
+        now = max(rates[address].time_for(chunks) for address, chunks in held.items())
+        best = max(rates[address].time_for(chunks) for address, chunks in allowed.items())
         if best > (1 - least_gain) * now:
             return []
     room = {address: quota - held.get(address, 0) for address, quota in allowed.items()}

@@ -23,8 +23,8 @@ def test_no_worker_is_given_more_than_its_memory_holds():
 
 
 def test_chunks_move_from_each_slow_worker_to_both_gpus():
-    paces = {"a": CPU, "b": CPU, "gpu0": GPU, "gpu1": GPU}
-    moves = plan_moves(paces, {"a": 20, "b": 20}, least_gain=0.1)
+    rates = {"a": CPU, "b": CPU, "gpu0": GPU, "gpu1": GPU}
+    moves = plan_moves(rates, {"a": 20, "b": 20}, least_gain=0.1)
     assert Counter(target for _, target in moves) == {"gpu0": 20, "gpu1": 20}
     assert {source for source, _ in moves[:2]} == {"a", "b"}
 

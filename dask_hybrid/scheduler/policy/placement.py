@@ -20,7 +20,7 @@ from dask_hybrid.scheduler.policy.plan import (
     CAUTION,
     PlanningSnapshot,
     WorkerGroup,
-    pace_of,
+    chunk_rates,
     quotas,
 )
 from dask_hybrid.scheduler.policy.work import HANDOVER, Backpressure, Job, SizeBucket, Task
@@ -388,16 +388,12 @@ class Chooser:
     def _quota(self, bucket: SizeBucket, worker: WorkerModel) -> int:
         if bucket not in self._quotas:
             workers, total = self.state.workers, bucket.task_set.total
-            paces = {
-                address: pace
-                for address, other in workers.items()
-                if (pace := pace_of(self.state, other, {bucket.kind: 1}, bucket.nbytes))
-            }
-            gpus = {at: pace for at, pace in paces.items() if workers[at].pool == "gpu"}
+            rates = chunk_rates(self.state, {bucket.kind: 1}, bucket.nbytes)
+            gpus = {at: rate for at, rate in rates.items() if workers[at].pool == "gpu"}
             # Cores that are not measured get a share only if the GPU workers lack the memory.
-            have_room = sum(pace.most for pace in gpus.values()) >= total
+            have_room = sum(rate.most for rate in gpus.values()) >= total
             is_guess = not self.snapshot.estimates(bucket).get("cpu")
-            self._quotas[bucket] = quotas(gpus if is_guess and have_room else paces, total)
+            self._quotas[bucket] = quotas(gpus if is_guess and have_room else rates, total)
         return self._quotas[bucket].get(worker.address, 0)
 
 

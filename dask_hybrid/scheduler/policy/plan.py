@@ -494,12 +494,17 @@ class ChunkRate(NamedTuple):
         return int(min(chunks, self.most))
 
 
-def pace_of(
+def chunk_rates(
+    state: PolicyState, kinds: Mapping[TaskKind, float], nbytes: float
+) -> dict[str, ChunkRate]:
+    """Of the workers that can run all of `kinds`, which are weighted by how often each reads."""
+    able = (w for w in state.workers.values() if all(state.can_run_on(k, w) for k in kinds))
+    return {worker.address: _chunk_rate(state, worker, kinds, nbytes) for worker in able}
+
+
+def _chunk_rate(
     state: PolicyState, worker: WorkerModel, kinds: Mapping[TaskKind, float], nbytes: float
-) -> ChunkRate | None:
-    """None if `worker` cannot run all of `kinds`, which are weighted by how often each reads."""
-    if not all(state.can_run_on(kind, worker) for kind in kinds):
-        return None
+) -> ChunkRate:
     total = 0.0
     for kind, weight in kinds.items():
         duration = learned(state, kind, nbytes, worker.hardware)
@@ -514,10 +519,10 @@ def pace_of(
     return ChunkRate(threads, seconds, resident, max(seconds, uploading), most)
 
 
-def quotas(paces: Mapping[str, ChunkRate], chunks: int) -> dict[str, int]:
+def quotas(rates: Mapping[str, ChunkRate], chunks: int) -> dict[str, int]:
     """The most chunks that each worker should hold, for the shortest round."""
-    if sum(pace.most for pace in paces.values()) < chunks:  # they will spill, whoever has them
-        paces = {address: pace._replace(most=math.inf) for address, pace in paces.items()}
-    least = min(pace.seconds for pace in paces.values())
-    time = earliest(lambda t: sum(pace.chunks_by(t) for pace in paces.values()) >= chunks, least)
-    return {address: pace.chunks_by(time) for address, pace in paces.items()}
+    if sum(rate.most for rate in rates.values()) < chunks:  # they will spill, whoever has them
+        rates = {address: rate._replace(most=math.inf) for address, rate in rates.items()}
+    least = min(rate.seconds for rate in rates.values())
+    time = earliest(lambda t: sum(rate.chunks_by(t) for rate in rates.values()) >= chunks, least)
+    return {address: rate.chunks_by(time) for address, rate in rates.items()}
