@@ -36,8 +36,8 @@ def step(chunk, keeps=False):
 
 
 @pytest.fixture
-def unhurried(monkeypatch, no_recalls):
-    """On any machine, the next graph comes in time and reads stay where they were sent."""
+def unhurried(monkeypatch):
+    """On any machine, the next graph comes in time."""
     monkeypatch.setattr(gate, "PAUSE", 60)
 
 
@@ -62,7 +62,7 @@ async def test_chunks_that_are_read_round_after_round_move_to_the_pool_that_suit
             assert results == list(range(len(chunks)))
 
 
-async def test_data_that_is_persisted_again_is_read_where_the_last_had_to_move():
+async def test_data_that_is_persisted_again_is_read_where_the_last_had_to_move(no_recalls):
     async with cluster(1, 1, config=SLOW_NETWORK) as c, asyncio.timeout(60):
         chunks = await scattered(c, on_cpu=2)
         while c.cpus[0].address in holders(c, chunks):
@@ -108,7 +108,9 @@ async def test_a_first_persist_is_read_where_the_next_graph_uses_it(source, unhu
         assert holders(c, futures_of(x)) == {c.gpus[0].address}
 
 
-async def test_a_first_persist_is_not_read_into_a_gpu_worker_that_lacks_the_memory(unhurried):
+async def test_a_first_persist_is_not_read_into_a_gpu_worker_that_lacks_the_memory(
+    unhurried, no_recalls
+):
     async with cluster(2, 0, config={"distributed.scheduler.bandwidth": "1 kB"}) as c:
         small = await c.add("gpu", memory_limit=8 * CHUNK)
         await until(lambda: c.plugin.manager.tracker.pool("gpu"))

@@ -22,8 +22,8 @@ def store():
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch, no_recalls):
-    """On a busy machine, a node's answer could otherwise be given up or a file ordered twice."""
+def patient(monkeypatch):
+    """On a busy machine, a node's answer could otherwise be given up."""
     monkeypatch.setattr(prefetch, "ANSWER_WITHIN", 60)
 
 
@@ -48,7 +48,7 @@ def fetched(store):
 
 
 @pytest.mark.parametrize("function", [read, dh.hybrid(read)], ids=["plain", "hybrid"])
-async def test_files_are_copied_before_their_tasks_run_and_only_once(store, function):
+async def test_files_are_copied_before_their_tasks_run_and_only_once(store, function, no_recalls):
     async with cluster(1, 1) as c:
         futures = c.client.map(function, put(store, 12), event="go")
         await until(lambda: len(fetched(store)) == 12)
@@ -123,7 +123,9 @@ async def test_a_cancelled_job_vouches_for_no_file_whatever_became_of_its_worker
 
 
 @pytest.mark.slow
-async def test_a_second_pass_goes_to_the_nodes_that_hold_the_files(store, tmp_path, monkeypatch):
+async def test_a_second_pass_goes_to_the_nodes_that_hold_the_files(
+    store, tmp_path, monkeypatch, no_recalls
+):
     # Were a fetch cheap, a loaded machine's jitter would decide who takes the last tasks.
     monkeypatch.setattr(prefetch, "FETCH", 60)
     async with cluster(0, 0) as c:
