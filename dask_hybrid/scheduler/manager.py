@@ -313,10 +313,9 @@ class Manager:
             on_gpu = worker.pool == "gpu" and not worker.hardware.emulated
             if ("cuda" if on_gpu else "cpu") in message["devices"]:
                 self.policy.unloaded(worker, [message["token"]])
-        elif action == "on-device":
-            self.on_device.add(message["key"])
-            if ts := self.scheduler.tasks.get(message["key"]):
-                self._keep_on_gpu(ts)
+        elif action == "on-device" and (ts := self.scheduler.tasks.get(message["key"])):
+            self.on_device.add(ts.key)
+            self._keep_on_gpu(ts)
 
     def _gpu_lost(self, address: str, suspects: list[Key]) -> None:
         self.warn(
