@@ -11,6 +11,7 @@ from distributed import Event, Nanny, Status, get_worker, wait
 import dask_hybrid as dh
 from dask_hybrid.scheduler import prefetch
 from dask_hybrid.scheduler.prefetch import AGENT
+from dask_hybrid.scheduler.workers import run_on
 from tests.clusters import LOCAL, cluster, until
 from tests.servers import web_store
 
@@ -101,21 +102,30 @@ async def test_readers_that_wait_for_a_node_are_not_left_behind(store, ending, m
             assert len(await c.client.gather(futures)) == 20
 
 
-@pytest.mark.parametrize("fate", [Status.paused, Status.closed], ids=["pauses", "closes"])
-async def test_a_cancelled_job_vouches_for_no_file_whatever_became_of_its_worker(store, fate):
+@pytest.mark.parametrize("fate", ["pauses", "closes", "stalls"])
+async def test_a_cancelled_job_vouches_for_no_file_whatever_its_worker_does(
+    store, fate, monkeypatch
+):
+    async def run_late(*args):
+        await asyncio.sleep(0.05)
+        return await run_on(*args)
+
     async with cluster(1, 0) as c:
-        (worker,), prefetcher, urls = c.cpus, c.plugin.manager.prefetcher, put(store, 5)
+        (worker,), urls = c.cpus, put(store, 5)
         futures = c.client.map(read, urls, event="go")
-        await until(lambda: [p["files"] for p in prefetcher.progress().values()] == [5])
         await until(lambda: len(fetched(store)) == 5)
-        await asyncio.sleep(0.2)  # for the checks to be recorded
-        if fate is Status.closed:
+        orders = worker.plugins[AGENT].orders
+        await until(lambda: sum(h.progress().done for hs in orders.values() for h in hs) == 5)
+        if fate == "pauses":
+            worker.status = Status.paused
+        elif fate == "closes":
             await worker.close(executor_wait=False)
         else:
-            worker.status = fate
-        await until(lambda: not c.plugin.manager.policy.state.workers)
+            monkeypatch.setattr(prefetch, "ANSWER_WITHIN", 0)
+            monkeypatch.setattr(prefetch, "run_on", run_late)
+        await until(lambda: fate == "stalls" or not c.plugin.manager.policy.state.workers)
         await c.client.cancel(futures)
-        await until(lambda: not (prefetcher.readers or prefetcher._mail or prefetcher._calls))
+        await until(lambda: not orders)
         store.put("004", b"changed")
         found = await asyncio.to_thread(contents, urls[4])
         await Event("go", c.client).set()
