@@ -77,6 +77,8 @@ class DataLocations:
 
     def _is_kept(self, ts: TaskState) -> bool:
         """Whether a large result is persisted, or was when the task that reads it was submitted."""
+        if ts.actor:
+            return False  # another worker would get only a handle on it
         is_own = ts.get_nbytes() > PORTABLE and len(ts.waiters or ()) <= 4
         return is_own and (bool(ts.who_wants) or ts.key in self.migrator.chunks)
 

@@ -90,6 +90,27 @@ async def test_data_that_reaches_a_worker_after_it_has_retired_keeps_its_old_cop
         assert [x[0] for x in await c.client.gather(chunks)] == [0, 1, 2]
 
 
+class Table:
+    def __sizeof__(self):
+        return CHUNK
+
+    def size(self):
+        return CHUNK
+
+
+async def test_a_large_actor_that_is_used_round_after_round_stays_on_its_worker():
+    use = dh.hybrid(lambda actor: time.sleep(0.05 if pool_here() == "cpu" else 0))
+    async with cluster(1, 1, config=SLOW_NETWORK) as c, asyncio.timeout(60):
+        homes = c.cpus * 3 + c.gpus
+        actors = [c.client.submit(Table, actor=True, workers=w.address) for w in homes]
+        for _ in range(10):
+            await wait(c.client.map(use, actors, pure=False))
+            c.plugin.manager.locations.migrator.tick()
+        for actor, home in zip(actors, homes, strict=True):
+            assert home.address in holders(c, [actor])
+            assert await (await actor).size() == CHUNK
+
+
 def chunks_from(source, count):
     """An array whose tasks make their chunks, or read them from something that they share."""
     if source == "made":
