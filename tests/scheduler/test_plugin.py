@@ -13,6 +13,7 @@ from distributed import Event, LocalCluster, Scheduler, SchedulerPlugin, wait
 
 import dask_hybrid as dh
 from dask_hybrid.core import history
+from dask_hybrid.devices.current import send
 from dask_hybrid.scheduler.policy.work import Task
 from tests.clusters import cluster, pool_here, until
 from tests.scheduler.tasks import address, blocked, settled, states, timed, wait_for, where
@@ -307,6 +308,13 @@ async def test_nothing_is_kept_of_finished_jobs():
         jobs = [t.job for t in gc.get_objects() if type(t) is Task]
         assert not [job for job in jobs if job.client == c.client.id]
         assert not manager.is_watching and not manager.policy.backpressure.pieces
+
+
+async def test_nothing_is_kept_of_device_data_that_is_reported_after_its_key_has_gone():
+    async with cluster(0, 1) as c:
+        send(c.gpus[0], "on-device", key="cancelled-as-it-ended")
+        await c.client.submit(int)  # whose result follows that message
+        assert not c.plugin.manager.on_device
 
 
 async def test_a_cluster_without_hybrid_functions_is_left_alone():
