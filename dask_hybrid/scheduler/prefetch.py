@@ -240,8 +240,11 @@ class _Agent:
 
     orders: dict[str, list[Prefetch]] = field(default_factory=dict)
     past: Counter[str] = field(default_factory=Counter)  # the totals of those that have ended
+    overtaken: set[str] = field(default_factory=set)  # those whose end came before they did
 
     def end(self, name: str) -> None:
+        if name not in self.orders:
+            self.overtaken.add(name)
         for handle in self.orders.pop(name, ()):
             _, total, copied, _ = handle.progress()
             self.past.update(files_done=total, files=total, bytes_done=copied)
@@ -259,6 +262,7 @@ async def _copy(
     if dask_worker.status in (Status.closing, Status.closed):
         return None
     agent = dask_worker.plugins.setdefault(AGENT, _Agent())
+    orders = {name: reads for name, reads in orders.items() if name not in agent.overtaken}
     agent.orders |= {name: [] for name in orders}
     for name, reads in orders.items():
         for handle in await asyncio.to_thread(announce, reads):

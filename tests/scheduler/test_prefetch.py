@@ -132,6 +132,30 @@ async def test_a_cancelled_job_vouches_for_no_file_whatever_its_worker_does(
         assert found == b"changed"
 
 
+async def test_an_order_that_arrives_after_its_own_end_vouches_for_no_file(
+    store, monkeypatch, no_recalls
+):
+    sent, ended, arrived = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def overtaken(scheduler, address, function, orders, ends):
+        if orders:
+            sent.set()
+            await ended.wait()
+        progress = await run_on(scheduler, address, function, orders, ends)
+        (arrived if orders else ended).set()
+        return progress
+
+    monkeypatch.setattr(prefetch, "ANSWER_WITHIN", 0)
+    monkeypatch.setattr(prefetch, "run_on", overtaken)
+    async with cluster(1, 0) as c, asyncio.timeout(60):
+        futures = c.client.map(read, put(store, 3), event="go")
+        await sent.wait()
+        await c.client.cancel(futures)
+        await arrived.wait()
+        await Event("go").set()
+        assert not c.cpus[0].plugins[AGENT].orders
+
+
 @pytest.mark.slow
 async def test_a_second_pass_goes_to_the_nodes_that_hold_the_files(
     store, tmp_path, monkeypatch, no_recalls
