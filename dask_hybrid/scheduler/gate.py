@@ -29,7 +29,7 @@ from dask_hybrid.scheduler.locations import DataLocations
 from dask_hybrid.scheduler.policy.cluster import WorkerModel
 from dask_hybrid.scheduler.policy.core import Policy
 from dask_hybrid.scheduler.policy.work import JobQueue, Node, Task, TaskKind, TaskSet
-from dask_hybrid.scheduler.prefetch import FilePrefetcher
+from dask_hybrid.scheduler.prefetch import FilePrefetcher, ReadingTask
 from dask_hybrid.scheduler.trials import Trials, is_pure
 
 if TYPE_CHECKING:
@@ -119,7 +119,8 @@ class Gate:
                 if not record.reads:
                     self._ready(ts, task)
                 elif task not in self.prefetcher.readers:
-                    self.prefetcher.add(task, record.reads, partial(self._ready, ts, task))
+                    ready = partial(self._ready, ts, task)
+                    self.prefetcher.add(ReadingTask(task, record.reads, ready, record.was_ready))
         else:
             self.drop(record, {"erred": "failed", "memory": "finished"}.get(state, "released"))
             if record.written:

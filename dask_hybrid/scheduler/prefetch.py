@@ -57,6 +57,7 @@ class ReadingTask:
     task: Task
     reads: list[Read]
     ready: Callable[[tuple[str, ...]], None]  # hands it to the policy, with its homes
+    is_repeat: bool  # its files were counted in an earlier attempt
     homes: tuple[str, ...] = ()
     order: NodePrefetch | None = None
 
@@ -88,9 +89,9 @@ class FilePrefetcher:
         """By node: ``files`` asked for, ``files_done`` and ``bytes_done``."""
         return {node: done for node, done in self._progress.items() if node in self.state.places}
 
-    def add(self, task: Task, reads: list[Read], ready: Callable[[tuple[str, ...]], None]) -> None:
-        reader = self.readers[task] = ReadingTask(task, reads, ready)
-        heapq.heappush(self._unlocated, (task.priority, next(self._numbers), reader))
+    def add(self, reader: ReadingTask) -> None:
+        self.readers[reader.task] = reader
+        heapq.heappush(self._unlocated, (reader.task.priority, next(self._numbers), reader))
 
     def remove(self, task: Task) -> None:
         reader = self.readers.pop(task, None)
@@ -204,8 +205,9 @@ class FilePrefetcher:
 
     async def _post(self, agent: WorkerModel, new: list[NodePrefetch], ended: list[str]) -> None:
         orders = {o.name: [read for reader in o.unposted for read in reader.reads] for o in new}
+        repeats = sum(len(reader.reads) for o in new for reader in o.unposted if reader.is_repeat)
         try:
-            if progress := await self._call(agent, _copy, orders, ended):
+            if progress := await self._call(agent, _copy, orders, ended, repeats):
                 self._progress = self.progress() | {agent.node: progress}
         finally:
             del self._calls[agent]
@@ -256,9 +258,12 @@ class _Agent:
 
 
 async def _copy(
-    orders: dict[str, list[Read]], ended: list[str], dask_worker: Any
+    orders: dict[str, list[Read]], ended: list[str], repeats: int, dask_worker: Any
 ) -> dict[str, int] | None:
-    """Start `orders`, give up the `ended` ones, and tell how far all have come."""
+    """Start `orders`, give up the `ended` ones, and tell how far all have come.
+
+    Of the files in `orders`, `repeats` have been counted before.
+    """
     if dask_worker.status in (Status.closing, Status.closed):
         return None
     agent = dask_worker.plugins.setdefault(AGENT, _Agent())
@@ -272,8 +277,9 @@ async def _copy(
                 handle.cancel()
     for name in ended:
         agent.end(name)
+    agent.past.subtract(files_done=repeats, files=repeats)
     totals = agent.past.copy()
     for handle in chain.from_iterable(agent.orders.values()):
         done, total, copied, _ = handle.progress()
         totals.update(files_done=done, files=total, bytes_done=copied)
-    return {name: totals[name] for name in ("files_done", "files", "bytes_done")}
+    return {name: max(totals[name], 0) for name in ("files_done", "files", "bytes_done")}

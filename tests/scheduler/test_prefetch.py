@@ -13,6 +13,7 @@ from dask_hybrid.scheduler import prefetch
 from dask_hybrid.scheduler.prefetch import AGENT
 from dask_hybrid.scheduler.workers import run_on
 from tests.clusters import LOCAL, cluster, until
+from tests.scheduler.tasks import settled
 from tests.servers import web_store
 
 
@@ -49,7 +50,7 @@ def fetched(store):
 
 
 @pytest.mark.parametrize("function", [read, dh.hybrid(read)], ids=["plain", "hybrid"])
-async def test_files_are_copied_before_their_tasks_run_and_only_once(store, function, no_recalls):
+async def test_files_are_copied_before_their_tasks_run_and_only_once(store, function):
     async with cluster(1, 1) as c:
         futures = c.client.map(function, put(store, 12), event="go")
         await until(lambda: len(fetched(store)) == 12)
@@ -137,11 +138,11 @@ async def test_an_order_that_arrives_after_its_own_end_vouches_for_no_file(
 ):
     sent, ended, arrived = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
-    async def overtaken(scheduler, address, function, orders, ends):
+    async def overtaken(scheduler, address, function, orders, *more):
         if orders:
             sent.set()
             await ended.wait()
-        progress = await run_on(scheduler, address, function, orders, ends)
+        progress = await run_on(scheduler, address, function, orders, *more)
         (arrived if orders else ended).set()
         return progress
 
@@ -154,6 +155,20 @@ async def test_an_order_that_arrives_after_its_own_end_vouches_for_no_file(
         await arrived.wait()
         await Event("go").set()
         assert not c.cpus[0].plugins[AGENT].orders
+
+
+async def test_the_file_of_a_task_that_is_taken_back_is_counted_once(store):
+    async with cluster(1, 0) as c:
+        (url,), (worker,), prefetcher = put(store, 1), c.cpus, c.plugin.manager.prefetcher
+        future = c.client.submit(read, url, event="go")
+        await settled(c, [future], processing=1)
+        c.scheduler.transitions({future.key: "released"}, "test")
+        await settled(c, [future], processing=1)
+        await Event("go").set()
+        await future
+        await until(lambda: not (worker.plugins[AGENT].orders or prefetcher._calls))
+        (copies,) = (await dh.status(c.client)).to_dict()["copies"].values()
+        assert (copies["files_done"], copies["files"]) == (1, 1)
 
 
 @pytest.mark.slow
