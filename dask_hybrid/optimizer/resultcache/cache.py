@@ -184,9 +184,10 @@ def warn_once(reason: str) -> None:
 
 
 def _passed_on(result: Traced) -> Traced:
-    """A step may itself compute through the cache, and then depends on all that this read."""
-    if (outer := observer.get()) and isinstance(outer, Recorder):
-        outer.record.absorb(Record(result.record.versions, parts=result.record.parts))
+    """A step or its loader may itself compute through the cache, and then depends on the same."""
+    if isinstance(outer := observer.get(), Recorder):
+        for record in (outer.record, *(outer.loaders_running() or ())):
+            record.absorb(result.record)
     return result
 
 

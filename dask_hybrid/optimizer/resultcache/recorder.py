@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import islice
 from types import CodeType, FrameType
@@ -223,7 +223,7 @@ class Recorder(Observer):
             if is_watching:  # Building a model draws its first weights.
                 self._start_watching({name: state for name, (state, _) in self._watched.items()})
             # It may have been emptied meanwhile, and will hold this value all the same.
-            state_of(holder).record.absorb(Record(state.record.versions))
+            state_of(holder).record.absorb(replace(state.record, refusal=None))
 
     # Reads and writes
 

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import contextvars
+import functools
 import getpass
 import glob
 import os
@@ -11,6 +12,7 @@ import pickle
 import random
 import shutil
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import threading
@@ -143,6 +145,31 @@ def test_a_step_that_computes_through_the_cache_depends_on_what_that_read():
 
     outer("A")
     assert_notices(lambda: rewrite("a"), outer, "A")
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+def test_a_step_is_not_stored_if_what_it_computes_through_the_cache_is_not(scheduler):
+    def outer(name):
+        inner = dask.delayed(subprocess.check_output)(["cat", name.lower()])
+        return dh.cache(inner).compute(scheduler=scheduler)
+
+    for text in ("one", "two"):
+        write("a", text)
+        assert run(outer, "A") == (text.encode(), False)
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+def test_a_loader_that_computes_through_the_cache_loads_again(scheduler):
+    @functools.cache
+    def table():
+        return dh.cache(dask.delayed(lambda: read("A".lower()))()).compute(scheduler=scheduler)
+
+    def step(number):
+        return table() * number
+
+    for text in ("one", "two"):
+        write("a", text)
+        assert [run(step, number)[0] for number in (1, 2)] == [text, text * 2]
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
