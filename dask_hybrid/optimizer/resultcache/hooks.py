@@ -12,6 +12,7 @@ import asyncio
 import glob
 import inspect
 import os
+import re
 import sys
 import threading
 import traceback
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache, wraps
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     MATCHES,
     PATH,
     TREE,
+    TREES,
     InputSource,
 )
 from dask_hybrid.optimizer.resultcache.recorder import LEAVES_FILE, Recorder, Shared, observed_by
@@ -47,14 +49,19 @@ Handler = Callable[..., None]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _WRITE = "write"
 _STATUS = ("info", "exists", "isfile", "isdir", "size", "ukey", "checksum", "modified")
+_EXPANDING = ("cat", "get", "expand_path", "local_path")  # These take a glob too.
+# Other methods call these, unless they run on fsspec's event loop.
 _FSSPEC_METHODS = {
-    **dict.fromkeys(("open", "open_async", "cat", "cat_file", "cat_ranges", "get"), PATH),
-    **dict.fromkeys(("get_file", *_STATUS), PATH),
-    **dict.fromkeys(("find", "glob", "du"), TREE),
-    **dict.fromkeys(("pipe", "pipe_file", "put", "put_file", "cp_file", "rm", "rm_file"), _WRITE),
+    **dict.fromkeys(("open", "open_async", "open_many", "cat_file", "cat_ranges"), PATH),
+    **dict.fromkeys(("get_file", "sizes", "lexists", "created", *_STATUS, *_EXPANDING), PATH),
+    **dict.fromkeys(("find", "walk", "du"), TREES),
+    **dict.fromkeys(("pipe", "pipe_file", "put", "put_file", "touch"), _WRITE),
+    **dict.fromkeys(("copy", "cp_file", "mv", "rm", "rm_file"), _WRITE),
+    "glob": TREE,
     "ls": LISTING,
 }
 _FSSPEC_METHODS |= {f"_{name}": kind for name, kind in _FSSPEC_METHODS.items()}
+_GLOB = re.compile(r"[*[]|^(?!https?://).*\?")  # On the web, ``?`` starts a query.
 
 # These threads and pools get their work with its context or already recorded, or run other tasks.
 _THREADS_OF_OTHERS = ("zarr", "Dask-", "versions", "ssdcache")
@@ -282,8 +289,7 @@ in_other_threads.append(lambda *call: _send(_on_step, *call) if _open else None)
 def _intercepting(original: Callable[[Any, str], Any]) -> Any:
     def look_up(filesystem: Any, name: str) -> Any:
         method = original(filesystem, name)
-        is_audited = type(filesystem).__name__ == "LocalFileSystem" and name not in _STATUS
-        if name not in _FSSPEC_METHODS or is_audited:
+        if not _is_unseen(filesystem, name, method):
             return method
         if observer.get() is None:
             _send(Recorder.read_unseen)
@@ -293,6 +299,16 @@ def _intercepting(original: Callable[[Any, str], Any]) -> Any:
         return method
 
     return look_up
+
+
+def _is_unseen(filesystem: Any, name: str, method: Any) -> bool:
+    """Whether this attribute reaches files with no other event to show it."""
+    if type(filesystem).__name__ == "LocalFileSystem":
+        return name in _STATUS
+    if name in _FSSPEC_METHODS:
+        return getattr(method, "__func__", None) is not AbstractFileSystem.walk  # It calls `ls`.
+    is_function = type(method) in (FunctionType, MethodType) and hasattr(method, "__wrapped__")
+    return is_function and inspect.iscoroutinefunction(method.__wrapped__)
 
 
 def _intercepted(filesystem: Any, name: str, method: Any) -> Any:
@@ -312,7 +328,14 @@ def _intercepted(filesystem: Any, name: str, method: Any) -> Any:
 def _on_fsspec(
     recording: Recorder, shared: Shared, filesystem: Any, name: str, args: Any, kwargs: Any
 ) -> None:
-    method, kind = name.lstrip("_"), _FSSPEC_METHODS[name]
+    method, kind = name.lstrip("_"), _FSSPEC_METHODS.get(name)
+    if kind is None:
+        what = f"{type(filesystem).__name__}.{method}, whose answers cannot be checked"
+        recording.refuse(f"uses {what}; do that outside, and pass the value", shared)
+        return
+    if method == "open_many":
+        (files,) = args
+        filesystem, args = files.fs, ([file.path for file in files], files.mode)
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
     if kind == _WRITE or (method.startswith("open") and "r" not in mode):
         recording.refuse(LEAVES_FILE)
@@ -320,10 +343,14 @@ def _on_fsspec(
     named = (kwargs[each] for each in ("path", "rpath", "url", "paths") if each in kwargs)
     given = args[0] if args else next(named)
     paths = [stringify_path(each) for each in (given if isinstance(given, list) else [given])]
-    if method in ("cat", "get") and (kwargs.get("recursive") or any("*" in p for p in paths)):
-        kind = TREE
+    places = [filesystems.underlying(filesystem, path) for path in paths]
+    is_recursive = kwargs.get("recursive") or any(each is True for each in args)
+    if method in _EXPANDING and (is_recursive or any(_GLOB.search(path) for _, path in places)):
+        kind = TREES
+    elif method == "expand_path":  # It only gives the names back.
+        return
     kind = PATH if isinstance(filesystem, AbstractArchiveFileSystem) else kind
-    if places := [filesystems.underlying(filesystem, path) for path in paths]:
+    if places:
         recording.read_on(places[0][0], [path for _, path in places], kind, shared)
     if method.startswith("get"):
         recording.wrote(str(args[1] if len(args) > 1 else kwargs["lpath"]), anew=True)

@@ -31,6 +31,8 @@ PATH = "path"
 LISTING = "listing"
 #: The same for everything under a folder, or for all that a glob matches.
 TREE = "tree"
+#: As `TREE`, which on a remote filesystem leaves out what is in the folders that a glob matches.
+TREES = "trees"
 #: As `PATH`, but an empty file is as good as none.
 CONTENT = "content"
 #: Which paths a glob matches.
@@ -199,6 +201,7 @@ _LOCAL: dict[str, Callable[[str], str | None]] = {
     CONTENT: _local_content,
     LISTING: _local_listing,
     TREE: _local_tree,
+    TREES: _local_tree,
     MATCHES: lambda pattern: _digest(_matches(pattern)),
     NAME: _local_name,
     VARIABLE: _variable,
@@ -236,13 +239,14 @@ def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
     try:
         if kind == LISTING:
             entries = origin.ls(path, detail=True)
-        elif glob.has_magic(path):
-            entries = list(origin.glob(path, detail=True).values())
-        else:
+        elif not glob.has_magic(path):
             entries = list(origin.find(path, detail=True).values())
+        else:
+            entries = list(origin.glob(path, detail=True).values())
+            entries += _beyond_matches(origin, path, entries) if kind == TREES else ()
     except FileNotFoundError:
         return None
-    if kind == TREE and not entries and (glob.has_magic(path) or not origin.isdir(path)):
+    if kind != LISTING and not entries and (glob.has_magic(path) or not origin.isdir(path)):
         return None
     _check_count(entries)
     files = [entry for entry in entries if entry["type"] != "directory"]
@@ -251,6 +255,14 @@ def _remote_files(filesystem: Any, path: str, kind: str) -> str | None:
     asked = concurrently(lambda name: _remote_path(origin, name), unlisted)
     versions.update(zip(unlisted, asked, strict=True))
     return _digest(sorted((entry["name"], versions.get(entry["name"]) or "") for entry in entries))
+
+
+def _beyond_matches(filesystem: Any, pattern: str, matches: list[Any]) -> list[Any]:
+    """The files in the folders that match, or under the pattern itself: a name may hold ``[1]``."""
+    folders = {entry["name"] for entry in matches if entry["type"] == "directory"}
+    roots = [folder for folder in folders if os.path.dirname(folder) not in folders]
+    roots += [] if "*" in pattern else [pattern]
+    return [entry for root in roots for entry in filesystem.find(root, detail=True).values()]
 
 
 def _check_count(entries: Sequence[Any]) -> None:
@@ -290,7 +302,7 @@ class Record:
             source.label
             for each in (self, *self.parts.values())
             for source, version in each.versions.items()
-            if source.kind in (PATH, LISTING, TREE) and version not in (None, FOLDER)
+            if source.kind in (PATH, LISTING, TREE, TREES) and version not in (None, FOLDER)
         ]
 
     def refuse(self, reason: str | None) -> None:

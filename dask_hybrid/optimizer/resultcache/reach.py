@@ -110,7 +110,9 @@ _ANY_VARIABLE: Table = {
 }
 _THREADS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit", "run_in_executor"})
 _SYSTEM = ("os", "posix", "genericpath", "posixpath", "pathlib", "uuid")
-_FILESYSTEM_READS = re.compile("_?(cat|get|info|exists|is|size|ukey|check|mod|find|glob|du|ls)")
+_FILESYSTEM_READS = re.compile(
+    "_?(cat|get|info|l?exists|is|size|ukey|check|mod|created|find|glob|du|ls|walk|expand|local_path)"
+)
 
 
 def obstacle(reach: Reach, undeclared: Reach, *, unknown: bool = True) -> str | None:
@@ -138,7 +140,10 @@ def hidden_reader(reach: Reach, *, unknown: bool = True) -> str | None:
     for function in reach.callables:
         owner = getattr(function, "__self__", None)
         # It was looked up before the recording began.
-        if isinstance(owner, AbstractFileSystem) and _FILESYSTEM_READS.match(function.__name__):
+        if isinstance(owner, AbstractFileSystem) and (
+            _FILESYSTEM_READS.match(function.__name__)
+            or inspect.iscoroutinefunction(getattr(function, "__wrapped__", None))
+        ):
             return f"{type(owner).__name__}.{function.__name__.lstrip('_')}"
     if name := _first_use(reach, _NATIVE_READERS) or _first_use(reach, _PROBES):
         return name

@@ -32,7 +32,7 @@ from dask_hybrid.optimizer.resultcache.input_versions import (
     LISTING,
     PATH,
     SPECIAL,
-    TREE,
+    TREES,
     VARIABLE,
     WORKING_DIRECTORY,
     InputSource,
@@ -125,7 +125,7 @@ class Recorder(Observer):
             self.note_chance()
         strings = mentions.strings | reach.implied_paths(mentions)
         self._name_files(strings.union(strings_in(mentions.collections if self._reader else ())))
-        for kind, places in ((PATH, mentions.handles), (TREE, mentions.folders)):
+        for kind, places in ((PATH, mentions.handles), (TREES, mentions.folders)):
             for filesystem, path in places:
                 self.read_on(filesystem, [path], kind)
         variables = reach.variables_behind(mentions.reach)
@@ -278,7 +278,7 @@ class Recorder(Observer):
         filesystem, path = reach.locate(os.path.expanduser(name), self._mentions)
         is_file = filesystem is None and os.path.isfile(path)
         is_web_file = name.rpartition("::")[2].startswith("http") and "*" not in name
-        source = self._source(filesystem, path, PATH if is_file or is_web_file else TREE)
+        source = self._source(filesystem, path, PATH if is_file or is_web_file else TREES)
         self.read_on(filesystem, [path], source.kind)
         self._has_inputs = True
         # A misspelt name would vouch for a native reader, whose files would then go unwatched.

@@ -5,6 +5,7 @@ import pickle
 import socket
 import urllib.parse
 import urllib.request
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -196,6 +197,19 @@ def test_the_scheduler_can_prefetch_for_a_cached_step_unless_it_will_hit(web):
     assert prefetched() == []
 
 
+def cached(s3):
+    return fsspec.filesystem("ssdcache", fs=s3)
+
+
+def read_local_copy(filesystem, path):
+    with filesystem.local_path(path) as local:
+        return Path(local).read_bytes()
+
+
+def read_by_open_local(options, path):
+    return Path(fsspec.open_local(f"ssdcache::s3://{path}", s3=options)).read_bytes()
+
+
 S3_READS = {
     "options": lambda fs: lambda path: read(f"s3://{path}", **fs.storage_options),
     "ssdcache": lambda fs: lambda path: read(f"ssdcache::s3://{path}", s3=fs.storage_options),
@@ -203,6 +217,11 @@ S3_READS = {
     "glob": lambda fs: lambda path: fs.cat(f"{path}*"),
     "listing": lambda fs: lambda path: fs.ls(path.rpartition("/")[0]),
     "size": lambda fs: lambda path: fs.size(path),
+    "sizes": lambda fs: lambda path: fs.sizes([path]),
+    "any character": lambda fs: lambda path: fs.cat(f"{path[:-1]}?"),
+    "range": lambda fs: lambda path: fs.cat(f"{path[:-1]}[a-c]"),
+    "local path": lambda fs: partial(read_local_copy, cached(fs)),
+    "open_local": lambda fs: partial(read_by_open_local, fs.storage_options),
     "bound open": lambda fs: lambda path, open_with=fs.open: open_with(path).read(),
 }
 
@@ -219,6 +238,44 @@ def test_a_rewritten_s3_object_with_a_derived_name_is_noticed(s3, reader):
     step = partial(lambda read, name: read(name.lower()), reader(s3))
     assert_notices(partial(put_unseen, s3, "d/a", b"longer"), step, "WATCHED/D/A")
     assert run(step, "WATCHED/D/A")[0] == step("WATCHED/D/A")
+
+
+S3_LISTINGS = {
+    "walk": lambda fs, top: list(fs.walk(top)),
+    "glob": lambda fs, top: fs.expand_path(f"{top}/*/*"),
+    "matching folders": lambda fs, top: fs.expand_path(f"{top}/d*", True),
+    "brackets": lambda fs, top: fs.find(f"{top}/d[1]"),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda fs: fs, cached], ids=["plain", "ssdcache"])
+@pytest.mark.parametrize("names", S3_LISTINGS.values(), ids=S3_LISTINGS)
+def test_a_new_s3_object_is_noticed_however_its_folder_was_listed(s3, wrap, names):
+    top = f"watched/{uuid.uuid4().hex}"
+    s3.pipe_file(f"{top}/d[1]/a", b"old")
+    step = partial(names, wrap(s3), top)
+    assert_notices(lambda: wrap(s3).pipe_file(f"{top}/d[1]/b", b"new"), step)
+    assert run(step)[0] == step()
+
+
+@pytest.mark.parametrize(
+    ("words", "step"),
+    [
+        ("writes a file", lambda fs: fs.copy("watched/source", "watched/target")),
+        ("writes a file", lambda fs: cached(fs).touch("watched/target")),
+        ("uses S3FileSystem.metadata", lambda fs: fs.metadata("watched/source")),
+    ],
+)
+def test_a_step_that_asks_more_of_s3_than_its_files_is_not_stored(s3, caplog, words, step):
+    s3.pipe("watched/source", b"old")
+    assert_never_stored(caplog, words, step, s3)
+
+
+def test_a_declared_glob_covers_what_is_in_the_folders_that_it_matches(s3):
+    s3.pipe("watched/stores/a.zarr/0", b"old")
+    options = dict(s3.storage_options)
+    change = partial(put_unseen, s3, "stores/a.zarr/0", b"new")
+    assert_notices(change, lambda: len(options), inputs="s3://watched/stores/*.zarr")
 
 
 def test_a_filesystems_method_that_is_held_needs_inputs(s3, caplog):
