@@ -42,6 +42,7 @@ _NATIVE_READERS: Table = {
     "pandas": "read_parquet read_feather read_orc read_hdf HDFStore",
     "pkgutil": "get_data",
     "pyarrow": "read* open* dataset *File *Dataset *Reader memory_map input_stream *FileSystem",
+    "scipy": "mmread mminfo",
     "tokenizers": "from_file from_pretrained read_file *BPETokenizer BertWordPiece* train",
     "sentencepiece": "*",
     "torch": "from_file jit",
@@ -83,6 +84,7 @@ _NATIVE_WRITERS: Table = {
     "": "to_netcdf to_hdf",
     "cv2": "imwrite* VideoWriter",
     "pyarrow": "write_* *Writer",
+    "scipy": "mmwrite",
     "torch": "save",
 }
 _CHANCE: Table = {

@@ -19,6 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.io
 import tornado
 
 import dask_hybrid as dh
@@ -53,6 +54,7 @@ FORMATS = {
     "png": (lambda path: cv2.imwrite(path, np.ones((2, 2), "u1")), lambda path: cv2.imread(path)),
     "h5": (write_hdf5, read_hdf5),
     "parquet": (lambda path: pq.write_table(pa.table({"v": [1]}), path), pq.read_table),
+    "mtx": (lambda path: scipy.io.mmwrite(path, np.eye(2)), lambda path: scipy.io.mmread(path)),
 }
 
 
