@@ -134,9 +134,9 @@ def opener_of(functions: Iterable[Any]) -> Opener:
 
 def zarr_slices(task: Any, lookup: Callable[[Any], Any]) -> list[tuple[Any, list[str]]]:
     """The zarr arrays that a task slices, on any filesystem, each with the keys of its chunks."""
-    finder = _SliceFinder(lookup)
+    finder = _ReadFinder(lookup, None)
     finder.walk((task,))
-    return finder.slices
+    return [(array, list(_chunk_keys(array, index) or [""])) for array, index in finder.slices]
 
 
 class _ReadFinder(TaskWalker):
@@ -145,6 +145,7 @@ class _ReadFinder(TaskWalker):
     def __init__(self, lookup: Callable[[Key], Any], opener: Opener | None) -> None:
         self.reads: list[Read] = []
         self.sliced: set[Any] = set()  # the names of those that are zarr chunks
+        self.slices: list[tuple[Any, Any]] = []  # zarr arrays on any filesystem, with their indices
         self._lookup, self._opener = lookup, opener
         self._scope: Mapping[Key, Any] = {}  # the data that is known inside a fused task
 
@@ -156,7 +157,7 @@ class _ReadFinder(TaskWalker):
         name = getattr(function, "__name__", type(function).__name__)
         if name in _SLICERS and len(args) > 1:
             if (array := _zarr_behind(args[0])) is not None:
-                self.visit_slice(array, _literal(args[1]))
+                self._visit_slice(array, _literal(args[1]))
         elif name == "ParquetFunctionWrapper" and args:
             self.reads += _parquet_reads(function, _literal(args[0]))
         first, keywords = len(self.reads), task.kwargs
@@ -169,7 +170,8 @@ class _ReadFinder(TaskWalker):
         ):
             self._amend(first, options=tuple(options.items()))
 
-    def visit_slice(self, array: Any, index: Any) -> None:
+    def _visit_slice(self, array: Any, index: Any) -> None:
+        self.slices.append((array, index))
         fs = getattr(array.store, "fs", None)
         if _is_cache(fs := getattr(fs, "sync_fs", fs)):
             folder = "/".join(filter(None, [array.store.path.rstrip("/"), array.path]))
@@ -235,15 +237,6 @@ class _ReadFinder(TaskWalker):
 
     def _amend(self, first: int, **fields: Any) -> None:
         self.reads[first:] = [read._replace(**fields) for read in self.reads[first:]]
-
-
-class _SliceFinder(_ReadFinder):
-    def __init__(self, lookup: Callable[[Key], Any]) -> None:
-        super().__init__(lookup, None)
-        self.slices: list[tuple[Any, list[str]]] = []
-
-    def visit_slice(self, array: Any, index: Any) -> None:
-        self.slices.append((array, list(_chunk_keys(array, index) or [""])))
 
 
 class _OpenerFinder(TaskWalker):
