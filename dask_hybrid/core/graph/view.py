@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from dask.blockwise import Blockwise
@@ -65,23 +64,16 @@ def specimens(name: Any, layer: Layer) -> Iterable[Any]:
         return [layer.task, *(value for value, index in layer.indices if index is None)]
     if not layer.is_materialized():
         return ()  # Dask's own, such as an overlap
-    mapping = getattr(layer, "mapping", layer)
-    if len(mapping) == 1:
-        return map(_as_specimen, mapping.values())
-    return map(_as_specimen, _one_of_each(name, mapping))
+    tasks = _one_of_each(name, getattr(layer, "mapping", layer))
+    return (DataNode("", task) if type(task) is list else task for task in tasks)
 
 
-def _one_of_each(name: Any, mapping: Mapping[Any, Any]) -> Iterator[Any]:
-    first = list(islice(mapping, 1))
-    if isinstance(mapping, dict) and first:
-        ends = first[0], next(reversed(mapping))
+def _one_of_each(name: Any, mapping: Mapping[Any, Any]) -> Iterable[Any]:
+    if isinstance(mapping, dict) and len(mapping) > 1:
+        ends = next(iter(mapping)), next(reversed(mapping))
         if all(type(key) is tuple and key[0] == name for key in ends):
-            return (mapping[key] for key in ends)
-    return iter({family(key): task for key, task in mapping.items()}.values())
-
-
-def _as_specimen(task: Any) -> Any:
-    return DataNode("", task) if type(task) is list else task
+            return [mapping[key] for key in ends]
+    return {family(key): task for key, task in mapping.items()}.values()
 
 
 def shared_names(graph: HighLevelGraph) -> set[Any]:
