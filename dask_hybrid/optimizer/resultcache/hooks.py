@@ -120,10 +120,13 @@ def _set_open(*, add: Sequence[Recorder] = (), remove: Sequence[Recorder] = ()) 
             _SEEDS.randbits = _ENTROPY
 
 
-def _send(handler: Handler, /, *args: Any) -> None:
-    is_read = handler in _READS or (handler is _on_open and not args[2] & _WRITING)
+def _send(handler: Handler, /, *args: Any, is_read: bool = True) -> None:
+    def handle(recording: Recorder) -> None:
+        if (shared := recording.loaders_running()) is not None:
+            handler(recording, shared, *args)
+
     for recording in _listeners(is_read=is_read):
-        recording.safely(_handle, recording, handler, args)
+        recording.safely(handle, recording)
 
 
 def _listeners(*, is_read: bool) -> list[Recorder]:
@@ -146,11 +149,6 @@ def _listeners(*, is_read: bool) -> list[Recorder]:
     return [] if any(module.startswith(_RUNNERS_OF_OTHERS) for module in _callers()) else found
 
 
-def _handle(recording: Recorder, handler: Handler, args: Any) -> None:
-    if (shared := recording.loaders_running()) is not None:
-        handler(recording, shared, *args)
-
-
 def _as_path(value: Any) -> str | None:
     return os.fsdecode(value) if isinstance(value, str | bytes | os.PathLike) else None
 
@@ -167,7 +165,8 @@ def _callers() -> Iterator[str]:
 def _add_audit_hook() -> None:
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if _open and event in _AUDITED:
-            _send(_AUDITED[event], *args)
+            is_read = event in _LISTINGS or (event == "open" and not args[2] & _WRITING)
+            _send(_AUDITED[event], *args, is_read=is_read)
 
     sys.addaudithook(hook)
 
@@ -254,12 +253,14 @@ def _on_socket(recording: Recorder, shared: Shared, *_: Any) -> None:
         recording.refuse(what, shared)
 
 
-_AUDITED: dict[str, Handler] = {
-    "open": _on_open,
+_LISTINGS: dict[str, Handler] = {
     **dict.fromkeys(("os.listdir", "os.scandir"), _on_listing),
     "glob.glob/2": _on_glob,
     "pathlib.Path.glob": _on_path_glob,
     "pathlib.Path.rglob": _on_path_rglob,
+}
+_AUDITED: dict[str, Handler] = _LISTINGS | {
+    "open": _on_open,
     "os.mkdir": _on_mkdir,
     "os.symlink": _on_link,
     **dict.fromkeys(("os.link", "os.rename"), _on_move),
@@ -378,13 +379,4 @@ def _after_fork() -> None:
     _set_open(remove=list(_open))
 
 
-_READS = (
-    _on_listing,
-    _on_glob,
-    _on_path_glob,
-    _on_path_rglob,
-    _on_fsspec,
-    _on_step,
-    Recorder.read_unseen,
-)
 os.register_at_fork(after_in_child=_after_fork)
