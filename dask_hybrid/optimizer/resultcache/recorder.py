@@ -154,15 +154,13 @@ class Recorder(Observer):
 
     def safely(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` unrecorded. If it fails, the result is not stored, and that is all."""
-        token = observer.set(None)
         try:
-            return function(*args)
+            with observed_by(None):
+                return function(*args)
         except (NoVersionError, UnhashableError) as error:
             self.record.refuse(str(error))
         except Exception as error:
             self.record.refuse(f"what it read could not be recorded ({describe_error(error)})")
-        finally:
-            observer.reset(token)
 
     def refuse(self, what: str, shared: Shared = ()) -> str:
         """Store nothing that comes of the running code, which does `what`."""
@@ -408,7 +406,7 @@ class Recorder(Observer):
         self._name_files(found.strings, words=[each for each in values if isinstance(each, str)])
         for name in () if step.inputs is None else self._inputs_of(step, args, kwargs):
             self.read_input(name)
-        if len(self.record.versions) > before and self.loaders.are_in_use:
+        if len(self.record.versions) > before:
             self.loaders.check_named(dict(islice(self.record.versions.items(), before, None)))
         held = (*self._mentions.generators, *found.generators)
         own = {each: partial(reach.state_of_generator, each) for each in held}
@@ -468,6 +466,7 @@ class Loaders:
         self._assigned: set[str] = set().union(*mentions.assigned)
         self._lazy = {code: _lazy.setdefault(code, Loaded()) for code in mentions.lazy_loaders}
         self._used: dict[Any, Loaded] = {}
+        self._drops: dict[Any, Callable[[], Any]] = {}
         #: By the id of the code that loads: whatever is read under it belongs to that loader.
         self.by_code: dict[int, Loaded] = {
             id(code): self._lazy[code] for code in mentions.lazy_loaders
@@ -478,15 +477,13 @@ class Loaders:
         """A number that grows whenever a memo loads."""
         return sum(memo.cache_info().misses for memo in self._memos)
 
-    @property
-    def are_in_use(self) -> bool:
-        return bool(self._used)
-
     def acquire(self, named: Versions) -> None:
         """Empty those that are out of date. `named` are the files that the computation names."""
         with _lock:
-            for holder, function, _ in self._emptiable():
-                self._renew(holder, settings_digest([function], self._assigned, rule_for))
+            for memo in self._memos:
+                self._renew(memo, memo.__wrapped__, memo.cache_clear)
+            for setup in self._setups:
+                self._renew(setup.shelf, setup.load.load(), partial(setup.release, ("cpu", "cuda")))
             self.check_named(named)
 
     def release(self) -> None:
@@ -515,14 +512,9 @@ class Loaders:
                 )
             record.absorb(state.record)
 
-    def _emptiable(self) -> Iterator[tuple[Any, Any, Callable[[], Any]]]:
-        """What holds the values, the function that loads them, and the function that drops them."""
-        for memo in self._memos:
-            yield memo, memo.__wrapped__, memo.cache_clear
-        for setup in self._setups:
-            yield setup.shelf, setup.load.load(), partial(setup.release, ("cpu", "cuda"))
-
-    def _renew(self, holder: Any, settings: bytes | None) -> None:
+    def _renew(self, holder: Any, load: Any, drop: Callable[[], Any]) -> None:
+        """`holder` keeps the values that `load` gives, until `drop` is called."""
+        self._drops[holder], settings = drop, settings_digest([load], self._assigned, rule_for)
         state = state_of(holder)
         unobserved = holder in loaded_unobserved or (
             holder in self._memos and not state.users and holder.cache_info().misses != state.misses
@@ -538,7 +530,7 @@ class Loaders:
         # A task that is using the old values would otherwise miss what is loaded from now on.
         state_of(holder).record.refuse("something that it had loaded was loaded again meanwhile")
         loaded_unobserved.discard(holder)
-        next(drop for each, _, drop in self._emptiable() if each is holder)()
+        self._drops[holder]()
         _held[holder] = Loaded(settings=settings)
         return _held[holder]
 
