@@ -89,10 +89,9 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
     _add_extensions_of_libraries(hasher, analysis.attributes)
 
     for dotted in sorted(analysis.globals):
-        if dotted[0] in namespace:
-            _add_reference(hasher, function, dotted, namespace[dotted[0]])
-        elif dotted[0] in function.__builtins__:  # type: ignore[attr-defined]
-            _add_reference(hasher, function, dotted, function.__builtins__[dotted[0]])  # type: ignore[attr-defined]
+        scope = namespace if dotted[0] in namespace else function.__builtins__  # type: ignore[attr-defined]
+        if dotted[0] in scope:
+            _add_reference(hasher, function, dotted, scope[dotted[0]])
     for statement in analysis.imports:
         _add_import(hasher, function, statement, analysis)
 
@@ -113,12 +112,16 @@ def _add_extensions_of_libraries(hasher: Hasher, attributes: set[str]) -> None:
 def _add_import(
     hasher: Hasher, function: FunctionType, statement: Import, analysis: Analysis
 ) -> None:
+    """A module of the user's is imported. Any other is added without that."""
     name = absolute(statement, function.__globals__.get("__package__"))
-    module = import_or_add(hasher, name, statement.path)
-    if module is None:
+    if _add_if_foreign(hasher, name):
         return
-    if statement.binds_package:
-        module = sys.modules[name.partition(".")[0]]
+    try:
+        __import__(name, fromlist=statement.path)
+    except Exception:  # it may need a GPU
+        add_source(hasher, name, statement.path)
+        return
+    module = sys.modules[name.partition(".")[0] if statement.binds_package else name]
     variable = statement.variable
     uses = {c[1:] for c in analysis.variables | analysis.globals if c[0] == variable}
     for use in sorted(uses) or [()]:
@@ -288,18 +291,6 @@ def add_module(hasher: Hasher, module: ModuleType) -> None:
 
 def absolute(statement: Import, package: str | None) -> str:
     return importlib.util.resolve_name("." * statement.level + statement.module, package)
-
-
-def import_or_add(hasher: Hasher, name: str, members: tuple[str, ...]) -> ModuleType | None:
-    """Import a module of the user's. Any other is added without being imported."""
-    if _add_if_foreign(hasher, name):
-        return None
-    try:
-        __import__(name, fromlist=members)
-    except Exception:  # it may need a GPU
-        add_source(hasher, name, members)
-        return None
-    return sys.modules[name]
 
 
 def add_source(
