@@ -39,6 +39,7 @@ _NATIVE_READERS: Table = {
     **dict.fromkeys(("sqlite3", "_sqlite3", "h5netcdf", "h5py", "netCDF4", "tables"), "*"),
     **dict.fromkeys(("duckdb", "lmdb", "osgeo", "rasterio", "rioxarray", "soundfile"), "*"),
     "cv2": "imread* imcount VideoCapture FileStorage readNet* *Classifier load*",
+    "dask": "read_parquet",  # when a step calls it, perhaps with pyarrow's own filesystem
     "pandas": "read_parquet read_feather read_orc read_hdf HDFStore",
     "pkgutil": "get_data",
     "pyarrow": "read* open* dataset *File *Dataset *Reader memory_map input_stream *FileSystem",

@@ -13,6 +13,7 @@ from pathlib import Path
 import bokeh
 import dask
 import dask.bag as db
+import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
@@ -100,6 +101,7 @@ REACHES = {
     "package data": lambda path: path or pkgutil.get_data("tests", path),
     "SQLite": lambda path: sqlite3.connect(":memory:").close(),
     "pandas": lambda path: path or pd.read_parquet(path),
+    "Dask": lambda path: path or dd.read_parquet(path, filesystem="arrow"),
     "an unknown compiled package": lambda path: tornado.version,
     "a package that requires one": lambda path: bokeh.__version__,
 }
