@@ -27,6 +27,7 @@ import numpy as np
 from fsspec import AbstractFileSystem
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
+from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import stringify_path
 
 from dask_hybrid.core.hashing.hasher import Mentions
@@ -292,11 +293,19 @@ def _intercepting(original: Callable[[Any, str], Any]) -> Any:
         method = original(filesystem, name)
         if not _is_unseen(filesystem, name, method):
             return method
-        if observer.get() is None:
+        recording: Any = observer.get()
+        if recording is None:
             _send(Recorder.read_unseen)
+            return method
         # A filesystem that is being made keeps what it looks up, and compares it with the defaults.
-        elif any(r.safely(r.loaders_running) is not None for r in _listeners(is_read=True)):
+        if not recording.is_open or (shared := recording.safely(recording.loaders_running)) is None:
+            return method
+        if _listeners(is_read=True):
             return _intercepted(filesystem, name, method)
+        # A step's own coroutine is on fsspec's event loop, which must not wait for a version.
+        caller = sys._getframe(1).f_locals.get("self")
+        if not isinstance(caller, AbstractFileSystem | AbstractBufferedFile):
+            recording.read_unseen(shared)
         return method
 
     return look_up

@@ -271,6 +271,18 @@ def test_a_step_that_asks_more_of_s3_than_its_files_is_not_stored(s3, caplog, wo
     assert_never_stored(caplog, words, step, s3)
 
 
+def test_a_steps_own_coroutine_on_fsspecs_loop_needs_inputs(s3, caplog):
+    async def fetch_all():
+        return await s3._cat_file("watched/awaited")
+
+    def step():
+        return fsspec.asyn.sync(s3.loop, fetch_all)
+
+    s3.pipe("watched/awaited", b"old")
+    assert_never_stored(caplog, "list the files in inputs=", step)
+    assert_notices(partial(put_unseen, s3, "awaited", b"new"), step, inputs="s3://watched/awaited")
+
+
 def test_a_declared_glob_covers_what_is_in_the_folders_that_it_matches(s3):
     s3.pipe("watched/stores/a.zarr/0", b"old")
     options = dict(s3.storage_options)
