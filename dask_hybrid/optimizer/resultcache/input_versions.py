@@ -262,7 +262,9 @@ def _beyond_matches(filesystem: Any, pattern: str, matches: list[Any]) -> list[A
     folders = {entry["name"] for entry in matches if entry["type"] == "directory"}
     roots = [folder for folder in folders if os.path.dirname(folder) not in folders]
     roots += [] if "*" in pattern else [pattern]
-    return [entry for root in roots for entry in filesystem.find(root, detail=True).values()]
+    matched = {entry["name"] for entry in matches}
+    below = (entry for root in roots for entry in filesystem.find(root, detail=True).values())
+    return [entry for entry in below if entry["name"] not in matched]
 
 
 def _check_count(entries: Sequence[Any]) -> None:
