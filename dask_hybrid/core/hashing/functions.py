@@ -19,7 +19,7 @@ from typing import Any
 
 from dask_hybrid.core.hashing import UnhashableError, distributions
 from dask_hybrid.core.hashing.code import Analysis, Dotted, Import, analyse, closed_over
-from dask_hybrid.core.hashing.hasher import Hasher
+from dask_hybrid.core.hashing.hasher import READS_DOCSTRINGS, Hasher
 
 _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 _EXTENSIBLE = {"pandas": ("DataFrame", "Series", "Index"), "xarray": ("DataArray", "Dataset")}
@@ -86,6 +86,9 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
             hasher.note("lazy_loaders", function.__code__)
     if "__doc__" in used:
         hasher.add(function.__doc__)
+    if not used.isdisjoint({"__doc__", "getdoc"}):
+        hasher.mark(READS_DOCSTRINGS)
+    _note_docstring(hasher, function)
     _add_extensions_of_libraries(hasher, analysis.attributes)
 
     for dotted in sorted(analysis.globals):
@@ -94,6 +97,11 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
             _add_reference(hasher, function, dotted, scope[dotted[0]])
     for statement in analysis.imports:
         _add_import(hasher, function, statement, analysis)
+
+
+def _note_docstring(hasher: Hasher, owner: Any) -> None:
+    if isinstance(owner.__doc__, str):
+        hasher.note("docstrings", (owner.__qualname__, owner.__doc__))
 
 
 def _add_extensions_of_libraries(hasher: Hasher, attributes: set[str]) -> None:
@@ -236,6 +244,7 @@ def add_class(hasher: Hasher, cls: type) -> None:
     else:
         add_annotations(hasher, cls, getattr(sys.modules.get(cls.__module__), "__dict__", {}))
         _add_extension(hasher, cls.__module__)
+        _note_docstring(hasher, cls)
 
 
 def add_annotations(hasher: Hasher, owner: Any, namespace: dict[str, Any]) -> None:
@@ -284,6 +293,7 @@ def add_module(hasher: Hasher, module: ModuleType) -> None:
     _add_extension(hasher, name)
     for attribute, value in sorted(vars(module).copy().items()):
         is_own = not attribute.startswith(("__", "@")) or attribute == "__getattr__"
+        is_own |= hasher.is_exact and attribute in ("__version__", "__all__")
         if is_own and attribute not in hasher.skipped:
             hasher.tag(attribute)
             hasher.add(value)

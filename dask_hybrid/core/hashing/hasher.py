@@ -77,6 +77,7 @@ class Mentions:
     #: Stored arrays, each as words for its shape, and that.
     shapes: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)  # of the code's long tables
+    docstrings: list[tuple[str, str]] = field(default_factory=list)  # the user's, by their owners
     forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)
@@ -127,6 +128,8 @@ def _sort(found: Mentions, owner: type, kind: str, value: Any) -> None:
 #: Describes one object to the hasher, by calling its `add`, `tag` and `raw`.
 Rule = Callable[["Hasher", Any], None]
 
+#: The mark of code that reads docstrings. They count only where there is some.
+READS_DOCSTRINGS = object()
 LONGEST_PATH = 4096
 # Remembering a small container costs more than hashing it again.
 _SMALL, _SHALLOW = 16, 6
@@ -155,6 +158,7 @@ class _Summary(NamedTuple):
     notes: Notes
     cycle: tuple[int, ...]  # the other objects on a cycle with this one
     subject: Any  # kept alive, so that its id is not used again
+    marks: Iterable[int]  # see `Hasher.mark`
 
 
 #: The long tables of strings that code holds, by id. Tasks may share one.
@@ -164,13 +168,14 @@ Tables = dict[int, tuple[Snapshot, _Summary]]
 class _Frame:
     """The description of one object, in the making."""
 
-    __slots__ = ("depth", "is_fixed", "is_held", "low", "notes", "parts", "position")
+    __slots__ = ("depth", "is_fixed", "is_held", "low", "marks", "notes", "parts", "position")
 
     def __init__(self, position: int, is_held: bool = False) -> None:
         self.is_held = is_held  # by a callable
         self.is_fixed = False
         self.parts: list[bytes] = []
         self.notes: Notes = []
+        self.marks: dict[int, int] = {}  # by each id, its number here
         self.position = self.low = position
         self.depth = 0
 
@@ -225,6 +230,8 @@ class Hasher:
                 f"an object is nested too deeply for Python's limit of {sys.getrecursionlimit()}"
                 " calls; pass flatter data"
             ) from None
+        if id(READS_DOCSTRINGS) in frame.marks:
+            self.add(sorted(set(gather(frame.notes).docstrings)))
         return Hashed(hashlib.sha256(b"".join([salt, *frame.parts])).digest(), frame.notes)
 
     def counted_version(self, module: str, version: str) -> str:
@@ -234,6 +241,15 @@ class Hasher:
     def mark_fixed(self) -> None:
         """The object in hand is a library's, and its description cannot change."""
         self._frame.is_fixed = True
+
+    def mark(self, value: Any) -> None:
+        """Have it count where else `value` appears, as ``is`` tells it from its equals."""
+        if self.is_exact:
+            self._add_marks([id(value)])
+
+    def _add_marks(self, marks: Iterable[int]) -> None:
+        numbers = self._frame.marks
+        self._frame.parts += (b"o%d;" % numbers.setdefault(each, len(numbers)) for each in marks)
 
     def note(self, field: str, value: Any) -> None:
         """Have `value` appear in that field of the object's `Mentions`."""
@@ -338,6 +354,8 @@ class Hasher:
         if summary is None or (summary.cycle and not self._open.keys().isdisjoint(summary.cycle)):
             summary = self._summarize(value, rule)
         frame.parts.append(summary.digest)
+        if summary.marks:
+            self._add_marks(summary.marks)
         if summary.notes:
             frame.notes.append(summary.notes)
 
@@ -365,8 +383,8 @@ class Hasher:
         digest = b"@" + hashlib.sha256(b"".join(frame.parts)).digest()
         if frame.low < position:
             outer.low = min(outer.low, frame.low)
-            return _Summary(digest, frame.notes, (), value)
-        summary = _Summary(digest, frame.notes, self._close(position)[:-1], value)
+            return _Summary(digest, frame.notes, (), value, frame.marks)
+        summary = _Summary(digest, frame.notes, self._close(position)[:-1], value, frame.marks)
         if outer.is_held and self.is_exact and _length(value) >= LONG:
             summary = self._as_table(summary)
         (self.fixed if frame.is_fixed and self.fixed is not None else self._done)[key] = summary
@@ -387,8 +405,8 @@ class Hasher:
         is_table = has_strings or isinstance(table, CONTAINERS)  # and no model's weights
         if len(table) <= SAMPLE or summary.cycle or not is_table:
             return summary._replace(notes=notes)
-        cls, rule_for, digest = type(self), self._rule_for, hashlib.sha256(summary.digest).digest()
-        snapshot = Snapshot(table, lambda: cls(rule_for).hash(table).digest == digest)
+        cls, rule_for, digest = type(self), self._rule_for, summary.digest
+        snapshot = Snapshot(table, lambda: cls(rule_for)._summary_digest(table) == digest)
         notes = [note for note in notes if note[:1] != ("snapshots",)]  # It covers its parts.
         summary = summary._replace(notes=[*notes, ("snapshots", snapshot)])
         if has_strings and len(table) >= _LASTING:
@@ -396,6 +414,10 @@ class Hasher:
                 self._tables.clear()
             self._tables[id(table)] = snapshot, summary
         return summary
+
+    def _summary_digest(self, value: Any) -> bytes:
+        self.hash(value)
+        return self._frame.parts[0]
 
     def _close(self, position: int) -> tuple[int, ...]:
         return tuple([self._open.popitem()[0] for _ in range(len(self._open) - position + 1)])

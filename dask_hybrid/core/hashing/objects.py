@@ -30,6 +30,7 @@ from typing import Any
 import numpy as np
 
 from dask_hybrid.core.hashing import UnhashableError, distributions, functions, kind_of
+from dask_hybrid.core.hashing.code import analyse
 from dask_hybrid.core.hashing.hasher import (
     LONGEST_PATH,
     SAMPLE,
@@ -129,6 +130,17 @@ def add_partial(hasher: Hasher, call: Any) -> None:
     add_mapping(hasher, call.keywords or {})
     if type(call) is not functools.partial and not distributions.version(type(call).__module__):
         hasher.add(vars(call))
+    elif type(call) is functools.partial:
+        add_set_on_wrapper(hasher, call)
+
+
+def add_set_on_wrapper(hasher: Hasher, wrapper: Any) -> None:
+    """Add the attributes that its class does not give it, as after ``step.gain = 2``."""
+    cls = type(wrapper)
+    own = analyse(cls.__init__.__code__).assigned if hasattr(cls.__init__, "__code__") else ()
+    for name, attribute in vars(wrapper).copy().items() if hasher.is_exact else ():
+        if not (name in own or name.startswith("__") or hasattr(cls, name)):
+            hasher.add((name, attribute))
 
 
 def add_method(hasher: Hasher, method: MethodType) -> None:
@@ -177,6 +189,19 @@ def add_kind(hasher: Hasher, value: Any) -> None:
     hasher.tag(kind_of(value))
 
 
+def add_sentinel(hasher: Hasher, value: Any) -> None:
+    add_kind(hasher, value)
+    hasher.mark(value)
+
+
+def add_thread_local(hasher: Hasher, value: Any) -> None:
+    """Its settings count. The rest is what each thread has opened or built for itself."""
+    add_kind(hasher, value)
+    for name, each in vars(value).items() if hasher.is_exact else ():
+        if isinstance(each, str | int | float):
+            hasher.add((name, each))
+
+
 def add_environment(hasher: Hasher, environment: Any) -> None:
     """The process's own is in a result's record. A copy came from another process."""
     add_kind(hasher, environment)
@@ -216,6 +241,8 @@ def add_object(hasher: Hasher, value: Any) -> None:
         rebuild, arguments, kept, items, pairs = (*reduced, None, None, None)[:5]
         lasting = _without_memos(cls, kept) if library and hasher.is_exact else kept
         hasher.add((rebuild, arguments, lasting, list(items or ()), list(pairs or ())))
+        if not (library or callable(value) or reduced[1][1:] or kept or items or pairs):
+            hasher.mark(value)  # With no state, it is likely a sentinel.
         if kept is state:
             return
     # What pickles by name, or drops attributes, keeps them under the threaded scheduler.
@@ -381,6 +408,7 @@ def add_random_state(hasher: Hasher, state: Any) -> None:
 def add_vectorized(hasher: Hasher, function: Any) -> None:
     settings = function.otypes, function.excluded, function.signature, function.cache
     hasher.add((type(function), function.pyfunc, settings))
+    add_set_on_wrapper(hasher, function)
 
 
 def add_arrow_array(hasher: Hasher, array: Any) -> None:
@@ -430,6 +458,7 @@ def _refuse(advice: str) -> Rule:
 def _add_memoized(hasher: Hasher, wrapper: Any) -> None:
     if not functions.add_by_name(hasher, wrapper):
         hasher.add(wrapper.__wrapped__)
+        add_set_on_wrapper(hasher, wrapper)
         hasher.note("memos", wrapper)
 
 
@@ -468,7 +497,7 @@ _EXACT: dict[type, Rule | Inline] = {
     dict: add_mapping,
     set: add_set,
     frozenset: add_set,
-    object: add_kind,
+    object: add_sentinel,
     types.MappingProxyType: add_mapping,
     types.FunctionType: functions.add_function,
     types.MethodType: add_method,
@@ -479,7 +508,7 @@ _EXACT: dict[type, Rule | Inline] = {
     weakref.WeakSet: add_set,
     type(threading.Lock()): add_kind,
     type(threading.RLock()): add_kind,
-    threading.local: add_kind,
+    threading.local: add_thread_local,
     type(os.environ): add_environment,
     type(functools.cache(len)): _add_memoized,
 }

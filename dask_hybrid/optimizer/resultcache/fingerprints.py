@@ -49,7 +49,7 @@ from dask_hybrid.core.hashing.hasher import (
 from dask_hybrid.optimizer.resultcache import filesystems
 
 # Raise the number when equal digests stop meaning what they meant.
-_SCHEME = f"3 {distributions.PYTHON}".encode()
+_SCHEME = f"4 {distributions.PYTHON}".encode()
 _LENGTH = 32  # of a digest. A stored array's has two: one without its shape, and one with it.
 _STORED_ARRAYS = ("Array", "ImplicitToExplicitIndexingAdapter")
 _SHUFFLING = re.compile(r"(dask|distributed)\..*(_transfer|_unpack|p2p_barrier)")
@@ -229,6 +229,7 @@ def _add_step(hasher: Hasher, step: Any) -> None:
         hasher.note("forbidding", step.forbids_caching)
         if hasher.is_exact:  # An entry from before it said so must not be found.
             hasher.tag("forbids caching")
+    objects.add_set_on_wrapper(hasher, step)
     if step.inputs is None:
         hasher.add(step.__wrapped__)
     else:  # An entry from before they were declared has no record of them.
@@ -241,6 +242,7 @@ def _add_hybrid(hasher: Hasher, hybrid: Any) -> None:
     hasher.tag("hybrid")
     hasher.add(cpu)
     hasher.add_quietly(settings)
+    objects.add_set_on_wrapper(hasher, hybrid)
     if isinstance(gpu, str):
         # It is never imported here, since it is named precisely so that a CPU node need not.
         hasher.tag(gpu)

@@ -1,7 +1,13 @@
 """What is part of a result's key, beside its code and its arguments' values."""
 
+import functools
+import inspect
+import threading
+import types
 import typing
 
+import dask.array as da
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -59,3 +65,74 @@ def test_a_setup_runs_again_when_its_objects_private_state_changes():
     step = dh.hybrid(lambda gain: gain, setup=model.load)
     for model._gain in (1, 2):
         assert run(step) == (model._gain, False)
+
+
+def assert_follows(function, *arguments):
+    """Each argument in turn gives its own result, and the same one again is a hit."""
+    for make in arguments:
+        for is_again in (False, True):
+            argument = make()
+            assert run(function, argument) == (function(argument), is_again)
+
+
+@pytest.mark.parametrize(
+    "wrap", [dh.step, dh.hybrid, functools.cache, functools.partial, np.vectorize]
+)
+def test_an_attribute_that_was_set_on_a_wrapper_counts(wrap):
+    def with_gain(gain):
+        wrapper = wrap(lambda: None)
+        wrapper.gain = gain
+        return wrapper
+
+    assert_follows(lambda each: each.gain, lambda: with_gain(1), lambda: with_gain(2))
+
+
+@pytest.mark.parametrize("kind", [object, type("Mode", (), {})])
+def test_sentinels_are_told_apart(kind):
+    fast, exact = kind(), kind()
+    choose = lambda mode: "fast" if mode["mode"] is fast else mode["mode"] is exact  # noqa: E731
+    assert_follows(
+        choose, lambda: {"mode": fast}, lambda: {"mode": exact}, lambda: {"mode": kind()}
+    )
+
+
+@pytest.mark.parametrize("make", [lambda: lambda: None, lambda: type("Tool", (), {})])
+@pytest.mark.parametrize("read", [lambda tool: tool.__doc__, lambda tool: inspect.getdoc(tool)])
+def test_a_docstring_counts_where_other_code_reads_it(make, read):
+    def saying(text):
+        tool = make()
+        tool.__doc__ = text
+        return tool
+
+    assert_follows(read, lambda: saying("Add."), lambda: saying("Subtract."))
+    assert [run(bool, saying(text))[1] for text in "ab"] == [False, True]
+
+
+def test_the_version_of_a_module_that_is_passed_whole_counts():
+    def module(version):
+        made = types.ModuleType("recipes")
+        made.__version__ = version
+        return made
+
+    assert_follows(lambda each: each.__version__, lambda: module("1"), lambda: module("2"))
+
+
+def test_a_setting_in_a_thread_local_counts():
+    settings = threading.local()
+    for settings.gain in (1, 2):
+        assert run(lambda: settings.gain) == (settings.gain, False)
+
+
+def test_a_sentinel_is_told_apart_in_an_arrays_fused_task():
+    fast, exact = object(), object()
+
+    def scaled(mode):
+        ones = da.ones(2).map_blocks(lambda x, mode: x * (1 + (mode is fast)), mode, dtype=float)
+        return dh.cache(ones + 1).compute()[0]
+
+    assert [scaled(fast), scaled(exact)] == [3, 2]
+
+
+def test_a_long_table_with_a_sentinel_is_no_obstacle():
+    table = dict.fromkeys(map(str, range(300)), object())
+    assert [run(lambda: len(table)) for _ in range(2)] == [(300, False), (300, True)]
