@@ -100,7 +100,8 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
 
 
 def _note_docstring(hasher: Hasher, owner: Any) -> None:
-    if isinstance(owner.__doc__, str):
+    # A dataclass without one is given its signature, which may show addresses.
+    if isinstance(owner.__doc__, str) and not re.fullmatch(r"\w+\(.*\)", owner.__doc__):
         hasher.note("docstrings", (owner.__qualname__, owner.__doc__))
 
 

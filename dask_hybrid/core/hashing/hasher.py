@@ -323,6 +323,18 @@ class Hasher:
         finally:
             frame.parts, frame.notes, frame.depth = kept
 
+    def add_unordered(self, items: Iterable[Any]) -> None:
+        """Add the items of a set, whose order differs from one process to the next."""
+        frame, found = self._frame, []
+        marks = frame.marks
+        for item in items:
+            frame.marks = {}
+            found.append((self.digest_of(item), tuple(frame.marks)))
+        found.sort()
+        frame.marks = marks
+        self.raw(b"".join(digest for digest, _ in found))
+        self._add_marks(mark for _, own in found for mark in own)
+
     def add_quietly(self, value: Any) -> None:
         """Add a value whose strings are known to name no input."""
         self.raw(self.digest_of(value, notes=[]))

@@ -26,11 +26,22 @@ class Blur:
     def __call__(self):
         return np.asarray(Image.new("L", (2, 2)).filter(self.kernel))
 
+class Mode:
+    pass
+
+MODES = {(word, Mode()) for word in "abcdef"}
+
+@dataclasses.dataclass
+class Tags:
+    names: frozenset = frozenset("abcdef")
+
 def closure(weights, function=np.mean):
     return lambda: function(fft(erf(weights))) + np.random.default_rng(0).random()
 
 steps = {
     "sets": lambda: ("beta" in WORDS, "a" in {"a", "b", "c", "d"}),
+    "sentinels": lambda: len(MODES),
+    "docstrings": lambda: (closure.__doc__, Tags().names),
     "pandas": dh.step(lambda: TABLE.groupby("b").a.sum()),
     "scipy": functools.partial(gaussian_filter, np.ones(3), sigma=1),
     "pillow": Blur(),
