@@ -1,9 +1,9 @@
 """Passing what Python and fsspec report to the recording that the thread belongs to.
 
-An audit hook sees files, folders, databases, sockets and processes. fsspec has no such events, so
-while any recording is open, a filesystem's methods are intercepted where they are looked up, and
-so is the source from which NumPy seeds a generator. Any thread but the recording's own gets the
-very same methods as before, and no request is sent on its account.
+An audit hook sees files, folders, databases, pickles, sockets and processes. fsspec has no such
+events, so while any recording is open, a filesystem's methods are intercepted where they are looked
+up, and so is the source from which NumPy seeds a generator. Any thread but the recording's own gets
+the very same methods as before, and no request is sent on its account.
 """
 
 from __future__ import annotations
@@ -30,10 +30,12 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import stringify_path
 
+from dask_hybrid.core.hashing import distributions
 from dask_hybrid.core.hashing.hasher import Mentions
 from dask_hybrid.functions.observing import in_other_threads, observer
 from dask_hybrid.optimizer.resultcache import filesystems
 from dask_hybrid.optimizer.resultcache.input_versions import (
+    CODE,
     CONTENT,
     LISTING,
     MATCHES,
@@ -243,6 +245,12 @@ def _on_database(recording: Recorder, shared: Shared, database: Any) -> None:
         recording.wrote(path, anew=True)
 
 
+def _on_unpickling(recording: Recorder, shared: Shared, module: str, name: str) -> None:
+    """A saved model runs the code that its class has now, which the step need not name."""
+    code = module.partition(".")[0] if distributions.version(module) else f"{module}:{name}"
+    recording.add(InputSource(CODE, code), shared)
+
+
 def _on_process(recording: Recorder, shared: Shared, *_: Any) -> None:
     what = "starts another process, whose reads are not seen; run it outside, and read its output"
     recording.refuse(what, shared)
@@ -267,6 +275,7 @@ _AUDITED: dict[str, Handler] = _LISTINGS | {
     **dict.fromkeys(("os.link", "os.rename"), _on_move),
     "os.chdir": _on_chdir,
     "sqlite3.connect": _on_database,
+    "pickle.find_class": _on_unpickling,
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _on_socket),
     **dict.fromkeys(("socket.bind", "socket.gethostbyname", "http.client.send"), _on_socket),
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn"), _on_process),

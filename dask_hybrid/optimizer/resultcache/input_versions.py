@@ -9,6 +9,7 @@ from __future__ import annotations
 import glob
 import hashlib
 import os
+import pkgutil
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +19,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from dask_hybrid.core import config
-from dask_hybrid.core.hashing import describe_error
+from dask_hybrid.core.hashing import describe_error, distributions
 from dask_hybrid.core.storage.versions import SpecialFileError, path_version
 from dask_hybrid.optimizer.resultcache import filesystems
+from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,6 +41,8 @@ CONTENT = "content"
 MATCHES = "matches"
 #: Whether a folder holds a name, of which only the hash is kept. Made by `absent_name`.
 NAME = "name"
+#: A library, or the user's class or function as ``module:name``, that a pickle refers to.
+CODE = "code"
 VARIABLE, ENVIRONMENT, WORKING_DIRECTORY = "variable", "environment", "working directory"
 #: The versions of a `PATH` that is not a file.
 FOLDER, SPECIAL = "folder", "special"
@@ -66,6 +70,8 @@ class InputSource(NamedTuple):
             return filesystems.url_of(self.filesystem, self.name)
         if self.kind == NAME:
             return f"a name in {os.path.abspath(os.path.dirname(self.name))}"
+        if self.kind == CODE:
+            return f"the code of {self.name}"
         if self.kind in (VARIABLE, ENVIRONMENT, WORKING_DIRECTORY):
             return f"${self.name}" if self.name else f"the {self.kind}"
         return os.path.abspath(self.name)
@@ -188,6 +194,18 @@ def _names_in(folder: str, state: tuple[int, ...]) -> set[str]:
     return {_digest([name]) for name in os.listdir(folder)}
 
 
+def _code(name: str) -> str | None:
+    if ":" not in name:
+        return distributions.version(name)
+    try:
+        found = Fingerprinter().of(pkgutil.resolve_name(name))
+    except (ImportError, AttributeError):  # Old pickles name modules of Python 2.
+        return None
+    if found.digest is None:
+        raise NoVersionError(found.refusal)
+    return found.digest.hex()
+
+
 def _variable(name: str) -> str | None:
     return None if (value := os.getenv(name)) is None else _digest([value])
 
@@ -204,6 +222,7 @@ _LOCAL: dict[str, Callable[[str], str | None]] = {
     TREES: _local_tree,
     MATCHES: lambda pattern: _digest(_matches(pattern)),
     NAME: _local_name,
+    CODE: _code,
     VARIABLE: _variable,
     ENVIRONMENT: _environment,
     WORKING_DIRECTORY: lambda _: os.getcwd(),

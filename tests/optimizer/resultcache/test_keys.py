@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import pickle
 import threading
 import types
 import typing
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -136,3 +138,20 @@ def test_a_sentinel_is_told_apart_in_an_arrays_fused_task():
 def test_a_long_table_with_a_sentinel_is_no_obstacle():
     table = dict.fromkeys(map(str, range(300)), object())
     assert [run(lambda: len(table)) for _ in range(2)] == [(300, False), (300, True)]
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("keep", [lambda load: load, functools.cache])
+def test_an_edit_to_the_class_of_a_pickled_model_is_noticed(project, keep, protocol):
+    project.write(job="class Model:\n    def predict(self): return 111")
+    saved = project.load().Model(), np.ones(2), {1}
+    Path("model.pkl").write_bytes(pickle.dumps(saved, protocol))
+    load = keep(lambda: pickle.loads(Path("model.pkl").read_bytes())[0])
+
+    def step():
+        return load().predict()
+
+    assert [run(step), run(step)] == [(111, False), (111, True)]
+    project.edit("111", "222")
+    project.forget()
+    assert [run(step), run(step)] == [(222, False), (222, True)]
