@@ -11,6 +11,7 @@ import hashlib
 import os
 import pkgutil
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,7 @@ NAME = "name"
 #: A library, or the user's class or function as ``module:name``, that a pickle refers to.
 CODE = "code"
 VARIABLE, ENVIRONMENT, WORKING_DIRECTORY = "variable", "environment", "working directory"
+COMMAND_LINE = "command line"
 #: The versions of a `PATH` that is not a file.
 FOLDER, SPECIAL = "folder", "special"
 
@@ -72,7 +74,7 @@ class InputSource(NamedTuple):
             return f"a name in {os.path.abspath(os.path.dirname(self.name))}"
         if self.kind == CODE:
             return f"the code of {self.name}"
-        if self.kind in (VARIABLE, ENVIRONMENT, WORKING_DIRECTORY):
+        if self.kind in (VARIABLE, ENVIRONMENT, WORKING_DIRECTORY, COMMAND_LINE):
             return f"${self.name}" if self.name else f"the {self.kind}"
         return os.path.abspath(self.name)
 
@@ -226,6 +228,7 @@ _LOCAL: dict[str, Callable[[str], str | None]] = {
     VARIABLE: _variable,
     ENVIRONMENT: _environment,
     WORKING_DIRECTORY: lambda _: os.getcwd(),
+    COMMAND_LINE: lambda _: _digest(sys.argv[1:]),
 }
 
 

@@ -28,6 +28,7 @@ from dask_hybrid.functions.step import wrappers
 from dask_hybrid.optimizer.resultcache import filesystems, reach
 from dask_hybrid.optimizer.resultcache.fingerprints import rule_for
 from dask_hybrid.optimizer.resultcache.input_versions import (
+    COMMAND_LINE,
     ENVIRONMENT,
     LISTING,
     PATH,
@@ -134,6 +135,8 @@ class Recorder(Observer):
             self.add(InputSource(VARIABLE if name else ENVIRONMENT, name))
         if reach.uses_working_directory(mentions.reach) or any(s[:3] == "../" for s in strings):
             self.add(InputSource(WORKING_DIRECTORY, ""))
+        if mentions.reach.names & {"argv", "parse_args", "parse_known_args"}:
+            self.add(InputSource(COMMAND_LINE, ""))
         self.loaders.acquire(dict(self.record.versions))
 
     def finish(self) -> None:

@@ -1,5 +1,6 @@
 """What is part of a result's key, beside its code and its arguments' values."""
 
+import argparse
 import functools
 import inspect
 import pickle
@@ -155,3 +156,16 @@ def test_an_edit_to_the_class_of_a_pickled_model_is_noticed(project, keep, proto
     project.edit("111", "222")
     project.forget()
     assert [run(step), run(step)] == [(222, False), (222, True)]
+
+
+@pytest.mark.parametrize("keep", [lambda parse: parse, functools.cache])
+def test_the_command_line_counts_where_a_step_parses_it(monkeypatch, keep):
+    @keep
+    def options():
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--gain")
+        return parser.parse_args()
+
+    for gain in "12":
+        monkeypatch.setattr("sys.argv", ["job.py", "--gain", gain])
+        assert [run(lambda: options().gain) for _ in range(2)] == [(gain, False), (gain, True)]
