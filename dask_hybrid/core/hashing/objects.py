@@ -194,6 +194,12 @@ def add_sentinel(hasher: Hasher, value: Any) -> None:
     hasher.mark(value)
 
 
+def add_progress_bar(hasher: Hasher, bar: Any) -> None:
+    add_kind(hasher, bar)
+    if hasher.is_exact:
+        hasher.add(getattr(bar, "iterable", None))
+
+
 def add_thread_local(hasher: Hasher, value: Any) -> None:
     """Its settings count. The rest is what each thread has opened or built for itself."""
     add_kind(hasher, value)
@@ -481,7 +487,7 @@ _ITERATOR = _refuse("is used up as it is read; pass a list")
 # Loggers and the like, whose state never reaches a result.
 _REPORTERS = (
     *("loguru.Logger", "structlog.BoundLoggerBase", "structlog.BoundLoggerLazyProxy"),
-    *("rich.Console", "tqdm.tqdm"),
+    "rich.Console",
 )
 
 # For these types alone: a subclass may add state and behaviour.
@@ -537,6 +543,7 @@ _INHERITED: dict[type | str, Rule | Inline] = {
     random.Random: add_generator,
     **dict.fromkeys(_REPORTERS, add_kind),
     threading.Semaphore: add_kind,
+    "tqdm.tqdm": add_progress_bar,
     "typing.TypeVar": _by("__name__"),
     "typing.ForwardRef": _by("__forward_arg__"),
     "dask.SerializableLock": add_kind,

@@ -169,3 +169,8 @@ def test_the_command_line_counts_where_a_step_parses_it(monkeypatch, keep):
     for gain in "12":
         monkeypatch.setattr("sys.argv", ["job.py", "--gain", gain])
         assert [run(lambda: options().gain) for _ in range(2)] == [(gain, False), (gain, True)]
+
+
+def test_the_items_behind_a_progress_bar_count():
+    bar = functools.partial(pytest.importorskip("tqdm").tqdm, disable=True)
+    assert_follows(sum, lambda: bar([1, 2]), lambda: bar([3, 4]))
