@@ -79,6 +79,8 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
         hasher.note_string(text)
     hasher.note("functions", (function.__qualname__, analysis.digest))
     hasher.note("names", used)
+    if "getattr" in used:  # as in ``getattr(pd, f"read_{kind}")``
+        hasher.note("names", {text for text in analysis.strings if text.startswith("read_")})
     hasher.note("environment", analysis.environment)
     if function.__name__ not in _CONSTRUCTORS:
         hasher.note("assigned", analysis.assigned)

@@ -38,9 +38,10 @@ _NATIVE_READERS: Table = {
     **dict.fromkeys(("ctypes", "_ctypes", "dbm", "linecache", "shelve"), "*"),
     **dict.fromkeys(("sqlite3", "_sqlite3", "h5netcdf", "h5py", "netCDF4", "tables"), "*"),
     **dict.fromkeys(("duckdb", "lmdb", "osgeo", "rasterio", "rioxarray", "soundfile"), "*"),
+    "PIL": "truetype FreeTypeFont",
     "cv2": "imread* imcount VideoCapture FileStorage readNet* *Classifier load*",
     "dask": "read_parquet",  # when a step calls it, perhaps with pyarrow's own filesystem
-    "pandas": "read_parquet read_feather read_orc read_hdf HDFStore",
+    "pandas": "read_parquet read_feather read_orc read_hdf HDFStore read_",
     "pkgutil": "get_data",
     "pyarrow": "read* open* dataset *File *Dataset *Reader memory_map input_stream *FileSystem",
     "scipy": "mmread mminfo",
@@ -48,7 +49,7 @@ _NATIVE_READERS: Table = {
     "sentencepiece": "*",
     "torch": "from_file jit",
     "torchvision": "read_* decode_image VideoReader",
-    "xarray": "open_dataset open_dataarray open_mfdataset open_datatree load_data*",
+    "xarray": "open_data* open_mfdataset open_groups load_data*",
 }
 # These read only through Python, or else through the names above.
 _KNOWN = {

@@ -22,6 +22,8 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.io
 import tornado
+import xarray as xr
+from PIL import ImageFont
 
 import dask_hybrid as dh
 from tests.optimizer.resultcache.runs import (
@@ -101,6 +103,9 @@ REACHES = {
     "package data": lambda path: path or pkgutil.get_data("tests", path),
     "SQLite": lambda path: sqlite3.connect(":memory:").close(),
     "pandas": lambda path: path or pd.read_parquet(path),
+    "a reader chosen by name": lambda path: path or getattr(pd, f"read_{path}")(path),
+    "a font": lambda path: path or ImageFont.truetype(path),
+    "xarray's groups": lambda path: path or xr.open_groups(path),
     "Dask": lambda path: path or dd.read_parquet(path, filesystem="arrow"),
     "an unknown compiled package": lambda path: tornado.version,
     "a package that requires one": lambda path: bokeh.__version__,
