@@ -81,6 +81,8 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
     hasher.note("names", used)
     if "getattr" in used:  # as in ``getattr(pd, f"read_{kind}")``
         hasher.note("names", {text for text in analysis.strings if text.startswith("read_")})
+    if not used.isdisjoint({"query", "eval", "evaluate"}):
+        hasher.note("scopes", set(namespace).difference(function.__code__.co_varnames))
     hasher.note("environment", analysis.environment)
     if function.__name__ not in _CONSTRUCTORS:
         hasher.note("assigned", analysis.assigned)

@@ -78,6 +78,8 @@ class Mentions:
     shapes: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)  # of the code's long tables
     docstrings: list[tuple[str, str]] = field(default_factory=list)  # the user's, by their owners
+    #: For each function that may evaluate a string, the globals that the string could name.
+    scopes: list[set[str]] = field(default_factory=list)
     forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)

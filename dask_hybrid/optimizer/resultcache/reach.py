@@ -89,6 +89,14 @@ _NATIVE_WRITERS: Table = {
     "scipy": "mmwrite",
     "torch": "save",
 }
+# These find code by a name that is known only at run time.
+_FINDERS: Table = {
+    "hydra": "instantiate call get_class get_method get_object",
+    "importlib": "import_module",
+    "inspect": "getmodule",
+    "pkgutil": "resolve_name",
+    "pydoc": "locate",
+}
 _CHANCE: Table = {
     "": "urandom uuid1 uuid4 SystemRandom",
     "numpy": "RandomState",
@@ -126,6 +134,8 @@ def obstacle(reach: Reach, undeclared: Reach, *, unknown: bool = True) -> str | 
     """
     if name := _first_use(reach, _SERVICES) or _computes_on_cluster(reach):
         return f"uses {name}, whose answers cannot be checked; do that outside, and pass the value"
+    if name := _first_use(reach, _FINDERS):
+        return f"uses {name}, so the code that it runs cannot be followed; refer to that by name"
     if name := _first_use(reach, _NATIVE_WRITERS):
         return f"uses {name}, and a hit would not write the file; return the data instead"
     if name := hidden_reader(undeclared, unknown=unknown):
@@ -134,6 +144,16 @@ def obstacle(reach: Reach, undeclared: Reach, *, unknown: bool = True) -> str | 
             " function a dh.step with inputs=[] if they are all among its arguments"
         )
     return None
+
+
+def global_in_expression(mentions: Mentions) -> str | None:
+    """A global that only a string names, if pandas or numexpr may look it up for that string."""
+    if not mentions.scopes:
+        return None
+    is_bare = _first_use(mentions.reach, {"numexpr": "evaluate", "pandas": "eval"})
+    word = re.compile(r"(?<![\w.])" + ("" if is_bare else "@") + r"(\w+)")
+    named = {name for text in mentions.strings for name in word.findall(text)}
+    return min(named & set().union(*mentions.scopes) - mentions.reach.names, default=None)
 
 
 def hidden_reader(reach: Reach, *, unknown: bool = True) -> str | None:

@@ -122,6 +122,8 @@ class Recorder(Observer):
         # A collection's inputs=[] cannot stand for arguments, since only a step's are seen.
         if what := reach.obstacle(mentions.reach, self._undeclared, unknown=self._declared is None):
             self.obstacle = self.refuse(what)
+        if name := reach.global_in_expression(mentions):
+            self.obstacle = self.refuse(f"names the global {name} only in a string; pass its value")
         if reach.source_of_chance(mentions.reach):
             self.note_chance()
         strings = mentions.strings | reach.implied_paths(mentions)

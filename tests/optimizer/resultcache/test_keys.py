@@ -2,8 +2,11 @@
 
 import argparse
 import functools
+import importlib
 import inspect
 import pickle
+import pkgutil
+import pydoc
 import threading
 import types
 import typing
@@ -174,3 +177,30 @@ def test_the_command_line_counts_where_a_step_parses_it(monkeypatch, keep):
 def test_the_items_behind_a_progress_bar_count():
     bar = functools.partial(pytest.importorskip("tqdm").tqdm, disable=True)
     assert_follows(sum, lambda: bar([1, 2]), lambda: bar([3, 4]))
+
+
+@pytest.mark.parametrize("find", [importlib.import_module, pkgutil.resolve_name, pydoc.locate])
+def test_a_step_that_finds_its_code_by_a_string_is_not_stored(project, find):
+    for gain in (111, 222):
+        project.write(job=f"GAIN = {gain}")
+        project.load()
+        assert run(lambda: find("job").GAIN) == (gain, False)
+
+
+LIMIT = 0
+
+
+def rows_above(query, floor=1):
+    return len(pd.DataFrame({"a": [1, 2, 3]}).query(query))
+
+
+@pytest.mark.parametrize("step", [lambda: rows_above("a > @LIMIT"), lambda: pd.eval("3 - LIMIT")])
+def test_a_global_that_only_an_expression_names_is_never_stale(monkeypatch, step):
+    for limit in (1, 2):
+        monkeypatch.setitem(globals(), "LIMIT", limit)
+        assert run(step) == (3 - limit, False)
+
+
+def test_a_query_that_is_passed_in_is_stored_unless_it_names_a_global():
+    assert_follows(rows_above, lambda: "a > @floor")
+    assert [run(rows_above, "a > @LIMIT") for _ in range(2)] == [(3, False)] * 2
