@@ -155,6 +155,12 @@ class Hashed(NamedTuple):
     notes: Notes
 
 
+class _Marked(bytes):
+    """A digest with the marks in it."""
+
+    marks: Iterable[int]
+
+
 class _Summary(NamedTuple):
     digest: bytes
     notes: Notes
@@ -325,17 +331,27 @@ class Hasher:
         finally:
             frame.parts, frame.notes, frame.depth = kept
 
-    def add_unordered(self, items: Iterable[Any]) -> None:
-        """Add the items of a set, whose order differs from one process to the next."""
-        frame, found = self._frame, []
-        marks = frame.marks
-        for item in items:
-            frame.marks = {}
-            found.append((self.digest_of(item), tuple(frame.marks)))
-        found.sort()
-        frame.marks = marks
-        self.raw(b"".join(digest for digest, _ in found))
-        self._add_marks(mark for _, own in found for mark in own)
+    def digest_apart(self, value: Any) -> bytes:
+        """As `digest_of`, for one of several parts whose order differs between processes.
+
+        It does not depend on the marks of the others. `add_digests` adds it with its own.
+        """
+        frame = self._frame
+        outer, frame.marks = frame.marks, {}
+        try:
+            digest = self.digest_of(value)
+            if frame.marks:
+                digest = _Marked(digest)
+                digest.marks = frame.marks
+            return digest
+        finally:
+            frame.marks = outer
+
+    def add_digests(self, *digests: bytes) -> None:
+        self.raw(b"".join(digests))
+        for digest in digests:
+            if type(digest) is _Marked:
+                self._add_marks(digest.marks)
 
     def add_quietly(self, value: Any) -> None:
         """Add a value whose strings are known to name no input."""

@@ -84,7 +84,7 @@ def add_set(hasher: Hasher, items: Collection[Any]) -> None:
     hasher.tag(f"{type(items).__name__} {len(items)}")
     items = list(items)
     if not (set(map(type, items)) == {str} and hasher.add_at_once(sorted(items))):
-        hasher.add_unordered(items)
+        hasher.add_digests(*sorted(map(hasher.digest_apart, items)))
 
 
 def add_text(hasher: Hasher, text: str) -> None:

@@ -190,17 +190,17 @@ def _add_fused(
 ) -> None:
     """The keys inside a fused task, and the order of its inputs, differ from run to run."""
     inside = {
-        key: (hasher.is_exact and _referred_to(hasher, value)) or hasher.digest_of(value)
+        key: (hasher.is_exact and _referred_to(hasher, value)) or hasher.digest_apart(value)
         for key, value in zip(keys, values, strict=True)
     }
     outside, hasher.references = hasher.references, inside
     try:
         for key, task in upstream(tasks, [output]).items():
-            inside[key] = hasher.digest_of(task)
+            inside[key] = hasher.digest_apart(task)
     finally:
         hasher.references = outside
     hasher.tag("subgraph")
-    hasher.raw(inside[output])
+    hasher.add_digests(inside[output])
 
 
 def _add_data(hasher: Hasher, node: Any) -> None:
@@ -211,7 +211,7 @@ def _add_data(hasher: Hasher, node: Any) -> None:
 def _add_reference(hasher: Hasher, reference: Any) -> None:
     key = reference.target if isinstance(reference, Alias) else reference.key
     if key in hasher.references:
-        hasher.raw(hasher.references[key])
+        hasher.add_digests(hasher.references[key])
     else:
         hasher.tag(f"key {key!r}")
 

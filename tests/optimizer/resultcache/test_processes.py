@@ -15,7 +15,7 @@ from scipy.fft import fft
 from scipy.special import erf
 
 import dask_hybrid as dh, helpers
-import dask
+import dask, dask.array as da
 
 WORDS = {"alpha", "beta", "gamma", "delta", frozenset("abcdef")}
 TABLE = pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}).astype({"b": "category"})
@@ -55,7 +55,12 @@ for name, step in steps.items():
     if dh.explain(call).entries != (1, 1):
         ran.append(name)
     dh.optimize(call)[0].compute(scheduler="sync")
-print(json.dumps([list(steps), ran]))
+
+branches = [da.ones(2).map_blocks(lambda x, mode=object(), i=i: x + i) for i in range(6)]
+fused = dh.cache(dask.optimize(sum(branches))[0])
+ran += ["fused"] * (dh.explain(fused).entries != (1, 1))
+fused.compute()
+print(json.dumps([[*steps, "fused"], ran]))
 """
 
 
