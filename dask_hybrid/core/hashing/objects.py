@@ -40,7 +40,7 @@ from dask_hybrid.core.hashing.hasher import (
     Rule,
     gather,
 )
-from dask_hybrid.core.hashing.snapshots import Snapshot
+from dask_hybrid.core.hashing.snapshots import CONTAINERS, Snapshot
 
 # A dict with one of these keys is the options of a filesystem.
 _STORAGE_OPTIONS = frozenset({"endpoint_url", "client_kwargs", "account_name", "anon"})
@@ -201,11 +201,12 @@ def add_progress_bar(hasher: Hasher, bar: Any) -> None:
 
 
 def add_thread_local(hasher: Hasher, value: Any) -> None:
-    """Its settings count. The rest is what each thread has opened or built for itself."""
+    """The main thread's settings count. A pool's threads keep there what their tasks have made."""
     add_kind(hasher, value)
-    for name, each in vars(value).items() if hasher.is_exact else ():
-        if isinstance(each, str | int | float):
-            hasher.add((name, each))
+    if hasher.is_exact and threading.get_ident() == threading.main_thread().ident:
+        for name, each in vars(value).items():
+            if isinstance(each, (str, int, float, os.PathLike, *CONTAINERS)):
+                _add_dropped(hasher, name, each)
 
 
 def add_environment(hasher: Hasher, environment: Any) -> None:

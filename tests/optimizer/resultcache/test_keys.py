@@ -125,8 +125,21 @@ def test_the_version_of_a_module_that_is_passed_whole_counts():
 
 def test_a_setting_in_a_thread_local_counts():
     settings = threading.local()
-    for settings.gain in (1, 2):
+    for settings.gain in (1, 2, {"red": 1}, {"red": 2}):
         assert run(lambda: settings.gain) == (settings.gain, False)
+
+
+def test_what_a_pools_thread_keeps_for_itself_does_not_count():
+    local = threading.local()
+
+    def scale(x):
+        if not hasattr(local, "owner"):
+            local.owner, local.gain = threading.get_ident(), 2
+        return x * local.gain
+
+    scaled = da.arange(6, chunks=1).map_blocks(scale, meta=np.ones(0, int), name="scaled")
+    dh.cache(scaled).compute(scheduler="threads", num_workers=2)
+    assert dh.explain(dh.cache(scaled)).entries == (6, 6)
 
 
 def test_a_sentinel_is_told_apart_in_an_arrays_fused_task():
