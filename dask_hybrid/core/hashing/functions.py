@@ -93,7 +93,7 @@ def _add_surroundings(hasher: Hasher, function: FunctionType, analysis: Analysis
     if not used.isdisjoint({"__doc__", "getdoc"}):
         hasher.mark(READS_DOCSTRINGS)
     _note_docstring(hasher, function)
-    _add_extensions_of_libraries(hasher, analysis.attributes)
+    add_extensions_of_libraries(hasher, analysis.attributes)
 
     for dotted in sorted(analysis.globals):
         scope = namespace if dotted[0] in namespace else function.__builtins__  # type: ignore[attr-defined]
@@ -109,7 +109,7 @@ def _note_docstring(hasher: Hasher, owner: Any) -> None:
         hasher.note("docstrings", (owner.__qualname__, owner.__doc__))
 
 
-def _add_extensions_of_libraries(hasher: Hasher, attributes: set[str]) -> None:
+def add_extensions_of_libraries(hasher: Hasher, attributes: set[str]) -> None:
     """The user's accessors and patches, which the code reaches as `frame.mine`."""
     for module, kinds in _EXTENSIBLE.items():
         for kind in kinds if module in sys.modules else ():

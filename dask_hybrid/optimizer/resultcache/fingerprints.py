@@ -139,6 +139,8 @@ def _add_task(hasher: Hasher, task: Any) -> None:
     hasher.add(_as_it_runs(task.func) if hasher.is_exact else task.func)
     if hasher.is_exact and type(task.func) is FunctionType:
         arguments = _arguments_that_count(hasher, task)
+    elif hasher.is_exact and task.func is getattr:  # as in ``delayed(frame).mine``
+        functions.add_extensions_of_libraries(hasher, {a for a in arguments if type(a) is str})
     for argument in arguments:
         hasher.add(argument)
     for name, value in keywords:
@@ -221,6 +223,12 @@ def _literal(value: Any) -> Any:
     if isinstance(value, Dict):
         return dict(zip(value.args[::2], map(_literal, value.args[1::2]), strict=True))
     return value.value if isinstance(value, DataNode) else value
+
+
+def _add_method_caller(hasher: Hasher, caller: Any) -> None:
+    objects.add_object(hasher, caller)
+    if hasher.is_exact:
+        functions.add_extensions_of_libraries(hasher, {caller.method})
 
 
 def _add_step(hasher: Hasher, step: Any) -> None:
@@ -469,6 +477,7 @@ _RULES: dict[str, Rule | Inline] = {
     "dask.DataNode": Inline(_add_data),
     "dask.Alias": Inline(_add_reference),
     "dask.TaskRef": Inline(_add_reference),
+    "dask.methodcaller": _add_method_caller,
     "dask_hybrid.Step": Inline(_add_step),
     "dask_hybrid.Hybrid": _add_hybrid,
     "dask_hybrid.CachedTask": _refuse_cached,

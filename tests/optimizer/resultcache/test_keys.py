@@ -12,6 +12,7 @@ import types
 import typing
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -217,3 +218,10 @@ def test_a_global_that_only_an_expression_names_is_never_stale(monkeypatch, step
 def test_a_query_that_is_passed_in_is_stored_unless_it_names_a_global():
     assert_follows(rows_above, lambda: "a > @floor")
     assert [run(rows_above, "a > @LIMIT") for _ in range(2)] == [(3, False)] * 2
+
+
+@pytest.mark.parametrize("use", [lambda lazy: lazy.mine(), lambda lazy: lazy.mine.__call__()])
+def test_an_extension_of_pandas_counts_where_a_delayed_object_names_it(monkeypatch, use):
+    for gain in (1, 2):
+        monkeypatch.setattr(pd.Series, "mine", lambda self, gain=gain: gain, raising=False)
+        assert dh.cache(use(dask.delayed(pd.Series([0])))).compute() == gain
