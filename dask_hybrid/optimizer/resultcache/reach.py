@@ -91,6 +91,7 @@ _NATIVE_WRITERS: Table = {
 }
 # These find code by a name that is known only at run time.
 _FINDERS: Table = {
+    "": "SourceFileLoader",
     "hydra": "instantiate call get_class get_method get_object",
     "importlib": "import_module",
     "inspect": "getmodule",
