@@ -80,6 +80,7 @@ class Mentions:
     docstrings: list[tuple[str, str]] = field(default_factory=list)  # the user's, by their owners
     #: For each function that may evaluate a string, the globals that the string could name.
     scopes: list[set[str]] = field(default_factory=list)
+    thread_settings: list[tuple[str, Any]] = field(default_factory=list)  # in a `threading.local`
     forbidding: list[str] = field(default_factory=list)  # each a step's `forbids_caching`
     #: For each function, the globals and attributes that it changes as it works.
     assigned: list[set[str]] = field(default_factory=list)
@@ -132,6 +133,8 @@ Rule = Callable[["Hasher", Any], None]
 
 #: The mark of code that reads docstrings. They count only where there is some.
 READS_DOCSTRINGS = object()
+#: That of a `threading.local`. What the code itself sets there, each thread has made for itself.
+HOLDS_THREAD_LOCAL = object()
 LONGEST_PATH = 4096
 # Remembering a small container costs more than hashing it again.
 _SMALL, _SHALLOW = 16, 6
@@ -233,6 +236,10 @@ class Hasher:
         try:
             for each in objects:
                 self.add(each)
+            if id(HOLDS_THREAD_LOCAL) in frame.marks:
+                found = gather(frame.notes)
+                own: set[str] = set().union(*found.assigned)
+                self.add([each for each in found.thread_settings if each[0] not in own])
         except RecursionError:
             raise UnhashableError(
                 f"an object is nested too deeply for Python's limit of {sys.getrecursionlimit()}"

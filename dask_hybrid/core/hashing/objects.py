@@ -32,6 +32,7 @@ import numpy as np
 from dask_hybrid.core.hashing import UnhashableError, distributions, functions, kind_of
 from dask_hybrid.core.hashing.code import analyse
 from dask_hybrid.core.hashing.hasher import (
+    HOLDS_THREAD_LOCAL,
     LONGEST_PATH,
     SAMPLE,
     Hasher,
@@ -201,12 +202,11 @@ def add_progress_bar(hasher: Hasher, bar: Any) -> None:
 
 
 def add_thread_local(hasher: Hasher, value: Any) -> None:
-    """The main thread's settings count. A pool's threads keep there what their tasks have made."""
     add_kind(hasher, value)
-    if hasher.is_exact and threading.get_ident() == threading.main_thread().ident:
-        for name, each in vars(value).items():
-            if isinstance(each, (str, int, float, os.PathLike, *CONTAINERS)):
-                _add_dropped(hasher, name, each)
+    hasher.mark(HOLDS_THREAD_LOCAL)
+    for name, each in vars(value).items():
+        if isinstance(each, (str, int, float, os.PathLike, *CONTAINERS)):
+            hasher.note("thread_settings", (name, each))
 
 
 def add_environment(hasher: Hasher, environment: Any) -> None:

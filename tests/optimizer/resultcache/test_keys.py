@@ -130,7 +130,7 @@ def test_a_setting_in_a_thread_local_counts():
         assert run(lambda: settings.gain) == (settings.gain, False)
 
 
-def test_what_a_pools_thread_keeps_for_itself_does_not_count():
+def test_what_each_thread_keeps_for_itself_does_not_count():
     local = threading.local()
 
     def scale(x):
@@ -138,7 +138,7 @@ def test_what_a_pools_thread_keeps_for_itself_does_not_count():
             local.owner, local.gain = threading.get_ident(), 2
         return x * local.gain
 
-    scaled = da.arange(6, chunks=1).map_blocks(scale, meta=np.ones(0, int), name="scaled")
+    scaled = da.arange(6, chunks=1).map_blocks(scale, dtype=int, name="scaled")
     dh.cache(scaled).compute(scheduler="threads", num_workers=2)
     assert dh.explain(dh.cache(scaled)).entries == (6, 6)
 
