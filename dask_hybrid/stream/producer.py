@@ -10,7 +10,7 @@ import math
 import threading
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -32,13 +32,7 @@ from dask_hybrid.stream.collation import (
     refuse_torch_dtypes,
 )
 from dask_hybrid.stream.options import StreamOptions
-from dask_hybrid.stream.order import (
-    Cursor,
-    Position,
-    mixed_sharding,
-    quota,
-    turns,
-)
+from dask_hybrid.stream.order import Cursor, Position, mixed_sharding, quota, turns
 from dask_hybrid.stream.prefetcher import StageExecutor
 from dask_hybrid.stream.reader import Handoff, SampleReader, Stopped
 from dask_hybrid.stream.source_pipeline import SourcePipeline
@@ -111,13 +105,11 @@ class BatchProducer:
             for pipeline, cursor in zip(pipelines, position.cursors, strict=True)
         ]
         self._quotas = [quota(total, position.sharding) for total in self._totals]
-        self._turns = weights and turns(weights, [cursor.samples for cursor in position.cursors])
         self._drawn: deque[Drawn] = deque()
-        self._failure: Exception | None = None  # to raise after those
         # The sources that may have room for another task. The others cost a batch nothing.
         self._stirred = deque(range(len(pipelines)))
-        self._made = self._last_bytes = self._most_bytes = self._batch_bytes = 0
-        self._last_draw = perf_counter(), 0  # when, and after how many batches
+        self._last_bytes = self._most_bytes = self._drawn_bytes = self._batch_bytes = 0
+        self._last_draw = perf_counter(), position.batches  # when, and after how many batches
         self._held = [(0.0, 0)] * len(pipelines)  # bytes, and running tasks
         self.costs = [reader.costs for reader in self._readers]
         threading.Thread(target=self._run, name="dask-hybrid-stream", daemon=True).start()
@@ -166,8 +158,7 @@ class BatchProducer:
         self._start_tasks()
         while batch := self._next_batch():
             self._handoff.put(batch)
-            self._made, self._last_bytes = self._made + 1, batch.nbytes
-            self._most_bytes = max(self._most_bytes, batch.nbytes)
+            self._last_bytes = batch.nbytes
             del batch
             if self._position.batches == wanted:
                 return
@@ -183,8 +174,7 @@ class BatchProducer:
 
     def _start_tasks(self, needed_by: int | None = None) -> None:
         self._handoff.check_stopped()
-        drawn = len(self._drawn) * self._last_bytes
-        self._batch_bytes = drawn + sum(batch.nbytes for batch in self._handoff.ready())
+        self._batch_bytes = self._drawn_bytes + sum(batch.nbytes for batch in self._handoff.ready())
         # Shuffled batches are copies, made while their blocks are held.
         reserved = max(self._batch_bytes, self._options.shuffle * (_AHEAD + 1) * self._last_bytes)
         stirred = [self._stirred.popleft() for _ in range(len(self._stirred))]
@@ -196,12 +186,13 @@ class BatchProducer:
     def _next_batch(self) -> Batch | None:
         gathered, places = self._gathered(), {}
         if not self._drawn:
-            places = self._mixed_places(self._turns) if self._turns else self._single_places()
+            places = self._mixed_places(self._weights) if self._weights else self._single_places()
         began = perf_counter()
         self._draw(places)
         if not self._drawn:
             return None
-        samples, count, cursors = self._drawn.popleft()
+        samples, count, nbytes, cursors = self._drawn.popleft()
+        self._drawn_bytes -= nbytes
         value = self._finished(samples, count)
         self.costs[0].spend(COLLATE, seconds := perf_counter() - began)
         self._position = replace(
@@ -209,7 +200,7 @@ class BatchProducer:
         )
         findings = {n: found for n in places if (found := self._readers[n].findings)}
         blame = self._blame(list(places), seconds)
-        return Batch(value, count, bytes_of(samples), self._position, blame, findings, gathered)
+        return Batch(value, count, nbytes, self._position, blame, findings, gathered)
 
     def _draw(self, places: Mapping[int, np.ndarray]) -> None:
         """Take each source's samples to its `places`, and divide the whole into batches."""
@@ -232,7 +223,10 @@ class BatchProducer:
         for start in range(0, count, size):
             stop = min(start + size, count)
             cursors = after if stop == total else _CursorsWithin(before, marks, stop)
-            self._drawn.append(Drawn(between(start, stop), stop - start, cursors))
+            nbytes = bytes_of(samples := between(start, stop))
+            self._drawn.append(Drawn(samples, stop - start, nbytes, cursors))
+            self._drawn_bytes += nbytes
+            self._most_bytes = max(self._most_bytes, nbytes)
 
     def _warn_if_memory_is_short(self, least: int) -> None:
         if self._may_warn and least > self._options.memory_limit:
@@ -259,49 +253,37 @@ class BatchProducer:
         count = reader.fill(options.batch_size, repeats=bool(wanted), may_fall_short=may_fall_short)
         return {0: np.arange(count)}
 
-    def _mixed_places(self, sources: Iterator[int]) -> dict[int, np.ndarray]:
-        """The same for some batches, up to the first turn of a source that has run out."""
-        if self._failure:
-            raise self._failure
+    def _mixed_places(self, weights: Sequence[float]) -> dict[int, np.ndarray]:
+        """The same for some batches. Only the first may be short, which ends the epoch."""
         size, places = self._options.batch_size, defaultdict(list)
         end = self._batches_at_once() * size
+        sources = turns(weights, [reader.cursor.samples for reader in self._readers])
         for place, source in enumerate(islice(sources, end)):
             places[source].append(place)
         for source, own in places.items():
-            try:
-                if (found := self._fill(source, len(own))) < len(own):
-                    self._turns = iter(())
-                    if own[found] < end:
-                        end, self._failure = own[found], None
-            except Stopped:
-                raise
-            except Exception as error:
-                # The batches before the one that it spoils come first, and the epoch may end there.
-                spoiled = own[self._readers[source].available] // size * size
-                if not spoiled:
-                    raise
-                if spoiled <= end:
-                    end, self._failure = spoiled, error
+            wanted = bisect_left(own, end)
+            if (found := self._fill(source, min(bisect_left(own, size), wanted), wanted)) < wanted:
+                end = own[found] // size * size or own[found]
         return {source: np.array(own[: bisect_left(own, end)]) for source, own in places.items()}
 
-    def _fill(self, source: int, count: int) -> int:
-        """Wait for `count` samples of one source of a mixture, and say how many there are."""
-        reader = self._readers[source]
-        wanted = int(min(count, self._quotas[source] - reader.cursor.samples))
-        found = reader.fill(wanted, repeats=bool(self._options.batches_per_epoch))
-        if not (found or reader.cursor.samples or reader.cursor.remaining is not None):
+    def _fill(self, source: int, needed: int, wanted: int) -> int:
+        """Wait for samples of one source of a mixture, and say how many of `wanted` there are."""
+        reader, repeats = self._readers[source], bool(self._options.batches_per_epoch)
+        left = self._quotas[source] - reader.cursor.samples
+        found = reader.fill(int(min(needed, left)), repeats=repeats)
+        if needed and not (found or reader.cursor.samples or reader.cursor.remaining is not None):
             raise empty_source(source, f" on rank {self._rank}")
-        return found
+        return reader.fill_ahead(int(min(wanted, left)), repeats=repeats)
 
     def _batches_at_once(self) -> int:
-        options = self._options
+        options, made = self._options, self._position.batches
         wanted = math.ceil(_DRAWN_FROM_EACH * len(self._readers) / options.batch_size)
         fitting = _DRAWN_MEMORY * options.memory_limit / max(self._most_bytes, 1)
-        left = (options.batches_per_epoch or math.inf) - self._position.batches
-        (began, made), now = self._last_draw, perf_counter()
-        self._last_draw = now, self._made
+        left = (options.batches_per_epoch or math.inf) - made
+        (began, made_before), now = self._last_draw, perf_counter()
+        self._last_draw = now, made
         growth = min(_DRAWN_SECONDS / max(now - began, 1e-9), _DRAWN_GROWTH)
-        return max(1, int(min(wanted, fitting, left, (self._made - made) * growth)))
+        return max(1, int(min(wanted, fitting, left, (made - made_before) * growth)))
 
     def _finished(self, samples: Any, count: int) -> Any:
         options, position = self._options, self._position
@@ -346,6 +328,7 @@ class Drawn(NamedTuple):
 
     samples: Any
     length: int
+    nbytes: int
     cursors: Sequence[Cursor]
 
 

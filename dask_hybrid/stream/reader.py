@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from dask_hybrid.optimizer.pipeline.planner import Findings
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE = 0.1  # seconds between looks at a consumer that is waiting
 _REPLAYED_AT_ONCE = 256  # samples
+_AHEAD_MEMORY = 1 / 4  # of a source's limit, beyond the slab in use; a draw then copies them
 T = TypeVar("T")
 
 
@@ -112,6 +114,7 @@ class SampleReader:
         self._slabs: deque[Slab] = deque()
         self._arrived_bytes = self._taken_from_slab = self.available = self._cycle = 0
         self._cycle_is_barren = False
+        self._failure: Exception | None = None
 
     def begin(self) -> None:
         layout = self.cursor.layout
@@ -130,6 +133,8 @@ class SampleReader:
         `may_fall_short`.
         """
         while self.available < count:
+            if self._failure:
+                raise self._failure
             if (slab := self._next_slab()) is not None:
                 self._slabs.append(slab)
                 self.available += slab.length
@@ -138,6 +143,23 @@ class SampleReader:
                 break
             else:
                 self._start_over()
+        return min(self.available, count)
+
+    def fill_ahead(self, count: int, *, repeats: bool) -> int:
+        """As `fill`, for samples that no batch needs yet.
+
+        It stops short where they take too much memory. A failure waits for the `fill` that needs
+        its sample, since the epoch may end first.
+        """
+        try:
+            room = _AHEAD_MEMORY * self._options.memory_limit
+            room -= sum(slab.nbytes for slab in islice(self._slabs, 1, None))
+            while room > 0 and (found := self.available) < count:
+                if self.fill(found + 1, repeats=repeats) == found:
+                    break
+                room -= self._slabs[-1].nbytes if found else 0
+        except Exception as error:
+            self._failure = error
         return min(self.available, count)
 
     def take(self, count: int, *, counted_as: int | None = None) -> list[Part]:
@@ -307,7 +329,7 @@ class SampleReader:
         return block
 
 
-class Stopped(Exception):
+class Stopped(BaseException):
     """Unwinds the producer's thread once the consumer has left."""
 
 

@@ -154,6 +154,20 @@ def test_large_or_slow_samples_are_not_drawn_ahead(nbytes, tick, monkeypatch):
     assert drawn == [1] * 40
 
 
+def test_the_memory_limit_holds_when_samples_grow_inside_a_draw(far_draws):
+    made = []
+
+    def grow(number):
+        made.append(100_000 if number >= 20 else 10)
+        return np.zeros(made[-1], "u1")
+
+    mixture = dh.mix([lazy_bag([[n] for n in range(60)]).map(grow)] * 4)
+    for batch in dh.stream(mixture, 1, num_workers=0, memory_limit="4 MB"):
+        made.remove(batch.size)
+        assert sum(made) <= 4e6
+    assert not made
+
+
 def test_stats_name_the_steps_of_every_source():
     loader = dh.stream(dh.mix([WEB.map(abs), WEB.map(int), WEB.map(lambda x: 1 / 0)], [1, 1, 0]))
     list(loader)
