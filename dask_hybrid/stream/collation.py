@@ -98,7 +98,7 @@ def _items_apart(value: Any) -> Any:
 
 
 def _holds_numbers(items: list[Any]) -> bool:
-    kinds = set(map(type, items))
+    kinds = set(map(type, items)) - {type(None)}  # A gap must not change the list's form.
     if kinds == {list}:
         return all(map(_holds_numbers, items))
     return all(issubclass(kind, _NUMBERS) for kind in kinds)

@@ -113,6 +113,12 @@ def test_only_a_list_of_numbers_stays_one_tensor_and_collate_gets_lists_as_they_
     assert next(iter(dh.stream(dataset, 1, output="torch", collate=list))) == [dataset[0]]
 
 
+def test_a_list_of_numbers_with_a_gap_stays_with_its_sample():
+    dataset = Samples(lambda n: {"readings": [n / 2, None if n == 1 else 7.0]})
+    batch = next(iter(dh.stream(dataset, 3, output="torch")))
+    assert batch["readings"] == [[0.0, 7.0], [0.5, None], [1.0, 7.0]]
+
+
 def test_a_dataset_that_is_mixed_with_a_list_has_its_lists_stacked_too():
     dataset = Samples(lambda n: [np.full(3, n)] * 2)
     batch = next(iter(dh.stream(dh.mix([dataset, [dataset[0]] * 7]), 4, output="torch")))
