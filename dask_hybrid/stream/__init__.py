@@ -114,32 +114,11 @@ def stream(
     ...     for batch in loader:
     ...         train(batch)
     """
+    arguments = dict(locals())
     from dask_hybrid.stream.core import Stream
     from dask_hybrid.stream.options import checked_options
 
-    options = checked_options(
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        pad=pad,
-        ordered=ordered,
-        rank=rank,
-        world_size=world_size,
-        batches_per_epoch=batches_per_epoch,
-        num_workers=num_workers,
-        dim=dim,
-        window=window,
-        stride=stride,
-        collate=collate,
-        output=output,
-        device=device,
-        on_error=on_error,
-        optimize=optimize,
-        cache=cache,
-        memory_limit=memory_limit,
-    )
-    return Stream(collection, options)
+    return Stream(arguments.pop("collection"), checked_options(**arguments))
 
 
 @dataclass(frozen=True, eq=False)
