@@ -17,12 +17,12 @@ from typing import Any
 
 from dask_hybrid.core.config import whole_number
 from dask_hybrid.core.graph.protocols import ReadsCollection
-from dask_hybrid.stream import Mixture, checkpoint, seeding
+from dask_hybrid.stream import Mixture, checkpoint
 from dask_hybrid.stream.checkpoint import Checkpoint, resharded
 from dask_hybrid.stream.executors import ExecutorSelector
 from dask_hybrid.stream.options import StreamOptions
 from dask_hybrid.stream.order import Cursor, Position, Sharding, mixed_batches, mixed_sharding
-from dask_hybrid.stream.planning import CONSUMER, POOL, StreamPlan, as_written, places_of
+from dask_hybrid.stream.planning import CONSUMER, POOL, as_written, places_of
 from dask_hybrid.stream.producer import Batch, BatchProducer
 from dask_hybrid.stream.ranks import (
     TrainerLoop,
@@ -145,7 +145,7 @@ class Stream(ReadsCollection):
         if not self._position.cursors and not self._producer:
             self._pipelines[:] = self._up_to_date()
         position = replace(self._position, sharding=self._position.sharding or self._sharding())
-        plans = [self._planned(pipeline) for pipeline in self._pipelines]
+        plans = [pipeline.planned(self._executors.bandwidth) for pipeline in self._pipelines]
         saved = Checkpoint(position, plans)
         return checkpoint.to_state(saved, self._pipelines, self._weights, self._options)
 
@@ -183,13 +183,6 @@ class Stream(ReadsCollection):
 
     def _up_to_date(self) -> list[SourcePipeline]:
         return [each.up_to_date() for each in self._pipelines]
-
-    def _planned(self, pipeline: SourcePipeline) -> StreamPlan:
-        calls = (
-            [] if pipeline.plan else [o.call for o in pipeline.source.ops if seeding.may_draw(o)]
-        )
-        with seeding.borrowed(seeding.generators_held_by(calls)):  # Profiling may draw from them.
-            return pipeline.planned(self._executors.bandwidth())
 
     def _why_no_length(self) -> str | None:
         return next(filter(None, (each.why_no_length for each in self._pipelines)), None)
@@ -294,7 +287,7 @@ class Stream(ReadsCollection):
         # Next, so that its processes start during the planning.
         executor = self._executors.current(position.sharding.world_size)
         for pipeline in self._pipelines:
-            self._planned(pipeline)
+            pipeline.planned(self._executors.bandwidth)
             if not start.batches:
                 pipeline.begin_epoch()
         self._producer = BatchProducer(

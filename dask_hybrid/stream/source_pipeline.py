@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -100,13 +100,15 @@ class SourcePipeline:
         if self.options.cache and planning.may_be_cached(self.source):
             import dask_hybrid.optimizer.pipeline.caching  # noqa: F401
 
-    def planned(self, bandwidth: float) -> StreamPlan:
+    def planned(self, bandwidth: Callable[[], float]) -> StreamPlan:
         if self.plan is None:
             pieces = self.pieces(self.layout, 0)
-            own_seed = f"{_own_seed(pieces):x}"  # before profiling draws anything
+            calls = [op.call for op in self.source.ops if seeding.may_draw(op)]
+            own_seed = f"{_own_seed(pieces, calls):x}"
             plan = planning.as_written(self.source)
             if self.options.optimize:
-                plan = planning.first_plan(pieces, bandwidth, self.options.cache)
+                with seeding.borrowed(seeding.generators_held_by(calls)):  # Profiling may draw.
+                    plan = planning.first_plan(pieces, bandwidth(), self.options.cache)
             self.plan = replace(plan, own_seed=own_seed)
         return self.plan
 
@@ -159,9 +161,8 @@ def pipelines_for(data: Any, options: StreamOptions) -> list[SourcePipeline]:
     return pipelines
 
 
-def _own_seed(pieces: Pieces) -> int:
-    source = pieces.source
-    functions = [op.call for op in source.ops if seeding.may_draw(op)]
+def _own_seed(pieces: Pieces, steps: list[Any]) -> int:
+    source, functions = pieces.source, list(steps)
     if source.elements is None and len(pieces):
         functions += seeding.drawing_functions_in(list(pieces[0].tasks.values()))
     # Two Datasets that draw from the global generators differ at least where their lengths do.
