@@ -98,9 +98,10 @@ def _items_apart(value: Any) -> Any:
 
 
 def _holds_numbers(items: list[Any]) -> bool:
-    kinds = set(map(type, items)) - {type(None)}  # A gap must not change the list's form.
+    kinds = set(map(type, items))
     if kinds == {list}:
         return all(map(_holds_numbers, items))
+    kinds = kinds - {type(None)} or kinds  # A gap among numbers must not change the list's form.
     return all(issubclass(kind, _NUMBERS) for kind in kinds)
 
 

@@ -114,9 +114,10 @@ def test_only_a_list_of_numbers_stays_one_tensor_and_collate_gets_lists_as_they_
 
 
 def test_a_list_of_numbers_with_a_gap_stays_with_its_sample():
-    dataset = Samples(lambda n: {"readings": [n / 2, None if n == 1 else 7.0]})
+    dataset = Samples(lambda n: {"readings": [n / 2, None if n == 1 else 7.0], "tags": [None]})
     batch = next(iter(dh.stream(dataset, 3, output="torch")))
     assert batch["readings"] == [[0.0, 7.0], [0.5, None], [1.0, 7.0]]
+    assert batch["tags"] == [[None] * 3]
 
 
 def test_a_dataset_that_is_mixed_with_a_list_has_its_lists_stacked_too():
