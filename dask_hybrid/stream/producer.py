@@ -269,7 +269,7 @@ class BatchProducer:
     def _fill(self, source: int, needed: int, wanted: int) -> int:
         """Wait for samples of one source of a mixture, and say how many of `wanted` there are."""
         reader, repeats = self._readers[source], bool(self._options.batches_per_epoch)
-        left = self._quotas[source] - reader.cursor.samples
+        left = max(self._quotas[source] - reader.cursor.samples, 0)  # Another rank's may be more.
         found = reader.fill(int(min(needed, left)), repeats=repeats)
         if needed and not (found or reader.cursor.samples or reader.cursor.remaining is not None):
             raise empty_source(source, f" on rank {self._rank}")

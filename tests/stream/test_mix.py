@@ -83,6 +83,14 @@ def test_another_ranks_state_knows_that_a_source_has_started_over(shuffle):
         assert epoch(resumed) == whole[done:]
 
 
+def test_a_rank_with_fewer_samples_resumes_from_the_last_state_of_one_with_more():
+    mixture = dh.mix([range(5), range(100, 120)])
+    make = partial(dh.stream, mixture, 3, world_size=3, pad=False)
+    saving = make(rank=2)
+    (resumed := make(rank=0)).load_state_dict([saved(saving) for _ in saving][-1])
+    assert not list(resumed)
+
+
 def test_other_ranks_go_on_with_the_weights_and_repeat_nothing():
     make = partial(dh.stream, dh.mix([WEB, BOOKS], weights=[3, 1]), shuffle=True, drop_last=True)
     before = [make(8, rank=rank, world_size=2) for rank in range(2)]
