@@ -21,9 +21,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
+from importlib.util import resolve_name
+from inspect import signature
+from operator import itemgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import IO, Any, NamedTuple
 
@@ -35,6 +39,7 @@ from dask_hybrid.core.hashing.code import analyse
 from dask_hybrid.devices.libraries import is_instance
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_MEMOIZED = type(lru_cache(len))
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(?!__)(\w+) *[-+*|]?=(?!=)")
 # Code that makes a file descriptor, or that uses one, has one of these names.
 _MAKES_DESCRIPTOR = {"O_RDONLY", "O_RDWR", "mkstemp", "dup"}
@@ -128,7 +133,7 @@ def _copy_of(lookup: Callable[[int], Any], for_cluster: bool) -> DatasetCopy:
         return DatasetCopy(Reach.CALLING_THREAD, f"it cannot be copied ({describe_error(error)})")
     if pickler.named & _OF_DESCRIPTORS and _holds_descriptor(file.getvalue()):
         return DatasetCopy(Reach.CALLING_THREAD, "it may hold a file descriptor")
-    reach = (Reach.MACHINE, "it holds a memory map") if pickler.maps else (Reach.ANYWHERE, "")
+    reach = Reach.MACHINE if pickler.why_here else Reach.ANYWHERE, pickler.why_here
     return DatasetCopy(*reach, file.getvalue(), tuple(pickler.buffers), tuple(pickler.modules))
 
 
@@ -203,6 +208,12 @@ def _set_default_dtype(name: str) -> None:
         torch.set_default_dtype(getattr(torch, name))
 
 
+def is_written_by_user(definition: Any) -> bool:
+    """A worker may have a class or a function without its module."""
+    name = definition.__module__
+    return name == "__main__" or name not in sys.modules or _is_users(sys.modules[name])
+
+
 def _is_users(module: Any) -> bool:
     path = str(getattr(module, "__dict__", {}).get("__file__"))
     # The look at the path only spares `is_local` from reading a library's list of files.
@@ -215,8 +226,8 @@ class _DatasetPickler(cloudpickle.Pickler):
 
     Attributes
     ----------
-    maps
-        Whether it has named a memory map by its file.
+    why_here
+        Why only the stream's own processes may load it, if that is so.
     from_environment
         The globals of those modules whose text has the value of an environment variable in it.
     named
@@ -224,7 +235,7 @@ class _DatasetPickler(cloudpickle.Pickler):
     """
 
     def __init__(self, file: IO[bytes], withheld: Container[str] = ()) -> None:
-        self.maps = False
+        self.why_here = ""
         self.from_environment: set[str] = set()
         self.named: set[Any] = set()
         self._withheld = withheld
@@ -242,12 +253,12 @@ class _DatasetPickler(cloudpickle.Pickler):
                     cloudpickle.unregister_pickle_by_value(self._registered.pop())
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType | ModuleType):
-            is_module = isinstance(value, ModuleType)
-            self._send_whole(value if is_module else sys.modules.get(value.__module__))
-            if is_module and _is_users(value):
-                return self._without_secrets(value)
-        elif isinstance(value, CodeType):
+        if isinstance(value, type | FunctionType | _MEMOIZED):
+            return self._definition(value)
+        if isinstance(value, ModuleType) and _is_users(value):
+            self._send_whole(value)
+            return self._without_secrets(value)
+        if isinstance(value, CodeType):
             self.named.update(value.co_names, value.co_consts)
             keywords = (each for each in value.co_consts if type(each) is tuple)
             self.named.update(*map(_OF_DESCRIPTORS.intersection, keywords))
@@ -264,7 +275,7 @@ class _DatasetPickler(cloudpickle.Pickler):
         elif _cleans_up(type(value)):
             raise TypeError(f"a copy of its {kind_of(value)} would run __del__ too")
         elif isinstance(value, np.ndarray) and (mapped := _map_behind(value)) is not None:
-            self.maps = True
+            self.why_here = "it holds a memory map"
             start = mapped.offset + value.ctypes.data - mapped.ctypes.data
             mode = "r" if mapped.mode == "r" else "r+"
             layout = value.shape, value.dtype, start, value.strides
@@ -275,21 +286,92 @@ class _DatasetPickler(cloudpickle.Pickler):
                 return sys.modules["torch"].from_numpy, (value.numpy(),)
         return super().reducer_override(value)
 
+    def _definition(self, value: Any) -> Any:
+        """A worker's own import of the user's modules lacks their present settings."""
+        self._send_whole(sys.modules.get(value.__module__))
+        if isinstance(value, _MEMOIZED) and is_written_by_user(value):
+            # The one result of a function without parameters may have been changed since.
+            is_kept = value.cache_info().currsize and not signature(value).parameters
+            function = partial(itemgetter(0), [value()]) if is_kept else value.__wrapped__
+            return _memoized, (function, value.cache_parameters())
+        if isinstance(value, FunctionType):  # A decorator's wrapper has another module's globals.
+            self._send_whole(sys.modules.get(value.__globals__.get("__name__", "")))
+        reduced = super().reducer_override(value)
+        is_copied = isinstance(value, FunctionType) and reduced is not NotImplemented
+        if is_copied and (modules := _imported_by(value)):
+            self.why_here = f"{value.__qualname__} imports {min(modules)} when it is called"
+            return *reduced[:2], (modules, reduced[5], reduced[2]), None, None, _with_modules
+        return reduced
+
     def _without_secrets(self, module: Any) -> Any:
         secrets = [each for each in os.environ.values() if len(each) >= _SHORTEST_SECRET]
-        make, (name, state) = cloudpickle.Pickler.dispatch_table[ModuleType](module)
+        state = {key: each for key, each in vars(module).items() if key != "__builtins__"}
         for key, value in state.items():
             if type(value) is str and key[:2] != "__" and any(each in value for each in secrets):
                 self.from_environment.add(key)
-        return make, (name, {key: each for key, each in state.items() if key not in self._withheld})
+        kept = {key: each for key, each in state.items() if key not in self._withheld}
+        return itemgetter(0), ([self._globals_of(module).module],), kept
+
+    def _globals_of(self, module: Any) -> _Globals:
+        return self.globals_ref.setdefault(id(vars(module)), _Globals(_EmptyModule(vars(module))))
 
     def _send_whole(self, module: Any) -> None:
-        if _is_users(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+        if not _is_users(module):
+            return
+        self._globals_of(module)
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
             # One that is still being imported is the program itself, which must not run again.
             if module.__spec__ and not getattr(module.__spec__, "_initializing", False):
                 self.modules += {module.__name__} - {"__main__", "__mp_main__"}
+
+
+@dataclass
+class _EmptyModule:
+    """Stands for the copy of a module, before its globals arrive."""
+
+    original: dict[str, Any]
+
+    def __reduce__(self) -> Any:
+        known = {"__package__", "__path__", "__file__"} & self.original.keys()
+        return ModuleType, (self.original["__name__"],), {key: self.original[key] for key in known}
+
+
+@dataclass
+class _Globals:
+    """Of its functions. In a dict of cloudpickle's, the module would not see what they assign."""
+
+    module: _EmptyModule
+
+    def __reduce__(self) -> Any:
+        return vars, (self.module,)
+
+
+def _memoized(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def _imported_by(function: FunctionType) -> dict[str, ModuleType]:
+    """The user's loaded modules that its own ``import`` statements name."""
+    modules, package = {}, function.__globals__.get("__package__")
+    for each in analyse(function.__code__).imports:
+        with suppress(ImportError):
+            name = resolve_name("." * each.level + each.module, package)
+            module = sys.modules.get(".".join((name, *each.path))) or sys.modules.get(name)
+            if module and _is_users(module):
+                modules[module.__name__] = module
+    return modules
+
+
+def _with_modules(function: FunctionType, given: tuple[dict[str, ModuleType], Any, Any]) -> None:
+    modules, set_state, state = given
+    set_state(function, state)
+    sys.modules.update(modules)
+    for name, module in modules.items():
+        package, _, member = name.rpartition(".")
+        if package in sys.modules:
+            setattr(sys.modules[package], member, module)
 
 
 def _is_bound_to_process(value: Any) -> bool:

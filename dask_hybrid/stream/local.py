@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import gc
+import io
 import logging
 import math
 import mmap
@@ -29,6 +30,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
+from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -252,7 +254,7 @@ def _pickled(
 ) -> PickledStage:
     file = MemoryFile()
     with open(file.path, "r+b") as opened, _pickling():
-        pickle.dump(environment, opened)
+        pickle.dump((os.getcwd(), environment), opened)
         dump_with(copies, stage, opened)
     return PickledStage(StageToken.new(name), file)
 
@@ -329,7 +331,7 @@ class ProcessPool:
         self._lent.add(file)
         weakref.finalize(whole, _give_back, file, MemoryFile.forks, self._lent, self._idle_files)
         with _pickling():
-            result = pickle.loads(pickled.data, buffers=arrays)
+            result = _ResultUnpickler(io.BytesIO(pickled.data), buffers=arrays).load()
         if isinstance(result, BaseException):
             raise result
         result.costs.spend(TRANSFER, time.perf_counter() - began)
@@ -355,6 +357,21 @@ class ProcessPool:
                 logger.warning("A worker process of the stream died; new ones take over.")
                 broken.shutdown(kill_workers=True)
                 self._executor = self._start()
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    """cloudpickle would give the user's classes a worker's methods, whose globals are copies."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+
+        def set_unless_defined_here(cls: type, state: Any) -> None:
+            with suppress(AttributeError):
+                if attrgetter(cls.__qualname__)(sys.modules.get(cls.__module__)) is cls:
+                    return
+            found(cls, state)
+
+        return set_unless_defined_here if name == "_class_setstate" else found
 
 
 def _give_back(file: MemoryFile, forks: int, lent: set[MemoryFile], idle: list[MemoryFile]) -> None:
@@ -472,7 +489,9 @@ def _write_result(result: Payload | Exception, file: IO[bytes]) -> list[slice]:
 
 def _load_stage(path: str) -> PipelineStage:
     with open(path, "rb") as file:
-        for name, value in pickle.load(file).items():
+        folder, environment = pickle.load(file)
+        os.chdir(folder)
+        for name, value in environment.items():
             if value is None:
                 os.environ.pop(name, None)
             else:

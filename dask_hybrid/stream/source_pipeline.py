@@ -203,7 +203,8 @@ def open_source(data: Any, options: StreamOptions) -> Source:
 
 def _is_in_memory_array(data: Any) -> bool:
     """Or a table, a tensor, or an array in a file, such as zarr's."""
-    is_array = hasattr(data, "shape") and (hasattr(data, "__array__") or hasattr(data, "nnz"))
+    kind = type(data)  # A Dataset's `__getattr__` may forward to the array that it holds.
+    is_array = (hasattr(kind, "__array__") or hasattr(kind, "nnz")) and hasattr(data, "shape")
     return is_array and not dask.is_dask_collection(data)
 
 

@@ -20,6 +20,7 @@ import weakref
 import zipfile
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 import dask
 import numpy as np
@@ -325,6 +326,82 @@ def test_each_epoch_sees_the_present_settings_and_length(where, tmp_path, monkey
         with dh.stream(numbers, num_workers=0) as second:
             second.load_state_dict(loader.state_dict())
             assert flat(second) == [5, 15, 25]
+
+
+OWN_CODE = """
+import dataclasses, functools, types, typing
+import {name}.settings
+from {name} import settings
+
+@functools.lru_cache
+def memoized(n): return settings.SCALE + memoized(n - 1) if n else 0
+@functools.cache
+def singleton(): return types.SimpleNamespace(scale=1)
+@settings.traced
+def by_singleton(n): return n * singleton().scale
+def by_import(n):
+    import {name}.settings
+    return n * {name}.settings.SCALE
+def by_relative_import(n):
+    from .settings import scaled
+    return scaled(n)
+def by_assigned_global(n):
+    settings.load()
+    return n * settings.LOADED
+@dataclasses.dataclass
+class by_class_of_sample:
+    n: int
+    def __post_init__(self): self.n *= SCALE
+    def __int__(self): return self.n
+def by_relative_path(n):
+    with open("scale") as file: return n * int(file.read())
+"""
+
+
+def test_all_of_a_datasets_code_sees_the_present_settings(tmp_path, monkeypatch):
+    (package := tmp_path / tmp_path.name).mkdir()
+    (package / "__init__.py").touch()
+    (package / "code.py").write_text(OWN_CODE.format(name=package.name))
+    (package / "settings.py").write_text(
+        "import functools\n"
+        "SCALE = LOADED = 0\n"
+        "def traced(function): return functools.wraps(function)(lambda n: function(n))\n"
+        "def scaled(n): return n * SCALE\n"
+        "def load():\n"
+        "    global LOADED\n"
+        "    LOADED = SCALE\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    code = importlib.import_module(f"{package.name}.code")
+    ways = [*(each for name, each in vars(code).items() if name.startswith("by_")), code.memoized]
+    dataset = Dataset(lambda held, n: ([way(n) for way in held], os.getpid()), ways)
+    with open(__file__), dh.stream(dataset, 200, collate=list) as loader:  # so as not to fork
+        for scale in (2, 3):
+            code.SCALE = code.settings.SCALE = code.singleton().scale = scale
+            (folder := tmp_path / str(scale)).mkdir()
+            (folder / "scale").write_text(str(scale))
+            monkeypatch.chdir(folder)
+            (batch,) = loader
+            values, pid = batch[10]
+            assert list(map(int, values)) == [10 * scale] * 7 and pid != os.getpid()
+
+
+def test_a_class_that_only_a_worker_has_arrives_whole():
+    def lookup(_, n):
+        return NamedTuple("Row", [("number", int), ("pid", int)])(n, os.getpid())
+
+    with dh.stream(Dataset(lookup), 200, collate=list) as loader:
+        (rows,) = loader
+    assert rows[7].number == 7 and rows[7].pid != os.getpid()
+
+
+def test_a_dataset_that_forwards_attributes_to_its_array_is_no_array():
+    class Wrapper(Dataset):
+        def __getattr__(self, name):
+            return getattr(self.held, name)
+
+    dataset = Wrapper(lambda held, n: held[n] - held[n].min(), np.arange(400).reshape(200, 2))
+    assert flat(dh.stream(dataset, num_workers=0)) == [[0, 1]] * 200
 
 
 class MakesItsGeneratorLate(Dataset):
