@@ -38,10 +38,12 @@ from dask_hybrid.core.graph.walking import (
 from dask_hybrid.devices.current import current_worker
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op
+from dask_hybrid.stream.datasets import is_written_by_user
 
 _SEEDS = struct.Struct("<IIQ")
 _DEPTH = 12
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "forward")  # of Datasets and transforms
+_NOT_SEARCHED = ("distributed", "logging", "threading")
 _TILING = "dask_hybrid.stream.sources.aligned"
 _HOST = socket.gethostname()
 _borrowing = threading.RLock()
@@ -131,15 +133,12 @@ def may_draw(op: Op) -> bool:
 
 def generators_held_by(functions: Iterable[Any]) -> list[Any]:
     """The generators in the attributes, closures, arguments and globals of `functions`."""
-    finder = _GeneratorFinder()
-    finder.walk(functions, _DEPTH)
-    return finder.generators
+    return _GeneratorFinder(functions).generators
 
 
 def own_seed_of(functions: Iterable[Any], others: Iterable[int] | None) -> int:
     """One number for `others` and for the seeds that `functions` hold, or 0 if there are none."""
-    finder = _GeneratorFinder()
-    finder.walk(functions, _DEPTH)
+    finder = _GeneratorFinder(functions)
     numbers = (
         *(_loan_of(each).users_draw for each in finder.generators),
         *finder.seeds,
@@ -195,7 +194,7 @@ def _next_draw(generator: Any) -> int:
 class _GeneratorFinder(TaskWalker):
     """`seeds` tell apart the objects that draw from the global generators, or make one later."""
 
-    def __init__(self) -> None:
+    def __init__(self, functions: Iterable[Any]) -> None:
         self.generators: list[Any] = []
         self.seeds: list[int] = []
         torch = sys.modules.get("torch")
@@ -204,6 +203,11 @@ class _GeneratorFinder(TaskWalker):
             getattr(function, "__self__", None) for function in (np.random.rand, random.random)
         ]
         self._seen = {id(each): each for each in (*owners, torch and torch.default_generator)}
+        self._classes: list[tuple[type, bool]] = []  # and whether it was met itself
+        self.walk(functions, _DEPTH)
+        # Last, since a generator's seed depends on its place among them.
+        for cls, is_named in self._classes:
+            self.walk(_members_of(cls, is_named=is_named), _DEPTH)
 
     def visit_items(self, items: Iterable[Any], depth: int) -> None:
         """Goes on through a long container while it finds some, as in a `ConcatDataset`."""
@@ -215,14 +219,17 @@ class _GeneratorFinder(TaskWalker):
             self.walk(islice(rest, BREADTH), depth)
 
     def visit(self, item: Any, depth: int) -> None:
-        if not depth or id(item) in self._seen or isinstance(item, type | ModuleType):
+        if not depth or id(item) in self._seen or isinstance(item, ModuleType):
             return
         self._seen[id(item)] = item
+        is_class = isinstance(item, type)
+        if (met := (item if is_class else type(item), is_class)) not in self._classes:
+            self._classes.append(met)
         if isinstance(item, np.random.Generator):
             self.visit(item.bit_generator, depth)
         elif _is_generator(item):
             self.generators.append(item)
-        elif not type(item).__module__.startswith(("distributed", "logging", "threading")):
+        elif not is_class and not type(item).__module__.startswith(_NOT_SEARCHED):
             self.seeds += _seeds_in(getattr(item, "__dict__", {}))
             self.walk(_parts_of(item), depth - 1)
 
@@ -257,6 +264,16 @@ def _parts_of(item: Any) -> list[Any]:
             if isinstance(method, FunctionType):
                 parts += reachable_from(MethodType(method, item))
     return parts
+
+
+def _members_of(cls: type, *, is_named: bool) -> Iterator[Any]:
+    """Those that the user wrote. Of an object that exists, ``__init__`` has run already."""
+    for base in filter(is_written_by_user, cls.__mro__):
+        for name, member in vars(base).copy().items():
+            if isinstance(member, property):
+                yield member.fget
+            elif is_named or name != "__init__":
+                yield member.__func__ if isinstance(member, classmethod | staticmethod) else member
 
 
 def _import_torch_if_named(function: FunctionType) -> None:

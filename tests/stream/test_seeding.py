@@ -91,6 +91,40 @@ def test_generators_that_functions_hold_repeat_no_draw_in_any_worker_or_epoch():
         assert flat(dh.stream(mixture, 108)) == draws[:108]
 
 
+class Augmenter:
+    def apply(self):
+        return MODULE_GENERATOR.random()
+
+
+class WithProperty:
+    noise = property(lambda _: MODULE_GENERATOR.random())
+
+
+class WithStaticMethod:
+    draw = staticmethod(lambda: MODULE_GENERATOR.random())
+
+
+class DrawsWhenMade:
+    def __init__(self):
+        self.value = MODULE_GENERATOR.random()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        partial(lambda _, held: held.apply(), held=Augmenter()),
+        partial(lambda _, held: held.noise, held=WithProperty()),
+        lambda _: WithStaticMethod.draw(),
+        lambda _: DrawsWhenMade().value,
+    ],
+)
+def test_a_generator_that_any_method_names_is_seeded(draw):
+    def draws(seed):
+        return flat(dh.stream(db.range(4, 1).map(draw), seed=seed, num_workers=0))
+
+    assert draws(0) == draws(0) != draws(1)
+
+
 def test_under_a_tile_the_users_functions_are_seeded_and_ours_are_not_searched(monkeypatch):
     noise = da.zeros(4, chunks=2).map_blocks(lambda x: x + from_module(x), meta=np.empty(0))
     searched, search = set(), seeding.generators_held_by
