@@ -1,3 +1,4 @@
+import errno
 import logging
 import multiprocessing
 import os
@@ -188,6 +189,18 @@ def test_what_cannot_be_stored_is_read_through_with_one_warning(
 
     (warning,) = fork(read).result()
     assert "bypassed" in warning
+
+
+def test_a_prefetch_that_fails_to_write_never_vouches_for_the_next_copy(web, cached, monkeypatch):
+    def over_quota(*args):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    first, second, fs = web.put("a", b"aaaa"), web.put("b", b"bbbb"), cached()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", over_quota)
+        handle = fs.prefetch(first)
+        assert handle.wait() and "quota" in str(handle.errors[first])
+    assert (fs.cat_file(second), fs.cat_file(first)) == (b"bbbb", b"aaaa")
 
 
 def test_a_file_opened_before_a_fork_reads_on_in_both(web, cached, noise, fork):

@@ -29,7 +29,7 @@ import stat
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from sqlite3 import Connection
 
@@ -132,6 +132,8 @@ class Index:
         self.home = ""
         self.claims = Claims()
         self.lock = threading.RLock()
+        #: What the present transaction calls once it is committed, and never if it fails.
+        self.on_commit: list[Callable[[], None]] = []
         self._db: Connection | None = None
         self._inode = 0
         self._journal: SharedDescriptor | None = None
@@ -161,7 +163,10 @@ class Index:
                 self._apply_journal(db)
                 yield db
                 db.execute("COMMIT")
+                for call in self.on_commit:
+                    call()
             finally:
+                self.on_commit.clear()
                 if db.in_transaction:
                     db.execute("ROLLBACK")
 

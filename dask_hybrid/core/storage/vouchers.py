@@ -62,13 +62,18 @@ class Vouchers:
             )"""
         for_rows(db, insert, rows, _GIVEN)
         unusual = {entry_id for (entry_id,) in for_rows(db, otherwise, rows, _GIVEN)}
-        if len(self.own) > _MOST_REMEMBERED:
-            self.own.clear()
-        for key, entry, request in checked:
-            if entry.state == COMPLETE and entry.id not in unusual:
-                self.own[key] = entry, request
-            else:
-                self.own.pop(key, None)
+
+        def remember() -> None:
+            if len(self.own) > _MOST_REMEMBERED:
+                self.own.clear()
+            for key, entry, request in checked:
+                if entry.state == COMPLETE and entry.id not in unusual:
+                    self.own[key] = entry, request
+                else:
+                    self.own.pop(key, None)
+
+        # Not before: if the transaction fails, the next object gets the id of a new entry.
+        self._index.on_commit.append(remember)
 
     def spend(self, entry: Entry, jobs: Collection[int]) -> bool:
         """Take one use from a voucher that `entry` has for one of `jobs`, if there is one."""
