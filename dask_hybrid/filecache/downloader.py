@@ -19,10 +19,20 @@ from weakref import WeakKeyDictionary
 from fsspec.asyn import get_loop
 
 from dask_hybrid.core.storage import StoreUnavailableError, copies
-from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry, blocks_in
+from dask_hybrid.core.storage.copies import (
+    BLOCK,
+    COMPLETE,
+    FILE,
+    MISSING,
+    PARTIAL,
+    WRITING,
+    Copy,
+    Entry,
+    blocks_in,
+)
 from dask_hybrid.core.storage.index import CONSUMED
 from dask_hybrid.core.storage.locks import Claim
-from dask_hybrid.core.storage.store import DOUBTED, Check, SpaceBudget
+from dask_hybrid.core.storage.store import DOUBTED, SpaceBudget
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.copier import POLL, Copier, Pace
@@ -57,21 +67,16 @@ _PATIENCE = 0.05  # seconds that a read waits for a prefetch before it says that
 class OpenObject(NamedTuple):
     """One version of an object, and what there is of it on this node."""
 
-    tag: str | None
-    size: int
+    entry: Entry  # with no id, unless there is a copy
     copy: Copy | None = None
     head: bytes = b""  # its first bytes, if they came with the reply and were not stored
     spooled: IO[bytes] | None = None  # all of it, outside the cache
-    fetched: Check | None = None  # the request that brought it, unless it was here
+    fetched: bool = False  # whether a request brought it
     problem: StoreUnavailableError | None = None  # why there is no copy
 
     @classmethod
-    def of(cls, copy: Copy, *, fetched: Check | None = None) -> OpenObject:
-        return cls(copy.entry.tag, copy.entry.size, copy, fetched=fetched)
-
-    @property
-    def version(self) -> Version:
-        return Version(self.tag, self.size)
+    def of(cls, copy: Copy, *, fetched: bool = False) -> OpenObject:
+        return cls(copy.entry, copy, fetched=fetched)
 
     def read(self, start: int, stop: int) -> bytes:
         """Bytes that are known to be on this node."""
@@ -160,7 +165,7 @@ class Downloader:
         """
         store, budget = remote.store, remote.settings.budget
         with await self.turn(remote, Priority(READ)):
-            entry = freshness.stored_entry(remote)
+            entry = remote.stored_entry()
             # A prefetch may have come first.
             if copy := freshness.trusted_copy(remote) if entry and not whole else None:
                 return OpenObject.of(copy)
@@ -168,8 +173,10 @@ class Downloader:
                 freshness.record_own_check(remote, copy.entry)
                 return OpenObject.of(copy)
             found = await fetch_start(remote, budget, whole)
+            if found.copy or found.spooled:
+                return found
             try:
-                return found if found.copy or found.spooled else store_head(remote, found, budget)
+                return OpenObject.of(store.add(found.entry, found.head, budget), fetched=True)
             except StoreUnavailableError as problem:
                 store.warn_of_bypass(problem)
                 return found._replace(problem=problem)
@@ -285,12 +292,12 @@ async def confirmed(
             raise FileNotFoundError(remote.path)
         return entry
     if version.tag is not None:
-        check = Check(time.time(), source.identity)
+        asked = entry._replace(checked=time.time(), identity=source.identity)
         try:
             if await ask(remote, source.is_current, remote.path, version):
-                return entry._replace(checked=check.at, identity=check.identity)
+                return asked
         except FileNotFoundError:
-            await _record_missing(remote, check, budget)
+            await _record_missing(remote, asked, budget)
             raise
     if entry.kind == FILE:
         freshness.discard_stale(remote, entry)
@@ -303,30 +310,28 @@ async def confirmed_copy(
     """Open `entry`, if it is `confirmed`, undamaged, and as `whole` as is needed."""
     if not entry or (whole and entry.state != COMPLETE):
         return None
-    with suppress(StoreUnavailableError):
-        if entry := await confirmed(remote, entry, since, budget):
-            return remote.store.open(remote.key, entry)
-    return None
+    entry = await confirmed(remote, entry, since, budget)
+    return remote.store.open(entry) if entry else None
 
 
 async def fetch_start(remote: RemoteFile, budget: SpaceBudget, whole: bool) -> OpenObject:
     """Learn an object's version and size from the reply with its first bytes."""
-    check = Check(time.time(), remote.source.identity)
+    asked = Entry(remote.key, FILE, WRITING, 0, None, time.time(), remote.source.identity)
     try:
-        return await retried(remote, lambda: _first_request(remote, check, budget, whole))
+        return await retried(remote, lambda: _first_request(remote, asked, budget, whole))
     except FileNotFoundError:
-        await _record_missing(remote, check, budget)
+        await _record_missing(remote, asked, budget)
         raise
 
 
-async def _record_missing(remote: RemoteFile, check: Check, budget: SpaceBudget) -> None:
+async def _record_missing(remote: RemoteFile, asked: Entry, budget: SpaceBudget) -> None:
     """Or raise, if it is a chunk of a zarr store that only trusted copies still show.
 
     A mount that has gone says of every file that it is missing, which zarr reads as empty.
     """
     is_trusting = remote.settings.check not in ("once", "always")
     if is_trusting and os.path.basename(remote.path) not in freshness.ZARR_METADATA:
-        was_missing = (entry := freshness.stored_entry(remote)) and entry.kind == MISSING
+        was_missing = (entry := remote.stored_entry()) and entry.kind == MISSING
         if not was_missing and (path := next(iter(freshness.zarr_metadata_above(remote)), None)):
             try:
                 await ask(remote, remote.source.version, path)
@@ -335,11 +340,11 @@ async def _record_missing(remote: RemoteFile, check: Check, budget: SpaceBudget)
                     "This chunk is not cached, and its zarr store is gone from the source. Mount "
                     'it again. If it was replaced, read it once with check="once".'
                 ) from None
-    remote.store.add_missing(remote.key, check, budget.request)
+    remote.store.add_missing(asked, budget.request)
 
 
 async def _first_request(
-    remote: RemoteFile, check: Check, budget: SpaceBudget, whole: bool
+    remote: RemoteFile, asked: Entry, budget: SpaceBudget, whole: bool
 ) -> OpenObject:
     source = remote.source
     first = BLOCK
@@ -353,19 +358,21 @@ async def _first_request(
         if reply.version.tag or remote.settings.check not in ("once", "always"):
             reply = await _again_with_length(remote, reply)
         else:  # It may differ each time, so it is good for this open alone.
-            check = check._replace(identity=DOUBTED)
+            asked = asked._replace(identity=DOUBTED)
     with closing(reply):
         if reply.span and not _is_usable_start(reply):
             raise IncompleteReplyError("The source sent a part in place of the whole.")
         tag, size = reply.version
         source.sent_whole = size is None or (not reply.span and size > max(first, _SMALL))
         if size is None or source.sent_whole:
-            return await _spool(remote, reply, check, budget)
+            return await _spool(remote, reply, asked, budget)
         body, pieces = Body(remote, reply), []
         while piece := await body.read():
             pieces.append(piece)
         source.typical_size = size
-        return OpenObject(tag, size, head=b"".join(pieces), fetched=check)
+        head = b"".join(pieces)
+        entry = asked._replace(state=COMPLETE if len(head) == size else PARTIAL, size=size, tag=tag)
+        return OpenObject(entry, head=head, fetched=True)
 
 
 async def _again_with_length(remote: RemoteFile, first: Reply) -> Reply:
@@ -385,19 +392,7 @@ def _is_usable_start(reply: Reply) -> bool:
     return reply.span.start == 0 and (is_all or is_strong(reply.version))
 
 
-def store_head(
-    remote: RemoteFile, found: OpenObject, budget: SpaceBudget, *, for_all: bool = False
-) -> OpenObject:
-    """Put the bytes of the first reply into the store, with space for them or `for_all`."""
-    assert found.fetched
-    head = memoryview(found.head)
-    if len(head) < found.size:
-        head = head[: len(head) // BLOCK * BLOCK]
-    copy = remote.store.add(remote.key, found.version, found.fetched, head, budget, for_all=for_all)
-    return OpenObject.of(copy, fetched=found.fetched)
-
-
-async def _spool(remote: RemoteFile, reply: Reply, check: Check, budget: SpaceBudget) -> OpenObject:
+async def _spool(remote: RemoteFile, reply: Reply, asked: Entry, budget: SpaceBudget) -> OpenObject:
     """Take a whole body: into the cache, or where that fails for a read, a temporary file."""
     store = remote.store
     copy: Copy | None = None
@@ -405,7 +400,7 @@ async def _spool(remote: RemoteFile, reply: Reply, check: Check, budget: SpaceBu
     body = Body(remote, reply)
     piece = b""  # what has been received and not yet written
     try:
-        copy = store.begin(remote.key, FILE, reserved, check, budget)
+        copy = store.add(asked._replace(size=reserved), b"", budget)
         while piece := await body.read():
             if (end := size + len(piece)) > reserved:
                 # In steps that grow, but never past the limit for the step's own sake.
@@ -419,7 +414,7 @@ async def _spool(remote: RemoteFile, reply: Reply, check: Check, budget: SpaceBu
         os.ftruncate(copy.fd, size)
         copy.entry = store.finish(copy.entry._replace(size=size, tag=reply.version.tag))
         remote.source.typical_size = size
-        return OpenObject.of(copy, fetched=check)
+        return OpenObject.of(copy, fetched=True)
     except StoreUnavailableError as error:
         if budget.request:
             remote.source.typical_size = max(size, reserved, remote.source.typical_size)
@@ -441,5 +436,5 @@ async def _spool(remote: RemoteFile, reply: Reply, check: Check, budget: SpaceBu
     except BaseException:
         spooled.close()
         raise
-    size = spooled.tell()
-    return OpenObject(reply.version.tag, size, spooled=spooled, fetched=check, problem=problem)
+    entry = asked._replace(size=spooled.tell(), tag=reply.version.tag)
+    return OpenObject(entry, spooled=spooled, fetched=True, problem=problem)

@@ -206,7 +206,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def is_cached(self, path: str | os.PathLike[str]) -> bool:
         """Whether this node holds a whole copy. It does not ask the source if that is current."""
-        entry = freshness.stored_entry(self._target.locate(path))
+        entry = self._target.locate(path).stored_entry()
         return entry is not None and entry.kind == FILE and is_intact(entry)
 
     def stats(self) -> dict[str, Any]:

@@ -14,10 +14,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from dask_hybrid.core.storage import StoreUnavailableError
-from dask_hybrid.core.storage.copies import BLOCK, COMPLETE, FILE, MISSING, Copy, Entry
+from dask_hybrid.core.storage.copies import COMPLETE, FILE, MISSING, Copy, Entry
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.core.storage.vouchers import ANYONE
 from dask_hybrid.filecache.settings import RemoteFile
@@ -59,30 +58,12 @@ def distrust_prefetches() -> None:
     _not_before = time.time()
 
 
-def stored_entry(remote: RemoteFile) -> Entry | None:
-    """The object's entry, if the store has one that can be of use."""
-    try:
-        return usable(remote, remote.store.lookup(remote.key))
-    except StoreUnavailableError:
-        return None
-
-
 def zarr_metadata_above(remote: RemoteFile) -> dict[str, Entry]:
     """The copies of zarr's metadata in the folders above the object, by path, the nearest first."""
     paths = [f"{folder}/{each}" for folder in remote.folders for each in ZARR_METADATA]
     keys = {remote.source.key(path): path for path in paths}
-    with suppress(StoreUnavailableError):
-        found = remote.store.lookup_many(list(keys))
-        return {keys[key]: found[key] for key in keys if key in found and found[key].kind == FILE}
-    return {}
-
-
-def usable(remote: RemoteFile, entry: Entry | None) -> Entry | None:
-    # Version 0.1 joined ranges under a weak ETag. Since then, such tags are stored with a prefix.
-    if entry and entry.size > BLOCK and str(entry.tag).startswith("W/"):
-        remote.store.remove(entry)
-        return None
-    return entry
+    found = remote.store.lookup_many(keys)
+    return {keys[key]: found[key] for key in keys if key in found and found[key].kind == FILE}
 
 
 def is_current(remote: RemoteFile, entry: Entry, since: float) -> bool:
@@ -120,16 +101,14 @@ def trusted_copy(remote: RemoteFile, largest: float = math.inf) -> Copy | None:
     Raises FileNotFoundError if the object was announced, and found to be missing.
     """
     if not (entry := _vouched_here(remote, largest)):
-        entry = stored_entry(remote)
+        entry = remote.stored_entry()
         if not entry or (entry.size if entry.state == COMPLETE else math.inf) > largest:
             return None
         if not (is_current(remote, entry, time.time()) or spend_voucher(remote, entry)):
             return None
     if entry.kind == MISSING:
         raise FileNotFoundError(remote.path)
-    with suppress(StoreUnavailableError):
-        return remote.store.open(remote.key, entry)
-    return None
+    return remote.store.open(entry)
 
 
 def record_own_check(remote: RemoteFile, entry: Entry) -> None:
@@ -154,20 +133,18 @@ def observe(listed: Iterable[tuple[RemoteFile, Version]], asked: float) -> None:
     """
     if not (files := {remote.key: (remote, version) for remote, version in listed}):
         return
-    remote = next(iter(files.values()))[0]
-    store, confirmed, doubted = remote.store, [], []
-    with suppress(StoreUnavailableError):
-        for key, entry in store.lookup_many(list(files)).items():
-            version = files[key][1]
-            if entry.checked > asked:
-                continue
-            if entry.kind == MISSING or version.size not in (None, entry.size):
-                discard_stale(files[key][0], entry)
-            elif version.tag and not version.matches(entry.version):
-                doubted.append(key)
-            # Leave to list an object is not leave to read it.
-            elif version.tag and entry.identity == remote.source.identity:
-                confirmed.append(entry._replace(checked=asked))
+    store, confirmed, doubted = next(iter(files.values()))[0].store, [], []
+    for key, entry in store.lookup_many(files).items():
+        remote, version = files[key]
+        if entry.checked > asked:
+            continue
+        if entry.kind == MISSING or version.size not in (None, entry.size):
+            discard_stale(remote, entry)
+        elif version.tag and not version.matches(entry.version):
+            doubted.append(key)
+        # Leave to list an object is not leave to read it.
+        elif version.tag and entry.identity == remote.source.identity:
+            confirmed.append(entry._replace(checked=asked))
     store.confirm(confirmed)
     store.doubt(doubted)
 
@@ -187,10 +164,9 @@ def forget_listings(changed: Sequence[RemoteFile], made_before: float = math.inf
         for folder in remote.folders
         for method in ("ls", "find")
     }
-    with suppress(StoreUnavailableError):
-        for entry in changed[0].store.lookup_many(list(keys)).values() if changed else ():
-            if entry.checked <= made_before:
-                changed[0].store.remove(entry)
+    for entry in changed[0].store.lookup_many(keys).values() if changed else ():
+        if entry.checked <= made_before:
+            changed[0].store.remove(entry)
 
 
 def _start_of_process() -> float:

@@ -49,14 +49,12 @@ def copy(remote: RemoteFile) -> Copy | None:
     """Open a copy that the source is not there to confirm, or raise if the file was missing."""
     if remote.settings.check != "never":
         return None
-    entry = freshness.stored_entry(remote)
+    entry = remote.stored_entry()
     if not (entry or _is_unwritten(remote)) or not is_down(remote):
         return None
     if not entry or entry.kind != FILE:
         raise FileNotFoundError(remote.path)
-    with suppress(StoreUnavailableError):
-        return remote.store.open(remote.key, entry)
-    return None
+    return remote.store.open(entry)
 
 
 def _is_unwritten(remote: RemoteFile) -> bool:
@@ -109,7 +107,7 @@ def listing(remote: RemoteFile, method: str) -> Infos | None:
 def info(remote: RemoteFile) -> dict[str, Any] | None:
     """The type and size of what is at this path, if that is known. Nothing there has type None."""
     path = remote.path.rstrip("/")
-    entry = freshness.stored_entry(remote)
+    entry = remote.stored_entry()
     if entry and entry.kind == FILE:
         return {"name": path, "type": "file", "size": entry.size, "version": entry.tag}
     if inside := _kept(remote, "ls", path) or _kept(remote, "find", path):

@@ -228,7 +228,7 @@ class Prefetcher:
         self._downloader = get_downloader()
         self._admission = Admission(store)
         self._lookup = _Batcher(self._lookup_all)
-        self._checked: list[tuple[Entry, _Item, Copy]] = []  # yet to be recorded
+        self._checked: list[tuple[_Item, Copy]] = []  # yet to be recorded
         self._unlisted: deque[tuple[Prefetch, list[str], Sequence[int] | None]] = deque()
         self._queue: deque[_Item] = deque()
         self._running: dict[asyncio.Task[None], _Item | None] = {}  # what each worker is copying
@@ -325,11 +325,10 @@ class Prefetcher:
         handle._ranks.append(ranks)
         with handle._end:
             handle._upcoming.update((item.request.rank, item.name) for item in items)
-        with suppress(StoreUnavailableError):  # Each then meets it by itself.
-            # What a job only has checked is not kept for it: that would cost more than the check.
-            wanted = [each for each in items if handle._extent is Extent.ALL or not each.entry]
-            keys = [(item.request.rank, item.remote.key) for item in wanted]
-            self._store.request_prefetch(keys, handle._asked)
+        # What a job only has checked is not kept for it: that would cost more than the check.
+        wanted = [each for each in items if handle._extent is Extent.ALL or not each.entry]
+        keys = [(item.request.rank, item.remote.key) for item in wanted]
+        self._store.request_prefetch(keys, handle._asked)
         self._queue += items
         self._start_more()
 
@@ -392,17 +391,15 @@ class Prefetcher:
     async def _check(self, item: _Item) -> bool:
         """Whether the store has all of the object as it is now. If so, that will be recorded."""
         _, _, remote, request, budget, entry = item
-        if not (entry and copies.is_intact(entry) and (entry := freshness.usable(remote, entry))):
+        if not (entry and copies.is_intact(entry)):
             return False
         if not freshness.is_current(remote, entry, request.asked):
             with await self._downloader.connection(remote, Priority(PREFETCH, request.rank)):
                 entry = await downloader.confirmed(remote, entry, request.asked, budget)
-        if not entry or entry.kind == MISSING:
+        # It may have been evicted meanwhile. Being open keeps it until it is recorded.
+        if not entry or entry.kind == MISSING or not (copy := self._store.open(entry)):
             return False
-        try:  # It may have been evicted meanwhile. Being open keeps it until it is recorded.
-            self._checked.append((entry, item, Copy(entry)))
-        except StoreUnavailableError:
-            return False
+        self._checked.append((item, copy))
         if len(self._checked) == 1:  # A reader is probably waiting for the very first files.
             delay = _RECORD_AFTER if self._arrived > _FIRST_BATCH else 0
             self._downloader.loop.call_later(delay, self._record_checks)
@@ -413,12 +410,12 @@ class Prefetcher:
 
     def _record_checks(self) -> None:
         checked, self._checked = self._checked, []
-        wanted = [(entry, item) for entry, item, _ in checked if not item.handle._cancelled]
+        wanted = [(item, copy) for item, copy in checked if not item.handle._cancelled]
         if wanted:
-            self._store.vouch([(item.remote.key, entry, item.request) for entry, item in wanted])
-        for _, _, copy in checked:
+            self._store.vouch([(copy.entry, item.request) for item, copy in wanted])
+        for _, copy in checked:
             copy.close()
-        for _, item in wanted:
+        for item, _ in wanted:
             item.handle._settle(item.name, item.request.rank)
 
     async def _copy_until_consistent(self, item: _Item) -> None:
@@ -440,7 +437,7 @@ class Prefetcher:
         # What cannot be paused in mid-body is asked for only when it seems to have space.
         size = source.typical_size if is_tight and source.sent_whole else 0
         while True:
-            if size and not freshness.stored_entry(item.remote):
+            if size and not item.remote.stored_entry():
                 evict = _unless_read(partial(self._store.evict_for, size))
                 await admission.admit(item.budget, size, evict)
             try:
@@ -465,37 +462,32 @@ class Prefetcher:
         """Check the object's copy, or fetch its start. None if that was all, and is stored."""
         _, _, remote, request, budget, _ = item
         with await self._downloader.turn(remote, Priority(PREFETCH, request.rank)) as turn:
-            entry = freshness.usable(remote, await self._lookup(remote.key))
+            entry = await self._lookup(remote.key)
             if copy := await downloader.confirmed_copy(remote, entry, request.asked, budget, whole):
-                self._store.vouch([(remote.key, copy.entry, request)])
+                self._store.vouch([(copy.entry, request)])
                 return copy
             found = await downloader.fetch_start(remote, budget, whole)
             turn.hand_back_connection()
             copy = found.copy or await self._keep(item, found)
-        states = copy.states(range(copies.blocks_in(found.size))) if copy else None
-        self._count(item, min(found.size, states.count(PRESENT) * BLOCK) if states else found.size)
+        size = found.entry.size
+        states = copy.states(range(copies.blocks_in(size))) if copy else None
+        self._count(item, min(size, states.count(PRESENT) * BLOCK) if states else size)
         return copy
 
     async def _keep(self, item: _Item, found: downloader.OpenObject) -> Copy | None:
         """Store the first reply for an object, when its turn comes. None if it went with others."""
-        assert found.fetched
-        if len(found.head) == found.size and self._admission.is_flowing:
-            arrival = Arrival(item.remote.key, found.tag, found.fetched, found.head, item.request)
-            if await self._admission.admit_in_batch((arrival, item.budget)):
-                return None
-        for_all = item.handle._extent is Extent.ALL
-        size = found.size if for_all else len(found.head)
+        entry, head, for_all = found.entry, found.head, item.handle._extent is Extent.ALL
+        may_go_with_others = entry.state == COMPLETE and self._admission.is_flowing
+        if may_go_with_others and await self._admission.in_batch(Arrival(entry, head, item.budget)):
+            return None
 
-        def add(budget: SpaceBudget) -> Copy | None:
-            reserves = for_all and budget.request is not None
-            return downloader.store_head(item.remote, found, budget, for_all=reserves).copy
+        def add(budget: SpaceBudget) -> Copy:
+            return self._store.add(entry, head, budget, for_all=for_all and bool(budget.request))
 
-        return await self._admission.admit(item.budget, size, add)
+        return await self._admission.admit(item.budget, entry.size if for_all else len(head), add)
 
     def _lookup_all(self, keys: list[bytes]) -> list[Entry | None]:
-        entries: dict[bytes, Entry] = {}
-        with suppress(StoreUnavailableError):
-            entries = self._store.lookup_many(keys)
+        entries = self._store.lookup_many(keys)
         return [entries.get(key) for key in keys]
 
     async def _fill(self, item: _Item, copy: Copy) -> None:
@@ -529,9 +521,7 @@ async def _check_by_listing(target: Target, names: list[str]) -> None:
     """Check many copies with each request, if the first suggests that they are here."""
     with suppress(Exception):  # Each is then checked by itself.
         first, asked = target.locate(names[0]), time.time()
-        if (entry := freshness.stored_entry(first)) and not freshness.is_current(
-            first, entry, asked
-        ):
+        if (entry := first.stored_entry()) and not freshness.is_current(first, entry, asked):
             async for page in first.source.versions(target.strip(names)):
                 freshness.observe(((target.locate(path), page[path]) for path in page), asked)
 
@@ -606,7 +596,7 @@ class Admission:
         self._changed = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         #: Stores a whole object with others that arrive with it; False if space is short.
-        self.admit_in_batch = _Batcher(self._store_batch)
+        self.in_batch = _Batcher(self._store_batch)
 
     def join(self, rank: int) -> None:
         self._joined_at[rank] = time.monotonic()
@@ -665,14 +655,14 @@ class Admission:
             self.paused_since = self.paused_since or time.monotonic()
             raise
 
-    def _store_batch(self, batch: list[tuple[Arrival, SpaceBudget]]) -> list[bool]:
-        arrivals, (_, budget) = [arrival for arrival, _ in batch], batch[0]
+    def _store_batch(self, arrivals: list[Arrival]) -> list[bool]:
         # They may be out of turn, so they leave space for all the others in the line.
         largest = copies.size_on_disk(max(len(arrival.data) for arrival in arrivals))
-        headroom = largest * (len(self._joined_at) - len(arrivals))
-        with suppress(StoreUnavailableError):  # Each then meets it by itself.
-            return [self._store.add_many(arrivals, budget._replace(headroom=headroom))] * len(batch)
-        return [False] * len(batch)
+        try:
+            self._store.add_many(arrivals, largest * (len(self._joined_at) - len(arrivals)))
+        except StoreUnavailableError:  # Each then meets it by itself.
+            return [False] * len(arrivals)
+        return [True] * len(arrivals)
 
     def _wake(self) -> None:
         self._changed.set()

@@ -65,13 +65,13 @@ def read_at_hand(remote: RemoteFile) -> bytes | None:
 
 def _mounted_copy(remote: RemoteFile) -> Copy | None:
     """Open the copy of a mounted file if it is current, without a trip to the event loop."""
-    if remote.source.is_remote or not (entry := freshness.stored_entry(remote)):
+    if remote.source.is_remote or not (entry := remote.stored_entry()):
         return None
     entry = entry._replace(checked=time.time(), identity=remote.source.identity)
-    with suppress(OSError, StoreUnavailableError):
+    with suppress(OSError):
         if file_version(remote.path).matches(entry.version):
             freshness.record_own_check(remote, entry)
-            return remote.store.open(remote.key, entry)
+            return remote.store.open(entry)
     return None
 
 
@@ -108,18 +108,18 @@ class Reader:
 
     @property
     def version(self) -> Version:
-        return self._object.version
+        return self._object.entry.version
 
     @property
     def size(self) -> int:
         self.committed = True
-        return self._object.size
+        return self._object.entry.size
 
     def read(self, start: int | None, stop: int | None) -> bytes:
         """The bytes of ``[start:stop]``."""
         reopenings = 0
         while True:
-            first, last, _ = slice(start, stop).indices(self._object.size)
+            first, last, _ = slice(start, stop).indices(self._object.entry.size)
             try:
                 data = self._read(first, last) if first < last else b""
             except ObjectChangedError as change:
@@ -129,7 +129,7 @@ class Reader:
                 return data
 
     def read_into(self, start: int, view: memoryview) -> int:
-        copy, count = self._object.copy, min(len(view), self._object.size - start)
+        copy, count = self._object.copy, min(len(view), self._object.entry.size - start)
         if copy and count > 0 and copy.entry.state == COMPLETE:
             with suppress(CorruptEntryError):  # `read` deals with that.
                 copy.read_into(start, view[:count])
@@ -162,14 +162,14 @@ class Reader:
     def close(self) -> None:
         self._object.close()
         flags = MISS if self._missed else HIT
-        if self._served >= min(self._object.size // 2, _GLANCE):
+        if self._served >= min(self._object.entry.size // 2, _GLANCE):
             flags |= CONSUMED
         self.remote.settings.store.index.record_read(self.remote.key, flags)
 
     def _open(self, whole: bool) -> OpenObject:
         downloader, since = get_downloader(), time.time()
         found = downloader.run(downloader.open(self._locate(self.remote.path), since, whole))
-        self._missed |= bool(found.fetched)
+        self._missed |= found.fetched
         return found
 
     def _adopt(self, found: OpenObject) -> None:
@@ -194,16 +194,16 @@ class Reader:
 
     def _agrees_with(self, whole: OpenObject) -> bool:
         """Whether `whole` has all the bytes that this reader may have returned."""
-        if is_strong(self.version) and self.version == whole.version:
+        if is_strong(self.version) and self.version == whole.entry.version:
             return True
         checksums = self._known_checksums()
-        if checksums is None or whole.size != self._object.size:
+        if checksums is None or whole.entry.size != self._object.entry.size:
             return False
         return all(zlib.crc32(whole.read(*span)) == crc for span, crc in checksums.items())
 
     def _known_checksums(self) -> dict[Span, int] | None:
         """Checksums of every byte that this reader has had; None if some have been lost."""
-        copy, size = self._object.copy, self._object.size
+        copy, size = self._object.copy, self._object.entry.size
         if not copy or self._checksums is None:
             return self._checksums
         blocks = (Span(at, min(at + BLOCK, size)) for at in range(0, size, BLOCK))
@@ -215,7 +215,7 @@ class Reader:
 
     def _count(self, start: int, count: int) -> None:
         self.committed = True
-        if start != self._last_stop and start + count < self._object.size - _FOOTER:
+        if start != self._last_stop and start + count < self._object.entry.size - _FOOTER:
             self._served += _GLANCE  # It has picked something out, such as a column.
         self._served, self._last_stop = self._served + count, start + count
 
@@ -298,7 +298,7 @@ class Reader:
         known = self._buffer[start - self._buffer_start :] if self._buffer_start <= start else b""
         start += len(known)
         end = max(stop + min(ahead, _LARGEST_BUFFER), start + BLOCK)
-        span, downloader = Span(start, min(end, self._object.size)), get_downloader()
+        span, downloader = Span(start, min(end, self._object.entry.size)), get_downloader()
         data = downloader.run(
             downloader.read_through(self._locate(self.remote.path), self.version, span)
         )

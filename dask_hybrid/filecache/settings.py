@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from dask_hybrid.core import config
+from dask_hybrid.core.storage.copies import Entry
 from dask_hybrid.core.storage.store import SpaceBudget, Store, store_at
 from dask_hybrid.filecache.sources.base import FileSource
 
@@ -62,6 +63,9 @@ class RemoteFile(NamedTuple):
         path = self.path.rstrip("/")
         while path := path.rpartition("/")[0]:
             yield path
+
+    def stored_entry(self) -> Entry | None:
+        return self.settings.store.lookup(self.key)
 
     def listing_key(self, method: str, path: str) -> bytes:
         """The name in the store of what ``ls``, ``find`` or ``glob`` gave for a path beside it."""

@@ -9,7 +9,6 @@ from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from dask_hybrid.core.storage.versions import file_version
-from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.downloader import get_downloader
 from dask_hybrid.filecache.filesystem import SSDCacheFileSystem
 from dask_hybrid.filecache.settings import parse_options
@@ -37,7 +36,7 @@ def version_on(fs: AbstractFileSystem, path: str) -> str | None:
             remote.store.doubt([remote.key])
         raise
     if is_cached:
-        entry = freshness.stored_entry(remote)
+        entry = remote.stored_entry()
         if not (entry and version.matches(entry.version)):
             remote.store.outdate([remote.key])
     return version.text

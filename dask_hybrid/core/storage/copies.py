@@ -48,16 +48,20 @@ def size_on_disk(size: int) -> int:
 
 
 class Entry(NamedTuple):
-    """A row of the index. An id is never used twice, so its file only ever holds one version."""
+    """A row of the index. An id is never used twice, so its file only ever holds one version.
 
-    id: int
-    path: str
+    One that has no id yet describes an object that the store is to enter.
+    """
+
+    key: bytes
     kind: int
     state: int
     size: int
     tag: str | None
     checked: float  # when the question was sent that its source last confirmed it to
     identity: bytes | None  # of the credentials that asked; None for a copy from version 0.1
+    id: int = 0
+    path: str = ""
 
     @property
     def version(self) -> Version:

@@ -34,7 +34,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from sqlite3 import Connection
 
 from dask_hybrid.core.display import warn_once
-from dask_hybrid.core.storage import StoreUnavailableError, eviction, logger, mounts
+from dask_hybrid.core.storage import CacheFullError, StoreUnavailableError, eviction, logger, mounts
 from dask_hybrid.core.storage.copies import COMPLETE, DISK_BLOCK, DOOMED, WRITING, seal
 from dask_hybrid.core.storage.locks import Claims, SharedDescriptor
 from dask_hybrid.core.storage.sql import for_rows
@@ -165,6 +165,9 @@ class Index:
                 db.execute("COMMIT")
                 for call in self.on_commit:
                     call()
+            except CacheFullError:
+                db.execute("COMMIT")  # What has been cleared up on the way is kept.
+                raise
             finally:
                 self.on_commit.clear()
                 if db.in_transaction:

@@ -50,7 +50,6 @@ from dask_hybrid.core.storage.copies import (
 from dask_hybrid.core.storage.index import HIT, Index
 from dask_hybrid.core.storage.locks import Owner, reap_dead_owners
 from dask_hybrid.core.storage.sql import for_keys, for_rows
-from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.core.storage.vouchers import ANYONE, Request, Vouchers
 
 #: The identity of an entry that is to be checked at its next read, whatever the setting.
@@ -59,39 +58,17 @@ _WRITES_KEPT = 24 * 3600  # seconds; no request that is still in flight is older
 _STORES_KEPT_OPEN = 16
 
 _BYTES = f"min(size, charged) * (kind != {LISTING})"  # of an entry, as users are told
-_SELECT = f"""
-SELECT key, id, kind, state, size, tag, checked, identity FROM entries WHERE state != {WRITING} AND
-"""
-_NEW = "key, kind, state, size, charged, tag, checked, identity, opened, now"
-# Takes rows of `_NEW`. 9e999 is infinity.
-_INSERT = """
-INSERT INTO entries (
-    key, kind, state, size, charged, tag, checked, identity, opened, written, used,
-    prior, horizon, wanted
-)
-SELECT key, kind, state, size, charged, tag, checked,
+_FIELDS = "key, kind, state, size, tag, checked, identity, id"  # of an `Entry`, but for its path
+_SELECT = f"SELECT {_FIELDS} FROM entries WHERE state != {WRITING} AND"
+# 9e999 is infinity.
+_INSERT = f"""
+INSERT INTO entries ({_FIELDS}, charged, opened, written, used, prior, horizon, wanted)
+SELECT key, kind, state, size, tag, checked,
     CASE WHEN (SELECT at FROM writes WHERE key = given.key) >= checked THEN x'' ELSE identity END,
-    opened, now, now, coalesce(used, 0), coalesce(prior, 9e999),
+    given.id, charged, opened, now, now, coalesce(used, 0), coalesce(prior, 9e999),
     (SELECT count(*) FROM wants WHERE key = given.key)
 FROM given LEFT JOIN ghosts USING (key)
 """
-
-
-class Check(NamedTuple):
-    """A question that a source has answered."""
-
-    at: float  # when it was sent, so never later than the answer was true
-    identity: bytes  # of the credentials that asked
-
-
-class Arrival(NamedTuple):
-    """A whole object that a prefetch has yet to store."""
-
-    key: bytes
-    tag: str | None
-    check: Check
-    data: bytes
-    request: Request
 
 
 class SpaceBudget(NamedTuple):
@@ -115,6 +92,14 @@ class SpaceBudget(NamedTuple):
             )
 
 
+class Arrival(NamedTuple):
+    """A whole object that a prefetch has yet to store."""
+
+    entry: Entry
+    data: bytes
+    budget: SpaceBudget
+
+
 def _format_bytes(size: int) -> str:
     from dask.utils import format_bytes  # slow to import, and only errors need it
 
@@ -125,7 +110,7 @@ class Store:
     """One cache folder, for any number of threads. Get it from `store_at`.
 
     Its methods raise `StoreUnavailableError` where the disk or the limits forbid what they ask.
-    Those that only remove or confirm something never raise.
+    Those that only find, open, remove or confirm something never raise.
     """
 
     def __init__(self, directory: str) -> None:
@@ -136,29 +121,33 @@ class Store:
         self._used_before = False
 
     def lookup(self, key: bytes) -> Entry | None:
-        self._sweep_once()
-        with self.index.connection() as db:
-            row = db.execute(f"{_SELECT} key = ?", (key,)).fetchone()
-            return row and Entry(row[1], self.index.path(row[1]), *row[2:])
+        with suppress(StoreUnavailableError):
+            self._sweep_once()
+            with self.index.connection() as db:
+                row = db.execute(f"{_SELECT} key = ?", (key,)).fetchone()
+                return row and self._entry(row)
+        return None
 
-    def lookup_many(self, keys: Sequence[bytes]) -> dict[bytes, Entry]:
-        self._sweep_once()
-        with self.index.connection() as db:
-            return {
-                key: Entry(entry_id, self.index.path(entry_id), *rest)
-                for key, entry_id, *rest in for_keys(db, f"{_SELECT} key IN", keys)
-            }
+    def lookup_many(self, keys: Iterable[bytes]) -> dict[bytes, Entry]:
+        with suppress(StoreUnavailableError):
+            self._sweep_once()
+            with self.index.connection() as db:
+                entries = map(self._entry, for_keys(db, f"{_SELECT} key IN", keys))
+                return {entry.key: entry for entry in entries if entry}
+        return {}
 
-    def open(self, key: bytes, entry: Entry) -> Copy | None:
-        """Open `entry`. None if it has gone; if it is damaged, it goes."""
+    def open(self, entry: Entry) -> Copy | None:
+        """Open `entry`. None if that fails; if it is damaged, it goes."""
         try:
             return Copy(entry)
         except CorruptEntryError:
-            now = self.lookup(key)
+            now = self.lookup(entry.key)
             if now and now.id == entry.id and now.state != entry.state:
-                return self.open(key, entry._replace(state=now.state))  # It has lost its map.
+                return self.open(entry._replace(state=now.state))  # It has lost its map.
             self.remove(entry)
-            return None
+        except StoreUnavailableError:
+            pass
+        return None
 
     def last_written(self, key: bytes) -> float:
         """When the file under `key`, even an unfinished one, was last written to; 0 without one."""
@@ -167,63 +156,50 @@ class Store:
                 return os.path.getmtime(self.index.path(row[0]))
         return 0
 
-    def add(
-        self,
-        key: bytes,
-        version: Version,
-        check: Check,
-        head: Buffer,
-        budget: SpaceBudget,
-        *,
-        for_all: bool = False,
-    ) -> Copy:
-        """Enter an object of which `head` is all, or the first whole blocks.
+    def add(self, new: Entry, head: Buffer, budget: SpaceBudget, *, for_all: bool = False) -> Copy:
+        """Enter an object that starts with `head`, in place of any under its key.
 
-        It is given space for `head` alone, or `for_all` of it.
+        A PARTIAL one is given space for the whole blocks of `head` alone, or `for_all` of it. One
+        that is WRITING has one writer, who fills it from start to end and then must `finish`.
         """
-        assert version.size is not None
-        budget.check_fits(version.size)
-        state = COMPLETE if len(head) == version.size else PARTIAL
-        reserved = version.size if for_all else len(head)
-        return self._add(key, FILE, state, version, check, head, reserved, budget)
+        budget.check_fits(new.size)
+        reserved = new.size
+        if new.state == PARTIAL:
+            head = memoryview(head)[: len(head) // BLOCK * BLOCK]
+            reserved = new.size if for_all else len(head)
+        with self.index.transaction() as db:
+            self._remove_where(db, "key = ?", new.key)
+            self._make_space(db, size_on_disk(reserved), budget, eviction.horizon(db, new.key))
+            (entry,) = self._insert(db, [(new, reserved, budget.request)])
+            return copies.create_files(entry, head, reserved)
 
-    def add_many(self, arrivals: Sequence[Arrival], budget: SpaceBudget) -> bool:
-        """Enter whole objects, if that needs no eviction; otherwise enter none.
+    def add_many(self, arrivals: Sequence[Arrival], headroom: int) -> None:
+        """Enter whole objects, if they and `headroom` need no eviction; otherwise enter none.
 
         For a small object, a transaction of its own would cost more than its download.
         """
-        needed = sum(size_on_disk(len(each.data)) for each in arrivals) + budget.headroom
+        needed = sum(size_on_disk(each.entry.size) for each in arrivals) + headroom
         with self.index.transaction() as db:
-            if self._shortfall(db, needed, budget) > 0:
-                return False
-            now, rows, entries = time.time(), [], []
-            self._remove_keys(db, [each.key for each in arrivals])
-            for entry_id, (key, tag, check, data, _) in enumerate(arrivals, _next_id(db)):
-                path, size = self.index.path(entry_id), len(data)
-                copies.create_whole(path, data)
-                rows.append((key, FILE, COMPLETE, size, size_on_disk(size), tag, *check, 0, now))
-                entries.append(Entry(entry_id, path, FILE, COMPLETE, size, tag, *check))
-            for_rows(db, _INSERT, rows, _NEW)
-            self._vouch(db, [(a.key, e, a.request) for a, e in zip(arrivals, entries, strict=True)])
-        return True
+            if self._shortfall(db, needed, arrivals[0].budget) > 0:
+                raise CacheFullError
+            self._remove_keys(db, [each.entry.key for each in arrivals])
+            new = [(entry, entry.size, budget.request) for entry, _, budget in arrivals]
+            for entry, arrival in zip(self._insert(db, new), arrivals, strict=True):
+                copies.create_whole(entry.path, arrival.data)
 
-    def add_missing(self, key: bytes, check: Check, request: Request | None) -> None:
-        """Record that the source has no such object, in place of any copy."""
+    def add_missing(self, asked: Entry, request: Request | None) -> None:
+        """Record that the source had no such object when it was `asked`, in place of any copy."""
+        missing = asked._replace(kind=MISSING, state=COMPLETE, size=0, tag=None)
         with suppress(StoreUnavailableError), self.index.transaction() as db:
-            self._remove_where(db, "key = ?", key)
+            self._remove_where(db, "key = ?", asked.key)
             # A user who has been told of the miss may well mend it, and then read the file.
-            request = request if request and request.job != ANYONE else None
-            self._insert(db, key, MISSING, COMPLETE, Version(None, 0), check, 0, request)
-
-    def begin(self, key: bytes, kind: int, size: int, check: Check, budget: SpaceBudget) -> Copy:
-        """Enter an object that one writer fills from start to end, and then must `finish`."""
-        return self._add(key, kind, WRITING, Version(None, size), check, b"", size, budget)
+            self._insert(db, [(missing, 0, request if request and request.job != ANYONE else None)])
 
     def put(self, key: bytes, kind: int, buffers: Sequence[Buffer], budget: SpaceBudget) -> None:
         """Store a value that has no source, in place of any earlier one."""
+        new = Entry(key, kind, WRITING, sum(map(len, buffers)), None, time.time(), DOUBTED)
         try:
-            check = Check(time.time(), DOUBTED)
-            with closing(self.begin(key, kind, sum(map(len, buffers)), check, budget)) as copy:
+            with closing(self.add(new, b"", budget)) as copy:
                 copies.write_at(copy.fd, 0, buffers)
                 self.finish(copy.entry)
         except StoreUnavailableError:
@@ -234,9 +210,8 @@ class Store:
         """Find space for these further bytes of an object that was begun too short."""
         budget.check_fits(stop)
         with self.index.transaction() as db:
-            if self._charge(db, copy, size_on_disk(stop) - size_on_disk(start), budget):
-                return copies.allocate(copy.fd, start, stop)
-        raise CacheFullError
+            self._charge(db, copy, size_on_disk(stop) - size_on_disk(start), budget)
+            copies.allocate(copy.fd, start, stop)
 
     def reserve(self, copy: Copy, blocks: range, budget: SpaceBudget) -> None:
         """Find space for these blocks of a copy."""
@@ -249,19 +224,15 @@ class Store:
                 ((blocks.start + i) * BLOCK, min((blocks.start + j) * BLOCK, copy.entry.size))
                 for i, j in runs
             ]
-            needed = sum(size_on_disk(stop - start) for start, stop in spans)
-            if not needed or self._charge(db, copy, needed, budget):
-                for start, stop in spans:
-                    copy.reserve(start, stop)
-                return
-        raise CacheFullError
+            if needed := sum(size_on_disk(stop - start) for start, stop in spans):
+                self._charge(db, copy, needed, budget)
+            for start, stop in spans:
+                copy.reserve(start, stop)
 
     def evict_for(self, size: int, budget: SpaceBudget) -> None:
         """Make space for an object of about `size` that has yet to be asked for."""
         with self.index.transaction() as db:
-            if self._make_space(db, size_on_disk(size), budget, horizon=0):
-                return
-        raise CacheFullError
+            self._make_space(db, size_on_disk(size), budget, horizon=0)
 
     def finish(self, entry: Entry) -> Entry:
         """Record that all of `entry` is on the disk."""
@@ -291,10 +262,10 @@ class Store:
                 db.execute("UPDATE entries SET identity = ? WHERE key = ?", (DOUBTED, key))
                 self.vouchers.own.pop(key, None)
 
-    def vouch(self, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
+    def vouch(self, checked: Sequence[tuple[Entry, Request]]) -> None:
         """`confirm` entries for a prefetch, bring them into its window, and give each a voucher."""
         with suppress(StoreUnavailableError), self.index.transaction() as db:
-            self._confirm(db, [entry for _, entry, _ in checked])
+            self._confirm(db, [entry for entry, _ in checked])
             self._vouch(db, checked)
 
     def mark_opened(self, entry: Entry) -> None:
@@ -327,7 +298,7 @@ class Store:
 
     def request_prefetch(self, keys: Iterable[tuple[int, bytes]], asked: float) -> None:
         """Keep the object of each ``(rank, key)``, once it is here, until it has been read."""
-        with self.index.transaction() as db:
+        with suppress(StoreUnavailableError), self.index.transaction() as db:
             self._register_owner(db)
             eviction.want(db, self.owner.id, keys, asked)
 
@@ -414,6 +385,15 @@ class Store:
             with self.index.transaction() as db:
                 self._sweep(db)
 
+    def _entry(self, row: tuple) -> Entry | None:
+        """The entry in a row of `_FIELDS`, unless it is of no use."""
+        entry = Entry._make((*row, self.index.path(row[-1])))
+        # Version 0.1 joined ranges under a weak ETag. Now such tags are stored with a prefix.
+        if entry.size > BLOCK and str(entry.tag).startswith("W/"):
+            self.remove(entry)
+            return None
+        return entry
+
     def _confirm(self, db: Connection, entries: Sequence[Entry]) -> None:
         for_rows(
             db,
@@ -424,9 +404,9 @@ class Store:
             "id, checked, identity",
         )
 
-    def _vouch(self, db: Connection, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
+    def _vouch(self, db: Connection, checked: Sequence[tuple[Entry, Request]]) -> None:
         self.vouchers.grant(db, checked)
-        eviction.mark_ready(db, self.owner.id, (request.rank for _, _, request in checked))
+        eviction.mark_ready(db, self.owner.id, (request.rank for _, request in checked))
 
     def _remove_keys(self, db: Connection, keys: Sequence[bytes]) -> None:
         for (entry_id,) in for_keys(db, "SELECT id FROM entries WHERE key IN", keys):
@@ -440,65 +420,38 @@ class Store:
             (self.owner.id, time.time()),
         )
 
-    def _add(
-        self,
-        key: bytes,
-        kind: int,
-        state: int,
-        version: Version,
-        check: Check,
-        head: Buffer,
-        reserved: int,
-        budget: SpaceBudget,
-    ) -> Copy:
-        """A new entry in place of any under `key`, with space for `reserved` bytes."""
-        charged = size_on_disk(reserved)
-        with self.index.transaction() as db:
-            self._remove_where(db, "key = ?", key)
-            if self._make_space(db, charged, budget, eviction.horizon(db, key)):
-                entry = self._insert(db, key, kind, state, version, check, charged, budget.request)
-                return copies.create_files(entry, head, reserved)
-        raise CacheFullError  # Outside the transaction, so that its clearing up is kept.
-
     def _insert(
-        self,
-        db: Connection,
-        key: bytes,
-        kind: int,
-        state: int,
-        version: Version,
-        check: Check,
-        charged: int,
-        request: Request | None,
-    ) -> Entry:
-        (tag, size), now = version, time.time()
-        row = key, kind, state, size, charged, tag, *check, 0 if request else now, now
-        assert size is not None
-        entry_id = _next_id(db)
-        entry = Entry(entry_id, self.index.path(entry_id), kind, state, size, tag, *check)
-        for_rows(db, _INSERT, [row], _NEW)
-        if request:
-            self._vouch(db, [(key, entry, request)])
-        return entry
+        self, db: Connection, new: Sequence[tuple[Entry, int, Request | None]]
+    ) -> list[Entry]:
+        """Give each entry its id, so many bytes of space, and a voucher if it has a request."""
+        now, entries, rows, requested = time.time(), [], [], []
+        for entry_id, (entry, reserved, request) in enumerate(new, _next_id(db)):
+            entries.append(entry := entry._replace(id=entry_id, path=self.index.path(entry_id)))
+            rows.append((*entry[:-1], size_on_disk(reserved), 0 if request else now, now))
+            if request:
+                requested.append((entry, request))
+        for_rows(db, _INSERT, rows, f"{_FIELDS}, charged, opened, now")
+        if requested:
+            self._vouch(db, requested)
+        return entries
 
-    def _charge(self, db: Connection, copy: Copy, size: int, budget: SpaceBudget) -> bool:
+    def _charge(self, db: Connection, copy: Copy, size: int, budget: SpaceBudget) -> None:
         row = db.execute("SELECT horizon FROM entries WHERE id = ?", (copy.entry.id,)).fetchone()
         if row is None:
             raise CorruptEntryError(f"{copy.entry.path} was purged")
-        if not self._make_space(db, size, budget, horizon=row[0]):
-            return False
+        self._make_space(db, size, budget, horizon=row[0])
         db.execute("UPDATE entries SET charged = charged + ? WHERE id = ?", (size, copy.entry.id))
-        return True
 
-    def _make_space(self, db: Connection, size: int, budget: SpaceBudget, horizon: float) -> bool:
-        """Evict until `size` more bytes are within the limits; False if what is in use prevents it.
+    def _make_space(self, db: Connection, size: int, budget: SpaceBudget, horizon: float) -> None:
+        """Evict until `size` more bytes are within the limits.
 
-        Raises `StoreUnavailableError` if even an empty cache would not do.
+        Raises `CacheFullError` if what is in use prevents it, and `StoreUnavailableError` if even
+        an empty cache would not do.
         """
         if self._shortfall(db, size + budget.headroom, budget) <= 0:
-            return True
+            return
         if budget.headroom:
-            return False
+            raise CacheFullError
         self._sweep(db)
         eviction.drop_skipped(db)
         needed = self._shortfall(db, size, budget)
@@ -515,7 +468,7 @@ class Store:
         with closing(eviction.victims(db, horizon, time.time(), owner)) as candidates:
             while left > 0:
                 if (victim := next(candidates, None)) is None:
-                    return False
+                    raise CacheFullError
                 entry_id, charged = victim
                 with copies.lock_if_unused(self.index.path(entry_id)) as unused:
                     if unused and entry_id not in chosen:
@@ -527,7 +480,8 @@ class Store:
                 db.execute("DELETE FROM entries WHERE id = ?", (entry_id,))
                 db.execute("UPDATE totals SET evictions = evictions + 1")
                 needed -= charged
-        return needed <= 0
+        if needed > 0:
+            raise CacheFullError
 
     def _shortfall(self, db: Connection, size: int, budget: SpaceBudget) -> int:
         """The bytes that must go to admit `size` more."""
@@ -669,7 +623,7 @@ class Blobs:
         """A real file of just the value, or None. It is not evicted while open or mapped."""
         if (copy := self._open(key)) is None:
             return None
-        self._store.index.record_read(_digest(key), HIT)
+        self._store.index.record_read(copy.entry.key, HIT)
         self._store.index.apply_backlog()
         fd, copy.fd = copy.fd, -1
         return open(fd, "rb", buffering=0)
@@ -706,12 +660,8 @@ class Blobs:
         return True
 
     def _open(self, key: str) -> Copy | None:
-        digest = _digest(key)
-        try:
-            entry = self._store.lookup(digest)
-            return self._store.open(digest, entry) if entry else None
-        except StoreUnavailableError:
-            return None
+        entry = self._store.lookup(_digest(key))
+        return self._store.open(entry) if entry else None
 
 
 def _digest(key: str) -> bytes:

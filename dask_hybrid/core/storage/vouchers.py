@@ -43,9 +43,9 @@ class Vouchers:
         #: By key, some that this process has granted. They spare its own readers the index.
         self.own: dict[bytes, tuple[Entry, Request]] = {}
 
-    def grant(self, db: Connection, checked: Sequence[tuple[bytes, Entry, Request]]) -> None:
+    def grant(self, db: Connection, checked: Sequence[tuple[Entry, Request]]) -> None:
         """Give each entry its voucher, in place of any earlier one of this owner's."""
-        rows = [(entry.id, *request) for _, entry, request in checked]
+        rows = [(entry.id, *request) for entry, request in checked]
         # A reader that came before its voucher has had one use.
         insert = """
             INSERT OR REPLACE INTO vouchers
@@ -66,11 +66,11 @@ class Vouchers:
         def remember() -> None:
             if len(self.own) > _MOST_REMEMBERED:
                 self.own.clear()
-            for key, entry, request in checked:
+            for entry, request in checked:
                 if entry.state == COMPLETE and entry.id not in unusual:
-                    self.own[key] = entry, request
+                    self.own[entry.key] = entry, request
                 else:
-                    self.own.pop(key, None)
+                    self.own.pop(entry.key, None)
 
         # Not before: if the transaction fails, the next object gets the id of a new entry.
         self._index.on_commit.append(remember)
