@@ -11,8 +11,8 @@ import asyncio
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Coroutine, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import IO, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -28,11 +28,10 @@ from dask_hybrid.core.storage.copies import (
     WRITING,
     Copy,
     Entry,
-    blocks_in,
 )
 from dask_hybrid.core.storage.index import CONSUMED
 from dask_hybrid.core.storage.locks import Claim
-from dask_hybrid.core.storage.store import DOUBTED, SpaceBudget
+from dask_hybrid.core.storage.store import DOUBTED, SpaceBudget, Store
 from dask_hybrid.core.storage.versions import Version
 from dask_hybrid.filecache import freshness
 from dask_hybrid.filecache.copier import POLL, Copier, Pace
@@ -94,34 +93,6 @@ class OpenObject(NamedTuple):
             self.spooled.close()
 
 
-class Turn:
-    """A connection, and the sole right on the node to open one object. Leaving it ends both."""
-
-    def __init__(
-        self, remote: RemoteFile, claim: Claim, semaphore: PrioritySemaphore, turns: dict[Any, Turn]
-    ) -> None:
-        self._remote, self._claim, self._turns = remote, claim, turns
-        self._semaphore: PrioritySemaphore | None = semaphore
-        self.waiters: list[asyncio.Event] = []
-        turns[remote.store, remote.key] = self
-
-    def hand_back_connection(self) -> None:
-        if self._semaphore:
-            self._semaphore.release()
-            self._semaphore = None
-
-    def __enter__(self) -> Turn:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        store, key = self._remote.store, self._remote.key
-        self.hand_back_connection()
-        store.index.claims.release(self._claim)
-        del self._turns[store, key]
-        for waiter in self.waiters:
-            waiter.set()
-
-
 class Downloader:
     """Its coroutines run on fsspec's event loop, and other threads reach them through `run`."""
 
@@ -129,7 +100,7 @@ class Downloader:
         self.loop = get_loop()
         self._shared_semaphore = PrioritySemaphore()
         self._own_semaphores: WeakKeyDictionary[FileSource, PrioritySemaphore] = WeakKeyDictionary()
-        self._turns: dict[Any, Turn] = {}
+        self._turns: dict[tuple[Store, bytes], asyncio.Event] = {}  # each is set at its end
         self._copiers: dict[int, Copier] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -164,15 +135,16 @@ class Downloader:
         With `whole`, nothing is fetched in ranges, so that all of the object is here afterwards.
         """
         store, budget = remote.store, remote.settings.budget
-        with await self.turn(remote, Priority(READ)):
-            entry = remote.stored_entry()
-            # A prefetch may have come first.
-            if copy := freshness.trusted_copy(remote) if entry and not whole else None:
-                return OpenObject.of(copy)
-            if copy := await confirmed_copy(remote, entry, since, budget, whole):
-                freshness.record_own_check(remote, copy.entry)
-                return OpenObject.of(copy)
-            found = await fetch_start(remote, budget, whole)
+        async with self.turn(remote, Priority(READ)) as connection:
+            with connection:
+                entry = remote.stored_entry()
+                # A prefetch may have come first.
+                if copy := freshness.trusted_copy(remote) if entry and not whole else None:
+                    return OpenObject.of(copy)
+                if copy := await confirmed_copy(remote, entry, since, budget, whole):
+                    freshness.record_own_check(remote, copy.entry)
+                    return OpenObject.of(copy)
+                found = await fetch_start(remote, budget, whole)
             if found.copy or found.spooled:
                 return found
             try:
@@ -183,7 +155,7 @@ class Downloader:
 
     async def fill(self, remote: RemoteFile, entry: Entry, span: Span, priority: Priority) -> None:
         """Bring these bytes of a partial copy to the disk."""
-        blocks = range(span.start // BLOCK, blocks_in(span.stop))
+        blocks = range(span.start // BLOCK, copies.blocks_in(span.stop))
         with self.copier(remote, entry) as copier:
             remote.store.reserve(copier.copy, blocks, remote.settings.budget)
             pace = Pace(remote.connections, _request_size(remote, span))
@@ -224,17 +196,22 @@ class Downloader:
                 del self._copiers[entry.id]
                 copier.copy.close()
 
-    async def turn(self, remote: RemoteFile, priority: Priority) -> Turn:
-        """Wait for a connection, and to be the only one on the node who is opening this object."""
+    @asynccontextmanager
+    async def turn(
+        self, remote: RemoteFile, priority: Priority
+    ) -> AsyncIterator[PrioritySemaphore]:
+        """Be the only one on the node who is opening this object.
+
+        It gives a connection, which the block must hand back by a ``with`` of its own.
+        """
         index, semaphore = remote.store.index, self.semaphore(remote)
         name, claim = (remote.store, remote.key), Claim.on_key(remote.key)
         reading, announced, began = priority.purpose == READ, False, time.time()
         while True:
             if name in self._turns:
-                self._turns[name].waiters.append(opened := asyncio.Event())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE if reading and not announced else None):
-                        await opened.wait()
+                        await self._turns[name].wait()
             else:
                 if not index.home:
                     with suppress(StoreUnavailableError), index.connection():
@@ -244,12 +221,18 @@ class Downloader:
                 if name not in self._turns and (
                     index.claims.take(claim) or (reading and _claimant_is_stuck(remote, began))
                 ):
-                    return Turn(remote, claim, semaphore, self._turns)
+                    break
                 semaphore.release()
                 await asyncio.sleep(POLL if time.time() - began < 1 else _PATIENCE)
             if reading and not announced and time.time() - began >= _PATIENCE:
                 index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
                 announced = True
+        self._turns[name] = asyncio.Event()
+        try:
+            yield semaphore
+        finally:
+            index.claims.release(claim)
+            self._turns.pop(name).set()
 
     def connection(self, remote: RemoteFile, priority: Priority) -> Awaitable[PrioritySemaphore]:
         return self.semaphore(remote).acquire(priority, remote.connections)
@@ -349,7 +332,7 @@ async def _first_request(
     source = remote.source
     first = BLOCK
     if source.typical_size <= _SMALL:
-        first = min(_SMALL, BLOCK * max(1, blocks_in(2 * source.typical_size)))
+        first = min(_SMALL, BLOCK * max(1, copies.blocks_in(2 * source.typical_size)))
     reply = await timed(remote, source.get(remote.path, None if whole else Span(0, first)))
     if reply.span and not _is_usable_start(reply):
         reply.close()

@@ -461,13 +461,13 @@ class Prefetcher:
     async def _open(self, item: _Item, whole: bool) -> Copy | None:
         """Check the object's copy, or fetch its start. None if that was all, and is stored."""
         _, _, remote, request, budget, _ = item
-        with await self._downloader.turn(remote, Priority(PREFETCH, request.rank)) as turn:
-            entry = await self._lookup(remote.key)
-            if copy := await downloader.confirmed_copy(remote, entry, request.asked, budget, whole):
-                self._store.vouch([(copy.entry, request)])
-                return copy
-            found = await downloader.fetch_start(remote, budget, whole)
-            turn.hand_back_connection()
+        async with self._downloader.turn(remote, Priority(PREFETCH, request.rank)) as connection:
+            with connection:
+                entry, asked = await self._lookup(remote.key), request.asked
+                if copy := await downloader.confirmed_copy(remote, entry, asked, budget, whole):
+                    self._store.vouch([(copy.entry, request)])
+                    return copy
+                found = await downloader.fetch_start(remote, budget, whole)
             copy = found.copy or await self._keep(item, found)
         size = found.entry.size
         states = copy.states(range(copies.blocks_in(size))) if copy else None
