@@ -216,10 +216,6 @@ class _Item(NamedTuple):
     entry: Entry | None  # what the store had when it was queued
 
 
-class _AlreadyRead(Exception):
-    """The object was read while it waited for space."""
-
-
 class Prefetcher:
     """One process's prefetches into one store. Use it on the event loop."""
 
@@ -229,7 +225,7 @@ class Prefetcher:
         self._admission = Admission(store)
         self._lookup = _Batcher(self._lookup_all)
         self._checked: list[tuple[_Item, Copy]] = []  # yet to be recorded
-        self._unlisted: deque[tuple[Prefetch, list[str], Sequence[int] | None]] = deque()
+        self._listing = asyncio.Lock()  # Its waiters keep their order.
         self._queue: deque[_Item] = deque()
         self._running: dict[asyncio.Task[None], _Item | None] = {}  # what each worker is copying
         self._next_rank = 0
@@ -242,9 +238,16 @@ class Prefetcher:
         return None if self._filling else self._admission.paused_since
 
     def submit(self, handle: Prefetch, names: list[str], uses: Sequence[int] | None) -> None:
-        self._unlisted.append((handle, names, uses))
-        if len(self._unlisted) == 1:
-            self._downloader.spawn(self._list_all())
+        async def in_turn() -> None:
+            async with self._listing:
+                try:
+                    await self._list(handle, names, uses)
+                except Exception as error:  # Nobody may be left waiting.
+                    handle._unreadable = error
+                    handle.cancel()
+                await asyncio.sleep(0)
+
+        self._downloader.spawn(in_turn())
 
     def cancel(self, handle: Prefetch) -> None:
         if handle._settled < handle._total:
@@ -255,17 +258,6 @@ class Prefetcher:
         self._store.withdraw(rank for batch in handle._ranks for rank in batch)
         self._store.vouchers.withdraw(handle._asked)
         handle._ranks.clear()
-
-    async def _list_all(self) -> None:
-        while self._unlisted:
-            handle = self._unlisted[0][0]
-            try:
-                await self._list(*self._unlisted[0])
-            except Exception as error:  # Nobody may be left waiting, for this one or for the next.
-                handle._unreadable = error
-                handle.cancel()
-            await asyncio.sleep(0)
-            self._unlisted.popleft()
 
     async def _list(self, handle: Prefetch, names: list[str], uses: Sequence[int] | None) -> None:
         """Queue the files that `names` stand for. With their `uses`, none of them is a glob."""
@@ -374,7 +366,7 @@ class Prefetcher:
             if item.entry and await self._check(item):
                 return
             await self._copy_until_consistent(item)
-        except (CacheFullError, _AlreadyRead):
+        except CacheFullError:
             pass  # A reader has been there first, and it is not worth any space.
         except Exception as error:
             self._store.withdraw([rank])
@@ -438,8 +430,7 @@ class Prefetcher:
         size = source.typical_size if is_tight and source.sent_whole else 0
         while True:
             if size and not item.remote.stored_entry():
-                evict = _unless_read(partial(self._store.evict_for, size))
-                await admission.admit(item.budget, size, evict)
+                await admission.admit(item.budget, size, partial(self._store.evict_for, size))
             try:
                 copy = await self._open(item, whole)
                 break
@@ -480,11 +471,8 @@ class Prefetcher:
         may_go_with_others = entry.state == COMPLETE and self._admission.is_flowing
         if may_go_with_others and await self._admission.in_batch(Arrival(entry, head, item.budget)):
             return None
-
-        def add(budget: SpaceBudget) -> Copy:
-            return self._store.add(entry, head, budget, for_all=for_all and bool(budget.request))
-
-        return await self._admission.admit(item.budget, entry.size if for_all else len(head), add)
+        size, add = entry.size if for_all else len(head), partial(self._store.add, entry, head)
+        return await self._admission.admit(item.budget, size, partial(add, for_all=for_all), add)
 
     def _lookup_all(self, keys: list[bytes]) -> list[Entry | None]:
         entries = self._store.lookup_many(keys)
@@ -494,7 +482,7 @@ class Prefetcher:
         remote, rank = item.remote, item.request.rank
         blocks = range(copies.blocks_in(copy.entry.size))
         with self._downloader.copier(remote, copy.entry) as copier:
-            reserve = _unless_read(partial(self._store.reserve, copier.copy, blocks))
+            reserve = partial(self._store.reserve, copier.copy, blocks)
             await self._admission.admit(item.budget, copy.entry.size, reserve)
             self._admission.leave(rank)
             priority, pace = Priority(PREFETCH, rank), partial(self._pace, remote)
@@ -524,15 +512,6 @@ async def _check_by_listing(target: Target, names: list[str]) -> None:
         if (entry := first.stored_entry()) and not freshness.is_current(first, entry, asked):
             async for page in first.source.versions(target.strip(names)):
                 freshness.observe(((target.locate(path), page[path]) for path in page), asked)
-
-
-def _unless_read(take_space: Callable[[SpaceBudget], None]) -> Callable[[SpaceBudget], None]:
-    def attempt(budget: SpaceBudget) -> None:
-        if not budget.request:
-            raise _AlreadyRead
-        take_space(budget)
-
-    return attempt
 
 
 async def _files_if_folder(item: _Item, error: Exception) -> list[str]:
@@ -610,15 +589,24 @@ class Admission:
         return not (self._waiting or self.has_been_full)
 
     async def admit(
-        self, budget: SpaceBudget, size: int, take_space: Callable[[SpaceBudget], T]
+        self,
+        budget: SpaceBudget,
+        size: int,
+        take_space: Callable[[SpaceBudget], T],
+        if_read: Callable[[SpaceBudget], T] | None = None,
     ) -> T:
-        """Call `take_space` with the budget that this object is due, until it succeeds."""
+        """Call `take_space` with the budget that this object is due, until it succeeds.
+
+        If it is read meanwhile, this calls `if_read` instead, or else raises `CacheFullError`.
+        """
         assert budget.request
         rank = budget.request.rank
         try:
             while True:
                 if rank in self._read:  # It has no more claim to space than any read has.
-                    return take_space(budget._replace(request=None))
+                    if not if_read:
+                        raise CacheFullError
+                    return if_read(budget._replace(request=None))
                 try:
                     return self._attempt(rank, budget, size, take_space)
                 except CacheFullError:
