@@ -638,7 +638,8 @@ def _read_ranges(
                 for index in indices:
                     _, start, end = ranges[index]
                     results[index] = reader.read(start, end)
-                versions[path].add(reader.version)
+                # Without a tag, no two opens are known to have had the same.
+                versions[path].add(reader.version.text or indices[0])
         except Exception as error:
             if on_error == "raise":
                 raise

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -127,6 +128,18 @@ def test_an_open_file_never_mixes_two_versions(web, cached, noise, max_size, del
     assert caught.value.errno == errno.ESTALE
     web.put("a", noise(2 * MB, 1))
     assert fs.cat_file(url) == noise(2 * MB, 1)
+
+
+def test_ranges_of_a_file_without_a_version_never_mix_two(web, cached):
+    web.etags, editions = False, itertools.count()
+
+    def rewrite(handler, name):
+        web.put(name, bytes([next(editions)] * 2))
+        return name
+
+    web.route = rewrite
+    first, second = cached(connections=1).cat_ranges([web.put("a", b"..")] * 2, [0, 1], [1, 2])
+    assert first == second
 
 
 def test_a_read_that_has_seen_nothing_moves_to_the_new_version(web, cached, noise):
