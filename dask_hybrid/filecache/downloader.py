@@ -46,10 +46,10 @@ from dask_hybrid.filecache.sources.base import (
 )
 from dask_hybrid.filecache.transfer import (
     READ,
-    Body,
     Priority,
     PrioritySemaphore,
     ask,
+    body_of,
     fetch_range,
     retried,
     timed,
@@ -349,11 +349,8 @@ async def _first_request(
         source.sent_whole = size is None or (not reply.span and size > max(first, _SMALL))
         if size is None or source.sent_whole:
             return await _spool(remote, reply, asked, budget)
-        body, pieces = Body(remote, reply), []
-        while piece := await body.read():
-            pieces.append(piece)
+        head = b"".join([piece async for piece in body_of(remote, reply)])
         source.typical_size = size
-        head = b"".join(pieces)
         entry = asked._replace(state=COMPLETE if len(head) == size else PARTIAL, size=size, tag=tag)
         return OpenObject(entry, head=head, fetched=True)
 
@@ -361,9 +358,7 @@ async def _first_request(
 async def _again_with_length(remote: RemoteFile, first: Reply) -> Reply:
     """A second reply that must be as long as the `first`, whose end may have been a cut."""
     with closing(first):
-        body, size = Body(remote, first), 0
-        while piece := await body.read():
-            size += len(piece)
+        size = sum([len(piece) async for piece in body_of(remote, first)])
     second = await timed(remote, remote.source.get(remote.path, None))
     return second._replace(version=second.version._replace(size=size))
 
@@ -380,11 +375,11 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: Entry, budget: SpaceBu
     store = remote.store
     copy: Copy | None = None
     size, reserved = 0, reply.version.size or 0
-    body = Body(remote, reply)
+    body = body_of(remote, reply)
     piece = b""  # what has been received and not yet written
     try:
         copy = store.add(asked._replace(size=reserved), b"", budget)
-        while piece := await body.read():
+        async for piece in body:
             if (end := size + len(piece)) > reserved:
                 # In steps that grow, but never past the limit for the step's own sake.
                 step = max(end, min(end + end // 16, budget.capacity))
@@ -414,7 +409,7 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: Entry, budget: SpaceBu
             copy.close()
             store.remove(copy.entry)
     try:
-        while piece := await body.read():
+        async for piece in body:
             spooled.write(piece)
     except BaseException:
         spooled.close()

@@ -10,7 +10,7 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
 from functools import cache
 from typing import Any, NamedTuple, Self, TypeVar
@@ -191,30 +191,24 @@ async def retried(
         await asyncio.sleep(max(min(backoff, _LONGEST_DELAY), asked))
 
 
-class Body:
+async def body_of(remote: RemoteFile, reply: Reply) -> AsyncIterator[bytes]:
     """The pieces of a reply, which must come to as many bytes as it said."""
-
-    def __init__(self, remote: RemoteFile, reply: Reply) -> None:
-        self._remote, self._reply = remote, reply
-        self._expected = reply.span.stop - reply.span.start if reply.span else reply.version.size
-        self._received = 0
-
-    async def read(self) -> bytes:
-        """The next piece, or nothing at the end."""
-        if (arrived := self._reply.arrived) is not None:
-            piece = b"" if self._received else arrived
-        elif self._received == self._expected:  # A source may still have a check to make.
-            piece = await self._reply.read()
+    expected = reply.span.stop - reply.span.start if reply.span else reply.version.size
+    received = 0
+    while True:
+        if reply.arrived is not None:
+            piece = b"" if received else reply.arrived
+        elif received == expected:  # A source may still have a check to make.
+            piece = await reply.read()
         else:
-            piece = await timed(self._remote, self._reply.read())
-        self._received += len(piece)
-        self._remote.settings.store.index.count_fetched(len(piece))
-        expected = self._received if self._expected is None else self._expected
-        if self._received > expected or (self._received < expected and not piece):
-            raise IncompleteReplyError(
-                f"The source sent {self._received} bytes in place of {expected}."
-            )
-        return piece
+            piece = await timed(remote, reply.read())
+        received += len(piece)
+        remote.store.index.count_fetched(len(piece))
+        if expected is not None and (received > expected or (received < expected and not piece)):
+            raise IncompleteReplyError(f"The source sent {received} bytes in place of {expected}.")
+        if not piece:
+            return
+        yield piece
 
 
 async def fetch_range(
@@ -240,8 +234,7 @@ async def fetch_range(
                 if not version.matches(reply.version):
                     raise ObjectChangedError(same_size=reply.version.size in (None, version.size))
                 offset, end = reply.span or (0, None)  # A server may ignore the range.
-                body = Body(remote, reply)
-                while piece := await body.read():
+                async for piece in body_of(remote, reply):
                     part = memoryview(piece)[at - offset : stop - offset]
                     if offset <= at and part:
                         await sink(at, part)

@@ -60,26 +60,22 @@ class Span(NamedTuple):
         return f"bytes={self.start}-{self.stop - 1}"
 
 
+async def _nothing() -> bytes:
+    return b""
+
+
 class Reply(NamedTuple):
     """A body that is on its way, and the version that it belongs to."""
 
     version: Version
     span: Span | None  # the bytes that it holds; None if it is not a range, but all
     #: The next piece, or nothing at the end.
-    read: Callable[[], Awaitable[bytes]]
-    close: Callable[[], object]
+    read: Callable[[], Awaitable[bytes]] = _nothing
+    close: Callable[[], object] = lambda: None
     #: Whether `read` can tell the body's end from a connection that was cut.
     shows_cuts: bool = True
     #: What has come with the reply, if that is all of the body. `read` then gives nothing.
     arrived: bytes | None = None
-
-    @classmethod
-    def of_bytes(cls, version: Version, span: Span | None, data: bytes) -> Reply:
-        return cls(version, span, _nothing, bytes, arrived=data)
-
-
-async def _nothing() -> bytes:
-    return b""
 
 
 class IncompleteReplyError(ConnectionError):

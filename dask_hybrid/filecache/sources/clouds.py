@@ -59,7 +59,7 @@ class GCSSource(AiohttpSource):
                 return b""
             return await self.fs._cat_file(path, start, at, generation=version.tag)
 
-        return Reply(version, span and Span(at, stop), read, _pass)
+        return Reply(version, span and Span(at, stop), read)
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
         generation = info.get("generation")
@@ -183,7 +183,7 @@ class AzureSource(FileSource):
             _, size = parse_content_range(properties.content_range)
             span = Span(span.start, span.start + download.size)
         chunks = download.chunks()  # It asks for any further ones on condition of the ETag.
-        return Reply(_blob_version(path, properties, size), span, lambda: anext(chunks, b""), _pass)
+        return Reply(_blob_version(path, properties, size), span, lambda: anext(chunks, b""))
 
     def listed_version(self, info: Mapping[str, Any]) -> Version:
         etag = info.get("etag")
@@ -210,7 +210,3 @@ def _blob_version(path: str, properties: Any, size: int | None) -> Version:
         raise IsADirectoryError(errno.EISDIR, "Is a directory", path)
     compressed = properties.content_settings.content_encoding
     return Version(properties.etag.strip('"'), None if compressed else size)
-
-
-def _pass() -> None:
-    """The client reads each reply to its end, so there is nothing to close."""

@@ -131,7 +131,7 @@ class GenericSource(FileSource):
             return self._stream(path, version, _pieces(self.fs.open(path, "rb")))
         data = bytes(self.fs.cat_file(path))
         self._check_unchanged(path, version)
-        return Reply.of_bytes(version._replace(size=len(data)), None, data)
+        return Reply(version._replace(size=len(data)), None, arrived=data)
 
     def _stream(self, path: str, version: Version, pieces: Generator[bytes, None, None]) -> Reply:
         def read() -> bytes:
