@@ -199,9 +199,7 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
             local = []
             for name in names:
                 with closing(self._reader(name)) as reader:
-                    file = local_file(reader)
-                stack.callback(file.release)
-                local.append(file.path)
+                    local.append(local_file(reader, stack))
             yield local[0] if one else local
 
     def is_cached(self, path: str | os.PathLike[str]) -> bool:

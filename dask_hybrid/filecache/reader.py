@@ -15,9 +15,8 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import ExitStack, closing, suppress
+from typing import Any
 
 from fsspec import AbstractFileSystem
 
@@ -381,7 +380,10 @@ class CachedFile(io.BufferedReader):
         if self.on_name is None:
             raise AttributeError(f"This file has no local name. {_REMEDY}")
         self.on_name()
-        return local_file(self._reader).path
+        with ExitStack() as stack:
+            path = local_file(self._reader, stack)
+            stack.pop_all()  # Nothing tells when its user has done with it.
+        return path
 
     def __repr__(self) -> str:
         return f"<CachedFile {self.full_name}>"
@@ -416,19 +418,17 @@ def _differs(now: Version, then: Version) -> bool:
     return now.size != then.size or then.tag not in (None, now.tag)
 
 
-class LocalFile(NamedTuple):
-    """A whole object under a local path. It lasts until `release`, or as long as this process."""
+def local_file(reader: Reader, stack: ExitStack) -> str:
+    """A path to the reader's object: its copy if it can be, and else a temporary file.
 
-    path: str
-    release: Callable[[], None]
-
-
-def local_file(reader: Reader) -> LocalFile:
-    """The reader's object as a local file: its copy if it can be, and else a temporary file."""
+    It lasts until `stack` is closed, or as long as this process.
+    """
     store, name = reader.remote.store, _local_name(reader.remote)
     try:
         entry = reader.complete_copy()
-        return LocalFile(store.pin(entry, name), partial(store.unpin, entry))
+        path = store.pin(entry, name)
+        stack.callback(store.unpin, entry)
+        return path
     except CacheFullError:
         warn_once(
             logger,
@@ -440,14 +440,10 @@ def local_file(reader: Reader) -> LocalFile:
     except StoreUnavailableError as problem:
         store.warn_of_bypass(problem)
     folder = tempfile.mkdtemp(dir=temporary_folder(os.getpid()))
-    local = LocalFile(os.path.join(folder, name), partial(shutil.rmtree, folder, True))
-    try:
-        with open(local.path, "wb") as file:
-            file.writelines(reader.chunks())
-    except BaseException:
-        local.release()
-        raise
-    return local
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    with open(path := os.path.join(folder, name), "wb") as file:
+        file.writelines(reader.chunks())
+    return path
 
 
 def _local_name(remote: RemoteFile) -> str:
