@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 
 from fsspec.asyn import get_loop
 
-from dask_hybrid.core.storage import StoreUnavailableError, copies
+from dask_hybrid.core.storage import CorruptEntryError, StoreUnavailableError, copies
 from dask_hybrid.core.storage.copies import (
     BLOCK,
     COMPLETE,
@@ -374,35 +374,35 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: Entry, budget: SpaceBu
     """Take a whole body: into the cache, or where that fails for a read, a temporary file."""
     store = remote.store
     copy: Copy | None = None
-    size, reserved = 0, reply.version.size or 0
-    body = body_of(remote, reply)
+    size, body = 0, body_of(remote, reply)
+    entry = asked._replace(size=reply.version.size or 0, tag=reply.version.tag)
     piece = b""  # what has been received and not yet written
     try:
-        copy = store.add(asked._replace(size=reserved), b"", budget)
+        copy = store.add(entry, b"", budget)
         async for piece in body:
-            if (end := size + len(piece)) > reserved:
+            if (end := size + len(piece)) > copy.entry.size:
                 # In steps that grow, but never past the limit for the step's own sake.
-                step = max(end, min(end + end // 16, budget.capacity))
-                store.extend(copy, reserved, step, budget)
-                reserved = step
-            if os.fstat(copy.fd).st_size < size:
-                raise StoreUnavailableError(f"{copy.entry.path} was truncated")
-            copies.write_at(copy.fd, size, [piece])
-            size, piece = end, b""
-        os.ftruncate(copy.fd, size)
-        copy.entry = store.finish(copy.entry._replace(size=size, tag=reply.version.tag))
+                store.extend(copy, max(end, min(end + end // 16, budget.capacity)), budget)
+            size, piece = copy.write(size, [piece]), b""
+        copy.resize(size)
+        copy.entry = store.finish(copy.entry)
         remote.source.typical_size = size
         return OpenObject.of(copy, fetched=True)
     except StoreUnavailableError as error:
         if budget.request:
-            remote.source.typical_size = max(size, reserved, remote.source.typical_size)
+            reserved = copy.entry.size if copy else entry.size
+            remote.source.typical_size = max(reserved, remote.source.typical_size)
             raise
         store.warn_of_bypass(error)
         problem = error
         spooled = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY)  # noqa: SIM115
-        if copy:
-            for at in range(0, size, PIECE):
-                spooled.write(os.pread(copy.fd, min(PIECE, size - at), at))
+        try:
+            if copy:
+                for at in range(0, size, PIECE):
+                    spooled.write(copy.read(at, min(at + PIECE, size)))
+        except CorruptEntryError as harm:
+            spooled.close()
+            raise IncompleteReplyError(f"The start of the body was lost: {harm}.") from None
         spooled.write(piece)
     finally:
         if copy and copy.entry.state != COMPLETE:
@@ -414,5 +414,5 @@ async def _spool(remote: RemoteFile, reply: Reply, asked: Entry, budget: SpaceBu
     except BaseException:
         spooled.close()
         raise
-    entry = asked._replace(size=spooled.tell(), tag=reply.version.tag)
+    entry = entry._replace(size=spooled.tell())
     return OpenObject(entry, spooled=spooled, fetched=True, problem=problem)

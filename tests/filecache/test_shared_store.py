@@ -10,6 +10,7 @@ import socket
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -164,6 +165,27 @@ def test_harm_to_a_copy_never_shows(web, cached, noise, copies, tmp_path, harm, 
         assert not while_open or file.read() == noise(MB)
     assert fs.cat_file(url) == noise(MB)
     assert fs.is_cached(url) and len(copies()) == 1
+
+
+@pytest.mark.parametrize("harm", ["truncate", "overwrite", "purge"])
+@pytest.mark.parametrize("lengths", [True, False])
+def test_harm_to_a_body_on_its_way_never_shows(web, cached, noise, copies, tmp_path, harm, lengths):
+    web.ranges, web.lengths = False, lengths
+    url, fs, hold = web.put("a", noise(3 * MB)), cached(), web.hold("a", 2 * MB)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(fs.cat_file, url)
+        assert hold.reached.wait(30)
+        until(lambda: any(noise(2 * MB) in path.read_bytes() for path in copies()))
+        until(lambda: copies()[0].stat().st_mtime.is_integer())  # The last write is over.
+        if harm == "purge":
+            shutil.rmtree(tmp_path / "cache")
+        elif harm == "overwrite":
+            with copies()[0].open("r+b") as copy:
+                copy.write(b"junk")
+        else:
+            os.truncate(copies()[0], 1000)
+        hold.release.set()
+        assert hash(reading.result()) == hash(fs.cat_file(url)) == hash(noise(3 * MB))
 
 
 @pytest.mark.parametrize("cause", ["too large", "below the floor", "unwritable", "disk fills"])

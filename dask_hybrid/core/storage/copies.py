@@ -94,7 +94,7 @@ class Copy:
 
     def verify(self) -> None:
         """Raise `CorruptEntryError` if anything but the cache has changed the file."""
-        if self._is_sealed():
+        if _is_sealed(os.fstat(self.fd), self.entry):
             return
         if self._map >= 0:
             try:
@@ -102,7 +102,7 @@ class Copy:
             except BlockingIOError:
                 return  # Another is in the middle of `_changing` it, and has looked first.
             try:
-                if self._is_sealed():
+                if _is_sealed(os.fstat(self.fd), self.entry):
                     return
             finally:
                 fcntl.flock(self._map, fcntl.LOCK_UN)
@@ -122,7 +122,8 @@ class Copy:
         return states.count(PRESENT) == len(states)
 
     def mark(self, first_block: int, states: bytes) -> None:
-        write_at(self._map, first_block, [states])
+        if self._map >= 0:
+            _write_at(self._map, first_block, [states])
 
     def read(self, start: int, stop: int) -> bytes:
         data = _read(self.fd, start, stop - start)
@@ -144,7 +145,7 @@ class Copy:
         """Add bytes that follow on from the start of their block, and say where they end."""
         stop = start + sum(map(len, buffers))
         with self._changing():
-            write_at(self.fd, start, buffers)
+            _write_at(self.fd, start, buffers)
         whole = blocks_in(stop) if stop == self.entry.size else stop // BLOCK
         self.mark(start // BLOCK, PRESENT * (whole - start // BLOCK))
         return stop
@@ -152,21 +153,27 @@ class Copy:
     def reserve(self, start: int, stop: int) -> None:
         """Take the space for absent blocks of a partial copy."""
         with self._changing():
-            allocate(self.fd, start, stop)
+            _allocate(self.fd, start, stop)
         self.mark(start // BLOCK, RESERVED * blocks_in(stop - start))
+
+    def resize(self, size: int) -> None:
+        """Cut a copy that is WRITING, or take the space for more of it."""
+        with self._changing():
+            os.ftruncate(self.fd, size)
+            start, self.entry = self.entry.size, self.entry._replace(size=size)
+            _allocate(self.fd, start, size)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         self.verify()  # or sealing would hide the harm
-        fcntl.flock(self._map, fcntl.LOCK_SH)
+        if is_shared := self._map >= 0:
+            fcntl.flock(self._map, fcntl.LOCK_SH)
         try:
             yield
         finally:
             seal(self.fd)
-            fcntl.flock(self._map, fcntl.LOCK_UN)
-
-    def _is_sealed(self) -> bool:
-        return _is_sealed(os.fstat(self.fd), self.entry)
+            if is_shared:
+                fcntl.flock(self._map, fcntl.LOCK_UN)
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
@@ -200,13 +207,13 @@ def seal(file: int | str) -> None:
         os.utime(file, (now, now))
 
 
-def allocate(fd: int, start: int, stop: int) -> None:
+def _allocate(fd: int, start: int, stop: int) -> None:
     """Take the space now, so that every process sees it gone from the disk's free space."""
     if stop > start and hasattr(os, "posix_fallocate"):
         os.posix_fallocate(fd, start, stop - start)
 
 
-def write_at(fd: int, offset: int, buffers: Iterable[Buffer]) -> None:
+def _write_at(fd: int, offset: int, buffers: Iterable[Buffer]) -> None:
     try:
         for buffer in buffers:
             view = memoryview(buffer)
@@ -233,7 +240,7 @@ def create_whole(path: str, data: Buffer) -> None:
     """Make the file of a complete entry, without holding it open."""
     fd = os.open(path, _CREATE, 0o600)
     try:
-        write_at(fd, 0, [data])
+        _write_at(fd, 0, [data])
         seal(fd)
     finally:
         os.close(fd)
@@ -243,10 +250,10 @@ def create_files(entry: Entry, head: Buffer, reserved: int) -> Copy:
     """Make the files of a new entry that starts with `head`, with space for `reserved` bytes."""
     copy = Copy(entry, _CREATE)
     try:
-        write_at(copy.fd, 0, [head])
+        _write_at(copy.fd, 0, [head])
         if len(head) < entry.size:
             os.ftruncate(copy.fd, entry.size)
-            allocate(copy.fd, len(head), reserved)
+            _allocate(copy.fd, len(head), reserved)
         if entry.state == PARTIAL:
             rest = RESERVED if reserved == entry.size else ABSENT
             copy.mark(0, (PRESENT * (len(head) // BLOCK)).ljust(blocks_in(entry.size), rest))

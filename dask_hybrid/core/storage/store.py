@@ -153,7 +153,7 @@ class Store:
         """When the file under `key`, even an unfinished one, was last written to; 0 without one."""
         with suppress(StoreUnavailableError), self.index.connection() as db:
             if row := db.execute("SELECT id FROM entries WHERE key = ?", (key,)).fetchone():
-                return os.path.getmtime(self.index.path(row[0]))
+                return os.path.getctime(self.index.path(row[0]))  # Sealing rounds the mtime.
         return 0
 
     def add(self, new: Entry, head: Buffer, budget: SpaceBudget, *, for_all: bool = False) -> Copy:
@@ -200,18 +200,18 @@ class Store:
         new = Entry(key, kind, WRITING, sum(map(len, buffers)), None, time.time(), DOUBTED)
         try:
             with closing(self.add(new, b"", budget)) as copy:
-                copies.write_at(copy.fd, 0, buffers)
+                copy.write(0, buffers)
                 self.finish(copy.entry)
         except StoreUnavailableError:
             self.discard([key])
             raise
 
-    def extend(self, copy: Copy, start: int, stop: int, budget: SpaceBudget) -> None:
-        """Find space for these further bytes of an object that was begun too short."""
-        budget.check_fits(stop)
+    def extend(self, copy: Copy, size: int, budget: SpaceBudget) -> None:
+        """Find space for this larger `size` of an object that was begun too short."""
+        budget.check_fits(size)
         with self.index.transaction() as db:
-            self._charge(db, copy, size_on_disk(stop) - size_on_disk(start), budget)
-            copies.allocate(copy.fd, start, stop)
+            self._charge(db, copy, size_on_disk(size) - size_on_disk(copy.entry.size), budget)
+            copy.resize(size)
 
     def reserve(self, copy: Copy, blocks: range, budget: SpaceBudget) -> None:
         """Find space for these blocks of a copy."""
@@ -236,8 +236,6 @@ class Store:
 
     def finish(self, entry: Entry) -> Entry:
         """Record that all of `entry` is on the disk."""
-        if entry.state == WRITING:
-            copies.seal(entry.path)
         with self.index.transaction() as db:
             db.execute(
                 "UPDATE entries SET state = :state, size = :size, charged = :charged, tag = :tag,"
