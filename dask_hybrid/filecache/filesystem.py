@@ -445,111 +445,57 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def pipe_file(self, path: Any, value: bytes, *args: Any, **kwargs: Any) -> Any:
         value = bytes(value) if self._intrans else value  # The caller may reuse its buffer.
-        return self._write(
-            lambda: [path], "pipe_file", without_prefix(path), value, *args, **kwargs
-        )
+        return self._write([path], "pipe_file", without_prefix(path), value, *args, **kwargs)
 
     def pipe(self, path: Any, value: bytes | None = None, **kwargs: Any) -> Any:
-        if self._intrans:
-            return super().pipe(path if isinstance(path, dict) else {path: value}, **kwargs)
         given = path if isinstance(path, dict) else {path: value}
+        if self._intrans:
+            return super().pipe(given, **kwargs)
         values = {self._strip_protocol(name): data for name, data in given.items()}
-        return self._write(values.keys, "pipe", values, **kwargs)
+        return self._write(values, "pipe", values, **kwargs)
 
     def touch(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._write(lambda: [path], "touch", without_prefix(path), *args, **kwargs)
+        return self._write([path], "touch", without_prefix(path), *args, **kwargs)
 
     def put_file(self, lpath: Any, rpath: Any, *args: Any, **kwargs: Any) -> Any:
         if self._intrans:  # The local file may be gone by the commit.
             return super().put_file(lpath, rpath, *args, **kwargs)
-        return self._write(
-            lambda: [rpath], "put_file", lpath, without_prefix(rpath), *args, **kwargs
-        )
+        return self._write([rpath], "put_file", lpath, without_prefix(rpath), *args, **kwargs)
 
     def put(self, lpath: Any, rpath: Any, recursive: bool = False, **kwargs: Any) -> Any:
-        lpath = os.fspath(lpath) if isinstance(lpath, os.PathLike) else lpath
+        lpath = os.fspath(lpath) if isinstance(lpath, str | os.PathLike) else _as_list(lpath, "put")
         if self._intrans:
             return super().put(lpath, without_prefix(rpath), recursive=recursive, **kwargs)
-        return self._transfer("put", lpath, without_prefix(rpath), recursive, kwargs)
+        return writes.transfer(self, "put", lpath, without_prefix(rpath), recursive, kwargs)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
-        return self._write(lambda: [path2], "cp_file", *without_prefix([path1, path2]), **kwargs)
+        return self._write([path2], "cp_file", *without_prefix([path1, path2]), **kwargs)
 
     def copy(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> Any:
-        return self._transfer(
-            "copy", without_prefix(path1), without_prefix(path2), recursive, kwargs
-        )
+        paths = without_prefix([path1, path2])
+        return self._in_turn(writes.transfer, self, "copy", *paths, recursive, kwargs)
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, **kwargs: Any) -> Any:
-        return self._transfer("mv", without_prefix(path1), without_prefix(path2), recursive, kwargs)
+        paths = without_prefix([path1, path2])
+        return self._in_turn(writes.transfer, self, "mv", *paths, recursive, kwargs)
 
     def rm_file(self, path: Any) -> Any:
-        return self._write(lambda: [path], "rm_file", without_prefix(path))
+        return self._write([path], "rm_file", without_prefix(path))
 
     def rmdir(self, path: Any) -> Any:
-        return self._write(list, "rmdir", without_prefix(path))
+        return self._write([], "rmdir", without_prefix(path))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> Any:
-        path, options = without_prefix(path), {"recursive": recursive, "maxdepth": maxdepth}
+        return self._in_turn(writes.remove, self, without_prefix(path), recursive, maxdepth)
 
-        names = path if isinstance(path, list) else [path]
-        if not any(map(has_wildcards, names)):
-            return self._write(
-                lambda: [*names, *self._expanded(path, options)], "rm", path, **options
-            )
-        found = self._expanded(path, options)
-        if not any(map(has_wildcards, found)):
-            return self._write(lambda: found, "rm", found or path, **options)
-        for name in reversed(found):  # The target might take these names for patterns.
-            if not self.isdir(name):
-                self.rm_file(name)
-            elif self.exists(name):
-                self.rmdir(name)
+    def _write(self, changed: Iterable[str], method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._in_turn(partial(self._target.write, changed, method, *args, **kwargs))
 
-    def _expanded(self, path: Any, options: dict[str, Any]) -> list[str]:
-        with suppress(FileNotFoundError):
-            return self.expand_path(path, **options)
-        return []
-
-    def _transfer(
-        self, method: str, source: Any, destination: Any, recursive: bool, kwargs: dict[str, Any]
-    ) -> Any:
-        """Have the target `put`, `copy` or `mv`, as it may be faster at it."""
-        # A local move takes a whole folder even when it is not asked to.
-        options: dict[str, Any] = {
-            "recursive": recursive or method == "mv",
-            "maxdepth": kwargs.get("maxdepth"),
-        }
-        copying = "put" if method == "put" else "copy"
-        plan = partial(writes.planned_copies, copying, self, source, destination, **options)
-
-        def changed() -> list[str]:
-            return [path for pair in plan() for path in pair[method != "mv" :]]
-
-        if not any(map(has_wildcards, _as_list(source, method))):
-            return self._write(changed, method, source, destination, recursive=recursive, **kwargs)
-        # The target takes two lists as they are, and a lone name perhaps for a pattern.
-        pairs = plan()
-        old, new = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        self._write(lambda: new, copying, old, new, recursive=recursive, **kwargs)
-        if method == "mv":
-            self.rm(source, **options)
-
-    def _write(
-        self, paths: Callable[[], Iterable[str]], method: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Call a method of the target that changes `paths()`: now, or when the transaction ends."""
-
-        def write() -> Any:
-            changed = list(paths())
-            try:
-                return self._target.call(method, *args, **kwargs)
-            finally:  # A write that failed may have been partly done.
-                self._target.outdate(changed)
-
+    def _in_turn(self, write: Callable[..., Any], *args: Any) -> Any:
+        """Call `write` now, or when the transaction ends and its earlier writes have been made."""
         if self._intrans:
-            return self.transaction.files.append(writes.DeferredWrite(write))
-        return write()
+            return self.transaction.files.append(writes.DeferredWrite(partial(write, *args)))
+        return write(*args)
 
     # The same as coroutines, under the names that fsspec gives them
 

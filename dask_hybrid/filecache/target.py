@@ -185,6 +185,13 @@ class Target:
             return None
         return sorted(path for path, info in found.items() if info["type"] != "directory")
 
+    def write(self, changed: Iterable[str], method: str, *args: Any, **kwargs: Any) -> Any:
+        """`call` a method that writes or deletes the paths in `changed`."""
+        try:
+            return self.call(method, *args, **kwargs)
+        finally:  # A write that failed may have been partly done.
+            self.outdate(changed)
+
     def outdate(self, paths: Iterable[str]) -> None:
         """Forget all that is known of objects that have been written or deleted."""
         _this_call().clear()

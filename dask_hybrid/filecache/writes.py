@@ -10,7 +10,8 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import fsspec
@@ -92,6 +93,76 @@ class WriteThroughFile(io.BufferedIOBase):
             finally:
                 self._target.outdate([self._path])
                 super().close()
+
+
+def transfer(
+    fs: Any, method: str, source: Any, destination: Any, recursive: bool, kwargs: dict[str, Any]
+) -> Any:
+    """Have the target of `fs` `put`, `copy` or `mv`, as it may be faster at it."""
+    target, is_move = fs._target, method == "mv"
+    # A local move takes a whole folder even when it is not asked to.
+    options = {"recursive": recursive or is_move, "maxdepth": kwargs.get("maxdepth")}
+    pairs = planned_copies("copy" if is_move else method, fs, source, destination, **options)
+    if not _any_wildcards(source):
+        changed = [path for pair in pairs for path in (pair if is_move else pair[1:])]
+        return target.write(changed, method, source, destination, recursive=recursive, **kwargs)
+    if is_move:
+        moves = {target.strip(old): target.strip(new) for old, new in pairs}
+        is_whole = options["maxdepth"] is None and not isinstance(destination, list)
+        return _remove_found(fs, _copy_for_move(target, moves, kwargs), True, is_whole)
+    # The target takes two lists as they are, and a lone name perhaps for a pattern.
+    old, new = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    return target.write(new, method, old, new, recursive=recursive, **kwargs)
+
+
+def _copy_for_move(target: Target, moves: dict[str, str], kwargs: dict[str, Any]) -> set[str]:
+    """Copy, and give the names that may go. The pattern may by then match the copies too."""
+    moving = {old for old, new in moves.items() if old != new}
+    folders = moving & _folders_above(target, moving)
+    # An object store has no folder to copy. But a file that is passed over would be lost.
+    for names, on_error in ((sorted(folders), "ignore"), (sorted(moving - folders), "raise")):
+        new = [moves[name] for name in names]
+        target.write(new, "copy", names, new, **kwargs | {"on_error": on_error})
+    return moving.difference(moves.values(), _folders_above(target, moves.values()))
+
+
+def _folders_above(target: Target, paths: Iterable[str]) -> set[str]:
+    return {folder for path in paths for folder in target.locate(path).folders}
+
+
+def remove(fs: Any, path: Any, recursive: bool, maxdepth: int | None) -> Any:
+    """Have the target of `fs` `rm` a name, a pattern or a list of them."""
+    options, found = {"recursive": recursive, "maxdepth": maxdepth}, []
+    if _any_wildcards(path):
+        return _remove_found(fs, set(fs.expand_path(path, **options)), recursive, maxdepth is None)
+    with suppress(FileNotFoundError):
+        found = fs.expand_path(path, **options)
+    names = path if isinstance(path, list) else [path]
+    return fs._target.write([*names, *found], "rm", path, **options)
+
+
+def _remove_found(fs: Any, found: set[str], recursive: bool, is_whole: bool) -> Any:
+    """Delete these names, and nothing else. With `is_whole`, no folder holds any others."""
+    target = fs._target
+
+    def outside(folders: set[str]) -> list[str]:
+        return sorted(name for name in found if folders.isdisjoint(target.locate(name).folders))
+
+    if found and is_whole and not any(map(has_wildcards, found)):
+        names = outside(found) if recursive else sorted(found)
+        return target.write(found, "rm", names, recursive=recursive)
+    # One by one, as the target might take them for patterns, or go deeper from each.
+    folders = set(filter(fs.isdir, found))
+    links = {name for name in folders if fs.info(name).get("islink")}
+    for name in reversed(outside(links)):
+        if name in links or name not in folders:
+            target.write([name], "rm_file", name)
+        elif fs.exists(name) and not (recursive and fs.ls(name)):
+            target.write([], "rmdir", name)
+
+
+def _any_wildcards(paths: str | list[str]) -> bool:
+    return any(map(has_wildcards, [paths] if isinstance(paths, str) else paths))
 
 
 def planned_copies(

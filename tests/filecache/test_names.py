@@ -1,5 +1,6 @@
 """A name that exists is never a pattern."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import fsspec
@@ -8,9 +9,13 @@ import pytest
 NAMES = ("scan[1].tif", "scan1.tif", "run[2]/a.tif", "run2/a.tif")
 
 
-@pytest.fixture(params=["file", "memory"])
+@pytest.fixture(params=["file", "memory", "s3"])
 def folder(request, cached, tmp_path):
-    fs, root = cached(request.param), f"{tmp_path}/in"
+    if request.param == "s3":
+        fs = cached("s3", **request.getfixturevalue("s3_options"))
+        root = f"{request.getfixturevalue('bucket')}/in"
+    else:
+        fs, root = cached(request.param), f"{tmp_path}/in"
     for name in NAMES:
         fs.makedirs(fs._parent(f"{root}/{name}"), exist_ok=True)
         fs.pipe_file(f"{root}/{name}", name.encode())
@@ -49,6 +54,70 @@ def test_they_alone_are_copied_moved_and_deleted(folder):
     fs.rm(f"{root}/scan[1].tif")
     kept = {name: name for name in ("scan1.tif", "run2/a.tif")}
     assert contents(fs, root) == kept | {"copied": "scan[1].tif", "moved/a.tif": "run[2]/a.tif"}
+
+
+def test_a_pattern_in_such_a_folder_deletes_nothing_elsewhere(folder):
+    fs, root = folder
+    fs.pipe_file(f"{root}/run2/b.png", b"kept")
+    with pytest.raises(FileNotFoundError):
+        fs.rm(f"{root}/run[2]/*.png")
+    assert fs.cat_file(f"{root}/run2/b.png") == b"kept"
+
+
+def test_a_name_that_a_transaction_writes_is_no_pattern_later_in_it(folder):
+    fs, root = folder
+    with fs.transaction:
+        for name in ("scan[0-1].tif", "scan[1-2].tif"):
+            fs.pipe_file(f"{root}/{name}", b"new")
+        fs.rm(f"{root}/scan[0-1].tif")
+        fs.mv(f"{root}/scan[1-2].tif", f"{root}/moved")
+    assert contents(fs, root) == {name: name for name in NAMES} | {"moved": "new"}
+
+
+@pytest.mark.parametrize(("source", "into"), [("scan[1].tif", "scan[1].tif"), ("*.tif", "")])
+def test_a_move_to_the_same_place_keeps_the_files(folder, source, into):
+    fs, root = folder
+    fs.mv(f"{root}/{source}", f"{root}/{into}")
+    assert contents(fs, root) == {name: name for name in NAMES}
+
+
+@pytest.mark.parametrize("pattern", ["*", "s*"])
+def test_a_move_keeps_a_destination_that_its_pattern_matches(folder, pattern):
+    fs, root = folder
+    fs.makedirs(f"{root}/sub", exist_ok=True)
+    fs.mv(f"{root}/{pattern}", f"{root}/sub/")
+    moved = NAMES if pattern == "*" else NAMES[:2]
+    assert contents(fs, root) == {f"sub/{name}" if name in moved else name: name for name in NAMES}
+
+
+@pytest.mark.parametrize("pattern", ["*", "*.tif"])
+def test_a_move_into_a_folder_that_is_missing_loses_nothing(folder, pattern):
+    fs, root = folder
+    fs.pipe_file(f"{root}/a", b"a")
+    with suppress(FileNotFoundError):  # Some filesystems make the folder.
+        fs.mv(f"{root}/{pattern}", f"{root}/missing/", recursive=True)
+    assert sorted(contents(fs, root).values()) == sorted([*NAMES, "a"])
+
+
+@pytest.mark.parametrize("how", ["rm", "mv"])
+def test_what_lies_below_maxdepth_is_left(folder, how):
+    fs, root = folder
+    for name in ("run2/deep", "to"):
+        fs.makedirs(f"{root}/{name}", exist_ok=True)
+    fs.pipe_file(f"{root}/run2/deep/b", b"kept")
+    arguments = [f"{root}/run?"] if how == "rm" else [f"{root}/run?", f"{root}/to/"]
+    getattr(fs, how)(*arguments, recursive=True, maxdepth=2)
+    assert contents(fs, f"{root}/run2") == {"deep/b": "kept"}
+
+
+@pytest.mark.parametrize("name", ["a", "a[1]"])
+def test_a_pattern_deletes_a_link_and_not_what_it_leads_to(cached, tmp_path, name):
+    for folder in ("in/sub", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / name).touch()
+    (tmp_path / "in/link").symlink_to(tmp_path / "elsewhere")
+    cached("file").rm(f"{tmp_path}/in/*", recursive=True)
+    assert (tmp_path / "elsewhere" / name).exists() and not list((tmp_path / "in").iterdir())
 
 
 def test_such_a_local_file_is_uploaded(folder, tmp_path):
