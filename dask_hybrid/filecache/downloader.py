@@ -61,6 +61,7 @@ SHORTEST_REQUEST, LONGEST_REQUEST = 1 << 20, 8 << 20  # bytes, for part of a lar
 _SMALL = 2 << 20  # Where objects are smaller than this, the first request asks for a whole one.
 _SPOOLED_IN_MEMORY = 32 << 20
 _PATIENCE = 0.05  # seconds that a read waits for a prefetch before it says that it is waiting
+_REMINDER = 1.0  # seconds until it says so again, as the next prefetch of its file may pause too
 
 
 class OpenObject(NamedTuple):
@@ -206,11 +207,12 @@ class Downloader:
         """
         index, semaphore = remote.store.index, self.semaphore(remote)
         name, claim = (remote.store, remote.key), Claim.on_key(remote.key)
-        reading, announced, began = priority.purpose == READ, False, time.time()
+        reading, began = priority.purpose == READ, time.time()
+        announce_at = time.monotonic() + _PATIENCE
         while True:
             if name in self._turns:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_PATIENCE if reading and not announced else None):
+                    async with asyncio.timeout(_PATIENCE if reading else None):
                         await self._turns[name].wait()
             else:
                 if not index.home:
@@ -224,9 +226,9 @@ class Downloader:
                     break
                 semaphore.release()
                 await asyncio.sleep(POLL if time.time() - began < 1 else _PATIENCE)
-            if reading and not announced and time.time() - began >= _PATIENCE:
+            if reading and time.monotonic() >= announce_at:
                 index.record_read(remote.key, CONSUMED)  # A prefetch may be waiting for its space.
-                announced = True
+                announce_at = time.monotonic() + _REMINDER
         self._turns[name] = asyncio.Event()
         try:
             yield semaphore

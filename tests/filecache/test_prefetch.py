@@ -145,6 +145,15 @@ def test_readers_that_stray_from_the_order_never_hang(web, cached, data_set, ord
     handle.cancel()
 
 
+def test_a_read_never_hangs_behind_two_paused_prefetches_of_its_file(web, cached, data_set):
+    urls, fs = data_set(2, 10 * KB), cached(max_size=10 * KB)
+    assert fs.prefetch(urls[0]).wait()
+    handle = fs.prefetch([urls[1]] * 2)
+    until(lambda: handle.progress().paused)
+    assert fs.cat_file(urls[1]) == web.objects["d/001"]
+    handle.cancel()
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_passes_over_twice_the_cache_hit_about_half(web, cached, data_set, prefetch, shuffle):

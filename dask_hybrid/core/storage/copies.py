@@ -170,6 +170,8 @@ class Copy:
             fcntl.flock(self._map, fcntl.LOCK_SH)
         try:
             yield
+        except OSError as error:
+            raise StoreUnavailableError(str(error)) from None
         finally:
             seal(self.fd)
             if is_shared:
