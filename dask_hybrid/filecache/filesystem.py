@@ -464,9 +464,12 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
 
     def put(self, lpath: Any, rpath: Any, recursive: bool = False, **kwargs: Any) -> Any:
         lpath = os.fspath(lpath) if isinstance(lpath, str | os.PathLike) else _as_list(lpath, "put")
-        if self._intrans:
-            return super().put(lpath, without_prefix(rpath), recursive=recursive, **kwargs)
-        return writes.transfer(self, "put", lpath, without_prefix(rpath), recursive, kwargs)
+        rpath = without_prefix(rpath)
+        if not self._intrans:
+            return writes.transfer(self, "put", lpath, rpath, recursive, kwargs)
+        options = {"recursive": recursive, "maxdepth": kwargs.get("maxdepth")}
+        pairs = writes.planned_copies("put", self, lpath, rpath, **options)
+        return super().put([pair[0] for pair in pairs], [pair[1] for pair in pairs], **kwargs)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> Any:
         return self._write([path2], "cp_file", *without_prefix([path1, path2]), **kwargs)

@@ -1,6 +1,6 @@
 """A name that exists is never a pattern."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import fsspec
@@ -120,12 +120,14 @@ def test_a_pattern_deletes_a_link_and_not_what_it_leads_to(cached, tmp_path, nam
     assert (tmp_path / "elsewhere" / name).exists() and not list((tmp_path / "in").iterdir())
 
 
-def test_such_a_local_file_is_uploaded(folder, tmp_path):
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_such_a_local_file_is_uploaded(folder, tmp_path, in_transaction):
     fs, root = folder
     for name in NAMES[:2]:
         (tmp_path / name).write_text(f"local {name}")
-    fs.put(str(tmp_path / "scan[1].tif"), f"{root}/one")
-    fs.put([str(tmp_path / "scan[1].tif")], f"{root}/run2/")
+    with fs.transaction if in_transaction else nullcontext():
+        fs.put(str(tmp_path / "scan[1].tif"), f"{root}/one")
+        fs.put([str(tmp_path / "scan[1].tif")], f"{root}/run2/")
     assert fs.cat_file(f"{root}/one") == b"local scan[1].tif"
     assert fs.cat_file(f"{root}/run2/scan[1].tif") == b"local scan[1].tif"
 
