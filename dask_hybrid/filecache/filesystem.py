@@ -286,13 +286,13 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
                     found.update(self.find(name, maxdepth, withdirs=True, **kwargs))
                 if not recursive or self.exists(name):
                     found.add(self._strip_protocol(name))
-            elif recursive:
-                with suppress(FileNotFoundError):
-                    found.update(
-                        self._target.call("expand_path", pattern, True, maxdepth, **kwargs)
-                    )
-            else:
-                found.update(self._target.listing("glob", pattern, maxdepth=maxdepth, **kwargs))
+                continue
+            matches = self._target.listing("glob", pattern, maxdepth=maxdepth, **kwargs)
+            found.update(matches)
+            # Not by the target's `expand_path`, which may take each match for a pattern again.
+            for match in matches if recursive and maxdepth != 1 else ():
+                depth = maxdepth and maxdepth - 1
+                found.update(self._target.call("find", match, depth, withdirs=True, **kwargs))
         if not found:
             raise FileNotFoundError(path)
         return sorted(found)

@@ -116,8 +116,12 @@ def test_a_pattern_deletes_a_link_and_not_what_it_leads_to(cached, tmp_path, nam
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / name).touch()
     (tmp_path / "in/link").symlink_to(tmp_path / "elsewhere")
-    cached("file").rm(f"{tmp_path}/in/*", recursive=True)
-    assert (tmp_path / "elsewhere" / name).exists() and not list((tmp_path / "in").iterdir())
+    try:
+        cached("file").rm(f"{tmp_path}/in/*", recursive=True)
+        assert not list((tmp_path / "in").iterdir())
+    except OSError as error:  # Older releases of fsspec refuse to delete a link to a folder.
+        assert "symbolic link" in str(error)
+    assert (tmp_path / "elsewhere" / name).exists()
 
 
 @pytest.mark.parametrize("in_transaction", [False, True])
