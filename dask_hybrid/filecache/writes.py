@@ -10,6 +10,7 @@ import io
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -118,6 +119,12 @@ def transfer(
 def _copy_for_move(target: Target, moves: dict[str, str], kwargs: dict[str, Any]) -> set[str]:
     """Copy, and give the names that may go. The pattern may by then match the copies too."""
     moving = {old for old, new in moves.items() if old != new}
+    arrivals = Counter(moves.values())
+    if clashes := [old for old in moving if arrivals[moves[old]] > 1 or moves[old] in moves]:
+        raise ValueError(
+            f"Nothing was moved: {min(clashes)} would overwrite another file of the same move, at "
+            f"{moves[min(clashes)]}. Move them separately, or to another folder."
+        )
     folders = moving & _folders_above(target, moving)
     # An object store has no folder to copy. But a file that is passed over would be lost.
     for names, on_error in ((sorted(folders), "ignore"), (sorted(moving - folders), "raise")):

@@ -99,6 +99,19 @@ def test_a_move_into_a_folder_that_is_missing_loses_nothing(folder, pattern):
     assert sorted(contents(fs, root).values()) == sorted([*NAMES, "a"])
 
 
+@pytest.mark.parametrize(
+    ("source", "into"),
+    [(["run*/a.tif"], ""), (["run*/a.tif"], "run2/"), ("**/*.tif", "run2/")],
+)
+def test_a_move_that_would_overwrite_its_own_files_is_refused(folder, source, into):
+    fs, root = folder
+    fs.pipe_file(f"{root}/a.tif", b"a")
+    source = f"{root}/{source}" if isinstance(source, str) else [f"{root}/{source[0]}"]
+    with pytest.raises(ValueError, match="Nothing was moved"):
+        fs.mv(source, f"{root}/{into}")
+    assert contents(fs, root) == {name: name for name in NAMES} | {"a.tif": "a"}
+
+
 @pytest.mark.parametrize("how", ["rm", "mv"])
 def test_what_lies_below_maxdepth_is_left(folder, how):
     fs, root = folder
