@@ -104,7 +104,9 @@ def transfer(
     # A local move takes a whole folder even when it is not asked to.
     options = {"recursive": recursive or is_move, "maxdepth": kwargs.get("maxdepth")}
     pairs = planned_copies("copy" if is_move else method, fs, source, destination, **options)
-    if not _any_wildcards(source):
+    # A mount renames, which keeps links and permissions, and it takes no name for a pattern.
+    is_rename = is_move and not target.source.is_remote and isinstance(source, str)
+    if not _any_wildcards(source) or (is_rename and not target.pattern(source)):
         changed = [path for pair in pairs for path in (pair if is_move else pair[1:])]
         return target.write(changed, method, source, destination, recursive=recursive, **kwargs)
     if is_move:

@@ -112,6 +112,16 @@ def test_a_move_that_would_overwrite_its_own_files_is_refused(folder, source, in
     assert contents(fs, root) == {name: name for name in NAMES} | {"a.tif": "a"}
 
 
+def test_such_a_local_folder_is_moved_with_its_links_and_permissions(cached, tmp_path):
+    for name in ("run[1]", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "run[1]/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "run[1]/private").touch(0o600)
+    cached("file").mv(f"{tmp_path}/run[1]", f"{tmp_path}/moved")
+    assert (tmp_path / "moved/link").is_symlink()
+    assert (tmp_path / "moved/private").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("how", ["rm", "mv"])
 def test_what_lies_below_maxdepth_is_left(folder, how):
     fs, root = folder
