@@ -127,11 +127,21 @@ def _copy_for_move(target: Target, moves: dict[str, str], kwargs: dict[str, Any]
             f"Nothing was moved: {min(clashes)} would overwrite another file of the same move, at "
             f"{moves[min(clashes)]}. Move them separately, or to another folder."
         )
-    folders = moving & _folders_above(target, moving)
+
+    def copy(names: Iterable[str], on_error: str) -> None:
+        old = sorted(names)
+        new = [moves[name] for name in old]
+        target.write(new, "copy", old, new, **kwargs | {"on_error": on_error})
+
     # An object store has no folder to copy. But a file that is passed over would be lost.
-    for names, on_error in ((sorted(folders), "ignore"), (sorted(moving - folders), "raise")):
-        new = [moves[name] for name in names]
-        target.write(new, "copy", names, new, **kwargs | {"on_error": on_error})
+    leaves = moving - _folders_above(target, moving)
+    copy(moving - leaves, "ignore")
+    try:
+        copy(leaves, "raise")
+    except FileNotFoundError:  # Empty folders are rare, and finding them costs a request a name.
+        if not target.source.is_remote:
+            raise
+        copy((name for name in leaves if not target.ask("isdir", name)), "raise")
     return moving.difference(moves.values(), _folders_above(target, moves.values()))
 
 

@@ -122,6 +122,14 @@ def test_such_a_local_folder_is_moved_with_its_links_and_permissions(cached, tmp
     assert (tmp_path / "moved/private").stat().st_mode & 0o777 == 0o600
 
 
+def test_a_move_passes_over_an_empty_folder_of_an_object_store(cached, s3_options, bucket):
+    fs = cached("s3", **s3_options)
+    fs.fs.call_s3("put_object", Bucket=bucket, Key="in/empty/")
+    fs.pipe({f"{bucket}/in/{name}": b"x" for name in "ab"})
+    fs.mv(f"{bucket}/in/*", f"{bucket}/out/", recursive=True)
+    assert contents(fs, bucket) == {"out/a": "x", "out/b": "x"}
+
+
 @pytest.mark.parametrize("how", ["rm", "mv"])
 def test_what_lies_below_maxdepth_is_left(folder, how):
     fs, root = folder
