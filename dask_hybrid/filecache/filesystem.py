@@ -401,6 +401,8 @@ class SSDCacheFileSystem(ChainedFileSystem, metaclass=_Instances):
         if _selects(kwargs):
             return self._target.call("get", rpath, lpath, callback=callback, **options, **kwargs)
         pairs = writes.planned_copies("get", self, rpath, lpath, **options)
+        # Two threads would mix their bytes in one file. The last stays, as if they took turns.
+        pairs = list({pair[1]: pair for pair in pairs}.values())
         callback.set_size(len(pairs))
 
         def get_one(pair: tuple[str, str]) -> None:

@@ -130,6 +130,14 @@ def test_a_move_passes_over_an_empty_folder_of_an_object_store(cached, s3_option
     assert contents(fs, bucket) == {"out/a": "x", "out/b": "x"}
 
 
+def test_of_two_files_that_are_fetched_to_one_name_the_last_stays(cached, tmp_path):
+    sources = {f"{tmp_path}/a/x": b"a" * 20_000_000, f"{tmp_path}/b/x": b"b"}
+    fs = cached("file", auto_mkdir=True)
+    fs.pipe(sources)
+    fs.get(list(sources), f"{tmp_path}/saved/")
+    assert (tmp_path / "saved/x").read_bytes()[:2] == b"b"
+
+
 @pytest.mark.parametrize("how", ["rm", "mv"])
 def test_what_lies_below_maxdepth_is_left(folder, how):
     fs, root = folder
