@@ -130,6 +130,16 @@ def test_an_open_file_never_mixes_two_versions(web, cached, noise, max_size, del
     assert fs.cat_file(url) == noise(2 * MB, 1)
 
 
+def test_a_file_in_memory_that_is_changed_in_place_is_read_anew(cached, tmp_path):
+    fs, memory, path = cached("memory"), fsspec.filesystem("memory"), f"{tmp_path}/a"
+    memory.pipe_file(path, b"old")
+    assert fs.cat_file(path) == b"old"
+    with memory.open(path, "r+b") as file:
+        file.write(b"new")
+    assert fs.cat_file(path) == b"new"
+    memory.rm(path)
+
+
 def test_ranges_of_a_file_without_a_version_never_mix_two(web, cached):
     web.etags, editions = False, itertools.count()
 

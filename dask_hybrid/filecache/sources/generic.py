@@ -12,6 +12,7 @@ import ftplib
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -106,8 +107,10 @@ class GenericSource(FileSource):
     def listed_version(self, info: Mapping[str, Any]) -> Version:
         if info.get("type") == "directory":
             return Version(None, None)
-        if "MemoryFileSystem" in class_names(self.fs):  # There, each write creates the file anew.
-            return Version(f"created={info.get('created')}", info.get("size"))
+        if "MemoryFileSystem" in class_names(self.fs):  # A write in place moves none of its times.
+            file = self.fs.store.get(info.get("name"))
+            tag = file and f"created={info.get('created')},crc={zlib.crc32(file.getvalue())}"
+            return Version(tag, info.get("size"))
         trusted = any(map(info.get, TAG_FIELDS)) or any(
             map(_is_settled, map(info.get, TIME_FIELDS))
         )
