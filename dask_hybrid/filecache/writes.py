@@ -196,6 +196,10 @@ def planned_copies(
         if origin.isdir(source):
             found = origin.find(source, maxdepth=options["maxdepth"], withdirs=True)
             names = sorted({*names, *found}) if options["recursive"] else []
+        if astray := [name for name in names if ".." in name.removeprefix(names[0]).split("/")]:
+            raise ValueError(
+                f"{astray[-1]} could be copied to outside {destination}. Copy it by itself."
+            )
         is_folder = destination.endswith("/") or into.isdir(destination)
         nested = is_folder and not source.endswith("/")
         copies = other_paths(names, into._strip_protocol(destination), nested) if names else []

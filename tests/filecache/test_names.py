@@ -138,6 +138,16 @@ def test_of_two_files_that_are_fetched_to_one_name_the_last_stays(cached, tmp_pa
     assert (tmp_path / "saved/x").read_bytes()[:2] == b"b"
 
 
+def test_such_a_folder_is_never_fetched_to_outside_its_destination(cached, tmp_path):
+    fs, root = cached("memory"), f"{tmp_path}/run[1]"
+    fs.pipe_file(f"{root}/../mine", b"theirs")
+    (tmp_path / "mine").write_text("mine")
+    with pytest.raises(ValueError, match="outside"):
+        fs.get(root, f"{tmp_path}/saved", recursive=True)
+    assert (tmp_path / "mine").read_text() == "mine"
+    fs.rm_file(f"{root}/../mine")
+
+
 @pytest.mark.parametrize("how", ["rm", "mv"])
 def test_what_lies_below_maxdepth_is_left(folder, how):
     fs, root = folder
