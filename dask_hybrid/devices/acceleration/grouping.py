@@ -53,11 +53,13 @@ def first_step(step: Any, run: Any, array: Any, by: Any, *, engine: str, **optio
 
 def _kernels(reductions: Iterable[Any], run: Any, engine: str) -> Iterator[Callable[..., Any]]:
     for each in reductions:
-        if isinstance(each, str):
-            yield partial(_kernel, run, each)
-        else:
+        if not isinstance(each, str):
             is_partial = each.func.__name__ == "var_chunk"
             yield partial(_variance, run, is_partial, engine, **each.keywords)
+        elif each.removeprefix("nan") in ("sum", "mean", "min", "max", "len"):
+            yield partial(_kernel, run, each)
+        else:  # only a custom aggregation asks for a chunk's variance by name
+            raise Refused(f"a custom {each} reduction has no counterpart on the GPU", lasting=False)
 
 
 def _kernel(run: Any, name: str, labels: Any, array: Any, **options: Any) -> Any:
