@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
 from dask_hybrid.devices.containers import convert, is_plain_container, leaves
 from dask_hybrid.devices.current import entered
 from dask_hybrid.devices.gpu import RunningTask
-from dask_hybrid.devices.libraries import LIBRARIES, Library, is_numeric
+from dask_hybrid.devices.libraries import LIBRARIES, is_numeric
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +47,10 @@ class OnDevice(NamedTuple):
 def evaluate_task(spec: Any, values: Mapping[Hashable, Any], task: RunningTask) -> Any:
     """As `evaluate`, for a whole task."""
     result = evaluate(spec, values, task)
-    if (
-        task.hints.accelerate
-        and type(result) is np.ndarray
-        and id(result) in task.origins
-        and result.ndim
-    ):
+    is_input = type(result) is np.ndarray and id(result) in task.origins
+    if task.hints.accelerate and is_input and result.ndim:
         # It gives an input a second key, under which that would be uploaded a second time.
-        return _rearrange(operator.getitem, [result, ...], {}, task)
+        return _Call(operator.getitem, [result, ...], {}, task).rearrange()
     return result
 
 
@@ -70,7 +66,7 @@ def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> An
         return node
     if type(node).__call__ is not Task.__call__:
         inputs = {key: _on_host(values[key]) for key in node.dependencies}
-        return _call_on_host(node, [inputs], {}, task)
+        return _Call(node, [inputs], {}, task).on_host()
     assert isinstance(node, Task)
     if node.func is _execute_subgraph:
         return _evaluate_fused(node, values, task)
@@ -78,34 +74,19 @@ def evaluate(node: Any, values: Mapping[Hashable, Any], task: RunningTask) -> An
     if isinstance(node.func, Program):
         return _run_program(node.func, args, task)
     kwargs = {name: evaluate(arg, values, task) for name, arg in node.kwargs.items()}
+    call = _Call(node.func, args, kwargs, task)
     if is_container(node):
-        built = _apply(node.func, args, kwargs)
-        return OnDevice(built) if any(isinstance(arg, OnDevice) for arg in args) else built
-    return _call(node.func, args, kwargs, task)
-
-
-def _call(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTask) -> Any:
-    function = callee(func, args)
-    if declares(function, TakesDeviceArrays) and function.takes_device_arrays():
+        return OnDevice(call.as_given()) if call.has_device_data else call.as_given()
+    if declares(call.function, TakesDeviceArrays) and call.function.takes_device_arrays():
         with entered(None, resident=True):
-            return _marked(_apply(func, args, kwargs))
-    if is_rearranging(function):
-        return _rearrange(func, args, kwargs, task)
-    return _compute(func, args, kwargs, task)
-
-
-def _compute(func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTask) -> Any:
-    on_host = partial(_call_on_host, func, args, kwargs, task)
-    if not task.hints.accelerate:
-        return on_host()
-    operands = {name: _unmarked(arg) for name, arg in kwargs.items()}
-    return _marked(accelerated(func, list(map(_unmarked, args)), operands, task, on_host))
+            return _marked(call.as_given())
+    return call.rearrange() if is_rearranging(call.function) else call.compute()
 
 
 def _run_program(program: Program, args: list[Any], task: RunningTask) -> Any:
     """A formula runs as one kernel, or in tiles on the host. Anything else runs call by call."""
     if program.elementwise and not task.hints.accelerate:
-        return _call_on_host(program, args, {}, task)
+        return _Call(program, args, {}, task).on_host()
     try:
         kernel = Kernel(program, list(map(_unmarked, args))) if program.elementwise else None
     except Refused:
@@ -113,9 +94,9 @@ def _run_program(program: Program, args: list[Any], task: RunningTask) -> Any:
     if kernel is None:
         fused = as_dask_fuses(Task(None, program, *map(TaskRef, range(len(args)))))
         return _evaluate_fused(fused, dict(enumerate(args)), task)
-    result = _compute(kernel, list(map(_marked, kernel.arrays)), {}, task)
+    result = _Call(kernel, list(map(_marked, kernel.arrays)), {}, task).compute()
     for reduction, _, keywords, _, _ in program.calls[program.elementwise :]:
-        result = _compute(reduction, [result], keywords, task)
+        result = _Call(reduction, [result], keywords, task).compute()
     return result
 
 
@@ -133,8 +114,89 @@ def _evaluate_fused(node: Task, values: Mapping[Hashable, Any], task: RunningTas
     return known[output]
 
 
-def _apply(func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return func(*map(_unmarked, args), **{name: _unmarked(arg) for name, arg in kwargs.items()})
+class _Call:
+    """A function in a task with its arguments, which may be `OnDevice`, and ways to call it."""
+
+    def __init__(
+        self, func: Any, args: list[Any], kwargs: dict[str, Any], task: RunningTask
+    ) -> None:
+        self.func, self.task = func, task
+        self._marked_args, self._marked_kwargs = args, kwargs
+        self.args = list(map(_unmarked, args))
+        self.kwargs = {name: _unmarked(arg) for name, arg in kwargs.items()}
+        self.has_device_data = OnDevice in map(type, args)
+        self.function = callee(func, self.args)
+
+    def as_given(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def on_host(self) -> Any:
+        func, task = self.func, self.task
+        args = list(map(_on_host, self._marked_args))
+        kwargs = {name: _on_host(arg) for name, arg in self._marked_kwargs.items()}
+        if may_overlap(self.function, [*args, *kwargs.values()]):
+            return func(*args, **kwargs)
+        task.distrust((args, kwargs))
+        task.called += functions_in(func, args, kwargs)
+        return task.on_host(partial(func, *args, **kwargs))
+
+    def compute(self) -> Any:
+        """On the host, unless `acceleration` takes it."""
+        if not self.task.hints.accelerate:
+            return self.on_host()
+        return _marked(accelerated(self.func, self.args, self.kwargs, self.task, self.on_host))
+
+    def rearrange(self) -> Any:
+        """Slice or join where most of the data is."""
+        if self.func is operator.getitem and is_plain_container(self.args[0]):
+            container, index = self._marked_args
+            selected = self.args[0][_on_host(index)]
+            return _marked(selected) if isinstance(container, OnDevice) else selected
+        if self.task.origins or self.has_device_data:
+            try:
+                if (moved := self._rearrange_on_device()) is not None:
+                    return OnDevice(moved)
+            except Exception as error:  # the host gives the result, or the error that NumPy raises
+                logger.debug("%s is no plain move on the device: %r", self.function, error)
+                if is_slicing(self.function):  # by a list or a mask, which `acceleration` can check
+                    return self.compute()
+        return self.on_host()
+
+    def _rearrange_on_device(self) -> DeviceArray | None:
+        """The result from the device, or None if it is better made on the host."""
+        task, given = self.task, leaves(self.args)
+
+        def resident(leaf: Any) -> Any:
+            copy = task.resident(None, leaf)
+            return leaf if copy is None else copy
+
+        arrays = [x for x in given if isinstance(x, DeviceArray | np.ndarray)]
+        if not arrays or not all(map(_is_same_on_device, given)):
+            return None
+        there = [x for x in map(resident, arrays) if isinstance(x, DeviceArray)]
+        if there and 2 * sum(x.nbytes for x in there) >= sum(x.nbytes for x in arrays):
+            if not there[0].library.has_arrays:
+                return None
+            args = convert(self.args, resident)
+        elif self._is_worth_uploading(arrays):
+            library = task.gpu.storage_for(LIBRARIES[task.hints.upload_for])
+            task.gpu.memory.measure(library)
+            args = convert(self.args, lambda x: task.upload(library, x) if _has_axes(x) else x)
+        else:
+            return None
+        if not isinstance(result := self.func(*args, **self.kwargs), DeviceArray):
+            return None
+        task.gpu.memory.charge(task.key, min(result.nbytes, result.footprint))
+        return result
+
+    def _is_worth_uploading(self, arrays: list[Any]) -> bool:
+        """Whether one is an input on its way to a kernel, which later rounds read again."""
+        hints, is_input = self.task.hints, any(id(array) in self.task.origins for array in arrays)
+        if not (LIBRARIES[hints.upload_for].has_arrays and is_input):
+            return False
+        if hints.accelerate or not is_slicing(self.function):
+            return True  # with `accelerate`, Dask's own slices share a chunk between them
+        return 2 * self.as_given().nbytes >= arrays[0].nbytes  # a halo is not worth its whole chunk
 
 
 def _unmarked(value: Any) -> Any:
@@ -149,66 +211,6 @@ def _on_host(value: Any) -> Any:
     return downloaded(value.value) if isinstance(value, OnDevice) else value
 
 
-def _call_on_host(
-    func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], task: RunningTask
-) -> Any:
-    args = [_on_host(arg) for arg in args]
-    kwargs = {name: _on_host(arg) for name, arg in kwargs.items()}
-    if may_overlap(callee(func, args), [*args, *kwargs.values()]):
-        return func(*args, **kwargs)
-    task.distrust((args, kwargs))
-    task.called += functions_in(func, args, kwargs)
-    return task.on_host(partial(func, *args, **kwargs))
-
-
-def _rearrange(
-    func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], task: RunningTask
-) -> Any:
-    """Slice or join where most of the data is."""
-    function = callee(func, args)
-    operands = [_unmarked(arg) for arg in args]
-    if func is operator.getitem and is_plain_container(operands[0]):
-        selected = operands[0][_on_host(args[1])]
-        return _marked(selected) if isinstance(args[0], OnDevice) else selected
-    if task.origins or any(isinstance(arg, OnDevice) for arg in args):
-        try:
-            if (moved := _on_device(func, operands, kwargs, task)) is not None:
-                return OnDevice(moved)
-        except Exception as error:  # the host gives the result, or the error that NumPy raises
-            logger.debug("%s is no plain move on the device: %r", function, error)
-            if is_slicing(function):  # by a list or a mask, which `acceleration` can check
-                return _compute(func, args, kwargs, task)
-    return _call_on_host(func, args, kwargs, task)
-
-
-def _on_device(
-    func: Callable[..., Any], operands: list[Any], kwargs: dict[str, Any], task: RunningTask
-) -> DeviceArray | None:
-    """The result from the device, or None if it is better made on the host."""
-
-    def resident(leaf: Any) -> Any:
-        copy = task.resident(None, leaf)
-        return leaf if copy is None else copy
-
-    given = leaves(operands)
-    arrays = [x for x in given if isinstance(x, DeviceArray | np.ndarray)]
-    if not arrays or not all(map(_is_same_on_device, given)):
-        return None
-    there = [x for x in map(resident, arrays) if isinstance(x, DeviceArray)]
-    if there and 2 * sum(x.nbytes for x in there) >= sum(x.nbytes for x in arrays):
-        if not there[0].library.has_arrays:
-            return None
-        operands = convert(operands, resident)
-    elif (library := _upload_for(func, operands, kwargs, arrays, task)) is not None:
-        operands = convert(operands, partial(_uploaded, library=library, task=task))
-    else:
-        return None
-    if not isinstance(result := func(*operands, **kwargs), DeviceArray):
-        return None
-    task.gpu.memory.charge(task.key, min(result.nbytes, result.footprint))
-    return result
-
-
 def _is_same_on_device(operand: Any) -> bool:
     """An upload swaps foreign byte orders, and other containers must not see a `DeviceArray`."""
     if isinstance(operand, np.ndarray):
@@ -217,28 +219,5 @@ def _is_same_on_device(operand: Any) -> bool:
     return isinstance(operand, DeviceArray | np.generic | np.dtype) or not is_array_like
 
 
-def _upload_for(
-    func: Callable[..., Any],
-    operands: list[Any],
-    kwargs: dict[str, Any],
-    arrays: list[Any],
-    task: RunningTask,
-) -> Library | None:
-    """The library for an input that is on its way to a kernel, and that later rounds read again."""
-    name = task.hints.upload_for
-    is_input = any(id(array) in task.origins for array in arrays)
-    if not (LIBRARIES[name].has_arrays and is_input):
-        return None
-    if (
-        is_slicing(callee(func, operands))
-        and not task.hints.accelerate  # where Dask's own slices share a chunk between them
-        and 2 * func(*operands, **kwargs).nbytes < arrays[0].nbytes
-    ):
-        return None  # a halo is not worth its whole chunk's upload
-    library = task.gpu.storage_for(LIBRARIES[name])
-    task.gpu.memory.measure(library)
-    return library
-
-
-def _uploaded(leaf: Any, library: Library, task: RunningTask) -> Any:
-    return task.upload(library, leaf) if is_numeric(leaf) and leaf.ndim else leaf
+def _has_axes(leaf: Any) -> bool:
+    return is_numeric(leaf) and leaf.ndim > 0
