@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
@@ -234,10 +234,16 @@ def device_arrays_in(value: Any) -> list[DeviceArray]:
     return [leaf for leaf in leaves(value) if type(leaf) is DeviceArray]
 
 
+def map_device_arrays(value: Any, function: Callable[[DeviceArray], Any]) -> Any:
+    """`value` with `function` applied to each `DeviceArray` in it."""
+    return convert(value, lambda leaf: function(leaf) if type(leaf) is DeviceArray else leaf)
+
+
 def downloaded(value: Any) -> Any:
     """`value` with each `DeviceArray` in it replaced by its NumPy array."""
-    return convert(value, _host_leaf)
+    return map_device_arrays(value, DeviceArray.to_host)
 
 
-def _host_leaf(leaf: Any) -> Any:
-    return leaf.to_host() if type(leaf) is DeviceArray else leaf
+def bytes_needed(arrays: Iterable[DeviceArray]) -> int:
+    """The device memory that they take once they are `compacted`."""
+    return sum([min(array.nbytes, array.footprint) for array in arrays])

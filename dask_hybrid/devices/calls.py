@@ -20,7 +20,7 @@ import numpy as np
 from dask_hybrid.core.graph.fused import Subgraph
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray, downloaded
+from dask_hybrid.devices.arrays import DeviceArray, downloaded, map_device_arrays
 from dask_hybrid.devices.containers import SCALARS, convert, holds, is_lazy, leaves, package_of
 from dask_hybrid.devices.current import current_worker, entered, note, running, worker_device
 from dask_hybrid.devices.gpu import DeviceCall, RunningTask
@@ -145,8 +145,8 @@ class BodyCall(DeviceCall):
         note(gpu_calls=1, fed_calls=int(bool(is_fed) or self.library.name is None))
         if self.library.name is None:
             return result
-        if running.resident:
-            return convert(result, _scalar_on_host)
+        if running.resident:  # with no dimensions it is a NumPy scalar, also for a later body
+            return map_device_arrays(result, lambda x: x if x.ndim else x.to_host())
         return _for_caller(downloaded(result))
 
     def can_repeat(self) -> bool:
@@ -287,11 +287,6 @@ def _own_copy(leaf: Any, library: Library) -> Any:
     if is_instance(leaf, "pandas", "DataFrame", "Series"):
         return leaf.copy(deep=sys.modules["pandas"].__version__ < "3")  # which copies on write
     return library.duplicate(leaf)
-
-
-def _scalar_on_host(leaf: Any) -> Any:
-    """An array without dimensions is a NumPy scalar, which no later body gets as an array."""
-    return leaf.to_host() if type(leaf) is DeviceArray and not leaf.ndim else leaf
 
 
 def _call(body: Body, arguments: Arguments, library: Library, pool: str, device: str) -> Any:

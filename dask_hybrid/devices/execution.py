@@ -29,7 +29,7 @@ from dask_hybrid.devices.acceleration.recognition import (
 )
 from dask_hybrid.devices.acceleration.rules import Refused
 from dask_hybrid.devices.acceleration.running import accelerated
-from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
+from dask_hybrid.devices.arrays import DeviceArray, bytes_needed, device_arrays_in, downloaded
 from dask_hybrid.devices.containers import convert, is_plain_container, leaves
 from dask_hybrid.devices.current import entered
 from dask_hybrid.devices.gpu import RunningTask
@@ -186,7 +186,7 @@ class _Call:
             return None
         if not isinstance(result := self.func(*args, **self.kwargs), DeviceArray):
             return None
-        task.gpu.memory.charge(task.key, min(result.nbytes, result.footprint))
+        task.gpu.memory.charge(task.key, bytes_needed([result]))
         return result
 
     def _is_worth_uploading(self, arrays: list[Any]) -> bool:

@@ -27,7 +27,7 @@ from dask_hybrid.core import config
 from dask_hybrid.core.graph.protocols import TakesDeviceArrays, declares
 from dask_hybrid.core.graph.purity import Purity, called_by, purity_of
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray, Link, device_arrays_in
+from dask_hybrid.devices.arrays import DeviceArray, Link, bytes_needed, device_arrays_in
 from dask_hybrid.devices.containers import Position, leaves, numbered_leaves
 from dask_hybrid.devices.current import (
     Hints,
@@ -417,7 +417,7 @@ class DeviceCall:
         there = [task.resident(storage, operand) for operand in self.operands]
         pairs = zip(self.operands, there, strict=True)
         absent = sum([storage.nbytes(operand) for operand, copy in pairs if copy is None])
-        nbytes = absent + sum([min(c.nbytes, c.footprint) for c in there if c is not None])
+        nbytes = absent + bytes_needed(copy for copy in there if copy is not None)
         shape = self.kind, nbytes.bit_length()
         expected = absent + gpu.peaks.get(shape, UNKNOWN_PEAK * nbytes)
         peaks = [2 * expected if frugal else 0] if frugal or shape not in gpu.peaks else None
@@ -431,7 +431,7 @@ class DeviceCall:
             if frugal:
                 gpu.memory.clear()
             result = self._run(self.prepare(frugal), peaks)
-            kept = sum([min(each.nbytes, each.footprint) for each in device_arrays_in(result)])
+            kept = bytes_needed(device_arrays_in(result))
             if task is running.task:
                 gpu.memory.charge(task.key, kept)
         finally:

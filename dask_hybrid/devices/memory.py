@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any
 
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
+from dask_hybrid.devices.arrays import DeviceArray, map_device_arrays
 from dask_hybrid.devices.containers import Position, numbered_leaves
 from dask_hybrid.devices.libraries import Library
 
@@ -34,6 +34,7 @@ class Residency:
     arrays: dict[tuple[Library, Position], DeviceArray] = field(default_factory=dict)
     # A result that Dask's own store does not have. It holds DeviceArrays until it is evicted.
     result: Any = None
+    host_bytes: int = 0  # the size of that result, as Dask counts it
     used: int = 0
     used_before: int = 0
     released: bool = False
@@ -153,11 +154,11 @@ class DeviceMemory:
             result = victim.result
             self._drop(victim)
             self.evictions += 1
-        for array in device_arrays_in(result):
-            array.to_host(may_pin=False)  # it may stay on the host for long
+        # It may stay on the host for long.
+        on_host = map_device_arrays(result, lambda array: array.to_host(may_pin=False))
         with self._lock:
             if victim.result is result:
-                victim.result = downloaded(result)
+                victim.result = on_host
         return True
 
     def touch(self, residency: Residency) -> None:

@@ -22,8 +22,8 @@ from distributed.spill import SpilledSize
 
 from dask_hybrid.core.graph.walking import start_of
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
-from dask_hybrid.devices.containers import convert, is_small_container
+from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded, map_device_arrays
+from dask_hybrid.devices.containers import is_small_container
 from dask_hybrid.devices.execution import OnDevice
 from dask_hybrid.devices.gpu import GPU
 from dask_hybrid.devices.libraries import is_instance
@@ -49,7 +49,6 @@ class WorkerData(MutableMapping[Hashable, Any]):
         self.gpu = gpu
         self.device_only: dict[Hashable, Residency] = {}
         self._copies: dict[Hashable, Residency] = {}  # of the values in `host`
-        self._nbytes: dict[Hashable, int] = {}  # of `device_only`, as Dask counts them
         self._lent: set[Hashable] = set()
         self._loop = asyncio.get_running_loop()
 
@@ -67,15 +66,14 @@ class WorkerData(MutableMapping[Hashable, Any]):
         if (deferred := DeferredResult.behind(value)) is None:
             self.host[key] = value
             return
-        residency = self.device_only[key] = Residency(key)
-        self._nbytes[key] = deferred.host_bytes
+        residency = self.device_only[key] = Residency(key, host_bytes=deferred.host_bytes)
         for array in device_arrays_in(deferred.result):
             array.on_download = lambda: self._settle_soon(key)
         self.gpu.memory.keep_result(residency, deferred.result)
         deferred.result = None  # Dask's event may outlive the key
 
     def __delitem__(self, key: Hashable) -> None:
-        if self._nbytes.pop(key, None) is None:
+        if key not in self.device_only:
             del self.host[key]
         if residency := self.device_only.pop(key, None) or self._copies.pop(key, None):
             self.gpu.memory.release(residency)
@@ -101,7 +99,9 @@ class WorkerData(MutableMapping[Hashable, Any]):
     def spilled_total(self) -> SpilledSize:
         """Dask subtracts the first figure from its managed memory, to get what is in RAM."""
         memory, disk = getattr(self.host, "spilled_total", (0, 0))
-        return SpilledSize(memory + (0 if self.gpu.emulated else sum(self._nbytes.values())), disk)
+        if not self.gpu.emulated:
+            memory += sum(residency.host_bytes for residency in self.device_only.values())
+        return SpilledSize(memory, disk)
 
     def lend(self, keys: Iterable[Hashable]) -> None:
         """Let the next read of each key give a result as it is, `OnDevice`."""
@@ -136,14 +136,9 @@ class WorkerData(MutableMapping[Hashable, Any]):
         residency = self.device_only.get(key)
         if residency is None or any(x.host is None for x in device_arrays_in(residency.result)):
             return
-        self.host[key] = convert(residency.result, _host_copy)
-        del self._nbytes[key]
+        self.host[key] = map_device_arrays(residency.result, lambda array: array.host)
         self._copies[key] = self.device_only.pop(key)
         self.gpu.memory.stored_on_host(residency)
-
-
-def _host_copy(leaf: Any) -> Any:
-    return leaf.host if isinstance(leaf, DeviceArray) else leaf
 
 
 class DeferredResult(np.ndarray):
@@ -159,12 +154,12 @@ class DeferredResult(np.ndarray):
     @classmethod
     def standing_for(cls, result: Any) -> Any:
         deferred = cls(0)
-        deferred.result = result
+        deferred.result = result = map_device_arrays(result, DeviceArray.compacted)
         deferred.host_bytes = sum(array.nbytes for array in device_arrays_in(result))
         empty = deferred.view(np.ndarray)
         if isinstance(result, DeviceArray):
             return empty
-        deferred.host_bytes += sizeof(convert(result, lambda x: 0 if type(x) is DeviceArray else x))
+        deferred.host_bytes += sizeof(map_device_arrays(result, lambda array: 0))
         if hasattr(result, "_make"):
             return result._make([empty] * len(result))
         return {None: empty} if type(result) is dict else type(result)([empty])

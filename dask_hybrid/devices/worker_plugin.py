@@ -13,7 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -29,12 +29,13 @@ from distributed.worker_state_machine import (
 
 from dask_hybrid.core import config
 from dask_hybrid.devices import libraries
-from dask_hybrid.devices.arrays import DeviceArray, device_arrays_in, downloaded
-from dask_hybrid.devices.containers import convert, is_small_container, package_of
+from dask_hybrid.devices.arrays import DeviceArray, bytes_needed, device_arrays_in, downloaded
+from dask_hybrid.devices.containers import is_small_container, package_of
 from dask_hybrid.devices.current import TOPIC, Hints, report_of, running, send, worker_device
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.execution import OnDevice, evaluate_task
 from dask_hybrid.devices.gpu import RunningTask, gpu_of
+from dask_hybrid.devices.memory import Residency
 from dask_hybrid.devices.worker_data import DeferredResult, WorkerData, register_serializers
 
 if TYPE_CHECKING:
@@ -276,15 +277,14 @@ class GPUWorkerPlugin(WorkerPlugin):
         await worker.close(nanny=False, reason="fatal-cuda-error")
 
 
+@dataclass(eq=False)
 class _Evaluation:
     """Takes the place of a task's ``run_spec`` while it runs."""
 
+    spec: Any
+    task: RunningTask
+    residencies: dict[Hashable, Residency]  # of its inputs in the host's store
     is_coro = False
-
-    def __init__(self, spec: Any, task: RunningTask, residencies: dict[Any, Any]) -> None:
-        self.spec = spec
-        self.task = task
-        self.residencies = residencies
 
     def __repr__(self) -> str:
         return repr(self.spec)
@@ -334,16 +334,12 @@ class _Evaluation:
             arrays
             and (isinstance(value, DeviceArray) or is_small_container(value))
             and all(array.library.has_arrays for array in arrays)
-            and memory.make_room(task.key, sum(min(each.nbytes, each.footprint) for each in arrays))
+            and memory.make_room(task.key, bytes_needed(arrays))
         ):
             return downloaded(value)
-        deferred = DeferredResult.standing_for(convert(value, _compacted))
+        deferred = DeferredResult.standing_for(value)
         memory.trim()
         return deferred
-
-
-def _compacted(leaf: Any) -> Any:
-    return leaf.compacted() if isinstance(leaf, DeviceArray) else leaf
 
 
 def _may_hold_arrays(value: Any) -> bool:
