@@ -144,7 +144,7 @@ class _Call:
         """On the host, unless `acceleration` takes it."""
         if not self.task.hints.accelerate:
             return self.on_host()
-        return _marked(accelerated(self.func, self.args, self.kwargs, self.task, self.on_host))
+        return _marked(accelerated((self.func, self.args, self.kwargs), self.task, self.on_host))
 
     def rearrange(self) -> Any:
         """Slice or join where most of the data is."""

@@ -25,6 +25,8 @@ from dask_hybrid.core.graph.fused import as_dask_fuses, selected, window
 from dask_hybrid.devices.acceleration.operations import operation_of
 from dask_hybrid.devices.containers import SCALARS, is_small_container, package_of
 
+Call = tuple[Any, list[Any], dict[str, Any]]  # a function, its arguments and its keywords
+
 _OPERATOR_NAMES = (
     "abs add and_ eq floordiv ge gt invert le lshift lt matmul mod mul ne neg or_ pos pow rshift "
     "sub truediv xor"
@@ -217,7 +219,7 @@ def operations_of(task: Any) -> TaskOperations:
     return TaskOperations(frozenset(movable), kept)
 
 
-def _calls(node: Any, given: Mapping[Any, Any]) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
+def _calls(node: Any, given: Mapping[Any, Any]) -> Iterator[Call]:
     """Each function in a task, with its arguments. `given` are those of a fused task."""
     if not isinstance(node, Task):
         return

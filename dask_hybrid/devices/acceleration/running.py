@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib import import_module
 from time import perf_counter
@@ -33,6 +33,7 @@ from dask_hybrid.devices.acceleration.operations import (
     operation_of,
 )
 from dask_hybrid.devices.acceleration.recognition import (
+    Call,
     HostCall,
     flox_step,
     functions_in,
@@ -173,6 +174,19 @@ class OperationRunner:
         guarded.is_borrowed = True
         return guarded
 
+    def call(self, guarded: Call) -> Any:
+        """The result of a call on guarded arrays, with `DeviceArray`s in their place."""
+        func, args, kwargs = guarded
+        try:
+            return convert(func(*args, **kwargs), self._finished)
+        except Refused as refusal:
+            raise refusal.__cause__ or refusal from None
+
+    def _finished(self, leaf: Any) -> Any:
+        if not isinstance(leaf, GuardedArray):
+            return leaf
+        return DeviceArray(leaf.array, self.storage, self.gpu.link, leaf.footprint)
+
     def download(self, array: Any) -> np.ndarray:
         self.storage.wait()
         return np.asarray(self.gpu.link.download(self.storage, array))
@@ -201,7 +215,9 @@ class OperationRunner:
         is_numpy = self.gpu.emulated and not operation.method
         function = operation.on_host if is_numpy else operation.on_device
         is_linear_algebra = "linalg" in operation.name
-        with self._checking_factors() if is_linear_algebra else nullcontext():
+        # By default CuPy returns the factors of a singular matrix, where NumPy raises.
+        is_checked = is_linear_algebra and not self.gpu.emulated
+        with import_module("cupyx").errstate(linalg="raise") if is_checked else nullcontext():
             raw_args, raw_kwargs = convert((args, kwargs), self._raw)
             raw = function(*raw_args, **raw_kwargs)
         if raw is None:
@@ -218,12 +234,6 @@ class OperationRunner:
         if is_linear_algebra:
             rules.finite(result)  # SciPy raises for a singular triangle, where cuBLAS divides by 0
         return result
-
-    def _checking_factors(self) -> AbstractContextManager[Any]:
-        """By default CuPy returns the factors of a singular matrix, where NumPy raises."""
-        if self.gpu.emulated:
-            return nullcontext()
-        return import_module("cupyx").errstate(linalg="raise")
 
     def _raw(self, value: Any) -> Any:
         if isinstance(value, GuardedArray):
@@ -306,22 +316,13 @@ def _miniature(value: Any, length: int, is_matrix: bool) -> Any:
     return small
 
 
-def accelerated(
-    func: Any,
-    args: list[Any],
-    kwargs: dict[str, Any],
-    task: RunningTask,
-    on_host: Callable[[], Any],
-) -> Any:
-    """The result of ``func(*args, **kwargs)``. `on_host` makes that call as Dask would.
-
-    The arguments and the result may hold `DeviceArray`s.
-    """
-    functions = functions_in(func, args, kwargs)
+def accelerated(parts: Call, task: RunningTask, on_host: Callable[[], Any]) -> Any:
+    """The result of a call, which `on_host` makes as Dask would. Both may hold `DeviceArray`s."""
+    functions = functions_in(*parts)
     if (kept := why_on_host(functions)) is not None:
         return _timed(on_host, kept, task)
     try:
-        call = _Call(func, args, kwargs, functions, task)
+        call = _Call(parts, functions, task)
         result = call.on_device()
     except Refused as refusal:
         reason, is_lasting = str(refusal), refusal.lasting
@@ -346,15 +347,8 @@ class _Call(DeviceCall):
 
     kind: str
 
-    def __init__(
-        self,
-        func: Any,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        functions: list[Any],
-        task: RunningTask,
-    ) -> None:
-        self.parts = func, args, kwargs
+    def __init__(self, parts: Call, functions: list[Any], task: RunningTask) -> None:
+        self.parts = func, args, kwargs = parts
         self.task, self.storage = task, task.gpu.storage_for(LIBRARIES["cupy"])
         self.function, self.name = functions[0], funcname(functions[0])
         self.given = data = list(_values((func, *args, *kwargs.values())))
@@ -412,26 +406,13 @@ class _Call(DeviceCall):
     def prepare(self, frugal: bool) -> Callable[[], Any]:
         # Small operands follow when an operation needs them.
         large = min(SMALL, max(array.nbytes for array in self.operands))
-        uploads = {
+        runner = OperationRunner(self.task.gpu, self.storage, may_write=self.is_floxs)
+        inputs = {
             id(array): self.task.upload_once(self.storage, array)
             for array in self.operands
             if array.nbytes >= large or self._is_there(array)
         }
-        runner = OperationRunner(self.task.gpu, self.storage, may_write=self.is_floxs)
-        func, args, kwargs = convert(self.parts, partial(_guarded, runner=runner, uploads=uploads))
-        return partial(_call, func, args, kwargs, runner)
-
-
-def _call(func: Any, args: list[Any], kwargs: dict[str, Any], runner: OperationRunner) -> Any:
-    def finished(leaf: Any) -> Any:
-        if not isinstance(leaf, GuardedArray):
-            return leaf
-        return DeviceArray(leaf.array, runner.storage, runner.gpu.link, leaf.footprint)
-
-    try:
-        return convert(func(*args, **kwargs), finished)
-    except Refused as refusal:
-        raise refusal.__cause__ or refusal from None
+        return partial(runner.call, _guarded(self.parts, runner, inputs))
 
 
 def _values(values: Any) -> Iterator[Any]:
@@ -465,19 +446,22 @@ def _objection(operand: Any) -> str | None:
     return f"a GPU has no arrays of {_DTYPE_KINDS.get(operand.dtype.kind, operand.dtype)}"
 
 
-def _guarded(leaf: Any, runner: OperationRunner, uploads: dict[int, DeviceArray]) -> Any:
-    """`leaf` as the call gets it."""
-    if (copy := uploads.get(id(leaf))) is not None:
-        return runner.guard(copy)
-    if isinstance(leaf, DeviceArray):
-        return leaf.to_host()
-    if type(leaf) is partial:
-        guard = partial(_guarded, runner=runner, uploads=uploads)
-        func, args, kwargs = convert((leaf.func, leaf.args, leaf.keywords), guard)
-        return partial(func, *args, **kwargs)
-    if parts := parts_of(leaf):
-        return compose(*(_guarded(part, runner, uploads) for part in reversed(parts)))
-    return _twin(leaf, runner) if callable(leaf) and not isinstance(leaf, np.ufunc) else leaf
+def _guarded(value: Any, runner: OperationRunner, inputs: dict[int, DeviceArray]) -> Any:
+    """`value` as the call gets it. `inputs` are the device's copies, by their originals' ids."""
+
+    def guard(leaf: Any) -> Any:
+        if (copy := inputs.get(id(leaf))) is not None:
+            return runner.guard(copy)
+        if isinstance(leaf, DeviceArray):
+            return leaf.to_host()
+        if type(leaf) is partial:
+            func, args, kwargs = _guarded((leaf.func, leaf.args, leaf.keywords), runner, inputs)
+            return partial(func, *args, **kwargs)
+        if parts := parts_of(leaf):
+            return compose(*_guarded(parts[::-1], runner, inputs))
+        return _twin(leaf, runner) if callable(leaf) and not isinstance(leaf, np.ufunc) else leaf
+
+    return convert(value, guard)
 
 
 def _twin(function: Any, runner: OperationRunner) -> Any:
