@@ -190,7 +190,6 @@ class RunningTask:
     called: list[Any] = field(default_factory=list)
     host_operations: Counter[tuple[str, str]] = field(default_factory=Counter)
     began: float = 0.0
-    kernel_ended: float | None = None  # seconds after that
     _turns: list[threading.Semaphore] = field(default_factory=list)
     _exposed: list[Origin] = field(default_factory=list)
     _uploads: dict[int, tuple[Any, DeviceArray]] = field(default_factory=dict)  # by id
@@ -465,7 +464,8 @@ class DeviceCall:
             seconds = max(seconds, self.storage.seconds_between(start, end))
         # The rest of the time went on the kernels of earlier calls.
         note(kernel_seconds=seconds, wait_seconds=max(task.clock(_COPYING) - started - seconds, 0))
-        task.kernel_ended = perf_counter() - task.began
+        if task is running.task:
+            task.report["kernel_ended"] = perf_counter() - task.began
         return result
 
     def _queue(self, call: Callable[[], Any], peaks: list[float] | None) -> Any:

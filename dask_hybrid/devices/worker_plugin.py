@@ -238,8 +238,6 @@ class GPUWorkerPlugin(WorkerPlugin):
             if task.hints.accelerate:
                 operations = task.host_operations.items()
                 report["on_host"] = [(*why, seconds) for why, seconds in operations]
-            if task.kernel_ended is not None:
-                report["kernel_ended"] = task.kernel_ended
         elif task.report.keys() & {"setup", "fallback"}:
             report_of(self.worker, task.key).update(task.report)
 
