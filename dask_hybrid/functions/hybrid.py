@@ -45,7 +45,7 @@ from dask_hybrid.devices.current import (
 )
 from dask_hybrid.devices.errors import MoveToCPU, is_out_of_memory
 from dask_hybrid.devices.gpu import GPU, gpu_of
-from dask_hybrid.devices.libraries import LIBRARIES
+from dask_hybrid.devices.libraries import LIBRARIES, is_instance
 from dask_hybrid.functions import setups
 from dask_hybrid.functions.bodies import GPU_PACKAGES, Sealed
 
@@ -400,7 +400,7 @@ def _call_on_gpu(function: Hybrid, arguments: Arguments, worker: Worker | None) 
 def _after_error(function: Hybrid, call: BodyCall, error: Exception, worker: Worker | None) -> Any:
     """The CPU body's result, if the fault may be the GPU's. Otherwise `error` is raised."""
     gpu = call.task.gpu
-    if worker is None or _is_reschedule(error):
+    if worker is None or is_instance(error, "distributed", "Reschedule"):
         raise error
     if gpu.is_lost and running.task:
         # Its inputs may be lost with the device, so the task starts again elsewhere.
@@ -471,12 +471,6 @@ def _remedy(function: Hybrid, error: Exception) -> str:
             "a GPU body with @f.gpu (cupyx.scipy has most of SciPy)."
         )
     return "Find the fault with dh.check, and mend the GPU body or give it one with @f.gpu."
-
-
-def _is_reschedule(error: Exception) -> bool:
-    from distributed import Reschedule
-
-    return isinstance(error, Reschedule)
 
 
 def _lacks_gpu_package(error: Exception) -> bool:
