@@ -145,7 +145,7 @@ class Kernel:
 
 
 class _Term(np.lib.mixins.NDArrayOperatorsMixin):
-    """A variable in a kernel. `sample` is a tiny array of its dtype."""
+    """A variable in a kernel. `sample` is a tiny array of its dtype, whose value means nothing."""
 
     def __init__(self, kernel: Kernel, name: str, sample: Any) -> None:
         self.kernel, self.name, self.sample, self.dtype = kernel, name, sample, sample.dtype
@@ -158,7 +158,7 @@ class _Term(np.lib.mixins.NDArrayOperatorsMixin):
         result = ufunc(*samples)
         compares = result.dtype == bool and not ufunc.__name__.startswith("logical")
         dtype = np.result_type(*samples) if compares else result.dtype
-        name = "sqrt" if ufunc is np.power and _takes_root(samples[1]) else ufunc.__name__
+        name = "sqrt" if ufunc is np.power and _takes_root(operands[1]) else ufunc.__name__
         return self._apply(name, [self.kernel.cast(x, dtype) for x in operands], result)
 
     def __array_function__(self, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
@@ -194,7 +194,8 @@ def _samples(operands: Sequence[Any]) -> list[Any]:
 
 def _takes_root(exponent: Any) -> bool:
     """Recent NumPy takes a square root for a scalar 0.5, which gives -inf another result."""
-    return bool(exponent == 0.5 and np.isnan(np.power([-np.inf], 0.5)))
+    is_half = not isinstance(exponent, _Term) and exponent == 0.5
+    return bool(is_half and np.isnan(np.power([-np.inf], 0.5)))
 
 
 def _is_array(value: Any) -> bool:

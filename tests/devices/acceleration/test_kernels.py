@@ -33,6 +33,7 @@ CHAINS = {
         (x - VALUES[0]) * VALUES[:, :1] + special.erf((x > 0.5).astype("f8") * x)
     ),
     "a root of -inf": lambda x: np.power(da.where(x > 0.5, x, -np.inf), 0.5),
+    "an exponent that is 0.5 only at 1": lambda x: x ** (x / 2) + 2 ** (0.5 * x),
     "a difference that is exactly 0": lambda x: (x * x - x * (x + 0)) == 0,
 }
 
