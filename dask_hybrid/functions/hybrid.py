@@ -19,7 +19,7 @@ from weakref import WeakSet
 
 import numpy as np
 from dask.base import is_dask_collection
-from dask.tokenize import tokenize
+from dask.tokenize import normalize_token, tokenize
 from dask.utils import funcname
 
 from dask_hybrid.core import config
@@ -196,9 +196,12 @@ class Hybrid(TakesDeviceArrays):
         return self  # as for any function; a copy would run its setup again
 
     def __dask_tokenize__(self) -> Any:
-        bodies = [sealed and sealed.portable() for sealed in (self._cpu, self._gpu)]
-        # Keys stay the same from run to run: a stream's state may name those of persisted data.
-        setup = self.setup and self.setup.token.rpartition("+")[0]
+        try:
+            bodies = [sealed and sealed.portable() for sealed in (self._cpu, self._gpu)]
+            # Keys stay the same from run to run: a stream's state may name those of persisted data.
+            setup = self.setup and self.setup.token.rpartition("+")[0]
+        except Exception:  # it cannot be pickled, which a local scheduler does not need
+            return "hybrid", normalize_token(self.parts())
         return "hybrid", tokenize(*bodies), setup, self.arrays, self.pool, self.cpu_copies
 
     def __repr__(self) -> str:

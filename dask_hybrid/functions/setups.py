@@ -62,12 +62,12 @@ class Setup:
         """What its tokens share with those of the definitions that it replaced in a notebook."""
         if self._token is not None:
             return _family_of(self._token)
-        source = self.load.source
+        source, digest = self.load.source, None
+        with suppress(Exception):  # one that cannot be pickled still serves this process
+            digest = self._first_digest
         if isinstance(source, FunctionType) and "<" not in source.__qualname__:
-            return f"{source.__module__}.{source.__qualname__}" + (
-                "" if self._first_digest else uuid.uuid4().hex
-            )
-        return self._first_digest or uuid.uuid4().hex
+            return f"{source.__module__}.{source.__qualname__}{'' if digest else uuid.uuid4().hex}"
+        return digest or uuid.uuid4().hex
 
     @cached_property
     def _first_digest(self) -> str | None:

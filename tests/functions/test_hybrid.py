@@ -3,6 +3,7 @@ import inspect
 import pickle
 import pickletools
 import subprocess
+import threading
 import uuid
 
 import dask
@@ -49,6 +50,18 @@ def test_it_is_an_ordinary_function_without_a_cluster():
 def test_it_runs_under_the_local_schedulers(scheduler):
     total = da.ones(6, chunks=2).map_blocks(dh.hybrid(lambda x: x * 2)).sum()
     assert total.compute(scheduler=scheduler) == 12
+
+
+def test_without_a_cluster_nothing_of_it_needs_to_be_pickled():
+    lock, x = threading.Lock(), da.ones(2)
+
+    def adder(n):
+        return dh.hybrid(lambda x: x + n + lock.locked())
+
+    loading = dh.hybrid(lambda model, x: x + model, setup=lambda device: 3 + lock.locked())
+    sums = [x.map_blocks(function, dtype=float) for function in (adder(1), adder(2), loading)]
+    assert [each[0] for each in dask.compute(*sums)] == [2, 3, 4]
+    loading.release()
 
 
 def test_it_can_be_a_method():
