@@ -46,9 +46,18 @@ def first_step(step: Any, run: Any, array: Any, by: Any, *, engine: str, **optio
     if "agg" in options:
         options["agg"] = plan = copy.copy(options["agg"])
         plan.numpy = tuple(_kernels(plan.numpy, run, engine))
-    else:
+    elif all(map(_is_usual_part, options["func"], options["fill_value"])):
         options["func"] = tuple(_kernels(options["func"], run, engine))
+    else:
+        raise Refused("a grouped custom reduction has no counterpart on the GPU", lasting=False)
     return step(array, by, engine="numpy", **options)  # with which it sorts nothing itself
+
+
+def _is_usual_part(reduction: Any, fill_value: Any) -> bool:
+    """Whether flox's own aggregations ask this of a chunk, whose step is not told which asks."""
+    if reduction in ("sum", "nansum", "nanlen"):
+        return fill_value == 0
+    return callable(reduction) or reduction in ("min", "max", "nanmin", "nanmax")
 
 
 def _kernels(reductions: Iterable[Any], run: Any, engine: str) -> Iterator[Callable[..., Any]]:
@@ -58,8 +67,8 @@ def _kernels(reductions: Iterable[Any], run: Any, engine: str) -> Iterator[Calla
             yield partial(_variance, run, is_partial, engine, **each.keywords)
         elif each.removeprefix("nan") in ("sum", "mean", "min", "max", "len"):
             yield partial(_kernel, run, each)
-        else:  # only a custom aggregation asks for a chunk's variance by name
-            raise Refused(f"a custom {each} reduction has no counterpart on the GPU", lasting=False)
+        else:  # such as a variance that is asked for by name
+            raise Refused(f"a grouped {each} has no counterpart on the GPU", lasting=False)
 
 
 def _kernel(run: Any, name: str, labels: Any, array: Any, **options: Any) -> Any:

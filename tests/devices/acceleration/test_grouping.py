@@ -101,11 +101,12 @@ def test_a_users_own_aggregation_gets_numpy(client, method, finalize):
     assert any("custom" in why for why in done.on_host.values())
 
 
-@pytest.mark.parametrize("name", ["var", "nanstd", "nanmean"])
+@pytest.mark.parametrize("name", ["var", "nanstd", "nanmean", "nanlen"])
 def test_a_users_own_aggregation_of_named_reductions_gives_floxs_values(client, name):
-    plan = flox.Aggregation("peak", chunk=name, combine="max", fill_value=0, final_dtype=float)
-    x, labels = da.from_array(VALUES[:, 3].T, (6, 200)), np.arange(400) % 4
-    checked(client, flox.groupby_reduce(x, labels, func=plan, method="map-reduce")[0])
+    plan = flox.Aggregation("peak", chunk=name, combine="sum", fill_value=7, final_dtype=float)
+    x, labels = da.from_array(VALUES[:, 0].T, (6, 200)), np.arange(400) % 4
+    options = {"method": "map-reduce", "engine": "numpy"}
+    checked(client, flox.groupby_reduce(x, labels, func=plan, **options)[0])
 
 
 def test_partial_variances_from_the_device_can_be_combined_on_the_host(client):
