@@ -281,7 +281,7 @@ class _Evaluation:
 
     spec: Any
     task: RunningTask
-    residencies: dict[Hashable, Residency]  # of its inputs in the host's store
+    residencies: dict[Any, Residency]  # of its inputs in the host's store
     is_coro = False
 
     def __repr__(self) -> str:
