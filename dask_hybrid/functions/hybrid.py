@@ -196,6 +196,8 @@ class Hybrid(TakesDeviceArrays):
         return self  # as for any function; a copy would run its setup again
 
     def __dask_tokenize__(self) -> Any:
+        if self.setup:  # A new graph is being built.
+            self.setup.forget_if_edited()
         try:
             bodies = [sealed and sealed.portable() for sealed in (self._cpu, self._gpu)]
             # Keys stay the same from run to run: a stream's state may name those of persisted data.

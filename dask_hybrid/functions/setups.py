@@ -10,11 +10,13 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, partial
+from operator import is_not
 from time import monotonic, perf_counter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from dask_hybrid.core.hashing.code import closed_over
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.current import entered, note, running, send
 from dask_hybrid.functions.bodies import Sealed
@@ -49,6 +51,7 @@ class Setup:
         self.load = load
         self._token = token  # fixed once it has travelled
         self._own = None if token else _Shelf()  # until then, what it loads goes when it goes
+        self._loaded_as: tuple[str | None, list[Any]] = None, []  # its token and `_variables`
 
     @property
     def token(self) -> str:
@@ -92,6 +95,8 @@ class Setup:
         """What it loaded for `device`. A failure is not kept, so the next caller tries again."""
         shelf = self.shelf
         shelf.used = monotonic()
+        if self._own and any(map(is_not, self._loaded_as[1], self._variables())):
+            self.release(("cpu", "cuda"))
         if (value := shelf.values.get(device, _NOTHING)) is not _NOTHING:
             return value
         load = partial(self._load, self.load.load(), shelf, device)
@@ -112,9 +117,27 @@ class Setup:
                 for library in libraries.active() if device == "cuda" else ():
                     with suppress(RuntimeError):  # one that cannot use this GPU
                         library.synchronize()
+                if self._own:  # Only now, as it may have changed its own variables.
+                    self._loaded_as = self._token_if_picklable(), self._variables()
                 shelf.values[device] = value
         note(setup=perf_counter() - started)
         return value
+
+    def forget_if_edited(self) -> None:
+        """A cluster sees any edit by the token. Here that is too slow to take at each call."""
+        if self._loaded_as[0] and self._loaded_as[0] != self._token_if_picklable():
+            self.release(("cpu", "cuda"))
+
+    def _token_if_picklable(self) -> str | None:
+        with suppress(Exception):
+            return self.token
+        return None
+
+    def _variables(self) -> list[Any]:
+        """What the names in its own code stand for now."""
+        if not isinstance(load := self.load.source, FunctionType):
+            return []
+        return [*map(load.__globals__.get, load.__code__.co_names), *closed_over(load).values()]
 
     def release(self, devices: tuple[str, ...]) -> None:
         """Drop what it loaded in this process. Calls that are using it keep it until they end."""

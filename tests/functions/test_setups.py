@@ -226,3 +226,31 @@ async def test_no_cpu_copies_keeps_a_function_off_the_cpu_workers():
     function = dh.hybrid(lambda model, x: pool_here(), setup=load, cpu_copies=0)
     async with cluster() as c:
         assert set(await c.client.gather(c.client.map(function, range(20)))) == {"gpu"}
+
+
+def test_without_a_cluster_a_rebound_variable_loads_anew():
+    gain, loads = 1, 0
+
+    def load_gain(device):
+        nonlocal loads
+        loads += 1
+        return gain
+
+    function = dh.hybrid(lambda loaded: loaded, setup=load_gain)
+    assert [function(), function(), loads] == [1, 1, 1]
+    gain = 2
+    assert [function(), function(), loads] == [2, 2, 2]
+
+
+def test_without_a_cluster_the_next_graph_sees_an_edited_setting():
+    settings, loads = {"gain": 1}, []
+
+    def load_gain(device):
+        loads.append(device)
+        return settings["gain"]
+
+    function = dh.hybrid(lambda gain, x: gain * x, setup=load_gain)
+    found = []
+    for settings["gain"] in (1, 1, 2, 2):
+        found.append(da.ones(4, chunks=1).map_blocks(function, dtype=float).sum().compute())
+    assert (found, len(loads)) == ([4, 4, 8, 8], 2)
