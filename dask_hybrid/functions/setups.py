@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dis
 import gc
 import hashlib
 import threading
@@ -10,13 +11,13 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, partial
-from operator import is_not
+from pathlib import PurePath
 from time import monotonic, perf_counter
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
-from dask_hybrid.core.hashing.code import closed_over
+from dask_hybrid.core.hashing.code import analyse, closed_over
 from dask_hybrid.devices import libraries
 from dask_hybrid.devices.current import entered, note, running, send
 from dask_hybrid.functions.bodies import Sealed
@@ -30,6 +31,13 @@ _RUN = uuid.uuid4().hex[:12]  # a script that is run again may find other files 
 _NOTHING: Any = object()
 
 
+class _Version(NamedTuple):
+    """A setup as it was once it had loaded, by which its own process tells an edit."""
+
+    token: str | None
+    variables: list[Any]
+
+
 class _Shelf:
     """What one setup loaded, by device."""
 
@@ -37,6 +45,14 @@ class _Shelf:
         self.values: dict[str, Any] = {}
         self.locks = {"cpu": threading.Lock(), "cuda": threading.Lock()}
         self.used = monotonic()
+        self.version: _Version | None = None
+        self._forgetting = threading.RLock()
+
+    def forget(self, version: _Version) -> None:
+        """Many threads notice one edit, and the last must not drop what the first has loaded."""
+        with self._forgetting:
+            if self.version is version:
+                _empty([self], ("cpu", "cuda"))
 
 
 # By token. They live here because a script's own globals are rebuilt with every task.
@@ -51,7 +67,6 @@ class Setup:
         self.load = load
         self._token = token  # fixed once it has travelled
         self._own = None if token else _Shelf()  # until then, what it loads goes when it goes
-        self._loaded_as: tuple[str | None, list[Any]] = None, []  # its token and `_variables`
 
     @property
     def token(self) -> str:
@@ -95,8 +110,8 @@ class Setup:
         """What it loaded for `device`. A failure is not kept, so the next caller tries again."""
         shelf = self.shelf
         shelf.used = monotonic()
-        if self._own and any(map(is_not, self._loaded_as[1], self._variables())):
-            self.release(("cpu", "cuda"))
+        if (was := shelf.version) and not all(map(_is_same, was.variables, self._variables())):
+            shelf.forget(was)
         if (value := shelf.values.get(device, _NOTHING)) is not _NOTHING:
             return value
         load = partial(self._load, self.load.load(), shelf, device)
@@ -117,16 +132,20 @@ class Setup:
                 for library in libraries.active() if device == "cuda" else ():
                     with suppress(RuntimeError):  # one that cannot use this GPU
                         library.synchronize()
-                if self._own:  # Only now, as it may have changed its own variables.
-                    self._loaded_as = self._token_if_picklable(), self._variables()
-                shelf.values[device] = value
+                shelf.values[device], shelf.version = value, self._version() if self._own else None
         note(setup=perf_counter() - started)
         return value
 
     def forget_if_edited(self) -> None:
         """A cluster sees any edit by the token. Here that is too slow to take at each call."""
-        if self._loaded_as[0] and self._loaded_as[0] != self._token_if_picklable():
-            self.release(("cpu", "cuda"))
+        was = self._own and self._own.version
+        if was and was.token and was.token != self._token_if_picklable():
+            self.shelf.forget(was)
+
+    def _version(self) -> _Version:
+        """Take it after loading, which may change the setup's own variables."""
+        self._token_if_picklable()  # the first pickling of a class changes the class
+        return _Version(self._token_if_picklable(), self._variables())
 
     def _token_if_picklable(self) -> str | None:
         with suppress(Exception):
@@ -137,7 +156,16 @@ class Setup:
         """What the names in its own code stand for now."""
         if not isinstance(load := self.load.source, FunctionType):
             return []
-        return [*map(load.__globals__.get, load.__code__.co_names), *closed_over(load).values()]
+        enclosing = closed_over(load)
+        return [enclosing.get(name, load.__globals__.get(name)) for name in self._names]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """The variables that it reads. One that it assigns, such as a counter, is no setting."""
+        code = self.load.load().__code__
+        read = {*code.co_freevars, *(dotted[0] for dotted in analyse(code).globals)}
+        stores = ("STORE_GLOBAL", "STORE_DEREF")
+        return list(read - {op.argval for op in dis.get_instructions(code) if op.opname in stores})
 
     def release(self, devices: tuple[str, ...]) -> None:
         """Drop what it loaded in this process. Calls that are using it keep it until they end."""
@@ -169,6 +197,12 @@ async def release_on_worker(
             send(dask_worker, "released", token=token, devices=devices)
 
 
+def _is_same(old: Any, new: Any) -> bool:
+    """A loop may make an equal path or number in each round."""
+    is_plain = type(old) is type(new) and isinstance(old, str | int | float | PurePath)
+    return old is new or (is_plain and old == new)
+
+
 def _family_of(token: str) -> str:
     return token.partition("@")[0]
 
@@ -178,7 +212,11 @@ def _versions(family: str) -> dict[str, _Shelf]:
 
 
 def _empty(shelves: Iterable[_Shelf], devices: tuple[str, ...]) -> None:
-    held = [d for s in shelves for d in devices if s.values.pop(d, _NOTHING) is not _NOTHING]
+    held = []
+    for shelf in shelves:
+        held += [each for each in devices if shelf.values.pop(each, _NOTHING) is not _NOTHING]
+        if not shelf.values:
+            shelf.version = None  # its variables may hold the model too
     if held:
         gc.collect()  # models are full of cycles
     if "cuda" in held:

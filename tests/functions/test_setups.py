@@ -254,3 +254,60 @@ def test_without_a_cluster_the_next_graph_sees_an_edited_setting():
     for settings["gain"] in (1, 1, 2, 2):
         found.append(da.ones(4, chunks=1).map_blocks(function, dtype=float).sum().compute())
     assert (found, len(loads)) == ([4, 4, 8, 8], 2)
+
+
+def test_without_a_cluster_only_a_new_value_of_a_variable_that_it_reads_is_an_edit():
+    script = {"dh": dh, "np": np, "loads": []}
+    source = """
+def load(device):
+    loads.append(path)
+    return [gain * np.ones(1).size for _ in "a"][0]
+
+function, found = dh.hybrid(lambda loaded: loaded, setup=load), []
+for size, gain in enumerate([1, 1, 1, 2]):
+    path = "/".join(["models", "best"])
+    found.append(function())
+"""
+    exec(source, script)
+    assert (script["found"], len(script["loads"])) == ([1, 1, 1, 2], 2)
+
+
+def test_setups_that_count_their_loads_together_do_not_undo_one_another():
+    loads = 0
+
+    def count(device):
+        nonlocal loads
+        loads += 1
+
+    for function in 3 * [dh.hybrid(lambda loaded: 0, setup=count) for _ in range(2)]:
+        function()
+    assert loads == 2
+
+
+def test_release_frees_what_a_setup_took_from_a_variable():
+    model = np.ones(3)
+    function, alive = dh.hybrid(len, setup=lambda device: model), weakref.ref(model)
+    assert function() == 3
+    model = None
+    function.release()
+    assert alive() is None
+
+
+def test_threads_that_notice_one_edit_load_once():
+    loads, meeting = [], threading.Barrier(2, timeout=30)
+    has_loaded = threading.Event()
+
+    class Path(str):
+        def __eq__(self, other):  # holds one thread up until the other has loaded anew
+            if len(loads) == 1 and meeting.wait():
+                has_loaded.wait(30)
+            return str(self) == str(other)
+
+    path = Path("old")
+    function = dh.hybrid(lambda loaded: has_loaded.set(), setup=lambda device: loads.append(path))
+    function()
+    has_loaded.clear()
+    path = Path("new")
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: function(), range(2)))
+    assert list(map(str, loads)) == ["old", "new"]
