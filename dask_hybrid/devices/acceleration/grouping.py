@@ -121,8 +121,9 @@ def reduce_groups(
     array: Any, batches: Any, name: str, *, size: int, dtype: Any, fill_value: Any
 ) -> Any:
     """One of flox's reductions along the last axis. A group with no member gets `fill_value`."""
-    if array.dtype.kind == "f" and np.dtype(dtype).kind != "f" and name != "nanlen":
-        raise Refused("CUDA casts floats to integers differently", lasting=False)
+    computed = float if name.endswith(("mean", "squares")) else array.dtype
+    if name != "nanlen" and np.dtype(dtype).kind != "f" and not np.can_cast(computed, dtype):
+        raise Refused("CUDA casts floats and wider integers differently", lasting=False)
     if name in ("nanmin", "nanmax"):  # flox's engines themselves disagree
         without_infinity(array)
     result = np.full_like(array, fill_value, dtype, shape=(*array.shape[:-1], size))

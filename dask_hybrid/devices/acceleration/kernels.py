@@ -173,7 +173,8 @@ class _Term(np.lib.mixins.NDArrayOperatorsMixin):
             raise Refused(f"a kernel has no {function.__name__}")
         clipped = self.kernel.cast(first, result.dtype)
         for name, bound in zip(("maximum", "minimum"), others, strict=True):
-            clipped = clipped if bound is None else self._apply(name, [clipped, bound], result)
+            # A tie gives the second, so -0.0 keeps its sign as in NumPy.
+            clipped = clipped if bound is None else self._apply(name, [bound, clipped], result)
         return clipped
 
     def _apply(self, name: str, operands: list[_Term], result: np.ndarray) -> _Term:

@@ -102,6 +102,7 @@ def _convolve(name: str, in1: Any, in2: Any, mode: str = "full", method: str = "
 
 FILTERS = real, inexact, rules.usual_filter, rules.tame
 SIGNALS = real, inexact, rules.one_kind, rules.tame
+LIKES = in_c_order, rules.plain_shape
 OPERATIONS = [
     # Elementwise
     *_each(
@@ -134,10 +135,10 @@ OPERATIONS = [
     *_each("numpy", "floor_divide remainder", rules.integral, compatible_integers),
     *_each("numpy", "left_shift right_shift", rules.short_shift),
     *_each("numpy", "power", real, compatible_integers, rules.usual_power),
-    *_each("numpy", "clip", real, compatible_integers, rules.bounds_without_nan),
+    *_each("numpy", "clip", real, compatible_integers, rules.usual_bounds),
     # Reductions and scans
     *_each("numpy", "sum cumsum"),
-    *_each("numpy", "mean", tame_if_complex),
+    *_each("numpy", "mean", tame_if_complex, rules.mean_in_floats),
     *_each("numpy", "prod cumprod", real),
     *_each("numpy", "all any max min nanmax nanmin nansum nanprod nancumsum nancumprod", real),
     *_each("numpy", "argmax argmin median nanargmax nanargmin sort", real, without_nan),
@@ -197,8 +198,9 @@ OPERATIONS = [
     *_each("scipy.special", "i0 i0e i1 i1e j0 j1", inexact, usual_dtype, rules.small_for_bessel),
     # Moving values
     *_each("numpy", "concatenate hstack stack vstack"),
-    *_each("numpy", "copy empty_like ones_like tril triu zeros_like", in_c_order, effect="copies"),
-    *_each("numpy", "full_like", rules.fill_fits, in_c_order, effect="copies"),
+    *_each("numpy", "copy tril triu", in_c_order, effect="copies"),
+    *_each("numpy", "empty_like ones_like zeros_like", *LIKES, effect="copies"),
+    *_each("numpy", "full_like", rules.fill_fits, *LIKES, effect="copies"),
     *_each("numpy", "take", rules.take_in_range, effect="copies"),
     *_each(
         "numpy",

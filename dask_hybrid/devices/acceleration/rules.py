@@ -153,8 +153,16 @@ def one_kind(*args: Any, **kwargs: Any) -> None:
         raise Refused("CuPy converts operands of different kinds at another step")
 
 
-def bounds_without_nan(values: Any, *bounds: Any, **kwargs: Any) -> None:
-    without_nan(*bounds, **kwargs)
+def usual_bounds(values: Any, a_min: Any = None, a_max: Any = None, *args: Any, **kw: Any) -> None:
+    low, high = kw.get("min", a_min), kw.get("max", a_max)
+    without_nan(low, high)
+    if low is not None and high is not None and np.any(np.greater(low, high)):
+        raise Refused("CuPy clips NaN to a number if the bounds are crossed", lasting=False)
+
+
+def mean_in_floats(values: Any, axis: Any = None, dtype: Any = None, *args: Any, **kw: Any) -> None:
+    if dtype is not None and np.dtype(dtype).kind not in "fc":
+        raise Refused("CuPy adds in floats for a mean in integers", lasting=False)
 
 
 def exact_as_double(values: Any, *args: Any, **kwargs: Any) -> None:
@@ -198,6 +206,11 @@ def defined_cast(values: Any, dtype: Any, **kwargs: Any) -> None:
 
 def fill_fits(like: Any, fill_value: Any, dtype: Any = None, **kwargs: Any) -> None:
     defined_cast(np.asarray(fill_value), like.dtype if dtype is None else dtype)
+
+
+def plain_shape(*args: Any, shape: Any = None, **kwargs: Any) -> None:
+    if shape is not None and not np.any(shape):
+        raise Refused("CuPy takes a shape of () or 0 for none given", lasting=False)
 
 
 def in_c_order(*args: Any, **kwargs: Any) -> None:

@@ -87,6 +87,19 @@ def test_other_reductions_stay_on_the_host_and_keep_no_others_there(client):
     assert not client.cluster.scheduler.plugins["hybrid"].manager.accelerator.host_only
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("mean", "i8"), ("var", "i8"), ("max", "i1")])
+def test_a_result_that_its_integers_cannot_hold_is_left_to_flox(client, name, dtype):
+    x, labels = da.from_array(VALUES[:, 3].T.astype("i4"), (3, -1)), np.arange(400) % 4
+    result = flox.groupby_reduce(x, labels, func=name, dtype=dtype, method="blockwise")[0]
+    try:
+        expected = result.compute(scheduler="sync")
+    except Exception as error:  # some of flox's engines refuse it
+        with pytest.raises(type(error)):
+            run(client, result)
+    else:
+        assert_same(run(client, result).result, expected)
+
+
 def numpy_only(total):
     assert type(total) is np.ndarray
     return total * 2

@@ -34,6 +34,7 @@ CHAINS = {
     ),
     "a root of -inf": lambda x: np.power(da.where(x > 0.5, x, -np.inf), 0.5),
     "an exponent that is 0.5 only at 1": lambda x: x ** (x / 2) + 2 ** (0.5 * x),
+    "a clipped -0.0": lambda x: 1 / (x * -0.0).clip(0, 1),
     "a difference that is exactly 0": lambda x: (x * x - x * (x + 0)) == 0,
 }
 
