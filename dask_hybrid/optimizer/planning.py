@@ -32,7 +32,6 @@ from dask_hybrid.optimizer.pipeline.ops import Op, order_error, rules_for, witho
 from dask_hybrid.optimizer.pipeline.planner import (
     ChainPlan,
     Findings,
-    Prices,
     Profile,
     Rule,
     decide,
@@ -50,7 +49,7 @@ logger = logging.getLogger(__name__)
 _MOST_TIMED = 64  # stages that measure themselves in one run: those with the most tasks
 _LONGEST = 256  # steps that are planned together
 _LARGEST_SAMPLE = 1000  # tasks that may be run to get one
-_NOTICEABLE = 0.005  # seconds for a fingerprint, beyond what `Prices` allows for
+_NOTICEABLE = 0.005  # seconds for a fingerprint, beyond what `CostModel` allows for
 _ON_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
 _SCALARS = frozenset({int, float, str})
 
@@ -318,7 +317,8 @@ def _price_fingerprint(decision: ChainDecision, options: dict[str, Any]) -> None
     began = measurement.clock()
     Fingerprinter(tables).of(*tasks)  # Naming the stages has done the importing.
     if (seconds := measurement.clock() - began) > _NOTICEABLE * len(tasks) and not tables:
-        decision.plan = decide(decision.rules, decision.findings, prices=Prices(seconds), **options)
+        decision.findings.hashing = seconds
+        decision.plan = decide(decision.rules, decision.findings, **options)
 
 
 def _gather_profiles(plan: GraphPlan) -> None:

@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import NamedTuple
 
 from dask_hybrid.core.display import abridged, duration
 
@@ -16,6 +17,10 @@ from dask_hybrid.core.display import abridged, duration
 LEAST_GAIN = 0.03
 UNTRIED = "it has not been tried on a sample yet"
 _EXACT = 10  # neighbouring movable steps, of which every subset is visited
+RUNS = 5  # over which a cache point must pay: one writes and the others read
+# Each step inside a cache entry is one more whose edit loses it. This share of the chain's time,
+# spread over its steps, makes the earlier of two equally good points win.
+_EDIT_RISK = 0.02
 
 Order = tuple[int, ...]
 
@@ -62,45 +67,19 @@ class Findings:
     #: The orders that were tried, each with what was wrong with it, or None.
     trials: dict[Order, str | None] = field(default_factory=dict)
     problem: str | None = None  # why some profiles are missing
-
-
-@dataclass(frozen=True)
-class Prices:
-    """The cost of the result cache, in seconds for one partition."""
-
-    hashing: float = 0.0  # beyond the usual, for steps that hold much data
-    runs: int = 5  # one writes and the others read
-    write_overhead: float = 4e-3
-    read_overhead: float = 2e-3
-    write_speed: float = 0.5e9  # bytes a second
-    read_speed: float = 1.5e9
-    # Each step inside a cache entry is one more whose edit loses it. This share of the chain's
-    # time, spread over its steps, makes the earlier of two equally good points win.
-    edit_risk: float = 0.02
-
-    def write(self, size: float) -> float:
-        return self.hashing + self.write_overhead + size / self.write_speed
-
-    def read(self, size: float) -> float:
-        return self.hashing + self.read_overhead + size / self.read_speed
-
-    def upkeep(self, size: float) -> float:
-        """Writing and reading, averaged over the runs."""
-        return (self.write(size) + (self.runs - 1) * self.read(size)) / self.runs
+    hashing: float = 0.0  # seconds for a fingerprint beyond the usual, if the steps hold much data
 
 
 class CostModel:
-    """The cost of any order of one chain.
+    """The cost of any order of one chain, and of the result cache, in seconds for one partition.
 
     As in cedar (Zhao et al., 2024), a step's time is proportional to the bytes that enter it,
     and it multiplies them by a constant. A step with no profile is free and changes nothing.
     """
 
-    def __init__(
-        self, profiles: Sequence[Profile | None], source_seconds: float, prices: Prices
-    ) -> None:
-        self.prices = prices
-        self.source_seconds = source_seconds
+    def __init__(self, findings: Findings) -> None:
+        profiles = findings.profiles
+        self.source_seconds, self._hashing = findings.source_seconds, findings.hashing
         self.growth = [profile.growth if profile else 1.0 for profile in profiles]
         self.rate: list[float] = []  # seconds, were the step to run first
         self.unit: list[float] = []  # bytes that a volume of 1 stands for after this step
@@ -109,8 +88,8 @@ class CostModel:
             self.rate.append(profile.seconds / volume if profile else 0.0)
             volume = min(max(volume * growth, 1e-100), 1e100)
             self.unit.append(profile.size_out / volume if profile else 0.0)
-        self.written = source_seconds + sum(profile.seconds for profile in profiles if profile)
-        self.risk = prices.edit_risk * self.written / max(len(profiles), 1)
+        self.written = self.source_seconds + sum(each.seconds for each in profiles if each)
+        self.risk = _EDIT_RISK * self.written / max(len(profiles), 1)
 
     def walk(self, order: Sequence[int]) -> list[tuple[float, float]]:
         """The seconds and the output bytes of each step of `order`."""
@@ -120,6 +99,24 @@ class CostModel:
             volume *= self.growth[index]
             steps.append((seconds, self.unit[index] * volume))
         return steps
+
+    def write(self, size: float) -> float:
+        return self._hashing + 4e-3 + size / 0.5e9
+
+    def read(self, size: float) -> float:
+        return self._hashing + 2e-3 + size / 1.5e9
+
+    def upkeep(self, size: float) -> float:
+        """Writing and reading, averaged over the runs."""
+        return (self.write(size) + (RUNS - 1) * self.read(size)) / RUNS
+
+
+class PlanReason(NamedTuple):
+    """One move that was made or refused."""
+
+    topic: str  # "profile", "reorder", "cache" or "fuse"
+    made: bool
+    text: str
 
 
 @dataclass(frozen=True)
@@ -145,13 +142,22 @@ def decide(
     rules: Sequence[Rule],
     findings: Findings,
     *,
+    reorder: bool = True,
+    cache: bool | str = "auto",
     trial: Callable[[Order], str | None] = lambda order: UNTRIED,
-    **options: Any,
 ) -> ChainPlan:
-    """The best plan whose order passed its trial. `options` are those of `plan_chain`.
+    """The cheapest permitted order that passed its trial and its cache points, chosen together.
 
-    A run of movable steps whose new order fails falls back to the order as written. `trial` is
-    asked what is wrong with an order that `findings` do not know.
+    Parameters
+    ----------
+    rules, findings
+        Of the steps as written. One whose profile is None stays where it is, and is a cache point
+        only if it forces one.
+    reorder, cache
+        False switches that pass off. Only ``cache="auto"`` has points that no step forces.
+    trial
+        Asked what is wrong with an order that `findings` do not know. A run of movable steps whose
+        new order fails falls back to the order as written.
     """
 
     def fault(order: Order) -> str | None:
@@ -160,7 +166,7 @@ def decide(
     pinned: set[int] = set()
     refusals: list[PlanReason] = []
     while True:
-        plan = plan_chain(rules, findings, pinned=pinned, **options)
+        plan = _Planner(rules, findings, reorder, cache, pinned).plan()
         if not plan.moved or not (whole := fault(plan.order)):
             return replace(plan, reasons=(*refusals, *plan.reasons))
         faults = {}
@@ -174,76 +180,172 @@ def decide(
             refusals.append(PlanReason("reorder", False, text))
 
 
-def plan_chain(
-    rules: Sequence[Rule],
-    findings: Findings,
-    *,
-    reorder: bool = True,
-    cache: bool | str = "auto",
-    pinned: Collection[int] = (),
-    prices: Prices | None = None,
-) -> ChainPlan:
-    """The cheapest permitted order and cache point, chosen together.
+class _Planner:
+    """Chooses an order and its cache points, in which the positions that are `pinned` stay."""
 
-    Parameters
-    ----------
-    rules, findings
-        Of the steps as written. One whose profile is None stays where it is, and is a cache point
-        only if it forces one.
-    reorder, cache
-        False switches that pass off. Only ``cache="auto"`` has points that no step forces.
-    pinned
-        Positions that must stay, such as those whose move failed its trial.
-    """
-    profiles = findings.profiles
-    model = CostModel(profiles, findings.source_seconds, prices or Prices())
-    rules = [
-        replace(rule, blocks_cache=rule.blocks_cache or obstacle)
-        for rule, obstacle in zip(rules, obstacles_in(profiles, rules, cache), strict=True)
-    ]
-    measured = [profile is not None and profile.finished for profile in profiles]
-    movable = [
-        reorder and rule.movable and not rule.fixed_because and measured[i] and i not in pinned
-        for i, rule in enumerate(rules)
-    ]
-    storable = [bool(cache) and (profile is None or profile.storable) for profile in profiles]
-    forced = [ok and rule.cache is True for rule, ok in zip(rules, storable, strict=True)]
-    points = {
-        i
-        for i, rule in enumerate(rules)
-        if cache == "auto" and storable[i] and rule.cache is not False and profiles[i]
-    }
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        findings: Findings,
+        reorder: bool,
+        cache: bool | str,
+        pinned: Collection[int],
+    ) -> None:
+        self.reorder, self.cache, self.pinned = reorder, cache, pinned
+        self.profiles, self.model = findings.profiles, CostModel(findings)
+        self.rules = [
+            replace(rule, blocks_cache=rule.blocks_cache or obstacle)
+            for rule, obstacle in zip(rules, obstacles_in(self.profiles, rules, cache), strict=True)
+        ]
+        self.movable: list[bool] = []
+        self.forced: set[int] = set()
+        self.points: set[int] = set()  # where a result may be cached unasked
+        for i, (rule, profile) in enumerate(zip(rules, self.profiles, strict=True)):
+            is_free = reorder and rule.movable and not rule.fixed_because and i not in pinned
+            self.movable.append(is_free and profile is not None and profile.finished)
+            if cache and rule.cache and (profile is None or profile.storable):
+                self.forced.add(i)
+            if cache == "auto" and rule.cache is not False and profile and profile.storable:
+                self.points.add(i)
 
-    def choose(movable: Sequence[bool]) -> Choice:
-        for wanted in reversed([i for i, is_forced in enumerate(forced) if is_forced]):
-            if found := search(model, rules, movable, {wanted}):
+        chosen, self.needless = self._cheapest(self.movable), False
+        if chosen.order != tuple(range(len(rules))):
+            written = self._cheapest([False] * len(rules))
+            honoured = [len(self.forced.intersection(o[:n])) for _, o, n in (written, chosen)]
+            if chosen.cost > written.cost * (1 - LEAST_GAIN) and honoured[0] >= honoured[1]:
+                chosen, self.needless = written, True
+        self.order, self.cached, self.steps = (
+            chosen.order,
+            chosen.cached,
+            self.model.walk(chosen.order),
+        )
+        # The seconds that it takes to make the result of ``order[:n]``, for each n.
+        self.spent = list(accumulate((s for s, _ in self.steps), initial=self.model.source_seconds))
+
+    def _cheapest(self, movable: Sequence[bool]) -> Choice:
+        for wanted in sorted(self.forced, reverse=True):
+            if found := search(self.model, self.rules, movable, {wanted}):
                 return found
-        plain = search(model, rules, movable)
+        plain = search(self.model, self.rules, movable)
         assert plain
-        found = search(model, rules, movable, points) if points else None
+        found = search(self.model, self.rules, movable, self.points) if self.points else None
         return found if found and found.cost < plain.cost else plain
 
-    cost, order, cached = best = choose(movable)
-    needless = False
-    if order != tuple(range(len(rules))):
-        written = choose([False] * len(rules))
-        honours = [sum(forced[i] for i in o[:n]) for _, o, n in (written, best)]
-        if needless := cost > written[0] * (1 - LEAST_GAIN) and honours[0] >= honours[1]:
-            cost, order, cached = written
+    def plan(self) -> ChainPlan:
+        model, steps, cached, stops = self.model, self.steps, self.cached, self._stops()
+        first = self.spent[-1] + sum(model.write(steps[n - 1][1]) for n in stops)
+        later = self.spent[-1]
+        if cached:
+            later = model.read(steps[cached - 1][1]) + sum(s for s, _ in steps[cached:])
+        reasons = [*self._order_reasons()] if self.reorder else []
+        reasons += self._cache_reasons(stops) if self.cache else ()
+        return ChainPlan(self.order, stops, (*reasons,), (*steps,), model.written, first, later)
 
-    steps = model.walk(order)
-    stops = _cache_points(model, order, cached, steps, forced, points)
-    total = model.source_seconds + sum(seconds for seconds, _ in steps)
-    later = total
-    if cached:
-        later = model.prices.read(steps[cached - 1][1]) + sum(s for s, _ in steps[cached:])
-    reasons = []
-    if reorder:
-        reasons += _order_reasons(rules, profiles, order, cached, movable, pinned, needless)
-    if cache:
-        reasons += _cache_reasons(model, rules, profiles, order, stops, steps, cache == "auto")
-    first = total + sum(model.prices.write(steps[n - 1][1]) for n in stops)
-    return ChainPlan(order, stops, tuple(reasons), tuple(steps), model.written, first, later)
+    def _stops(self) -> tuple[int, ...]:
+        """The chosen cache point, the forced ones before it, and one with most of the cost."""
+        if not self.cached:
+            return ()
+        earlier = dict(enumerate(self.order[: self.cached - 1], 1))
+        stops = {self.cached, *(n for n, index in earlier.items() if index in self.forced)}
+        if self.order[self.cached - 1] not in self.forced:
+            for n, index in earlier.items():
+                is_cheap = self.model.write(self.steps[n - 1][1]) < self.spent[n] / 4
+                if (
+                    index in self.points
+                    and self.spent[n] > self.spent[self.cached] / 2
+                    and is_cheap
+                ):
+                    stops.add(n)
+                    break
+        return tuple(sorted(stops))
+
+    def _order_reasons(self) -> Iterator[PlanReason]:
+        place = {index: n for n, index in enumerate(self.order)}
+        for part in segments(self.movable):
+            for i in part:
+                rule, growth = self.rules[i], self.model.growth[i]
+                if passed := [j for j in range(part.start, i) if place[j] > place[i]]:
+                    why = self._why_earlier(i, passed, place[i] < self.cached <= place[passed[0]])
+                    names = abridged([self.rules[j].name for j in passed])
+                    yield PlanReason("reorder", True, f"{rule.name} moves before {names}: {why}")
+                elif place[i] > i:
+                    why = "later steps gain more from going first"
+                    if growth > 1:
+                        why = f"it multiplies the data by {growth:.3g}"
+                    yield PlanReason("reorder", True, f"{rule.name} moves later: {why}")
+                elif i not in self.pinned and (
+                    rule.movable or (growth < 1 and i and self.movable[i - 1])
+                ):
+                    yield PlanReason(
+                        "reorder", False, f"{rule.name} stays: {self._why_stays(i, part)}"
+                    )
+
+    def _why_earlier(self, i: int, passed: Sequence[int], into_cache: bool) -> str:
+        profile, growth = self.profiles[i], self.model.growth
+        if profile and profile.selectivity is not None and growth[i] < 1:
+            return f"it keeps {share(profile.selectivity)} of the elements"
+        if growth[i] < 1:
+            return f"it shrinks the data to {share(growth[i])}"
+        if into_cache:
+            return "there its result can be cached"
+        for j in passed:
+            if growth[j] > growth[i]:
+                return f"{self.rules[j].name} multiplies the data by {growth[j]:.3g}"
+        return "the whole order is cheaper that way"
+
+    def _why_stays(self, i: int, part: range) -> str:
+        rule = self.rules[i]
+        if rule.fixed_because:
+            return rule.fixed_because
+        if not rule.movable:
+            return "it shrinks the data, but is not declared movable"
+        if not self.movable[i]:
+            return "it has not been measured yet"
+        if len(part) == 1:
+            return "neither of its neighbours can move"
+        earlier = [self.rules[j].name for j in sorted(rule.after) if j in part]
+        if earlier and self.model.growth[i] < 1:
+            return f"it must come after {', '.join(earlier)}"
+        if self.needless:
+            return f"the best other order gains under {LEAST_GAIN:.0%}"
+        return "no permitted place is cheaper"
+
+    def _cache_reasons(self, stops: Sequence[int]) -> Iterator[PlanReason]:
+        blocked = None
+        for n, index in enumerate(self.order, 1):
+            rule, making = self.rules[index], duration(self.spent[n])
+            if rule.blocks_cache and not blocked:
+                blocked = rule.blocks_cache
+                why = f"nothing is cached at or after {rule.name}: {blocked}"
+                yield PlanReason("cache", False, why)
+            elif n in stops:
+                read = duration(self.model.read(self.steps[n - 1][1]))
+                why = f"reading it takes {read} a partition, and making it {making}"
+                if rule.cache:
+                    why = "it has cache=True"
+                elif n != self.cached:
+                    why = f"this keeps {making} a partition when a later step is edited"
+                yield PlanReason("cache", True, f"{rule.name} is cached: {why}")
+            elif rule.cache is not False and (rule.cache or not blocked):
+                why = f"it has cache=True, but {blocked}" if blocked else self._why_not_cached(n)
+                yield PlanReason("cache", False, f"{rule.name} is not cached: {why}")
+
+    def _why_not_cached(self, n: int) -> str:
+        index, size = self.order[n - 1], self.steps[n - 1][1]
+        if not (self.cache == "auto" or self.rules[index].cache):
+            return 'nobody asked for it; see cache=True and cache="auto"'
+        if (profile := self.profiles[index]) is None:
+            return "it has not been measured yet"
+        if not profile.storable:
+            return "its result is an iterator; return a list"
+        if self.cached:
+            last = self.rules[self.order[self.cached - 1]]
+            if last.cache:
+                return f"{last.name} has cache=True"
+            return f"the point after {last.name} is better"
+        making = duration(self.spent[n])
+        write, read = duration(self.model.write(size)), duration(self.model.read(size))
+        return f"making it takes {making} a partition, against {write} to write and {read} to read"
 
 
 def obstacles_in(
@@ -263,32 +365,6 @@ def obstacles_in(
         each.obstacle or (each.doubt if cache == "auto" and i >= asked else None) if each else None
         for i, each in enumerate(profiles)
     ]
-
-
-def _cache_points(
-    model: CostModel,
-    order: Sequence[int],
-    cached: int,
-    steps: Sequence[tuple[float, float]],
-    forced: Sequence[bool],
-    points: Collection[int],
-) -> tuple[int, ...]:
-    if not cached:
-        return ()
-    stops = {cached, *(n for n in range(1, cached) if forced[order[n - 1]])}
-    if not forced[order[cached - 1]]:
-        whole = model.source_seconds + sum(seconds for seconds, _ in steps[:cached])
-        spent = model.source_seconds
-        for n, (seconds, size) in enumerate(steps[: cached - 1], 1):
-            spent += seconds
-            if (
-                order[n - 1] in points
-                and spent > whole / 2
-                and model.prices.write(size) < spent / 4
-            ):
-                stops.add(n)
-                break
-    return tuple(sorted(stops))
 
 
 def segments(movable: Sequence[bool]) -> list[range]:
@@ -311,10 +387,9 @@ def search(
     The bytes that enter a step depend on which steps came before it and not on their order, so this
     is a shortest path through the sets of finished steps, which are bit masks.
     """
-    runs = model.prices.runs
     nudge = model.written * 1e-12  # among equals, the order nearest to the written one wins
     # By the finished steps and whether the cache point is still ahead: the way, and the volume.
-    start = Choice(model.source_seconds / (runs if points else 1), ())
+    start = Choice(model.source_seconds / (RUNS if points else 1), ())
     paths = {(0, bool(points)): (start, 1.0)}
     for part in segments(movable):
         next_steps = _moves(model, rules, part)
@@ -325,11 +400,11 @@ def search(
                     if ahead and rules[i].blocks_cache:
                         continue
                     seconds, after = model.rate[i] * volume, volume * model.growth[i]
-                    cost = path.cost + (seconds / runs + model.risk if ahead else seconds)
+                    cost = path.cost + (seconds / RUNS + model.risk if ahead else seconds)
                     cost += nudge * (done >> i).bit_count()
                     ways = [(ahead, cost, path.cached)]
                     if ahead and i in points:
-                        upkeep = model.prices.upkeep(model.unit[i] * after)
+                        upkeep = model.upkeep(model.unit[i] * after)
                         ways.append((False, cost + upkeep, len(path.order) + 1))
                     for is_ahead, cost, cached in ways:
                         state = done | 1 << i, is_ahead
@@ -378,139 +453,6 @@ def _sorted(model: CostModel, steps: Collection[int], before: dict[int, set[int]
         order += step
         waiting = {i: g - step if step <= g else g for i, g in waiting.items() if g != step}
     return order
-
-
-class PlanReason(NamedTuple):
-    """One move that was made or refused."""
-
-    topic: str  # "profile", "reorder", "cache" or "fuse"
-    made: bool
-    text: str
-
-
-def _order_reasons(
-    rules: Sequence[Rule],
-    profiles: Sequence[Profile | None],
-    order: Sequence[int],
-    cached: int,
-    movable: Sequence[bool],
-    pinned: Collection[int],
-    needless: bool,
-) -> list[PlanReason]:
-    place = {index: n for n, index in enumerate(order)}
-    reasons = []
-    for part in segments(movable):
-        for i in part:
-            rule, profile = rules[i], profiles[i]
-            passed = [j for j in range(part.start, i) if place[j] > place[i]]
-            if passed and profile:
-                why = _why_earlier(
-                    i, passed, profiles, rules, place[i] < cached <= place[passed[0]]
-                )
-                names = abridged([rules[j].name for j in passed])
-                reasons.append(
-                    PlanReason("reorder", True, f"{rule.name} moves before {names}: {why}")
-                )
-            elif not rule.movable and not (profile and profile.growth < 1 and i and movable[i - 1]):
-                continue
-            elif place[i] > i:
-                why = "later steps gain more from going first"
-                if profile and profile.growth > 1:
-                    why = f"it multiplies the data by {profile.growth:.3g}"
-                reasons.append(PlanReason("reorder", True, f"{rule.name} moves later: {why}"))
-            elif i not in pinned:
-                why = _why_stays(i, rules, profile, part, needless)
-                reasons.append(PlanReason("reorder", False, f"{rule.name} stays: {why}"))
-    return reasons
-
-
-def _why_earlier(
-    i: int,
-    passed: Sequence[int],
-    profiles: Sequence[Profile | None],
-    rules: Sequence[Rule],
-    into_cache: bool,
-) -> str:
-    profile = profiles[i]
-    assert profile
-    if profile.selectivity is not None and profile.growth < 1:
-        return f"it keeps {share(profile.selectivity)} of the elements"
-    if profile.growth < 1:
-        return f"it shrinks the data to {share(profile.growth)}"
-    if into_cache:
-        return "there its result can be cached"
-    for j in passed:
-        if (other := profiles[j]) and other.growth > profile.growth:
-            return f"{rules[j].name} multiplies the data by {other.growth:.3g}"
-    return "the whole order is cheaper that way"
-
-
-def _why_stays(
-    i: int, rules: Sequence[Rule], profile: Profile | None, part: range, needless: bool
-) -> str:
-    rule = rules[i]
-    if rule.fixed_because:
-        return rule.fixed_because
-    if not rule.movable:
-        return "it shrinks the data, but is not declared movable"
-    if profile is None or not profile.finished:
-        return "it has not been measured yet"
-    if len(part) == 1:
-        return "neither of its neighbours can move"
-    if profile.growth < 1 and (earlier := [rules[j].name for j in sorted(rule.after) if j in part]):
-        return f"it must come after {', '.join(earlier)}"
-    if needless:
-        return f"the best other order gains under {LEAST_GAIN:.0%}"
-    return "no permitted place is cheaper"
-
-
-def _cache_reasons(
-    model: CostModel,
-    rules: Sequence[Rule],
-    profiles: Sequence[Profile | None],
-    order: Sequence[int],
-    stops: Sequence[int],
-    steps: Sequence[tuple[float, float]],
-    is_auto: bool,
-) -> list[PlanReason]:
-    reasons = []
-    spent, blocked = model.source_seconds, None
-    for n, (index, (seconds, size)) in enumerate(zip(order, steps, strict=True), 1):
-        rule, profile = rules[index], profiles[index]
-        spent += seconds
-        read = model.prices.read(size)
-        if rule.blocks_cache and not blocked:
-            blocked = rule.blocks_cache
-            why = f"nothing is cached at or after {rule.name}: {blocked}"
-            reasons.append(PlanReason("cache", False, why))
-        elif n in stops:
-            why = f"reading it takes {duration(read)} a partition, and making it {duration(spent)}"
-            if rule.cache:
-                why = "it has cache=True"
-            elif n != stops[-1]:
-                why = f"this keeps {duration(spent)} a partition when a later step is edited"
-            reasons.append(PlanReason("cache", True, f"{rule.name} is cached: {why}"))
-        elif rule.cache is not False and (rule.cache or not blocked):
-            if blocked:
-                why = f"it has cache=True, but {blocked}"
-            elif not (is_auto or rule.cache):
-                why = 'nobody asked for it; see cache=True and cache="auto"'
-            elif profile is None:
-                why = "it has not been measured yet"
-            elif not profile.storable:
-                why = "its result is an iterator; return a list"
-            elif stops:
-                why = f"the point after {rules[order[stops[-1] - 1]].name} is better"
-                if rules[order[stops[-1] - 1]].cache:
-                    why = f"{rules[order[stops[-1] - 1]].name} has cache=True"
-            else:
-                write = duration(model.prices.write(size))
-                why = (
-                    f"making it takes {duration(spent)} a partition, against {write} to write "
-                    f"and {duration(read)} to read"
-                )
-            reasons.append(PlanReason("cache", False, f"{rule.name} is not cached: {why}"))
-    return reasons
 
 
 def share(fraction: float) -> str:

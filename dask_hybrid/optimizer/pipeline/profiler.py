@@ -78,7 +78,7 @@ def survey(
     known
         Earlier findings, which win over the new ones, so that plans and cache entries stay put.
     **options
-        As for `plan_chain`.
+        As for `decide`.
     """
     began, start = perf_counter(), len(rules) - len(ops)
     found = measure(ops, partitions, budget, finish_one=finish_one, into=into)
@@ -305,7 +305,7 @@ class ProfiledTask(RunsTasks):
 
 
 class Profiler:
-    """Spends one call's profile budget. `options` are those of `plan_chain`."""
+    """Spends one call's profile budget. `options` are those of `decide`."""
 
     def __init__(self, **options: Any) -> None:
         client, self._options = current_client(), options

@@ -11,18 +11,18 @@ import pytest
 
 from dask_hybrid.optimizer.pipeline.planner import (
     LEAST_GAIN,
+    RUNS,
     CostModel,
     Findings,
-    Prices,
     Profile,
     Rule,
-    plan_chain,
+    decide,
     search,
 )
 
 
 def plan_of(rules, profiles, source_seconds=0.0, **options):
-    return plan_chain(rules, Findings(profiles, source_seconds), **options)
+    return decide(rules, Findings(profiles, source_seconds), trial=lambda order: None, **options)
 
 
 def cost_of(model, order, cached=0):
@@ -30,8 +30,8 @@ def cost_of(model, order, cached=0):
     seconds, sizes = zip(*model.walk(order), strict=True)
     if not cached:
         return model.source_seconds + sum(seconds)
-    before = (model.source_seconds + sum(seconds[:cached])) / model.prices.runs
-    upkeep = model.prices.upkeep(sizes[cached - 1])
+    before = (model.source_seconds + sum(seconds[:cached])) / RUNS
+    upkeep = model.upkeep(sizes[cached - 1])
     return before + upkeep + model.risk * cached + sum(seconds[cached:])
 
 
@@ -82,7 +82,7 @@ def test_the_plan_matches_brute_force(length):
     for _ in range(12 if length == 7 else 40):
         rules, profiles = random_chain(rng, length)
         source = rng.choice([0, 0.01, 1])
-        model = CostModel(profiles, source, Prices())
+        model = CostModel(Findings(profiles, source))
         best = brute_force(rules, model)
         movable = [rule.movable for rule in rules]
         found = [search(model, rules, movable, points) for points in ((), range(length))]
@@ -97,7 +97,7 @@ def test_the_plan_matches_brute_force(length):
 @pytest.mark.parametrize("length", [20, 200])
 def test_free_steps_get_the_provably_best_order(length):
     rules, profiles = random_chain(random.Random(0), length, movable=1, after=0)
-    model = CostModel(profiles, 0, Prices())
+    model = CostModel(Findings(profiles))
     by_rank = sorted(range(length), key=lambda i: (model.growth[i] - 1) / model.rate[i])
     plan = plan_of(rules, profiles, cache=False)
     assert cost_of(model, plan.order) == pytest.approx(cost_of(model, by_rank))
