@@ -153,7 +153,9 @@ def _rewrite(
         # A graph with no cache point is rewritten without the time that this takes to import.
         from dask_hybrid.optimizer.passes import caching
 
-        layout = outcome.cache_layout = caching.insert_cache_points(rewritten, points, plan.device)
+        layout = outcome.cache_layout = caching.insert_cache_points(
+            rewritten, points, plan.fusion.device
+        )
         caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.fingerprinter)
     plan.measure_in_the_run(rewritten)
     shared = _shared(rewritten, plan, written)

@@ -244,7 +244,9 @@ def _runs_user_code(stage: Stage) -> bool:
 
 def _predicted_seconds(plan: GraphPlan, before: int, after: int) -> tuple[float, float, float]:
     planned = {stage for each in plan.decisions.values() for stage in each.stages}
-    rest = sum(each.seconds * s.size for s, each in plan.profiles.items() if s not in planned)
+    rest = sum(
+        s.profile.seconds * s.size for s in plan.stages.all if s.profile and s not in planned
+    )
     chains = [(each.plan, each.stages[0].size) for each in plan.decisions.values()]
     return (
         rest + before * _TASK + sum(chain.written_seconds * size for chain, size in chains),
@@ -328,9 +330,9 @@ def _row(plan: GraphPlan, stage: Stage, position: int) -> Row:
         "random": any(step.random for step in steps),
     }
     label = ", ".join(word for word, applies in words.items() if applies)
-    gpu = plan.device(stage) in ("gpu", "mixed")
+    gpu = plan.fusion.device(stage) in ("gpu", "mixed")
     row = Row(stage.op.name, position, 0, gpu=gpu, label=label.replace("step, ", "") or "Dask")
-    if profile := plan.profiles.get(stage):
+    if profile := stage.profile:
         return row._replace(
             seconds=profile.seconds,
             size=profile.size_out,
@@ -357,8 +359,7 @@ def _profile_reasons(
     for why, stages in untrusted.items():
         names = listing(list(dict.fromkeys(stage.op.name for stage in stages)))
         text = f"{names}: {why.removeprefix('is ')}; never sampled, moved or cached"
-        untimed = any(stage in plan.timed and stage not in plan.profiles for stage in stages)
-        if outcome.rewritten and plan.profiler.budget and untimed:
+        if outcome.rewritten and plan.profiler.budget and not plan.timed.keys().isdisjoint(stages):
             text += "; the first real run measures the time"
         yield PlanReason("profile", False, text)
     for decision in decisions:

@@ -25,14 +25,13 @@ from dask_hybrid.core.graph.view import Annotations, placement_of, spread
 from dask_hybrid.core.graph.walking import start_of
 from dask_hybrid.core.hashing.code import code_digest
 from dask_hybrid.optimizer.mutable_graph import MutableGraph, TooLargeError
-from dask_hybrid.optimizer.passes.fusion import Fusion, Preference
+from dask_hybrid.optimizer.passes.fusion import Fusion
 from dask_hybrid.optimizer.pipeline import measurement
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op, order_error, rules_for, without_keys
 from dask_hybrid.optimizer.pipeline.planner import (
     ChainPlan,
     Findings,
-    Profile,
     Rule,
     decide,
     obstacles_in,
@@ -77,25 +76,16 @@ class GraphPlan:
     ----------
     decisions
         By the last stage of their chain, upstream first.
-    delayed
-        The stages that Dask would not fuse: those of delayed objects.
     timed
-        The stages that only a real run can measure, with the names of their profiles.
+        The stages that a real run has yet to measure, with the names of their profiles.
     """
 
     def __init__(self, stages: Stages, *, reorder: bool, cache: bool | str) -> None:
-        self.stages, self.lineage, self.device = stages, Lineage(stages), Preference().device
+        self.stages, self.lineage, self.fusion = stages, Lineage(stages), Fusion(stages.graph)
         self.options: dict[str, Any] = {"reorder": reorder, "cache": cache}
         self.profiler = Profiler(**self.options)
         self.decisions: dict[Stage, ChainDecision] = {}
-        self.delayed: set[Stage] = set()
         self.timed: dict[Stage, str] = {}
-        self.profiles: dict[Stage, Profile] = {}
-
-    @property
-    def fusion(self) -> Fusion:
-        seconds = {stage: profile.seconds for stage, profile in self.profiles.items()}
-        return Fusion(self.stages.graph, self.device, self.delayed, seconds)
 
     def is_worthwhile(self, *, fuse: bool, keeps_annotations: bool) -> bool:
         chains = self.decisions.values()
@@ -176,9 +166,7 @@ class GraphPlan:
         pending = [
             (d.stages[d.pending.start], d.pending) for d in self.decisions.values() if d.pending
         ]
-        jobs: dict[Stage, Job | str] = {
-            s: n for s, n in self.timed.items() if s not in self.profiles
-        }
+        jobs: dict[Stage, Job | str] = dict(self.timed)
         jobs.update(sorted(pending, key=lambda each: -each[0].size)[:_MOST_TIMED])
         if not (jobs and self.profiler.budget):
             return
@@ -202,7 +190,8 @@ def plan_graph(
     check_after(stages.all)
     plan = GraphPlan(stages, reorder=reorder, cache=cache)
     roots = [stages.of(key) for key in delayed if stages.graph.task(key) is not None]
-    plan.delayed.update(toposort(roots, lambda stage: stage.inputs))
+    for stage in toposort(roots, lambda stage: stage.inputs):
+        stage.is_delayed = True
     chains = {chain[-1]: chain for run in stages.runs() for chain in _chains(run)}
     for chain in filter(None, map(chains.get, stages.all)):
         decision = plan.decide(chain, partial(_sample_in_graph, plan, chain), thorough=thorough)
@@ -322,19 +311,18 @@ def _price_fingerprint(decision: ChainDecision, options: dict[str, Any]) -> None
 
 
 def _gather_profiles(plan: GraphPlan) -> None:
-    sampled = {
-        stage: profile
-        for decision in plan.decisions.values()
-        for stage, profile in zip(decision.stages, decision.findings.profiles, strict=True)
-        if profile or not decision.pending
-    }
+    """Give each stage its profile from a sample, or else from an earlier run."""
     unsampled = [s for s in plan.stages.all if not (s.op.trusted or s.rigid or s.is_data)]
-    unsampled += [stage for stage, profile in sampled.items() if profile is None]
-    unsampled.sort(key=lambda stage: -stage.size)
-    plan.timed.update((stage, plan.lineage.name(stage)) for stage in unsampled[:_MOST_TIMED])
-    timed = {stage: plan.profiler.store.get(name).profile for stage, name in plan.timed.items()}
-    for found in (timed, sampled):
-        plan.profiles.update((stage, profile) for stage, profile in found.items() if profile)
+    for decision in plan.decisions.values():
+        for stage, profile in zip(decision.stages, decision.findings.profiles, strict=True):
+            stage.profile = profile
+            if not (profile or decision.pending):
+                unsampled.append(stage)
+    for stage in sorted(unsampled, key=lambda stage: -stage.size)[:_MOST_TIMED]:
+        name = plan.lineage.name(stage)
+        stage.profile = plan.profiler.store.get(name).profile
+        if stage.profile is None:
+            plan.timed[stage] = name
 
 
 def check_after(stages: Sequence[Stage]) -> None:

@@ -26,6 +26,7 @@ from dask_hybrid.core.graph.view import Annotations, as_node, resolve, specimens
 from dask_hybrid.functions.step import step_of
 from dask_hybrid.optimizer.pipeline.callees import NOTHING, Callees, PurityScanner
 from dask_hybrid.optimizer.pipeline.ops import Op, read_op
+from dask_hybrid.optimizer.pipeline.planner import Profile
 
 #: The origin of tasks from blockwise layers, which Dask fuses also where they have several inputs.
 BLOCKWISE = "blockwise"
@@ -171,6 +172,8 @@ class Stage:
     requested: bool = False
     external: bool = False  # some read data that a cluster holds
     previous: Stage | None = None  # the stage that feeds it one to one, and feeds nothing else
+    is_delayed: bool = False  # a delayed object needs it, so Dask would not fuse it
+    profile: Profile | None = None  # of one task, once the plan has found one
 
     @cached_property
     def op(self) -> Op:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
@@ -38,43 +38,25 @@ _HONOURED = {"resources", "workers", "allow_other_workers", "retries", "priority
 
 
 class Fusion:
-    """The rules of fusing, and their application.
+    """The rules of fusing, and their application."""
 
-    Parameters
-    ----------
-    device
-        For a stage: "gpu" for a hybrid call that prefers the GPU, "mixed" for other code that
-        makes such calls, "cpu" for the rest, and None for data, which goes with anything.
-    delayed
-        The stages that Dask would not fuse: those of delayed objects.
-    seconds
-        The time of one task, for the stages that were measured.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        device: Callable[[Stage], str | None],
-        delayed: Collection[Stage],
-        seconds: Mapping[Stage, float],
-    ) -> None:
-        self._graph, self._device, self._delayed, self._seconds = graph, device, delayed, seconds
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.device = graph, Preference().device
 
     def refusal(self, first: Stage, second: Stage) -> str | None:
         """Why a task of `first` must not join the task of `second` that it feeds, if so."""
         if first.rigid or second.rigid:
             return "Dask runs one of them in a way of its own"
-        devices = self._device(first), self._device(second)
+        devices = self.device(first), self.device(second)
         if None not in devices and (devices[0] != devices[1] or "mixed" in devices):
             if "cpu" not in devices:
                 return "one of them wraps its hybrid function in code that needs host arrays"
             host = first if devices[0] == "cpu" else second
             return f"{host.op.name} would occupy a GPU"
-        if first in self._delayed and devices == ("cpu", "cpu"):
+        if first.is_delayed and devices == ("cpu", "cpu"):
             if not first.op.trusted and (first.annotations or {}).get("retries"):
                 return f"a retry of {second.op.name} would run {first.op.name} again"
-            shorter = min(self._seconds.get(first, 0), self._seconds.get(second, 0))
-            if shorter >= LONG:
+            if min(_seconds(first), _seconds(second)) >= LONG:
                 return f"each takes over {duration(LONG)}, so there is nothing to gain"
         return None
 
@@ -82,21 +64,24 @@ class Fusion:
         """Whether these neighbours would be one task without this pass."""
         if first.rigid or second.rigid:
             return False
-        return second not in self._delayed or self._restores(first.key, [second.key])
+        return not second.is_delayed or self._restores(first.key, [second.key])
 
     def gains(self, stages: Collection[Stage], *, keeps_annotations: bool) -> bool:
         """Whether this pass would do anything that Dask would not."""
         saved = 0
         for stage in stages:
-            delayed = stage in self._delayed
-            if keeps_annotations and not delayed and _HONOURED & set(stage.annotations or ()):
+            if (
+                keeps_annotations
+                and not stage.is_delayed
+                and _HONOURED & set(stage.annotations or ())
+            ):
                 return True
             for source in stage.inputs:
                 if source.requested or len(source.consumers) > 1 or source.size != stage.size:
                     continue
                 if source.is_data or stage.is_data or source.rigid or stage.rigid:
                     continue
-                devices = {self._device(source), self._device(stage)}
+                devices = {self.device(source), self.device(stage)}
                 fused = self.dask_fuses(source, stage)
                 if devices == {"gpu"} or (fused and devices != {"cpu"}):
                     return True
@@ -154,7 +139,7 @@ class Fusion:
             if group not in leader or (leader[group].is_data and not stage.is_data):
                 leader[group] = stage
 
-        devices = {key: "cpu" if only_restore else self._device(leader[key]) for key in members}
+        devices = {key: "cpu" if only_restore else self.device(leader[key]) for key in members}
         beside_gpu = {
             key
             for pair in cut.items()
@@ -167,7 +152,7 @@ class Fusion:
         for key in reversed(members):
             task, stage = graph.tasks[key], leader[key]
             kind = Unfusable if devices[key] in ("gpu", "mixed") else Task
-            marked = key in beside_gpu and not self._is_brief(stages[key])
+            marked = key in beside_gpu and _seconds(*stages[key], unmeasured=BRIEF) >= BRIEF
             may_be_lazy = key in cut and type(key) is tuple and stage.op.kind == "block"
             if len(members[key]) > 1 or (
                 (marked or may_be_lazy) and not stage.rigid and not stage.is_data
@@ -182,11 +167,7 @@ class Fusion:
             fused[key] = task
         graph.tasks = fused
         if client and not only_restore:
-            delayed = {k: each for k, each in stages.items() if each[0] in self._delayed}
-            _skip_the_queue(graph, delayed, self._seconds, client)
-
-    def _is_brief(self, stages: Iterable[Stage]) -> bool:
-        return sum(self._seconds.get(stage, BRIEF) for stage in stages if not stage.is_data) < BRIEF
+            _skip_the_queue(graph, stages, client)
 
     def _restores(self, key: Key, users: list[Key]) -> bool:
         origin = self._graph.origin(key)
@@ -205,17 +186,17 @@ class Fusion:
         task, stage, user = graph.tasks[key], graph.stage[key], mine[0]
         if self.refusal(stage, leader if graph.stage[user].is_data else graph.stage[user]):
             return False
-        if self._device(stage) not in (None, self._device(leader)) and not leader.is_data:
+        if self.device(stage) not in (None, self.device(leader)) and not leader.is_data:
             return False
         if graph.annotations.get(key) != graph.annotations.get(user) and type(task) is not DataNode:
             return False
-        if self._device(stage) == "gpu":
+        if self.device(stage) == "gpu":
             # With two such inputs, joining both would put parallel work on one GPU.
             return len(mine) == 1 and not any(
                 other != key
                 and other in graph.tasks
                 and len(users[other]) == 1
-                and self._device(graph.stage[other]) == "gpu"
+                and self.device(graph.stage[other]) == "gpu"
                 for other in graph.tasks[user].dependencies
             )
         if self._restores(key, mine) or all(
@@ -237,6 +218,11 @@ class Fusion:
         )
 
 
+def _seconds(*stages: Stage, unmeasured: float = 0.0) -> float:
+    """The time of one task of each of `stages`."""
+    return sum(s.profile.seconds if s.profile else unmeasured for s in stages if not s.is_data)
+
+
 def host() -> None:
     """Never called."""
 
@@ -254,15 +240,12 @@ class Preference:
     """A hybrid function prefers the GPU unless it is kept off it or has been slower there."""
 
     def __init__(self) -> None:
-        self._known: dict[Stage, str | None] = {}
+        self.device = cache(self._device)
 
-    def device(self, stage: Stage) -> str | None:
-        """The stage's class, as `Fusion` describes them."""
-        if stage not in self._known:
-            self._known[stage] = self._examine(stage)
-        return self._known[stage]
-
-    def _examine(self, stage: Stage) -> str | None:
+    def _device(self, stage: Stage) -> str | None:
+        """None for data, which goes with anything, "gpu" for a hybrid call that prefers the GPU,
+        "mixed" for other code that makes such calls, and "cpu" for the rest.
+        """
         if stage.is_data:
             return None
         if not any(map(self._prefers_gpu, stage.callees.hybrids)):
@@ -293,10 +276,7 @@ class Preference:
 
 
 def _skip_the_queue(
-    graph: MutableGraph,
-    groups: Mapping[Key, Sequence[Stage]],
-    seconds: Mapping[Stage, float],
-    client: Client,
+    graph: MutableGraph, groups: Mapping[Key, Sequence[Stage]], client: Client
 ) -> None:
     """Let the scheduler send many small fused chains to the workers at once.
 
@@ -308,11 +288,12 @@ def _skip_the_queue(
     users = dependents(graph.tasks)
     crowds: dict[tuple[Key | None, str], list[Key]] = defaultdict(list)
     for key, stages in groups.items():
-        is_plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
-        is_brief = sum(seconds.get(stage, 0) for stage in stages) < BRIEF
         task = graph.tasks[key]
         is_root = not task.dependencies and type(getattr(task, "func", None)) is Subgraph
-        if is_plain and is_brief and is_root and (key in graph.requested or len(users[key]) == 1):
+        if not (is_root and stages[0].is_delayed and _seconds(*stages) < BRIEF):
+            continue
+        is_plain = not any(stage.callees.hybrids or stage.annotations for stage in stages)
+        if is_plain and (key in graph.requested or len(users[key]) == 1):
             user = None if key in graph.requested else users[key][0]
             crowds[user, key_split(key)].append(key)
     large = [keys for keys in crowds.values() if len(keys) > _MANY]
