@@ -46,11 +46,10 @@ def optimize(
     >>> (fast,) = dh.optimize(images.map(decode).map(blur).map(crop))
     >>> fast.compute()
     """
-    from dask_hybrid.optimizer.driver import run_passes
+    from dask_hybrid.optimizer.driver import Optimization
 
     collections, repack = _unpack(args, traverse)
-    switches = {"reorder": reorder, "cache": cache, "fuse": fuse}
-    return repack(run_passes(collections, switches).results)
+    return repack(Optimization(collections, reorder=reorder, cache=cache, fuse=fuse).results)
 
 
 def explain(
@@ -74,7 +73,7 @@ def explain(
     >>> print(dh.explain(images.map(decode).map(blur).map(crop)))
     """
     from dask_hybrid.core.graph.protocols import ReadsCollection, declares
-    from dask_hybrid.optimizer.driver import run_passes
+    from dask_hybrid.optimizer.driver import Optimization
     from dask_hybrid.optimizer.explanation import build_explanation
 
     args = tuple(each.collection() if declares(each, ReadsCollection) else each for each in args)
@@ -86,8 +85,8 @@ def explain(
         raise TypeError(
             f"dh.explain needs a Dask collection that is not yet computed; got {given}."
         )
-    switches = {"reorder": reorder, "cache": cache, "fuse": fuse}
-    return build_explanation(run_passes(collections, switches, thorough=True), collections)
+    outcome = Optimization(collections, thorough=True, reorder=reorder, cache=cache, fuse=fuse)
+    return build_explanation(outcome, collections)
 
 
 def _unpack(

@@ -6,7 +6,6 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,7 @@ from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
-from dask_hybrid.optimizer.planning import GraphPlan, apply_orders, plan_graph
+from dask_hybrid.optimizer.planning import GraphPlan, carry_out, plan_graph
 from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild, sort_collections
 from dask_hybrid.optimizer.stages import Stages
 
@@ -33,67 +32,124 @@ if TYPE_CHECKING:
     from dask_hybrid.optimizer.passes.caching import CacheLayout
 
 
-@dataclass
-class Outcome:
-    """The new collections, or the same where nothing changed, and how they came about."""
+class Optimization:
+    """Optimizes `collections`. `thorough` also measures graphs that have nothing to gain.
 
-    results: list[Any]
-    switches: dict[str, Any]
-    places: list[int]  # of the collections that are graphs of tasks
-    frame_places: list[int]  # and of those that are dataframes
-    notes: list[PlanReason] = field(default_factory=list)  # about the graph as a whole
-    plan: GraphPlan | None = None
-    rewritten: MutableGraph | None = None  # if anything was rewritten
-    cache_layout: CacheLayout | None = None
-    arrays: Rewritten | None = None  # if the array rewrites were all that changed anything
+    Attributes
+    ----------
+    results
+        The new collections, or the same where nothing changed.
+    notes
+        Reasons that concern the graph as a whole.
+    rewritten, arrays
+        What the passes over steps made of the graph, or else the array rewrites, if anything.
+    """
 
+    def __init__(self, collections: Sequence[Any], *, thorough: bool = False, **given: Any) -> None:
+        self.switches = {k: config.get(f"optimizer.{k}", v, argument=k) for k, v in given.items()}
+        self.results, self._scanner = list(collections), PurityScanner()
+        self._places, self._frame_places = sort_collections(collections)
+        self.notes: list[PlanReason] = []
+        self.plan: GraphPlan | None = None
+        self.cache_layout: CacheLayout | None = None
+        self.rewritten: MutableGraph | None = None
+        self.arrays: Rewritten | None = None
+        arrays = [i for i in self._places if self.switches["fuse"] and _is_array(collections[i])]
+        self._run_step_passes(tiles=bool(arrays), thorough=thorough)
+        if arrays and not self.rewritten:
+            self._run_array_rewrites(arrays)
 
-def run_passes(
-    collections: Sequence[Any], switches: Mapping[str, Any], *, thorough: bool = False
-) -> Outcome:
-    """Optimize `collections`. `thorough` also measures graphs that have nothing to gain."""
-    on = {name: config.get(f"optimizer.{name}", v, argument=name) for name, v in switches.items()}
-    outcome, scanner = (
-        Outcome(list(collections), on, *sort_collections(collections)),
-        PurityScanner(),
-    )
-    arrays = [i for i in outcome.places if on["fuse"] and _is_array(collections[i])]
-    _run_step_passes(outcome, scanner, tiles=bool(arrays), thorough=thorough)
-    if arrays and not outcome.rewritten:
-        _run_array_rewrites(outcome, scanner, arrays)
-    return outcome
+    def _run_step_passes(self, *, tiles: bool, thorough: bool) -> None:
+        ours, on, frames = [self.results[i] for i in self._places], self.switches, None
+        graphs = [each.__dask_graph__() for each in ours]
+        if tables := [self.results[i] for i in self._frame_places]:
+            from dask_hybrid.optimizer.frames import lower_frames
 
+            frames, self.notes = lower_frames(tables, self._scanner)
+        graphs = [each for each in (*graphs, frames and frames.graph) if isinstance(each, Mapping)]
+        if not graphs:
+            return
 
-def _run_step_passes(
-    outcome: Outcome, scanner: PurityScanner, *, tiles: bool, thorough: bool
-) -> None:
-    ours, on, frames = [outcome.results[i] for i in outcome.places], outcome.switches, None
-    graphs = [each.__dask_graph__() for each in ours]
-    if tables := [outcome.results[i] for i in outcome.frame_places]:
-        from dask_hybrid.optimizer.frames import lower_frames
+        graph = HighLevelGraph.merge(*{id(each): each for each in graphs}.values())
+        delayed = {each.key: None for each in ours if isinstance(each, Delayed)}
+        if not (thorough or frames or _may_gain(graph, delayed, self._scanner, on)):
+            return
 
-        frames, outcome.notes = lower_frames(tables, scanner)
-    graphs = [each for each in (*graphs, frames and frames.graph) if isinstance(each, Mapping)]
-    if not graphs:
-        return
+        others = [each for each in ours if not isinstance(each, Delayed)]
+        requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
+        requested += frames.keys if frames else []
+        tiled, notes = _tiled(graph, requested) if tiles else (graph, [])
+        stages = Stages(tiled, requested, self._scanner)
+        plan = self.plan = plan_graph(
+            stages, list(delayed), reorder=on["reorder"], cache=on["cache"], thorough=thorough
+        )
+        keeps = any(type(each).__module__.startswith("dask") for each in others)
+        if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
+            self.notes += notes
+            self.rewritten = MutableGraph(stages, requested)
+            self._rewrite(self.rewritten, plan, graph)
+            self._rebuild(self.rewritten, frames)
 
-    graph = HighLevelGraph.merge(*{id(each): each for each in graphs}.values())
-    delayed = {each.key: None for each in ours if isinstance(each, Delayed)}
-    if not (thorough or frames or _may_gain(graph, delayed, scanner, on)):
-        return
+    def _rewrite(self, graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> None:
+        self.cache_layout = carry_out(graph, plan.decisions.values(), plan.fusion.device)
+        if self.cache_layout:
+            from dask_hybrid.optimizer.passes.caching import skip_upstream_of_hits
 
-    others = [each for each in ours if not isinstance(each, Delayed)]
-    requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
-    requested += frames.keys if frames else []
-    tiled, notes = _tiled(graph, requested) if tiles else (graph, [])
-    stages = Stages(tiled, requested, scanner)
-    plan = outcome.plan = plan_graph(
-        stages, list(delayed), reorder=on["reorder"], cache=on["cache"], thorough=thorough
-    )
-    keeps = any(type(each).__module__.startswith("dask") for each in others)
-    if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
-        outcome.notes += notes
-        _rebuild(outcome, _rewrite(outcome, plan, requested, graph), frames)
+            skip_upstream_of_hits(graph, self.cache_layout, plan.lineage.fingerprinter)
+        plan.measure_in_the_run(graph)
+        # Others may ask for these results too, which could differ if they were made twice.
+        once = [key for key, stage in graph.stage.items() if stage in plan.lineage.varying]
+        names = shared_names(written) if once else ()
+        shared = {key for key in once if family(key) in names and key not in graph.requested}
+        if shared:
+            ends = listing(sorted({graph.stage[key].op.name for key in shared}))
+            why = "another collection holds the result, and must not run its functions again"
+            self.notes.append(PlanReason("fuse", False, f"a task ends at {ends}: {why}"))
+        plan.fusion.apply(
+            graph, shared, plan.profiler.client, only_restore=not self.switches["fuse"]
+        )
+
+    def _rebuild(self, graph: MutableGraph, frames: LoweredFrames | None) -> None:
+        results, token = self.results, uuid.uuid4().hex
+        graph.changed.update(frames.keys if frames else ())
+        renames = graph.rename(token)
+        if self._places:
+            layers = build_layers(graph, token)
+            for i in self._places:
+                results[i] = rebuild(results[i], layers, renames, finished=self.switches["fuse"])
+        if frames:
+            rebuilt = frames.rebuild(graph.futures | graph.tasks, renames)
+            for i, frame in zip(self._frame_places, rebuilt, strict=True):
+                results[i] = frame
+
+    def _run_array_rewrites(self, places: Sequence[int]) -> None:
+        """For a graph that no other pass has changed."""
+        from dask_hybrid.optimizer.arrays.layers import layer_order
+        from dask_hybrid.optimizer.arrays.rewriting import LeftToDask, rewrite
+
+        arrays = [self.results[i] for i in places]
+        graph = HighLevelGraph.merge(*(each.__dask_graph__() for each in arrays))
+        once: set[str] = set()  # the layers that must not run a second time
+        for name in layer_order(graph):
+            follows = not once.isdisjoint(graph.dependencies.get(name, ()))
+            if follows or self._scanner.has_user_code(*specimens(name, graph.layers[name])):
+                once.add(name)
+        keys, rewritten = list(flatten([each.__dask_keys__() for each in arrays])), None
+        if not any(layer.annotations for layer in graph.layers.values()):
+            with suppress(LeftToDask):
+                shared = once and once & shared_names(graph)
+                rewritten = rewrite(graph, keys, separately=True, shared=shared)
+        if rewritten is None:
+            why = "a graph with annotations or a P2P rechunk is left to Dask"
+            self.notes.append(PlanReason("arrays", False, why))
+            return
+        self.notes += (reasons := rewritten.reasons())
+        if any(reason.made for reason in reasons):
+            self.arrays, layers, token = rewritten, Layers(), uuid.uuid4().hex
+            layers.add(f"held-{token}", rewritten.futures, None)
+            layers.add(f"optimized-{token}", rewritten.tasks, None)
+            for i in places:
+                self.results[i] = rebuild(self.results[i], layers, {}, finished=True)
 
 
 def _is_array(collection: Any) -> bool:
@@ -112,81 +168,6 @@ def _tiled(
     formulas = fuse_formulas(graph, set(map(family, requested)))
     why = "small tasks and selections stay as they are in a graph that the other passes change"
     return formulas.graph, [*tile_reasons(formulas), PlanReason("arrays", False, why)]
-
-
-def _run_array_rewrites(outcome: Outcome, scanner: PurityScanner, places: Sequence[int]) -> None:
-    """For a graph that no other pass has changed."""
-    from dask_hybrid.optimizer.arrays.layers import layer_order
-    from dask_hybrid.optimizer.arrays.rewriting import LeftToDask, rewrite
-
-    arrays = [outcome.results[i] for i in places]
-    graph = HighLevelGraph.merge(*(each.__dask_graph__() for each in arrays))
-    once: set[str] = set()  # the layers that must not run a second time
-    for name in layer_order(graph):
-        follows = not once.isdisjoint(graph.dependencies.get(name, ()))
-        if follows or scanner.has_user_code(*specimens(name, graph.layers[name])):
-            once.add(name)
-    keys, rewritten = list(flatten([each.__dask_keys__() for each in arrays])), None
-    if not any(layer.annotations for layer in graph.layers.values()):
-        with suppress(LeftToDask):
-            shared = once and once & shared_names(graph)
-            rewritten = rewrite(graph, keys, separately=True, shared=shared)
-    if rewritten is None:
-        why = "a graph with annotations or a P2P rechunk is left to Dask"
-        outcome.notes.append(PlanReason("arrays", False, why))
-        return
-    outcome.notes += (reasons := rewritten.reasons())
-    if any(reason.made for reason in reasons):
-        outcome.arrays, layers, token = rewritten, Layers(), uuid.uuid4().hex
-        if futures := rewritten.futures:
-            layers.add(f"held-{token}", futures, None)
-        layers.add(f"optimized-{token}", rewritten.tasks, None)
-        for i in places:
-            outcome.results[i] = rebuild(outcome.results[i], layers, {}, finished=True)
-
-
-def _rewrite(
-    outcome: Outcome, plan: GraphPlan, requested: Sequence[Key], written: HighLevelGraph
-) -> MutableGraph:
-    rewritten = outcome.rewritten = MutableGraph(plan.stages, requested)
-    if points := apply_orders(rewritten, plan.decisions.values()):
-        # A graph with no cache point is rewritten without the time that this takes to import.
-        from dask_hybrid.optimizer.passes import caching
-
-        layout = outcome.cache_layout = caching.insert_cache_points(
-            rewritten, points, plan.fusion.device
-        )
-        caching.skip_upstream_of_hits(rewritten, layout, plan.lineage.fingerprinter)
-    plan.measure_in_the_run(rewritten)
-    shared = _shared(rewritten, plan, written)
-    if shared:
-        names = listing(sorted({rewritten.stage[key].op.name for key in shared}))
-        why = "another collection holds the result, and must not run its functions again"
-        outcome.notes.append(PlanReason("fuse", False, f"a task ends at {names}: {why}"))
-    only_restore = not outcome.switches["fuse"]
-    plan.fusion.apply(rewritten, shared, plan.profiler.client, only_restore=only_restore)
-    return rewritten
-
-
-def _shared(graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> set[Key]:
-    """The results that others may ask for too, and that could differ if they were made twice."""
-    once = [key for key, stage in graph.stage.items() if not plan.lineage.is_repeatable(stage)]
-    names = shared_names(written) if once else ()
-    return {key for key in once if family(key) in names and key not in graph.requested}
-
-
-def _rebuild(outcome: Outcome, rewritten: MutableGraph, frames: LoweredFrames | None) -> None:
-    results, token = outcome.results, uuid.uuid4().hex
-    rewritten.changed.update(frames.keys if frames else ())
-    renames = rewritten.rename(token)
-    if outcome.places:
-        layers = build_layers(rewritten, token)
-        for i in outcome.places:
-            results[i] = rebuild(results[i], layers, renames, finished=outcome.switches["fuse"])
-    if frames:
-        rebuilt = frames.rebuild(rewritten.futures | rewritten.tasks, renames)
-        for i, frame in zip(outcome.frame_places, rebuilt, strict=True):
-            results[i] = frame
 
 
 def _may_gain(

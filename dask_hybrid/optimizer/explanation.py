@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dask.utils import format_bytes
 
 from dask_hybrid.core.display import counted, duration, listing, printable, render
-from dask_hybrid.optimizer.driver import Outcome
+from dask_hybrid.optimizer.driver import Optimization
 from dask_hybrid.optimizer.passes.caching import CacheFacts, facts_of
 from dask_hybrid.optimizer.persisting import cached_layers
 from dask_hybrid.optimizer.pipeline.caching import entries_of_streams
@@ -200,7 +200,7 @@ def _column(heading: str, rows: Sequence[Row]) -> list[str]:
 _TASK = 0.5e-3  # seconds that Dask spends on one: less with threads, more on a cluster
 
 
-def build_explanation(outcome: Outcome, collections: Sequence[Any]) -> Explanation:
+def build_explanation(outcome: Optimization, collections: Sequence[Any]) -> Explanation:
     off = (name for name, is_on in outcome.switches.items() if not is_on)
     notes = [*(PlanReason(name, False, "switched off") for name in off), *outcome.notes]
     layouts = [each.laid_out(each.get_output_keys())[1] for each in cached_layers(collections)]
@@ -282,7 +282,7 @@ def _merge_alike(chains: Iterable[Chain]) -> Iterator[Chain]:
 
 
 def _chain(
-    outcome: Outcome, plan: GraphPlan, run: Sequence[Stage], decisions: Sequence[ChainDecision]
+    outcome: Optimization, plan: GraphPlan, run: Sequence[Stage], decisions: Sequence[ChainDecision]
 ) -> Chain:
     place = {stage: i for i, stage in enumerate(run)}
     before = [_row(plan, stage, i) for i, stage in enumerate(run)]
@@ -350,7 +350,7 @@ def _numbered(rows: Sequence[Row], joined: Sequence[bool]) -> list[Row]:
 
 
 def _profile_reasons(
-    outcome: Outcome, plan: GraphPlan, run: Sequence[Stage], decisions: Sequence[ChainDecision]
+    outcome: Optimization, plan: GraphPlan, run: Sequence[Stage], decisions: Sequence[ChainDecision]
 ) -> Iterator[PlanReason]:
     untrusted: dict[str, list[Stage]] = defaultdict(list)
     for stage in run:

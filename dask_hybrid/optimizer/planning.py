@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -41,6 +41,7 @@ from dask_hybrid.optimizer.pipeline.profiler import Job, ProfiledTask, Profiler,
 from dask_hybrid.optimizer.stages import Stage, Stages
 
 if TYPE_CHECKING:
+    from dask_hybrid.optimizer.passes.caching import CacheLayout, Device
     from dask_hybrid.optimizer.resultcache.fingerprints import Fingerprinter
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ _LONGEST = 256  # steps that are planned together
 _LARGEST_SAMPLE = 1000  # tasks that may be run to get one
 _NOTICEABLE = 0.005  # seconds for a fingerprint, beyond what `CostModel` allows for
 _ON_CLUSTER = "its input is held by the cluster and has no fingerprint; optimize before persist"
+_FEEDS_SHUFFLE = "it feeds a P2P rechunk or shuffle, whose keys cannot change"
 _SCALARS = frozenset({int, float, str})
 
 
@@ -94,18 +96,18 @@ class GraphPlan:
         return fuse and self.fusion.gains(self.stages.all, keeps_annotations=keeps_annotations)
 
     def decide(
-        self,
-        chain: Sequence[Stage],
-        sample_at: Callable[[int, Findings], Sample | None],
-        *,
-        thorough: bool,
+        self, chain: Sequence[Stage], *, thorough: bool, streamed: Sequence[Key] = ()
     ) -> ChainDecision:
-        """Plan a chain, once those upstream are planned. `thorough` measures it in any case."""
+        """Plan a chain, once those upstream are planned. `thorough` measures it in any case.
+
+        A stream's steps have no tasks, and are applied to the keys that are `streamed`.
+        """
         reorder, cache = self.options["reorder"], self.options["cache"]
-        rules, findings, job = self.rules(chain), Findings([None] * len(chain)), None
+        rules, findings, job = self.lineage.rules(chain), Findings([None] * len(chain)), None
         if thorough or _has_choice(rules, reorder, cache):
             names = [self.lineage.name(stage) for stage in chain]
-            rules = self.rules(chain)  # Naming has shown what has no fingerprint.
+            rules = self.lineage.rules(chain)  # Naming has shown what has no fingerprint.
+            sample_at = partial(self._sample, chain, streamed)
             findings, job = self.profiler.findings([s.op for s in chain], rules, names, sample_at)
         decision = ChainDecision(chain, rules, decide(rules, findings, **self.options), findings)
         if job and self.profiler.budget:
@@ -120,29 +122,22 @@ class GraphPlan:
         self.decisions[chain[-1]] = decision
         return decision
 
-    def rules(self, chain: Sequence[Stage]) -> list[Rule]:
-        rules = rules_for([stage.op for stage in chain], check=False)
-        above = self.lineage.obstacle_above(chain[0])  # It binds whichever step ends up first.
-        for i, stage in enumerate(chain):
-            obstacle, fixed = above or self.lineage.own_obstacle(stage), rules[i].fixed_because
-            if self.lineage.feeds_shuffle(stage):
-                fixed = "it feeds a P2P rechunk or shuffle, whose keys cannot change"
-            rules[i] = replace(rules[i], blocks_cache=obstacle, fixed_because=fixed)
-        return rules
-
-    def sample(
-        self,
-        steps: Sequence[Stage],
-        needs: list[list[Key]],
-        size: int,
-        earlier: Iterable[ChainDecision] = (),
+    def _sample(
+        self, chain: Sequence[Stage], streamed: Sequence[Key], start: int, known: Findings
     ) -> Sample | None:
-        """The input of `steps`, made as the real run will make it after the `earlier` decisions.
+        """The input of ``chain[start:]``, made as the real run will make it.
 
-        `needs` are the keys of the inputs of some of their `size` partitions.
+        The steps before `start` go through the cache, so editing a later one does not run them.
         """
-        if not all(map(self.lineage.can_rerun, steps[0].inputs)):
+        steps, first, count = chain[start:], chain[start], _partitions_to_sample(chain[start:])
+        if (streamed and start) or not self.lineage.unsafe.isdisjoint(first.inputs):
             return None
+        if streamed:
+            needs, size = [[key] for key in spread(streamed, count)], len(streamed)
+        else:
+            keys = spread(first.keys(), count) if count > 1 else [first.key]
+            tasks: Iterable[Any] = map(self.stages.graph.task, keys)
+            needs, size = [list(task.dependencies) for task in tasks], first.size
         try:
             graph = MutableGraph(self.stages, [k for each in needs for k in each], _LARGEST_SAMPLE)
         except TooLargeError:
@@ -150,10 +145,13 @@ class GraphPlan:
         stages = dict.fromkeys(graph.stage.values())
         # The sample of a reduction is all of its input, which many partitions share.
         share = sum(stage.size for stage in stages) * len(needs) / size / (len(graph.tasks) or 1)
-        if points := apply_orders(graph, [each for each in earlier if each.stages[-1] in stages]):
-            from dask_hybrid.optimizer.passes.caching import insert_cache_points
-
-            insert_cache_points(graph, points, lambda stage: None)
+        earlier = [each for each in self.decisions.values() if each.stages[-1] in stages]
+        if start:
+            rules = self.lineage.rules(chain[:start])
+            head = Findings(known.profiles[:start], known.source_seconds)
+            plan = decide(rules, head, **self.options)
+            earlier.append(ChainDecision(chain[:start], rules, plan, head))
+        if carry_out(graph, earlier, lambda stage: None):
             share = 0
         placement = placement_of(stage.annotations for stage in (*stages, *steps))
         hybrids = tuple({each: None for stage in stages for each in stage.callees.hybrids})
@@ -194,7 +192,7 @@ def plan_graph(
         stage.is_delayed = True
     chains = {chain[-1]: chain for run in stages.runs() for chain in _chains(run)}
     for chain in filter(None, map(chains.get, stages.all)):
-        decision = plan.decide(chain, partial(_sample_in_graph, plan, chain), thorough=thorough)
+        decision = plan.decide(chain, thorough=thorough)
         if decision.plan.cached and cache == "auto":
             _price_fingerprint(decision, plan.options)
         if not thorough:
@@ -217,25 +215,26 @@ def plan_steps(
     stages = Stages(layers, keys, PurityScanner())
     chain = stages.extend(ops, placement)
     plan = GraphPlan(stages, reorder=reorder, cache=cache)
-
-    def sample_at(start: int, _: Findings) -> Sample | None:
-        needs = [[key] for key in spread(keys, _partitions_to_sample(chain))]
-        return None if start else plan.sample(chain, needs, len(keys))
-
-    decision = plan.decide(chain, sample_at, thorough=True)
+    decision = plan.decide(chain, thorough=True, streamed=keys)
     _warn(decision, cache)
     return decision
 
 
-def apply_orders(graph: MutableGraph, decisions: Iterable[ChainDecision]) -> dict[Key, str]:
-    """Reorder `graph`, and give the keys of its cache points, each with its step's name."""
+def carry_out(
+    graph: MutableGraph, decisions: Iterable[ChainDecision], device: Device
+) -> CacheLayout | None:
+    """Reorder `graph`, and insert its cache points, if it has any."""
     keys = groupby(graph.stage.__getitem__, graph.stage)
     points: set[Stage] = set()
     for decision in decisions:
         if decision.plan.moved:
             graph.reorder(decision.stages, decision.plan.order, keys.get(decision.stages[-1], []))
         points.update(decision.points)
-    return {key: stage.op.name for key, stage in graph.stage.items() if stage in points}
+    if not (names := {key: each.op.name for key, each in graph.stage.items() if each in points}):
+        return None
+    from dask_hybrid.optimizer.passes.caching import insert_cache_points  # slow to import
+
+    return insert_cache_points(graph, names, device)
 
 
 def _chains(run: Sequence[Stage]) -> Iterator[Sequence[Stage]]:
@@ -269,23 +268,6 @@ def _warn(decision: ChainDecision, cache: bool | str) -> None:
     elif not forced <= set(decision.points):
         refusals = [r.text for r in decision.plan.reasons if r.topic == "cache" and not r.made]
         logger.warning("cache=True cannot be honoured: %s", "; ".join(refusals))
-
-
-def _sample_in_graph(
-    plan: GraphPlan, chain: Sequence[Stage], start: int, known: Findings
-) -> Sample | None:
-    """The steps before `start` go through the cache, so editing a later one does not run them."""
-    first, count = chain[start], _partitions_to_sample(chain[start:])
-    keys = spread(first.keys(), count) if count > 1 else [first.key]
-    needs = [list(plan.stages.graph.task(key).dependencies) for key in keys]  # type: ignore[union-attr]
-    earlier = list(plan.decisions.values())
-    if start:
-        rules = plan.rules(chain[:start])
-        head = Findings(known.profiles[:start], known.source_seconds)
-        earlier.append(
-            ChainDecision(chain[:start], rules, decide(rules, head, **plan.options), head)
-        )
-    return plan.sample(chain[start:], needs, first.size, earlier)
 
 
 def _partitions_to_sample(chain: Sequence[Stage]) -> int:
@@ -358,14 +340,33 @@ def _nearest(start: Iterable[Stage], direction: str, wanted: set[Stage]) -> Stag
 
 
 class Lineage:
-    """What follows for a stage from all that is upstream, worked out once and only when asked."""
+    """What follows for a stage from all that is upstream, or downstream.
+
+    Attributes
+    ----------
+    unsafe
+        The stages that must not run an extra time, as they or some upstream may have side effects.
+    varying
+        Those, and the stages for which an extra run may give other values.
+    discovered
+        Obstacles to caching that only a fingerprint or a sample shows.
+    """
 
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
         self._names: dict[Stage, str] = {}
         self._obstacles: dict[Stage, str | None] = {}
-        #: Obstacles to caching that only a fingerprint or a sample shows.
+        self.unsafe: set[Stage] = set()
+        self.varying: set[Stage] = set()
         self.discovered: dict[Stage, str] = {}
+        for stage in stages.all:
+            if not self.unsafe.isdisjoint(stage.inputs) or not stage.op.trusted or stage.rigid:
+                self.unsafe.add(stage)
+            is_random = any(step.random for step in stage.callees.steps)
+            if is_random or stage in self.unsafe or not self.varying.isdisjoint(stage.inputs):
+                self.varying.add(stage)
+        fed = (each for stage in stages.all if stage.is_shuffle for each in stage.inputs)
+        self._before_shuffle = set(toposort(fed, lambda stage: stage.inputs))
 
     @cached_property
     def fingerprinter(self) -> Fingerprinter:
@@ -374,53 +375,27 @@ class Lineage:
 
         return Fingerprinter()
 
-    @cached_property
-    def _unrepeatable(self) -> set[Stage]:
-        return self._at_or_behind(lambda stage: not stage.op.trusted or stage.rigid)
+    def rules(self, chain: Sequence[Stage]) -> list[Rule]:
+        """The planner's rules for a chain. Ask once those upstream are planned."""
+        for each in _unknown(chain[0].inputs, self._obstacles):
+            self._obstacles[each] = self._obstacle(each, each)
+        rules = rules_for([stage.op for stage in chain], check=False)
+        for i, stage in enumerate(chain):
+            fixed = _FEEDS_SHUFFLE if stage in self._before_shuffle else rules[i].fixed_because
+            # What is above the chain binds whichever step ends up first.
+            obstacle = self._obstacle(stage, chain[0])
+            rules[i] = replace(rules[i], blocks_cache=obstacle, fixed_because=fixed)
+        return rules
 
-    @cached_property
-    def _random(self) -> set[Stage]:
-        return self._at_or_behind(lambda stage: any(step.random for step in stage.callees.steps))
-
-    @cached_property
-    def _before_shuffle(self) -> set[Stage]:
-        fed = (each for stage in self._stages.all if stage.is_shuffle for each in stage.inputs)
-        return set(toposort(fed, lambda stage: stage.inputs))
-
-    def _at_or_behind(self, applies: Callable[[Stage], bool]) -> set[Stage]:
-        found: set[Stage] = set()
-        for stage in self._stages.all:
-            if not found.isdisjoint(stage.inputs) or applies(stage):
-                found.add(stage)
-        return found
-
-    def can_rerun(self, stage: Stage) -> bool:
-        """Whether `stage` and all upstream of it may be run an extra time."""
-        return stage not in self._unrepeatable
-
-    def is_repeatable(self, stage: Stage) -> bool:
-        """Whether such an extra run also gives the same values."""
-        return self.can_rerun(stage) and stage not in self._random
-
-    def feeds_shuffle(self, stage: Stage) -> bool:
-        return stage in self._before_shuffle
-
-    def obstacle(self, stage: Stage) -> str | None:
-        """Why the results of `stage` cannot be cached. Ask once those upstream are planned."""
-        for each in _unknown(stage, self._obstacles):
-            self._obstacles[each] = self.obstacle_above(each) or self.own_obstacle(each)
-        return self._obstacles[stage]
-
-    def obstacle_above(self, stage: Stage) -> str | None:
-        found = next(filter(None, map(self.obstacle, stage.inputs)), None)
-        return found or (_ON_CLUSTER if stage.external else None)
-
-    def own_obstacle(self, stage: Stage) -> str | None:
-        return stage.op.cache_obstacle or self.discovered.get(stage)
+    def _obstacle(self, stage: Stage, place: Stage) -> str | None:
+        """Why the results of `stage` cannot be cached, if it runs on the inputs of `place`."""
+        above = next(filter(None, map(self._obstacles.get, place.inputs)), None)
+        own = stage.op.cache_obstacle or self.discovered.get(stage)
+        return above or (_ON_CLUSTER if place.external else own)
 
     def name(self, stage: Stage) -> str:
         """The name of the stage's profile. It changes with its code, arguments and input."""
-        for each in _unknown(stage, self._names):
+        for each in _unknown([stage], self._names):
             inputs = sorted(self._names[above] for above in each.inputs)
             parts = self._digest(each), inputs
             self._names[each] = hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
@@ -454,9 +429,9 @@ class Lineage:
         return min(map(tasks.__getitem__, keys), key=_sort_key)
 
 
-def _unknown(stage: Stage, known: Container[Stage]) -> list[Stage]:
-    """`stage` and those upstream of it, each after its inputs, as far as they are not `known`."""
-    roots = [] if stage in known else [stage]
+def _unknown(stages: Iterable[Stage], known: Container[Stage]) -> list[Stage]:
+    """`stages` and those upstream, each after its inputs, as far as they are not `known`."""
+    roots = [stage for stage in stages if stage not in known]
     return toposort(roots, lambda each: [above for above in each.inputs if above not in known])
 
 

@@ -144,8 +144,7 @@ class Layers:
 
 def build_layers(graph: MutableGraph, token: str) -> Layers:
     built = Layers()
-    if graph.futures:
-        built.add(f"held-{token}", dict(graph.futures), None)
+    built.add(f"held-{token}", dict(graph.futures), None)
     # A layer has one set of annotations. Levels keep the layers free of cycles.
     groups: dict[tuple[int, str], dict[Key, Any]] = defaultdict(dict)
     place: dict[Key, tuple[int, str]] = {}
