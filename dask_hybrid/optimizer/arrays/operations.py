@@ -18,7 +18,7 @@ from tlz.functoolz import Compose
 
 from dask_hybrid.core import _compat
 from dask_hybrid.core._compat import Task
-from dask_hybrid.core.graph.walking import TaskWalker, inner_tasks
+from dask_hybrid.core.graph.walking import inner_tasks
 from dask_hybrid.optimizer.arrays.tiles import OPERATORS, Formula, Reduction
 from dask_hybrid.optimizer.pipeline.callees import PurityScanner
 
@@ -217,41 +217,30 @@ class Recognizer:
 
     def of(self, task: Task, given: Iterable[Any] = ()) -> Operation:
         """What `task` does. A layer's task is `given` its constants apart."""
-        operation = self._of(task, given)
-        walker = _SlowUfuncFinder()
-        walker.walk([task])
-        return operation._replace(passes=_SLOW_PASSES) if walker.found else operation
-
-    def _of(self, task: Task, given: Iterable[Any]) -> Operation:
-        function, keywords = task.func, task.kwargs
-        callees = self._scanner.scan(task, *given)
+        function, callees = task.func, self._scanner.scan(task, *given)
         if task.block_fusion or (callees.has_user_code and task.is_coro):
             return FIXED
         if callees.has_user_code or callees.one_shot:
             return USERS
         if id(function) in READING:
             return Operation(Kind.READ)
+        passes = _SLOW_PASSES if any(map(_iterates, callees.library)) else None
         if type(function) is Formula:
             axes = function.reduction.axes if function.reduction else ()
-            return Operation(
-                Kind.REDUCTION if axes else Kind.ELEMENTWISE, axes, len(function.calls)
-            )
+            kind = Kind.REDUCTION if axes else Kind.ELEMENTWISE
+            return Operation(kind, axes, passes or len(function.calls))
         is_nested = any(type(x) is Task and x.func is not _compat._identity_cast for x in task.args)
-        if not is_nested and (operation := _single(function, len(task.args), keywords)):
-            return operation
+        if not is_nested and (operation := _single(function, len(task.args), task.kwargs)):
+            return operation._replace(passes=passes or operation.passes)
         parts = [task] if (inner := inner_tasks(task)) is None else inner.tasks.values()
         functions = [*callees.library, *(each.func for each in parts if type(each) is Task)]
-        return Operation(
-            Kind.BRIEF if all(map(_is_brief, functions)) else Kind.SLOW, (), len(parts)
-        )
+        kind = Kind.BRIEF if all(map(_is_brief, functions)) else Kind.SLOW
+        return Operation(kind, (), passes or len(parts))
 
 
-class _SlowUfuncFinder(TaskWalker):
-    found = False
-
-    def visit(self, item: Any, depth: int) -> None:
-        if type(item) is np.ufunc and getattr(np, item.__name__, None) is not item:
-            self.found |= item.__name__ not in _QUICK_SPECIAL
+def _iterates(function: Any) -> bool:
+    is_foreign = type(function) is np.ufunc and getattr(np, function.__name__, None) is not function
+    return is_foreign and function.__name__ not in _QUICK_SPECIAL
 
 
 def _single(function: Any, count: int, keywords: Mapping[str, Any]) -> Operation | None:
