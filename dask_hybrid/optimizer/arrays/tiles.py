@@ -325,13 +325,9 @@ class Formula(Program):
         values = self.values(inputs)
         if self.reduction.moments == 2:  # It passes over the values twice.
             values[operand], calls = Tiles(calls, values, operand, borrow).whole(), []
-        with suppress(NotExact, _Flagged):
+        with suppress(NotExact, FloatingPointError):
             return _reduced(Tiles(calls, values, operand, borrow), self.reduction)
         return function(Tiles(calls, values, operand, borrow).whole(), **keywords)
-
-
-class _Flagged(Exception):
-    """A sum overflowed or was invalid. Dask's own function will say so, in NumPy's words."""
 
 
 def _reduced(tiles: Tiles, reduction: Reduction) -> Any:
@@ -478,11 +474,8 @@ class _Fold:
 
 
 def _flagging() -> np.errstate:
-    return np.errstate(over="call", invalid="call", call=_raise_flagged)
-
-
-def _raise_flagged(*_: Any) -> None:
-    raise _Flagged
+    """A sum that overflows or is invalid is left to Dask's function, for NumPy's own warning."""
+    return np.errstate(over="raise", invalid="raise")
 
 
 def _counted(mask: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
