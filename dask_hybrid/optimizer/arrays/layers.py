@@ -58,8 +58,7 @@ def fuse_formulas(graph: HighLevelGraph, kept: Collection[Any]) -> Formulas:
     terms: dict[str, Any] = {x: graph.layers[x] for x in order if _is_term(x, graph.layers[x])}
     uses = Counter(source for layer in terms.values() for source in _inputs(layer))
     shared = {name for name in uses if uses[name] > 1 or len(dependents.get(name, ())) > 1}
-    made = _made_inside(graph, order, terms, shared)
-    users = _users_inside(graph, order, terms, shared)
+    made, users = _fused_in(graph, order if terms else (), terms, shared)
     head: dict[str, str] = {}
     held: dict[str, int] = {}  # the bytes of a formula's inputs that its own task makes
     for name, layer in reversed(terms.items()):
@@ -132,32 +131,25 @@ def _reduction(layer: Blockwise) -> Reduction | None:
     return reduction_of(task.func, task.kwargs) if len(task.args) == 1 else None
 
 
-def _made_inside(
+def _fused_in(
     graph: HighLevelGraph, order: Sequence[str], terms: Mapping[str, Any], shared: Collection[str]
-) -> dict[str, int]:
-    """The chunk size of each layer that would be fused into a formula's task, such as a read."""
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The chunk size of each layer that would be fused into a formula's task, such as a read, and
+    the layers of users' code that would run in one task with each layer, as a set of bits.
+    """
     made: dict[str, int] = {}
-    for name in order:
-        layer = graph.layers[name]
-        is_fused = name not in shared and isinstance(layer, Blockwise)
-        if is_fused and (name not in terms or any(each in made for each in _inputs(terms[name]))):
-            made[name] = chunk_bytes(layer)
-    return made
-
-
-def _users_inside(
-    graph: HighLevelGraph, order: Sequence[str], terms: Mapping[str, Any], shared: Collection[str]
-) -> dict[str, int]:
-    """The layers of users' code that would run in one task with each layer, as a set of bits."""
     scanner, users = PurityScanner(), defaultdict[str, int](int)
-    for number, name in enumerate(order if terms else ()):
+    for number, name in enumerate(order):
         layer = graph.layers[name]
-        if name in terms or (name not in shared and isinstance(layer, Blockwise)):
-            for source in _inputs(layer):  # type: ignore[arg-type]
-                users[name] |= users[source]
-            if name not in terms and scanner.has_user_code(*specimens(name, layer)):
-                users[name] |= 1 << number
-    return users
+        if not isinstance(layer, Blockwise) or (name in shared and name not in terms):
+            continue
+        if name not in shared and (name not in terms or any(x in made for x in _inputs(layer))):
+            made[name] = chunk_bytes(layer)
+        for source in _inputs(layer):
+            users[name] |= users[source]
+        if name not in terms and scanner.has_user_code(*specimens(name, layer)):
+            users[name] |= 1 << number
+    return made, users
 
 
 def _in_order(names: Sequence[str], terms: Mapping[str, Blockwise]) -> list[str]:
