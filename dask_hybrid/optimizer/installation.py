@@ -106,7 +106,9 @@ class _Optimizer:
         schedulers = _compat.schedulers_here() if self.is_on_scheduler else []
         known = ChainMap(*(each.tasks for each in schedulers))
         if self.stock.__module__ == "dask.delayed":
-            return self._fuse_delayed(graph, requested, known)
+            if any(layer.annotations for layer in graph.layers.values()):
+                return self.stock(graph, requested)
+            return _fuse_chains(graph, requested, known)
 
         from dask_hybrid.optimizer.arrays import rewriting
 
@@ -123,13 +125,6 @@ class _Optimizer:
         if len(schedulers) != 1:  # With several, which one is asking cannot be told.
             return rewritten.tasks
         return _as_scheduled(rewritten.tasks, requested, known, rewritten.futures)
-
-    def _fuse_delayed(
-        self, graph: HighLevelGraph, keys: list[Key], known: Container[Key]
-    ) -> Mapping[Any, Any]:
-        if any(layer.annotations for layer in graph.layers.values()):
-            return self.stock(graph, keys)
-        return _fuse_chains(graph, keys, known)
 
 
 def _wanted_layers(graph: HighLevelGraph, scheduler: Any) -> Iterable[str]:

@@ -32,8 +32,11 @@ from dask_hybrid.optimizer.arrays import operations
 from dask_hybrid.optimizer.arrays.operations import ArrayFacts, Kind, Operation, Recognizer
 
 
-class IncompleteGraphError(Exception):
-    """The graph has a cycle, or its layers hid a dependency. It is left to Dask."""
+class LeftToDask(Exception):
+    """Dask's own optimizer must make the tasks of `graph`."""
+
+    def __init__(self, graph: HighLevelGraph) -> None:
+        self.graph = graph
 
 
 @dataclass(eq=False)
@@ -108,7 +111,7 @@ class Expansion:
     def __init__(
         self, graph: HighLevelGraph, written: HighLevelGraph, fusing: Collection[str]
     ) -> None:
-        self._recognizer = Recognizer()
+        self._written, self._recognizer = written, Recognizer()
         self._fused_away = written.layers.keys() - graph.layers.keys()
         self._blockwise: dict[Any, _BlockwiseTasks] = {}
         self._tasks: dict[Key, Any] = {}
@@ -118,7 +121,7 @@ class Expansion:
             origin = Origin(name, len(layer), None if isinstance(facts, str) else facts)
             origin.fuses = name in fusing
             if isinstance(layer, Blockwise):
-                origin.inner = self._inner_bytes(name, written)
+                origin.inner = self._inner_bytes(name)
             if isinstance(layer, Blockwise) and _is_regular(layer):
                 self._blockwise[layer.output] = _BlockwiseTasks(layer, origin, self._recognizer)
             else:
@@ -126,18 +129,13 @@ class Expansion:
                 self._tasks.update(tasks)
                 self._origins.update(dict.fromkeys(tasks, origin))
 
-    def _inner_bytes(self, name: str, written: HighLevelGraph) -> int:
-        def inputs(each: str) -> Iterable[str]:
-            is_inside = each == name or each in self._fused_away
-            return (
-                written.dependencies.get(each, set()) & written.layers.keys() if is_inside else ()
-            )
-
-        sizes = {True: 0, False: 0}
-        for each in toposort([name], inputs):
-            is_inside = each == name or each in self._fused_away
-            sizes[is_inside] = max(sizes[is_inside], operations.chunk_bytes(written.layers[each]))
-        return sizes[True] if sizes[True] > sizes[False] else 0
+    def _inner_bytes(self, name: str) -> int:
+        layers, below = self._written.layers, self._written.dependencies
+        inside = toposort([name], lambda each: self._fused_away.intersection(below.get(each, ())))
+        inputs = {need for each in inside for need in below.get(each, ())}.difference(inside)
+        made = max(operations.chunk_bytes(layers[each]) for each in inside)
+        read = (operations.chunk_bytes(layers[each]) for each in inputs if each in layers)
+        return made if made > max(read, default=0) else 0
 
     def __contains__(self, key: Any) -> bool:
         """For tasks in Dask's old form, where any value that equals a key stands for its result."""
@@ -158,8 +156,8 @@ class Expansion:
             is_new = key not in entered
             node = entered[key] = self._node(key) if is_new else entered[key]
             if missing := [need for need in node.needs if need not in done]:
-                if not is_new:
-                    raise IncompleteGraphError
+                if not is_new:  # a cycle
+                    raise LeftToDask(self._written)
                 stack += reversed(missing)
             else:
                 done[stack.pop()] = entered.pop(key).sized(*_shape(key, node, done))
@@ -170,8 +168,8 @@ class Expansion:
             family = key[0] if type(key) is tuple else key
             if (layer := self._blockwise.get(family)) is not None:
                 return layer.node(key)
-            if family in self._fused_away:
-                raise IncompleteGraphError
+            if family in self._fused_away:  # The layers hid a dependency.
+                raise LeftToDask(self._written)
             return Node(None, (), operations.FIXED, _NOWHERE)
         task = as_node(key, self._tasks[key], self)
         if type(task) is Alias:

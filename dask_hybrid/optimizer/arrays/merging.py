@@ -154,8 +154,8 @@ class Group:
 
 def merge(
     units: Units, requested: Collection[Key], locate: Locator | None, *, separately: bool
-) -> dict[Key, Group]:
-    """The group of each unit. `rewrite` describes the arguments."""
+) -> dict[Key, GraphNode]:
+    """The tasks that run `units`, in groups. `rewrite` describes the arguments."""
     dealer = _Dealer(units, locate)
     served = _served(units, requested) if len(requested) > 1 and (locate or separately) else {}
     may_fail: set[Key] = set()  # On a cluster, one key's failure must not spread to the others.
@@ -166,7 +166,7 @@ def merge(
             dealer.deal(key, unit, served.get(key) if separately or key in may_fail else None)
         elif dealer.isolate(key, unit).place is None and dealer.work[key] == math.inf:
             may_fail.add(key)
-    return dealer.groups
+    return _Assembly(units, dealer.groups).tasks
 
 
 def _served(units: Units, requested: Collection[Key]) -> dict[Key, int]:
@@ -284,25 +284,20 @@ class _Dealer:
         self.groups[key] = group
 
 
-def assemble(units: Units, groups: Mapping[Key, Group]) -> dict[Key, GraphNode]:
-    outputs: dict[Group, list[Key]] = defaultdict(list)
-    for key, group in groups.items():
-        if key in units.kept or any(groups[each] is not group for each in units.readers[key]):
-            outputs[group].append(key)
-    assembly = _Assembly(units, groups)
-    for group in sorted(outputs, key=operator.attrgetter("level")):
-        assembly.add(group, outputs[group])
-    return assembly.tasks
-
-
 class _Assembly:
     def __init__(self, units: Units, groups: Mapping[Key, Group]) -> None:
         self.tasks: dict[Key, GraphNode] = {}
         self._units, self._nodes, self._groups = units, units.nodes, groups
         self._keys: dict[Group, Key] = {}
         self._tuples: dict[Group, tuple[dict[Key, int], int]] = {}  # positions, and all bytes
+        outputs: dict[Group, list[Key]] = defaultdict(list)
+        for key, group in groups.items():
+            if key in units.kept or any(groups[each] is not group for each in units.readers[key]):
+                outputs[group].append(key)
+        for group in sorted(outputs, key=operator.attrgetter("level")):
+            self._add(group, outputs[group])
 
-    def add(self, group: Group, outputs: list[Key]) -> None:
+    def _add(self, group: Group, outputs: list[Key]) -> None:
         """Make the task of `group`, after those of its inputs."""
         nodes, first = self._nodes, outputs[0]
         if nodes[first].task is None:

@@ -16,9 +16,9 @@ from dask.utils import format_bytes, key_split
 from dask_hybrid.core._compat import GraphNode
 from dask_hybrid.core.display import counted, listing
 from dask_hybrid.core.graph.protocols import family
-from dask_hybrid.optimizer.arrays.expansion import Expansion, IncompleteGraphError, Node
+from dask_hybrid.optimizer.arrays.expansion import Expansion, LeftToDask, Node
 from dask_hybrid.optimizer.arrays.layers import Formulas, fuse_formulas
-from dask_hybrid.optimizer.arrays.merging import Locator, Units, assemble, merge
+from dask_hybrid.optimizer.arrays.merging import Locator, Units, merge
 from dask_hybrid.optimizer.arrays.operations import NO_ARRAY, Kind, facts_of
 from dask_hybrid.optimizer.arrays.selections import join_slices, select_first, selected_layers
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
@@ -28,13 +28,6 @@ _WHY_APART = {
     Kind.SLOW: "its size does not tell its time",
     Kind.USERS: "it is not known to be Dask's or NumPy's, and gets whole chunks",
 }
-
-
-class LeftToDask(Exception):
-    """Dask's own optimizer must make the tasks of `graph`."""
-
-    def __init__(self, graph: HighLevelGraph) -> None:
-        self.graph = graph
 
 
 @dataclass
@@ -140,15 +133,12 @@ def rewrite(
         raise LeftToDask(formulas.graph)  # A P2P rechunk culls and orders its own tasks.
     selected = selected_layers(formulas.graph, kept)
     fused = optimize_blockwise(formulas.graph, [*kept, *formulas.shared, *selected])
-    try:
-        whole = Expansion(fused, graph, _fusing(fused, selected) - formulas.shared).nodes(keys)
-    except IncompleteGraphError:
-        raise LeftToDask(graph) from None
+    whole = Expansion(fused, graph, _fusing(fused, selected) - formulas.shared).nodes(keys)
     requested = dict.fromkeys([*keys, *(key for key in whole if shared and family(key) in shared)])
     join_slices(whole, requested)
     units = Units(select_first(whole, requested), requested)
-    groups = merge(units, requested, locate, separately=separately)
-    return Rewritten(assemble(units, groups), graph, formulas, whole, units)
+    tasks = merge(units, requested, locate, separately=separately)
+    return Rewritten(tasks, graph, formulas, whole, units)
 
 
 def _fusing(graph: HighLevelGraph, selected: Collection[str]) -> set[str]:
