@@ -170,12 +170,11 @@ class GraphPlan:
             return
         for key, task in graph.tasks.items():
             if (stage := graph.stage[key]) in jobs and key not in graph.changed:
-                inputs, folder = tuple(task.dependencies), self.profiler.store.path
-                function = ProfiledTask(task, inputs, stage.callees.steps, jobs.pop(stage), folder)
+                inputs, store = tuple(task.dependencies), self.profiler.store
+                function = ProfiledTask(task, inputs, stage.callees.steps, jobs.pop(stage), store)
                 references, reads = map(TaskRef, inputs), task.data_producer
                 graph.tasks[key] = Task(key, function, *references, _data_producer=reads)
-        if self.profiler.client:
-            self.profiler.store.listen(self.profiler.client)
+        self.profiler.listen()
 
 
 def plan_graph(

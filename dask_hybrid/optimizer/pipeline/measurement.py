@@ -37,6 +37,7 @@ class Measurement:
     source_seconds: float = 0.0  # to make one partition of its input
     problem: str | None = None  # why some profiles are missing
     share: float = 1.0  # how much of `source_seconds` a cache hit saves
+    finish_one: bool = False  # The first sample goes through every step, whatever the budget.
     #: For `try_order`: each sample that went through the whole chain, with what came out.
     samples: list[tuple[Any, Any]] = field(default_factory=list, repr=False)
     running: tuple[int, float, float] | None = None  # a step's position, start and input size
@@ -82,23 +83,16 @@ def _recorded(code: Any, steps: Sequence[Step]) -> AbstractContextManager[Any]:
 
 
 def measure(
-    ops: Sequence[Op],
-    partitions: Iterable[Any],
-    budget: float,
-    *,
-    finish_one: bool = False,
-    into: Measurement | None = None,
-) -> Measurement:
+    ops: Sequence[Op], partitions: Iterable[Any], budget: float, found: Measurement
+) -> None:
     """Run `ops`, as written, on a few of the elements or partitions of `partitions`.
 
     It asks for no more partitions than it needs, and gives the steps copies. It starts no call
-    after `budget` seconds, except that `finish_one` takes the first sample through every step.
-    A failure is not raised but described in the result's ``problem``.
+    after `budget` seconds. A failure is not raised but described in ``found.problem``.
     """
     if not all(op.trusted for op in ops):
         raise ValueError("Only declared steps may be run on a sample.")
-    found, began = into or Measurement([None] * len(ops)), clock()
-    by_element = all(op.kind != "block" for op in ops)
+    began, by_element = clock(), all(op.kind != "block" for op in ops)
     filters = by_element and any(op.kind == "filter" for op in ops)
     least, most = 3, _ENOUGH_TO_FILTER if filters else _ENOUGH
     if not by_element:  # The last chunk often has another shape, on which an order may fail.
@@ -110,7 +104,7 @@ def measure(
             value = copy.deepcopy(sample)  # It may be the graph's own data.
             made: list[Profile] = []
             for index, op in enumerate(ops):
-                if clock() - began > budget and (weights or not finish_one):
+                if clock() - began > budget and (weights or not found.finish_one):
                     break
                 found.running = index, clock(), size_of(value)
                 with Seeded(0, len(weights), index):
@@ -141,7 +135,6 @@ def measure(
             found.profiles[index] = _summarize(made, weights)
     if not found.problem and None in found.profiles:
         _close_gap(ops, found, is_late=clock() - began > budget)
-    return found
 
 
 def _samples(
@@ -205,7 +198,7 @@ def _close_gap(ops: Sequence[Op], found: Measurement, *, is_late: bool) -> None:
 
 
 def try_order(
-    ops: Sequence[Op], order: Sequence[int], samples: Sequence[tuple[Any, Any]], budget: float = 1.0
+    ops: Sequence[Op], order: Sequence[int], samples: Sequence[tuple[Any, Any]], budget: float
 ) -> str | None:
     """What is wrong with running `ops` in `order` instead of as written, or None.
 

@@ -15,7 +15,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +62,6 @@ def survey(
     budget: float,
     *,
     known: Findings | None = None,
-    finish_one: bool = False,
     into: Measurement | None = None,
     **options: Any,
 ) -> Findings:
@@ -73,15 +71,15 @@ def survey(
     ----------
     ops, rules
         The last operations of a trusted chain, or all of them, and the rules of the whole chain.
-    budget, finish_one, into
-        As for `measure`.
+    budget, into
+        The seconds after which no step starts, and what `measure` fills in.
     known
         Earlier findings, which win over the new ones, so that plans and cache entries stay put.
     **options
         As for `decide`.
     """
     began, start = perf_counter(), len(rules) - len(ops)
-    found = measure(ops, partitions, budget, finish_one=finish_one, into=into)
+    measure(ops, partitions, budget, found := into or Measurement([None] * len(ops)))
     findings = _joined(known or Findings([None] * len(rules)), found)
 
     def trial(order: Order) -> str | None:
@@ -115,6 +113,15 @@ class ProfileRecord:
     trials: dict[Order, str | None] = field(default_factory=dict)
     exhausted: float = 0.0  # a budget that was too small for a survey which started here
 
+    def joined(self, new: ProfileRecord) -> ProfileRecord:
+        """A finished profile is never replaced, so that plans stay put."""
+        return ProfileRecord(
+            _settled(self.profile, new.profile),
+            self.source_seconds or new.source_seconds,
+            self.trials | new.trials,
+            max(self.exhausted, new.exhausted),
+        )
+
     def encode(self) -> dict[str, Any]:
         return asdict(self) | {"trials": list(self.trials.items())}
 
@@ -128,53 +135,35 @@ class ProfileRecord:
         return cls(profile, fields["source_seconds"], trials, float(fields["exhausted"]))
 
 
+@dataclass(frozen=True)
 class ProfileStore:
     """The records in a folder. One that is damaged is absent, and a failure to write is logged."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._folder = RecordFolder(path, _VERSION, ProfileRecord.decode, _MOST_RECORDS)
-        self._known: dict[str, ProfileRecord] = {}
+    folder: RecordFolder[ProfileRecord]
 
     def get(self, name: str) -> ProfileRecord:
-        if name not in self._known:
-            self._known[name] = self._folder.get(name) or ProfileRecord()
-        return self._known[name]
+        return self.folder.get(name) or ProfileRecord()
 
     def put(self, records: Mapping[str, ProfileRecord]) -> None:
-        """Add to what is known. A finished profile is never replaced, so that plans stay put."""
-        for name, new in records.items():
-            old = self.get(name)
-            self._known[name] = ProfileRecord(
-                _settled(old.profile, new.profile),
-                old.source_seconds or new.source_seconds,
-                old.trials | new.trials,
-                max(old.exhausted, new.exhausted),
-            )
+        """Add to what is known."""
+        fields = {name: self.get(name).joined(new).encode() for name, new in records.items()}
         try:
-            self._folder.put({name: self._known[name].encode() for name in records})
+            self.folder.put(fields)
         except OSError as error:
-            logger.info("Cannot keep profiles in %s: %s", self.path, error)
+            logger.info("Cannot keep profiles in %s: %s", self.folder.path, error)
 
-    def listen(self, client: Client) -> None:
-        """Keep what `client`'s workers `publish`, since they may not see this folder."""
-        path = self.path
+    def publish(self, records: Mapping[str, ProfileRecord]) -> None:
+        """Send `records` from a running task to the process that planned it."""
+        if worker := current_worker():
+            encoded = {name: record.encode() for name, record in records.items()}
+            worker.log_event(_TOPIC, {"records": json.dumps(encoded)})
+        if worker is None or self.folder.path.parent.is_dir():
+            self.put(records)
 
-        def receive(event: tuple[float, dict[str, Any]]) -> None:
-            sent = json.loads(event[1]["records"])
-            names = filter(str.isalnum, sent)
-            ProfileStore(path).put({name: ProfileRecord.decode(sent[name]) for name in names})
-
-        client.subscribe_topic(_TOPIC, receive)
-
-
-def publish(records: Mapping[str, ProfileRecord], folder: Path) -> None:
-    """Send `records` from a running task to the store of the process that planned it."""
-    if worker := current_worker():
-        encoded = {name: record.encode() for name, record in records.items()}
-        worker.log_event(_TOPIC, {"records": json.dumps(encoded)})
-    if worker is None or folder.parent.is_dir():
-        ProfileStore(folder).put(records)
+    def receive(self, event: tuple[float, dict[str, Any]]) -> None:
+        """Keep what a worker has published, since it may not see this folder."""
+        sent = json.loads(event[1]["records"])
+        self.put({name: ProfileRecord.decode(sent[name]) for name in filter(str.isalnum, sent)})
 
 
 @dataclass
@@ -225,7 +214,7 @@ class Job(HoldsHybrids):
     names: Sequence[str]  # of the whole chain's profiles
     known: Findings
     options: dict[str, Any]
-    folder: Path
+    store: ProfileStore
     budget: float  # that of the whole call
 
     @property
@@ -249,9 +238,9 @@ class Job(HoldsHybrids):
         def work() -> None:
             vars(local).update(state)
             partitions = sample.partitions(dict(zip(sample.held, held, strict=True)))
-            done.append(self.run(partitions, budget, into=progress))
+            done.append(self.run(partitions, budget, progress))
             if abandoned.is_set():
-                publish(self.records(done[0]), self.folder)
+                self.store.publish(self.records(done[0]))
 
         thread = threading.Thread(None, context.run, "dask-hybrid-profile", [work], daemon=True)
         thread.start()
@@ -259,11 +248,11 @@ class Job(HoldsHybrids):
         abandoned.set()
         return done[0] if done else _joined(self.known, progress.so_far(perf_counter() - began))
 
-    def run(self, partitions: Iterable[Any], budget: float, **how: Any) -> Findings:
+    def run(self, partitions: Iterable[Any], budget: float, into: Measurement) -> Findings:
         try:
             ops = [replace(op, call=_copy(op.call, self.hybrids)) for op in self.ops]
-            how |= self.options
-            return survey(ops, self.rules, partitions, budget, known=self.known, **how)
+            how = {"known": self.known, "into": into, **self.options}
+            return survey(ops, self.rules, partitions, budget, **how)
         except Exception as error:
             problem = f"the sample cannot be examined ({type(error).__name__}: {error})"
             return replace(self.known, problem=problem)
@@ -285,7 +274,7 @@ class ProfiledTask(RunsTasks):
     inputs: tuple[Key, ...]
     steps: tuple[Step, ...]  # those that it calls
     job: Job | str  # or the name of its own profile
-    folder: Path
+    store: ProfileStore
 
     def subgraph(self) -> tuple[dict[Key, GraphNode], tuple[Key, ...]]:
         return {self.task.key: self.task}, self.inputs
@@ -294,13 +283,14 @@ class ProfiledTask(RunsTasks):
         inputs, job = dict(zip(self.inputs, values, strict=True)), self.job
         if isinstance(job, str):
             result, profile = profile_of_call(self.task, inputs, self.steps)
-            publish({job: ProfileRecord(profile)}, self.folder)
+            self.store.publish({job: ProfileRecord(profile)})
             return result
         if job.ops[0].kind != "block" and isinstance(values[0], Iterator):
             inputs = {self.inputs[0]: list(values[0])}
         if not any(isinstance(value, Iterator) for value in inputs.values()):
             sample = inputs[self.inputs[0]] if len(inputs) == 1 else inputs
-            publish(job.records(job.run([sample], job.budget, finish_one=True)), self.folder)
+            found = Measurement([None] * len(job.ops), finish_one=True)
+            self.store.publish(job.records(job.run([sample], job.budget, found)))
         return self.task(inputs)
 
 
@@ -310,7 +300,8 @@ class Profiler:
     def __init__(self, **options: Any) -> None:
         client, self._options = current_client(), options
         self.client = None if client is None or client.asynchronous else client
-        self.store = ProfileStore(config.directory() / "profiles")
+        path = config.directory() / "profiles"
+        self.store = ProfileStore(RecordFolder(path, _VERSION, ProfileRecord.decode, _MOST_RECORDS))
         self.budget = self._left = config.get("optimizer.profile-budget")
 
     def findings(
@@ -331,7 +322,7 @@ class Profiler:
 
         def job_from(start: int) -> Job:
             hybrids = (each for op in ops[start:] for each in hybrids_in(op.function or op.call))
-            fields = ops[start:], rules, names, known, self._options, self.store.path, self.budget
+            fields = ops[start:], rules, names, known, self._options, self.store, self.budget
             return Job(tuple(dict.fromkeys(hybrids)), *fields)
 
         begun: set[int] = set()
@@ -351,6 +342,10 @@ class Profiler:
         if None in known.profiles:
             known.problem = "an earlier step returns an iterator"
         return known, None
+
+    def listen(self) -> None:
+        if self.client:
+            self.client.subscribe_topic(_TOPIC, self.store.receive)
 
     def _first_unknown(self, rules: Sequence[Rule], known: Findings) -> int | None:
         """Where a survey must start, to measure what has no profile and to try the best order."""
@@ -382,7 +377,7 @@ class Profiler:
     def _take_on_cluster(self, client: Client, job: Job, sample: Sample) -> Findings | None:
         if sample.placement is None:
             return None
-        self.store.listen(client)
+        self.listen()
         how = {"key": f"profile-{uuid.uuid4().hex}", "priority": 2**20, **sample.placement}
         held, future = map(TaskRef, sample.held), None  # type: ignore[arg-type]
         try:
