@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import uuid
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, Layer
 
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import GraphNode, Task
 from dask_hybrid.core.display import listing
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.view import shared_names, specimens
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
-from dask_hybrid.optimizer.pipeline.callees import PurityScanner
+from dask_hybrid.optimizer.pipeline.callees import Callees, PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.planning import GraphPlan, carry_out, plan_graph
 from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild, sort_collections
@@ -78,8 +80,11 @@ class Optimization:
         others = [each for each in ours if not isinstance(each, Delayed)]
         requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
         requested += frames.keys if frames else []
-        tiled, notes = _tiled(graph, requested) if tiles else (graph, [])
-        stages = Stages(tiled, requested, self._scanner)
+        kept: dict[str, Layer] = {}
+        if any(isinstance(layer, Blockwise) for layer in graph.layers.values()):
+            kept = self._shared_layers(graph, requested, lambda callees: callees.may_vary)
+        tiled, notes = _tiled(graph, [*requested, *kept]) if tiles else (graph, [])
+        stages = Stages(tiled, requested, self._scanner, kept)
         plan = self.plan = plan_graph(
             stages, list(delayed), reorder=on["reorder"], cache=on["cache"], thorough=thorough
         )
@@ -88,7 +93,22 @@ class Optimization:
             self.notes += notes
             self.rewritten = MutableGraph(stages, requested)
             self._rewrite(self.rewritten, plan, graph)
-            self._rebuild(self.rewritten, frames)
+            self._rebuild(self.rewritten, frames, kept)
+
+    def _shared_layers(
+        self, graph: HighLevelGraph, keys: Sequence[Key], counts: Callable[[Callees], bool]
+    ) -> dict[str, Layer]:
+        """The inner layers that another collection needs, at or after a function that `counts`.
+
+        Fusing one away would run that function again.
+        """
+        layers, below, once = graph.layers, graph.dependencies, set[str]()
+        for name in filter(layers.__contains__, toposort(layers, lambda x: below.get(x, ()))):
+            follows = not once.isdisjoint(below.get(name, ()))
+            if follows or counts(self._scanner.scan(*specimens(name, layers[name]))):
+                once.add(name)
+        once.difference_update(map(family, keys))
+        return {name: layers[name] for name in (once & shared_names(graph) if once else ())}
 
     def _rewrite(self, graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> None:
         self.cache_layout = carry_out(graph, plan.decisions.values(), plan.fusion.device)
@@ -109,12 +129,15 @@ class Optimization:
             graph, shared, plan.profiler.client, only_restore=not self.switches["fuse"]
         )
 
-    def _rebuild(self, graph: MutableGraph, frames: LoweredFrames | None) -> None:
+    def _rebuild(
+        self, graph: MutableGraph, frames: LoweredFrames | None, kept: Mapping[str, Layer]
+    ) -> None:
         results, token = self.results, uuid.uuid4().hex
         graph.changed.update(frames.keys if frames else ())
         renames = graph.rename(token)
         if self._places:
             layers = build_layers(graph, token)
+            layers.name_shared(kept)
             for i in self._places:
                 results[i] = rebuild(results[i], layers, renames, finished=self.switches["fuse"])
         if frames:
@@ -124,20 +147,14 @@ class Optimization:
 
     def _run_array_rewrites(self, places: Sequence[int]) -> None:
         """For a graph that no other pass has changed."""
-        from dask_hybrid.optimizer.arrays.layers import layer_order
         from dask_hybrid.optimizer.arrays.rewriting import LeftToDask, rewrite
 
         arrays = [self.results[i] for i in places]
         graph = HighLevelGraph.merge(*(each.__dask_graph__() for each in arrays))
-        once: set[str] = set()  # the layers that must not run a second time
-        for name in layer_order(graph):
-            follows = not once.isdisjoint(graph.dependencies.get(name, ()))
-            if follows or self._scanner.has_user_code(*specimens(name, graph.layers[name])):
-                once.add(name)
         keys, rewritten = list(flatten([each.__dask_keys__() for each in arrays])), None
         if not any(layer.annotations for layer in graph.layers.values()):
             with suppress(LeftToDask):
-                shared = once and once & shared_names(graph)
+                shared = self._shared_layers(graph, keys, lambda callees: callees.has_user_code)
                 rewritten = rewrite(graph, keys, separately=True, shared=shared)
         if rewritten is None:
             why = "a graph with annotations or a P2P rechunk is left to Dask"
@@ -148,6 +165,7 @@ class Optimization:
             self.arrays, layers, token = rewritten, Layers(), uuid.uuid4().hex
             layers.add(f"held-{token}", rewritten.futures, None)
             layers.add(f"optimized-{token}", rewritten.tasks, None)
+            layers.name_shared(shared)
             for i in places:
                 self.results[i] = rebuild(self.results[i], layers, {}, finished=True)
 

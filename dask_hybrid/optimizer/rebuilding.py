@@ -9,11 +9,13 @@ from functools import cache
 from typing import Any
 
 from dask.bag.core import Bag, Item
+from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.delayed import Delayed, DelayedLeaf
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_hybrid.core._compat import Expr
+from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
 
@@ -127,6 +129,7 @@ class Layers:
     layers: dict[str, MaterializedLayer] = field(default_factory=dict)
     dependencies: dict[str, set[str]] = field(default_factory=dict)
     layer_of: dict[Key, str] = field(default_factory=dict)
+    shared: set[str] = field(default_factory=set)
     _graphs: dict[str, HighLevelGraph] = field(default_factory=dict)
 
     def add(self, name: str, tasks: dict[Any, Any], annotations: Any) -> None:
@@ -135,6 +138,18 @@ class Layers:
         self.layers[name] = MaterializedLayer(tasks)
         self.layers[name].annotations = annotations  # not those of an enclosing dask.annotate
         self.layer_of.update(dict.fromkeys(tasks, name))
+
+    def name_shared(self, shared: Mapping[str, Layer]) -> None:
+        """Add an empty layer for each of the written ones that other collections read too.
+
+        Dask would otherwise see only one reader, and fuse the layer's functions into that as well.
+        In a joint graph it may take the written layer's place, so all its keys must be here.
+        """
+        for name, layer in shared.items():
+            if isinstance(layer, Blockwise) and self.layer_of.keys() >= layer.get_output_keys():
+                self.add(name, {}, None)
+                self.dependencies[name] = {self.layer_of[key] for key in layer.get_output_keys()}
+                self.shared.add(name)
 
     def graph_up_to(self, name: str) -> HighLevelGraph:
         if name not in self._graphs:
@@ -183,6 +198,10 @@ def rebuild(collection: Any, built: Layers, renames: Mapping[Key, Key], *, finis
             layers[name] = (Finished if finished else MaterializedLayer)({})
             layers[name].annotations, dependencies[name] = None, set()
         dependencies[name].add(built.layer_of[key])
+    if built.shared:
+        below = getattr(collection.__dask_graph__(), "dependencies", {})
+        for old, name in names.items():
+            dependencies[name] |= built.shared & {*toposort([old], lambda x: below.get(x, ()))}
     graph = HighLevelGraph(layers, dependencies).cull_layers(names.values())
     if type(collection) in (Bag, OptimizedBag):
         return OptimizedBag(graph, family(new[0]), collection.npartitions)

@@ -60,7 +60,6 @@ class Graph:
         self.annotations: dict[Key, Annotations] = {}
         self.origins: dict[Key, Key] = {}
         self.futures: dict[Key, Any] = {}
-        graph = _fuse_pure_layers(graph, requested, scanner)
         for layer in graph.layers.values():
             if _can_wait(layer):
                 self.unbuilt[layer.output] = layer  # type: ignore[attr-defined, assignment]
@@ -217,11 +216,16 @@ class _Unbuilt(NamedTuple):
 
 
 class Stages:
-    """The stages of a graph, each after its inputs."""
+    """The stages of a graph, each after its inputs. The layers in `kept` are in no fused one."""
 
     def __init__(
-        self, layers: HighLevelGraph, requested: Collection[Key], scanner: PurityScanner
+        self,
+        layers: HighLevelGraph,
+        requested: Collection[Key],
+        scanner: PurityScanner,
+        kept: Collection[str] = (),
     ) -> None:
+        layers = _fuse_pure_layers(layers, [*requested, *kept], scanner)
         self.graph, self._scanner = Graph(layers, requested, scanner), scanner
         self._needs: dict[Any, Sequence[Any]] = {}
         roots = dict.fromkeys(map(self._node, sorted(self.graph.requested, key=str)))

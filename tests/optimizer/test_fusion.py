@@ -75,14 +75,21 @@ def draw(like=0):
             first.map(double).map(np.negative).map(lambda x: x / 2),
         ),
         lambda: (first := blocks(da.ones(1), draw), -first * 1),
+        lambda: (first := blocks(da.ones(1), draw) * 2, blocks(-first * 2, double, double) / 8),
+        lambda: ((first := blocks(da.ones(1), draw) * 2) + 0, -first * 1),
+        lambda: ((first := blocks(da.ones(1), draw)) + 0, blocks(-first, double, double) / 4),
     ],
-    ids=["delayed", "random-step", "behind-a-step", "siblings", "lists", "bag", "array"],
+    ids=[
+        *("delayed", "random-step", "behind-a-step", "siblings", "lists", "bag", "array"),
+        *("inside-a-formula", "array-siblings", "siblings-with-hybrids"),
+    ],
 )
 def test_a_result_that_another_collection_holds_is_not_fused_away(calls, make):
     original, negated = make()
     (fast,) = dh.optimize(negated)
-    first, second = dask.compute(original, fast)
-    assert np.ravel(first) == -np.ravel(second)
+    for pair in ((original, fast), (fast, original)):
+        first, second = dask.compute(*pair)
+        assert np.ravel(first) == -np.ravel(second)
 
 
 def test_parallel_inputs_stay_parallel(calls):

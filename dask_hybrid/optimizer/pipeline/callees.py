@@ -44,6 +44,11 @@ class Callees(NamedTuple):
     def has_user_code(self) -> bool:
         return bool(self.steps or self.hybrids or self.unknown)
 
+    @property
+    def may_vary(self) -> bool:
+        """Whether a second run could give other values, or have effects again."""
+        return bool(self.unknown) or any(step.random for step in self.steps)
+
     def joined(self, other: Callees) -> Callees:
         if self is NOTHING or other is NOTHING:
             return other if self is NOTHING else self
