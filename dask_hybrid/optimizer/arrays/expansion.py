@@ -85,6 +85,16 @@ class Node:
 _NOWHERE = Origin("", 1, None)
 
 
+def derived(key: Any, mark: str) -> tuple[Any, ...]:
+    """A new key for a task that is made from that of `key`.
+
+    It keeps the chunk's place, by which Dask orders tasks that are otherwise alike. It must not
+    keep the name: in a joint graph, the layer of that name would put a whole chunk under the key.
+    """
+    name, *place = key if type(key) is tuple else (key,)
+    return f"{name}-0", *place, mark
+
+
 def sliced_shape(shape: Sequence[int], index: tuple[Any, ...]) -> tuple[int, ...]:
     lengths, sliced = iter(shape), []
     for each in index:

@@ -24,7 +24,7 @@ from dask.typing import Key
 from dask_hybrid.core._compat import GraphNode, Task, TaskRef, Tuple
 from dask_hybrid.core.graph.fused import Program
 from dask_hybrid.core.graph.protocols import family
-from dask_hybrid.optimizer.arrays.expansion import Node, Origin
+from dask_hybrid.optimizer.arrays.expansion import Node, Origin, derived
 from dask_hybrid.optimizer.arrays.layers import SPARE_BYTES
 from dask_hybrid.optimizer.arrays.operations import DATA, Kind
 
@@ -309,9 +309,7 @@ class _Assembly:
             self._keys[group], self.tasks[first] = first, nodes[first].task
             return
         # A scheduler warns if a key comes again with other inputs, so most tasks get new keys.
-        # They keep the chunk's place, by which Dask orders tasks that are otherwise alike.
-        place = first[1:] if type(first) is tuple else ()
-        key: Any = family(first), *place, _digest(outputs, list(sources.values()))
+        key: Any = derived(first, _digest(outputs, list(sources.values())))
         kinds = (nodes[each].operation.kind for each in group.members)
         if len(outputs) > 1:
             key = f"merged-{family(group.members[0])}-{group.level}", *key[1:]

@@ -23,7 +23,7 @@ from dask_hybrid.core._compat import Alias, DataNode, Task, TaskRef
 from dask_hybrid.core.graph.fused import dependents, selected, window
 from dask_hybrid.core.graph.view import specimens
 from dask_hybrid.optimizer.arrays import operations
-from dask_hybrid.optimizer.arrays.expansion import Node, sliced_shape
+from dask_hybrid.optimizer.arrays.expansion import Node, derived, sliced_shape
 from dask_hybrid.optimizer.arrays.layers import layer_order
 from dask_hybrid.optimizer.arrays.operations import Kind, Recognizer
 
@@ -146,7 +146,7 @@ def _name(key: Any, box: Box | None) -> Any:
     if box is None:
         return key
     text = ",".join(f"{each.start}:{each.stop}:{each.step}" if each else ":" for each in box)
-    return (*key, text) if type(key) is tuple else (key, text)
+    return derived(key, text)
 
 
 def _fitted(box: Sequence[range | None], shape: Sequence[int]) -> Box | None:
