@@ -82,7 +82,7 @@ class Optimization:
         requested += frames.keys if frames else []
         kept: dict[str, Layer] = {}
         if any(isinstance(layer, Blockwise) for layer in graph.layers.values()):
-            kept = self._shared_layers(graph, requested, lambda callees: callees.may_vary)
+            kept = self._shared_layers(graph, lambda callees: callees.may_vary)
         tiled, notes = _tiled(graph, [*requested, *kept]) if tiles else (graph, [])
         stages = Stages(tiled, requested, self._scanner, kept)
         plan = self.plan = plan_graph(
@@ -96,9 +96,9 @@ class Optimization:
             self._rebuild(self.rewritten, frames, kept)
 
     def _shared_layers(
-        self, graph: HighLevelGraph, keys: Sequence[Key], counts: Callable[[Callees], bool]
+        self, graph: HighLevelGraph, counts: Callable[[Callees], bool]
     ) -> dict[str, Layer]:
-        """The inner layers that another collection needs, at or after a function that `counts`.
+        """The layers that a live collection ends in or reads, at or after a function that `counts`.
 
         Fusing one away would run that function again.
         """
@@ -107,7 +107,6 @@ class Optimization:
             follows = not once.isdisjoint(below.get(name, ()))
             if follows or counts(self._scanner.scan(*specimens(name, layers[name]))):
                 once.add(name)
-        once.difference_update(map(family, keys))
         return {name: layers[name] for name in (once & shared_names(graph) if once else ())}
 
     def _rewrite(self, graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> None:
@@ -154,7 +153,7 @@ class Optimization:
         keys, rewritten = list(flatten([each.__dask_keys__() for each in arrays])), None
         if not any(layer.annotations for layer in graph.layers.values()):
             with suppress(LeftToDask):
-                shared = self._shared_layers(graph, keys, lambda callees: callees.has_user_code)
+                shared = self._shared_layers(graph, lambda callees: callees.has_user_code)
                 rewritten = rewrite(graph, keys, separately=True, shared=shared)
         if rewritten is None:
             why = "a graph with annotations or a P2P rechunk is left to Dask"

@@ -193,15 +193,13 @@ def rebuild(collection: Any, built: Layers, renames: Mapping[Key, Key], *, finis
 
     names = dict(zip(map(family, keys), map(family, new), strict=True))
     layers, dependencies = dict(built.layers), dict(built.dependencies)
+    below = getattr(collection.__dask_graph__(), "dependencies", {}) if built.shared else {}
+    for old, name in names.items():
+        layers[name] = (Finished if finished else MaterializedLayer)({})
+        behind = toposort(below.get(old, ()), lambda each: below.get(each, ()))
+        layers[name].annotations, dependencies[name] = None, built.shared.intersection(behind)
     for key in new:
-        if (name := family(key)) not in layers:
-            layers[name] = (Finished if finished else MaterializedLayer)({})
-            layers[name].annotations, dependencies[name] = None, set()
-        dependencies[name].add(built.layer_of[key])
-    if built.shared:
-        below = getattr(collection.__dask_graph__(), "dependencies", {})
-        for old, name in names.items():
-            dependencies[name] |= built.shared & {*toposort([old], lambda x: below.get(x, ()))}
+        dependencies[family(key)].add(built.layer_of[key])
     graph = HighLevelGraph(layers, dependencies).cull_layers(names.values())
     if type(collection) in (Bag, OptimizedBag):
         return OptimizedBag(graph, family(new[0]), collection.npartitions)

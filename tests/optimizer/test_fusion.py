@@ -76,7 +76,7 @@ def draw(like=0):
         ),
         lambda: (first := blocks(da.ones(1), draw), -first * 1),
         lambda: (first := blocks(da.ones(1), draw) * 2, blocks(-first * 2, double, double) / 8),
-        lambda: ((first := blocks(da.ones(1), draw) * 2) + 0, -first * 1),
+        lambda: ((first := blocks(da.ones(1), draw) * 3) + 0, -first * 1),
         lambda: ((first := blocks(da.ones(1), draw)) + 0, blocks(-first, double, double) / 4),
     ],
     ids=[
@@ -90,6 +90,12 @@ def test_a_result_that_another_collection_holds_is_not_fused_away(calls, make):
     for pair in ((original, fast), (fast, original)):
         first, second = dask.compute(*pair)
         assert np.ravel(first) == -np.ravel(second)
+
+
+def test_a_result_that_was_optimized_too_is_not_fused_into_another_array(calls):
+    first = blocks(da.ones(1), draw)
+    _, negated = dh.optimize(first, -first * 1)
+    assert (negated + (first + 0)).compute() == 0
 
 
 def test_parallel_inputs_stay_parallel(calls):

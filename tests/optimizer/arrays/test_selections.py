@@ -147,16 +147,9 @@ def test_optimized_selections_keep_their_values_beside_the_array_that_they_are_f
     for offset in range(8):  # The names decide in which order Dask takes the layers.
         whole = da.from_array(VALUES[0, :2] + offset, (1, -1)) * 2
         parts = [whole[:, i : i + 2].map_blocks(lambda c: c.copy()) for i in (4, 5, 6)]
-        expected = dask.compute(whole, *parts)
-        together = whole, *dh.optimize(*parts)
+        with dask.annotate(priority=1):  # With this, a second call takes every task apart.
+            marked = whole + 1
+        expected = dask.compute(whole, marked, *parts)
+        together = whole, marked, *dh.optimize(*parts)
         for collections in (together, dh.optimize(*together)):
             np.testing.assert_equal(dask.compute(*collections), expected)
-
-
-def test_a_rewritten_array_can_be_optimized_again_beside_one_that_it_is_from():
-    whole = da.from_array(VALUES[0, :2], (1, -1)) * 2
-    (fast,) = dh.optimize(whole[:, 4:6].map_blocks(lambda c: c.copy()) + whole[:, 5:7])
-    with dask.annotate(priority=1):
-        other = whole + 1
-    expected = dask.compute(fast), dask.compute(other)
-    np.testing.assert_equal([(x,) for x in dask.compute(*dh.optimize(fast, other))], expected)
