@@ -84,6 +84,18 @@ def test_a_cheap_step_is_cached_only_if_forced(calls):
     assert not calls
 
 
+class SlowToHash:
+    def __reduce__(self):
+        called("hashed", 1.0)
+        return SlowToHash, ()
+
+
+def test_a_step_is_not_cached_unasked_if_its_fingerprint_costs_more_than_its_work():
+    step = dh.step(lambda x, model: expensive(x))
+    assert dh.explain(dask.delayed(step)(1, None)).entries == (1, 0)
+    assert dh.explain(dask.delayed(step)(1, SlowToHash())).entries == (0, 0)
+
+
 @pytest.mark.parametrize(
     ("first", "why"),
     [

@@ -1,5 +1,6 @@
 import logging
 import threading
+from functools import partial
 
 import dask
 import dask.array as da
@@ -89,6 +90,7 @@ def test_large_chunks_do_not_wait_for_merged_tasks_of_other_chunks(make):
 def test_slow_special_functions_keep_a_task_for_each_chunk():
     x = da.linspace(0.1, 0.9, 64, chunks=2)
     assert compare(special.nctdtrit(5, 1, x).sum())[1] > 32
+    assert compare(x.map_blocks(partial(special.nctdtrit, 5, 1)).sum())[1] > 32
 
 
 def test_a_persisted_result_is_not_computed_again(client):
