@@ -17,7 +17,6 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 from dask_hybrid.core import config
 from dask_hybrid.core._compat import GraphNode, Task
 from dask_hybrid.core.display import listing
-from dask_hybrid.core.graph.fused import toposort
 from dask_hybrid.core.graph.protocols import Key, family
 from dask_hybrid.core.graph.view import shared_names, specimens
 from dask_hybrid.optimizer.mutable_graph import MutableGraph
@@ -102,9 +101,11 @@ class Optimization:
 
         Fusing one away would run that function again.
         """
-        layers, below, once = graph.layers, graph.dependencies, set[str]()
-        for name in filter(layers.__contains__, toposort(layers, lambda x: below.get(x, ()))):
-            follows = not once.isdisjoint(below.get(name, ()))
+        from dask_hybrid.optimizer.arrays.layers import layer_order
+
+        layers, once = graph.layers, set[str]()
+        for name in layer_order(graph):
+            follows = not once.isdisjoint(graph.dependencies.get(name, ()))
             if follows or counts(self._scanner.scan(*specimens(name, layers[name]))):
                 once.add(name)
         return {name: layers[name] for name in (once & shared_names(graph) if once else ())}

@@ -46,7 +46,7 @@ def _kinds(collection: Any) -> list[type]:
 
 
 class Finished(MaterializedLayer):
-    """The top layer of a collection that has been fused here. Its tasks are in the layers below."""
+    """The layer of a result that has been fused here. Its tasks are in the layers below."""
 
 
 class UnlessFinished:
@@ -147,7 +147,8 @@ class Layers:
         """
         for name, layer in shared.items():
             if isinstance(layer, Blockwise) and self.layer_of.keys() >= layer.get_output_keys():
-                self.add(name, {}, None)
+                self.layers[name] = Finished({})
+                self.layers[name].annotations = None
                 self.dependencies[name] = {self.layer_of[key] for key in layer.get_output_keys()}
                 self.shared.add(name)
 

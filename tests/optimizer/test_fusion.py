@@ -211,6 +211,13 @@ def test_annotations_reach_the_scheduler(client, kind):
         assert not any(each.resource_restrictions for each in state.dependencies)
 
 
+def test_annotations_reach_the_scheduler_when_one_result_feeds_another(client):
+    with dask.annotate(resources={"LICENSE": 1}):
+        first = blocks(da.ones(8, chunks=1), where)
+    results = dask.compute(*dh.optimize(first, -first))
+    assert [set(each) for each in results] == [{1}, {-1}]
+
+
 def test_a_retry_does_not_run_an_undeclared_function_again(client, calls, tmp_path):
     def flaky(x):
         if not marker.exists():
