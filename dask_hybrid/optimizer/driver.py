@@ -25,7 +25,7 @@ from dask_hybrid.optimizer.pipeline.callees import Callees, PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.planning import GraphPlan, carry_out, plan_graph
 from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild, sort_collections
-from dask_hybrid.optimizer.stages import Stages
+from dask_hybrid.optimizer.stages import Stage, Stages
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.arrays.rewriting import Rewritten
@@ -91,8 +91,8 @@ class Optimization:
         if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
             self.notes += notes
             self.rewritten = MutableGraph(stages, requested)
-            self._rewrite(self.rewritten, plan, graph)
-            self._rebuild(self.rewritten, frames, kept)
+            shared = self._rewrite(self.rewritten, plan, graph, frames)
+            self._rebuild(self.rewritten, frames, kept, shared)
 
     def _shared_layers(
         self, graph: HighLevelGraph, counts: Callable[[Callees], bool]
@@ -110,31 +110,41 @@ class Optimization:
                 once.add(name)
         return {name: layers[name] for name in (once & shared_names(graph) if once else ())}
 
-    def _rewrite(self, graph: MutableGraph, plan: GraphPlan, written: HighLevelGraph) -> None:
+    def _rewrite(
+        self,
+        graph: MutableGraph,
+        plan: GraphPlan,
+        written: HighLevelGraph,
+        frames: LoweredFrames | None,
+    ) -> set[Key]:
+        """Run the passes, and give the keys that must stay for other collections."""
         self.cache_layout = carry_out(graph, plan.decisions.values(), plan.fusion.device)
         if self.cache_layout:
             from dask_hybrid.optimizer.passes.caching import skip_upstream_of_hits
 
             skip_upstream_of_hits(graph, self.cache_layout, plan.lineage.fingerprinter)
         plan.measure_in_the_run(graph)
-        # Others may ask for these results too, which could differ if they were made twice.
-        once = [key for key, stage in graph.stage.items() if stage in plan.lineage.varying]
-        names = shared_names(written) if once else ()
-        shared = {key for key in once if family(key) in names and key not in graph.requested}
+        shared = _shared_keys(graph, plan.lineage.varying, written, frames)
         if shared:
             ends = listing(sorted({graph.stage[key].op.name for key in shared}))
-            why = "another collection holds the result, and must not run its functions again"
+            why = "another collection may hold the result, and must not run its functions again"
             self.notes.append(PlanReason("fuse", False, f"a task ends at {ends}: {why}"))
+        graph.changed.update(frames.keys if frames else ())
+        graph.spread_changes()
         plan.fusion.apply(
             graph, shared, plan.profiler.client, only_restore=not self.switches["fuse"]
         )
+        return shared
 
     def _rebuild(
-        self, graph: MutableGraph, frames: LoweredFrames | None, kept: Mapping[str, Layer]
+        self,
+        graph: MutableGraph,
+        frames: LoweredFrames | None,
+        kept: Mapping[str, Layer],
+        shared: Collection[Key],
     ) -> None:
         results, token = self.results, uuid.uuid4().hex
-        graph.changed.update(frames.keys if frames else ())
-        renames = graph.rename(token)
+        renames = graph.rename(token, shared)
         if self._places:
             layers = build_layers(graph, token)
             layers.name_shared(kept)
@@ -168,6 +178,30 @@ class Optimization:
             layers.name_shared(shared)
             for i in places:
                 self.results[i] = rebuild(self.results[i], layers, {}, finished=True)
+
+
+def _shared_keys(
+    graph: MutableGraph,
+    varying: Collection[Stage],
+    written: HighLevelGraph,
+    frames: LoweredFrames | None,
+) -> set[Key]:
+    """The results that others may ask for too, and that could differ if they were made twice."""
+    once = {key for key in graph.tasks if graph.stage[key] in varying} - graph.changed
+    once -= graph.requested.keys() - (frames.inner_keys if frames else ())
+    if not once:
+        return once
+    # Who shares a dataframe's tasks, or those of an earlier call, cannot be told from the layers.
+    unseen = set(frames.graph if frames else ())
+    unseen.update(*(x for name, x in written.layers.items() if str(name).startswith("optimized-")))
+    names = shared_names(written)
+    shared = {key for key in once if family(key) in names}
+    for key in once & unseen:
+        callees = graph.stage[key].callees
+        # Hybrid functions in a row must still be fused, so that the data stays on the GPU.
+        if callees.may_vary and (key in graph.requested or not callees.hybrids):
+            shared.add(key)
+    return shared
 
 
 def _is_array(collection: Any) -> bool:

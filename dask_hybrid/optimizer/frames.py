@@ -63,6 +63,13 @@ class LoweredFrames:
     graph: HighLevelGraph
     keys: list[Key]
 
+    @property
+    def inner_keys(self) -> set[Key]:
+        """Those of `keys` that are no partitions of `collections`, but only lead to them."""
+        roots = {root._name for root in self.roots}
+        pairs = zip(self.outputs, self.lowered, strict=True)
+        return {k for output, x in pairs if output._name not in roots for k in x.__dask_keys__()}
+
     def rebuild(self, tasks: Mapping[Key, Any], renames: Mapping[Key, Key]) -> list[Any]:
         new: dict[str, FrameExpr] = {}
         for output, lowered in zip(self.outputs, self.lowered, strict=True):
@@ -188,10 +195,15 @@ def _lowered(outputs: Sequence[FrameExpr]) -> tuple[list[FrameExpr], HighLevelGr
 def _last_steps(
     roots: Sequence[FrameExpr], scanner: PurityScanner
 ) -> tuple[list[FrameExpr], list[PlanReason]]:
-    """The expressions that call a step or a hybrid function, and can be made into tasks now."""
+    """The expressions that call a step or a hybrid function, and can be made into tasks now.
+
+    So too the undeclared functions that follow in the same partition. As expressions over new
+    inputs they would get new keys, and run again beside a dataframe that shares them.
+    """
     found, reasons = [], []
     users_code: set[str] = set()  # runs at or upstream of these
     sorted_late: set[str] = set()
+    in_step: set[str] = set()  # a step, and what follows it partition by partition
     for expr in _upstream(roots):
         callees = scanner.scan(*(x for x in expr.operands if not isinstance(x, FrameExpr)))
         above = {need._name for need in expr.dependencies()}
@@ -201,8 +213,10 @@ def _last_steps(
         sorts = isinstance(expr, BaseSetIndexSortValues) and above & users_code
         if sorts or above & sorted_late:
             sorted_late.add(expr._name)
+        if callees.has_declared or (above & in_step and is_valid_blockwise_op(expr)):
+            in_step.add(expr._name)
         if expr._name not in sorted_late:
-            found += [expr] if callees.has_declared else []
+            found += [expr] if expr._name in in_step and callees.has_user_code else []
         elif callees.steps:
             text = (
                 f"{callees.steps[0].__name__} is left as it is: it follows a sort, which Dask "

@@ -103,22 +103,25 @@ class MutableGraph:
                     self.annotations[key] = annotations
                 self.changed.add(key)
 
-    def rename(self, token: str) -> dict[Key, Key]:
-        """Give new keys to all that changed and all that follows from it; the old to the new.
+    def spread_changes(self) -> None:
+        """Mark all that follows a changed key as changed, before fusion hides that key."""
+        for key, task in upstream(self.tasks, self.requested).items() if self.changed else ():
+            # A shuffle is known to the scheduler by its keys.
+            if not self.changed.isdisjoint(task.dependencies) and not self.stage[key].is_shuffle:
+                self.changed.add(key)
+
+    def rename(self, token: str, shared: Collection[Key]) -> dict[Key, Key]:
+        """Give new keys to all that changed, but for what is `shared`; the old to the new.
 
         Otherwise a persisted original would silently supply its values.
         """
         if not self.changed:
             return {}
         stale = {key for key in self.changed if key in self.tasks or key in self.requested}
-        for key, task in self.tasks.items():
-            # A shuffle is known to the scheduler by its keys.
-            if not stale.isdisjoint(task.dependencies) and not self.stage[key].is_shuffle:
-                stale.add(key)
         # A collection has one name for all its keys.
         families = {family(key) for key in self.requested if key in stale}
         stale.update(key for key in self.requested if family(key) in families)
-        renames = {key: renamed(key, token) for key in stale}
+        renames = {key: renamed(key, token) for key in stale if key not in shared}
         self.tasks = {
             renames.get(key, key): (
                 rewired(task, renames.get(key, key), renames)
@@ -127,10 +130,11 @@ class MutableGraph:
             )
             for key, task in self.tasks.items()
         }
-        for key in self.requested:
-            if key in renames and renames[key] not in self.tasks:  # held by a cluster
-                self.tasks[renames[key]] = Alias(renames[key], key)  # type: ignore[arg-type]
         self.annotations = {renames.get(k, k): notes for k, notes in self.annotations.items()}
+        for key in filter(stale.__contains__, self.requested):
+            new = renames.setdefault(key, renamed(key, token))
+            if new not in self.tasks:  # shared, or held by a cluster
+                self.tasks[new] = Alias(new, key)  # type: ignore[arg-type]
         return renames
 
 

@@ -327,6 +327,15 @@ def test_a_result_persisted_before_a_file_changed_is_not_stored_as_new(client, t
     assert run(*shapes(source)[1]) == (6, 8)
 
 
+def test_a_persisted_result_that_follows_a_cached_one_does_not_hide_a_change(client, tmp_path):
+    (tmp_path / "n").write_text("1")
+    value = chain(str(tmp_path / "n"), read, kept(lambda x: x * 2), undeclared)
+    old = dh.optimize(value)[0].persist()
+    assert old.compute() == 3
+    (tmp_path / "n").write_text("30")
+    assert run(value) == (61,)
+
+
 def test_a_step_that_failed_on_the_sample_is_cached_once_it_works(calls, tmp_path):
     value = chain(str(tmp_path / "n"), read, expensive)
     dh.optimize(value)

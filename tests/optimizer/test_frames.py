@@ -1,3 +1,6 @@
+import random
+from functools import reduce
+
 import dask
 import numpy as np
 import pytest
@@ -140,6 +143,29 @@ def test_an_undeclared_function_runs_no_more_often_than_under_dask(calls, use):
 def test_a_frame_with_nothing_to_gain_comes_back_unchanged():
     for df in (frame().a + 1, frame().map_partitions(dh.step(audit, cache=False))):
         assert dh.optimize(df)[0] is df
+
+
+def draw(frame):
+    return frame.assign(b=random.random())
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([enrich, select, draw], []),
+        ([dh.step(lambda frame: frame, cache=True), draw], [audit]),
+        ([dh.hybrid(draw), audit], [audit]),
+        ([dh.hybrid(lambda frame: frame), dh.hybrid(draw)], []),
+        ([draw], [audit, enrich, select]),
+    ],
+)
+def test_an_undeclared_function_runs_once_for_two_dataframes(before, after):
+    shared = reduce(dd.DataFrame.map_partitions, before, frame())
+    last = reduce(dd.DataFrame.map_partitions, after, shared).b
+    (fast,) = dh.optimize(last)
+    assert fast is not last
+    one, other = dask.compute(shared.b, fast)
+    assert set(one) == set(other)
 
 
 def test_hybrid_steps_are_fused_apart_from_the_reader():

@@ -58,6 +58,11 @@ def test_requested_keys_and_shared_results_survive_and_run_once(calls):
     assert (dask.compute(*fast), calls["undeclared"]) == ((5, 6, 5), 8)
 
 
+@dh.step(cache=True)
+def stored(x):
+    return x + 1
+
+
 def draw(like=0):
     return like * 0 + random.random()
 
@@ -78,10 +83,14 @@ def draw(like=0):
         lambda: (first := blocks(da.ones(1), draw) * 2, blocks(-first * 2, double, double) / 8),
         lambda: ((first := blocks(da.ones(1), draw) * 3) + 0, -first * 1),
         lambda: ((first := blocks(da.ones(1), draw)) + 0, blocks(-first, double, double) / 4),
+        lambda: (first := chain(0, stored, draw), -chain(first, abs)),
+        lambda: ((first := blocks(da.ones(1), stored, draw)) + 0, -first * 1),
+        lambda: (first := chain(0, draw), -dh.optimize(chain(first, abs, abs, abs))[0]),
     ],
     ids=[
         *("delayed", "random-step", "behind-a-step", "siblings", "lists", "bag", "array"),
         *("inside-a-formula", "array-siblings", "siblings-with-hybrids"),
+        *("after-a-cache", "array-after-a-cache", "twice"),
     ],
 )
 def test_a_result_that_another_collection_holds_is_not_fused_away(calls, make):

@@ -167,6 +167,22 @@ def test_a_failed_trial_holds_back_only_its_own_run_of_steps():
     assert planned(bag)[1:] == ["<lambda>", "crop", "<lambda>", "crop", "smooth"]
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: array().map_blocks(np.copy),
+        lambda: bag_of(smooth, crop, np.copy),
+        lambda: chain(DATA, smooth, crop, np.copy),
+    ],
+)
+def test_an_original_keeps_its_values_beside_a_reordered_chain_that_was_fused(make):
+    original = make()
+    (fast,) = dh.optimize(original)
+    written, moved = dask.compute(original, fast)
+    np.testing.assert_array_equal(np.ravel(written)[:10], WRITTEN)
+    np.testing.assert_array_equal(np.ravel(moved)[:10], MOVED)
+
+
 @pytest.mark.parametrize("make", [array, lambda: bag_of(smooth, crop)])
 def test_a_persisted_original_does_not_supply_its_values(client, make):
     original = make().persist()
