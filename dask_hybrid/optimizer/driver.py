@@ -24,8 +24,15 @@ from dask_hybrid.optimizer.passes.fusion import LEAST_SAVED
 from dask_hybrid.optimizer.pipeline.callees import Callees, PurityScanner
 from dask_hybrid.optimizer.pipeline.planner import PlanReason
 from dask_hybrid.optimizer.planning import GraphPlan, carry_out, plan_graph
-from dask_hybrid.optimizer.rebuilding import Layers, build_layers, rebuild, sort_collections
-from dask_hybrid.optimizer.stages import Stage, Stages
+from dask_hybrid.optimizer.rebuilding import (
+    Layers,
+    StandIn,
+    build_layers,
+    rebuild,
+    sort_collections,
+    written_keys,
+)
+from dask_hybrid.optimizer.stages import Stages
 
 if TYPE_CHECKING:
     from dask_hybrid.optimizer.arrays.rewriting import Rewritten
@@ -79,9 +86,13 @@ class Optimization:
         others = [each for each in ours if not isinstance(each, Delayed)]
         requested = [*delayed, *flatten([each.__dask_keys__() for each in others])]
         requested += frames.keys if frames else []
+        asked = set(requested) - (frames.inner_keys if frames else set())
         kept: dict[str, Layer] = {}
-        if any(isinstance(layer, Blockwise) for layer in graph.layers.values()):
+        if any(isinstance(layer, Blockwise | StandIn) for layer in graph.layers.values()):
             kept = self._shared_layers(graph, lambda callees: callees.may_vary)
+        if kept:  # A stand-in needs all its keys. Those that nobody computes are culled then.
+            used = set(graph.cull(requested))
+            requested += [key for x in kept.values() for key in written_keys(x) if key not in used]
         tiled, notes = _tiled(graph, [*requested, *kept]) if tiles else (graph, [])
         stages = Stages(tiled, requested, self._scanner, kept)
         plan = self.plan = plan_graph(
@@ -91,7 +102,7 @@ class Optimization:
         if plan.is_worthwhile(fuse=on["fuse"], keeps_annotations=keeps):
             self.notes += notes
             self.rewritten = MutableGraph(stages, requested)
-            shared = self._rewrite(self.rewritten, plan, graph, frames)
+            shared = self._rewrite(self.rewritten, plan, graph, frames, asked)
             self._rebuild(self.rewritten, frames, kept, shared)
 
     def _shared_layers(
@@ -108,7 +119,8 @@ class Optimization:
             follows = not once.isdisjoint(graph.dependencies.get(name, ()))
             if follows or counts(self._scanner.scan(*specimens(name, layers[name]))):
                 once.add(name)
-        return {name: layers[name] for name in (once & shared_names(graph) if once else ())}
+        names = once & shared_names(graph) if once else set()
+        return {name: x for name, x in layers.items() if name in names or isinstance(x, StandIn)}
 
     def _rewrite(
         self,
@@ -116,15 +128,17 @@ class Optimization:
         plan: GraphPlan,
         written: HighLevelGraph,
         frames: LoweredFrames | None,
+        asked: set[Key],
     ) -> set[Key]:
-        """Run the passes, and give the keys that must stay for other collections."""
+        """Run the passes, and give the keys beyond the `asked` that other collections need."""
         self.cache_layout = carry_out(graph, plan.decisions.values(), plan.fusion.device)
         if self.cache_layout:
             from dask_hybrid.optimizer.passes.caching import skip_upstream_of_hits
 
             skip_upstream_of_hits(graph, self.cache_layout, plan.lineage.fingerprinter)
         plan.measure_in_the_run(graph)
-        shared = _shared_keys(graph, plan.lineage.varying, written, frames)
+        varying = {key for key in graph.tasks if graph.stage[key] in plan.lineage.varying}
+        shared = _shared_keys(graph, varying - graph.changed - asked, written, frames)
         if shared:
             ends = listing(sorted({graph.stage[key].op.name for key in shared}))
             why = "another collection may hold the result, and must not run its functions again"
@@ -165,6 +179,7 @@ class Optimization:
         if not any(layer.annotations for layer in graph.layers.values()):
             with suppress(LeftToDask):
                 shared = self._shared_layers(graph, lambda callees: callees.has_user_code)
+                keys += [key for layer in shared.values() for key in written_keys(layer)]
                 rewritten = rewrite(graph, keys, separately=True, shared=shared)
         if rewritten is None:
             why = "a graph with annotations or a P2P rechunk is left to Dask"
@@ -181,14 +196,9 @@ class Optimization:
 
 
 def _shared_keys(
-    graph: MutableGraph,
-    varying: Collection[Stage],
-    written: HighLevelGraph,
-    frames: LoweredFrames | None,
+    graph: MutableGraph, once: set[Key], written: HighLevelGraph, frames: LoweredFrames | None
 ) -> set[Key]:
-    """The results that others may ask for too, and that could differ if they were made twice."""
-    once = {key for key in graph.tasks if graph.stage[key] in varying} - graph.changed
-    once -= graph.requested.keys() - (frames.inner_keys if frames else ())
+    """Those that others may ask for too, of the results that must be made only `once`."""
     if not once:
         return once
     # Who shares a dataframe's tasks, or those of an earlier call, cannot be told from the layers.

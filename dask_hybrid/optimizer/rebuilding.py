@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -47,6 +47,19 @@ def _kinds(collection: Any) -> list[type]:
 
 class Finished(MaterializedLayer):
     """The layer of a result that has been fused here. Its tasks are in the layers below."""
+
+
+class StandIn(Finished):
+    """Takes the place of a layer that other collections read too, whose keys are `written`."""
+
+    written: Set[Key]
+
+
+def written_keys(layer: Layer) -> Set[Key]:
+    """Those of a layer that Dask could fuse into another collection; otherwise none."""
+    if isinstance(layer, StandIn):
+        return layer.written
+    return layer.get_output_keys() if isinstance(layer, Blockwise) else set()
 
 
 class UnlessFinished:
@@ -146,10 +159,10 @@ class Layers:
         In a joint graph it may take the written layer's place, so all its keys must be here.
         """
         for name, layer in shared.items():
-            if isinstance(layer, Blockwise) and self.layer_of.keys() >= layer.get_output_keys():
-                self.layers[name] = Finished({})
-                self.layers[name].annotations = None
-                self.dependencies[name] = {self.layer_of[key] for key in layer.get_output_keys()}
+            if (keys := written_keys(layer)) and self.layer_of.keys() >= keys:
+                self.layers[name] = stand_in = StandIn({})
+                stand_in.annotations, stand_in.written = None, keys
+                self.dependencies[name] = {self.layer_of[key] for key in keys}
                 self.shared.add(name)
 
     def graph_up_to(self, name: str) -> HighLevelGraph:

@@ -101,6 +101,21 @@ def test_a_result_that_another_collection_holds_is_not_fused_away(calls, make):
         assert np.ravel(first) == -np.ravel(second)
 
 
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("start", [undeclared, stored])
+@pytest.mark.parametrize("then", [lambda x: (x + 0) * 1, lambda x: blocks(x, double, double) / 4])
+def test_a_part_of_a_shared_array_has_its_draws_and_makes_no_others(calls, then, start, times):
+    first = blocks(da.ones(40, chunks=2), start, undeclared, draw)
+    other, fast = first * 1, then(first[:4])
+    for _ in range(times):
+        (fast,) = dh.optimize(fast)
+    calls.clear()
+    fast.compute()
+    assert calls["undeclared"] == (4 if start is undeclared else 2)
+    whole, part = dask.compute(other, fast)
+    np.testing.assert_array_equal(whole[:4], part)
+
+
 def test_a_result_that_was_optimized_too_is_not_fused_into_another_array(calls):
     first = blocks(da.ones(1), draw)
     _, negated = dh.optimize(first, -first * 1)
