@@ -146,6 +146,18 @@ def test_a_stopped_process_does_not_hold_up_readers_for_ever(web, cached, noise,
     assert cached(timeout=0.2, retries=50).cat_file(url) == noise(MB)
 
 
+def inflict(harm, copy, cache):
+    if harm == "purge":
+        shutil.rmtree(cache)
+    elif harm == "overwrite":
+        with copy.open("r+b") as file:
+            file.write(b"junk")
+    elif harm == "truncate":
+        os.truncate(copy, 1000)
+    else:
+        copy.unlink()
+
+
 @pytest.mark.parametrize("harm", ["truncate", "overwrite", "delete", "purge"])
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("while_open", [True, False])
@@ -155,13 +167,7 @@ def test_harm_to_a_copy_never_shows(web, cached, noise, copies, tmp_path, harm, 
     with fs.open(url) as file:
         if not while_open:
             file.close()
-        if harm == "purge":
-            shutil.rmtree(tmp_path / "cache")
-        elif harm == "overwrite":
-            with copies()[0].open("r+b") as copy:
-                copy.write(b"junk")
-        else:
-            os.truncate(copies()[0], 1000) if harm == "truncate" else copies()[0].unlink()
+        inflict(harm, copies()[0], tmp_path / "cache")
         assert not while_open or file.read() == noise(MB)
     assert fs.cat_file(url) == noise(MB)
     assert fs.is_cached(url) and len(copies()) == 1
@@ -177,13 +183,7 @@ def test_harm_to_a_body_on_its_way_never_shows(web, cached, noise, copies, tmp_p
         assert hold.reached.wait(30)
         until(lambda: any(noise(2 * MB) in path.read_bytes() for path in copies()))
         until(lambda: copies()[0].stat().st_mtime.is_integer())  # The last write is over.
-        if harm == "purge":
-            shutil.rmtree(tmp_path / "cache")
-        elif harm == "overwrite":
-            with copies()[0].open("r+b") as copy:
-                copy.write(b"junk")
-        else:
-            os.truncate(copies()[0], 1000)
+        inflict(harm, copies()[0], tmp_path / "cache")
         hold.release.set()
         assert hash(reading.result()) == hash(fs.cat_file(url)) == hash(noise(3 * MB))
 
