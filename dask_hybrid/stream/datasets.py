@@ -25,7 +25,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache, partial
 from importlib import import_module
-from importlib.util import resolve_name
 from inspect import signature
 from operator import itemgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -357,7 +356,7 @@ def _imported_by(function: FunctionType) -> dict[str, ModuleType]:
     modules, package = {}, function.__globals__.get("__package__")
     for each in analyse(function.__code__).imports:
         with suppress(ImportError):
-            name = resolve_name("." * each.level + each.module, package)
+            name = each.absolute(package)
             module = sys.modules.get(".".join((name, *each.path))) or sys.modules.get(name)
             if module and _is_users(module):
                 modules[module.__name__] = module

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from importlib.util import resolve_name
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -88,6 +89,10 @@ class Import(NamedTuple):
     path: Dotted  # from the module to what is bound
     variable: str
     binds_package: bool  # `import a.b` binds `a`
+
+    def absolute(self, package: str | None) -> str:
+        """The module's whole name, for a statement in `package`."""
+        return resolve_name("." * self.level + self.module, package)
 
 
 class _Op(NamedTuple):

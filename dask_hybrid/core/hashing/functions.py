@@ -126,7 +126,7 @@ def _add_import(
     hasher: Hasher, function: FunctionType, statement: Import, analysis: Analysis
 ) -> None:
     """A module of the user's is imported. Any other is added without that."""
-    name = absolute(statement, function.__globals__.get("__package__"))
+    name = statement.absolute(function.__globals__.get("__package__"))
     if _add_if_foreign(hasher, name):
         return
     try:
@@ -304,10 +304,6 @@ def add_module(hasher: Hasher, module: ModuleType) -> None:
             hasher.add(value)
 
 
-def absolute(statement: Import, package: str | None) -> str:
-    return importlib.util.resolve_name("." * statement.level + statement.module, package)
-
-
 def add_source(
     hasher: Hasher, name: str, members: tuple[str, ...] = (), seen: set[str] | None = None
 ) -> None:
@@ -334,7 +330,7 @@ def add_source(
         hasher.note("names", analysis.attributes | {dotted[0] for dotted in analysis.globals})
         hasher.note("environment", analysis.environment)
         for statement in analysis.imports:
-            add_source(hasher, absolute(statement, spec.parent), statement.path, seen)
+            add_source(hasher, statement.absolute(spec.parent), statement.path, seen)
 
 
 def find(name: str) -> importlib.machinery.ModuleSpec | None:
