@@ -196,14 +196,15 @@ class Hybrid(TakesDeviceArrays):
         return self  # as for any function; a copy would run its setup again
 
     def __dask_tokenize__(self) -> Any:
-        if self.setup:  # A new graph is being built.
-            self.setup.forget_if_edited()
+        token = self.setup and self.setup.renewed_token()  # A new graph is being built.
         try:
             bodies = [sealed and sealed.portable() for sealed in (self._cpu, self._gpu)]
-            # Keys stay the same from run to run: a stream's state may name those of persisted data.
-            setup = self.setup and self.setup.token.rpartition("+")[0]
-        except Exception:  # it cannot be pickled, which a local scheduler does not need
+        except Exception:
+            bodies = []
+        if not bodies or (self.setup and not token):  # A local scheduler needs no pickle.
             return "hybrid", normalize_token(self.parts())
+        # Keys stay the same from run to run: a stream's state may name those of persisted data.
+        setup = token and token.rpartition("+")[0]
         return "hybrid", tokenize(*bodies), setup, self.arrays, self.pool, self.cpu_copies
 
     def __repr__(self) -> str:

@@ -136,11 +136,15 @@ class Setup:
         note(setup=perf_counter() - started)
         return value
 
-    def forget_if_edited(self) -> None:
-        """A cluster sees any edit by the token. Here that is too slow to take at each call."""
-        was = self._own and self._own.version
-        if was and was.token and was.token != self._token_if_picklable():
+    def renewed_token(self) -> str | None:
+        """Its token, or None if it cannot be pickled. What an older version loaded here is dropped.
+
+        A cluster sees any edit by the token. Here that is too slow to take at each call.
+        """
+        was, token = self._own and self._own.version, self._token_if_picklable()
+        if was and was.token and was.token != token:
             self.shelf.forget(was)
+        return token
 
     def _version(self) -> _Version:
         """Take it after loading, which may change the setup's own variables."""
