@@ -57,6 +57,7 @@ class Optimization:
         self.switches = {k: config.get(f"optimizer.{k}", v, argument=k) for k, v in given.items()}
         self.results, self._scanner = list(collections), PurityScanner()
         self._places, self._frame_places = sort_collections(collections)
+        self._shared_names: dict[frozenset[str], set[Any]] = {}  # by a graph's layers
         self.notes: list[PlanReason] = []
         self.plan: GraphPlan | None = None
         self.cache_layout: CacheLayout | None = None
@@ -119,8 +120,14 @@ class Optimization:
             follows = not once.isdisjoint(graph.dependencies.get(name, ()))
             if follows or counts(self._scanner.scan(*specimens(name, layers[name]))):
                 once.add(name)
-        names = once & shared_names(graph) if once else set()
+        names = once & self._names_in_use(graph) if once else set()
         return {name: x for name, x in layers.items() if name in names or isinstance(x, StandIn)}
+
+    def _names_in_use(self, graph: HighLevelGraph) -> set[Any]:
+        """`shared_names`, asked once, since it searches all of the process's objects."""
+        if (layers := frozenset(graph.layers)) not in self._shared_names:
+            self._shared_names[layers] = shared_names(graph)
+        return self._shared_names[layers]
 
     def _rewrite(
         self,
@@ -138,7 +145,8 @@ class Optimization:
             skip_upstream_of_hits(graph, self.cache_layout, plan.lineage.fingerprinter)
         plan.measure_in_the_run(graph)
         varying = {key for key in graph.tasks if graph.stage[key] in plan.lineage.varying}
-        shared = _shared_keys(graph, varying - graph.changed - asked, written, frames)
+        once = varying - graph.changed - asked
+        shared = once and _shared_keys(graph, once, self._names_in_use(written), written, frames)
         if shared:
             ends = listing(sorted({graph.stage[key].op.name for key in shared}))
             why = "another collection may hold the result, and must not run its functions again"
@@ -196,15 +204,16 @@ class Optimization:
 
 
 def _shared_keys(
-    graph: MutableGraph, once: set[Key], written: HighLevelGraph, frames: LoweredFrames | None
+    graph: MutableGraph,
+    once: set[Key],
+    names: set[Any],
+    written: HighLevelGraph,
+    frames: LoweredFrames | None,
 ) -> set[Key]:
     """Those that others may ask for too, of the results that must be made only `once`."""
-    if not once:
-        return once
     # Who shares a dataframe's tasks, or those of an earlier call, cannot be told from the layers.
     unseen = set(frames.graph if frames else ())
     unseen.update(*(x for name, x in written.layers.items() if str(name).startswith("optimized-")))
-    names = shared_names(written)
     shared = {key for key in once if family(key) in names}
     for key in once & unseen:
         callees = graph.stage[key].callees
